@@ -1,0 +1,11 @@
+/* Fulmen: kernels for sparse-attention mixture-of-experts models.
+ * fulmen/core.h states the rules that every call follows. */
+#ifndef FULMEN_H
+#define FULMEN_H
+
+#include "fulmen/attention.h"
+#include "fulmen/core.h"
+#include "fulmen/indexer.h"
+#include "fulmen/quant.h"
+
+#endif

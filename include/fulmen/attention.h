@@ -1,0 +1,50 @@
+/* Attention. */
+#ifndef FULMEN_ATTENTION_H
+#define FULMEN_ATTENTION_H
+
+#include "core.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Each query attends to the rows of kv that its list names; all its heads share them. With j
+ * running over indices[t, 0 : lengths[t]] and V the width of out:
+ *
+ *   logit[j]  = scale * q[t, h] . kv[j]
+ *   lse[t, h] = log sum_j exp(logit[j])
+ *   out[t, h] = sigmoid(lse[t, h] - sink[h]) * sum_j exp(logit[j] - lse[t, h]) * kv[j, 0 : V]
+ *
+ * An index outside [0, S) is skipped, a duplicate counts twice, and a length is clamped to [0, n].
+ * Causality lives in the indices. An empty list gives out 0 and lse -inf. Rows of kv that no list
+ * names never influence a result. Probabilities may be rounded to bf16, and sums are in fp32.
+ *
+ * The last dimension of q, of kv and of out has stride 1.
+ * Limits: T, S and n at most 2^30, H at most 4096, D from 1 to 1024, V from 1 to D.
+ * FM_BACKEND_SM90 takes D of 512 or 576 with V of 512, with the rows of q, kv and out starting on
+ * 16-byte boundaries. */
+typedef struct fm_sparse_attention_args {
+  size_t struct_size;
+  fm_tensor q;       /* bf16 [T, H, D] */
+  fm_tensor kv;      /* bf16 [S, D] */
+  fm_tensor indices; /* i32 [T, n] */
+  fm_tensor lengths; /* optional i32 [T]; n if absent */
+  fm_tensor sink;    /* optional f32 [H], not scaled; -inf if absent */
+  fm_tensor out;     /* output, bf16 [T, H, V] */
+  fm_tensor lse;     /* optional output, f32 [T, H]: natural log, without the sink */
+  /* Required, finite and not zero. It has no default because these models do not use D^-1/2. */
+  double scale;
+} fm_sparse_attention_args;
+
+FM_API fm_status fm_sparse_attention(const fm_sparse_attention_args *args,
+                                     const fm_context *context);
+FM_API fm_status fm_sparse_attention_workspace(const fm_sparse_attention_args *args,
+                                               const fm_context *context, size_t *bytes);
+FM_API fm_status fm_sparse_attention_kernel(const fm_sparse_attention_args *args,
+                                            const fm_context *context, const char **name);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

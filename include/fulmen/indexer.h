@@ -1,0 +1,77 @@
+/* The lightning indexer, which scores S keys for each of T queries:
+ *
+ *   score[t, s] = k_scale[s] * sum_h weights[t, h] * q_scale[t, h] * max(0, q[t, h] . k[s])
+ *
+ * for starts[t] <= s < ends[t]. Both bounds are clamped to [0, S]; a start at or past its end is
+ * an empty range. Keys outside a query's range never influence its result, and a query's result
+ * never depends on the other queries. A NaN operand makes its scores NaN. A score with an infinite
+ * operand is unspecified. Subnormal bf16 operands may count as zero.
+ *
+ * The last dimension of q and of k has stride 1.
+ * Limits: T and S at most 2^30, H and D from 1 to 4096, topk at most 2^24.
+ * FM_BACKEND_SM90 takes D of 32, 64 or 128 and H up to 128, with the rows of q and of k starting
+ * on 16-byte boundaries and k's rows in ascending order in memory. */
+#ifndef FULMEN_INDEXER_H
+#define FULMEN_INDEXER_H
+
+#include "core.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Writes every score. A zero score is +0. */
+typedef struct fm_indexer_scores_args {
+  size_t struct_size;
+  fm_tensor q;       /* e4m3 or bf16 [T, H, D] */
+  fm_tensor k;       /* q's dtype [S, D] */
+  fm_tensor weights; /* f32, bf16 or f16 [T, H]; may be negative */
+  fm_tensor q_scale; /* optional f32 [T, H]; 1 if absent */
+  fm_tensor k_scale; /* optional f32 [S]; 1 if absent */
+  fm_tensor starts;  /* optional i32 [T]; 0 if absent */
+  fm_tensor ends;    /* optional i32 [T]; S if absent */
+  fm_tensor scores;  /* output, f32 [T, S] with a last stride of 1 */
+  /* Scores outside a query's range are set to -inf; nonzero leaves that memory untouched. */
+  int64_t keep_outside;
+} fm_indexer_scores_args;
+
+FM_API fm_status fm_indexer_scores(const fm_indexer_scores_args *args, const fm_context *context);
+FM_API fm_status fm_indexer_scores_workspace(const fm_indexer_scores_args *args,
+                                             const fm_context *context, size_t *bytes);
+FM_API fm_status fm_indexer_scores_kernel(const fm_indexer_scores_args *args,
+                                          const fm_context *context, const char **name);
+
+/* Selects each query's topk best keys without storing the T x S scores.
+ *
+ * The result is the exact top-k of what fm_indexer_scores gives on the same back end. Larger
+ * scores rank first, a tie goes to the lower position, and NaN ranks below -inf. A query with
+ * fewer than topk keys in range is padded with index -1 and value -inf.
+ *
+ * The workspace does not grow with S once S reaches topk. On a GPU it is at most 256 MiB for any
+ * T while topk is at most 2^19. */
+typedef struct fm_indexer_topk_args {
+  size_t struct_size;
+  fm_tensor q; /* these seven are as in fm_indexer_scores_args */
+  fm_tensor k;
+  fm_tensor weights;
+  fm_tensor q_scale;
+  fm_tensor k_scale;
+  fm_tensor starts;
+  fm_tensor ends;
+  fm_tensor indices; /* output, i32 [T, topk] with a last stride of 1: positions in k */
+  fm_tensor values;  /* optional output, f32 [T, topk] with a last stride of 1: their scores */
+  int32_t sorted;    /* nonzero orders a row by rank, not by ascending position */
+  int32_t relative;  /* nonzero counts positions from the query's clamped start */
+} fm_indexer_topk_args;
+
+FM_API fm_status fm_indexer_topk(const fm_indexer_topk_args *args, const fm_context *context);
+FM_API fm_status fm_indexer_topk_workspace(const fm_indexer_topk_args *args,
+                                           const fm_context *context, size_t *bytes);
+FM_API fm_status fm_indexer_topk_kernel(const fm_indexer_topk_args *args, const fm_context *context,
+                                        const char **name);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,48 @@
+# A file's suffix says how it is built: *_cpu.c once for each instruction set, *_sm90.cu for
+# Hopper, other *.cu for every GPU, and other *.c once.
+file(GLOB host_sources CONFIGURE_DEPENDS */*.c)
+file(GLOB vector_sources CONFIGURE_DEPENDS */*_cpu.c)
+file(GLOB gpu_sources CONFIGURE_DEPENDS */*.cu)
+file(GLOB sm90_sources CONFIGURE_DEPENDS */*_sm90.cu sm90/*.cu)
+list(REMOVE_ITEM host_sources ${vector_sources} ${CMAKE_CURRENT_SOURCE_DIR}/gpu/device_none.c)
+list(REMOVE_ITEM gpu_sources "" ${sm90_sources})
+
+include_directories(. ../include)
+
+add_library(fulmen SHARED ${host_sources})
+add_library(fulmen::fulmen ALIAS fulmen)
+target_include_directories(fulmen INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_libraries(fulmen PRIVATE OpenMP::OpenMP_C m ${CMAKE_DL_LIBS})
+target_link_options(fulmen PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+set_target_properties(fulmen PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0
+                                        LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+function(add_instruction_set isa)
+  string(TOUPPER ${isa} upper)
+  add_library(fulmen_${isa} OBJECT ${vector_sources})
+  target_compile_definitions(fulmen_${isa} PRIVATE FM_ISA=${isa} FM_ISA_${upper}
+                                                   FM_ISA_BACKEND=FM_BACKEND_${upper})
+  target_compile_options(fulmen_${isa} PRIVATE -fno-math-errno ${ARGN})
+  target_link_libraries(fulmen_${isa} PRIVATE OpenMP::OpenMP_C)
+  target_sources(fulmen PRIVATE $<TARGET_OBJECTS:fulmen_${isa}>)
+endfunction()
+
+add_instruction_set(generic)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c -mbmi -mbmi2 -mpopcnt)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_instruction_set(avx2 ${avx2})
+  add_instruction_set(avx512 ${avx512})
+  add_instruction_set(avx512_bf16 ${avx512} -mavx512bf16)
+endif()
+
+if(FULMEN_WITH_CUDA)
+  add_library(fulmen_sm90 OBJECT ${sm90_sources})
+  set_target_properties(fulmen_sm90 PROPERTIES CUDA_ARCHITECTURES OFF)
+  target_compile_options(fulmen_sm90 PRIVATE -gencode=arch=compute_90a,code=sm_90a)
+  target_sources(fulmen PRIVATE ${gpu_sources} $<TARGET_OBJECTS:fulmen_sm90>)
+  target_compile_definitions(fulmen PRIVATE FM_WITH_CUDA)
+else()
+  target_sources(fulmen PRIVATE gpu/device_none.c)
+endif()

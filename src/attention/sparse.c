@@ -1,0 +1,71 @@
+#include "attention/sparse.h"
+
+#include <float.h>
+#include <fulmen/attention.h>
+
+static fm_status check(const void *given, fm_checker *checker, void *problem) {
+  fm_sparse_attention_args args;
+  FM_TRY(fm_read_struct("args", given, &args, sizeof args,
+                        FM_SIZE_THROUGH(fm_sparse_attention_args, scale)));
+  fm_sparse_problem *p = problem;
+  fm_dim t = FM_DIM("T", 0, FM_MAX_ROWS);
+  fm_dim s = FM_DIM("S", 0, FM_MAX_ROWS);
+  fm_dim n = FM_DIM("n", 0, FM_MAX_ROWS);
+  fm_dim h = FM_DIM("H", 0, 4096);
+  fm_dim d = FM_DIM("D", 1, FM_SPARSE_MAX_DIM);
+  fm_dim v = FM_DIM("value_dim", 1, INT32_MAX);
+  const uint32_t bf16 = FM_TYPE(FM_BF16);
+  const uint32_t f32 = FM_TYPE(FM_F32);
+  const uint32_t i32 = FM_TYPE(FM_I32);
+  const fm_tensor_rule rules[] = {
+      {"q", &args.q, &p->q, bf16, FM_DENSE_ROWS, {&t, &h, &d}},
+      {"kv", &args.kv, &p->kv, bf16, FM_DENSE_ROWS, {&s, &d}},
+      {"indices", &args.indices, &p->indices, i32, 0, {&t, &n}},
+      {"lengths", &args.lengths, &p->lengths, i32, FM_OPTIONAL, {&t}},
+      {"sink", &args.sink, &p->sink, f32, FM_OPTIONAL, {&h}},
+      {"out", &args.out, &p->out, bf16, FM_OUTPUT | FM_DENSE_ROWS, {&t, &h, &v}},
+      {"lse", &args.lse, &p->lse, f32, FM_OUTPUT | FM_OPTIONAL, {&t, &h}},
+  };
+  FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
+  p->queries = (int32_t)t.size;
+  p->keys = (int32_t)s.size;
+  p->heads = (int32_t)h.size;
+  p->dim = (int32_t)d.size;
+  p->value_dim = (int32_t)v.size;
+  p->list_length = (int32_t)n.size;
+  if (p->value_dim > p->dim)
+    return fm_fail(FM_INVALID_ARGUMENT, "out: expected value_dim at most D = %d from q, got %d",
+                   p->dim, p->value_dim);
+  /* Half of FLT_MAX, because kernels multiply it by log2(e). */
+  if (!(fabs(args.scale) >= FLT_MIN && fabs(args.scale) <= FLT_MAX / 2))
+    return fm_fail(FM_INVALID_ARGUMENT, "scale: expected a finite, nonzero fp32 number, got %g",
+                   args.scale);
+  p->scale = (float)args.scale;
+  return FM_OK;
+}
+
+static const fm_kernel *const kernels[] = {
+    FM_IF_SM90(fm_sparse_attention_sm90)    //
+        FM_IF_GPU(fm_sparse_attention_gpu)  //
+        FM_CPU_KERNELS(fm_sparse_attention) //
+        & fm_sparse_attention_reference,
+    NULL,
+};
+static const fm_operation attention = {"fm_sparse_attention", check, kernels};
+
+fm_status fm_sparse_attention(const fm_sparse_attention_args *args, const fm_context *context) {
+  fm_sparse_problem problem;
+  return fm_dispatch_run(&attention, args, context, &problem);
+}
+
+fm_status fm_sparse_attention_workspace(const fm_sparse_attention_args *args,
+                                        const fm_context *context, size_t *bytes) {
+  fm_sparse_problem problem;
+  return fm_dispatch_workspace(&attention, args, context, &problem, bytes);
+}
+
+fm_status fm_sparse_attention_kernel(const fm_sparse_attention_args *args,
+                                     const fm_context *context, const char **name) {
+  fm_sparse_problem problem;
+  return fm_dispatch_kernel(&attention, args, context, &problem, name);
+}

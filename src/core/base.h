@@ -1,0 +1,35 @@
+/* What every source file, host or device, may assume. */
+#ifndef FM_CORE_BASE_H
+#define FM_CORE_BASE_H
+
+#include <fulmen/core.h>
+#include <stdbool.h>
+
+#if defined(__CUDACC__) || defined(__HIPCC__)
+#define FM_INLINE static inline __host__ __device__
+#else
+#define FM_INLINE static inline
+#endif
+
+#ifdef __cplusplus
+#define FM_BEGIN_C extern "C" {
+#define FM_END_C }
+#else
+#define FM_BEGIN_C
+#define FM_END_C
+#endif
+
+#define FM_COUNT(array) (sizeof(array) / sizeof((array)[0]))
+
+/* The most queries, keys or list entries in a call: leaves int32 positions room for a tile more. */
+#define FM_MAX_ROWS ((int64_t)1 << 30)
+
+FM_INLINE int64_t fm_min(int64_t a, int64_t b) { return a < b ? a : b; }
+FM_INLINE int64_t fm_max(int64_t a, int64_t b) { return a > b ? a : b; }
+FM_INLINE int64_t fm_clamp(int64_t x, int64_t low, int64_t high) {
+  return fm_min(fm_max(x, low), high);
+}
+FM_INLINE int64_t fm_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+FM_INLINE int64_t fm_round_up(int64_t a, int64_t b) { return fm_ceil_div(a, b) * b; }
+
+#endif

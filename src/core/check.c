@@ -1,0 +1,217 @@
+#include "core/check.h"
+
+#include "core/status.h"
+#include "gpu/device.h"
+
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+/* No machine addresses more, and offsets below it cannot overflow. */
+#define MAX_SPAN_BYTES 0x1p56
+
+typedef struct text {
+  char chars[200];
+} text;
+
+__attribute__((format(printf, 2, 3))) static void append(text *to, const char *format, ...) {
+  const size_t used = strlen(to->chars);
+  va_list values;
+  va_start(values, format);
+  (void)vsnprintf(to->chars + used, sizeof to->chars - used, format, values);
+  va_end(values);
+}
+
+static text list_text(const int64_t *values, int count) {
+  text list = {"["};
+  for (int d = 0; d < count; d++)
+    append(&list, "%s%" PRId64, d ? ", " : "", values[d]);
+  append(&list, "]");
+  return list;
+}
+
+static fm_status check_dtype(const fm_tensor *tensor, const fm_tensor_rule *rule) {
+  const char *name = fm_dtype_name(tensor->dtype);
+  if (name && rule->dtypes & FM_TYPE(tensor->dtype))
+    return FM_OK;
+  text expected = {""};
+  for (fm_dtype dtype = 0; fm_dtype_name(dtype); dtype++)
+    if (rule->dtypes & FM_TYPE(dtype))
+      append(&expected, "%s%s", expected.chars[0] ? " or " : "", fm_dtype_name(dtype));
+  if (!name)
+    return fm_fail(FM_INVALID_ARGUMENT, "expected dtype %s, got %d", expected.chars, tensor->dtype);
+  return fm_fail(FM_INVALID_ARGUMENT, "expected dtype %s, got %s", expected.chars, name);
+}
+
+static fm_status refuse_shape(const fm_tensor *tensor, const fm_tensor_rule *rule, int ndim,
+                              const fm_dim *culprit) {
+  text expected = {"["};
+  for (int d = 0; d < ndim; d++)
+    append(&expected, "%s%s", d ? ", " : "", rule->dims[d]->name);
+  append(&expected, "]");
+  if (culprit)
+    append(&expected, " with %s = %" PRId64 " from %s", culprit->name, culprit->size,
+           culprit->source);
+  if (tensor->ndim < 0 || tensor->ndim > FM_MAX_DIMS)
+    return fm_fail(FM_INVALID_ARGUMENT, "expected shape %s, got ndim %d", expected.chars,
+                   tensor->ndim);
+  return fm_fail(FM_INVALID_ARGUMENT, "expected shape %s, got %s", expected.chars,
+                 list_text(tensor->shape, tensor->ndim).chars);
+}
+
+static fm_status check_shape(const fm_tensor *tensor, const fm_tensor_rule *rule) {
+  int ndim = 0;
+  while (ndim < FM_VIEW_DIMS && rule->dims[ndim])
+    ndim++;
+  if (tensor->ndim != ndim)
+    return refuse_shape(tensor, rule, ndim, NULL);
+  for (int d = 0; d < ndim; d++) {
+    fm_dim *dim = rule->dims[d];
+    const int64_t size = tensor->shape[d];
+    if (dim->source) {
+      if (size != dim->size)
+        return refuse_shape(tensor, rule, ndim, dim);
+      continue;
+    }
+    if (size < dim->least || size > dim->most)
+      return fm_fail(size < dim->least ? FM_INVALID_ARGUMENT : FM_UNSUPPORTED,
+                     "expected %s from %" PRId64 " to %" PRId64 ", got shape %s", dim->name,
+                     dim->least, dim->most, list_text(tensor->shape, ndim).chars);
+    dim->size = size;
+    dim->source = rule->name;
+  }
+  return FM_OK;
+}
+
+/* Fills in the view's strides and refuses a tensor that no address space could hold. */
+static fm_status resolve_strides(const fm_tensor *tensor, fm_view *view) {
+  bool given = tensor->flags & FM_TENSOR_EXACT_STRIDES;
+  for (int d = 0; d < tensor->ndim; d++)
+    given |= tensor->strides[d] != 0;
+  double elements = 1;
+  double reach = 1;
+  int64_t dense_stride = 1;
+  for (int d = tensor->ndim - 1; d >= 0; d--) {
+    if (tensor->shape[d] == 1)
+      continue;
+    view->stride[d] = given ? tensor->strides[d] : dense_stride;
+    elements *= (double)tensor->shape[d];
+    reach += fabs((double)view->stride[d]) * (double)(tensor->shape[d] - 1);
+    if (elements > MAX_SPAN_BYTES || reach * view->element_size > MAX_SPAN_BYTES)
+      return fm_fail(FM_UNSUPPORTED, "expected at most 2^56 bytes, got shape %s with strides %s",
+                     list_text(tensor->shape, tensor->ndim).chars,
+                     list_text(tensor->strides, tensor->ndim).chars);
+    dense_stride *= tensor->shape[d];
+  }
+  return FM_OK;
+}
+
+/* Elements are distinct if each stride steps past all that the smaller strides reach. */
+static bool may_overlap_itself(const fm_tensor *tensor, const fm_view *view) {
+  for (int d = 0; d < tensor->ndim; d++) {
+    int64_t reach = 0;
+    for (int e = 0; e < tensor->ndim; e++)
+      if (e != d && llabs(view->stride[e]) <= llabs(view->stride[d]))
+        reach += llabs(view->stride[e]) * (tensor->shape[e] - 1);
+    if (tensor->shape[d] > 1 && llabs(view->stride[d]) <= reach)
+      return true;
+  }
+  return false;
+}
+
+static fm_span span_of(const fm_tensor *tensor, const fm_tensor_rule *rule, const fm_view *view) {
+  int64_t first = 0;
+  int64_t last = 0;
+  int64_t elements = 1;
+  for (int d = 0; d < tensor->ndim; d++) {
+    const int64_t reach = view->stride[d] * (tensor->shape[d] - 1);
+    first += fm_min(reach, 0);
+    last += fm_max(reach, 0);
+    elements *= tensor->shape[d];
+  }
+  const uintptr_t base = (uintptr_t)view->data;
+  return (fm_span){.name = rule->name,
+                   .begin = base + (uintptr_t)(first * view->element_size),
+                   .end = base + (uintptr_t)((last + 1) * view->element_size),
+                   .written = rule->flags & FM_OUTPUT,
+                   .gapless = last - first < elements};
+}
+
+static fm_status check_layout(fm_checker *checker, const fm_tensor *tensor,
+                              const fm_tensor_rule *rule, fm_view *view) {
+  for (int d = 0; d < tensor->ndim; d++)
+    if (tensor->shape[d] == 0)
+      return FM_OK;
+  view->data = tensor->data;
+  if (!tensor->data && checker->needs_data)
+    return fm_fail(FM_INVALID_ARGUMENT, "expected data, got NULL");
+  if ((uintptr_t)tensor->data % fm_dtype_size(tensor->dtype))
+    return fm_fail(FM_INVALID_ARGUMENT, "expected data aligned to %d bytes, got address %p",
+                   view->element_size, tensor->data);
+  FM_TRY(resolve_strides(tensor, view));
+  const int last = tensor->ndim - 1;
+  if (rule->flags & FM_DENSE_ROWS && tensor->shape[last] > 1 && view->stride[last] != 1)
+    return fm_fail(FM_INVALID_ARGUMENT,
+                   "expected a contiguous last dimension (stride 1), got strides %s",
+                   list_text(tensor->strides, tensor->ndim).chars);
+  if (rule->flags & FM_OUTPUT && may_overlap_itself(tensor, view))
+    return fm_fail(FM_INVALID_ARGUMENT,
+                   "expected an output that does not overlap itself, got shape %s with strides %s",
+                   list_text(tensor->shape, tensor->ndim).chars,
+                   list_text(tensor->strides, tensor->ndim).chars);
+  checker->spans[checker->count++] = span_of(tensor, rule, view);
+  return FM_OK;
+}
+
+static fm_status check_tensor(fm_checker *checker, const fm_tensor_rule *rule) {
+  const fm_tensor *tensor = rule->tensor;
+  fm_view *view = rule->view;
+  *view = (fm_view){.dtype = tensor->dtype, .element_size = (int32_t)fm_dtype_size(tensor->dtype)};
+  if (tensor->dtype == FM_DTYPE_NONE && !tensor->data && !tensor->ndim)
+    return rule->flags & FM_OPTIONAL ? FM_OK
+                                     : fm_fail(FM_INVALID_ARGUMENT, "expected a tensor, got none");
+  if (tensor->flags & ~(uint64_t)FM_TENSOR_EXACT_STRIDES)
+    return fm_fail(FM_UNSUPPORTED, "expected FM_TENSOR_ flags, got %#" PRIx64, tensor->flags);
+  FM_TRY(check_dtype(tensor, rule));
+  FM_TRY(check_shape(tensor, rule));
+  return check_layout(checker, tensor, rule, view);
+}
+
+fm_status fm_check_tensors(fm_checker *checker, const fm_tensor_rule *rules, size_t count) {
+  for (size_t i = 0; i < count; i++)
+    FM_TRY(fm_blame(check_tensor(checker, &rules[i]), rules[i].name));
+  return FM_OK;
+}
+
+static fm_status check_workspace(fm_checker *checker, const fm_context *context, size_t bytes) {
+  if (bytes == 0)
+    return FM_OK;
+  const uintptr_t base = (uintptr_t)context->workspace;
+  if (!base || context->workspace_bytes < bytes)
+    return fm_fail(FM_WORKSPACE_TOO_SMALL, "workspace: expected at least %zu bytes, got %zu", bytes,
+                   base ? context->workspace_bytes : 0);
+  if (base % FM_WORKSPACE_ALIGNMENT)
+    return fm_fail(FM_INVALID_ARGUMENT,
+                   "workspace: expected it aligned to %d bytes, got address %p",
+                   FM_WORKSPACE_ALIGNMENT, context->workspace);
+  checker->spans[checker->count++] = (fm_span){"workspace", base, base + bytes, true, true};
+  return FM_OK;
+}
+
+/* Tensors with gaps can interleave without sharing a byte, so only a sure overlap is refused. */
+static bool collide(const fm_span *a, const fm_span *b) {
+  const bool a_covers_b = a->gapless && (b->begin - a->begin < a->end - a->begin);
+  const bool b_covers_a = b->gapless && (a->begin - b->begin < b->end - b->begin);
+  return (a->written || b->written) && (a->begin == b->begin || a_covers_b || b_covers_a);
+}
+
+fm_status fm_check_memory(fm_checker *checker, const fm_exec *exec, size_t workspace_bytes) {
+  FM_TRY(check_workspace(checker, &exec->context, workspace_bytes));
+  for (int i = 0; i < checker->count; i++)
+    for (int j = 0; j < i; j++)
+      if (collide(&checker->spans[i], &checker->spans[j]))
+        return fm_fail(FM_INVALID_ARGUMENT, "%s: expected memory of its own, but it overlaps %s",
+                       checker->spans[i].name, checker->spans[j].name);
+  return fm_gpu_check_locations(exec, checker->spans, checker->count);
+}

@@ -1,0 +1,60 @@
+/* Checking an operation's tensors. */
+#ifndef FM_CORE_CHECK_H
+#define FM_CORE_CHECK_H
+
+#include "core/exec.h"
+#include "core/view.h"
+
+FM_BEGIN_C
+
+/* A named size. The first tensor that has it sets it, and later ones must agree. */
+typedef struct fm_dim {
+  const char *name;
+  int64_t least, most;
+  int64_t size;
+  const char *source; /* what set `size`; NULL until then */
+} fm_dim;
+
+#define FM_DIM(name_, least_, most_) ((fm_dim){.name = (name_), .least = (least_), .most = (most_)})
+
+enum {
+  FM_OPTIONAL = 1,
+  FM_OUTPUT = 2,
+  FM_DENSE_ROWS = 4 /* the last dimension has stride 1 */
+};
+
+#define FM_TYPE(dtype) (1u << ((dtype) & 31))
+#define FM_WIDE_FLOATS (FM_TYPE(FM_F32) | FM_TYPE(FM_BF16) | FM_TYPE(FM_F16))
+
+typedef struct fm_tensor_rule {
+  const char *name;
+  const fm_tensor *tensor;
+  fm_view *view;   /* receives the checked tensor */
+  uint32_t dtypes; /* FM_TYPE bits */
+  uint32_t flags;
+  fm_dim *dims[FM_VIEW_DIMS]; /* as many as the tensor has */
+} fm_tensor_rule;
+
+/* The bytes that an argument spans. */
+typedef struct fm_span {
+  const char *name;
+  uintptr_t begin, end;
+  bool written;
+  bool gapless;
+} fm_span;
+
+/* The arguments checked so far. */
+typedef struct fm_checker {
+  bool needs_data; /* false for a query */
+  int count;
+  fm_span spans[24];
+} fm_checker;
+
+fm_status fm_check_tensors(fm_checker *checker, const fm_tensor_rule *rules, size_t count);
+
+/* Checks the workspace, then that all memory is on the device and no output overlaps anything. */
+fm_status fm_check_memory(fm_checker *checker, const fm_exec *exec, size_t workspace_bytes);
+
+FM_END_C
+
+#endif

@@ -1,0 +1,57 @@
+/* The path that every operation takes: check, choose a kernel, launch. */
+#ifndef FM_CORE_DISPATCH_H
+#define FM_CORE_DISPATCH_H
+
+#include "core/check.h"
+#include "core/status.h"
+
+FM_BEGIN_C
+
+/* One implementation of an operation. `problem` is that operation's checked arguments. */
+typedef struct fm_kernel {
+  const char *name;
+  fm_backend backend;
+  /* What the kernel needs and this problem lacks, or NULL. A NULL member takes everything. */
+  const char *(*objection)(const void *problem);
+  /* A NULL member needs none. */
+  size_t (*workspace)(const void *problem, const fm_exec *exec);
+  /* Not called for a problem with no output elements. */
+  fm_status (*run)(const void *problem, const fm_exec *exec);
+} fm_kernel;
+
+typedef struct fm_operation {
+  const char *name;
+  /* Reads and checks the caller's struct and fills in the problem. */
+  fm_status (*check)(const void *args, fm_checker *checker, void *problem);
+  const fm_kernel *const *kernels; /* fastest first, then NULL */
+} fm_operation;
+
+/* The three public functions of an operation. `problem` is room for its checked arguments. */
+fm_status fm_dispatch_run(const fm_operation *operation, const void *args,
+                          const fm_context *context, void *problem);
+fm_status fm_dispatch_workspace(const fm_operation *operation, const void *args,
+                                const fm_context *context, void *problem, size_t *bytes);
+fm_status fm_dispatch_kernel(const fm_operation *operation, const void *args,
+                             const fm_context *context, void *problem, const char **name);
+
+FM_END_C
+
+/* Entries of a kernel table that only some builds have. */
+#ifdef FM_WITH_CUDA
+#define FM_IF_GPU(kernel) &(kernel),
+#define FM_IF_SM90(kernel) &(kernel),
+#else
+#define FM_IF_GPU(kernel)
+#define FM_IF_SM90(kernel)
+#endif
+
+/* A *_cpu.c file is compiled once for each instruction set, which suffixes its kernels. */
+#define FM_DECLARE_CPU_KERNELS(stem) \
+  extern const fm_kernel stem##_avx512_bf16, stem##_avx512, stem##_avx2, stem##_generic
+#ifdef __x86_64__
+#define FM_CPU_KERNELS(stem) &stem##_avx512_bf16, &stem##_avx512, &stem##_avx2, &stem##_generic,
+#else
+#define FM_CPU_KERNELS(stem) &stem##_generic,
+#endif
+
+#endif
