@@ -1,0 +1,26 @@
+"""Kernels for sparse-attention mixture-of-experts models, on NumPy arrays and PyTorch tensors.
+
+Every operation views its arrays without copying, returns the same kind, and takes these keywords:
+
+    out      where to write: what the call would return, with None for a part to allocate
+    backend  a name from `backends()`; "auto" is the fastest that takes the call
+    threads  CPU threads; OpenMP's default if None
+"""
+
+from fulmen import _native
+from fulmen._attention import sparse_attention
+from fulmen._call import Plan, plan
+from fulmen._devices import backends
+from fulmen._indexer import indexer_scores, indexer_topk
+from fulmen._quant import quantize
+
+__all__ = [
+    "Plan",
+    "backends",
+    "indexer_scores",
+    "indexer_topk",
+    "plan",
+    "quantize",
+    "sparse_attention",
+]
+__version__ = _native.version()

@@ -1,0 +1,74 @@
+"""The one way from an operation's Python function into the extension."""
+
+import os
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, ParamSpec
+
+from fulmen import _native
+from fulmen._arguments import integer
+
+Arguments = ParamSpec("Arguments")
+
+_MAX_THREADS = 1024
+_planning = ContextVar("planning", default=False)
+_forked = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The kernel that a call would run, and the scratch memory that it would allocate."""
+
+    kernel: str
+    workspace_bytes: int
+
+
+class _Planned(BaseException):
+    """Carries a plan out of the function that was about to run."""
+
+    def __init__(self, found: Plan) -> None:
+        self.plan = found
+
+
+def plan(
+    operation: Callable[Arguments, object], /, *args: Arguments.args, **kwargs: Arguments.kwargs
+) -> Plan:
+    """Checks the call `operation(*args, **kwargs)` and says what it would do, without doing it."""
+    token = _planning.set(True)
+    try:
+        operation(*args, **kwargs)
+    except _Planned as planned:
+        return planned.plan
+    finally:
+        _planning.reset(token)
+    raise TypeError(f"operation: expected one of Fulmen's, got {operation!r}")
+
+
+def call(operation: str, backend: str, threads: int | None, *fields: object) -> Any:
+    """Runs `fm_<operation>` on the fields that python/native/operations.c lists for it.
+
+    An output field is None if it is not wanted, or else (the caller's array or None, dtype, shape).
+    """
+    try:
+        backend_number = _native.BACKENDS[backend]
+    except (KeyError, TypeError):
+        names = ", ".join(_native.BACKENDS)
+        raise ValueError(f"backend: expected one of {names}, got {backend!r}") from None
+    count = 0 if threads is None else integer("threads", threads, 1, _MAX_THREADS)
+    if _forked:
+        count = 1
+    number = _native.OPERATIONS[operation]
+    if _planning.get():
+        raise _Planned(Plan(*_native.plan(number, backend_number, count, *fields)))
+    return _native.run(number, backend_number, count, *fields)
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True
+
+
+# In a forked child, libgomp would wait forever for the threads of the parent's pool. PyTorch shares
+# that pool, so it may exist even if we never ran.
+os.register_at_fork(after_in_child=_note_fork)

@@ -1,0 +1,124 @@
+"""What the extension needs from each array library; python/native/arrays.c is the caller."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the names of bf16 and FP8)
+import numpy as np
+from numpy.typing import NDArray
+
+from fulmen import _dtypes
+
+if TYPE_CHECKING:
+    import torch
+
+    Array = TypeVar("Array", NDArray[Any], torch.Tensor)
+else:
+    Array = TypeVar("Array")
+
+Shape = tuple[int, ...]
+
+
+class NumPy:
+    """NumPy exports no ml_dtypes array through DLPack, so its arrays are described here."""
+
+    exchange_api = None
+
+    def __init__(self) -> None:
+        self._dtypes = {number: np.dtype(name) for number, name in _dtypes.NAMES.items()}
+        self._numbers = {dtype: number for number, dtype in self._dtypes.items()}
+
+    def __str__(self) -> str:
+        return "NumPy array"
+
+    def describe(
+        self, name: str, array: NDArray[Any], written: bool
+    ) -> tuple[int, int, Shape, Shape]:
+        """The address, dtype, shape and strides in elements."""
+        number = self._numbers.get(array.dtype)
+        if not array.dtype.isnative:
+            raise TypeError(f"{name}: expected the machine's byte order, got dtype {array.dtype}")
+        if number is None:
+            raise _dtypes.unsupported(name, array.dtype)
+        if written and not array.flags.writeable:
+            raise ValueError(f"{name}: expected a writable output, got a read-only array")
+        size = array.itemsize
+        if not array.flags.aligned:
+            raise ValueError(
+                f"{name}: expected an address and strides that are multiples of {size} bytes, "
+                f"got address {array.ctypes.data:#x} and strides {array.strides}"
+            )
+        strides = tuple([stride // size for stride in array.strides])
+        return array.ctypes.data, number, array.shape, strides
+
+    def empty(self, like: NDArray[Any], dtype: int, shape: Shape) -> NDArray[Any]:
+        return np.empty(shape, self._dtypes[dtype])
+
+    def mark_written(self, array: NDArray[Any]) -> None:
+        """NumPy keeps no record of writes."""
+
+
+class PyTorch:
+    """The extension reads tensors through DLPack's C exchange API, and asks here when in doubt."""
+
+    def __init__(self) -> None:
+        self._torch = sys.modules["torch"]
+        self._dtypes = {n: getattr(self._torch, name) for n, name in _dtypes.NAMES.items()}
+        self.exchange_api = self._torch.Tensor.__dlpack_c_exchange_api__
+        self.mark_written = self._torch.autograd.graph.increment_version
+
+    def __str__(self) -> str:
+        return "PyTorch tensor"
+
+    def check(self, name: str, tensor: torch.Tensor) -> None:
+        """Refuses a tensor that is more than the numbers in its memory."""
+        if tensor.is_neg():
+            raise ValueError(f"{name}: got a lazily negated tensor; call resolve_neg() on it")
+        if tensor.requires_grad and self._torch.is_grad_enabled():
+            raise ValueError(
+                f"{name}: got a tensor that requires grad, but this operation has no backward; "
+                "detach it, or call under torch.no_grad()"
+            )
+
+    def refuse(self, name: str, tensor: torch.Tensor) -> NoReturn:
+        """Says why the extension could not view a tensor."""
+        if tensor.is_nested or tensor.layout != self._torch.strided:
+            layout = "a nested one" if tensor.is_nested else f"layout {tensor.layout}"
+            raise TypeError(f"{name}: expected a dense tensor, got {layout}")
+        if tensor.device.type not in ("cpu", "cuda"):
+            raise ValueError(f"{name}: expected a CPU or CUDA tensor, got one on {tensor.device}")
+        if tensor.dtype not in self._dtypes.values():
+            raise _dtypes.unsupported(name, tensor.dtype)
+        raise TypeError(f"{name}: got a tensor whose memory is out of reach, as under torch.vmap")
+
+    def refuse_device(
+        self, name: str, tensor: torch.Tensor, first_name: str, first: torch.Tensor
+    ) -> NoReturn:
+        raise ValueError(
+            f"{name}: expected a tensor on {first.device} like {first_name}, "
+            f"got one on {tensor.device}"
+        )
+
+    def empty(self, like: torch.Tensor, dtype: int, shape: Shape) -> Any:
+        return self._torch.empty(size=shape, dtype=self._dtypes[dtype], device=like.device)
+
+
+# The extension looks here first, and calls find() for a type that it has not met.
+BY_TYPE: dict[type, NumPy | PyTorch] = {np.ndarray: NumPy()}
+
+
+def find(name: str, array: object) -> NumPy | PyTorch:
+    kind = type(array)
+    # Whoever holds a tensor has imported PyTorch, so we never have to.
+    module = sys.modules.get("torch")
+    # A mask or a __torch_dispatch__ means that the memory is not the whole of the array.
+    if isinstance(array, np.ndarray) and not isinstance(array, np.ma.MaskedArray):
+        return BY_TYPE.setdefault(kind, BY_TYPE[np.ndarray])
+    if module and isinstance(array, module.Tensor):
+        if not hasattr(kind, "__dlpack_c_exchange_api__"):
+            raise TypeError(f"{name}: expected PyTorch 2.10 or later, got {module.__version__}")
+        if array.__torch_dispatch__ is module.Tensor.__torch_dispatch__:
+            return BY_TYPE.setdefault(kind, BY_TYPE.setdefault(module.Tensor, PyTorch()))
+    raise TypeError(f"{name}: expected a plain NumPy array or PyTorch tensor, got {kind.__name__}")

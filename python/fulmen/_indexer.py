@@ -1,0 +1,119 @@
+"""The lightning indexer; include/fulmen/indexer.h is the contract."""
+
+from typing import Any, Literal, overload
+
+from fulmen._arguments import integer, pair, shape_of
+from fulmen._call import call
+from fulmen._dtypes import F32, I32
+from fulmen._frameworks import Array
+
+
+def indexer_scores(
+    q: Array,
+    k: Array,
+    weights: Array,
+    *,
+    q_scale: Array | None = None,
+    k_scale: Array | None = None,
+    starts: Array | None = None,
+    ends: Array | None = None,
+    keep_outside: bool = False,
+    out: Array | None = None,
+    backend: str = "auto",
+    threads: int | None = None,
+) -> Array:
+    """Scores S keys for each of T queries, and returns float32 [T, S].
+
+        score[t, s] = k_scale[s] * sum_h weights[t, h] * q_scale[t, h] * max(0, q[t, h] . k[s])
+
+    Args:
+        q: float8_e4m3fn or bfloat16 [T, H, D].
+        k: q's dtype [S, D].
+        weights: float32, bfloat16 or float16 [T, H].
+        q_scale: float32 [T, H].
+        k_scale: float32 [S].
+        starts: int32 [T], the first key of each query's range.
+        ends: int32 [T], one past its last key.
+        keep_outside: leave the scores outside a range unwritten, rather than -inf.
+    """
+    inputs = (q, k, weights, q_scale, k_scale, starts, ends)
+    scores = (out, F32, shape_of(q)[:1] + shape_of(k)[:1])
+    result: Array = call("indexer_scores", backend, threads, *inputs, bool(keep_outside), scores)
+    return result
+
+
+@overload
+def indexer_topk(
+    q: Array,
+    k: Array,
+    weights: Array,
+    topk: int,
+    *,
+    q_scale: Array | None = None,
+    k_scale: Array | None = None,
+    starts: Array | None = None,
+    ends: Array | None = None,
+    sorted: bool = False,
+    relative: bool = False,
+    return_values: Literal[False] = False,
+    out: Array | None = None,
+    backend: str = "auto",
+    threads: int | None = None,
+) -> Array: ...
+
+
+@overload
+def indexer_topk(
+    q: Array,
+    k: Array,
+    weights: Array,
+    topk: int,
+    *,
+    q_scale: Array | None = None,
+    k_scale: Array | None = None,
+    starts: Array | None = None,
+    ends: Array | None = None,
+    sorted: bool = False,
+    relative: bool = False,
+    return_values: Literal[True],
+    out: tuple[Array | None, Array | None] | None = None,
+    backend: str = "auto",
+    threads: int | None = None,
+) -> tuple[Array, Array]: ...
+
+
+def indexer_topk(
+    q: Array,
+    k: Array,
+    weights: Array,
+    topk: int,
+    *,
+    q_scale: Array | None = None,
+    k_scale: Array | None = None,
+    starts: Array | None = None,
+    ends: Array | None = None,
+    sorted: bool = False,
+    relative: bool = False,
+    return_values: bool = False,
+    out: object = None,
+    backend: str = "auto",
+    threads: int | None = None,
+) -> Any:
+    """Selects each query's `topk` best keys, exactly, without storing the T x S scores.
+
+    Returns int32 [T, topk] positions in k, ascending, then -1 where a range has too few keys.
+    A tie goes to the lower position. The arrays are those of `indexer_scores`.
+
+    Args:
+        sorted: order a row by descending score.
+        relative: count positions from the query's start.
+        return_values: return (values, indices), with the float32 scores padded by -inf.
+    """
+    inputs = (q, k, weights, q_scale, k_scale, starts, ends)
+    shape = (*shape_of(q)[:1], integer("topk", topk, 0))
+    values = None
+    if return_values:
+        given_values, out = pair(out, "values, indices")
+        values = (given_values, F32, shape)
+    options = (bool(sorted), bool(relative))
+    return call("indexer_topk", backend, threads, *inputs, *options, values, (out, I32, shape))

@@ -1,0 +1,14 @@
+/* Running or planning any operation. Both take (operation, backend, threads, *fields). An output
+ * field is None if it is not wanted, or else (the caller's array or None, fm_dtype, shape). */
+#ifndef FM_PYTHON_CALL_H
+#define FM_PYTHON_CALL_H
+
+#include "arrays.h"
+
+/* Returns the outputs: a tuple, unless there is only one. */
+PyObject *call_run(PyObject *module, PyObject *const *values, Py_ssize_t count);
+
+/* Returns (kernel, workspace bytes), and allocates nothing. */
+PyObject *call_plan(PyObject *module, PyObject *const *values, Py_ssize_t count);
+
+#endif

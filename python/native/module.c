@@ -1,0 +1,64 @@
+/* fulmen._native; _native.pyi lists what it holds. */
+#include "call.h"
+#include "operations.h"
+
+static PyObject *version(PyObject *module, PyObject *unused) {
+  (void)module, (void)unused;
+  return PyUnicode_FromString(fm_version());
+}
+
+static PyObject *device_count(PyObject *module, PyObject *values) {
+  (void)module;
+  fm_device_type type = FM_DEVICE_CPU;
+  return PyArg_ParseTuple(values, "i", &type) ? PyLong_FromLong(fm_device_count(type)) : NULL;
+}
+
+static PyObject *objection(PyObject *module, PyObject *values) {
+  (void)module;
+  fm_context context = {.struct_size = sizeof context};
+  if (!PyArg_ParseTuple(values, "iii", &context.device_type, &context.device_index,
+                        &context.backend))
+    return NULL;
+  return Py_BuildValue("z", fm_context_check(&context) == FM_OK ? NULL : fm_last_error());
+}
+
+static const char *operation_name(int32_t index) {
+  return index < operation_count ? operations[index].name : NULL;
+}
+
+/* Adds a dictionary from each name to its number. */
+static bool add_numbering(PyObject *module, const char *title, const char *(*name_of)(int32_t)) {
+  PyObject *numbers = PyDict_New();
+  bool ok = numbers != NULL;
+  for (int32_t i = 0; ok && name_of(i); i++) {
+    PyObject *number = PyLong_FromLong(i);
+    ok = number && PyDict_SetItemString(numbers, name_of(i), number) == 0;
+    Py_XDECREF(number);
+  }
+  ok = ok && PyModule_AddObjectRef(module, title, numbers) == 0;
+  Py_XDECREF(numbers);
+  return ok;
+}
+
+static PyMethodDef methods[] = {
+    {"run", (PyCFunction)(void (*)(void))call_run, METH_FASTCALL, NULL},
+    {"plan", (PyCFunction)(void (*)(void))call_plan, METH_FASTCALL, NULL},
+    {"version", version, METH_NOARGS, NULL},
+    {"device_count", device_count, METH_VARARGS, NULL},
+    {"objection", objection, METH_VARARGS, NULL},
+    {0},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "fulmen._native", .m_size = -1,
+                                 .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__native(void) {
+  PyObject *module = PyModule_Create(&definition);
+  if (module && !(arrays_init() && add_numbering(module, "BACKENDS", fm_backend_name) &&
+                  add_numbering(module, "DTYPES", fm_dtype_name) &&
+                  add_numbering(module, "OPERATIONS", operation_name) &&
+                  PyModule_AddIntConstant(module, "CPU", FM_DEVICE_CPU) == 0 &&
+                  PyModule_AddIntConstant(module, "CUDA", FM_DEVICE_CUDA) == 0))
+    Py_CLEAR(module);
+  return module;
+}

@@ -1,0 +1,52 @@
+#include "operations.h"
+
+/* Calling through a cast function pointer is undefined, so each entry point gets an adapter. */
+#define ADAPTERS(op)                                                               \
+  static fm_status op##_run(const any_args *args, const fm_context *context) {     \
+    return fm_##op(&args->op, context);                                            \
+  }                                                                                \
+  static fm_status op##_workspace(const any_args *args, const fm_context *context, \
+                                  size_t *bytes) {                                 \
+    return fm_##op##_workspace(&args->op, context, bytes);                         \
+  }                                                                                \
+  static fm_status op##_kernel(const any_args *args, const fm_context *context,    \
+                               const char **name) {                                \
+    return fm_##op##_kernel(&args->op, context, name);                             \
+  }
+
+#define OPERATION(op, ...)                                                              \
+  {                                                                                     \
+    #op, sizeof(fm_##op##_args), op##_run, op##_workspace, op##_kernel, { __VA_ARGS__ } \
+  }
+
+#define KIND_OF(value)        \
+  _Generic((value),           \
+      fm_tensor: FIELD_INPUT, \
+      int32_t: FIELD_INT32,   \
+      int64_t: FIELD_INT64,   \
+      double: FIELD_DOUBLE)
+#define IN(op, name) {#name, offsetof(fm_##op##_args, name), KIND_OF((fm_##op##_args){0}.name)}
+#define OUT(op, name) {#name, offsetof(fm_##op##_args, name), FIELD_OUTPUT}
+
+#define INDEXER_INPUTS(op)                                                                 \
+  IN(op, q), IN(op, k), IN(op, weights), IN(op, q_scale), IN(op, k_scale), IN(op, starts), \
+      IN(op, ends)
+
+ADAPTERS(indexer_scores)
+ADAPTERS(indexer_topk)
+ADAPTERS(quantize)
+ADAPTERS(sparse_attention)
+
+const operation operations[] = {
+    OPERATION(indexer_scores, INDEXER_INPUTS(indexer_scores), IN(indexer_scores, keep_outside),
+              OUT(indexer_scores, scores)),
+    OPERATION(indexer_topk, INDEXER_INPUTS(indexer_topk), IN(indexer_topk, sorted),
+              IN(indexer_topk, relative), OUT(indexer_topk, values), OUT(indexer_topk, indices)),
+    OPERATION(quantize, IN(quantize, x), IN(quantize, block_size), IN(quantize, power_of_two),
+              OUT(quantize, out), OUT(quantize, scales)),
+    OPERATION(sparse_attention, IN(sparse_attention, q), IN(sparse_attention, kv),
+              IN(sparse_attention, indices), IN(sparse_attention, lengths),
+              IN(sparse_attention, sink), IN(sparse_attention, scale), OUT(sparse_attention, out),
+              OUT(sparse_attention, lse)),
+};
+const int operation_count = sizeof operations / sizeof *operations;

@@ -1,0 +1,45 @@
+/* The C operations, described as data so that one routine can call them all. */
+#ifndef FM_PYTHON_OPERATIONS_H
+#define FM_PYTHON_OPERATIONS_H
+
+#include <fulmen.h>
+
+enum { MAX_FIELDS = 24 };
+
+typedef enum field_kind {
+  FIELD_INPUT,
+  FIELD_OUTPUT,
+  FIELD_INT32,
+  FIELD_INT64,
+  FIELD_DOUBLE
+} field_kind;
+
+typedef struct field {
+  const char *name;
+  size_t offset;
+  field_kind kind;
+} field;
+
+typedef union any_args {
+  size_t struct_size;
+  fm_indexer_scores_args indexer_scores;
+  fm_indexer_topk_args indexer_topk;
+  fm_quantize_args quantize;
+  fm_sparse_attention_args sparse_attention;
+} any_args;
+
+typedef struct operation {
+  const char *name;
+  size_t struct_size;
+  fm_status (*run)(const any_args *, const fm_context *);
+  fm_status (*workspace)(const any_args *, const fm_context *, size_t *);
+  fm_status (*kernel)(const any_args *, const fm_context *, const char **);
+  /* In the order that Python passes them, up to a NULL name. The first is a required input: it
+   * decides the framework and the device. */
+  field fields[MAX_FIELDS + 1];
+} operation;
+
+extern const operation operations[];
+extern const int operation_count;
+
+#endif
