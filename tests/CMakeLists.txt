@@ -1,0 +1,18 @@
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS c/*.c)
+list(FILTER sources EXCLUDE REGEX "/harness/gpu_[a-z]+\\.c$")
+
+find_package(Threads REQUIRED)
+add_executable(fulmen_tests ${sources})
+target_include_directories(fulmen_tests PRIVATE c)
+target_compile_definitions(fulmen_tests PRIVATE _DEFAULT_SOURCE)
+target_link_libraries(fulmen_tests PRIVATE fulmen OpenMP::OpenMP_C Threads::Threads m)
+if(FULMEN_WITH_CUDA)
+  target_sources(fulmen_tests PRIVATE c/harness/gpu_cuda.c)
+  target_link_libraries(fulmen_tests PRIVATE CUDA::cudart_static)
+else()
+  target_sources(fulmen_tests PRIVATE c/harness/gpu_none.c)
+endif()
+# Beside the library, so that the two files can be copied to another machine.
+set_target_properties(fulmen_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
+                                              BUILD_RPATH_USE_ORIGIN ON)
+add_test(NAME kernels COMMAND fulmen_tests)

@@ -1,0 +1,110 @@
+/* Freezes the released ABI. A new field or value adds a line here; no line ever changes. */
+#include "harness/harness.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <string.h>
+
+#define FROZEN(condition) _Static_assert(condition, #condition)
+#define FROZEN_FIELD(type, name, offset, size) \
+  FROZEN(offsetof(type, name) == (offset) && sizeof(((type *)0)->name) == (size))
+#define FROZEN_TENSOR(type, name, position) FROZEN_FIELD(type, name, 8 + 152 * (position), 152)
+
+FROZEN(FM_OK == 0 && FM_INVALID_ARGUMENT == 1 && FM_UNSUPPORTED == 2);
+FROZEN(FM_WORKSPACE_TOO_SMALL == 3 && FM_DEVICE_ERROR == 4);
+FROZEN(FM_DTYPE_NONE == 0 && FM_F32 == 1 && FM_BF16 == 2 && FM_F16 == 3);
+FROZEN(FM_E4M3 == 4 && FM_I32 == 5);
+FROZEN(FM_DEVICE_CPU == 0 && FM_DEVICE_CUDA == 1);
+FROZEN(FM_BACKEND_AUTO == 0 && FM_BACKEND_REFERENCE == 1 && FM_BACKEND_GENERIC == 2);
+FROZEN(FM_BACKEND_AVX2 == 3 && FM_BACKEND_AVX512 == 4 && FM_BACKEND_AVX512_BF16 == 5);
+FROZEN(FM_BACKEND_GPU == 6 && FM_BACKEND_SM90 == 7);
+FROZEN(FM_MAX_DIMS == 8 && FM_TENSOR_EXACT_STRIDES == 1 && FM_WORKSPACE_ALIGNMENT == 16);
+
+/* Argument structs embed it, so it can never grow. */
+FROZEN(sizeof(fm_tensor) == 152);
+FROZEN_FIELD(fm_tensor, data, 0, 8);
+FROZEN_FIELD(fm_tensor, dtype, 8, 4);
+FROZEN_FIELD(fm_tensor, ndim, 12, 4);
+FROZEN_FIELD(fm_tensor, shape, 16, 64);
+FROZEN_FIELD(fm_tensor, strides, 80, 64);
+FROZEN_FIELD(fm_tensor, flags, 144, 8);
+
+FROZEN_FIELD(fm_context, struct_size, 0, 8);
+FROZEN_FIELD(fm_context, device_type, 8, 4);
+FROZEN_FIELD(fm_context, device_index, 12, 4);
+FROZEN_FIELD(fm_context, stream, 16, 8);
+FROZEN_FIELD(fm_context, backend, 24, 4);
+FROZEN_FIELD(fm_context, threads, 28, 4);
+FROZEN_FIELD(fm_context, workspace, 32, 8);
+FROZEN_FIELD(fm_context, workspace_bytes, 40, 8);
+
+FROZEN_TENSOR(fm_quantize_args, x, 0);
+FROZEN_TENSOR(fm_quantize_args, out, 1);
+FROZEN_TENSOR(fm_quantize_args, scales, 2);
+FROZEN_FIELD(fm_quantize_args, block_size, 464, 8);
+FROZEN_FIELD(fm_quantize_args, power_of_two, 472, 8);
+
+#define FROZEN_INDEXER_INPUTS(type) \
+  FROZEN_TENSOR(type, q, 0);        \
+  FROZEN_TENSOR(type, k, 1);        \
+  FROZEN_TENSOR(type, weights, 2);  \
+  FROZEN_TENSOR(type, q_scale, 3);  \
+  FROZEN_TENSOR(type, k_scale, 4);  \
+  FROZEN_TENSOR(type, starts, 5);   \
+  FROZEN_TENSOR(type, ends, 6)
+
+FROZEN_INDEXER_INPUTS(fm_indexer_scores_args);
+FROZEN_TENSOR(fm_indexer_scores_args, scores, 7);
+FROZEN_FIELD(fm_indexer_scores_args, keep_outside, 1224, 8);
+
+FROZEN_INDEXER_INPUTS(fm_indexer_topk_args);
+FROZEN_TENSOR(fm_indexer_topk_args, indices, 7);
+FROZEN_TENSOR(fm_indexer_topk_args, values, 8);
+FROZEN_FIELD(fm_indexer_topk_args, sorted, 1376, 4);
+FROZEN_FIELD(fm_indexer_topk_args, relative, 1380, 4);
+
+FROZEN_TENSOR(fm_sparse_attention_args, q, 0);
+FROZEN_TENSOR(fm_sparse_attention_args, kv, 1);
+FROZEN_TENSOR(fm_sparse_attention_args, indices, 2);
+FROZEN_TENSOR(fm_sparse_attention_args, lengths, 3);
+FROZEN_TENSOR(fm_sparse_attention_args, sink, 4);
+FROZEN_TENSOR(fm_sparse_attention_args, out, 5);
+FROZEN_TENSOR(fm_sparse_attention_args, lse, 6);
+FROZEN_FIELD(fm_sparse_attention_args, scale, 1072, 8);
+
+TEST(abi_version_matches_the_header, 0) {
+  char version[32];
+  snprintf(version, sizeof version, "%d.%d.%d", FM_VERSION_MAJOR, FM_VERSION_MINOR,
+           FM_VERSION_PATCH);
+  EXPECT(strcmp(fm_version(), version) == 0);
+}
+
+TEST(abi_names_known_values_only, 0) {
+  EXPECT(strcmp(fm_status_name(FM_WORKSPACE_TOO_SMALL), "workspace too small") == 0);
+  EXPECT(strcmp(fm_dtype_name(FM_E4M3), "e4m3") == 0);
+  EXPECT(strcmp(fm_backend_name(FM_BACKEND_SM90), "sm90") == 0);
+  for (int32_t unknown = -99; unknown <= 99; unknown += 198) {
+    EXPECT(!fm_status_name(unknown) && !fm_dtype_name(unknown) && !fm_backend_name(unknown));
+    EXPECT(fm_dtype_size(unknown) == 0 && fm_device_count(unknown) == 0);
+  }
+}
+
+TEST(abi_says_which_devices_exist, 0) {
+  const fm_context gpu = {.struct_size = sizeof gpu, .device_type = FM_DEVICE_CUDA};
+  EXPECT(fm_device_count(FM_DEVICE_CPU) == 1);
+  EXPECT_OK(fm_context_check(NULL));
+  EXPECT(fm_device_count(FM_DEVICE_CUDA) > 0 || fm_context_check(&gpu) == FM_UNSUPPORTED);
+}
+
+static void *provoke_another_error(void *unused) {
+  EXPECT(fm_quantize(NULL, NULL) == FM_INVALID_ARGUMENT);
+  return unused;
+}
+
+TEST(abi_keeps_the_last_error_of_each_thread, 0) {
+  EXPECT(fm_indexer_topk(NULL, NULL) == FM_INVALID_ARGUMENT);
+  pthread_t other;
+  if (EXPECT(pthread_create(&other, NULL, provoke_another_error, NULL) == 0))
+    pthread_join(other, NULL);
+  EXPECT(strstr(fm_last_error(), "fm_indexer_topk"));
+}

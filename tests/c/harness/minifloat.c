@@ -1,0 +1,48 @@
+#include "minifloat.h"
+
+#include <math.h>
+#include <string.h>
+
+typedef struct format {
+  int fraction_bits, bias;
+  uint32_t sign;
+  uint32_t largest; /* the code of the largest finite value */
+} format;
+
+static const format formats[] = {
+    [FM_BF16] = {7, 127, 0x8000, 0x7f7f},
+    [FM_F16] = {10, 15, 0x8000, 0x7bff},
+    [FM_E4M3] = {3, 7, 0x80, 0x7e},
+};
+
+/* Several times faster than ldexp, which would dominate the tests' time. */
+static double power_of_two(int exponent) {
+  const uint64_t bits = (uint64_t)(exponent + 1023) << 52;
+  double power;
+  memcpy(&power, &bits, sizeof power);
+  return power;
+}
+
+uint32_t minifloat_encode(fm_dtype dtype, double value) {
+  const format f = formats[dtype];
+  if (isnan(value) || (isinf(value) && dtype == FM_E4M3))
+    return f.sign - 1;
+  const double magnitude = fabs(value);
+  const int exponent = ilogb(fmin(fmax(magnitude, power_of_two(1 - f.bias)), 0x1p200));
+  const double steps = rint(magnitude * power_of_two(f.fraction_bits - exponent));
+  const double code = ((exponent + f.bias - 1) << f.fraction_bits) + steps;
+  const uint32_t overflow = dtype == FM_E4M3 ? f.largest : f.largest + 1;
+  return (signbit(value) ? f.sign : 0) | (code > f.largest ? overflow : (uint32_t)code);
+}
+
+double minifloat_decode(fm_dtype dtype, uint32_t code) {
+  const format f = formats[dtype];
+  const uint32_t magnitude = code & (f.sign - 1);
+  const double sign = code & f.sign ? -1 : 1;
+  if (magnitude > f.largest)
+    return magnitude == f.largest + 1 && dtype != FM_E4M3 ? sign * INFINITY : NAN;
+  const int field = (int)(magnitude >> f.fraction_bits);
+  const int binade = field ? field - 1 : 0;
+  const uint32_t steps = magnitude - ((uint32_t)binade << f.fraction_bits);
+  return sign * steps * power_of_two(binade + 1 - f.bias - f.fraction_bits);
+}
