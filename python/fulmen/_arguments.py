@@ -6,7 +6,7 @@ from typing import Any
 from fulmen._frameworks import Shape
 
 
-def integer(name: str, value: Any, least: int, most: int = 2**63 - 1) -> int:
+def integer(name: str, value: object, least: int, most: int = 2**63 - 1) -> int:
     if type(value) is not int:
         if isinstance(value, bool) or not isinstance(value, numbers.Integral):
             raise TypeError(f"{name}: expected an integer, got {type(value).__name__}")

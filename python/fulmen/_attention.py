@@ -3,7 +3,7 @@
 from fulmen._arguments import integer, pair, real, shape_of
 from fulmen._call import call
 from fulmen._dtypes import BF16, F32
-from fulmen._frameworks import Array
+from fulmen._frameworks import Array, Shape
 
 
 def sparse_attention(
@@ -33,7 +33,7 @@ def sparse_attention(
         lengths: int32 [T], how much of each list counts.
     """
     given_out, given_lse = pair(out, "out, lse")
-    rows = shape_of(q)[:2]
+    rows: Shape = shape_of(q)[:2]
     inputs = (q, kv, indices, lengths, sink, real("scale", scale))
     outputs = (given_out, BF16, (*rows, integer("value_dim", value_dim, 1))), (given_lse, F32, rows)
     result: tuple[Array, Array] = call("sparse_attention", backend, threads, *inputs, *outputs)

@@ -1,0 +1,144 @@
+"""Runs cases one after another, printing and recording each as it ends."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import fulmen
+from fulmen._bench import machine, results
+from fulmen._bench.results import Row
+from fulmen._bench.timing import CpuTimer, GpuTimer, Timer
+from fulmen._bench.workload import Case, Source, Workload
+
+
+def _say(line: str) -> None:
+    print(line, flush=True)
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".partition("\n")[0]
+
+
+@contextmanager
+def _optional(what: str) -> Iterator[None]:
+    """A comparison that fails does not cost us our own time."""
+    try:
+        yield
+    except Exception as error:
+        _say(f"    could not time {what}: {_cause(error)}")
+
+
+class Runner:
+    def __init__(
+        self, device: str, backend: str, threads: int | None, baselines: bool, folder: Path | None
+    ) -> None:
+        self._device, self._backend, self._baselines = device, backend, baselines
+        self._threads = threads or torch.get_num_threads()
+        torch.set_num_threads(self._threads)
+        if device != "cpu":
+            torch.cuda.set_device(device)
+        self._timer: Timer = CpuTimer() if device == "cpu" else GpuTimer(device)
+        self._ceilings: dict[str, float] = {}
+        cuda = "" if device == "cpu" else f"; CUDA {torch.version.cuda}"
+        self._origin = {
+            "hardware": machine.describe(device),
+            "software": f"Fulmen {fulmen.__version__}; PyTorch {torch.__version__}{cuda}",
+        }
+        name = machine.results_name(device)
+        self._recorded_peers = results.read(results.RECORDED_PEERS) if name == "h100.csv" else {}
+        self._path = folder / name if folder else None
+        if folder:
+            folder.mkdir(parents=True, exist_ok=True)
+
+    def run(self, cases: dict[str, Case]) -> list[str]:
+        """Returns the names of the cases that failed."""
+        _say("; ".join(self._origin.values()))
+        failed = []
+        for number, (name, case) in enumerate(cases.items(), 1):
+            _say(f"[{number}/{len(cases)}] {name}: {case}")
+            try:
+                row = self._measure(name, case)
+            except Exception as error:
+                _say(f"    FAILED: {_cause(error)}")
+                failed.append(name)
+                continue
+            if row and self._path:
+                results.record(self._path, row)
+        _say(f"Results: {self._path or 'not recorded; --output names a folder for them'}")
+        return failed
+
+    def _measure(self, name: str, case: Case) -> Row | None:
+        work = case.prepare(Source(self._device), self._backend)
+        call = partial(work.run, threads=self._threads)
+        try:
+            kernel = fulmen.plan(call).kernel
+        except ValueError as refusal:
+            if self._backend == "auto":
+                raise
+            _say(f"    skipped: {refusal}")
+            return None
+        us, output = self._timer(call)
+        error = work.error(output)
+        del output
+        _say(f"    {us:.1f} us  {kernel}  error {error:.1e}")
+        if not error <= work.tolerance:
+            raise ArithmeticError(f"wrong result: the error may be at most {work.tolerance:.1e}")
+        row = {
+            # A forced back end must not replace the time that users get.
+            "case": name if self._backend == "auto" else f"{name}@{self._backend}",
+            "us": f"{us:.1f}",
+            "kernel": kernel,
+            "shape": str(case),
+            "error": f"{error:.1e}",
+        }
+        with _optional("the ceilings"):
+            row |= self._against_ceiling(work, us)
+        if self._baselines:
+            row |= self._against_baselines(work, us)
+        if recorded := self._recorded_peers.get(name):
+            _compare(f"{recorded['peer']} (recorded)", float(recorded["peer_us"]), us)
+        return row | self._origin
+
+    def _ceiling(self, name: str) -> float:
+        if name not in self._ceilings:
+            self._ceilings[name] = machine.measure_ceiling(name, self._device, self._timer)
+        return self._ceilings[name]
+
+    def _against_ceiling(self, work: Workload, us: float) -> Row:
+        """Against arithmetic or memory, whichever is the nearer bound."""
+        rates = {"read": work.moved_bytes / us / 1e6}
+        if work.flops:
+            matmul = work.matmul if machine.has_fp8_matmul(self._device) else "bf16"
+            rates[matmul] = work.flops / us / 1e6
+        bound = max(rates, key=lambda name: rates[name] / self._ceiling(name))
+        rate, ceiling = rates[bound], self._ceiling(bound)
+        unit, title = ("TB/s", "read") if bound == "read" else ("TFLOP/s", f"{bound} matmul")
+        row = {"rate": f"{rate:.4g}", "unit": unit, "ceiling": title}
+        row["ceiling_rate"] = f"{ceiling:.4g}"
+        line = f"    {rate:.4g} {unit}: {rate / ceiling:.0%} of PyTorch's {title} ({ceiling:.4g})"
+        # Many CPUs only emulate bf16, and then fp32 is the higher bar.
+        if self._device == "cpu" and bound != "read":
+            fp32 = self._ceiling("fp32")
+            row["fp32_rate"] = f"{fp32:.4g}"
+            line += f", {rate / fp32:.0%} of its fp32 matmul ({fp32:.4g})"
+        _say(line)
+        return row
+
+    def _against_baselines(self, work: Workload, us: float) -> Row:
+        times = {}
+        for name, call in {"PyTorch": work.pytorch, **work.peers}.items():
+            with _optional(name):
+                times[name] = self._timer(call, quick=name == "PyTorch")[0]
+                _compare(name, times[name], us)
+        row = {"pytorch_us": f"{times.pop('PyTorch'):.1f}"} if "PyTorch" in times else {}
+        if times:
+            fastest = min(times, key=times.__getitem__)
+            row |= {"peer": fastest, "peer_us": f"{times[fastest]:.1f}"}
+        return row
+
+
+def _compare(name: str, their_us: float, our_us: float) -> None:
+    _say(f"    {their_us / our_us:.2f}x the speed of {name}, at {their_us:.1f} us")

@@ -1,0 +1,61 @@
+"""What the runner needs from a case."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from typing import Any, Protocol
+
+import torch
+
+Call = Callable[[], Any]
+
+SAMPLED_ROWS = 8
+# PyTorch's baselines go in chunks, so that an intermediate stays near this many elements.
+CHUNK_ELEMENTS = 1 << 29
+
+
+@dataclass(frozen=True)
+class Workload:
+    run: Callable[..., Any]  # one Fulmen call, which still takes keywords
+    error: Callable[[Any], float]  # of what `run` returned, against float64
+    tolerance: float
+    flops: int
+    matmul: str  # the ceiling that bounds those: "fp8" or "bf16"
+    moved_bytes: int  # the least that must be read and written
+    pytorch: Call
+    peers: dict[str, Call] = field(default_factory=dict)
+
+
+class Source:
+    """A case's inputs, the same in every run."""
+
+    def __init__(self, device: str) -> None:
+        self.device = device
+        self._generator = torch.Generator(device).manual_seed(0)
+
+    def normal(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return torch.randn(shape, generator=self._generator, device=self.device).to(dtype)
+
+    def distinct(self, rows: int, count: int, bound: int) -> torch.Tensor:
+        """Rows of `count` different integers below `bound`, in random order."""
+        return self.normal(rows, bound).topk(count).indices.int()
+
+    def has_peers(self, *modules: str) -> bool:
+        return self.device != "cpu" and all(map(find_spec, modules))
+
+
+class Case(Protocol):
+    """A shape, which str() describes."""
+
+    def prepare(self, source: Source, backend: str) -> Workload: ...
+
+
+def sampled_rows(count: int) -> list[slice]:
+    """Single rows, evenly spread from the first to the last."""
+    rows = {i * (count - 1) // (SAMPLED_ROWS - 1) for i in range(SAMPLED_ROWS)}
+    return [slice(row, row + 1) for row in sorted(rows)]
+
+
+def chunks(rows: int, elements_per_row: int) -> list[slice]:
+    step = max(CHUNK_ELEMENTS // elements_per_row, 1)
+    return [slice(first, first + step) for first in range(0, rows, step)]

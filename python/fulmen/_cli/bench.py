@@ -1,0 +1,43 @@
+"""Time the kernels, check what they wrote, and compare them with PyTorch and installed peers."""
+
+import argparse
+from importlib.util import find_spec
+from pathlib import Path
+
+from fulmen._cli import placement
+
+CHECKOUT_RESULTS = Path("bench/results")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("prefixes", nargs="*", metavar="PREFIX", help="only the cases whose names start so")
+    add("--list", action="store_true", help="list the cases and run nothing")
+    add("--no-baselines", action="store_true", help="time neither PyTorch nor the peers")
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FOLDER",
+        help=f"where to record the results (default: {CHECKOUT_RESULTS}, if it exists)",
+    )
+    placement.add_arguments(parser)
+
+
+def execute(options: argparse.Namespace) -> None:
+    if find_spec("torch") is None:
+        raise RuntimeError("the benchmark needs PyTorch, which is not installed")
+    from fulmen._bench import cases, runner
+
+    device = placement.choose_device(options)
+    chosen = cases.choose(device, options.prefixes)
+    if options.list:
+        for name, case in chosen.items():
+            print(f"{name:32}{case}")
+        return
+    folder = options.output or (CHECKOUT_RESULTS if CHECKOUT_RESULTS.is_dir() else None)
+    bench = runner.Runner(
+        device, options.backend, options.threads, not options.no_baselines, folder
+    )
+    if failed := bench.run(chosen):
+        raise RuntimeError(f"failed, and not recorded: {', '.join(failed)}")

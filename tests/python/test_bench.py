@@ -1,0 +1,121 @@
+"""`fulmen bench` on tiny cases, and the report made from its results. No time is asserted."""
+
+import math
+import subprocess
+import sys
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+import fulmen
+from fulmen._bench import cases, machine, oracle, results, timing
+from fulmen._bench.attention import SparseAttention
+from fulmen._bench.indexer import Indexer
+from fulmen._bench.quant import Quantize
+from fulmen._cli import main
+from support import ROOT, python
+
+REPORT = ROOT / "bench/report.py"
+INDEXER = Indexer(keys=300, queries=9, heads=8, dim=32, topk=20)
+TINY = {
+    "topk": INDEXER,
+    "scores": replace(INDEXER, topk=None, dtype="bf16"),
+    **{f"pattern.{pattern}": replace(INDEXER, pattern=pattern) for pattern in cases.PATTERNS},
+    "sparse": SparseAttention(heads=4, listed=30, queries=9, keys=100),
+    "quantize": Quantize(64, 256),
+}
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch, device):
+    """Runs the command on the tiny cases, and returns its status and the recorded rows."""
+    monkeypatch.setattr(cases, "CPU", TINY)
+    monkeypatch.setattr(cases, "GPU", TINY)
+    monkeypatch.setattr(timing, "CPU_SECONDS", 0)
+    monkeypatch.setattr(machine, "CPU_MATMUL_SIZE", 64)
+
+    def run(*arguments):
+        status = main(["bench", *arguments, "--device", device, "-o", str(tmp_path)])
+        return status, results.read(tmp_path / machine.results_name(device))
+
+    return run
+
+
+def test_every_kind_of_case_is_recorded_in_full(bench):
+    status, rows = bench()
+    assert (status, list(rows)) == (0, list(TINY))
+    for row in rows.values():
+        assert all(row[column] for column in ("us", "kernel", "ceiling", "pytorch_us", "hardware"))
+
+
+def test_results_merge_by_case(bench, device):
+    _, first = bench("topk", "sparse")
+    forced = "generic" if device == "cpu" else "gpu"
+    bench("topk", "--backend", forced)
+    _, rows = bench("topk", "--no-baselines")
+    assert list(rows) == ["topk", "sparse", f"topk@{forced}"]
+    assert rows["sparse"] == first["sparse"]
+    assert not rows["topk"]["pytorch_us"]
+
+
+@pytest.mark.parametrize(
+    ("case", "operation", "options"),
+    [
+        ("topk", "indexer_topk", {"k_scale": None}),
+        ("pattern.clustered", "indexer_topk", {"k_scale": None}),
+        ("scores", "indexer_scores", {"k_scale": None}),
+        ("sparse", "sparse_attention", {"scale": 0.0425}),
+    ],
+)
+def test_a_wrong_result_fails_and_is_not_recorded(bench, monkeypatch, case, operation, options):
+    right = getattr(fulmen, operation)
+    monkeypatch.setattr(fulmen, operation, lambda *args, **kw: right(*args, **kw | options))
+    status, rows = bench(case, "quantize", "--no-baselines")
+    assert (status, list(rows)) == (1, ["quantize"])
+
+
+def test_an_unknown_prefix_is_refused(bench, capsys):
+    assert bench("topk", "nothing") == (1, {})
+    assert "starts with nothing" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("wrong", [math.nan, math.inf, -math.inf])
+def test_the_error_measure_misses_nothing_that_is_not_finite(wrong):
+    assert oracle.row_error(torch.tensor([[1, 2], [1, wrong]]), torch.tensor([1, 2])) == math.inf
+
+
+@pytest.mark.parametrize(
+    ("gpu_name", "file"),
+    [("NVIDIA H100 80GB HBM3", "h100.csv"), ("NVIDIA H200", "nvidia-h200.csv")],
+)
+def test_only_an_h100_writes_its_file(monkeypatch, gpu_name, file):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: gpu_name)
+    assert machine.results_name("cuda:0") == file
+
+
+def test_every_recorded_peer_has_a_case():
+    assert results.read(results.RECORDED_PEERS).keys() <= cases.GPU.keys()
+
+
+def test_the_docs_show_the_current_results():
+    assert python(REPORT, "--check") == ""
+
+
+def test_the_report_follows_the_results(tmp_path):
+    for folder in ("bench/results", "docs"):
+        (tmp_path / folder).mkdir(parents=True)
+    for case in ("sparse.prefill.h64", "sparse.prefill.h64@gpu", "indexer.prefill.s8k"):
+        results.record(tmp_path / "bench/results/h100.csv", {"case": case, "us": "1075"})
+    page = tmp_path / "docs/page.md"
+    page.write_text("Before\n<!-- results h100 sparse -->\nstale\n<!-- /results -->\nAfter\n")
+
+    check = [sys.executable, REPORT, "--root", tmp_path, "--check"]
+    assert subprocess.run(check, capture_output=True).returncode == 1
+    python(REPORT, "--root", tmp_path)
+    assert subprocess.run(check).returncode == 0
+    text = page.read_text("utf-8")
+    assert "| `sparse.prefill.h64` | 1,075 | 2.00x (2,150 µs) | FlashMLA (recorded) |" in text
+    assert not any(word in text for word in ("stale", "@gpu", "indexer"))
+    assert "2.00x" in ElementTree.parse(tmp_path / "docs/speed.svg").getroot().itertext()

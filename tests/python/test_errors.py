@@ -1,0 +1,132 @@
+"""A bad argument is refused by name, and nothing is written."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+import fulmen
+from fulmen._convert import to_numpy
+from support import FP8, attention_inputs, each, indexer_inputs, on
+
+# The argument, how to spoil it, and what is raised.
+TENSOR_FAULTS = {
+    "missing first": ("q", lambda q: None, TypeError, "NoneType"),
+    "missing": ("k", lambda k: None, ValueError, "got none"),
+    "list": ("q", torch.Tensor.tolist, TypeError, "got list"),
+    "mixed kinds": ("k", to_numpy, TypeError, "PyTorch tensor like q, got a NumPy array"),
+    "float64": ("weights", torch.Tensor.double, TypeError, "float64"),
+    "int64": ("ends", torch.Tensor.long, TypeError, "int64"),
+    "other fp8": ("k", lambda k: k.to(torch.float8_e5m2), TypeError, "e5m2"),
+    "mixed dtypes": ("k", lambda k: k.to(FP8), ValueError, "expected dtype bf16, got e4m3"),
+    "scalar": ("q", lambda q: q[0, 0, 0], ValueError, r"expected shape \[T, H, D\], got \[\]"),
+    "nine dimensions": ("q", lambda q: q[(None,) * 6], ValueError, "at most 8 dimensions"),
+    "short": ("k_scale", lambda scales: scales[1:], ValueError, "S = 90 from k"),
+    "transposed": ("k", lambda k: k.T.contiguous().T, ValueError, "contiguous last dimension"),
+    "negated": ("weights", torch._neg_view, ValueError, "lazily negated"),
+    "sparse": ("weights", torch.Tensor.to_sparse, TypeError, "sparse_coo"),
+    "nested": ("q", torch.nested.as_nested_tensor, TypeError, "nested"),
+    "meta": ("q", lambda q: q.to("meta"), ValueError, "on meta"),
+    "fake": ("k", lambda k: FakeTensorMode().from_tensor(k), TypeError, "FakeTensor"),
+    "gradient": ("weights", torch.nn.Parameter, ValueError, "requires grad"),
+}
+NUMPY_FAULTS = {
+    "float64": ("weights", lambda w: w.astype(np.float64), TypeError, "float64"),
+    "int64": ("ends", lambda ends: ends.astype(np.int64), TypeError, "int64"),
+    "other fp8": ("k", lambda k: k.astype(ml_dtypes.float8_e4m3fnuz), TypeError, "e4m3fnuz"),
+    "swapped": ("weights", lambda w: w.astype(w.dtype.newbyteorder()), TypeError, "byte order"),
+    "odd stride": ("ends", lambda e: np.zeros(5, "i4,i1")["f0"], ValueError, r"strides \(5,\)"),
+    "odd address": ("ends", lambda e: np.zeros(21, "i1")[1:].view("i4"), ValueError, "address"),
+    "masked": ("weights", np.ma.masked_invalid, TypeError, "MaskedArray"),
+    "read-only": ("out", lambda out: np.broadcast_to(out, out.shape), ValueError, "read-only"),
+}
+OPTION_FAULTS = [
+    ({"topk": -1}, ValueError, "topk: expected at least 0"),
+    ({"topk": 2**40}, ValueError, "expected topk from 0 to 16777216"),
+    ({"topk": 2**70}, ValueError, "topk: expected at most"),
+    ({"topk": 7.0}, TypeError, "topk: expected an integer"),
+    ({"topk": True}, TypeError, "topk: expected an integer"),
+    ({"threads": 0}, ValueError, "threads: expected at least 1"),
+    ({"backend": "fast"}, ValueError, "backend: expected one of auto, reference"),
+    ({"backend": "sm90"}, ValueError, "backend: this CPU cannot run back end sm90"),
+    ({"out": torch.empty(5, 8).int()}, ValueError, r"out: expected indices of shape \(5, 7\)"),
+    ({"out": torch.empty(5, 7)}, ValueError, "indices: expected dtype i32"),
+    ({"out": torch.empty(7).int().expand(5, 7)}, ValueError, "indices: .* overlap itself"),
+    ({"out": torch.empty(5, 7), "return_values": True}, TypeError, "out: expected a tuple"),
+]
+
+
+def check_refusal(arguments, name, spoil, error, cause):
+    out = arguments["out"]
+    out[:] = 99
+    arguments[name] = spoil(arguments[name])
+    blamed = "indices" if name == "out" else name
+    with pytest.raises(error, match=rf"\b{blamed}: .*{cause}"):
+        fulmen.indexer_topk(**arguments, topk=7)
+    assert (out == 99).all()
+
+
+@pytest.fixture
+def arguments():
+    return indexer_inputs() | {"out": torch.empty(5, 7, dtype=torch.int32)}
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("fault", TENSOR_FAULTS)
+def test_bad_tensor(arguments, fault):
+    check_refusal(arguments, *TENSOR_FAULTS[fault])
+
+
+@pytest.mark.parametrize("fault", NUMPY_FAULTS)
+def test_bad_numpy_array(arguments, fault):
+    check_refusal(each(to_numpy, arguments), *NUMPY_FAULTS[fault])
+
+
+def test_mixed_devices(arguments, gpu):
+    on_gpu = on(gpu, arguments)
+    check_refusal(on_gpu, "ends", torch.Tensor.cpu, ValueError, "on cuda:0 like q, got one on cpu")
+
+
+@pytest.mark.parametrize(("options", "error", "message"), OPTION_FAULTS)
+def test_bad_indexer_option(options, error, message):
+    with pytest.raises(error, match=message):
+        fulmen.indexer_topk(**indexer_inputs(), **{"topk": 7, **options})
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"scale": float("nan")}, ValueError, "scale: expected a finite"),
+        ({"scale": torch.ones(())}, TypeError, "scale: expected a number"),
+        ({"value_dim": 577}, ValueError, "value_dim at most D = 576"),
+        ({"value_dim": 0}, ValueError, "value_dim: expected at least 1"),
+    ],
+)
+def test_bad_attention_option(options, error, message):
+    with pytest.raises(error, match=message):
+        fulmen.sparse_attention(**attention_inputs() | options)
+
+
+def test_an_output_may_not_be_an_input():
+    inputs = attention_inputs(dim=512)
+    with pytest.raises(ValueError, match=r"out: .* overlaps q"):
+        fulmen.sparse_attention(**inputs, out=(inputs["q"], None))
+
+
+def test_bad_block_size():
+    with pytest.raises(ValueError, match="block_size: expected at least 1"):
+        fulmen.quantize(torch.ones(4), block_size=0)
+
+
+def test_vmap_is_refused():
+    with pytest.raises(TypeError, match=r"x: .*vmap"):
+        torch.vmap(fulmen.quantize)(torch.ones(3, 4))
+
+
+def test_plan_refuses_what_the_call_would_and_leaves_no_trace():
+    with pytest.raises(TypeError, match="x: got dtype"):
+        fulmen.plan(fulmen.quantize, np.ones(4))
+    with pytest.raises(TypeError, match="operation: expected one of Fulmen's"):
+        fulmen.plan(len, [])
+    assert fulmen.quantize(torch.ones(4))[0].float().tolist() == [448] * 4

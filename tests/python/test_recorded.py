@@ -1,0 +1,56 @@
+"""Against what DeepGEMM and FlashMLA computed on an H100."""
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+
+import fulmen
+from fulmen._bench import oracle
+from support import ATTENTION_TOLERANCE, ROOT, SCORE_TOLERANCE, same_bits
+
+DATA = ROOT / "tests/data"
+
+
+@pytest.fixture(scope="module")
+def indexer():
+    recorded = load_file(DATA / "indexer_prefill.safetensors")
+    inputs = {name: recorded[name] for name in ("q", "k", "weights", "k_scale")}
+    return inputs | {"starts": recorded["ks"], "ends": recorded["ke"]}, recorded["scores"]
+
+
+def test_scores_match_deep_gemm(backend, indexer):
+    inputs, theirs = indexer
+    scores = backend(fulmen.indexer_scores, **inputs)
+    assert oracle.row_error(scores, oracle.indexer_scores(**inputs)) <= SCORE_TOLERANCE
+    assert oracle.row_error(scores, theirs) <= 1.5 * SCORE_TOLERANCE  # their error and ours
+
+
+@pytest.mark.parametrize("topk", [1, 64, 2048])
+def test_topk_selects_from_deep_gemms_scores(backend, indexer, topk):
+    inputs, theirs = indexer
+    indices = backend(fulmen.indexer_topk, **inputs, topk=topk)
+    assert torch.equal(indices >= 0, oracle.select(theirs, topk) >= 0)
+    assert oracle.selection_error(indices, theirs) <= SCORE_TOLERANCE
+    assert oracle.selection_error(indices, oracle.indexer_scores(**inputs)) <= SCORE_TOLERANCE
+
+
+def test_attention_matches_flash_mla(backend):
+    with safe_open(DATA / "sparse_prefill.safetensors", "pt") as file:
+        recorded = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        scale = float(file.metadata()["scale"])
+    inputs = {name: recorded[name].squeeze(1) for name in ("q", "kv", "indices")}
+    inputs |= {"sink": recorded["sink"], "scale": scale}
+    out, lse = backend(fulmen.sparse_attention, **inputs)
+    exact_out, exact_lse = oracle.sparse_attention(**inputs)
+    assert oracle.row_error(out, exact_out) <= ATTENTION_TOLERANCE
+    assert oracle.row_error(out, recorded["out"]) <= 1.5 * ATTENTION_TOLERANCE
+    # FlashMLA marks an empty list with +inf.
+    for expected in (exact_lse.float(), recorded["lse"].nan_to_num(posinf=-torch.inf)):
+        torch.testing.assert_close(lse, expected, atol=1e-3, rtol=0)
+
+
+def test_quantizer_reproduces_deep_gemms_bytes(quantizing_backend):
+    recorded = load_file(DATA / "gemm_fp8.safetensors")
+    ours = quantizing_backend(fulmen.quantize, x=recorded["a_before_quantization"], block_size=128)
+    assert same_bits(ours, (recorded["a"], recorded["a_scale"]))
