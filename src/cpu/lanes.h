@@ -1,0 +1,30 @@
+/* The vector types of this instruction set. They are the compiler's generic vectors, so C's
+ * operators work lane by lane, a comparison gives an fm_ivec of 0 and -1, and a cast between them
+ * keeps the bits. */
+#ifndef FM_CPU_LANES_H
+#define FM_CPU_LANES_H
+
+#include "core/dtype.h"
+
+#if defined(FM_ISA_AVX512) || defined(FM_ISA_AVX512_BF16)
+#define FM_LANES 16
+#elif defined(FM_ISA_AVX2)
+#define FM_LANES 8
+#else
+#define FM_LANES 4
+#endif
+
+typedef float fm_vec __attribute__((vector_size(4 * FM_LANES)));
+typedef int32_t fm_ivec __attribute__((vector_size(4 * FM_LANES)));
+typedef uint32_t fm_uvec __attribute__((vector_size(4 * FM_LANES)));
+
+/* For functions that must see their caller's constants, or keep its vectors in registers. */
+#define FM_FORCE_INLINE static inline __attribute__((always_inline))
+/* Goes before a loop over an array of vectors, which stays in registers only if unrolled. */
+#ifdef __clang__
+#define FM_UNROLL _Pragma("unroll")
+#else
+#define FM_UNROLL _Pragma("GCC unroll 16")
+#endif
+
+#endif

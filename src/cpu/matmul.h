@@ -1,0 +1,79 @@
+/* The matrix product that CPU kernels share, and the packing of its operands.
+ *
+ * The right operand and the result are panels: rows of FM_PANEL_WIDTH lanes, of which a product
+ * may use the first few vectors. The left operand is broadcast word by word, so it can lie in
+ * either order and never needs a transpose. */
+#ifndef FM_CPU_MATMUL_H
+#define FM_CPU_MATMUL_H
+
+#include "cpu/words.h"
+
+#define fm_matmul FM_ISA_SYMBOL(fm_matmul)
+#define fm_pack_rows FM_ISA_SYMBOL(fm_pack_rows)
+#define fm_pack_panel FM_ISA_SYMBOL(fm_pack_panel)
+#define fm_pack_columns FM_ISA_SYMBOL(fm_pack_columns)
+
+enum {
+  /* The sums in registers: 24 of AVX-512's 32, or 12 of 16. */
+  FM_TILE_ROWS = 6,
+  FM_PANEL_VECTORS = FM_LANES == 16 ? 4 : 2,
+  FM_PANEL_WIDTH = FM_PANEL_VECTORS * FM_LANES
+};
+
+/* Rows of bf16 or e4m3, anywhere in memory. */
+typedef struct fm_rows {
+  const void *const *at;
+  int64_t count;
+  int64_t length; /* elements in each */
+  fm_dtype dtype;
+} fm_rows;
+
+/* Share `part` of `parts` nearly equal ones. */
+FM_INLINE fm_rows fm_rows_share(fm_rows rows, int64_t part, int64_t parts) {
+  const int64_t first = rows.count * part / parts;
+  rows.at += first;
+  rows.count = rows.count * (part + 1) / parts - first;
+  return rows;
+}
+
+/* Words from one packed row to the next: an odd number of cache lines, so that a walk down a
+ * column uses every set of the cache. */
+FM_INLINE int64_t fm_packed_stride(int64_t words) { return (fm_ceil_div(words, 16) | 1) * 16; }
+
+/* Words in a panel that fm_pack_panel fills from rows of `length` elements. */
+FM_INLINE int64_t fm_panel_words(int64_t length) {
+  return fm_round_up(fm_words_for(length), FM_LANES) * FM_PANEL_WIDTH;
+}
+
+/* The vectors that panel number `panel` has, when `columns` are dealt to panels in order. */
+FM_INLINE int64_t fm_panel_vectors(int64_t columns, int64_t panel) {
+  return fm_min(fm_ceil_div(columns - panel * FM_PANEL_WIDTH, FM_LANES), FM_PANEL_VECTORS);
+}
+
+/* A left operand for sums along the rows: word k of row i goes to `to[i * stride + k]`. */
+void fm_pack_rows(fm_word *to, int64_t stride, fm_rows rows);
+
+/* A left operand for sums across the rows: word k of column i goes to `to[k * stride + i]`. With
+ * an FM_WORD_DEPTH of 1 that is what fm_pack_rows writes. The rows are bf16. */
+void fm_pack_columns(fm_word *to, int64_t stride, fm_rows rows);
+
+/* A right operand with a lane for each of up to FM_PANEL_WIDTH rows. The rest of the last vector
+ * is zeros. */
+void fm_pack_panel(fm_word *panel, fm_rows rows);
+
+/* c[i, j] = c[i, j] * carry[j] + sum_k a[i, k] . b[k, j]
+ *
+ * Terms are added in the order of k, so an element's bits depend on its own operands alone. */
+typedef struct fm_product {
+  float *c;         /* panel of `rows` rows */
+  const fm_word *a; /* [i, k] is at i * a_row_stride + k * a_depth_stride */
+  const fm_word *b; /* panel of `depth` rows */
+  int64_t a_row_stride, a_depth_stride;
+  int64_t rows, vectors, depth; /* each at least 1 */
+  const float *carry;           /* NULL overwrites c without reading it */
+  fm_rows upcoming;             /* optional: prefetched at an even pace during the product */
+} fm_product;
+
+void fm_matmul(const fm_product *product);
+
+#endif

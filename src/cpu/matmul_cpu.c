@@ -1,0 +1,107 @@
+/* A tile of FM_TILE_ROWS rows by up to FM_PANEL_VECTORS vectors stays in registers; each step
+ * loads a row of b and broadcasts a word from each row of a. The depth is cut so that the slice of
+ * b stays in L1 while a and c stream past it from L2. Bound by the multiply-add units. */
+#include "cpu/matmul.h"
+
+enum { LINE_BYTES = 64, SLICE_DEPTH = 16384 / (FM_PANEL_WIDTH * sizeof(fm_word)) };
+
+typedef struct prefetcher {
+  const void *const *row;
+  int64_t rows_left, row_bytes, offset;
+  int64_t lines_per_tile;
+} prefetcher;
+
+static prefetcher prefetcher_of(fm_rows rows, int64_t tiles) {
+  const int64_t row_bytes = rows.length * fm_float_size(rows.dtype);
+  const int64_t lines = rows.count * fm_ceil_div(row_bytes, LINE_BYTES);
+  return (prefetcher){rows.at, rows.count, row_bytes, 0, lines ? fm_ceil_div(lines, tiles) : 0};
+}
+
+/* A few lines at a time, because a burst would fill the miss buffers and stall the product. */
+FM_FORCE_INLINE void prefetch_some(prefetcher *ahead) {
+  for (int64_t i = 0; i < ahead->lines_per_tile && ahead->rows_left; i++) {
+    __builtin_prefetch((const char *)*ahead->row + ahead->offset, 0, 2);
+    ahead->offset += LINE_BYTES;
+    if (ahead->offset >= ahead->row_bytes) {
+      ahead->offset = 0;
+      ahead->row++;
+      ahead->rows_left--;
+    }
+  }
+}
+
+typedef fm_vec tile_row[FM_PANEL_VECTORS];
+
+FM_FORCE_INLINE void start_sums(tile_row sums, const float *c, const float *carry, bool resume,
+                                int64_t vectors) {
+  FM_UNROLL
+  for (int64_t j = 0; j < vectors; j++)
+    if (resume)
+      sums[j] = fm_vec_load(c + j * FM_LANES);
+    else if (carry)
+      sums[j] = fm_vec_load(c + j * FM_LANES) * fm_vec_load(carry + j * FM_LANES);
+    else
+      sums[j] = (fm_vec){0};
+}
+
+FM_FORCE_INLINE void add_terms(tile_row sums, fm_word a, const fm_word *b, int64_t vectors) {
+  FM_UNROLL
+  for (int64_t j = 0; j < vectors; j++)
+    sums[j] = fm_words_dot(fm_vec_splat(a), fm_vec_load(b + j * FM_LANES), sums[j]);
+}
+
+/* The product's first `rows` rows, after which it moves on to the rest. */
+FM_FORCE_INLINE void multiply_tile(fm_product *m, bool resume, int64_t rows, int64_t vectors) {
+  tile_row sums[FM_TILE_ROWS];
+  FM_UNROLL
+  for (int64_t i = 0; i < rows; i++)
+    start_sums(sums[i], m->c + i * FM_PANEL_WIDTH, m->carry, resume, vectors);
+  const fm_word *a = m->a;
+  const fm_word *b = m->b;
+  const fm_word *end = b + m->depth * FM_PANEL_WIDTH;
+  do {
+    FM_UNROLL
+    for (int64_t i = 0; i < rows; i++)
+      add_terms(sums[i], a[i * m->a_row_stride], b, vectors);
+    a += m->a_depth_stride;
+    b += FM_PANEL_WIDTH;
+  } while (b < end);
+  FM_UNROLL
+  for (int64_t i = 0; i < rows; i++) {
+    FM_UNROLL
+    for (int64_t j = 0; j < vectors; j++)
+      fm_vec_store(m->c + i * FM_PANEL_WIDTH + j * FM_LANES, sums[i][j]);
+  }
+  m->a += rows * m->a_row_stride;
+  m->c += rows * FM_PANEL_WIDTH;
+  m->rows -= rows;
+}
+
+FM_FORCE_INLINE void multiply(const fm_product *m, int64_t vectors) {
+  const int64_t slices = fm_ceil_div(m->depth, SLICE_DEPTH);
+  const int64_t steps = fm_ceil_div(m->depth, slices);
+  prefetcher ahead = prefetcher_of(m->upcoming, slices * fm_ceil_div(m->rows, FM_TILE_ROWS));
+  for (int64_t k = 0; k < m->depth; k += steps) {
+    fm_product slice = *m;
+    slice.a += k * m->a_depth_stride;
+    slice.b += k * FM_PANEL_WIDTH;
+    slice.depth = fm_min(steps, m->depth - k);
+    while (slice.rows >= FM_TILE_ROWS) {
+      prefetch_some(&ahead);
+      multiply_tile(&slice, k > 0, FM_TILE_ROWS, vectors);
+    }
+    while (slice.rows > 0)
+      multiply_tile(&slice, k > 0, 1, vectors);
+  }
+}
+
+void fm_matmul(const fm_product *product) {
+  if (product->vectors == FM_PANEL_VECTORS)
+    multiply(product, FM_PANEL_VECTORS);
+  else if (FM_PANEL_VECTORS > 3 && product->vectors == 3)
+    multiply(product, 3);
+  else if (FM_PANEL_VECTORS > 2 && product->vectors == 2)
+    multiply(product, 2);
+  else
+    multiply(product, 1);
+}

@@ -1,0 +1,38 @@
+/* The operands of matrix products. A word is the 32 bits that one lane multiplies in one step:
+ * FM_WORD_DEPTH consecutive terms of a dot product. Words travel in floats and fm_vecs, but only
+ * these functions know what they hold. Words made from bf16 or e4m3 are exact, and zero bits are
+ * zeros. */
+#ifndef FM_CPU_WORDS_H
+#define FM_CPU_WORDS_H
+
+#include "cpu/convert.h"
+
+typedef float fm_word;
+
+#ifdef FM_ISA_AVX512_BF16
+#include "cpu/words_bf16.h"
+#else
+
+#define FM_WORD_DEPTH 1
+
+/* Adds the dot product of a's and b's words to `sum`, lane by lane. */
+FM_INLINE fm_vec fm_words_dot(fm_vec a, fm_vec b, fm_vec sum) { return fm_vec_fma(a, b, sum); }
+
+/* A vector of words from a row of bf16 or e4m3, by the rules of fm_vec_load_as. */
+FM_FORCE_INLINE fm_vec fm_words_load(fm_dtype dtype, const void *row, int64_t offset,
+                                     int64_t count) {
+  return fm_vec_load_as(dtype, row, offset, count);
+}
+
+/* The nearest values that a word can hold. */
+FM_INLINE fm_vec fm_words_round(fm_vec x) { return x; }
+
+/* Makes each lane's word from that lane of the terms, whose values a word must be able to hold. */
+FM_INLINE fm_vec fm_words_join(const fm_vec terms[FM_WORD_DEPTH]) { return terms[0]; }
+
+#endif
+
+/* The words that hold `terms` terms. */
+FM_INLINE int64_t fm_words_for(int64_t terms) { return fm_ceil_div(terms, FM_WORD_DEPTH); }
+
+#endif

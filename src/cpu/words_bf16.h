@@ -1,0 +1,45 @@
+/* The functions of words.h for AVX-512 BF16, where a word is two bf16, the first in its low half.
+ * vdpbf16ps takes subnormal operands and sums as zero. */
+#ifndef FM_CPU_WORDS_BF16_H
+#define FM_CPU_WORDS_BF16_H
+
+#include "cpu/convert.h"
+
+#define FM_WORD_DEPTH 2
+
+FM_INLINE fm_vec fm_words_dot(fm_vec a, fm_vec b, fm_vec sum) {
+  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+}
+
+/* Normal codes only need a new bias. The subnormals and NaN differ in their low five bits, which
+ * index a table. */
+FM_INLINE fm_vec fm_words_from_e4m3(const void *from) {
+  typedef uint16_t halves __attribute__((vector_size(64)));
+  const halves table = {0, 0x3b00, 0x3b80, 0x3bc0, 0x3c00, 0x3c20, 0x3c40, 0x3c60, 0, 0,     0,
+                        0, 0,      0,      0,      0,      0,      0,      0,      0, 0,     0,
+                        0, 0,      0,      0,      0,      0,      0,      0,      0, 0x7fc0};
+  const halves code = (halves)_mm512_cvtepi8_epi16(_mm256_loadu_si256(from));
+  const halves normal = ((code & 0x7f) << 4) + (120 << 7);
+  const __mmask32 in_table =
+      _mm512_cmple_epu16_mask((__m512i)((code + 1) & 0x7f), _mm512_set1_epi16(8));
+  const halves magnitude = (halves)_mm512_mask_permutexvar_epi16((__m512i)normal, in_table,
+                                                                 (__m512i)code, (__m512i)table);
+  return (fm_vec)(magnitude | (code & 0x8000));
+}
+
+FM_FORCE_INLINE fm_vec fm_words_load(fm_dtype dtype, const void *row, int64_t offset,
+                                     int64_t count) {
+  const int64_t size = fm_float_size(dtype);
+  fm_spare spare;
+  const void *from = fm_padded((const char *)row + offset * size, count * size,
+                               size * FM_LANES * FM_WORD_DEPTH, &spare);
+  return dtype == FM_E4M3 ? fm_words_from_e4m3(from) : fm_vec_load(from);
+}
+
+FM_INLINE fm_vec fm_words_round(fm_vec x) { return (fm_vec)(fm_vec_to_bf16(x) << 16); }
+
+FM_INLINE fm_vec fm_words_join(const fm_vec terms[FM_WORD_DEPTH]) {
+  return (fm_vec)((fm_uvec)terms[0] >> 16 | (fm_uvec)terms[1]);
+}
+
+#endif
