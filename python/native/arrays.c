@@ -68,10 +68,13 @@ static bool check_ndim(const char *name, Py_ssize_t ndim) {
   return ndim <= FM_MAX_DIMS;
 }
 
-static bool read_integers(PyObject *tuple, int32_t count, int64_t *values) {
+static bool read_integers(const char *name, PyObject *tuple, int32_t count, int64_t *values) {
   for (int32_t d = 0; d < count; d++) {
     PyObject *item = PyTuple_GetItem(tuple, d);
-    values[d] = item ? PyLong_AsLongLong(item) : -1;
+    /* Sizes are tensors under torch.jit.trace, which would record our allocations but no work. */
+    if (item && !PyLong_Check(item))
+      PyErr_Format(PyExc_TypeError, "%s: got a traced shape, but Fulmen cannot be traced", name);
+    values[d] = item && PyLong_Check(item) ? PyLong_AsLongLong(item) : -1;
     if (values[d] == -1 && PyErr_Occurred())
       return false;
   }
@@ -83,7 +86,7 @@ bool array_read_shape(const char *name, PyObject *shape, fm_tensor *view) {
   if (ndim < 0 || !check_ndim(name, ndim))
     return false;
   view->ndim = (int32_t)ndim;
-  return read_integers(shape, view->ndim, view->shape);
+  return read_integers(name, shape, view->ndim, view->shape);
 }
 
 static bool view_by_description(const array_home *home, const char *name, PyObject *array,
@@ -96,7 +99,7 @@ static bool view_by_description(const array_home *home, const char *name, PyObje
   const bool ok = description &&
                   PyArg_ParseTuple(description, "OiOO", &address, &view->dtype, &shape, &strides) &&
                   array_read_shape(name, shape, view) &&
-                  read_integers(strides, view->ndim, view->strides);
+                  read_integers(name, strides, view->ndim, view->strides);
   if (ok)
     view->data = PyLong_AsVoidPtr(address);
   Py_XDECREF(description);

@@ -124,6 +124,13 @@ def test_vmap_is_refused():
         torch.vmap(fulmen.quantize)(torch.ones(3, 4))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no tracer")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_tracing_is_refused():
+    with pytest.raises(TypeError, match="cannot be traced"):
+        torch.jit.trace(lambda x: fulmen.quantize(x)[1], torch.ones(3, 4))
+
+
 def test_plan_refuses_what_the_call_would_and_leaves_no_trace():
     with pytest.raises(TypeError, match="x: got dtype"):
         fulmen.plan(fulmen.quantize, np.ones(4))
