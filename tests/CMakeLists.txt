@@ -16,3 +16,11 @@ endif()
 set_target_properties(fulmen_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
                                               BUILD_RPATH_USE_ORIGIN ON)
 add_test(NAME kernels COMMAND fulmen_tests)
+
+# A program built without the sanitizers cannot load a library built with them.
+if(NOT FULMEN_SANITIZE)
+  add_test(NAME install
+           COMMAND ${CMAKE_COMMAND} -E env CMAKE=${CMAKE_COMMAND} CC=${CMAKE_C_COMPILER}
+                   sh ${CMAKE_CURRENT_SOURCE_DIR}/install/check.sh ${PROJECT_BINARY_DIR}
+                   ${CMAKE_INSTALL_LIBDIR})
+endif()

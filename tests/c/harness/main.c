@@ -9,6 +9,7 @@ static const char usage[] =
     "usage: fulmen_tests [OPTION...] [PREFIX...]\n"
     "Runs the tests whose names start with a PREFIX, or all, on every back end present.\n"
     "  --backend NAME     only this back end, which must be present; may be repeated\n"
+    "  --gpu              only the GPU back ends, of which one must be present\n"
     "  --quick            only the small tests, for slow tools such as racecheck\n"
     "  --list             print the tests' names and run nothing\n"
     "  --timeout SECONDS  fail a case that hangs for this long (default 120)\n"
@@ -64,6 +65,8 @@ int main(int argc, char **argv) {
       chosen.timeout = (unsigned)strtoul(argv[++i], NULL, 10);
     else if (strcmp(argv[i], "--in-process") == 0)
       chosen.in_process = true;
+    else if (strcmp(argv[i], "--gpu") == 0)
+      chosen.gpu_only = true;
     else if (strcmp(argv[i], "--quick") == 0)
       quick = true;
     else if (strcmp(argv[i], "--list") == 0)

@@ -52,6 +52,7 @@ typedef struct operation {
   .name = #op, .args_size = sizeof(op##_args), .run = op##_run_any, \
   .workspace = op##_workspace_any, .kernel = op##_kernel_any
 
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares `f`
 #define FOR_EACH_FIELD(f, op) for (const field *f = (op)->fields; (f)->name; (f)++)
 
 static inline fm_tensor *tensor_in(const void *args, const field *f) {

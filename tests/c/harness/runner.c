@@ -61,7 +61,8 @@ bool next_backend(double work) {
 static void probe_backends(void) {
   for (fm_backend backend = FM_BACKEND_REFERENCE; fm_backend_name(backend); backend++) {
     const fm_context context = context_of(backend);
-    if (settings.backends && !(settings.backends >> backend & 1))
+    if ((settings.backends && !(settings.backends >> backend & 1)) ||
+        (settings.gpu_only && !is_gpu(backend)))
       continue;
     if (fm_context_check(&context) == FM_OK) {
       now->present |= 1u << backend;
@@ -133,5 +134,5 @@ int run_tests(const test *tests, int count, options chosen) {
     supervise(tests, count);
   }
   printf("%d passed, %d failed, %d skipped\n", now->passed, now->failed, now->skipped);
-  return now->failed || !now->passed;
+  return now->failed || !now->passed || !now->present;
 }

@@ -1,0 +1,104 @@
+# The everyday commands; `make help` lists them. Each installs what it lacks. CMake does the build.
+
+export PATH := $(CURDIR)/build/cmake:$(PATH):/usr/local/cuda/bin
+export PYTHON ?= python3
+MAKEFLAGS += --no-print-directory
+
+# The CUDA kernels take minutes to compile, so by default only a machine with a GPU builds them.
+CUDA ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),AUTO,OFF)
+WERROR ?= OFF
+PREFIX ?= /usr/local
+JOBS ?= $(shell nproc)
+BUILD ?= build
+VENV ?= .venv
+
+FLAVOR := $(if $(filter OFF,$(CUDA)),cpu,cuda)
+RELEASE := $(BUILD)/$(FLAVOR)
+CONFIGURE := cmake -S . --log-level=WARNING -DFULMEN_WERROR=$(WERROR)
+DEV_TOOLS := $(VENV)/dev-tools-installed
+SOURCES = $(shell find include src tests examples python -type f \
+                       \( -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' \) | sort)
+
+.PHONY: build help setup run test test-c test-python lint format sanitize sanitize-gpu install \
+        clean configure package
+.NOTPARALLEL:
+
+build: configure ## Build the library, the tests and the examples
+	cmake --build $(RELEASE) -j $(JOBS)
+
+help: ## List the commands
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
+	@echo 'Settings: CUDA=ON|OFF|AUTO, WERROR=ON, JOBS=N, PREFIX=DIR, PYTHON=PROGRAM'
+
+setup: package ## Install the system packages, and a .venv with Fulmen and the development tools
+	@tools/provide test
+
+run: configure ## Build and run the main job, on the GPU if there is one
+	@cmake --build $(RELEASE) -j $(JOBS) --target main_job
+	$(RELEASE)/main_job
+
+test: test-c test-python ## Run every test that this machine can
+
+test-c: build ## Only the C tests, the example and the install test
+	@tools/provide test
+	cd $(RELEASE) && ctest --verbose --no-tests=error
+
+test-python: package ## Only the Python tests
+	$(VENV)/bin/python -m pytest
+
+lint: $(DEV_TOOLS) ## Check formatting, clang-tidy, ruff and mypy
+	@$(VENV)/bin/clang-format --dry-run --Werror $(SOURCES)
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/mypy
+	$(CONFIGURE) -B $(BUILD)/lint -DFULMEN_CUDA=OFF -DFULMEN_PYTHON=ON \
+	  -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+	@echo clang-tidy
+	@printf '%s\n' $(filter %.c %.cu,$(SOURCES)) | \
+	  xargs -n 1 -P $(JOBS) tools/tidy $(VENV)/bin/clang-tidy $(BUILD)/lint
+
+format: $(DEV_TOOLS) ## Format the C, CUDA and Python code
+	@$(VENV)/bin/clang-format -i $(SOURCES)
+	$(VENV)/bin/ruff format
+
+sanitize: ## Run the C tests under AddressSanitizer and UndefinedBehaviorSanitizer
+	@tools/provide build
+	$(CONFIGURE) -B $(BUILD)/sanitize -DFULMEN_CUDA=OFF -DFULMEN_SANITIZE=ON \
+	  -DCMAKE_BUILD_TYPE=RelWithDebInfo
+	cmake --build $(BUILD)/sanitize -j $(JOBS) --target fulmen_tests
+	$(BUILD)/sanitize/fulmen_tests
+
+# Without --gpu, a machine that has no usable GPU would pass on its CPU.
+ON_GPU = --error-exitcode 1 $(RELEASE)/fulmen_tests --in-process --gpu
+sanitize-gpu: build ## Run the GPU tests under compute-sanitizer, from the CUDA toolkit
+	compute-sanitizer --tool memcheck $(ON_GPU)
+	compute-sanitizer --tool racecheck $(ON_GPU) --quick
+	compute-sanitizer --tool synccheck $(ON_GPU) --quick
+
+# A library is often installed on one machine and run on another, so nvcc decides here.
+install: ## Install the library, headers, CMake package and pkg-config file under PREFIX
+	@tools/provide build
+	$(CONFIGURE) -B $(BUILD)/install -DFULMEN_TESTS=OFF -DFULMEN_EXAMPLES=OFF \
+	  -DFULMEN_CUDA=$(if $(filter file,$(origin CUDA)),AUTO,$(CUDA)) -DCMAKE_INSTALL_PREFIX=$(PREFIX)
+	cmake --build $(BUILD)/install -j $(JOBS)
+	cmake --install $(BUILD)/install
+
+clean: ## Remove what was built, but keep .venv
+	rm -rf $(BUILD) dist
+
+configure:
+	@tools/provide build $(filter cuda,$(FLAVOR))
+	@$(CONFIGURE) -B $(RELEASE) -DFULMEN_CUDA=$(CUDA)
+
+# pip installs an extra only with its package; `package` then replaces this quick build.
+$(DEV_TOOLS): pyproject.toml
+	@tools/provide build python
+	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --config-settings=cmake.define.FULMEN_CUDA=OFF '.[dev]'
+	touch $@
+
+package: $(DEV_TOOLS)
+	@tools/provide build $(filter cuda,$(FLAVOR))
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(VENV)/bin/python -m pip install --quiet --no-deps \
+	  --no-build-isolation --force-reinstall --config-settings=build-dir=$(RELEASE)-python \
+	  --config-settings=cmake.define.FULMEN_CUDA=$(CUDA) .
