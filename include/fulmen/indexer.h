@@ -48,7 +48,7 @@ FM_API fm_status fm_indexer_scores_kernel(const fm_indexer_scores_args *args,
  * fewer than topk keys in range is padded with index -1 and value -inf.
  *
  * The workspace does not grow with S once S reaches topk. On a GPU it is at most 256 MiB for any
- * T while topk is at most 2^19. */
+ * T while topk is at most 2^22. */
 typedef struct fm_indexer_topk_args {
   size_t struct_size;
   fm_tensor q; /* these seven are as in fm_indexer_scores_args */

@@ -20,12 +20,15 @@ FM_INLINE int32_t fm_sparse_length(const fm_sparse_problem *p, int64_t t) {
   return (int32_t)fm_length_or(&p->lengths, t, p->list_length, p->list_length);
 }
 
-/* The row of kv that entry j of query t's list names, or -1 if it is masked. */
+/* Entry j of query t's list, or -1 past its length. */
+FM_INLINE int32_t fm_sparse_entry(const fm_sparse_problem *p, int64_t t, int32_t j, int32_t length) {
+  const int64_t *stride = p->indices.stride;
+  return j < length ? ((const int32_t *)p->indices.data)[t * stride[0] + j * stride[1]] : -1;
+}
+
+/* The row of kv that the entry names, or -1 if it is masked. */
 FM_INLINE int32_t fm_sparse_row(const fm_sparse_problem *p, int64_t t, int32_t j, int32_t length) {
-  if (j >= length)
-    return -1;
-  const int32_t row =
-      ((const int32_t *)p->indices.data)[t * p->indices.stride[0] + j * p->indices.stride[1]];
+  const int32_t row = fm_sparse_entry(p, t, j, length);
   return (uint32_t)row < (uint32_t)p->keys ? row : -1;
 }
 

@@ -30,6 +30,12 @@ FM_INLINE int64_t fm_clamp(int64_t x, int64_t low, int64_t high) {
   return fm_min(fm_max(x, low), high);
 }
 FM_INLINE int64_t fm_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+/* a / b for a >= 0 and b > 0, without the slow 64-bit division where it can be spared. */
+FM_INLINE int64_t fm_quotient(int64_t a, int64_t b) {
+  if (b == 1)
+    return a;
+  return (a | b) >> 32 ? a / b : (uint32_t)a / (uint32_t)b;
+}
 FM_INLINE int64_t fm_round_up(int64_t a, int64_t b) { return fm_ceil_div(a, b) * b; }
 
 #endif

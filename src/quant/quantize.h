@@ -19,8 +19,8 @@ typedef struct fm_quantize_problem {
 
 /* Where one of the problem's tensors keeps a row. */
 FM_INLINE void *fm_quantize_row(const fm_quantize_problem *p, const fm_view *view, int64_t row) {
-  const int64_t outer = row / p->leading[2];
-  const int64_t first = outer / p->leading[1];
+  const int64_t outer = fm_quotient(row, p->leading[2]);
+  const int64_t first = fm_quotient(outer, p->leading[1]);
   return (char *)fm_at(view, first, outer - first * p->leading[1]) +
          (row - outer * p->leading[2]) * view->stride[2] * view->element_size;
 }

@@ -1,0 +1,34 @@
+/* Launching kernels. */
+#ifndef FM_GPU_LAUNCH_CUH
+#define FM_GPU_LAUNCH_CUH
+
+#include "core/exec.h"
+#include "gpu/wave.cuh"
+
+/* All that AMD GPUs give a block, and so all that a portable kernel may use. */
+constexpr size_t FM_PORTABLE_SHARED_BYTES = 64 << 10;
+
+struct fm_grid {
+  dim3 blocks;
+  int threads;
+  size_t shared_bytes; /* must be the same in every launch of a kernel, if over 48 KiB */
+};
+
+fm_status fm_launch_untyped(const void *kernel, fm_grid grid, const fm_exec *exec,
+                            const void **arguments);
+
+/* Enqueues the kernel on the context's stream. */
+template <class... Arguments>
+static fm_status fm_launch(void (*kernel)(Arguments...), fm_grid grid, const fm_exec *exec,
+                           const Arguments &...arguments) {
+  const void *addresses[] = {&arguments...};
+  return fm_launch_untyped((const void *)kernel, grid, exec, addresses);
+}
+
+/* The block's dynamic shared memory, aligned for any swizzle in a kernel that has no other. */
+template <class Layout> FM_DEVICE Layout &fm_shared() {
+  extern __shared__ __align__(1024) unsigned char fm_shared_bytes[];
+  return *(Layout *)fm_shared_bytes;
+}
+
+#endif

@@ -1,0 +1,52 @@
+/* Arithmetic and conversions that GPUs spell differently. */
+#ifndef FM_GPU_NUMERIC_CUH
+#define FM_GPU_NUMERIC_CUH
+
+#include "core/dtype.h"
+#include "gpu/wave.cuh"
+
+#include <cuda_fp8.h>
+
+constexpr float FM_LOG2_E = 1.4426950408889634f;
+constexpr float FM_LN_2 = 0.6931471805599453f;
+
+/* max(x, 0), except that a NaN stays one. */
+FM_DEVICE float fm_relu(float x) {
+  float y;
+  asm("max.NaN.f32 %0, %1, 0f00000000;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+FM_DEVICE float fm_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+/* A product that the compiler will not fuse with a following sum. */
+FM_DEVICE float fm_rounded_product(float a, float b) { return __fmul_rn(a, b); }
+
+FM_DEVICE float fm_fma_round_down(float a, float b, float c) { return __fmaf_rd(a, b, c); }
+
+/* Pairs hold their first element in the low bits. */
+FM_DEVICE uint32_t fm_pack_bf16(float first, float second) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  return pair;
+}
+
+/* Finite values saturate. */
+FM_DEVICE uint32_t fm_pack_e4m3(float first, float second) {
+#if __CUDA_ARCH__ >= 890
+  return __nv_cvt_float2_to_fp8x2(make_float2(first, second), __NV_SATFINITE, __NV_E4M3);
+#else
+  return fm_float_to_e4m3(first) | fm_float_to_e4m3(second) << 8;
+#endif
+}
+
+FM_DEVICE uint32_t fm_e4m3_pair_to_f16(uint32_t pair) {
+  const __half2_raw wide = __nv_cvt_fp8x2_to_halfraw2((__nv_fp8x2_storage_t)pair, __NV_E4M3);
+  return wide.x | (uint32_t)wide.y << 16;
+}
+
+#endif

@@ -1,0 +1,44 @@
+/* Bringing rows of any alignment and width from global to shared memory, as tile operands. */
+#ifndef FM_GPU_STAGE_CUH
+#define FM_GPU_STAGE_CUH
+
+#include "gpu/packet.cuh"
+#include "gpu/tile.cuh"
+
+/* What a tile operand of each stored type is: e4m3 widens exactly to f16. */
+template <fm_dtype STORED> constexpr fm_dtype FM_OPERAND_TYPE = STORED == FM_E4M3 ? FM_F16 : STORED;
+
+/* The block fills to[ROWS][COLUMNS + FM_TILE_PADDING] with the first `width` elements of each
+ * row_at(row), then zeros. A NULL row is all zeros. */
+template <fm_dtype STORED, int THREADS, int ROWS, int COLUMNS, class RowAt>
+FM_DEVICE void fm_stage_rows(uint16_t *to, int width, RowAt row_at) {
+  constexpr int PACKETS = ROWS * COLUMNS / 8;
+  constexpr int IN_FLIGHT = 3;
+#pragma unroll 1
+  for (int first = (int)threadIdx.x; first < PACKETS; first += IN_FLIGHT * THREADS) {
+    fm_packet<4, uint16_t> wide[IN_FLIGHT];
+    fm_packet<2, uint8_t> narrow[IN_FLIGHT];
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; i++) {
+      const int at = (first + i * THREADS) * 8;
+      const void *row = at < ROWS * COLUMNS ? row_at(at / COLUMNS) : nullptr;
+      const int count = row ? width - at % COLUMNS : 0;
+      if constexpr (STORED == FM_E4M3)
+        narrow[i] = narrow->load((const uint8_t *)row + at % COLUMNS, count);
+      else
+        wide[i] = wide->load((const uint16_t *)row + at % COLUMNS, count);
+    }
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; i++) {
+      const int at = (first + i * THREADS) * 8;
+      if constexpr (STORED == FM_E4M3)
+#pragma unroll
+        for (int pair = 0; pair < 4; pair++)
+          wide[i].word[pair] = fm_e4m3_pair_to_f16(narrow[i].word[pair / 2] >> pair % 2 * 16);
+      if (at < ROWS * COLUMNS)
+        *(fm_packet<4, uint16_t> *)&to[at + at / COLUMNS * FM_TILE_PADDING] = wide[i];
+    }
+  }
+}
+
+#endif

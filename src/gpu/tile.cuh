@@ -1,0 +1,89 @@
+/* The matrix tile: a wave multiplies 16 x 16 matrices of bf16 or f16 into fp32 on tensor cores.
+ * Which lane holds which element is this file's secret. */
+#ifndef FM_GPU_TILE_CUH
+#define FM_GPU_TILE_CUH
+
+#include "gpu/numeric.cuh"
+
+constexpr int FM_TILE = 16;
+constexpr int FM_TILE_VALUES = FM_TILE * FM_TILE / FM_WAVE;
+/* Added to a shared-memory row's length, in elements, so that tile loads spread over the banks. */
+constexpr int FM_TILE_PADDING = 8;
+
+struct fm_tile_operand {
+  uint32_t pairs[4];
+};
+
+struct fm_tile_sum {
+  float value[FM_TILE_VALUES];
+};
+
+/* Where value i of this lane's fm_tile_sum stands. */
+FM_DEVICE int fm_tile_row(int i) { return fm_lane() / 4 + (i & 2) * 4; }
+FM_DEVICE int fm_tile_column(int i) { return fm_lane() % 4 * 2 + (i & 1) + (i & 4) * 2; }
+
+template <bool TRANSPOSE> FM_DEVICE fm_tile_operand fm_load_matrices(const void *lane_row) {
+  const uint32_t address = (uint32_t)__cvta_generic_to_shared(lane_row);
+  fm_tile_operand m;
+  if constexpr (TRANSPOSE)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.pairs[0]), "=r"(m.pairs[1]), "=r"(m.pairs[2]), "=r"(m.pairs[3])
+                 : "r"(address)
+                 : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.pairs[0]), "=r"(m.pairs[1]), "=r"(m.pairs[2]), "=r"(m.pairs[3])
+                 : "r"(address)
+                 : "memory");
+  return m;
+}
+
+/* Operands come from shared memory whose rows are `pitch` elements apart and 16-byte aligned.
+ * The left one is stored [row][k]; the right one [column][k], or [k][column] if transposed. */
+FM_DEVICE fm_tile_operand fm_tile_load_left(const uint16_t *corner, int pitch) {
+  return fm_load_matrices<false>(&corner[fm_lane() % 16 * pitch + fm_lane() / 16 * 8]);
+}
+FM_DEVICE fm_tile_operand fm_tile_load_right(const uint16_t *corner, int pitch) {
+  const int lane = fm_lane();
+  return fm_load_matrices<false>(&corner[(lane % 8 + lane / 16 * 8) * pitch + (lane & 8)]);
+}
+FM_DEVICE fm_tile_operand fm_tile_load_right_transposed(const uint16_t *corner, int pitch) {
+  return fm_load_matrices<true>(&corner[fm_lane() % 16 * pitch + fm_lane() / 16 * 8]);
+}
+
+#define FM_MMA(type) \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 " \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+
+/* sum += left * right, both FM_BF16 or both FM_F16. */
+template <fm_dtype TYPE>
+FM_DEVICE void fm_tile_multiply(fm_tile_sum &sum, const fm_tile_operand &left,
+                                const fm_tile_operand &right) {
+#pragma unroll
+  for (int half = 0; half < 2; half++) {
+    float *d = &sum.value[4 * half];
+    const uint32_t *a = left.pairs;
+    const uint32_t *b = &right.pairs[2 * half];
+    if constexpr (TYPE == FM_BF16)
+      FM_MMA("bf16");
+    else
+      FM_MMA("f16");
+  }
+}
+
+#undef FM_MMA
+
+/* Writes the sums of the tile's 16 rows to totals[0 : 16]. */
+FM_DEVICE void fm_tile_store_row_sums(const fm_tile_sum &tile, float *totals) {
+#pragma unroll
+  for (int i = 0; i < 4; i += 2) {
+    const float *v = tile.value;
+    const float total = fm_wave_reduce((v[i] + v[i + 1]) + (v[i + 4] + v[i + 5]), fm_add{}, 4);
+    if (fm_lane() % 4 == 0)
+      totals[fm_tile_row(i)] = total;
+  }
+}
+
+#endif

@@ -1,0 +1,170 @@
+/* The indexer on any GPU, for every shape. A block of four waves takes 8 queries and walks their
+ * keys 128 at a time. Keys are the tile's rows and heads its columns; each wave multiplies its 32
+ * keys by 64 heads of one query at a time. Bound by staging q through shared memory. */
+#include "gpu/stage.cuh"
+#include "indexer/lists.cuh"
+
+namespace {
+
+constexpr int WAVES = 4;
+constexpr int THREADS = WAVES * FM_WAVE;
+constexpr int QUERIES = 8;
+constexpr int KEYS = 128;
+constexpr int HEADS = 64;
+constexpr int DIMS = 128;
+constexpr int PITCH = DIMS + FM_TILE_PADDING;
+constexpr int KEY_TILES = KEYS / WAVES / FM_TILE;
+constexpr int HEAD_TILES = HEADS / FM_TILE;
+
+struct shared_layout {
+  uint16_t k[KEYS * PITCH];
+  union {
+    uint16_t q[HEADS * PITCH];
+    fm_select_scratch scratch;
+  };
+  float weights[HEADS];
+  float sums[KEYS];
+  fm_range ranges[QUERIES];
+  uint64_t thresholds[QUERIES];
+  int32_t counts[QUERIES];
+};
+static_assert(sizeof(shared_layout) <= FM_PORTABLE_SHARED_BYTES);
+
+template <fm_dtype TYPE>
+FM_DEVICE void stage_keys(const fm_indexer_problem &p, shared_layout &shared, int first_key, int dim) {
+  fm_stage_rows<TYPE, THREADS, KEYS, DIMS>(shared.k, p.dim - dim, [&](int row) -> const void * {
+    const int key = first_key + row;
+    return key < p.keys ? (const char *)fm_at(&p.k, key, 0) + dim * p.k.element_size : nullptr;
+  });
+}
+
+template <fm_dtype TYPE>
+FM_DEVICE void multiply(const shared_layout &shared, int heads, int dims,
+                        fm_tile_sum (&dots)[HEAD_TILES][KEY_TILES]) {
+  const uint16_t *own_keys = &shared.k[fm_wave_index() * KEY_TILES * FM_TILE * PITCH];
+  for (int dim = 0; dim < min(dims, DIMS); dim += FM_TILE) {
+    fm_tile_operand keys[KEY_TILES];
+#pragma unroll
+    for (int i = 0; i < KEY_TILES; i++)
+      keys[i] = fm_tile_load_left(&own_keys[i * FM_TILE * PITCH + dim], PITCH);
+#pragma unroll
+    for (int h = 0; h < HEAD_TILES; h++) {
+      if (h * FM_TILE >= heads)
+        continue;
+      const fm_tile_operand q = fm_tile_load_right(&shared.q[h * FM_TILE * PITCH + dim], PITCH);
+#pragma unroll
+      for (int i = 0; i < KEY_TILES; i++)
+        fm_tile_multiply<FM_OPERAND_TYPE<TYPE>>(dots[h][i], keys[i], q);
+    }
+  }
+}
+
+/* Leaves one query's sums over heads in shared.sums. Keys of up to DIMS are staged already. */
+template <fm_dtype TYPE>
+FM_DEVICE void sum_heads(const fm_indexer_problem &p, shared_layout &shared, int query, int first_key) {
+  fm_tile_sum sums[KEY_TILES] = {};
+  for (int head = 0; head < p.heads; head += HEADS) {
+    fm_tile_sum dots[HEAD_TILES][KEY_TILES] = {};
+    for (int dim = 0; dim < p.dim; dim += DIMS) {
+      __syncthreads();
+      const int own_head = head + (int)threadIdx.x;
+      if (threadIdx.x < HEADS)
+        shared.weights[threadIdx.x] = own_head < p.heads ? fm_indexer_weight(&p, query, own_head) : 0;
+      if (p.dim > DIMS)
+        stage_keys<TYPE>(p, shared, first_key, dim);
+      fm_stage_rows<TYPE, THREADS, HEADS, DIMS>(shared.q, p.dim - dim, [&](int row) -> const void * {
+        return head + row < p.heads ? (const char *)fm_at(&p.q, query, head + row) + dim * p.q.element_size : nullptr;
+      });
+      __syncthreads();
+      multiply<TYPE>(shared, p.heads - head, p.dim - dim, dots);
+    }
+#pragma unroll
+    for (int h = 0; h < HEAD_TILES; h++)
+#pragma unroll
+      for (int v = 0; v < FM_TILE_VALUES; v++) {
+        const float weight = shared.weights[h * FM_TILE + fm_tile_column(v)];
+#pragma unroll
+        for (int i = 0; i < KEY_TILES; i++)
+          sums[i].value[v] = fmaf(weight, fm_relu(dots[h][i].value[v]), sums[i].value[v]);
+      }
+  }
+#pragma unroll
+  for (int i = 0; i < KEY_TILES; i++)
+    fm_tile_store_row_sums(sums[i], &shared.sums[(fm_wave_index() * KEY_TILES + i) * FM_TILE]);
+  __syncthreads();
+}
+
+template <fm_dtype TYPE>
+__global__ __launch_bounds__(THREADS) void score(const fm_indexer_problem p,
+                                                 const fm_indexer_pass pass) {
+  shared_layout &shared = fm_shared<shared_layout>();
+  const int thread = (int)threadIdx.x;
+  const bool selects = pass.entries;
+  const int first_query = fm_block_first_query(pass, QUERIES);
+  const fm_range lane_range = fm_pass_range(p, pass, first_query + fm_lane() % QUERIES);
+  if (thread < QUERIES) {
+    shared.ranges[thread] = lane_range;
+    shared.thresholds[thread] = 0;
+    shared.counts[thread] = 0;
+  }
+  if (!selects && !p.keep_outside)
+    fm_fill_outside(p, first_query, QUERIES);
+  __syncthreads();
+
+  fm_key_walk<KEYS, true> walk;
+  walk.start(lane_range);
+  for (int first_key; (first_key = walk.next()) >= 0;) {
+    if (!fm_wave_any(fm_meets_range(lane_range, first_key, KEYS)))
+      continue;
+    if (p.dim <= DIMS)
+      stage_keys<TYPE>(p, shared, first_key, 0);
+    const int key = first_key + thread;
+    const bool has_key = thread < KEYS && key < p.keys;
+    const float k_scale = has_key ? fm_f32_or(&p.k_scale, key, 0, 1.0f) : 0;
+    for (int row = 0; row < QUERIES; row++) {
+      const int query = first_query + row;
+      if (!fm_meets_range(shared.ranges[row], first_key, KEYS))
+        continue;
+      sum_heads<TYPE>(p, shared, query, first_key);
+      if (!has_key || !fm_in_range(shared.ranges[row], key))
+        continue;
+      const float value = fm_scaled_score(shared.sums[thread], k_scale);
+      if (!selects)
+        ((float *)fm_at(&p.scores, query, 0))[key] = value;
+      else if (fm_score_filter(shared.thresholds[row], key).passes(value))
+        fm_list_of(pass, query)[atomicAdd(&shared.counts[row], 1)] = {value, key};
+    }
+    __syncthreads();
+    for (int row = 0; selects && row < QUERIES; row++)
+      if (shared.counts[row] + KEYS > pass.capacity)
+        fm_compact_candidates(fm_block<THREADS>{}, fm_list_of(pass, first_query + row),
+                              &shared.counts[row], &shared.thresholds[row], fm_indexer_most_selected(&p), shared.scratch);
+  }
+  if (selects && thread < QUERIES && first_query + thread < pass.end_query)
+    pass.counts[fm_list_index(pass, first_query + thread)] = shared.counts[thread];
+}
+
+fm_status launch(const fm_indexer_problem &p, const fm_indexer_pass &pass, dim3 blocks,
+                 const fm_exec *exec) {
+  return fm_launch(p.q.dtype == FM_E4M3 ? score<FM_E4M3> : score<FM_BF16>,
+                   {blocks, THREADS, sizeof(shared_layout)}, exec, p, pass);
+}
+
+constexpr fm_indexer_tiling TILING = {QUERIES, 3, launch};
+
+fm_status run_scores(const void *problem, const fm_exec *exec) {
+  return fm_indexer_run_scores(*(const fm_indexer_problem *)problem, TILING, exec);
+}
+
+size_t topk_workspace(const void *problem, const fm_exec *exec) {
+  return fm_indexer_topk_bytes(*(const fm_indexer_problem *)problem, TILING, exec);
+}
+
+fm_status run_topk(const void *problem, const fm_exec *exec) {
+  return fm_indexer_run_topk(*(const fm_indexer_problem *)problem, TILING, exec);
+}
+
+} // namespace
+
+const fm_kernel fm_indexer_scores_gpu = {"indexer_scores.gpu", FM_BACKEND_GPU, nullptr, nullptr, run_scores};
+const fm_kernel fm_indexer_topk_gpu = {"indexer_topk.gpu", FM_BACKEND_GPU, nullptr, topk_workspace, run_topk};

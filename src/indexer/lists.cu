@@ -1,0 +1,171 @@
+/* Plans the scoring launches of both GPU back ends, and turns their lists into results. */
+#include "core/arena.h"
+#include "indexer/lists.cuh"
+#include "topk/sort.cuh"
+
+namespace {
+
+#ifndef FINISH_THREADS
+#define FINISH_THREADS 256
+#endif
+constexpr int THREADS = FINISH_THREADS;
+constexpr int SHARED_SORT_KEYS = 4096;
+constexpr int BITMAP_KEYS = SHARED_SORT_KEYS * 64;
+constexpr int64_t WORKSPACE_BUDGET = 256 << 20;
+constexpr int MIN_SPLIT_KEYS = 1024;
+
+struct finish_shared {
+  fm_select_scratch scratch;
+  uint64_t boundary[FM_BRACKET_SIZE];
+  int taken;
+  union { /* a launch reserves only what it needs of these */
+    uint32_t bitmap[BITMAP_KEYS / 32];
+    uint64_t ranks[SHARED_SORT_KEYS];
+  };
+};
+
+/* Ascending positions come straight from a bitmap of the range; anything else takes a sort. */
+__host__ __device__ bool uses_bitmap(const fm_indexer_problem &p, int range_keys) {
+  return !p.sorted && !p.values.data && range_keys <= BITMAP_KEYS;
+}
+
+/* One block a query. Bound by reading the lists. */
+__global__ __launch_bounds__(THREADS) void finish(const fm_indexer_problem p,
+                                                  const fm_indexer_pass pass) {
+  finish_shared &shared = fm_shared<finish_shared>();
+  const fm_block<THREADS> block;
+  const int thread = block.thread();
+  const int query = pass.first_query + (int)blockIdx.x;
+  const int64_t first_list = (int64_t)blockIdx.x * pass.splits;
+  const fm_candidates all = {pass.entries + first_list * pass.capacity, pass.counts + first_list,
+                             pass.splits, pass.capacity};
+  const fm_range range = fm_indexer_range(&p, query);
+  int total = 0;
+  for (int list = fm_lane(); list < all.lists; list += FM_WAVE)
+    total += all.counts[list];
+  total = fm_wave_reduce(total, fm_add{});
+  const int k = min(p.topk, total);
+  for (int slot = k + thread; slot < p.topk; slot += THREADS)
+    fm_indexer_emit(&p, query, 0, slot, 0);
+  if (k == 0)
+    return;
+
+  const bool bitmap = uses_bitmap(p, range.end - range.start);
+  const int words = bitmap ? (range.end - range.start + 31) / 32 : 0;
+  uint64_t *ranks = pass.sort_space ? pass.sort_space + (int64_t)blockIdx.x * fm_indexer_most_selected(&p) : shared.ranks;
+  for (int word = thread; word < words; word += THREADS)
+    shared.bitmap[word] = 0;
+  if (thread == 0)
+    shared.taken = 0;
+
+  if (!bitmap) {
+    fm_select_candidates(block, all, total, k, shared.scratch, shared.boundary, [&](fm_candidate c) {
+      ranks[atomicAdd(&shared.taken, 1)] = p.sorted ? fm_rank_of(c) : fm_rank_swap(fm_rank_of(c));
+    });
+    fm_sort_descending(block, ranks, k);
+    for (int slot = thread; slot < k; slot += THREADS)
+      fm_indexer_emit(&p, query, range.start, slot, p.sorted ? ranks[slot] : fm_rank_swap(ranks[slot]));
+    return;
+  }
+
+  fm_select_candidates(block, all, total, k, shared.scratch, shared.boundary, [&](fm_candidate c) {
+    const uint32_t bit = c.position - range.start;
+    atomicOr(&shared.bitmap[bit / 32], 1u << bit % 32);
+  });
+  const int share = (words + THREADS - 1) / THREADS | 1; /* odd, to spread over the banks */
+  const int end_word = min((thread + 1) * share, words);
+  int own = 0;
+  for (int word = thread * share; word < end_word; word++)
+    own += __popc(shared.bitmap[word]);
+  int32_t *out = (int32_t *)fm_at(&p.indices, query, 0) + fm_group_scan(block, own, shared.scratch.partials);
+  const int origin = p.relative ? 0 : range.start;
+  for (int word = thread * share; word < end_word; word++)
+    for (uint32_t bits = shared.bitmap[word]; bits; bits &= bits - 1)
+      *out++ = origin + word * 32 + __ffs((int)bits) - 1;
+}
+
+size_t finish_shared_bytes(const fm_indexer_problem &p) {
+  const int64_t bitmap = fm_ceil_div(fm_min(p.keys, BITMAP_KEYS), 32) * 4;
+  const int64_t sort = uses_bitmap(p, p.keys) ? 0 : fm_min(p.topk, SHARED_SORT_KEYS) * 8;
+  return offsetof(finish_shared, bitmap) + fm_max(bitmap, sort);
+}
+
+/* Splitting the keys fills the GPU when queries are few, but each split keeps a topk of its own,
+ * so more are taken only for a clear gain. */
+int choose_splits(int64_t queries, const fm_indexer_tiling &tiling, const fm_exec *exec,
+                  int64_t most) {
+  const int64_t blocks = fm_ceil_div(queries, tiling.queries);
+  const int64_t resident = (int64_t)exec->gpu_processors * tiling.per_processor;
+  const auto time_with = [&](int splits) {
+    return (double)fm_ceil_div(blocks * splits, resident) / splits;
+  };
+  int best = 1;
+  for (int splits = 2; splits <= fm_min(most, exec->gpu_processors); splits++)
+    if (time_with(splits) < 0.9 * time_with(best))
+      best = splits;
+  return best;
+}
+
+fm_status launch_scoring(const fm_indexer_problem &p, const fm_indexer_tiling &tiling,
+                         const fm_indexer_pass &pass, const fm_exec *exec) {
+  const int64_t blocks = fm_ceil_div(pass.end_query - pass.first_query, tiling.queries);
+  return tiling.launch(p, pass, dim3((unsigned)blocks, pass.splits), exec);
+}
+
+int64_t useful_splits(const fm_indexer_problem &p) { return fm_max(p.keys / MIN_SPLIT_KEYS, 1); }
+
+/* The first pass, with as many queries as the budget allows. The layout ignores S. */
+fm_indexer_pass plan_topk(const fm_indexer_problem &p, const fm_indexer_tiling &tiling,
+                          const fm_exec *exec, fm_arena *arena) {
+  const int64_t k = fm_indexer_most_selected(&p);
+  /* Just short of 4k, so that 4096 queries with k = 2048 take one pass. */
+  const int64_t capacity = fm_round_up(fm_max(4 * k - 16, k + FM_LIST_HEADROOM), 4);
+  const int64_t sort_keys = k > SHARED_SORT_KEYS ? k : 0;
+  const int64_t list_bytes = (capacity + sort_keys) * 8 + 4;
+  const int64_t most_lists = fm_max((WORKSPACE_BUDGET - 4 * FM_ARENA_ALIGNMENT) / list_bytes, 1);
+  const int64_t even_share = fm_ceil_div(p.queries, fm_ceil_div(p.queries, most_lists));
+  const int64_t queries = fm_min(fm_round_up(even_share, tiling.queries), fm_min(most_lists, p.queries));
+
+  fm_indexer_pass pass = {};
+  pass.end_query = (int32_t)queries;
+  pass.splits = choose_splits(queries, tiling, exec, most_lists / queries);
+  pass.capacity = (int32_t)capacity;
+  const int64_t lists = queries * pass.splits;
+  pass.entries = (fm_candidate *)fm_arena_take(arena, lists * capacity, sizeof *pass.entries);
+  pass.counts = (int32_t *)fm_arena_take(arena, lists, sizeof *pass.counts);
+  if (sort_keys)
+    pass.sort_space = (uint64_t *)fm_arena_take(arena, queries * sort_keys, sizeof(uint64_t));
+  pass.splits = choose_splits(queries, tiling, exec, fm_min(pass.splits, useful_splits(p)));
+  return pass;
+}
+
+} // namespace
+
+fm_status fm_indexer_run_scores(const fm_indexer_problem &p, const fm_indexer_tiling &tiling,
+                                const fm_exec *exec) {
+  fm_indexer_pass pass = {};
+  pass.end_query = p.queries;
+  pass.splits = choose_splits(p.queries, tiling, exec, useful_splits(p));
+  return launch_scoring(p, tiling, pass, exec);
+}
+
+size_t fm_indexer_topk_bytes(const fm_indexer_problem &p, const fm_indexer_tiling &tiling,
+                             const fm_exec *exec) {
+  fm_arena arena = {};
+  plan_topk(p, tiling, exec, &arena);
+  return fm_arena_bytes(&arena);
+}
+
+fm_status fm_indexer_run_topk(const fm_indexer_problem &p, const fm_indexer_tiling &tiling,
+                              const fm_exec *exec) {
+  fm_arena arena = fm_arena_of(exec);
+  fm_indexer_pass pass = plan_topk(p, tiling, exec, &arena);
+  const int32_t queries = pass.end_query;
+  for (; pass.first_query < p.queries; pass.first_query = pass.end_query) {
+    pass.end_query = (int32_t)fm_min(pass.first_query + queries, p.queries);
+    FM_TRY(launch_scoring(p, tiling, pass, exec));
+    const dim3 blocks(pass.end_query - pass.first_query);
+    FM_TRY(fm_launch(finish, {blocks, THREADS, finish_shared_bytes(p)}, exec, p, pass));
+  }
+  return FM_OK;
+}

@@ -1,0 +1,320 @@
+/* Exact selection among unordered candidates in global memory, by a group of threads.
+ *
+ * The k-th rank is bracketed by histograms. The first has equal-width bins over a sample's scores,
+ * which on most data settles it in one pass. What is left, ties included, falls to radix steps
+ * on the 64-bit ranks: those are all distinct, so any distribution converges. */
+#ifndef FM_TOPK_SELECT_CUH
+#define FM_TOPK_SELECT_CUH
+
+#include "gpu/numeric.cuh"
+#include "topk/rank.h"
+
+struct alignas(8) fm_candidate {
+  float score;
+  int32_t position;
+};
+
+FM_DEVICE uint64_t fm_rank_of(fm_candidate c) { return fm_rank(c.score, c.position); }
+
+/* One comparison that passes every candidate from `first_position` on whose rank reaches a
+ * threshold, and besides them only ties with it. */
+struct fm_score_filter {
+  float least;
+  bool open;
+
+  __device__ __forceinline__ fm_score_filter(uint64_t threshold, int32_t first_position) {
+    const uint32_t key = (uint32_t)(threshold >> 32) + (~(uint32_t)first_position < (uint32_t)threshold);
+    open = key == 0;
+    least = fm_key_score(max(key, fm_score_key(-INFINITY)));
+  }
+  __device__ __forceinline__ bool passes(float score) const { return open | (score >= least); }
+};
+
+/* One row's candidates: `lists` arrays, `pitch` apart. */
+struct fm_candidates {
+  fm_candidate *entries;
+  const int32_t *counts;
+  int lists;
+  int pitch;
+};
+
+#ifndef FM_FINISH_BATCH
+#define FM_FINISH_BATCH 12
+#endif
+constexpr int FM_SELECT_BIN_BITS = 10;
+constexpr int FM_SELECT_BINS = 1 << FM_SELECT_BIN_BITS;
+/* A bracket is narrow enough once it holds no more candidates than this. */
+constexpr int FM_BRACKET_SIZE = 256;
+
+/* Ranks from `low` to `high`. The k-th is one of the `inside` candidates; `above` beat them all. */
+struct fm_bracket {
+  uint64_t low, high;
+  int above, inside;
+};
+
+/* Shared memory. */
+struct fm_select_scratch {
+  int bins[FM_SELECT_BINS];
+  int partials[FM_MAX_GROUP_WAVES];
+  unsigned long long least, most;
+  int bin, above, inside;
+  int kept;
+};
+
+/* A thread's share of a stretch of candidates, loaded together so that the latencies overlap. Past
+ * the list's end they are blanks, whose rank of 0 is below every real one. */
+template <int SIZE> struct fm_candidate_batch {
+  fm_candidate at[SIZE];
+  int left; /* in the list, from the stretch on */
+  int threads;
+
+  __device__ __forceinline__ fm_candidate_batch(const fm_candidate *stretch, int count, int thread, int step)
+      : left(count), threads(step) {
+#pragma unroll
+    for (int i = 0; i < SIZE; i++)
+      at[i] = i * threads < left - thread ? stretch[thread + i * threads] : fm_candidate{NAN, -1};
+  }
+
+  /* visit(candidate, its number in the batch), sparing most blanks. */
+  template <class Visit> __device__ __forceinline__ void for_each(Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < SIZE; i++) {
+      if (i % 4 == 0 && i * threads >= left)
+        break;
+      visit(at[i], i);
+    }
+  }
+};
+
+/* Small groups keep more loads in flight per thread. */
+template <class Group> constexpr int FM_BATCH = Group::size <= 128 ? 32 : FM_FINISH_BATCH;
+
+/* Calls visit(candidate) once for each, and for some blanks, from some thread of the group. */
+template <int BATCH, class Group, class Visit>
+FM_DEVICE void fm_for_each_candidate(Group group, const fm_candidates &all, Visit visit) {
+  const auto walk = [&](int list, int thread, int threads) {
+    const fm_candidate *entries = all.entries + (int64_t)list * all.pitch;
+#pragma unroll 1
+    for (int left = all.counts[list]; left > 0; left -= BATCH * threads, entries += BATCH * threads)
+      fm_candidate_batch<BATCH>(entries, left, thread, threads).for_each([&](fm_candidate c, int) { visit(c); });
+  };
+  constexpr int WAVES = Group::size / FM_WAVE;
+  if (all.lists < WAVES)
+    for (int list = 0; list < all.lists; list++)
+      walk(list, group.thread(), Group::size);
+  else
+    for (int list = group.thread() / FM_WAVE; list < all.lists; list += WAVES)
+      walk(list, fm_lane(), FM_WAVE);
+}
+
+namespace fm_select_steps {
+
+template <class Group> FM_DEVICE void reset(Group group, fm_select_scratch &scratch) {
+  group.sync();
+#pragma unroll
+  for (int bin = 0; bin < FM_SELECT_BINS; bin += Group::size)
+    scratch.bins[bin + group.thread()] = 0;
+  if (group.thread() == 0) {
+    scratch.least = ~0ull;
+    scratch.most = 0;
+  }
+  group.sync();
+}
+
+template <class T> FM_DEVICE void merge_extremes(fm_select_scratch &scratch, T least, T most) {
+  least = fm_wave_reduce(least, fm_smaller{});
+  most = fm_wave_reduce(most, fm_larger{});
+  if (fm_lane() == 0) {
+    atomicMin((T *)&scratch.least, least);
+    atomicMax((T *)&scratch.most, most);
+  }
+}
+
+/* Finds the bin that holds the k-th rank, and leaves the bracket counting that bin alone. */
+template <class Group>
+FM_DEVICE int enter_bin(Group group, fm_select_scratch &scratch, int k, fm_bracket &bracket) {
+  constexpr int OWN = FM_SELECT_BINS / Group::size;
+  const int top = FM_SELECT_BINS - 1 - group.thread() * OWN;
+  group.sync();
+  int counts[OWN];
+  int total = 0;
+#pragma unroll
+  for (int i = 0; i < OWN; i++) {
+    counts[i] = scratch.bins[top - i];
+    total += counts[i];
+  }
+  int above = bracket.above + fm_group_scan(group, total, scratch.partials);
+  if (above < k && k <= above + total)
+#pragma unroll
+    for (int i = 0; i < OWN; i++) {
+      if (above < k) {
+        scratch.bin = top - i;
+        scratch.above = above;
+        scratch.inside = counts[i];
+      }
+      above += counts[i];
+    }
+  group.sync();
+  bracket.above = scratch.above;
+  bracket.inside = scratch.inside;
+  return scratch.bin;
+}
+
+/* Bin b starts at (first + b) * 2^exponent, which fp32 holds exactly. The end bins are open. */
+template <class Group>
+FM_DEVICE void narrow_by_score(Group group, const fm_candidates &all, int k,
+                               fm_select_scratch &scratch, fm_bracket &bracket) {
+  const int list = group.thread() % all.lists;
+  const int count = all.counts[list];
+  const int sample_at = (int)((int64_t)count * group.thread() / Group::size);
+  const float sample = count ? all.entries[(int64_t)list * all.pitch + sample_at].score : NAN;
+  reset(group, scratch);
+  const bool usable = fabsf(sample) < 0x1p100f;
+  const uint32_t key = fm_score_key(sample);
+  merge_extremes<uint32_t>(scratch, usable ? key : ~0u, usable ? key : 0);
+  group.sync();
+  const float least = fm_key_score((uint32_t)scratch.least);
+  const float spread = fm_key_score((uint32_t)scratch.most) - least;
+  if (!(spread > 0x1p-100f && fabsf(least) < spread * 0x1p11f))
+    return;
+
+  const int exponent = (int)(fm_bits_of(spread) >> 23) - 126 - FM_SELECT_BIN_BITS;
+  const float width = fm_float_of((uint32_t)(127 + exponent) << 23);
+  const float per_width = fm_float_of((uint32_t)(127 - exponent) << 23);
+  const float first = floorf(least * per_width);
+  constexpr float ZERO = 0x1p23f; /* the mantissa of ZERO + b is b */
+  fm_for_each_candidate<FM_BATCH<Group>>(group, all, [&](fm_candidate c) {
+    const float floor = fm_fma_round_down(c.score, per_width, ZERO - first);
+    const float bin = fminf(fmaxf(floor, ZERO), ZERO + (FM_SELECT_BINS - 1)); /* NaN goes low */
+    atomicAdd(&scratch.bins[fm_bits_of(bin) - fm_bits_of(ZERO)], 1);
+  });
+  const int total = bracket.inside;
+  const int bin = enter_bin(group, scratch, k, bracket);
+  bracket.inside = min(bracket.inside, total - bracket.above); /* the lowest bin has the blanks */
+  const auto start_of = [&](int b) { return (uint64_t)fm_score_key((first + (float)b) * width) << 32; };
+  if (bin > 0)
+    bracket.low = start_of(bin);
+  if (bin < FM_SELECT_BINS - 1)
+    bracket.high = start_of(bin + 1) - 1;
+}
+
+template <class Group>
+FM_DEVICE void narrow_by_rank(Group group, const fm_candidates &all, int k,
+                              fm_select_scratch &scratch, fm_bracket &bracket) {
+  reset(group, scratch);
+  const uint64_t low = bracket.low;
+  const uint64_t span = bracket.high - low;
+  const int shift = max(64 - __clzll((long long)span) - FM_SELECT_BIN_BITS, 0);
+  /* The extremes let the next step skip all the bits that tied scores share. */
+  unsigned long long least = ~0ull;
+  unsigned long long most = 0;
+  fm_for_each_candidate<FM_BATCH<Group> / 2>(group, all, [&](fm_candidate c) {
+    const unsigned long long offset = fm_rank_of(c) - low;
+    if (offset <= span) {
+      atomicAdd(&scratch.bins[offset >> shift], 1);
+      least = min(least, offset);
+      most = max(most, offset);
+    }
+  });
+  merge_extremes(scratch, least, most);
+  const unsigned long long start = (unsigned long long)enter_bin(group, scratch, k, bracket) << shift;
+  bracket.low = low + max(start, scratch.least);
+  bracket.high = low + min(start + ((1ull << shift) - 1), scratch.most);
+}
+
+} // namespace fm_select_steps
+
+/* Brackets the k-th of `total` candidates, where 1 <= k <= total. */
+template <class Group>
+FM_DEVICE fm_bracket fm_bracket_kth(Group group, const fm_candidates &all, int total, int k,
+                                    fm_select_scratch &scratch) {
+  fm_bracket bracket = {1, ~0ull, 0, total};
+  const auto settled = [&] {
+    return bracket.inside <= FM_BRACKET_SIZE || bracket.above + bracket.inside == k;
+  };
+  if (!settled())
+    fm_select_steps::narrow_by_score(group, all, k, scratch, bracket);
+  while (!settled())
+    fm_select_steps::narrow_by_rank(group, all, k, scratch, bracket);
+  return bracket;
+}
+
+/* Drops all of one list but its best k and at most FM_BRACKET_SIZE more. Sets `threshold` to a rank
+ * that k of them reach. It and `count`, which is at least k, are in shared memory. */
+template <class Group>
+FM_DEVICE void fm_compact_candidates(Group group, fm_candidate *list, int32_t *count, uint64_t *threshold, int k,
+                                         fm_select_scratch &scratch) {
+  const int total = *count;
+  if (group.thread() == 0)
+    scratch.kept = 0;
+  uint64_t low = fm_bracket_kth(group, {list, count, 1, 0}, total, k, scratch).low;
+  const bool keeps_nan = low >> 32 == 0;
+  if (!keeps_nan) /* the keys between NaN's and -inf's stand for no score */
+    low = max(low, (uint64_t)fm_score_key(-INFINITY) << 32);
+  const float low_score = fm_rank_score(low);
+  const uint32_t last_tie = ~(uint32_t)low;
+  const auto reaches = [&](fm_candidate c) {
+    const bool early = (uint32_t)c.position <= last_tie;
+    return keeps_nan ? !isnan(c.score) | early : (c.score > low_score) | ((c.score == low_score) & early);
+  };
+#pragma unroll 1
+  for (int first = 0; first < total; first += FM_BATCH<Group> * Group::size) {
+    const fm_candidate_batch<FM_BATCH<Group>> batch(list + first, total - first, group.thread(), Group::size);
+    uint32_t keep = 0;
+    batch.for_each([&](fm_candidate c, int i) { keep |= (uint32_t)reaches(c) << i; });
+    group.sync(); /* what is kept lands on entries that have been read */
+    const int through = fm_wave_scan(__popc(keep));
+    const int base = fm_lane() == FM_WAVE - 1 ? atomicAdd(&scratch.kept, through) : 0;
+    int to = fm_from_lane(base, FM_WAVE - 1) + through - __popc(keep);
+#pragma unroll
+    for (int i = 0; i < FM_BATCH<Group>; i++)
+      if (keep >> i & 1)
+        list[to++] = batch.at[i];
+  }
+  group.sync();
+  if (group.thread() == 0) {
+    *count = scratch.kept;
+    *threshold = max(*threshold, low);
+  }
+  group.sync();
+}
+
+/* Calls take(candidate) for exactly the best k of `total`, in no order, from some thread of the
+ * group. `boundary` is shared memory for FM_BRACKET_SIZE ranks. */
+template <class Group, class Take>
+FM_DEVICE void fm_select_candidates(Group group, const fm_candidates &all, int total, int k,
+                                    fm_select_scratch &scratch, uint64_t *boundary, Take take) {
+  if (group.thread() == 0)
+    scratch.kept = 0;
+  const fm_bracket bracket = fm_bracket_kth(group, all, total, k, scratch);
+  const bool takes_bracket = bracket.above + bracket.inside == k;
+  /* Most are decided by score alone. An end that is NaN here decides nothing. */
+  const float low_score = total == k ? -INFINITY : fm_rank_score(bracket.low);
+  const float high_score = bracket.high == ~0ull ? NAN : fm_rank_score(bracket.high);
+  group.sync();
+  fm_for_each_candidate<FM_BATCH<Group>>(group, all, [&](fm_candidate c) {
+    bool taken = c.score > (takes_bracket ? low_score : high_score);
+    if (!taken && !(c.score < low_score) && c.position >= 0) {
+      const uint64_t rank = fm_rank_of(c);
+      taken = takes_bracket ? rank >= bracket.low : rank > bracket.high;
+      if (!taken && rank >= bracket.low)
+        boundary[atomicAdd(&scratch.kept, 1)] = rank;
+    }
+    if (taken)
+      take(c);
+  });
+  group.sync();
+  if (takes_bracket)
+    return;
+  for (int i = group.thread(); i < bracket.inside; i += Group::size) {
+    const uint64_t rank = boundary[i];
+    int better = bracket.above;
+    for (int other = 0; other < bracket.inside; other++)
+      better += boundary[other] > rank;
+    if (better < k)
+      take(fm_candidate{fm_rank_score(rank), fm_rank_position(rank)});
+  }
+  group.sync();
+}
+
+#endif
