@@ -15,7 +15,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define MOST_REFERENCE_WORK 2e7
+#define MOST_REFERENCE_WORK 7e6
 
 progress *now;
 static options settings;

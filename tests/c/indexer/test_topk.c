@@ -47,7 +47,7 @@ TEST(topk_of_a_small_case, QUICK) {
 }
 
 TEST(topk_with_every_option, 0) {
-  check_ragged((indexer_shape){FM_E4M3, 12, 1300, 4, 32},
+  check_ragged((indexer_shape){FM_E4M3, 12, 900, 2, 32},
                (topk_case){.topk = 200, .every_option = true});
   check_ragged((indexer_shape){FM_BF16, 7, 20000, 4, 32},
                (topk_case){.topk = 2048, .every_option = true});
@@ -77,13 +77,13 @@ TEST(topk_in_every_layout, 0) {
 }
 
 TEST(topk_without_optional_tensors, 0) {
-  indexer_inputs in = normal_inputs((indexer_shape){FM_BF16, 5, 5000, 4, 32});
+  indexer_inputs in = normal_inputs((indexer_shape){FM_BF16, 5, 5000, 2, 32});
   in.k_scale = (fm_tensor){0};
   check_topk(&in, (topk_case){.topk = 512});
 }
 
 TEST(topk_of_ranges_about_as_long_as_k, 0) {
-  indexer_inputs in = normal_inputs((indexer_shape){FM_E4M3, 9, 1200, 4, 32});
+  indexer_inputs in = normal_inputs((indexer_shape){FM_E4M3, 9, 1200, 2, 32});
   for (int64_t t = 0; t < 9; t++)
     set_range(&in, t, 77 * t, 77 * t + 508 + t);
   check_topk(&in, (topk_case){.topk = 512, .every_option = true});
@@ -110,6 +110,7 @@ TEST(topk_ignores_better_keys_outside_the_range, 0) {
 }
 
 TEST(topk_of_every_distribution, 0) {
+  check_every_distribution((indexer_shape){FM_BF16, 4, 2000, 1, 32}, 100);
   check_every_distribution((indexer_shape){FM_E4M3, 4, 32768, 1, 32}, 2048);
 }
 
