@@ -1,7 +1,7 @@
 /* A task is one query and a group of its heads, which lie along the lanes throughout: the online
  * softmax needs no shuffles, and no head's bits depend on its group. The valid rows of the list
  * are packed a tile at a time, and are the broadcast operand of both products, logits = kv q^T and
- * out^T += kv^T p, during which the next tile is prefetched. Bound by the multiply-add units. */
+ * out^T += kv^T p, and the second prefetches the next tile. Bound by the multiply-add units. */
 #include "attention/sparse.h"
 #include "cpu/matmul.h"
 #include "cpu/parallel.h"
@@ -9,7 +9,8 @@
 #include <float.h>
 
 enum {
-  KEY_TILE = 96, /* a multiple of FM_TILE_ROWS and of FM_WORD_DEPTH */
+  /* Its probabilities stay in L1 beside the values, which the second product reads by columns. */
+  KEY_TILE = 8 * FM_TILE_ROWS * FM_WORD_DEPTH,
   MAX_GROUP = 64 /* heads whose queries and sums fit in L2 beside a tile */
 };
 
@@ -53,10 +54,9 @@ static int64_t sum_floats(const fm_sparse_problem *p) {
   return fm_round_up(p->value_dim, FM_LANES) * FM_PANEL_WIDTH;
 }
 
-static scratch take_scratch(const sparse_job *job, fm_arena *arena) {
-  const fm_sparse_problem *p = job->p;
+static scratch take_scratch(const fm_sparse_problem *p, fm_arena *arena) {
   scratch s = {0};
-  for (int64_t i = 0; i * FM_PANEL_WIDTH < job->group; i++) {
+  for (size_t i = 0; i < FM_COUNT(s.panels); i++) {
     s.panels[i].q = fm_arena_take(arena, fm_panel_words(p->dim), sizeof(fm_word));
     s.panels[i].sums = fm_arena_take(arena, sum_floats(p), sizeof(float));
   }
@@ -76,7 +76,7 @@ static sparse_job plan(const fm_sparse_problem *p, const fm_exec *exec, fm_arena
   job.groups = fm_ceil_div(p->heads, job.group);
   job.tasks = p->queries * job.groups;
   fm_arena one = {0};
-  take_scratch(&job, &one);
+  take_scratch(p, &one);
   job.scratch = fm_take_shares(arena, fm_workers(exec, job.tasks), &one);
   return job;
 }
@@ -161,8 +161,7 @@ static void attend_tile(const fm_sparse_problem *p, const scratch *s, panel *sta
                           .a_depth_stride = 1,
                           .rows = keys,
                           .vectors = state->vectors,
-                          .depth = fm_words_for(p->dim),
-                          .upcoming = fm_rows_share(upcoming, 0, 2)});
+                          .depth = fm_words_for(p->dim)});
   float carry[FM_PANEL_WIDTH];
   for (int64_t lane = 0; lane < state->heads; lane += FM_LANES)
     fm_vec_store(carry + lane, update_softmax(p->scale, state, lane, s->logits, keys));
@@ -175,7 +174,7 @@ static void attend_tile(const fm_sparse_problem *p, const scratch *s, panel *sta
                           .vectors = state->vectors,
                           .depth = fm_words_for(keys),
                           .carry = carry,
-                          .upcoming = fm_rows_share(upcoming, 1, 2)});
+                          .upcoming = upcoming});
 }
 
 /* Writes a head's lse, and returns the factor that turns its sums into its output. */
@@ -214,7 +213,7 @@ static void attend_task(const void *given, int64_t task, int64_t worker) {
   const sparse_job *job = given;
   const fm_sparse_problem *p = job->p;
   fm_arena arena = fm_share(job->scratch, worker);
-  scratch s = take_scratch(job, &arena);
+  scratch s = take_scratch(p, &arena);
   const int64_t t = task / job->groups;
   const int64_t first_head = task % job->groups * job->group;
   const int64_t end_head = fm_min(first_head + job->group, p->heads);

@@ -22,7 +22,7 @@ typedef uint32_t fm_uvec __attribute__((vector_size(4 * FM_LANES)));
 #define FM_FORCE_INLINE static inline __attribute__((always_inline))
 /* Goes before a loop over an array of vectors, which stays in registers only if unrolled. */
 #ifdef __clang__
-#define FM_UNROLL _Pragma("unroll")
+#define FM_UNROLL _Pragma("clang loop unroll(full)")
 #else
 #define FM_UNROLL _Pragma("GCC unroll 16")
 #endif

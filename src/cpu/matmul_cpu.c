@@ -1,9 +1,9 @@
-/* A tile of FM_TILE_ROWS rows by up to FM_PANEL_VECTORS vectors stays in registers; each step
- * loads a row of b and broadcasts a word from each row of a. The depth is cut so that the slice of
- * b stays in L1 while a and c stream past it from L2. Bound by the multiply-add units. */
+/* A tile of FM_TILE_ROWS rows by up to FM_PANEL_VECTORS vectors stays in registers for the whole
+ * depth; each step loads a row of b and broadcasts a word from each row of a. Operands are expected
+ * in L2, which streams them fast enough. Bound by the multiply-add units. */
 #include "cpu/matmul.h"
 
-enum { LINE_BYTES = 64, SLICE_DEPTH = 16384 / (FM_PANEL_WIDTH * sizeof(fm_word)) };
+enum { LINE_BYTES = 64 };
 
 typedef struct prefetcher {
   const void *const *row;
@@ -23,6 +23,9 @@ FM_FORCE_INLINE void prefetch_some(prefetcher *ahead) {
     __builtin_prefetch((const char *)*ahead->row + ahead->offset, 0, 2);
     ahead->offset += LINE_BYTES;
     if (ahead->offset >= ahead->row_bytes) {
+      /* A row that starts inside a line reaches into one more. */
+      if ((uintptr_t)*ahead->row % LINE_BYTES)
+        __builtin_prefetch((const char *)*ahead->row + ahead->row_bytes - 1, 0, 2);
       ahead->offset = 0;
       ahead->row++;
       ahead->rows_left--;
@@ -32,13 +35,11 @@ FM_FORCE_INLINE void prefetch_some(prefetcher *ahead) {
 
 typedef fm_vec tile_row[FM_PANEL_VECTORS];
 
-FM_FORCE_INLINE void start_sums(tile_row sums, const float *c, const float *carry, bool resume,
+FM_FORCE_INLINE void start_sums(tile_row sums, const float *c, const float *carry,
                                 int64_t vectors) {
   FM_UNROLL
   for (int64_t j = 0; j < vectors; j++)
-    if (resume)
-      sums[j] = fm_vec_load(c + j * FM_LANES);
-    else if (carry)
+    if (carry)
       sums[j] = fm_vec_load(c + j * FM_LANES) * fm_vec_load(carry + j * FM_LANES);
     else
       sums[j] = (fm_vec){0};
@@ -50,12 +51,12 @@ FM_FORCE_INLINE void add_terms(tile_row sums, fm_word a, const fm_word *b, int64
     sums[j] = fm_words_dot(fm_vec_splat(a), fm_vec_load(b + j * FM_LANES), sums[j]);
 }
 
-/* The product's first `rows` rows, after which it moves on to the rest. */
-FM_FORCE_INLINE void multiply_tile(fm_product *m, bool resume, int64_t rows, int64_t vectors) {
+/* Computes the product's first `rows` rows and leaves the others in `m`. */
+FM_FORCE_INLINE void multiply_tile(fm_product *m, int64_t rows, int64_t vectors) {
   tile_row sums[FM_TILE_ROWS];
   FM_UNROLL
   for (int64_t i = 0; i < rows; i++)
-    start_sums(sums[i], m->c + i * FM_PANEL_WIDTH, m->carry, resume, vectors);
+    start_sums(sums[i], m->c + i * FM_PANEL_WIDTH, m->carry, vectors);
   const fm_word *a = m->a;
   const fm_word *b = m->b;
   const fm_word *end = b + m->depth * FM_PANEL_WIDTH;
@@ -77,31 +78,23 @@ FM_FORCE_INLINE void multiply_tile(fm_product *m, bool resume, int64_t rows, int
   m->rows -= rows;
 }
 
-FM_FORCE_INLINE void multiply(const fm_product *m, int64_t vectors) {
-  const int64_t slices = fm_ceil_div(m->depth, SLICE_DEPTH);
-  const int64_t steps = fm_ceil_div(m->depth, slices);
-  prefetcher ahead = prefetcher_of(m->upcoming, slices * fm_ceil_div(m->rows, FM_TILE_ROWS));
-  for (int64_t k = 0; k < m->depth; k += steps) {
-    fm_product slice = *m;
-    slice.a += k * m->a_depth_stride;
-    slice.b += k * FM_PANEL_WIDTH;
-    slice.depth = fm_min(steps, m->depth - k);
-    while (slice.rows >= FM_TILE_ROWS) {
-      prefetch_some(&ahead);
-      multiply_tile(&slice, k > 0, FM_TILE_ROWS, vectors);
-    }
-    while (slice.rows > 0)
-      multiply_tile(&slice, k > 0, 1, vectors);
+FM_FORCE_INLINE void multiply(fm_product rest, int64_t vectors) {
+  prefetcher ahead = prefetcher_of(rest.upcoming, fm_max(rest.rows / FM_TILE_ROWS, 1));
+  while (rest.rows >= FM_TILE_ROWS) {
+    prefetch_some(&ahead);
+    multiply_tile(&rest, FM_TILE_ROWS, vectors);
   }
+  while (rest.rows > 0)
+    multiply_tile(&rest, 1, vectors);
 }
 
 void fm_matmul(const fm_product *product) {
   if (product->vectors == FM_PANEL_VECTORS)
-    multiply(product, FM_PANEL_VECTORS);
+    multiply(*product, FM_PANEL_VECTORS);
   else if (FM_PANEL_VECTORS > 3 && product->vectors == 3)
-    multiply(product, 3);
+    multiply(*product, 3);
   else if (FM_PANEL_VECTORS > 2 && product->vectors == 2)
-    multiply(product, 2);
+    multiply(*product, 2);
   else
-    multiply(product, 1);
+    multiply(*product, 1);
 }

@@ -26,8 +26,12 @@ static inline fm_shares fm_take_shares(fm_arena *arena, int64_t count, const fm_
   return (fm_shares){fm_arena_take(arena, count, one->used), one->used};
 }
 
+/* Only for a running call, whose arena has memory. */
 static inline fm_arena fm_share(fm_shares shares, int64_t index) {
-  return (fm_arena){shares.base + (size_t)index * shares.bytes_each, 0};
+  char *base = shares.base + (size_t)index * shares.bytes_each;
+  if (!base)
+    __builtin_unreachable();
+  return (fm_arena){base, 0};
 }
 
 #endif

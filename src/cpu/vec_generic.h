@@ -4,13 +4,16 @@
 
 #include "cpu/lanes.h"
 
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
+
 FM_INLINE fm_vec fm_vec_splat(float x) { return (fm_vec){x, x, x, x}; }
 
-/* a * b + c, rounded once where the machine can. */
+/* a * b + c, rounded once if the instruction set can. */
 FM_INLINE fm_vec fm_vec_fma(fm_vec a, fm_vec b, fm_vec c) {
-#if defined(FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
-  return (fm_vec){fmaf(a[0], b[0], c[0]), fmaf(a[1], b[1], c[1]), fmaf(a[2], b[2], c[2]),
-                  fmaf(a[3], b[3], c[3])};
+#ifdef __aarch64__
+  return vfmaq_f32(c, a, b); /* compilers vectorize four calls of fmaf only in part */
 #else
   return a * b + c;
 #endif
