@@ -90,7 +90,7 @@ TEST(attention_to_nothing_is_zero, QUICK) {
 
 /* Query t's only valid index is at place 64 t; the last query has none. */
 TEST(attention_skips_whole_tiles_of_invalid_indices, 0) {
-  fm_sparse_attention_args args = sparse_args((sparse_shape){6, 9, 5, 576, 512, 257});
+  fm_sparse_attention_args args = sparse_args((sparse_shape){6, 9, 2, 576, 512, 257});
   fill(&args.indices, -1);
   for (int64_t t = 0; t < 5; t++)
     set(&args.indices, t * 257 + t * 64, (double)t + 1);

@@ -33,6 +33,8 @@ static char *map_between_guards(size_t bytes, size_t page) {
   return pages->base + page;
 }
 
+void *unreadable_page(void) { return map_between_guards(0, (size_t)sysconf(_SC_PAGESIZE)); }
+
 static void fill_bytes(bool on_gpu, char *memory, int byte, size_t bytes) {
   if (!on_gpu)
     memset(memory, byte, bytes);

@@ -22,4 +22,7 @@ void buffer_write(const buffer *memory, size_t offset, const void *from, size_t 
 void buffer_read(const buffer *memory, size_t offset, void *to, size_t bytes);
 void buffer_expect_slack_untouched(const buffer *memory, const char *name);
 
+/* Host memory that faults when touched. */
+void *unreadable_page(void);
+
 #endif

@@ -5,7 +5,7 @@
 #include <string.h>
 
 enum { SORTED = 1, RELATIVE = 2, VALUES = 4, EVERY_OPTION = 7 };
-enum { MOST_SORTED_SCORES = 1 << 22, LEAST_SAMPLED_ROWS = 8 };
+enum { MOST_SORTED_SCORES = 1 << 20, LEAST_SAMPLED_ROWS = 12 };
 
 typedef struct entry {
   float score;

@@ -99,6 +99,23 @@ TEST(topk_of_nothing_is_padding, QUICK) {
   check_topk(&in, (topk_case){.topk = 512, .note = "every range empty"});
 }
 
+TEST(topk_of_empty_ranges_reads_no_key, CPU_ONLY) {
+  indexer_inputs in = normal_inputs((indexer_shape){FM_E4M3, 32, 8, 64, 128});
+  for (int64_t t = 0; t < 32; t++)
+    set_range(&in, t, t / 4, t / 4);
+  const fm_indexer_topk_args args = topk_args(&in, 512, false);
+  const fm_tensor padding = tensor_copy(&args.indices);
+  fill(&padding, -1);
+  FOR_EACH_BACKEND(0) {
+    const call *prepared = call_prepare(&indexer_topk_op, &args, (call_options){0});
+    fm_indexer_topk_args *placed = prepared->args;
+    placed->k.data = placed->k_scale.data = unreadable_page();
+    EXPECT_OK(call_launch(prepared));
+    call_collect(prepared, &args);
+    expect_same_bits("indices", &args.indices, &padding);
+  }
+}
+
 TEST(topk_ignores_better_keys_outside_the_range, 0) {
   indexer_inputs in = integer_inputs((indexer_shape){FM_E4M3, 9, 6000, 3, 32});
   for (int64_t t = 0; t < 9; t++)
