@@ -6,7 +6,7 @@ list(JOIN version_parts . version)
 project(fulmen VERSION ${version} LANGUAGES C
         DESCRIPTION "Kernels for sparse-attention mixture-of-experts models")
 
-set(FULMEN_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF or AUTO (if nvcc is found)")
+set(FULMEN_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF or AUTO (if nvcc 12.5 or later is found)")
 set(FULMEN_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "Targets of the portable GPU kernels")
 option(FULMEN_PYTHON "Build the Python extension (pip turns this on)" OFF)
 option(FULMEN_WERROR "Treat warnings as errors" OFF)

@@ -17,7 +17,8 @@ extern "C" {
  *
  * An index outside [0, S) is skipped, a duplicate counts twice, and a length is clamped to [0, n].
  * Causality lives in the indices. An empty list gives out 0 and lse -inf. Rows of kv that no list
- * names never influence a result. Probabilities may be rounded to bf16, and sums are in fp32.
+ * names never influence a result. Probabilities may be rounded to bf16, sums are in fp32, and
+ * subnormal operands may count as zero.
  *
  * The last dimension of q, of kv and of out has stride 1.
  * Limits: T, S and n at most 2^30, H at most 4096, D from 1 to 1024, V from 1 to D.

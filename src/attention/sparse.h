@@ -21,7 +21,8 @@ FM_INLINE int32_t fm_sparse_length(const fm_sparse_problem *p, int64_t t) {
 }
 
 /* Entry j of query t's list, or -1 past its length. */
-FM_INLINE int32_t fm_sparse_entry(const fm_sparse_problem *p, int64_t t, int32_t j, int32_t length) {
+FM_INLINE int32_t fm_sparse_entry(const fm_sparse_problem *p, int64_t t, int32_t j,
+                                  int32_t length) {
   const int64_t *stride = p->indices.stride;
   return j < length ? ((const int32_t *)p->indices.data)[t * stride[0] + j * stride[1]] : -1;
 }

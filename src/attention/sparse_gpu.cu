@@ -73,10 +73,13 @@ FM_DEVICE void multiply_keys(typename T::shared_layout &shared, const block_stat
     fm_tile_sum dots = {};
 #pragma unroll
     for (int i = 0; i < T::DIM_TILES; i++)
-      fm_tile_multiply<FM_BF16>(dots, state.q[i], fm_tile_load_right(&shared.rows[key * T::PITCH + own_dim<T>(i)], T::PITCH));
+      fm_tile_multiply<FM_BF16>(
+          dots, state.q[i],
+          fm_tile_load_right(&shared.rows[key * T::PITCH + own_dim<T>(i)], T::PITCH));
 #pragma unroll
     for (int v = 0; v < FM_TILE_VALUES; v++)
-      shared.dots[own_dim_part<T>()][own_head_tile<T>() * FM_TILE + fm_tile_row(v)][key + fm_tile_column(v)] = dots.value[v];
+      shared.dots[own_dim_part<T>()][own_head_tile<T>() * FM_TILE + fm_tile_row(v)]
+                 [key + fm_tile_column(v)] = dots.value[v];
   }
 }
 
@@ -103,7 +106,8 @@ FM_DEVICE void weigh_keys(const fm_sparse_problem &p, typename T::shared_layout 
     shared.factors[head] = correction;
 #pragma unroll
   for (int i = 0; i < OWN; i++)
-    shared.weights[head * T::WEIGHT_PITCH + first + i * FM_SOFTMAX_LANES] = (uint16_t)fm_pack_bf16(softmax.weigh(logits[i]), 0);
+    shared.weights[head * T::WEIGHT_PITCH + first + i * FM_SOFTMAX_LANES] =
+        (uint16_t)fm_pack_bf16(softmax.weigh(logits[i]), 0);
 }
 
 template <class T>
@@ -126,10 +130,12 @@ FM_DEVICE void multiply_values(const typename T::shared_layout &shared, block_st
     fm_tile_operand weights[T::HEAD_TILES];
 #pragma unroll
     for (int h = 0; h < T::HEAD_TILES; h++)
-      weights[h] = fm_tile_load_left(&shared.weights[h * FM_TILE * T::WEIGHT_PITCH + key], T::WEIGHT_PITCH);
+      weights[h] =
+          fm_tile_load_left(&shared.weights[h * FM_TILE * T::WEIGHT_PITCH + key], T::WEIGHT_PITCH);
 #pragma unroll
     for (int i = 0; i < T::VALUE_TILES; i++) {
-      const fm_tile_operand values = fm_tile_load_right_transposed(&shared.rows[key * T::PITCH + own_column<T>(i)], T::PITCH);
+      const fm_tile_operand values =
+          fm_tile_load_right_transposed(&shared.rows[key * T::PITCH + own_column<T>(i)], T::PITCH);
 #pragma unroll
       for (int h = 0; h < T::HEAD_TILES; h++)
         fm_tile_multiply<FM_BF16>(state.out[h][i], weights[h], values);
@@ -203,9 +209,11 @@ template <class T> fm_status launch(const fm_sparse_problem &p, const fm_exec *e
 
 fm_status run(const void *problem, const fm_exec *exec) {
   const fm_sparse_problem &p = *(const fm_sparse_problem *)problem;
-  return p.dim <= 576 && p.value_dim <= 512 ? launch<model_tiling>(p, exec) : launch<wide_tiling>(p, exec);
+  return p.dim <= 576 && p.value_dim <= 512 ? launch<model_tiling>(p, exec)
+                                            : launch<wide_tiling>(p, exec);
 }
 
 } // namespace
 
-const fm_kernel fm_sparse_attention_gpu = {"sparse_attention.gpu", FM_BACKEND_GPU, nullptr, nullptr, run};
+const fm_kernel fm_sparse_attention_gpu = {"sparse_attention.gpu", FM_BACKEND_GPU, nullptr, nullptr,
+                                           run};

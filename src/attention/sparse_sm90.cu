@@ -2,15 +2,12 @@
  * list 64 rows at a time. One warpgroup holds q in registers and makes the softmax weights. Two
  * more each hold half of the output's columns; when one is done with a stage, it gathers its half
  * of the rows that come three steps later. Keeping q out of shared memory is what makes room for
- * the third stage, and q itself arrives as a step of the same ring. Bound by the gather from L2. */
+ * the third stage, and q itself arrives as a step of the same ring. Bound by the gather from L2 and
+ * by power. */
 #include "attention/softmax.cuh"
 #include "gpu/launch.cuh"
 #include "sm90/copy.cuh"
 #include "sm90/wgmma.cuh"
-
-#ifndef DELAY
-#define DELAY 1
-#endif
 
 namespace {
 
@@ -30,8 +27,9 @@ constexpr int PIECE_WIDTH = 32;
 
 /* Named barriers, after the warpgroups' own. */
 constexpr int FACTORS_FREE = 4;
-constexpr int LAST_PANEL_FREE = 5;
-constexpr int WEIGHTS_READY = 6; /* one for each half */
+constexpr int WEIGHTS_READY = 5;   /* one for each half */
+constexpr int LOGITS_QUEUED = 7;   /* one for each half */
+constexpr int LAST_PANEL_FREE = 9; /* one for each stage */
 
 template <int DIM> struct shared_layout {
   uint8_t stages[STAGES][LAST_PANEL + 1][PANEL_BYTES];
@@ -70,7 +68,8 @@ FM_DEVICE int sum_row() { return warp_first_row() + fm_lane() / 4; }
 
 /* This lane's part in moving the warp's 16 x 16 piece number `piece` of a row of panels. */
 template <int ROW_BYTES> FM_DEVICE uint32_t first_piece_offset() {
-  return fm_swizzle<ROW_BYTES>((warp_first_row() + fm_lane() % 16) * ROW_BYTES + fm_lane() / 16 * 16);
+  return fm_swizzle<ROW_BYTES>((warp_first_row() + fm_lane() % 16) * ROW_BYTES +
+                               fm_lane() / 16 * 16);
 }
 FM_DEVICE uint32_t piece_offset(int piece) {
   return (first_piece_offset<WIDTH>() ^ piece % 4 * PIECE_WIDTH) + piece / 4 * PANEL_BYTES;
@@ -79,7 +78,8 @@ FM_DEVICE uint32_t piece_offset(int piece) {
 /* Global memory is moved four rows of a panel at a time, by 16 bytes a lane. */
 FM_DEVICE int line_row(int i) { return 4 * i + fm_lane() / 8; }
 FM_DEVICE uint32_t line_offset(int i) {
-  return fm_swizzle<WIDTH>((warp_first_row() + line_row(i % 2)) * WIDTH + fm_lane() % 8 * 16) + i / 2 * 8 * WIDTH;
+  return fm_swizzle<WIDTH>((warp_first_row() + line_row(i % 2)) * WIDTH + fm_lane() % 8 * 16) +
+         i / 2 * 8 * WIDTH;
 }
 
 template <int DIM> struct gatherer {
@@ -89,12 +89,14 @@ template <int DIM> struct gatherer {
   int index = 0;     /* this lane's, loaded a step ahead */
 
   /* A warp brings 16 rows of its half. The second half brings the last panel too. */
-  __device__ __forceinline__ void gather(const fm_sparse_problem &p, shared_layout<DIM> &shared, int half, int slot) {
+  __device__ __forceinline__ void gather(const fm_sparse_problem &p, shared_layout<DIM> &shared,
+                                         int half, int slot) {
     if (at.query >= p.queries)
       return;
     const int lane_row = warp_first_row() + fm_lane() % 16;
     const bool brings_q = entry < 0;
-    const char *source = (const char *)(brings_q ? fm_at(&p.q, at.query, 0) : p.kv.data) + fm_lane() % 8 * 16;
+    const char *source =
+        (const char *)(brings_q ? fm_at(&p.q, at.query, 0) : p.kv.data) + fm_lane() % 8 * 16;
     const int64_t pitch = 2 * (brings_q ? p.q.stride[1] : p.kv.stride[0]);
     int row = brings_q ? at.first_head + lane_row : index;
     if ((uint32_t)row >= (uint32_t)(brings_q ? p.heads : p.keys))
@@ -113,7 +115,8 @@ template <int DIM> struct gatherer {
         fm_copy_16(stage + line_offset(i) + (half * HALF_PANELS + panel) * PANEL_BYTES,
                    from + (half * HALF_PANELS + panel) * WIDTH, own >= 0);
       if (DIM > VALUE_DIM && half == 1)
-        fm_copy_16(stage + line_offset(i) + LAST_PANEL * PANEL_BYTES, from + 2 * VALUE_DIM, own >= 0);
+        fm_copy_16(stage + line_offset(i) + LAST_PANEL * PANEL_BYTES, from + 2 * VALUE_DIM,
+                   own >= 0);
     }
     shared.full[slot].arrive_after_copies();
 
@@ -142,7 +145,8 @@ FM_DEVICE void store_output(const fm_sparse_problem &p, task at, int half, const
                             uint8_t *panels) {
 #pragma unroll
   for (int piece = 0; piece < 16; piece++)
-    fm_store_matrices(fm_shared_address(panels) + piece_offset(piece), fm_pack_piece(&out[8 * piece]));
+    fm_store_matrices(fm_shared_address(panels) + piece_offset(piece),
+                      fm_pack_piece(&out[8 * piece]));
   __syncwarp();
 #pragma unroll
   for (int i = 0; i < 4; i++) {
@@ -151,24 +155,25 @@ FM_DEVICE void store_output(const fm_sparse_problem &p, task at, int half, const
     if (head < p.heads)
 #pragma unroll
       for (int panel = 0; panel < HALF_PANELS; panel++)
-        __stcs((uint4 *)&to[panel * WIDTH], *(const uint4 *)&panels[panel * PANEL_BYTES + line_offset(i)]);
+        __stcs((uint4 *)&to[panel * WIDTH],
+               *(const uint4 *)&panels[panel * PANEL_BYTES + line_offset(i)]);
   }
   __syncwarp();
 }
 
 /* Returns once no warp reads what this half is about to refill. */
-FM_DEVICE void leave_stage(fm_warpgroup group) {
+FM_DEVICE void leave_stage(fm_warpgroup group, int slot) {
   if (group.index == 1) {
-    fm_named_arrive(LAST_PANEL_FREE, 2 * FM_WARPGROUP);
+    fm_named_arrive(LAST_PANEL_FREE + slot, 2 * FM_WARPGROUP);
     group.sync();
   } else {
-    fm_named_wait(LAST_PANEL_FREE, 2 * FM_WARPGROUP);
+    fm_named_wait(LAST_PANEL_FREE + slot, 2 * FM_WARPGROUP);
   }
-  fm_named_arrive(FACTORS_FREE, THREADS);
 }
 
 template <int DIM>
-FM_DEVICE void sum_values(const fm_sparse_problem &p, shared_layout<DIM> &shared, fm_warpgroup group) {
+FM_DEVICE void sum_values(const fm_sparse_problem &p, shared_layout<DIM> &shared,
+                          fm_warpgroup group) {
   const int half = group.index - 1;
   gatherer<DIM> ahead = {task(p)};
 #pragma unroll 1
@@ -192,6 +197,9 @@ FM_DEVICE void sum_values(const fm_sparse_problem &p, shared_layout<DIM> &shared
       fm_named_wait(WEIGHTS_READY + half, 2 * FM_WARPGROUP);
       scale_rows(out, shared.corrections);
       fm_pin(out);
+      fm_named_wait(LOGITS_QUEUED + half, 2 * FM_WARPGROUP);
+      if (steps > 1)
+        fm_named_arrive(FACTORS_FREE, THREADS);
       fm_wgmma_begin();
 #pragma unroll
       for (int key = 0; key < ROWS; key += 16)
@@ -200,12 +208,13 @@ FM_DEVICE void sum_values(const fm_sparse_problem &p, shared_layout<DIM> &shared
       fm_wgmma_wait(out);
       if (--steps == 0)
         break;
-      leave_stage(group);
+      leave_stage(group, ring.slot);
       ahead.gather(p, shared, half, ring.slot);
       ring.advance();
     }
     scale_rows(out, shared.final_factors);
-    leave_stage(group);
+    fm_named_arrive(FACTORS_FREE, THREADS);
+    leave_stage(group, ring.slot);
     store_output(p, at, half, out, shared.stages[ring.slot][half * HALF_PANELS]);
     ahead.gather(p, shared, half, ring.slot);
     ring.advance();
@@ -237,13 +246,14 @@ FM_DEVICE void weigh(float (&dots)[32], float scale, uint64_t present,
     dots[i] = softmax[i / 2 % 2].weigh(dots[i]);
 }
 
-FM_DEVICE void release(int from_half, int to_half) {
+FM_DEVICE void release_halves(int barrier) {
 #pragma unroll
-  for (int half = from_half; half < to_half; half++)
-    fm_named_arrive(WEIGHTS_READY + half, 2 * FM_WARPGROUP);
+  for (int half = 0; half < 2; half++)
+    fm_named_arrive(barrier + half, 2 * FM_WARPGROUP);
 }
 
-template <int DIM> FM_DEVICE void make_weights(const fm_sparse_problem &p, shared_layout<DIM> &shared) {
+template <int DIM>
+FM_DEVICE void make_weights(const fm_sparse_problem &p, shared_layout<DIM> &shared) {
   fm_ring<STAGES> ring;
   for (task at(p); at.query < p.queries; at.advance(p)) {
     int steps = at.steps(p);
@@ -251,16 +261,19 @@ template <int DIM> FM_DEVICE void make_weights(const fm_sparse_problem &p, share
     shared.full[ring.slot].wait(ring.parity);
 #pragma unroll
     for (int piece = DIM / 16 - 1; piece >= 0; piece--) {
-      const fm_tile_operand loaded = fm_load_matrices<false>(shared.stages[ring.slot][0] + piece_offset(piece));
+      const fm_tile_operand loaded =
+          fm_load_matrices<false>(shared.stages[ring.slot][0] + piece_offset(piece));
       if (piece < REGISTER_PIECES)
         q[piece] = loaded;
       else
-        fm_store_matrices(fm_shared_address(shared.q_rest[piece - REGISTER_PIECES]) + first_piece_offset<PIECE_WIDTH>(), loaded);
+        fm_store_matrices(fm_shared_address(shared.q_rest[piece - REGISTER_PIECES]) +
+                              first_piece_offset<PIECE_WIDTH>(),
+                          loaded);
     }
     fm_fence_async_proxy();
     ring.advance();
     fm_named_wait(FACTORS_FREE, THREADS);
-    release(0, 2);
+    release_halves(WEIGHTS_READY);
 
     fm_online_softmax softmax[2];
     bool holding = false;
@@ -277,22 +290,31 @@ template <int DIM> FM_DEVICE void make_weights(const fm_sparse_problem &p, share
         if (piece < REGISTER_PIECES)
           fm_wgmma_n64(dots, q[piece], key_piece, piece > 0);
         else
-          fm_wgmma_n64(dots, fm_matrix<PIECE_WIDTH>(fm_shared_address(shared.q_rest[piece - REGISTER_PIECES])).at(0), key_piece);
+          fm_wgmma_n64(
+              dots,
+              fm_matrix<PIECE_WIDTH>(fm_shared_address(shared.q_rest[piece - REGISTER_PIECES]))
+                  .at(0),
+              key_piece);
       }
       fm_wgmma_commit();
       if (holding)
-        release(2 - DELAY, 2);
+        release_halves(LOGITS_QUEUED);
       fm_wgmma_wait(dots);
 
       float corrections[2];
-      weigh(dots, p.scale * FM_LOG2_E, *(const uint64_t *)shared.present[ring.slot], softmax, corrections);
+      weigh(dots, p.scale * FM_LOG2_E, *(const uint64_t *)shared.present[ring.slot], softmax,
+            corrections);
       ring.advance();
-      fm_named_wait(FACTORS_FREE, THREADS);
+      if (DIM > VALUE_DIM)
+        fm_warpgroup{0}.sync(); /* every warp reads the panel that the weights replace */
 #pragma unroll
       for (int piece = 0; piece < ROWS / 16; piece++)
-        fm_store_matrices(stage + LAST_PANEL * PANEL_BYTES + piece_offset(piece), fm_pack_piece(&dots[8 * piece]));
+        fm_store_matrices(stage + LAST_PANEL * PANEL_BYTES + piece_offset(piece),
+                          fm_pack_piece(&dots[8 * piece]));
+      fm_named_wait(FACTORS_FREE, THREADS);
       if (fm_lane() % 4 < 2)
-        shared.corrections[sum_row() + fm_lane() % 2 * 8] = fm_lane() % 2 ? corrections[1] : corrections[0];
+        shared.corrections[sum_row() + fm_lane() % 2 * 8] =
+            fm_lane() % 2 ? corrections[1] : corrections[0];
       if (steps == 0)
 #pragma unroll
         for (int r = 0; r < 2; r++) {
@@ -301,12 +323,12 @@ template <int DIM> FM_DEVICE void make_weights(const fm_sparse_problem &p, share
             shared.final_factors[sum_row() + 8 * r] = factor;
         }
       fm_fence_async_proxy();
-      release(0, 2 - DELAY);
-      /* Held back until the next logits are under way, a half's product fills the tensor cores
+      release_halves(WEIGHTS_READY);
+      /* Held back until the next logits are under way, the halves' products fill the tensor cores
        * during the next softmax. But if the gather is behind, it must get its stage at once. */
-      holding = DELAY && steps > 0 && fm_wave_any(shared.full[ring.slot].test(ring.parity));
+      holding = steps > 0 && fm_wave_any(shared.full[ring.slot].test(ring.parity));
       if (!holding)
-        release(2 - DELAY, 2);
+        release_halves(LOGITS_QUEUED);
     }
   }
   fm_named_wait(FACTORS_FREE, THREADS);
@@ -353,4 +375,5 @@ fm_status run(const void *problem, const fm_exec *exec) {
 
 } // namespace
 
-const fm_kernel fm_sparse_attention_sm90 = {"sparse_attention.sm90", FM_BACKEND_SM90, objection, nullptr, run};
+const fm_kernel fm_sparse_attention_sm90 = {"sparse_attention.sm90", FM_BACKEND_SM90, objection,
+                                            nullptr, run};

@@ -31,11 +31,15 @@ fm_status fm_gpu_describe(fm_exec *exec) {
                    device);
   int major = 0;
   const char *action = "describe the device";
-  FM_TRY(checked(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device), action));
-  FM_TRY(checked(cudaDeviceGetAttribute(&exec->gpu_processors, cudaDevAttrMultiProcessorCount, device), action));
+  FM_TRY(
+      checked(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device), action));
+  FM_TRY(
+      checked(cudaDeviceGetAttribute(&exec->gpu_processors, cudaDevAttrMultiProcessorCount, device),
+              action));
   if (major < 8)
     return fm_fail(FM_UNSUPPORTED,
-                   "context.device_index: expected compute capability 8.0 or later, got %d.x", major);
+                   "context.device_index: expected compute capability 8.0 or later, got %d.x",
+                   major);
   exec->backends = 1u << FM_BACKEND_GPU | (major == 9 ? 1u << FM_BACKEND_SM90 : 0);
   return FM_OK;
 }
@@ -78,11 +82,14 @@ fm_status fm_gpu_check_locations(const fm_exec *exec, const fm_span *spans, int 
     const char *name = spans[i].name;
     const bool on_gpu = type == CU_MEMORYTYPE_DEVICE;
     if (on_gpu && !wants_gpu)
-      return fm_fail(FM_INVALID_ARGUMENT, "%s: expected memory on the CPU, got CUDA device %d", name, owner);
+      return fm_fail(FM_INVALID_ARGUMENT, "%s: expected memory on the CPU, got CUDA device %d",
+                     name, owner);
     if (!on_gpu && wants_gpu)
-      return fm_fail(FM_INVALID_ARGUMENT, "%s: expected memory on CUDA device %d, got the CPU", name, device);
+      return fm_fail(FM_INVALID_ARGUMENT, "%s: expected memory on CUDA device %d, got the CPU",
+                     name, device);
     if (on_gpu && owner != device)
-      return fm_fail(FM_INVALID_ARGUMENT, "%s: expected memory on CUDA device %d, got device %d", name, device, owner);
+      return fm_fail(FM_INVALID_ARGUMENT, "%s: expected memory on CUDA device %d, got device %d",
+                     name, device, owner);
   }
   return FM_OK;
 }
@@ -103,7 +110,9 @@ fm_status fm_gpu_run_on_device(fm_status (*run)(const void *, const fm_exec *), 
 fm_status fm_launch_untyped(const void *kernel, fm_grid grid, const fm_exec *exec,
                             const void **arguments) {
   if (grid.shared_bytes > 48 << 10)
-    FM_TRY(checked(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, (int)grid.shared_bytes), "reserve shared memory"));
+    FM_TRY(checked(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                        (int)grid.shared_bytes),
+                   "reserve shared memory"));
   return checked(cudaLaunchKernel(kernel, grid.blocks, dim3(grid.threads), (void **)arguments,
                                   grid.shared_bytes, (cudaStream_t)exec->context.stream),
                  "launch a kernel");

@@ -51,10 +51,10 @@ FM_DEVICE fm_tile_operand fm_tile_load_right_transposed(const uint16_t *corner, 
   return fm_load_matrices<true>(&corner[fm_lane() % 16 * pitch + fm_lane() / 16 * 8]);
 }
 
-#define FM_MMA(type) \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 " \
+#define FM_MMA(type)                                                    \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "    \
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                  \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
 /* sum += left * right, both FM_BF16 or both FM_F16. */

@@ -21,6 +21,10 @@ template <class T> FM_DEVICE T fm_from_lane_xor(T value, int mask) {
 }
 FM_DEVICE bool fm_wave_any(bool condition) { return __any_sync(~0u, condition); }
 
+FM_DEVICE int fm_wave_sum(int value) { return __reduce_add_sync(~0u, value); }
+FM_DEVICE uint32_t fm_wave_min(uint32_t value) { return __reduce_min_sync(~0u, value); }
+FM_DEVICE uint32_t fm_wave_max(uint32_t value) { return __reduce_max_sync(~0u, value); }
+
 /* The sum over this lane and those before it. */
 FM_DEVICE int fm_wave_scan(int value) {
 #pragma unroll
@@ -50,6 +54,14 @@ FM_DEVICE T fm_wave_reduce(T value, Combine combine, int lanes = FM_WAVE) {
   return value;
 }
 
+/* Sets bits of a word in shared memory if `wanted`. The compiler would branch around an atomic. */
+FM_DEVICE void fm_set_bits_if(bool wanted, uint32_t *word, uint32_t bits) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p red.shared.or.b32 [%1], %2; }" ::"r"(
+                   (uint32_t)wanted),
+               "r"((uint32_t)__cvta_generic_to_shared(word)), "r"(bits)
+               : "memory");
+}
+
 /* A group is whole waves with a barrier of their own. This one is the block. */
 template <int THREADS> struct fm_block {
   static constexpr int size = THREADS;
@@ -67,11 +79,7 @@ template <class Group> FM_DEVICE int fm_group_scan(Group group, int value, int *
   if (fm_lane() == FM_WAVE - 1)
     partials[wave] = through;
   group.sync();
-  int before = through - value;
-#pragma unroll
-  for (int earlier = 0; earlier < Group::size / FM_WAVE - 1; earlier++)
-    before += earlier < wave ? partials[earlier] : 0;
-  return before;
+  return through - value + fm_wave_sum(fm_lane() < wave ? partials[fm_lane()] : 0);
 }
 
 #endif

@@ -8,6 +8,7 @@ namespace {
 
 constexpr int WAVES = 4;
 constexpr int THREADS = WAVES * FM_WAVE;
+constexpr int RESIDENT = 3; /* blocks on a processor */
 constexpr int QUERIES = 8;
 constexpr int KEYS = 128;
 constexpr int HEADS = 64;
@@ -31,7 +32,8 @@ struct shared_layout {
 static_assert(sizeof(shared_layout) <= FM_PORTABLE_SHARED_BYTES);
 
 template <fm_dtype TYPE>
-FM_DEVICE void stage_keys(const fm_indexer_problem &p, shared_layout &shared, int first_key, int dim) {
+FM_DEVICE void stage_keys(const fm_indexer_problem &p, shared_layout &shared, int first_key,
+                          int dim) {
   fm_stage_rows<TYPE, THREADS, KEYS, DIMS>(shared.k, p.dim - dim, [&](int row) -> const void * {
     const int key = first_key + row;
     return key < p.keys ? (const char *)fm_at(&p.k, key, 0) + dim * p.k.element_size : nullptr;
@@ -61,7 +63,8 @@ FM_DEVICE void multiply(const shared_layout &shared, int heads, int dims,
 
 /* Leaves one query's sums over heads in shared.sums. Keys of up to DIMS are staged already. */
 template <fm_dtype TYPE>
-FM_DEVICE void sum_heads(const fm_indexer_problem &p, shared_layout &shared, int query, int first_key) {
+FM_DEVICE void sum_heads(const fm_indexer_problem &p, shared_layout &shared, int query,
+                         int first_key) {
   fm_tile_sum sums[KEY_TILES] = {};
   for (int head = 0; head < p.heads; head += HEADS) {
     fm_tile_sum dots[HEAD_TILES][KEY_TILES] = {};
@@ -69,12 +72,16 @@ FM_DEVICE void sum_heads(const fm_indexer_problem &p, shared_layout &shared, int
       __syncthreads();
       const int own_head = head + (int)threadIdx.x;
       if (threadIdx.x < HEADS)
-        shared.weights[threadIdx.x] = own_head < p.heads ? fm_indexer_weight(&p, query, own_head) : 0;
+        shared.weights[threadIdx.x] =
+            own_head < p.heads ? fm_indexer_weight(&p, query, own_head) : 0;
       if (p.dim > DIMS)
         stage_keys<TYPE>(p, shared, first_key, dim);
-      fm_stage_rows<TYPE, THREADS, HEADS, DIMS>(shared.q, p.dim - dim, [&](int row) -> const void * {
-        return head + row < p.heads ? (const char *)fm_at(&p.q, query, head + row) + dim * p.q.element_size : nullptr;
-      });
+      fm_stage_rows<TYPE, THREADS, HEADS, DIMS>(
+          shared.q, p.dim - dim, [&](int row) -> const void * {
+            return head + row < p.heads
+                       ? (const char *)fm_at(&p.q, query, head + row) + dim * p.q.element_size
+                       : nullptr;
+          });
       __syncthreads();
       multiply<TYPE>(shared, p.heads - head, p.dim - dim, dots);
     }
@@ -95,8 +102,8 @@ FM_DEVICE void sum_heads(const fm_indexer_problem &p, shared_layout &shared, int
 }
 
 template <fm_dtype TYPE>
-__global__ __launch_bounds__(THREADS) void score(const fm_indexer_problem p,
-                                                 const fm_indexer_pass pass) {
+__global__ __launch_bounds__(THREADS, RESIDENT) void score(const fm_indexer_problem p,
+                                                           const fm_indexer_pass pass) {
   shared_layout &shared = fm_shared<shared_layout>();
   const int thread = (int)threadIdx.x;
   const bool selects = pass.entries;
@@ -138,7 +145,8 @@ __global__ __launch_bounds__(THREADS) void score(const fm_indexer_problem p,
     for (int row = 0; selects && row < QUERIES; row++)
       if (shared.counts[row] + KEYS > pass.capacity)
         fm_compact_candidates(fm_block<THREADS>{}, fm_list_of(pass, first_query + row),
-                              &shared.counts[row], &shared.thresholds[row], fm_indexer_most_selected(&p), shared.scratch);
+                              &shared.counts[row], &shared.thresholds[row],
+                              fm_indexer_most_selected(&p), shared.scratch);
   }
   if (selects && thread < QUERIES && first_query + thread < pass.end_query)
     pass.counts[fm_list_index(pass, first_query + thread)] = shared.counts[thread];
@@ -150,7 +158,7 @@ fm_status launch(const fm_indexer_problem &p, const fm_indexer_pass &pass, dim3 
                    {blocks, THREADS, sizeof(shared_layout)}, exec, p, pass);
 }
 
-constexpr fm_indexer_tiling TILING = {QUERIES, 3, launch};
+constexpr fm_indexer_tiling TILING = {QUERIES, RESIDENT, launch};
 
 fm_status run_scores(const void *problem, const fm_exec *exec) {
   return fm_indexer_run_scores(*(const fm_indexer_problem *)problem, TILING, exec);
@@ -166,5 +174,7 @@ fm_status run_topk(const void *problem, const fm_exec *exec) {
 
 } // namespace
 
-const fm_kernel fm_indexer_scores_gpu = {"indexer_scores.gpu", FM_BACKEND_GPU, nullptr, nullptr, run_scores};
-const fm_kernel fm_indexer_topk_gpu = {"indexer_topk.gpu", FM_BACKEND_GPU, nullptr, topk_workspace, run_topk};
+const fm_kernel fm_indexer_scores_gpu = {"indexer_scores.gpu", FM_BACKEND_GPU, nullptr, nullptr,
+                                         run_scores};
+const fm_kernel fm_indexer_topk_gpu = {"indexer_topk.gpu", FM_BACKEND_GPU, nullptr, topk_workspace,
+                                       run_topk};

@@ -5,89 +5,116 @@
 
 namespace {
 
-#ifndef FINISH_THREADS
-#define FINISH_THREADS 256
-#endif
-constexpr int THREADS = FINISH_THREADS;
+constexpr int THREADS = 256;
 constexpr int SHARED_SORT_KEYS = 4096;
-constexpr int BITMAP_KEYS = SHARED_SORT_KEYS * 64;
+constexpr int BITMAP_KEYS = 200 << 10;
 constexpr int64_t WORKSPACE_BUDGET = 256 << 20;
 constexpr int MIN_SPLIT_KEYS = 1024;
 
+using block = fm_block<THREADS>;
+
+/* A launch reserves only as much of the last two as it needs. */
 struct finish_shared {
   fm_select_scratch scratch;
   uint64_t boundary[FM_BRACKET_SIZE];
   int taken;
-  union { /* a launch reserves only what it needs of these */
-    uint32_t bitmap[BITMAP_KEYS / 32];
+  union {
     uint64_t ranks[SHARED_SORT_KEYS];
+    uint32_t words[SHARED_SORT_KEYS + BITMAP_KEYS / 32]; /* the result, then the bitmap */
   };
 };
+static_assert(sizeof(finish_shared) <= 48 << 10, "more must be the same in every launch");
 
 /* Ascending positions come straight from a bitmap of the range; anything else takes a sort. */
-__host__ __device__ bool uses_bitmap(const fm_indexer_problem &p, int range_keys) {
-  return !p.sorted && !p.values.data && range_keys <= BITMAP_KEYS;
+bool uses_bitmap(const fm_indexer_problem &p) {
+  return !p.sorted && !p.values.data && p.keys <= BITMAP_KEYS && p.topk <= SHARED_SORT_KEYS;
+}
+
+FM_DEVICE void emit_by_sort(const fm_indexer_problem &p, int query, const fm_candidates<block> &all,
+                            int total, int k, uint64_t *sort_space) {
+  finish_shared &shared = fm_shared<finish_shared>();
+  uint64_t *ranks =
+      sort_space ? sort_space + (int64_t)blockIdx.x * fm_indexer_most_selected(&p) : shared.ranks;
+  if (threadIdx.x == 0)
+    shared.taken = 0;
+  fm_select_candidates(all, total, k, shared.scratch, shared.boundary,
+                       [&](fm_candidate c, bool taken) {
+                         if (taken)
+                           ranks[atomicAdd(&shared.taken, 1)] =
+                               p.sorted ? fm_rank_of(c) : fm_rank_swap(fm_rank_of(c));
+                       });
+  fm_sort_descending(all.group, ranks, k);
+  const int start = fm_indexer_range(&p, query).start;
+  for (int slot = (int)threadIdx.x; slot < k; slot += THREADS)
+    fm_indexer_emit(&p, query, start, slot, p.sorted ? ranks[slot] : fm_rank_swap(ranks[slot]));
+}
+
+FM_DEVICE void emit_by_bitmap(const fm_indexer_problem &p, int query,
+                              const fm_candidates<block> &all, int total, int k) {
+  finish_shared &shared = fm_shared<finish_shared>();
+  const int thread = (int)threadIdx.x;
+  const int words = (p.keys + 31) / 32;
+  uint32_t *bitmap = shared.words + p.topk;
+#pragma unroll 1
+  for (int word = thread; word < words; word += THREADS)
+    bitmap[word] = 0;
+  fm_select_candidates(
+      all, total, k, shared.scratch, shared.boundary, [&](fm_candidate c, bool taken) {
+        fm_set_bits_if(taken, &bitmap[(uint32_t)c.position / 32], 1u << (uint32_t)c.position % 32);
+      });
+
+  const int share = (words + THREADS - 1) / THREADS;
+  const int end_word = min((thread + 1) * share, words);
+  int own = 0;
+#pragma unroll 1
+  for (int word = thread * share; word < end_word; word++)
+    own += __popc(bitmap[word]);
+  uint32_t *to = shared.words + fm_group_scan(all.group, own, shared.scratch.partials) + own;
+#pragma unroll 1
+  for (int word = end_word - 1; word >= thread * share; word--)
+    for (uint32_t bits = bitmap[word]; bits;) {
+      const int bit = 31 - __clz((int)bits);
+      bits ^= 1u << bit;
+      *--to = word * 32 + bit;
+    }
+  __syncthreads();
+  int32_t *out = (int32_t *)fm_at(&p.indices, query, 0);
+  const int origin = p.relative ? fm_indexer_range(&p, query).start : 0;
+#pragma unroll 4
+  for (int slot = thread; slot < k; slot += THREADS)
+    out[slot] = (int32_t)shared.words[slot] - origin;
 }
 
 /* One block a query. Bound by reading the lists. */
-__global__ __launch_bounds__(THREADS) void finish(const fm_indexer_problem p,
-                                                  const fm_indexer_pass pass) {
-  finish_shared &shared = fm_shared<finish_shared>();
-  const fm_block<THREADS> block;
-  const int thread = block.thread();
+template <bool BITMAP>
+__global__ __launch_bounds__(THREADS, 3) void finish(const fm_indexer_problem p,
+                                                     const fm_indexer_pass pass) {
   const int query = pass.first_query + (int)blockIdx.x;
   const int64_t first_list = (int64_t)blockIdx.x * pass.splits;
-  const fm_candidates all = {pass.entries + first_list * pass.capacity, pass.counts + first_list,
-                             pass.splits, pass.capacity};
-  const fm_range range = fm_indexer_range(&p, query);
+  const fm_candidates<block> all = {{},
+                                    pass.entries + first_list * pass.capacity,
+                                    pass.counts + first_list,
+                                    pass.splits,
+                                    pass.capacity};
   int total = 0;
-  for (int list = fm_lane(); list < all.lists; list += FM_WAVE)
+#pragma unroll 1
+  for (int list = 1 + fm_lane(); list < all.lists; list += FM_WAVE)
     total += all.counts[list];
-  total = fm_wave_reduce(total, fm_add{});
+  total = all.head.left + fm_wave_sum(total);
   const int k = min(p.topk, total);
-  for (int slot = k + thread; slot < p.topk; slot += THREADS)
+#pragma unroll 1
+  for (int slot = k + (int)threadIdx.x; slot < p.topk; slot += THREADS)
     fm_indexer_emit(&p, query, 0, slot, 0);
-  if (k == 0)
-    return;
-
-  const bool bitmap = uses_bitmap(p, range.end - range.start);
-  const int words = bitmap ? (range.end - range.start + 31) / 32 : 0;
-  uint64_t *ranks = pass.sort_space ? pass.sort_space + (int64_t)blockIdx.x * fm_indexer_most_selected(&p) : shared.ranks;
-  for (int word = thread; word < words; word += THREADS)
-    shared.bitmap[word] = 0;
-  if (thread == 0)
-    shared.taken = 0;
-
-  if (!bitmap) {
-    fm_select_candidates(block, all, total, k, shared.scratch, shared.boundary, [&](fm_candidate c) {
-      ranks[atomicAdd(&shared.taken, 1)] = p.sorted ? fm_rank_of(c) : fm_rank_swap(fm_rank_of(c));
-    });
-    fm_sort_descending(block, ranks, k);
-    for (int slot = thread; slot < k; slot += THREADS)
-      fm_indexer_emit(&p, query, range.start, slot, p.sorted ? ranks[slot] : fm_rank_swap(ranks[slot]));
-    return;
-  }
-
-  fm_select_candidates(block, all, total, k, shared.scratch, shared.boundary, [&](fm_candidate c) {
-    const uint32_t bit = c.position - range.start;
-    atomicOr(&shared.bitmap[bit / 32], 1u << bit % 32);
-  });
-  const int share = (words + THREADS - 1) / THREADS | 1; /* odd, to spread over the banks */
-  const int end_word = min((thread + 1) * share, words);
-  int own = 0;
-  for (int word = thread * share; word < end_word; word++)
-    own += __popc(shared.bitmap[word]);
-  int32_t *out = (int32_t *)fm_at(&p.indices, query, 0) + fm_group_scan(block, own, shared.scratch.partials);
-  const int origin = p.relative ? 0 : range.start;
-  for (int word = thread * share; word < end_word; word++)
-    for (uint32_t bits = shared.bitmap[word]; bits; bits &= bits - 1)
-      *out++ = origin + word * 32 + __ffs((int)bits) - 1;
+  if (k > 0 && BITMAP)
+    emit_by_bitmap(p, query, all, total, k);
+  else if (k > 0)
+    emit_by_sort(p, query, all, total, k, pass.sort_space);
 }
 
 size_t finish_shared_bytes(const fm_indexer_problem &p) {
-  const int64_t bitmap = fm_ceil_div(fm_min(p.keys, BITMAP_KEYS), 32) * 4;
-  const int64_t sort = uses_bitmap(p, p.keys) ? 0 : fm_min(p.topk, SHARED_SORT_KEYS) * 8;
-  return offsetof(finish_shared, bitmap) + fm_max(bitmap, sort);
+  const int64_t bytes = uses_bitmap(p) ? (p.topk + fm_ceil_div(p.keys, 32)) * 4
+                                       : fm_min(p.topk, SHARED_SORT_KEYS) * 8;
+  return offsetof(finish_shared, words) + bytes;
 }
 
 /* Splitting the keys fills the GPU when queries are few, but each split keeps a topk of its own,
@@ -119,12 +146,13 @@ fm_indexer_pass plan_topk(const fm_indexer_problem &p, const fm_indexer_tiling &
                           const fm_exec *exec, fm_arena *arena) {
   const int64_t k = fm_indexer_most_selected(&p);
   /* Just short of 4k, so that 4096 queries with k = 2048 take one pass. */
-  const int64_t capacity = fm_round_up(fm_max(4 * k - 16, k + FM_LIST_HEADROOM), 4);
+  const int64_t capacity = fm_round_up(fm_max(4 * k - 16, k + FM_LIST_HEADROOM), 16);
   const int64_t sort_keys = k > SHARED_SORT_KEYS ? k : 0;
   const int64_t list_bytes = (capacity + sort_keys) * 8 + 4;
   const int64_t most_lists = fm_max((WORKSPACE_BUDGET - 4 * FM_ARENA_ALIGNMENT) / list_bytes, 1);
   const int64_t even_share = fm_ceil_div(p.queries, fm_ceil_div(p.queries, most_lists));
-  const int64_t queries = fm_min(fm_round_up(even_share, tiling.queries), fm_min(most_lists, p.queries));
+  const int64_t queries =
+      fm_min(fm_round_up(even_share, tiling.queries), fm_min(most_lists, p.queries));
 
   fm_indexer_pass pass = {};
   pass.end_query = (int32_t)queries;
@@ -165,7 +193,8 @@ fm_status fm_indexer_run_topk(const fm_indexer_problem &p, const fm_indexer_tili
     pass.end_query = (int32_t)fm_min(pass.first_query + queries, p.queries);
     FM_TRY(launch_scoring(p, tiling, pass, exec));
     const dim3 blocks(pass.end_query - pass.first_query);
-    FM_TRY(fm_launch(finish, {blocks, THREADS, finish_shared_bytes(p)}, exec, p, pass));
+    FM_TRY(fm_launch(uses_bitmap(p) ? finish<true> : finish<false>,
+                     {blocks, THREADS, finish_shared_bytes(p)}, exec, p, pass));
   }
   return FM_OK;
 }

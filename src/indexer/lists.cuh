@@ -1,7 +1,7 @@
 /* How the GPU kernels fuse scoring with top-k. A scoring block takes a few queries and a split of
  * their keys. It appends each score that reaches its query's threshold to a list in the workspace,
  * and when a list fills it keeps the best and raises the threshold. A second kernel then selects
- * from each query's lists. Thresholds are always reached by topk keys, so nothing is guessed. */
+ * from each query's lists. */
 #ifndef FM_INDEXER_LISTS_CUH
 #define FM_INDEXER_LISTS_CUH
 
@@ -10,7 +10,7 @@
 #include "topk/select.cuh"
 
 /* A list's capacity is at least topk plus this. */
-constexpr int FM_LIST_HEADROOM = 3072;
+constexpr int FM_LIST_HEADROOM = 5120;
 
 /* One launch of a scoring kernel: grid x runs over blocks of queries, grid y over splits. */
 struct fm_indexer_pass {
@@ -50,7 +50,8 @@ FM_DEVICE fm_candidate *fm_list_of(const fm_indexer_pass &pass, int query) {
   return pass.entries + fm_list_index(pass, query) * pass.capacity;
 }
 
-FM_DEVICE fm_range fm_pass_range(const fm_indexer_problem &p, const fm_indexer_pass &pass, int query) {
+FM_DEVICE fm_range fm_pass_range(const fm_indexer_problem &p, const fm_indexer_pass &pass,
+                                 int query) {
   return query < pass.end_query ? fm_indexer_range(&p, query) : fm_range{0, 0};
 }
 
@@ -71,8 +72,8 @@ template <int KEYS, bool SCATTERED> struct fm_key_walk {
   /* By a whole wave, each lane bringing one query's range, or an empty one. */
   __device__ __forceinline__ void start(fm_range range) {
     const bool empty = range.start == range.end;
-    const int start = fm_wave_reduce(empty ? INT32_MAX : range.start, fm_smaller{}) / KEYS;
-    const int end = (fm_wave_reduce(empty ? 0 : range.end, fm_larger{}) + KEYS - 1) / KEYS;
+    const int start = (int)(fm_wave_min(empty ? INT32_MAX : range.start) / KEYS);
+    const int end = (int)((fm_wave_max(empty ? 0 : range.end) + KEYS - 1) / KEYS);
     const int all = max(end - start, 0);
     const int share = (all + (int)gridDim.y - 1) / (int)gridDim.y;
     const int skipped = min((int)blockIdx.y * share, all);

@@ -47,12 +47,15 @@ FM_DEVICE void store(uint8_t *to, int count, const values &x, float factor) {
   fm_packet<STEP / 4, uint8_t> codes = {};
 #pragma unroll
   for (int i = 0; i < STEP; i += 2)
-    codes.word[i / 4] |= fm_pack_e4m3(finite_or_nan(x.at[i]) * factor, finite_or_nan(x.at[i + 1]) * factor) << i % 4 * 8;
+    codes.word[i / 4] |=
+        fm_pack_e4m3(finite_or_nan(x.at[i]) * factor, finite_or_nan(x.at[i + 1]) * factor)
+        << i % 4 * 8;
   codes.store(to, count);
 }
 
 template <fm_dtype TYPE>
-__global__ __launch_bounds__(THREADS) void quantize(const fm_quantize_problem p, const int team_bits) {
+__global__ __launch_bounds__(THREADS) void quantize(const fm_quantize_problem p,
+                                                    const int team_bits) {
   const int team = 1 << team_bits;
   const int64_t teams = p.rows * p.blocks;
   for (int64_t base = (int64_t)blockIdx.x * THREADS; base >> team_bits < teams;
@@ -89,7 +92,8 @@ fm_status run(const void *problem, const fm_exec *exec) {
   const auto kernel = p.x.dtype == FM_F32    ? quantize<FM_F32>
                       : p.x.dtype == FM_BF16 ? quantize<FM_BF16>
                                              : quantize<FM_F16>;
-  return fm_launch(kernel, {dim3((unsigned)fm_min(blocks, 1 << 22)), THREADS, 0}, exec, p, team_bits);
+  return fm_launch(kernel, {dim3((unsigned)fm_min(blocks, 1 << 22)), THREADS, 0}, exec, p,
+                   team_bits);
 }
 
 } // namespace

@@ -9,7 +9,10 @@
 
 /* Copies 16 aligned bytes, or writes zeros without reading if `wanted` is false. */
 FM_DEVICE void fm_copy_16(uint32_t to, const void *from, bool wanted) {
-  asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip; }" ::"r"(to), "l"(from), "r"((uint32_t)wanted) : "memory");
+  asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], "
+               "16, skip; }" ::"r"(to),
+               "l"(from), "r"((uint32_t)wanted)
+               : "memory");
 }
 
 FM_DEVICE void fm_copy_4(uint32_t to, const void *from) {
@@ -27,7 +30,10 @@ fm_status fm_map_rows(const fm_view &matrix, int64_t rows, int64_t row_bytes, in
                       int box_bytes, CUtensorMap *map);
 
 FM_DEVICE void fm_copy_box(void *to, const CUtensorMap &map, int row, int byte, fm_mbarrier &done) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(fm_shared_address(to)), "l"(&map), "r"(byte), "r"(row), "r"(done.address()) : "memory");
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], "
+               "[%1, {%2, %3}], [%4];" ::"r"(fm_shared_address(to)),
+               "l"(&map), "r"(byte), "r"(row), "r"(done.address())
+               : "memory");
 }
 
 #endif

@@ -48,7 +48,9 @@ template <int REGISTERS> FM_DEVICE void fm_yield_registers() {
 }
 
 /* Orders ordinary shared-memory writes before reads by the tensor cores or the copy engine. */
-FM_DEVICE void fm_fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+FM_DEVICE void fm_fence_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 struct alignas(8) fm_mbarrier {
   uint64_t state;
@@ -56,28 +58,42 @@ struct alignas(8) fm_mbarrier {
   __device__ __forceinline__ uint32_t address() const { return fm_shared_address(this); }
 
   __device__ __forceinline__ void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
+                 : "memory");
+  }
+  /* Before another init. */
+  __device__ __forceinline__ void retire() {
+    asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
   __device__ __forceinline__ void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
   /* Arrives, and holds the phase open until bulk copies have delivered `bytes`. */
   __device__ __forceinline__ void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
   }
   /* Arrives once this thread's earlier fm_copy_4 and fm_copy_16 calls have landed. */
   __device__ __forceinline__ void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
   }
   /* Whether the phase of this parity is over. A new barrier has finished one of parity 1. */
   __device__ __forceinline__ bool test(uint32_t parity) const {
     uint32_t over;
-    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                 : "=r"(over) : "r"(address()), "r"(parity) : "memory");
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 "
+                 "%0, 1, 0, p; }"
+                 : "=r"(over)
+                 : "r"(address()), "r"(parity)
+                 : "memory");
     return over;
   }
   __device__ __forceinline__ void wait(uint32_t parity) const {
-    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }" ::"r"(address()), "r"(parity) : "memory");
+    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p "
+                 "bra again; }" ::"r"(address()),
+                 "r"(parity)
+                 : "memory");
   }
 };
 

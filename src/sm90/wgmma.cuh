@@ -44,19 +44,30 @@ template <int N> FM_DEVICE void fm_wgmma_wait(float (&sum)[N]) {
 }
 
 #define FM_SUM_4(mode, i) mode(sum[i]), mode(sum[(i) + 1]), mode(sum[(i) + 2]), mode(sum[(i) + 3])
-#define FM_SUM_16(mode, i) FM_SUM_4(mode, i), FM_SUM_4(mode, (i) + 4), FM_SUM_4(mode, (i) + 8), FM_SUM_4(mode, (i) + 12)
+#define FM_SUM_16(mode, i) \
+  FM_SUM_4(mode, i), FM_SUM_4(mode, (i) + 4), FM_SUM_4(mode, (i) + 8), FM_SUM_4(mode, (i) + 12)
 #define FM_SUM_32(mode, i) FM_SUM_16(mode, i), FM_SUM_16(mode, (i) + 16)
 #define FM_SUM_64(mode, i) FM_SUM_32(mode, i), FM_SUM_32(mode, (i) + 32)
-#define FM_NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define FM_NAMES_64 FM_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define FM_NAMES_128 FM_NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define FM_NAMES_32                                                                            \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, " \
+  "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FM_NAMES_64                                                                                \
+  FM_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+              "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define FM_NAMES_128                                                                               \
+  FM_NAMES_64                                                                                      \
+      ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, "    \
+      "%81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, " \
+      "%99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, "  \
+      "%114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
 /* sum[64 x 128] (+)= a[64 x 32 bytes] b[128 x 32 bytes]^T, for FM_E4M3 or FM_BF16. */
 template <fm_dtype TYPE>
 FM_DEVICE void fm_wgmma_n128(float (&sum)[64], uint64_t a, uint64_t b, bool accumulate) {
-#define FM_N128(shape, tail, mode, add) \
+#define FM_N128(shape, tail, mode, add)                                                            \
   asm volatile("wgmma.mma_async.sync.aligned." shape " {" FM_NAMES_64 "}, %64, %65, " add tail ";" \
-               : FM_SUM_64(mode, 0) : "l"(a), "l"(b))
+               : FM_SUM_64(mode, 0)                                                                \
+               : "l"(a), "l"(b))
   if (TYPE == FM_E4M3 && accumulate)
     FM_N128("m64n128k32.f32.e4m3.e4m3", ", 1, 1", "+f", "1");
   else if (TYPE == FM_E4M3)
@@ -69,10 +80,13 @@ FM_DEVICE void fm_wgmma_n128(float (&sum)[64], uint64_t a, uint64_t b, bool accu
 }
 
 /* sum[64 x 64] (+)= a[64 x 16] b[64 x 16]^T in bf16, with each warp's rows of a in registers. */
-FM_DEVICE void fm_wgmma_n64(float (&sum)[32], const fm_tile_operand &a, uint64_t b, bool accumulate) {
-#define FM_N64(mode, add) \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" FM_NAMES_32 "}, {%32, %33, %34, %35}, %36, " add ", 1, 1, 0;" \
-               : FM_SUM_32(mode, 0) : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "l"(b))
+FM_DEVICE void fm_wgmma_n64(float (&sum)[32], const fm_tile_operand &a, uint64_t b,
+                            bool accumulate) {
+#define FM_N64(mode, add)                                                           \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" FM_NAMES_32 \
+               "}, {%32, %33, %34, %35}, %36, " add ", 1, 1, 0;"                    \
+               : FM_SUM_32(mode, 0)                                                 \
+               : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "l"(b))
   if (accumulate)
     FM_N64("+f", "1");
   else
@@ -82,20 +96,26 @@ FM_DEVICE void fm_wgmma_n64(float (&sum)[32], const fm_tile_operand &a, uint64_t
 
 /* sum[64 x 64] += a[64 x 16] b[64 x 16]^T in bf16. */
 FM_DEVICE void fm_wgmma_n64(float (&sum)[32], uint64_t a, uint64_t b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" FM_NAMES_32 "}, %32, %33, 1, 1, 1, 0, 0;"
-               : FM_SUM_32("+f", 0) : "l"(a), "l"(b));
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" FM_NAMES_32
+               "}, %32, %33, 1, 1, 1, 0, 0;"
+               : FM_SUM_32("+f", 0)
+               : "l"(a), "l"(b));
 }
 
 /* sum[64 x 256] += a[64 x 16] b[16 x 256] in bf16. */
 FM_DEVICE void fm_wgmma_n256_transposed(float (&sum)[128], uint64_t a, uint64_t b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {" FM_NAMES_128 "}, %128, %129, 1, 1, 1, 0, 1;"
-               : FM_SUM_64("+f", 0), FM_SUM_64("+f", 64) : "l"(a), "l"(b));
+  asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {" FM_NAMES_128
+               "}, %128, %129, 1, 1, 1, 0, 1;"
+               : FM_SUM_64("+f", 0), FM_SUM_64("+f", 64)
+               : "l"(a), "l"(b));
 }
 
 /* Stores a warp's 16 x 16 piece. Lane l brings the address of row l % 16, column 8 (l / 16). */
 FM_DEVICE void fm_store_matrices(uint32_t lane_address, const fm_tile_operand &m) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(lane_address),
-               "r"(m.pairs[0]), "r"(m.pairs[1]), "r"(m.pairs[2]), "r"(m.pairs[3]) : "memory");
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(lane_address),
+      "r"(m.pairs[0]), "r"(m.pairs[1]), "r"(m.pairs[2]), "r"(m.pairs[3])
+      : "memory");
 }
 
 /* Rounds such a piece of a sum, values[0 : 8], to bf16. */

@@ -1,0 +1,42 @@
+/* Guessing a query's threshold from a sample of its scores, so that its list seldom fills. */
+#ifndef FM_INDEXER_GUESS_CUH
+#define FM_INDEXER_GUESS_CUH
+
+#include "indexer/sample.h"
+#include "topk/select.cuh"
+
+/* How many of `samples` drawn from `length` keys to let through. The best k keys hold that many
+ * for about one query in 10^5, whatever the scores, and only then is the guess too high. */
+FM_DEVICE int fm_samples_to_pass(int k, int samples, int length) {
+  const float expected = __fdividef((float)k * (float)samples, (float)length);
+  return (int)(expected + 4.2f * __fsqrt_rn(expected)) + 4;
+}
+
+/* A rank that `wanted` of the samples reach, or 0. By a whole wave; `count` is a multiple of 256.
+ */
+FM_DEVICE uint64_t fm_guess_threshold(const fm_candidate *samples, int count, int wanted) {
+  constexpr int OWN = FM_MAX_SAMPLES / FM_WAVE;
+  constexpr int CHUNK = 256 / FM_WAVE;
+  uint64_t ranks[OWN] = {};
+  fm_candidate_batch<OWN>(samples, count, fm_lane(), FM_WAVE).for_each([&](fm_candidate c, int i) {
+    ranks[i] = fm_rank_of(c);
+  });
+  uint64_t threshold = 0;
+#pragma unroll 1
+  for (uint64_t bit = 1ull << 63; bit; bit >>= 1) {
+    int reaching = 0;
+#pragma unroll
+    for (int i = 0; i < OWN; i++) {
+      if (i % CHUNK == 0 && i * FM_WAVE >= count)
+        break;
+      reaching += ranks[i] >= (threshold | bit);
+    }
+    reaching = fm_wave_sum(reaching);
+    threshold |= reaching >= wanted ? bit : 0;
+    if (reaching == wanted)
+      break;
+  }
+  return threshold;
+}
+
+#endif

@@ -1,0 +1,23 @@
+/* Which keys the Hopper indexer scores first, to guess its thresholds. Plain C, so that a test can
+ * build scores that fool the guess. */
+#ifndef FM_INDEXER_SAMPLE_H
+#define FM_INDEXER_SAMPLE_H
+
+#include "core/base.h"
+
+#define FM_MAX_SAMPLES 1024
+
+/* Log2 of the number of samples among `length` keys. More keep the lists shorter, but each costs
+ * as much as a key. */
+FM_INLINE int fm_sample_bits(int32_t length) { return 8 + (length > 16384) + (length > 49152); }
+
+/* Sample i is somewhere in the i-th equal part of the keys. The jitter keeps a period in the scores
+ * from lining up with the samples. */
+FM_INLINE int32_t fm_sample_offset(int32_t length, int bits, uint32_t i) {
+  uint32_t jitter = (i + 1) * 0x9e3779b1u;
+  jitter = (jitter ^ jitter >> 15) * 0x85ebca6bu;
+  const uint32_t fraction = i << (32 - bits) | jitter >> bits;
+  return (int32_t)((uint64_t)fraction * (uint32_t)length >> 32);
+}
+
+#endif
