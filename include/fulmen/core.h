@@ -47,7 +47,8 @@ enum {
   FM_BF16 = 2,
   FM_F16 = 3,
   FM_E4M3 = 4, /* OCP FP8: no infinities, largest value 448 */
-  FM_I32 = 5
+  FM_I32 = 5,
+  FM_U8 = 6 /* raw bytes: cache pages, packed FP4 and its scales */
 };
 
 #define FM_MAX_DIMS 8

@@ -6,6 +6,7 @@ static const struct {
 } dtypes[] = {
     [FM_DTYPE_NONE] = {"none", 0}, [FM_F32] = {"f32", 4},   [FM_BF16] = {"bf16", 2},
     [FM_F16] = {"f16", 2},         [FM_E4M3] = {"e4m3", 1}, [FM_I32] = {"i32", 4},
+    [FM_U8] = {"u8", 1},
 };
 
 const char *fm_dtype_name(fm_dtype dtype) {

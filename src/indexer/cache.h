@@ -1,0 +1,30 @@
+/* The indexer's paged cache; fulmen/paged_indexer.h gives the formats. */
+#ifndef FM_INDEXER_CACHE_H
+#define FM_INDEXER_CACHE_H
+
+#include "core/check.h"
+#include "core/fp4.h"
+
+FM_BEGIN_C
+
+typedef enum fm_key_format { FM_KEYS_FP8, FM_KEYS_FP4, FM_KEYS_BF16 } fm_key_format;
+
+typedef struct fm_key_cache {
+  uint8_t *data;      /* NULL if it has no pages */
+  int64_t page_bytes; /* from one page to the next */
+  int32_t pages, page_size;
+  int32_t key_bytes, scale_bytes; /* of one key */
+  fm_key_format format;
+} fm_key_cache;
+
+FM_INLINE uint8_t *fm_cached_key(const fm_key_cache *cache, int32_t page, int32_t number) {
+  return cache->data + page * cache->page_bytes + (int64_t)number * cache->key_bytes;
+}
+
+FM_INLINE uint8_t *fm_cached_scale(const fm_key_cache *cache, int32_t page, int32_t number) {
+  return fm_cached_key(cache, page, cache->page_size) + (int64_t)number * cache->scale_bytes;
+}
+
+FM_END_C
+
+#endif

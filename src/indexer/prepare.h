@@ -1,0 +1,76 @@
+/* What the kernels that prepare q and k share. They agree bit for bit by keeping to this order:
+ *
+ *   sums      a balanced tree over neighbours: 1 apart, then 2, then 4
+ *   norm      x -= sum(x) * (1 / D) for LayerNorm; r = 1 / sqrtf(sum(x * x) * (1 / D) + epsilon);
+ *             x = fmaf(x * r, weight, bias), with 1 and 0 for absent ones
+ *   RoPE      fmaf(a, cos, -(b * sin)) and fmaf(b, cos, a * sin)
+ *   Hadamard  (low + high, low - high), 1 apart, then 2, then 4; then times hadamard_scale
+ *
+ * A masked token is +0 from there on, and a NaN stored as bf16 is 0x7fff. */
+#ifndef FM_INDEXER_PREPARE_H
+#define FM_INDEXER_PREPARE_H
+
+#include "core/dispatch.h"
+#include "indexer/cache.h"
+
+#include <fulmen/prepare.h>
+
+FM_BEGIN_C
+
+#define FM_PREPARE_MAX_DIM 256
+
+/* k is viewed as having one head. With `slots`, the output is `cache` and not `out` and `scales`.
+ */
+typedef struct fm_prepare_problem {
+  fm_view x, norm_weight, norm_bias, cos, sin, positions, slots;
+  fm_view out, scales; /* FP4's scales are stride[2] apart */
+  fm_key_cache cache;
+  fm_key_format format;
+  int32_t tokens, heads, dim;
+  int32_t table_rows;           /* P */
+  int32_t rope_start, rope_dim; /* rope_dim is R, or 0 without RoPE */
+  fm_norm norm;
+  float epsilon;
+  float hadamard_scale; /* D^-1/2, or 0 without the transform */
+  bool interleaved, power_of_two;
+} fm_prepare_problem;
+
+/* Token t's row of cos and sin, or -1 if it is masked. Without RoPE, no token is. */
+FM_INLINE int32_t fm_prepare_position(const fm_prepare_problem *p, int32_t t) {
+  if (!p->rope_dim)
+    return 0;
+  const int32_t position = p->positions.data ? *(const int32_t *)fm_at(&p->positions, t, 0) : t;
+  return (uint32_t)position < (uint32_t)p->table_rows ? position : -1;
+}
+
+/* Where a vector goes. `elements` is NULL if it is skipped. */
+typedef struct fm_prepare_target {
+  uint8_t *elements, *scales;
+  int64_t scale_stride; /* in bytes, between FP4's */
+} fm_prepare_target;
+
+FM_INLINE fm_prepare_target fm_prepare_target_of(const fm_prepare_problem *p, int32_t t,
+                                                 int32_t h) {
+  fm_prepare_target target = {NULL, NULL, 1};
+  if (!p->slots.data) {
+    target.elements = (uint8_t *)fm_at(&p->out, t, h);
+    target.scales = p->scales.data ? (uint8_t *)fm_at(&p->scales, t, h) : NULL;
+    target.scale_stride = p->scales.stride[2];
+    return target;
+  }
+  const int32_t slot = *(const int32_t *)fm_at(&p->slots, t, 0);
+  const int32_t size = p->cache.page_size;
+  if ((uint32_t)slot < (uint32_t)(p->cache.pages * size)) {
+    target.elements = fm_cached_key(&p->cache, slot / size, slot % size);
+    target.scales = fm_cached_scale(&p->cache, slot / size, slot % size);
+  }
+  return target;
+}
+
+/* Both operations run these, under the name "indexer_prepare". */
+extern const fm_kernel fm_indexer_prepare_reference, fm_indexer_prepare_gpu;
+FM_DECLARE_CPU_KERNELS(fm_indexer_prepare);
+
+FM_END_C
+
+#endif
