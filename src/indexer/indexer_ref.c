@@ -1,6 +1,7 @@
 /* The definition of the lightning indexer. */
 #include "core/arena.h"
 #include "indexer/indexer.h"
+#include "topk/heap.h"
 
 static float score(const fm_indexer_problem *p, int64_t t, int64_t s) {
   const void *k = fm_at(&p->k, s, 0);
@@ -30,50 +31,14 @@ static fm_status run_scores(const void *problem, const fm_exec *exec) {
   return FM_OK;
 }
 
-/* Restores a heap whose least element is first, after heap[at] has grown. */
-static void sift_down(uint64_t *heap, int64_t size, int64_t at) {
-  for (int64_t child = 2 * at + 1; child < size; at = child, child = 2 * at + 1) {
-    child += child + 1 < size && heap[child + 1] < heap[child];
-    if (heap[at] <= heap[child])
-      return;
-    const uint64_t parent = heap[at];
-    heap[at] = heap[child];
-    heap[child] = parent;
-  }
-}
-
-static void sort_descending(uint64_t *values, int64_t size) {
-  for (int64_t i = size / 2; i-- > 0;)
-    sift_down(values, size, i);
-  while (size-- > 1) {
-    const uint64_t least = values[0];
-    values[0] = values[size];
-    values[size] = least;
-    sift_down(values, size, 0);
-  }
-}
-
-static void select_row(const fm_indexer_problem *p, int64_t t, uint64_t *best) {
+static void select_row(const fm_indexer_problem *p, int64_t t, uint64_t *room) {
   const fm_range range = fm_indexer_range(p, t);
-  const int64_t count = fm_min(p->topk, range.end - range.start);
-  for (int64_t i = 0; i < count; i++)
-    best[i] = 0;
-  for (int32_t s = range.start; s < range.end; s++) {
-    const uint64_t rank = fm_rank(score(p, t, s), s);
-    if (rank > best[0]) {
-      best[0] = rank;
-      sift_down(best, count, 0);
-    }
-  }
-  if (!p->sorted)
-    for (int64_t i = 0; i < count; i++)
-      best[i] = fm_rank_swap(best[i]);
-  sort_descending(best, count);
-  for (int64_t i = 0; i < p->topk; i++)
-    fm_indexer_emit(p, t, range.start, i,
-                    i >= count  ? 0
-                    : p->sorted ? best[i]
-                                : fm_rank_swap(best[i]));
+  const fm_heap best = fm_heap_start(room, fm_min(p->topk, range.end - range.start));
+  for (int32_t s = range.start; s < range.end; s++)
+    fm_heap_offer(best, fm_rank(score(p, t, s), s));
+  fm_heap_sort(best, p->sorted);
+  for (int64_t slot = 0; slot < p->topk; slot++)
+    fm_indexer_emit(p, t, range.start, slot, fm_heap_rank(best, slot));
 }
 
 static uint64_t *take_heap(const fm_indexer_problem *p, fm_arena *arena) {
