@@ -1,0 +1,48 @@
+#include "topk/emit.h"
+
+static void pad_indices(const fm_topk_problem *p, int64_t row, int64_t count) {
+  for (int64_t slot = count; slot < p->k; slot++)
+    ((int32_t *)fm_at(&p->indices, row, 0))[slot] = -1;
+}
+
+/* Copies bytes, so that a NaN keeps its bits. `size` is a constant in each caller. */
+static inline void copy_values(const fm_topk_problem *p, int64_t row, int64_t count, size_t size,
+                               const void *padding) {
+  const int32_t *indices = fm_at(&p->indices, row, 0);
+  const char *x = count ? fm_at(&p->x, row, 0) : NULL;
+  char *values = fm_at(&p->values, row, 0);
+  for (int64_t slot = 0; slot < count; slot++)
+    memcpy(values + slot * size, x + indices[slot] * size, size);
+  for (int64_t slot = count; slot < p->k; slot++)
+    memcpy(values + slot * size, padding, size);
+}
+
+void fm_emit_values(const fm_topk_problem *p, int64_t row, int64_t count) {
+  pad_indices(p, row, count);
+  if (!p->values.data)
+    return;
+  if (p->x.dtype == FM_F32) {
+    const float padding = p->smallest ? INFINITY : -INFINITY;
+    copy_values(p, row, count, sizeof padding, &padding);
+  } else {
+    const uint16_t infinity = p->x.dtype == FM_BF16 ? 0x7f80 : 0x7c00;
+    const uint16_t padding = p->smallest ? infinity : infinity | 0x8000;
+    copy_values(p, row, count, sizeof padding, &padding);
+  }
+}
+
+void fm_emit_logprobs(const fm_topk_problem *p, int64_t row, int64_t count,
+                      fm_denominator denominator) {
+  pad_indices(p, row, count);
+  const double coldness = 1.0 / fm_topk_temperature(p, row);
+  const double log_sum = denominator.largest == -INFINITY ? 0 : log(denominator.sum);
+  if (p->lse.data)
+    *(float *)fm_at(&p->lse, row, 0) = (float)(denominator.largest * coldness + log_sum);
+  for (int64_t slot = 0; slot < p->k; slot++) {
+    const int32_t index = ((const int32_t *)fm_at(&p->indices, row, 0))[slot];
+    const float logit =
+        index < 0 ? -INFINITY : fm_load_float(fm_at(&p->x, row, 0), p->x.dtype, index);
+    ((float *)fm_at(&p->values, row, 0))[slot] =
+        (float)(fm_shifted_logit(logit, denominator.largest) * coldness - log_sum);
+  }
+}

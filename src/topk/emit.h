@@ -1,0 +1,24 @@
+/* Completing a row's outputs on the host, once the first `count` of its indices are written. */
+#ifndef FM_TOPK_EMIT_H
+#define FM_TOPK_EMIT_H
+
+#include "topk/topk.h"
+
+/* A row's softmax denominator, as exp(largest / temperature) * sum. */
+typedef struct fm_denominator {
+  double largest; /* -inf if the row has no number */
+  double sum;
+} fm_denominator;
+
+/* logit - largest, defined for equal infinities too. */
+static inline double fm_shifted_logit(double logit, double largest) {
+  if (logit == -INFINITY)
+    return -INFINITY;
+  return logit == largest ? 0 : logit - largest;
+}
+
+void fm_emit_values(const fm_topk_problem *p, int64_t row, int64_t count);
+void fm_emit_logprobs(const fm_topk_problem *p, int64_t row, int64_t count,
+                      fm_denominator denominator);
+
+#endif
