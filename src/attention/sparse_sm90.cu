@@ -26,10 +26,8 @@ constexpr int REGISTER_PIECES = 31;
 constexpr int PIECE_WIDTH = 32;
 
 /* Named barriers, after the warpgroups' own. */
-constexpr int FACTORS_FREE = 4;
-constexpr int WEIGHTS_READY = 5;   /* one for each half */
-constexpr int LOGITS_QUEUED = 7;   /* one for each half */
-constexpr int LAST_PANEL_FREE = 9; /* one for each stage */
+constexpr int LOGITS_QUEUED = 4;   /* one for each half */
+constexpr int LAST_PANEL_FREE = 6; /* one for each stage */
 
 template <int DIM> struct shared_layout {
   uint8_t stages[STAGES][LAST_PANEL + 1][PANEL_BYTES];
@@ -38,6 +36,7 @@ template <int DIM> struct shared_layout {
   float final_factors[ROWS];
   alignas(8) uint16_t present[STAGES][4]; /* a bit for each row of the stage */
   fm_mbarrier full[STAGES];
+  fm_mbarrier weights_ready, factors_free; /* a phase for each step */
 };
 
 /* A block's tasks, in the order that every warpgroup goes through them. Neighbouring blocks take
@@ -179,13 +178,13 @@ FM_DEVICE void sum_values(const fm_sparse_problem &p, shared_layout<DIM> &shared
 #pragma unroll 1
   for (int slot = 0; slot < STAGES; slot++)
     ahead.gather(p, shared, half, slot);
-  fm_named_arrive(FACTORS_FREE, THREADS);
+  shared.factors_free.arrive();
 
   fm_ring<STAGES> ring;
   for (task at(p); at.query < p.queries; at.advance(p)) {
     int steps = at.steps(p);
-    fm_named_wait(WEIGHTS_READY + half, 2 * FM_WARPGROUP); /* q has left its stage */
-    fm_named_arrive(FACTORS_FREE, THREADS);
+    shared.weights_ready.wait(ring.step_parity()); /* q has left its stage */
+    shared.factors_free.arrive();
     ahead.gather(p, shared, half, ring.slot);
     ring.advance();
 
@@ -194,12 +193,12 @@ FM_DEVICE void sum_values(const fm_sparse_problem &p, shared_layout<DIM> &shared
       uint8_t *panels = shared.stages[ring.slot][half * HALF_PANELS];
       const fm_matrix<WIDTH> weights(fm_shared_address(shared.stages[ring.slot][LAST_PANEL]));
       const fm_matrix<WIDTH> values(fm_shared_address(panels), PANEL_BYTES);
-      fm_named_wait(WEIGHTS_READY + half, 2 * FM_WARPGROUP);
+      shared.weights_ready.wait(ring.step_parity());
       scale_rows(out, shared.corrections);
       fm_pin(out);
       fm_named_wait(LOGITS_QUEUED + half, 2 * FM_WARPGROUP);
       if (steps > 1)
-        fm_named_arrive(FACTORS_FREE, THREADS);
+        shared.factors_free.arrive();
       fm_wgmma_begin();
 #pragma unroll
       for (int key = 0; key < ROWS; key += 16)
@@ -213,7 +212,7 @@ FM_DEVICE void sum_values(const fm_sparse_problem &p, shared_layout<DIM> &shared
       ring.advance();
     }
     scale_rows(out, shared.final_factors);
-    fm_named_arrive(FACTORS_FREE, THREADS);
+    shared.factors_free.arrive();
     leave_stage(group, ring.slot);
     store_output(p, at, half, out, shared.stages[ring.slot][half * HALF_PANELS]);
     ahead.gather(p, shared, half, ring.slot);
@@ -246,10 +245,10 @@ FM_DEVICE void weigh(float (&dots)[32], float scale, uint64_t present,
     dots[i] = softmax[i / 2 % 2].weigh(dots[i]);
 }
 
-FM_DEVICE void release_halves(int barrier) {
+FM_DEVICE void release_halves() {
 #pragma unroll
   for (int half = 0; half < 2; half++)
-    fm_named_arrive(barrier + half, 2 * FM_WARPGROUP);
+    fm_named_arrive(LOGITS_QUEUED + half, 2 * FM_WARPGROUP);
 }
 
 template <int DIM>
@@ -271,9 +270,10 @@ FM_DEVICE void make_weights(const fm_sparse_problem &p, shared_layout<DIM> &shar
                           loaded);
     }
     fm_fence_async_proxy();
+    fm_warpgroup{0}.sync();
+    shared.factors_free.wait(ring.step_parity());
+    shared.weights_ready.arrive();
     ring.advance();
-    fm_named_wait(FACTORS_FREE, THREADS);
-    release_halves(WEIGHTS_READY);
 
     fm_online_softmax softmax[2];
     bool holding = false;
@@ -298,20 +298,19 @@ FM_DEVICE void make_weights(const fm_sparse_problem &p, shared_layout<DIM> &shar
       }
       fm_wgmma_commit();
       if (holding)
-        release_halves(LOGITS_QUEUED);
+        release_halves();
       fm_wgmma_wait(dots);
 
       float corrections[2];
       weigh(dots, p.scale * FM_LOG2_E, *(const uint64_t *)shared.present[ring.slot], softmax,
             corrections);
-      ring.advance();
       if (DIM > VALUE_DIM)
         fm_warpgroup{0}.sync(); /* every warp reads the panel that the weights replace */
 #pragma unroll
       for (int piece = 0; piece < ROWS / 16; piece++)
         fm_store_matrices(stage + LAST_PANEL * PANEL_BYTES + piece_offset(piece),
                           fm_pack_piece(&dots[8 * piece]));
-      fm_named_wait(FACTORS_FREE, THREADS);
+      shared.factors_free.wait(ring.step_parity());
       if (fm_lane() % 4 < 2)
         shared.corrections[sum_row() + fm_lane() % 2 * 8] =
             fm_lane() % 2 ? corrections[1] : corrections[0];
@@ -323,22 +322,26 @@ FM_DEVICE void make_weights(const fm_sparse_problem &p, shared_layout<DIM> &shar
             shared.final_factors[sum_row() + 8 * r] = factor;
         }
       fm_fence_async_proxy();
-      release_halves(WEIGHTS_READY);
+      shared.weights_ready.arrive();
+      ring.advance();
       /* Held back until the next logits are under way, the halves' products fill the tensor cores
        * during the next softmax. But if the gather is behind, it must get its stage at once. */
       holding = steps > 0 && fm_wave_any(shared.full[ring.slot].test(ring.parity));
       if (!holding)
-        release_halves(LOGITS_QUEUED);
+        release_halves();
     }
   }
-  fm_named_wait(FACTORS_FREE, THREADS);
 }
 
 template <int DIM>
 __global__ __launch_bounds__(THREADS, 1) void attend(const __grid_constant__ fm_sparse_problem p) {
   auto &shared = fm_shared<shared_layout<DIM>>();
-  if (threadIdx.x < STAGES)
-    shared.full[threadIdx.x].init(2 * FM_WARPGROUP);
+  if (threadIdx.x == 0) {
+    for (fm_mbarrier &full : shared.full)
+      full.init(2 * FM_WARPGROUP);
+    shared.weights_ready.init(FM_WARPGROUP);
+    shared.factors_free.init(2 * FM_WARPGROUP);
+  }
   __syncthreads();
   const fm_warpgroup group = {fm_warpgroup_index()};
   if (group.index == 0) {

@@ -74,9 +74,7 @@ FM_DEVICE command score_stages(const CUtensorMap &keys, const fm_indexer_problem
             ((float *)p.scores.data + (first_query + lane.row) * p.scores.stride[0] +
              key)[scores.offset(i)] = scores.at[i];
     }
-    __syncwarp();
-    if (fm_elect())
-      shared.empty[ring.slot].arrive();
+    shared.empty[ring.slot].arrive();
     ring.advance();
     if (lane.warp == 0)
       feed<T>(shared, keys, p, pass.capacity);

@@ -3,7 +3,7 @@
 #ifndef FM_INDEXER_SAMPLE_H
 #define FM_INDEXER_SAMPLE_H
 
-#include "core/base.h"
+#include "../core/base.h"
 
 #define FM_MAX_SAMPLES 1024
 

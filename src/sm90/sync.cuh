@@ -102,6 +102,9 @@ template <int SLOTS> struct fm_ring {
   int slot = 0;
   uint32_t parity = 0;
 
+  /* Of the number of advances so far. */
+  __device__ __forceinline__ uint32_t step_parity() const { return (parity * SLOTS + slot) % 2; }
+
   __device__ __forceinline__ void advance() {
     if (++slot == SLOTS) {
       slot = 0;

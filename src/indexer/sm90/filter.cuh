@@ -31,7 +31,7 @@ FM_DEVICE void append(const lane_scores<T> &scores, int key, fm_range range, fm_
   bool passes[N];
 #pragma unroll
   for (int i = 0; i < N; i++)
-    passes[i] = filter.passes(scores.at[i]) & fm_in_range(range, key + scores.offset(i));
+    passes[i] = filter.passes(scores.at[i]) && fm_in_range(range, key + scores.offset(i));
   const int leader = fm_lane() % 4 & -T::LANES;
   const uint32_t same_query = 0x11111111u * ((1 << T::LANES) - 1) << leader;
   const uint32_t earlier = same_query & ((1u << fm_lane()) - 1);

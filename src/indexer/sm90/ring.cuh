@@ -75,7 +75,7 @@ FM_DEVICE void start_ring(const CUtensorMap &keys, const fm_indexer_problem &p,
         shared.empty[slot].retire();
       }
       shared.full[slot].init(1 + FM_WAVE);
-      shared.empty[slot].init(THREADS / FM_WAVE);
+      shared.empty[slot].init(THREADS);
     }
     fm_fence_async_proxy();
   }
