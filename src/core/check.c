@@ -60,35 +60,90 @@ static fm_status refuse_shape(const fm_tensor *tensor, const fm_tensor_rule *rul
                  list_text(tensor->shape, tensor->ndim).chars);
 }
 
-static fm_status check_shape(const fm_tensor *tensor, const fm_tensor_rule *rule) {
+static int ndim_of(const fm_tensor_rule *rule) {
   int ndim = 0;
   while (ndim < FM_VIEW_DIMS && rule->dims[ndim])
     ndim++;
+  return ndim;
+}
+
+/* Messages quote `given`, the tensor before its rows were folded. */
+static fm_status check_shape(const fm_tensor *tensor, const fm_tensor *given,
+                             const fm_tensor_rule *rule) {
+  const int ndim = ndim_of(rule);
   if (tensor->ndim != ndim)
-    return refuse_shape(tensor, rule, ndim, NULL);
+    return refuse_shape(given, rule, ndim, NULL);
   for (int d = 0; d < ndim; d++) {
     fm_dim *dim = rule->dims[d];
     const int64_t size = tensor->shape[d];
     if (dim->source) {
       if (size != dim->size)
-        return refuse_shape(tensor, rule, ndim, dim);
+        return refuse_shape(given, rule, ndim, dim);
       continue;
     }
     if (size < dim->least || size > dim->most)
       return fm_fail(size < dim->least ? FM_INVALID_ARGUMENT : FM_UNSUPPORTED,
                      "expected %s from %" PRId64 " to %" PRId64 ", got shape %s", dim->name,
-                     dim->least, dim->most, list_text(tensor->shape, ndim).chars);
+                     dim->least, dim->most, list_text(given->shape, given->ndim).chars);
     dim->size = size;
     dim->source = rule->name;
   }
   return FM_OK;
 }
 
-/* Fills in the view's strides and refuses a tensor that no address space could hold. */
-static fm_status resolve_strides(const fm_tensor *tensor, fm_view *view) {
+static bool has_strides(const fm_tensor *tensor) {
   bool given = tensor->flags & FM_TENSOR_EXACT_STRIDES;
   for (int d = 0; d < tensor->ndim; d++)
     given |= tensor->strides[d] != 0;
+  return given;
+}
+
+static bool is_empty(const fm_tensor *tensor) {
+  for (int d = 0; d < tensor->ndim; d++)
+    if (tensor->shape[d] == 0)
+      return true;
+  return false;
+}
+
+/* Makes one dimension, `rows`, of the first two. */
+static fm_status fold_rows(fm_tensor *tensor, const char *name, fm_dim *rows) {
+  const int64_t groups = tensor->shape[0];
+  const int64_t each = tensor->shape[1];
+  if (groups < 0 || each < 0)
+    return fm_fail(FM_INVALID_ARGUMENT, "expected sizes of 0 or more, got shape %s",
+                   list_text(tensor->shape, tensor->ndim).chars);
+  if (rows->groups_source && groups != rows->groups)
+    return fm_fail(FM_INVALID_ARGUMENT, "expected %s in %" PRId64 " groups as in %s, got shape %s",
+                   rows->name, rows->groups, rows->groups_source,
+                   list_text(tensor->shape, tensor->ndim).chars);
+  int64_t group_stride = 0;
+  if (groups > 1 && each > 1 && !is_empty(tensor) &&
+      (__builtin_mul_overflow(each, tensor->strides[1], &group_stride) ||
+       group_stride != tensor->strides[0]))
+    return fm_fail(FM_INVALID_ARGUMENT,
+                   "expected two first dimensions that step as one, got shape %s with strides %s",
+                   list_text(tensor->shape, tensor->ndim).chars,
+                   list_text(tensor->strides, tensor->ndim).chars);
+  if (!rows->groups_source) {
+    rows->groups = groups;
+    rows->groups_source = name;
+  }
+  if (has_strides(tensor))
+    tensor->flags |= FM_TENSOR_EXACT_STRIDES;
+  if (__builtin_mul_overflow(groups, each, &tensor->shape[0]))
+    tensor->shape[0] = INT64_MAX;
+  tensor->strides[0] = tensor->strides[each == 1 ? 0 : 1];
+  tensor->ndim--;
+  for (int d = 1; d < tensor->ndim; d++) {
+    tensor->shape[d] = tensor->shape[d + 1];
+    tensor->strides[d] = tensor->strides[d + 1];
+  }
+  return FM_OK;
+}
+
+/* Fills in the view's strides and refuses a tensor that no address space could hold. */
+static fm_status resolve_strides(const fm_tensor *tensor, fm_view *view) {
+  const bool given = has_strides(tensor);
   double elements = 1;
   double reach = 1;
   int64_t dense_stride = 1;
@@ -140,9 +195,8 @@ static fm_span span_of(const fm_tensor *tensor, const fm_tensor_rule *rule, cons
 
 static fm_status check_layout(fm_checker *checker, const fm_tensor *tensor,
                               const fm_tensor_rule *rule, fm_view *view) {
-  for (int d = 0; d < tensor->ndim; d++)
-    if (tensor->shape[d] == 0)
-      return FM_OK;
+  if (is_empty(tensor))
+    return FM_OK;
   view->data = tensor->data;
   if (!tensor->data && checker->needs_data)
     return fm_fail(FM_INVALID_ARGUMENT, "expected data, got NULL");
@@ -174,7 +228,13 @@ static fm_status check_tensor(fm_checker *checker, const fm_tensor_rule *rule) {
   if (tensor->flags & ~(uint64_t)FM_TENSOR_EXACT_STRIDES)
     return fm_fail(FM_UNSUPPORTED, "expected FM_TENSOR_ flags, got %#" PRIx64, tensor->flags);
   FM_TRY(check_dtype(tensor, rule));
-  FM_TRY(check_shape(tensor, rule));
+  fm_tensor folded;
+  if (rule->flags & FM_SPLIT_ROWS && tensor->ndim == ndim_of(rule) + 1) {
+    folded = *tensor;
+    FM_TRY(fold_rows(&folded, rule->name, rule->dims[0]));
+    tensor = &folded;
+  }
+  FM_TRY(check_shape(tensor, rule->tensor, rule));
   return check_layout(checker, tensor, rule, view);
 }
 

@@ -13,6 +13,10 @@ typedef struct fm_dim {
   int64_t least, most;
   int64_t size;
   const char *source; /* what set `size`; NULL until then */
+  /* Under FM_SPLIT_ROWS, the first of the two sizes that it came as, and the first tensor to do so.
+   */
+  int64_t groups;
+  const char *groups_source;
 } fm_dim;
 
 #define FM_DIM(name_, least_, most_) ((fm_dim){.name = (name_), .least = (least_), .most = (most_)})
@@ -20,7 +24,8 @@ typedef struct fm_dim {
 enum {
   FM_OPTIONAL = 1,
   FM_OUTPUT = 2,
-  FM_DENSE_ROWS = 4 /* the last dimension has stride 1 */
+  FM_DENSE_ROWS = 4, /* the last dimension has stride 1 */
+  FM_SPLIT_ROWS = 8  /* the first dimension may come as two that step through memory as one */
 };
 
 #define FM_TYPE(dtype) (1u << ((dtype) & 31))

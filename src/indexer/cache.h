@@ -25,6 +25,10 @@ FM_INLINE uint8_t *fm_cached_scale(const fm_key_cache *cache, int32_t page, int3
   return fm_cached_key(cache, page, cache->page_size) + (int64_t)number * cache->scale_bytes;
 }
 
+/* Checks the argument `cache` for keys of `dim` elements. `flags` are those of a tensor rule. */
+fm_status fm_check_key_cache(fm_checker *checker, const fm_tensor *tensor, uint32_t flags,
+                             int32_t dim, fm_key_cache *cache);
+
 FM_END_C
 
 #endif

@@ -52,6 +52,20 @@ static fm_status check_scores(const void *given, fm_checker *checker, void *prob
   return fm_check_tensors(checker, rules, FM_COUNT(rules));
 }
 
+fm_status fm_indexer_check_selection(fm_checker *checker, const fm_tensor *indices,
+                                     const fm_tensor *values, fm_dim *t, uint32_t flags,
+                                     fm_indexer_problem *p) {
+  fm_dim topk = FM_DIM("topk", 0, 1 << 24);
+  flags |= FM_OUTPUT | FM_DENSE_ROWS;
+  const fm_tensor_rule rules[] = {
+      {"indices", indices, &p->indices, FM_TYPE(FM_I32), flags, {t, &topk}},
+      {"values", values, &p->values, FM_TYPE(FM_F32), flags | FM_OPTIONAL, {t, &topk}},
+  };
+  FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
+  p->topk = (int32_t)topk.size;
+  return FM_OK;
+}
+
 static fm_status check_topk(const void *given, fm_checker *checker, void *problem) {
   fm_indexer_topk_args args;
   FM_TRY(fm_read_struct("args", given, &args, sizeof args,
@@ -59,15 +73,8 @@ static fm_status check_topk(const void *given, fm_checker *checker, void *proble
   fm_indexer_problem *p = problem;
   fm_dim t;
   fm_dim s;
-  fm_dim topk = FM_DIM("topk", 0, 1 << 24);
-  const uint32_t output = FM_OUTPUT | FM_DENSE_ROWS;
   FM_TRY(check_inputs(INPUTS_OF(args), checker, p, &t, &s));
-  const fm_tensor_rule rules[] = {
-      {"indices", &args.indices, &p->indices, FM_TYPE(FM_I32), output, {&t, &topk}},
-      {"values", &args.values, &p->values, FM_TYPE(FM_F32), output | FM_OPTIONAL, {&t, &topk}},
-  };
-  FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
-  p->topk = (int32_t)topk.size;
+  FM_TRY(fm_indexer_check_selection(checker, &args.indices, &args.values, &t, 0, p));
   p->sorted = args.sorted != 0;
   p->relative = args.relative != 0;
   return FM_OK;

@@ -48,6 +48,11 @@ FM_INLINE void fm_indexer_emit(const fm_indexer_problem *p, int64_t t, int32_t s
     ((float *)fm_at(&p->values, t, 0))[slot] = rank ? fm_rank_score(rank) : -INFINITY;
 }
 
+/* Checks the outputs of a top-k over `t` queries, adding `flags` to their rules, and sets topk. */
+fm_status fm_indexer_check_selection(fm_checker *checker, const fm_tensor *indices,
+                                     const fm_tensor *values, fm_dim *t, uint32_t flags,
+                                     fm_indexer_problem *p);
+
 extern const fm_kernel fm_indexer_scores_reference, fm_indexer_scores_gpu, fm_indexer_scores_sm90;
 extern const fm_kernel fm_indexer_topk_reference, fm_indexer_topk_gpu, fm_indexer_topk_sm90;
 FM_DECLARE_CPU_KERNELS(fm_indexer_scores);

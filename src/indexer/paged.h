@@ -20,12 +20,24 @@ typedef struct fm_paged_indexer_problem {
   bool slots;
 } fm_paged_indexer_problem;
 
+/* For code that the two indexers share, which passes the first member around. */
+FM_INLINE const fm_paged_indexer_problem *fm_paged_problem_of(const fm_indexer_problem *indexer) {
+  return (const fm_paged_indexer_problem *)indexer;
+}
+
 /* Element d of q[t, h], exactly, in any of q's formats. */
 FM_INLINE float fm_paged_q(const fm_paged_indexer_problem *p, int64_t t, int64_t h, int64_t d) {
   const void *row = fm_at(&p->indexer.q, t, h);
   if (p->indexer.q.dtype == FM_U8)
     return fm_load_fp4((const uint8_t *)row, (const uint8_t *)fm_at(&p->q_block_scales, t, h), d);
   return fm_load_float(row, p->indexer.q.dtype, d);
+}
+
+/* Puts slots in place of the positions in query t's result, if the caller wants those. */
+FM_INLINE void fm_paged_emit_slots(const fm_paged_indexer_problem *p, int32_t t) {
+  int32_t *row = (int32_t *)fm_at(&p->indexer.indices, t, 0);
+  for (int32_t i = 0; p->slots && i < p->indexer.topk && row[i] >= 0; i++)
+    row[i] = fm_slot_of(&p->table, fm_sequence_of(&p->table, t), row[i]);
 }
 
 extern const fm_kernel fm_paged_indexer_scores_reference, fm_paged_indexer_scores_gpu,

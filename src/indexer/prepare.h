@@ -43,6 +43,11 @@ FM_INLINE int32_t fm_prepare_position(const fm_prepare_problem *p, int32_t t) {
   return (uint32_t)position < (uint32_t)p->table_rows ? position : -1;
 }
 
+/* Element d of norm_weight or norm_bias. */
+FM_INLINE float fm_prepare_element_or(const fm_view *view, int32_t d, float absent) {
+  return view->data ? fm_load_float(view->data, view->dtype, d * view->stride[0]) : absent;
+}
+
 /* Where a vector goes. `elements` is NULL if it is skipped. */
 typedef struct fm_prepare_target {
   uint8_t *elements, *scales;
