@@ -3,6 +3,7 @@
 #define INDEXER_FIXTURE_H
 
 #include "harness/harness.h"
+#include "topk/distributions.h"
 
 extern const operation indexer_scores_op, indexer_topk_op;
 
@@ -19,12 +20,6 @@ indexer_inputs normal_inputs(indexer_shape shape);
 indexer_inputs integer_inputs(indexer_shape shape); /* every back end scores these exactly */
 
 /* Scores that equal k_scale, and its negative for every fourth query. */
-typedef struct distribution {
-  const char *name;
-  double (*score)(int64_t position, int64_t keys);
-  bool has_infinities;
-} distribution;
-extern const distribution distributions[]; /* ends with a NULL name */
 indexer_inputs steered_inputs(indexer_shape shape, const distribution *scores);
 
 /* Random ranges; the first are whole, empty, inverted, out of bounds, one key, and disjoint. */

@@ -1,7 +1,5 @@
 #include "fixture.h"
 
-#include <string.h>
-
 static void check_ragged(indexer_shape shape, topk_case options) {
   const scope begun = scope_begin();
   indexer_inputs in = normal_inputs(shape);
@@ -31,13 +29,6 @@ static void check_distribution(indexer_shape shape, int topk, const distribution
 static void check_every_distribution(indexer_shape shape, int topk) {
   for (const distribution *scores = distributions; scores->name; scores++)
     check_distribution(shape, topk, scores);
-}
-
-static const distribution *named(const char *name) {
-  for (const distribution *scores = distributions; scores->name; scores++)
-    if (strcmp(scores->name, name) == 0)
-      return scores;
-  fail_fatally("no distribution is named %s", name);
 }
 
 TEST(topk_of_a_small_case, QUICK) {

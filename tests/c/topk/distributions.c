@@ -1,5 +1,8 @@
-/* Scores that have broken selection kernels, or that defeat a guessed threshold. */
-#include "fixture.h"
+#include "distributions.h"
+
+#include "harness/harness.h"
+
+#include <string.h>
 
 /* Ascending neighbours among the floats, which share a radix bucket. */
 static double adjacent(int64_t s, int64_t keys) {
@@ -71,3 +74,10 @@ const distribution distributions[] = {
     {"NaN and infinities", nan_and_infinities, true},
     {NULL, NULL, false},
 };
+
+const distribution *named(const char *name) {
+  for (const distribution *scores = distributions; scores->name; scores++)
+    if (strcmp(scores->name, name) == 0)
+      return scores;
+  fail_fatally("no distribution is named %s", name);
+}
