@@ -11,6 +11,10 @@ FM_INLINE fm_vec fm_vec_fma(fm_vec a, fm_vec b, fm_vec c) { return _mm256_fmadd_
 FM_INLINE fm_vec fm_vec_max(fm_vec a, fm_vec b) { return _mm256_max_ps(a, b); }
 FM_INLINE fm_vec fm_vec_min(fm_vec a, fm_vec b) { return _mm256_min_ps(a, b); }
 
+FM_INLINE fm_ivec fm_ivec_max(fm_ivec a, fm_ivec b) {
+  return (fm_ivec)_mm256_max_epi32((__m256i)a, (__m256i)b);
+}
+
 FM_INLINE void fm_vec_zip(fm_vec a, fm_vec b, fm_vec *low, fm_vec *high) {
   const __m256 even_quarters = _mm256_unpacklo_ps(a, b);
   const __m256 odd_quarters = _mm256_unpackhi_ps(a, b);
@@ -52,11 +56,12 @@ FM_INLINE uint32_t fm_ivec_at_least(fm_ivec a, fm_ivec b) {
   return (uint32_t)_mm256_movemask_ps((__m256)(a < b)) ^ 0xff;
 }
 
-FM_INLINE void fm_ivec_store_chosen(int32_t *to, fm_ivec x, uint32_t chosen) {
+FM_INLINE int64_t fm_ivec_store_chosen(int32_t *to, fm_ivec x, uint32_t chosen) {
   const uint64_t chosen_bytes = _pdep_u64(chosen, 0x0101010101010101) * 0xff;
   const uint64_t sources = _pext_u64(0x0706050403020100, chosen_bytes);
   const __m256i order = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)sources));
   _mm256_storeu_si256((__m256i_u *)to, _mm256_permutevar8x32_epi32((__m256i)x, order));
+  return __builtin_popcount(chosen);
 }
 
 #endif

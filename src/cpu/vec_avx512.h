@@ -11,6 +11,10 @@ FM_INLINE fm_vec fm_vec_fma(fm_vec a, fm_vec b, fm_vec c) { return _mm512_fmadd_
 FM_INLINE fm_vec fm_vec_max(fm_vec a, fm_vec b) { return _mm512_max_ps(a, b); }
 FM_INLINE fm_vec fm_vec_min(fm_vec a, fm_vec b) { return _mm512_min_ps(a, b); }
 
+FM_INLINE fm_ivec fm_ivec_max(fm_ivec a, fm_ivec b) {
+  return (fm_ivec)_mm512_max_epi32((__m512i)a, (__m512i)b);
+}
+
 FM_INLINE void fm_vec_zip(fm_vec a, fm_vec b, fm_vec *low, fm_vec *high) {
   const fm_ivec order = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
   *low = _mm512_permutex2var_ps(a, (__m512i)order, b);
@@ -47,8 +51,9 @@ FM_INLINE uint32_t fm_ivec_at_least(fm_ivec a, fm_ivec b) {
 }
 
 /* Compresses in a register, because the form that writes to memory is microcoded on Zen 4. */
-FM_INLINE void fm_ivec_store_chosen(int32_t *to, fm_ivec x, uint32_t chosen) {
+FM_INLINE int64_t fm_ivec_store_chosen(int32_t *to, fm_ivec x, uint32_t chosen) {
   _mm512_storeu_si512(to, _mm512_mask_compress_epi32((__m512i)x, (__mmask16)chosen, (__m512i)x));
+  return __builtin_popcount(chosen);
 }
 
 #endif

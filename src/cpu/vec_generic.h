@@ -28,6 +28,8 @@ FM_INLINE fm_vec fm_vec_max(fm_vec a, fm_vec b) {
 /* The smaller of the two; b if either is NaN. */
 FM_INLINE fm_vec fm_vec_min(fm_vec a, fm_vec b) { return -fm_vec_max(-a, -b); }
 
+FM_INLINE fm_ivec fm_ivec_max(fm_ivec a, fm_ivec b) { return b ^ ((a ^ b) & (a > b)); }
+
 /* Interleaves the lanes of a and b, starting with a's first. */
 FM_INLINE void fm_vec_zip(fm_vec a, fm_vec b, fm_vec *low, fm_vec *high) {
   *low = (fm_vec){a[0], b[0], a[1], b[1]};
@@ -72,13 +74,15 @@ FM_INLINE uint32_t fm_ivec_at_least(fm_ivec a, fm_ivec b) {
   return (uint32_t)(bits[0] | bits[1] | bits[2] | bits[3]);
 }
 
-/* Stores the lanes that `chosen` has a bit for, in order and without gaps. It may overwrite all
- * FM_LANES elements. */
-FM_INLINE void fm_ivec_store_chosen(int32_t *to, fm_ivec x, uint32_t chosen) {
+/* Stores the lanes that `chosen` has a bit for, in order and without gaps, and returns their
+ * number. It may overwrite all FM_LANES elements. */
+FM_INLINE int64_t fm_ivec_store_chosen(int32_t *to, fm_ivec x, uint32_t chosen) {
+  int64_t count = 0;
   for (int i = 0; i < FM_LANES; i++) {
-    *to = x[i];
-    to += chosen >> i & 1;
+    to[count] = x[i];
+    count += chosen >> i & 1;
   }
+  return count;
 }
 
 #endif
