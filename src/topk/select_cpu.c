@@ -1,138 +1,197 @@
-/* Scores that clear a bar are appended to a buffer of about 2k. When it fills, bisection on the
- * keys finds the k-th best, the rest are dropped and the bar rises. That takes at most 32 counting
- * passes whatever the scores are, so even if all get in, each costs a few cycles. Bound by vector
- * comparisons on data in L1. */
+/* Scores that clear a bar are appended to a buffer of about 2k. When it fills, the k-th best is
+ * found, the rest are dropped and the bar rises.
+ *
+ * At the start, and wherever the buffer fills fast, a scout first raises the bar over a window that
+ * fits in L2: it deals the window into 2k groups, and the k-th largest of their maxima is a score
+ * that k reach. About 1.4 k then get in, rising or not, and memory is still read once.
+ * Bound by memory for a small k, and by compressing stores for a large one. */
 #include "topk/select_cpu.h"
 
-#include "cpu/convert.h"
+#include "topk/cutoff_cpu.h"
+#include "topk/sort_cpu.h"
 
 enum {
+  UNROLL = 4,
+  STEP = UNROLL * FM_LANES,
   LEAST_SPARE = 256, /* spreads the fixed cost of a trim when k is small */
-  NAN_KEY = INT32_MIN,
-  INFINITY_KEY = 0x7f800000,
-  DIGIT_BITS = 8,
-  DIGITS = 1 << DIGIT_BITS
+  LEAST_WINDOW = 16384,
+  WINDOW_PER_K = 32,
+  ARGMAX_BLOCK = 512,
+  MOST_SORTED_UNTRIMMED = 48
 };
 
 fm_selection fm_selection_take(fm_arena *arena, int64_t k) {
-  fm_selection selection = {.capacity = k + fm_max(k, LEAST_SPARE), .k = k, .bar = NAN_KEY};
-  /* Whole vectors are stored at any count up to the capacity. */
-  selection.keys = fm_arena_take(arena, selection.capacity + FM_LANES, sizeof(int32_t));
-  selection.positions = fm_arena_take(arena, selection.capacity + FM_LANES, sizeof(int32_t));
+  fm_selection selection = {
+      .k = k, .limit = k + fm_max(k, LEAST_SPARE), .bar = k ? FM_NAN_KEY : INT64_MAX};
+  const int64_t room = selection.limit + STEP + FM_LANES; /* one step more, and padding */
+  selection.keys = fm_arena_take(arena, room, sizeof(int32_t));
+  selection.positions = fm_arena_take(arena, room, sizeof(int32_t));
+  selection.spare = fm_arena_take(arena, room, sizeof(int32_t));
   return selection;
 }
 
-static fm_ivec keys_of(fm_vec scores) {
-  const fm_ivec negative = (fm_ivec)scores >> 31;
-  return (fm_ivec)fm_uvec_select(fm_vec_is_nan(scores), (fm_uvec)fm_ivec_splat(NAN_KEY),
-                                 (fm_uvec)((fm_vec_magnitude(scores) ^ negative) - negative));
-}
+static bool is_closed(const fm_selection *selection) { return selection->bar > INT32_MAX; }
 
 FM_FORCE_INLINE void append(fm_selection *selection, fm_ivec keys, fm_ivec positions,
                             uint32_t chosen) {
-  const int64_t count = selection->count;
-  fm_ivec_store_chosen(selection->keys + count, keys, chosen);
-  fm_ivec_store_chosen(selection->positions + count, positions, chosen);
-  selection->count = count + __builtin_popcount(chosen);
+  fm_ivec_store_chosen(selection->keys + selection->count, keys, chosen);
+  selection->count +=
+      fm_ivec_store_chosen(selection->positions + selection->count, positions, chosen);
 }
 
-static int64_t count_at_least(const fm_selection *selection, int32_t key) {
-  fm_ivec counts = {0};
-  for (int64_t i = 0; i < selection->count; i += FM_LANES)
-    counts -= fm_ivec_load(selection->keys + i) > key - 1;
-  int64_t count = 0;
-  for (int lane = 0; lane < FM_LANES; lane++)
-    count += counts[lane];
-  return count;
-}
-
-/* Raises the bar until the best k are those that clear it and the first few just below it.
- * Returns how many those few are. */
-static int64_t raise_bar(fm_selection *selection) {
-  int64_t low = fm_max((int64_t)selection->bar - 1, NAN_KEY); /* more than k are at least this */
-  int64_t high = (int64_t)INFINITY_KEY + 1;                   /* at most k are */
-  int64_t missing = selection->k;
-  while (missing > 0 && high - low > 1) {
-    const int64_t middle = low + (high - low) / 2;
-    const int64_t count = count_at_least(selection, (int32_t)middle);
-    if (count > selection->k) {
-      low = middle;
-    } else {
-      high = middle;
-      missing = selection->k - count;
-    }
-  }
-  selection->bar = (int32_t)high;
-  return missing;
+FM_FORCE_INLINE void admit(fm_selection *selection, fm_ivec keys, fm_ivec positions) {
+  append(selection, keys, positions,
+         fm_ivec_at_least(keys, fm_ivec_splat((int32_t)selection->bar)));
 }
 
 void fm_selection_trim(fm_selection *selection) {
   const int64_t count = selection->count;
   if (count <= selection->k)
     return;
-  /* Padding that loses to every candidate: it has the least key and comes last. */
-  fm_ivec_store(selection->keys + count, fm_ivec_splat(NAN_KEY));
-  int64_t ties_wanted = raise_bar(selection);
-  const fm_ivec bar = fm_ivec_splat(selection->bar);
-  selection->count = 0;
+  const fm_cutoff cutoff = fm_find_cutoff(selection->keys, count, selection->k, selection->spare);
+  fm_selection kept = *selection; /* a copy stays in registers */
+  kept.count = 0;
+  const fm_ivec last = fm_ivec_splat(cutoff.key);
+  int32_t ties_wanted = cutoff.ties;
   for (int64_t i = 0; i < count; i += FM_LANES) {
-    const fm_ivec keys = fm_ivec_load(selection->keys + i);
-    uint32_t chosen = fm_ivec_at_least(keys, bar);
-    for (uint32_t ties = fm_ivec_at_least(keys, bar - 1) & ~chosen; ties_wanted && ties;
-         ties &= ties - 1, ties_wanted--)
+    const fm_ivec keys = fm_ivec_load(kept.keys + i);
+    uint32_t chosen = fm_ivec_at_least(keys - 1, last);
+    for (uint32_t ties = ties_wanted ? fm_ivec_at_least(keys, last) & ~chosen : 0;
+         ties && ties_wanted; ties &= ties - 1, ties_wanted--)
       chosen |= ties & -ties;
-    append(selection, keys, fm_ivec_load(selection->positions + i), chosen);
+    append(&kept, keys, fm_ivec_load(kept.positions + i), chosen);
+  }
+  selection->count = kept.count;
+  selection->bar = fm_max(selection->bar, (int64_t)cutoff.key + 1);
+}
+
+/* Element i goes to group i % groups. Less than a vector at the end may be left out. */
+FM_FORCE_INLINE void find_maxima(fm_dtype dtype, fm_scores scores, int64_t groups,
+                                 int32_t *maxima) {
+  for (int64_t g = 0; g < groups; g += FM_LANES)
+    fm_ivec_store(maxima + g, fm_ivec_splat(FM_NAN_KEY));
+  int64_t i = 0;
+  for (; i + UNROLL * groups <= scores.count; i += UNROLL * groups)
+    for (int64_t g = 0; g < groups; g += FM_LANES) {
+      fm_ivec best = fm_load_rough_keys(dtype, scores, i + g);
+      FM_UNROLL
+      for (int u = 1; u < UNROLL; u++)
+        best = fm_ivec_max(best, fm_load_rough_keys(dtype, scores, i + u * groups + g));
+      fm_ivec_store(maxima + g, fm_ivec_max(best, fm_ivec_load(maxima + g)));
+    }
+  for (int64_t g = 0; i + FM_LANES <= scores.count; i += FM_LANES) {
+    fm_ivec_store(maxima + g,
+                  fm_ivec_max(fm_load_rough_keys(dtype, scores, i), fm_ivec_load(maxima + g)));
+    g = g + FM_LANES < groups ? g + FM_LANES : 0;
   }
 }
 
-/* Offers the first `count` lanes. */
-FM_FORCE_INLINE void admit(fm_selection *selection, fm_ivec keys, fm_ivec positions,
-                           int64_t count) {
-  const uint32_t present = (1u << fm_min(count, FM_LANES)) - 1;
-  const uint32_t chosen = fm_ivec_at_least(keys, fm_ivec_splat(selection->bar)) & present;
-  if (!chosen)
-    return;
-  append(selection, keys, positions, chosen);
-  if (selection->count + FM_LANES > selection->capacity)
-    fm_selection_trim(selection);
+static int64_t window_of(const fm_selection *selection) {
+  return fm_max(LEAST_WINDOW, WINDOW_PER_K * selection->k);
 }
 
-void fm_selection_offer(fm_selection *selection, const float *scores, int64_t count,
-                        int32_t first_position) {
-  for (int64_t i = 0; i < count; i += FM_LANES)
-    admit(selection, keys_of(fm_vec_load_as(FM_F32, scores, i, count - i)),
-          fm_ivec_iota() + (int32_t)(first_position + i), count - i);
+/* Scouts the window from `start` on, and returns where it ends. */
+static int64_t scout(fm_selection *selection, fm_scores scores, int64_t start) {
+  const int64_t window = window_of(selection);
+  const int64_t end = scores.count - start < window + window / 2 ? scores.count : start + window;
+  /* An odd number of vectors, so that a period of a power of two reaches every group. */
+  const int64_t groups = (fm_ceil_div(2 * selection->k, FM_LANES) | 1) * FM_LANES;
+  if (end - start < 3 * groups)
+    return end;
+  int32_t *maxima = selection->spare;
+  FM_WITH_DTYPE(scores.dtype, find_maxima, fm_scores_between(scores, start, end), groups, maxima);
+  selection->bar = fm_max(selection->bar, fm_find_cutoff(maxima, groups, selection->k, maxima).key);
+  return end;
+}
+
+/* Admits from element i on until the buffer is full, and returns where it stopped. */
+FM_FORCE_INLINE int64_t fill(fm_dtype dtype, fm_selection *selection, fm_scores scores, int64_t i,
+                             int32_t first_position) {
+  fm_selection filled = *selection;
+  const fm_ivec bar = fm_ivec_splat((int32_t)filled.bar);
+  const fm_ivec positions = fm_ivec_iota() + first_position;
+  for (; i + STEP <= scores.count && filled.count <= filled.limit; i += STEP) {
+    fm_ivec keys[UNROLL];
+    fm_ivec best = fm_ivec_splat(FM_NAN_KEY);
+    FM_UNROLL
+    for (int u = 0; u < UNROLL; u++) {
+      keys[u] = fm_load_rough_keys(dtype, scores, i + u * FM_LANES);
+      best = fm_ivec_max(best, keys[u]);
+    }
+    if (!fm_ivec_at_least(best, bar))
+      continue;
+    FM_UNROLL
+    for (int u = 0; u < UNROLL; u++)
+      admit(&filled, fm_exact_keys(keys[u]), positions + (int32_t)i + u * FM_LANES);
+  }
+  for (; i < scores.count && filled.count <= filled.limit; i += FM_LANES)
+    admit(&filled, fm_load_keys(dtype, scores, i), positions + (int32_t)i);
+  selection->count = filled.count;
+  return i;
+}
+
+/* For k = 1: finds the first block that has the best key, and looks through it again. */
+FM_FORCE_INLINE void argmax(fm_dtype dtype, fm_selection *selection, fm_scores scores,
+                            int32_t first_position) {
+  int32_t best = FM_NO_KEY;
+  int64_t at = 0;
+  for (int64_t block = 0; block < scores.count; block += ARGMAX_BLOCK) {
+    const int64_t end = fm_min(block + ARGMAX_BLOCK, scores.count);
+    fm_ivec maxima = fm_ivec_splat(FM_NAN_KEY);
+    int64_t i = block;
+    for (; i + FM_LANES <= end; i += FM_LANES)
+      maxima = fm_ivec_max(maxima, fm_load_rough_keys(dtype, scores, i));
+    if (i < end)
+      maxima = fm_ivec_max(maxima, fm_load_keys(dtype, scores, i));
+    const int32_t largest = fm_ivec_largest(maxima);
+    at = largest > best ? block : at;
+    best = largest > best ? largest : best;
+  }
+  if (best < selection->bar)
+    return;
+  uint32_t found = 0;
+  for (; !found; at += FM_LANES)
+    found = fm_ivec_at_least(fm_load_keys(dtype, scores, at), fm_ivec_splat(best));
+  selection->keys[0] = best;
+  selection->positions[0] = (int32_t)(first_position + at - FM_LANES + __builtin_ctz(found));
+  selection->count = 1;
+  selection->bar = (int64_t)best + 1;
+}
+
+void fm_selection_scan(fm_selection *selection, fm_scores scores, int32_t first_position) {
+  if (is_closed(selection))
+    return;
+  if (selection->k == 1) {
+    fm_selection_trim(selection);
+    FM_WITH_DTYPE(scores.dtype, argmax, selection, scores, first_position);
+    return;
+  }
+  int64_t scouted = selection->count ? 0 : scout(selection, scores, 0);
+  for (int64_t start = 0, stop = 0; !is_closed(selection); start = stop) {
+    stop = FM_WITH_DTYPE(scores.dtype, fill, selection, scores, start, first_position);
+    if (stop >= scores.count)
+      return;
+    fm_selection_trim(selection);
+    if (stop >= scouted && stop - fm_max(start, scouted) < window_of(selection) / 2)
+      scouted = scout(selection, scores, stop);
+  }
 }
 
 void fm_selection_merge(fm_selection *selection, const fm_selection *later) {
-  for (int64_t i = 0; i < later->count; i += FM_LANES)
-    admit(selection, fm_ivec_load(later->keys + i), fm_ivec_load(later->positions + i),
-          later->count - i);
-}
-
-/* A digit of the key that is less for a better one. */
-static uint32_t digit_of(int32_t key, int shift) {
-  return ((uint32_t)key ^ 0x7fffffff) >> shift & (DIGITS - 1);
-}
-
-/* A radix sort between the buffer's halves. It is stable, so ties stay in order of position. */
-void fm_selection_sort(fm_selection *selection) {
-  const int64_t count = selection->count;
-  int32_t *keys = selection->keys;
-  int32_t *positions = selection->positions;
-  int64_t from = 0;
-  for (int shift = 0; shift < 32; shift += DIGIT_BITS) {
-    const int64_t to = count - from;
-    int32_t next[DIGITS + 1] = {(int32_t)to};
-    for (int64_t i = from; i < from + count; i++)
-      next[digit_of(keys[i], shift) + 1]++;
-    for (int digit = 1; digit < DIGITS; digit++)
-      next[digit] += next[digit - 1];
-    for (int64_t i = from; i < from + count; i++) {
-      const int32_t slot = next[digit_of(keys[i], shift)]++;
-      keys[slot] = keys[i];
-      positions[slot] = positions[i];
-    }
-    from = to;
+  fm_pad_keys(later->keys, later->count);
+  for (int64_t i = 0; i < later->count; i += FM_LANES) {
+    if (selection->count > selection->limit)
+      fm_selection_trim(selection);
+    if (is_closed(selection))
+      return;
+    admit(selection, fm_ivec_load(later->keys + i), fm_ivec_load(later->positions + i));
   }
+}
+
+void fm_selection_sort(fm_selection *selection) {
+  if (selection->count > MOST_SORTED_UNTRIMMED)
+    fm_selection_trim(selection);
+  if (selection->count > 1)
+    fm_sort_by_key(selection->keys, selection->positions, selection->count, selection->spare);
+  selection->count = fm_min(selection->count, selection->k);
 }

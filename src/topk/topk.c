@@ -90,7 +90,7 @@ static fm_status check_argsort(const void *given, fm_checker *checker, void *pro
   return fm_check_tensors(checker, rules, FM_COUNT(rules));
 }
 
-#define KERNELS(stem) {FM_IF_GPU(stem##_gpu) & stem##_reference, NULL}
+#define KERNELS(stem) {FM_IF_GPU(stem##_gpu) FM_CPU_KERNELS(stem) & stem##_reference, NULL}
 
 static const fm_kernel *const topk_kernels[] = KERNELS(fm_topk);
 static const fm_kernel *const logprobs_kernels[] = KERNELS(fm_topk_logprobs);

@@ -1,0 +1,75 @@
+/* A block is read twice from L1: for its largest logit, then for its exponentials. Short runs of
+ * those are added in f32, and the blocks in double. Bound by the exponential's multiply-adds. */
+#include "topk/denominator_cpu.h"
+
+enum { RUN = 16 * FM_LANES };
+
+#define LOG2_E 1.4426950408889634
+
+/* NaN past the end, which counts for nothing. */
+FM_FORCE_INLINE fm_vec load_logits(fm_dtype dtype, fm_scores logits, int64_t i) {
+  const int64_t left = logits.count - i;
+  if (left >= FM_LANES)
+    return fm_vec_load_as(dtype, logits.data, i, FM_LANES);
+  return fm_vec_select(fm_ivec_iota() < (int32_t)left, fm_vec_load_as(dtype, logits.data, i, left),
+                       fm_vec_splat(NAN));
+}
+
+FM_FORCE_INLINE float largest_of(fm_dtype dtype, fm_scores logits) {
+  fm_vec even = fm_vec_splat(-INFINITY);
+  fm_vec odd = even;
+  int64_t i = 0;
+  for (; i + 2 * FM_LANES <= logits.count; i += 2 * FM_LANES) {
+    even = fm_vec_max(fm_vec_load_as(dtype, logits.data, i, FM_LANES), even);
+    odd = fm_vec_max(fm_vec_load_as(dtype, logits.data, i + FM_LANES, FM_LANES), odd);
+  }
+  for (; i < logits.count; i += FM_LANES)
+    even = fm_vec_max(load_logits(dtype, logits, i), even);
+  return fm_vec_largest(fm_vec_max(even, odd));
+}
+
+static double count_infinities(fm_scores logits) {
+  int64_t count = 0;
+  for (int64_t i = 0; i < logits.count; i += FM_LANES)
+    count -= fm_ivec_sum(load_logits(logits.dtype, logits, i) == INFINITY);
+  return (double)count;
+}
+
+FM_FORCE_INLINE fm_denominator sum_block(fm_dtype dtype, fm_scores logits, float scale) {
+  const float largest = largest_of(dtype, logits);
+  if (isinf(largest))
+    return (fm_denominator){largest, count_infinities(logits)};
+  fm_vec sums = {0};
+  for (int64_t start = 0; start < logits.count; start += RUN) {
+    fm_vec run = {0};
+    for (int64_t i = start; i < fm_min(start + RUN, logits.count); i += FM_LANES) {
+      const fm_vec exponent = (load_logits(dtype, logits, i) - largest) * scale;
+      run += fm_vec_exp2(fm_vec_max(exponent, fm_vec_splat(-INFINITY))); /* drops a NaN */
+    }
+    sums += run;
+  }
+  double sum = 0;
+  for (int lane = 0; lane < FM_LANES; lane++)
+    sum += sums[lane];
+  return (fm_denominator){largest, sum};
+}
+
+void fm_sum_blocks(fm_scores logits, float temperature, fm_denominator *blocks) {
+  const float scale = (float)(LOG2_E / temperature);
+  for (int64_t i = 0; i < logits.count; i += FM_LOGIT_BLOCK) {
+    const fm_scores block = fm_scores_between(logits, i, fm_min(i + FM_LOGIT_BLOCK, logits.count));
+    *blocks++ = FM_WITH_DTYPE(logits.dtype, sum_block, block, scale);
+  }
+}
+
+fm_denominator fm_join_blocks(const fm_denominator *blocks, int64_t count, float temperature) {
+  if (count == 1)
+    return blocks[0];
+  fm_denominator whole = {.largest = -INFINITY};
+  for (int64_t i = 0; i < count; i++)
+    whole.largest = fmax(whole.largest, blocks[i].largest);
+  for (int64_t i = 0; i < count; i++)
+    whole.sum +=
+        blocks[i].sum * exp(fm_shifted_logit(blocks[i].largest, whole.largest) / temperature);
+  return whole;
+}
