@@ -88,7 +88,7 @@ void expect_same_outputs(const operation *op, const void *got, const void *expec
   }
 }
 
-static bool run_once(const operation *op, const void *args, call_options options) {
+bool run_once(const operation *op, const void *args, call_options options) {
   const scope begun = scope_begin();
   const call *prepared = call_prepare(op, args, options);
   const bool ran = prepared && expect_ok(call_launch(prepared), op->name);

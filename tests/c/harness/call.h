@@ -16,6 +16,8 @@ typedef struct call_options {
  * there are outputs to check: not after an error, nor after a refusal that the header promises. */
 bool run_with(const operation *op, const void *args, call_options options);
 bool run(const operation *op, const void *args, layout arrangement);
+/* Only the first of those runs, for a test that knows every bit of the result. */
+bool run_once(const operation *op, const void *args, call_options options);
 
 /* The steps of one run, for the tests that come between them. */
 typedef struct call {

@@ -1,0 +1,108 @@
+#include "fixture.h"
+
+#include <string.h>
+
+fm_dtype dtype_number(int turn) { return (fm_dtype[]){FM_F32, FM_BF16, FM_F16}[turn % 3]; }
+
+matrix normal_matrix(fm_dtype dtype, int64_t rows, int64_t width) {
+  const matrix in = {.x = TENSOR(dtype, rows, width), .note = "normal"};
+  fill_normal(&in.x);
+  return in;
+}
+
+matrix matrix_of(const distribution *scores, fm_dtype dtype, int64_t rows, int64_t width) {
+  const matrix in = {.x = TENSOR(dtype, rows, width), .note = scores->name};
+#pragma omp parallel for if (rows * width > 50000)
+  for (int64_t i = 0; i < rows * width; i++)
+    set(&in.x, i, scores->score(i % width, width));
+  return in;
+}
+
+matrix mixed_matrix(fm_dtype dtype, int64_t rows, int64_t width) {
+  const matrix in = {.x = TENSOR(dtype, rows, width), .note = "mixed"};
+  const size_t size = fm_dtype_size(dtype);
+  int64_t listed = 0;
+  while (distributions[listed].name)
+    listed++;
+  const int64_t kinds = listed + 2;
+  const int64_t first = random_between(0, kinds - 1);
+  const uint64_t seed = random_bits();
+#pragma omp parallel for if (rows * width > 50000)
+  for (int64_t row = 0; row < rows; row++) {
+    const int64_t kind = (first + row) % kinds;
+    const int64_t shift = row / kinds * 37; /* so that no two rows are the same */
+    for (int64_t i = 0, at = row * width; i < width; i++, at++) {
+      const uint64_t bits = random_bits_at(seed, at);
+      if (kind < listed)
+        set(&in.x, at, distributions[kind].score((i + shift) % width, width));
+      else if (kind == listed)
+        set(&in.x, at, normal_from(bits));
+      else
+        memcpy((char *)in.x.data + at * size, &bits, size);
+    }
+  }
+  return in;
+}
+
+int64_t length_of(const matrix *in, int64_t row) {
+  const int64_t width = in->x.shape[1];
+  return clamp((int64_t)get_or(&in->lengths, row, (double)width), 0, width);
+}
+
+void set_length(matrix *in, int64_t row, int64_t length) {
+  const int64_t width = in->x.shape[1];
+  if (!is_present(&in->lengths)) {
+    in->lengths = TENSOR(FM_I32, in->x.shape[0]);
+    fill(&in->lengths, (double)width);
+  }
+  set(&in->lengths, row, (double)length);
+  const size_t size = fm_dtype_size(in->x.dtype);
+  const fm_tensor garbage = TENSOR(in->x.dtype, 3);
+  set(&garbage, 0, INFINITY);
+  set(&garbage, 1, -INFINITY);
+  set(&garbage, 2, NAN);
+  for (int64_t i = length_of(in, row); i < width; i++)
+    memcpy((char *)in->x.data + (row * width + i) * size, (char *)garbage.data + i % 3 * size,
+           size);
+}
+
+void add_ragged_lengths(matrix *in) {
+  const int64_t width = in->x.shape[1];
+  const int64_t special[] = {0, 1, -1, width + 1, INT32_MIN, INT32_MAX, width - 1, 7};
+  for (int64_t row = 0; row < in->x.shape[0]; row++)
+    set_length(in, row,
+               row == 0       ? width
+               : row % 3 == 2 ? special[row / 3 % COUNT(special)]
+                              : random_between(0, width));
+}
+
+fm_topk_args select_args(const matrix *in, request asked) {
+  const int64_t rows = in->x.shape[0];
+  return (fm_topk_args){.struct_size = sizeof(fm_topk_args),
+                        .x = in->x,
+                        .lengths = in->lengths,
+                        .values = asked.bare ? (fm_tensor){0} : TENSOR(in->x.dtype, rows, asked.k),
+                        .indices = TENSOR(FM_I32, rows, asked.k),
+                        .sorted = asked.sorted,
+                        .smallest = asked.smallest};
+}
+
+fm_topk_logprobs_args logprobs_args(const matrix *in, request asked) {
+  const int64_t rows = in->x.shape[0];
+  return (fm_topk_logprobs_args){.struct_size = sizeof(fm_topk_logprobs_args),
+                                 .logits = in->x,
+                                 .lengths = in->lengths,
+                                 .temperatures = in->temperatures,
+                                 .logprobs = TENSOR(FM_F32, rows, asked.k),
+                                 .indices = TENSOR(FM_I32, rows, asked.k),
+                                 .lse = asked.bare ? (fm_tensor){0} : TENSOR(FM_F32, rows),
+                                 .temperature = asked.temperature,
+                                 .sorted = asked.sorted};
+}
+
+fm_argsort_args argsort_args(const matrix *in, request asked) {
+  return (fm_argsort_args){.struct_size = sizeof(fm_argsort_args),
+                           .x = in->x,
+                           .indices = TENSOR(FM_I32, in->x.shape[0], in->x.shape[1]),
+                           .descending = !asked.smallest};
+}
