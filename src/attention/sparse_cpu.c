@@ -89,7 +89,7 @@ static void start_panel(const fm_sparse_problem *p, int64_t t, int64_t first_hea
   const void *at[FM_PANEL_WIDTH];
   for (int64_t i = 0; i < heads; i++)
     at[i] = fm_at(&p->q, t, first_head + i);
-  fm_pack_panel(state->q, (fm_rows){at, heads, p->dim, FM_BF16});
+  fm_pack_panel(state->q, (fm_rows){at, heads, p->dim, FM_BF16, NULL});
   memset(state->sums, 0, sum_floats(p) * sizeof(float));
   for (int i = 0; i < FM_PANEL_WIDTH; i++) {
     state->largest[i] = -FLT_MAX;
@@ -107,7 +107,7 @@ static fm_rows locate_rows(const fm_sparse_problem *p, int64_t t, int32_t *curso
     if (row >= 0)
       at[count++] = fm_at(&p->kv, row, 0);
   }
-  return (fm_rows){at, count, p->dim, FM_BF16};
+  return (fm_rows){at, count, p->dim, FM_BF16, NULL};
 }
 
 /* Turns the vector of heads at `lane` from dot products into probabilities, and returns the factor
@@ -228,7 +228,7 @@ static void attend_task(const void *given, int64_t task, int64_t worker) {
     const int64_t keys = rows.count;
     fm_pack_rows(s.keys, key_stride(p), rows);
     if (s.values != s.keys)
-      fm_pack_columns(s.values, value_stride(p), (fm_rows){at, keys, p->value_dim, FM_BF16});
+      fm_pack_columns(s.values, value_stride(p), (fm_rows){at, keys, p->value_dim, FM_BF16, NULL});
     rows = locate_rows(p, t, &cursor, at);
     for (int64_t i = 0; i < panels; i++)
       attend_tile(p, &s, &s.panels[i], keys, fm_rows_share(rows, i, panels));

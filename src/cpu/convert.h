@@ -66,6 +66,14 @@ FM_INLINE fm_uvec fm_vec_to_e4m3(fm_vec x) {
                         (fm_uvec){0} + FM_E4M3_NAN);
 }
 
+/* fm_float_to_e2m1 of each lane. */
+FM_INLINE fm_uvec fm_vec_to_e2m1(fm_vec x) {
+  const fm_vec magnitude = (fm_vec)fm_vec_magnitude(x);
+  const fm_uvec binade = (fm_uvec)fm_vec_max(magnitude, fm_vec_splat(1)) & 0x7f800000;
+  const fm_uvec steps = (fm_uvec)(magnitude + (fm_vec)(binade + (22 << 23))) & 7;
+  return (steps + (binade >> 22) - 254) | ((fm_uvec)x >> 28 & 8);
+}
+
 FM_FORCE_INLINE void fm_vec_store_bf16(uint16_t *to, fm_vec x, int64_t count) {
   uint16_t spare[FM_LANES];
   fm_uvec_store_u16(count < FM_LANES ? spare : to, fm_vec_to_bf16(x));

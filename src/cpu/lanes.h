@@ -13,10 +13,15 @@
 #else
 #define FM_LANES 4
 #endif
+#define FM_LANE_BITS __builtin_ctz(FM_LANES)
 
 typedef float fm_vec __attribute__((vector_size(4 * FM_LANES)));
 typedef int32_t fm_ivec __attribute__((vector_size(4 * FM_LANES)));
 typedef uint32_t fm_uvec __attribute__((vector_size(4 * FM_LANES)));
+
+/* Tables by e2m1 code. */
+#define FM_E2M1_MAGNITUDES 0, 0.5f, 1, 1.5f, 2, 3, 4, 6
+#define FM_E2M1_VALUES FM_E2M1_MAGNITUDES, -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6
 
 /* For functions that must see their caller's constants, or keep its vectors in registers. */
 #define FM_FORCE_INLINE static inline __attribute__((always_inline))

@@ -20,18 +20,25 @@ enum {
   FM_PANEL_WIDTH = FM_PANEL_VECTORS * FM_LANES
 };
 
-/* Rows of bf16 or e4m3, anywhere in memory. */
+/* Rows of bf16, e4m3 or FP4 (as FM_U8, in whole blocks), anywhere in memory. */
 typedef struct fm_rows {
   const void *const *at;
   int64_t count;
   int64_t length; /* elements in each */
   fm_dtype dtype;
+  const void *const *scales_at; /* FP4's ue8m0 scales; NULL for the other types */
 } fm_rows;
+
+FM_INLINE int64_t fm_row_bytes(fm_rows rows) {
+  return rows.dtype == FM_U8 ? rows.length / 2 : rows.length * fm_float_size(rows.dtype);
+}
 
 /* Share `part` of `parts` nearly equal ones. */
 FM_INLINE fm_rows fm_rows_share(fm_rows rows, int64_t part, int64_t parts) {
   const int64_t first = rows.count * part / parts;
   rows.at += first;
+  if (rows.scales_at)
+    rows.scales_at += first;
   rows.count = rows.count * (part + 1) / parts - first;
   return rows;
 }

@@ -12,7 +12,7 @@ typedef struct prefetcher {
 } prefetcher;
 
 static prefetcher prefetcher_of(fm_rows rows, int64_t tiles) {
-  const int64_t row_bytes = rows.length * fm_float_size(rows.dtype);
+  const int64_t row_bytes = fm_row_bytes(rows);
   const int64_t lines = rows.count * fm_ceil_div(row_bytes, LINE_BYTES);
   return (prefetcher){rows.at, rows.count, row_bytes, 0, lines ? fm_ceil_div(lines, tiles) : 0};
 }

@@ -1,4 +1,5 @@
 /* Packing rows of a tensor into the operands of fm_matmul. */
+#include "core/fp4.h"
 #include "cpu/matmul.h"
 
 enum { VECTOR_TERMS = FM_LANES * FM_WORD_DEPTH };
@@ -11,10 +12,26 @@ FM_FORCE_INLINE void pack_row(fm_word *to, const void *row, int64_t length, fm_d
     fm_vec_store(to, fm_words_load(dtype, row, d, length - d));
 }
 
+FM_FORCE_INLINE float fp4_scale(fm_rows rows, int64_t i, int64_t offset) {
+  return fm_ue8m0_to_float(((const uint8_t *)rows.scales_at[i])[offset / FM_FP4_BLOCK]);
+}
+
+FM_FORCE_INLINE void pack_fp4_row(fm_word *to, fm_rows rows, int64_t i) {
+  const uint8_t *codes = rows.at[i];
+  for (int64_t block = 0; block < rows.length; block += FM_FP4_BLOCK) {
+    const float scale = fp4_scale(rows, i, block);
+    FM_UNROLL
+    for (int d = 0; d < FM_FP4_BLOCK; d += VECTOR_TERMS, codes += VECTOR_TERMS / 2, to += FM_LANES)
+      fm_vec_store(to, fm_words_from_fp4(codes, scale));
+  }
+}
+
 void fm_pack_rows(fm_word *to, int64_t stride, fm_rows rows) {
   for (int64_t i = 0; i < rows.count; i++)
     if (rows.dtype == FM_E4M3)
       pack_row(to + i * stride, rows.at[i], rows.length, FM_E4M3);
+    else if (rows.dtype == FM_U8)
+      pack_fp4_row(to + i * stride, rows, i);
     else
       pack_row(to + i * stride, rows.at[i], rows.length, FM_BF16);
 }
@@ -46,6 +63,9 @@ static void pack_square(fm_word *to, fm_rows rows, int64_t first, int64_t offset
       square[i] = (fm_vec){0};
     else if (rows.dtype == FM_E4M3)
       square[i] = fm_words_load(FM_E4M3, rows.at[first + i], offset, rows.length - offset);
+    else if (rows.dtype == FM_U8)
+      square[i] = fm_words_from_fp4((const uint8_t *)rows.at[first + i] + offset / 2,
+                                    fp4_scale(rows, first + i, offset));
     else
       square[i] = fm_words_load(FM_BF16, rows.at[first + i], offset, rows.length - offset);
   fm_vec_transpose(square);

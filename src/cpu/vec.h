@@ -74,10 +74,13 @@ FM_INLINE int32_t fm_ivec_largest(fm_ivec x) {
 }
 
 FM_INLINE int32_t fm_ivec_sum(fm_ivec x) {
-  int32_t sum = 0;
-  for (int lane = 0; lane < FM_LANES; lane++)
-    sum += x[lane];
-  return sum;
+  FM_UNROLL
+  for (int width = 1; width < FM_LANES; width *= 2) {
+    fm_vec parts[2];
+    fm_vec_zip((fm_vec)x, (fm_vec)x, &parts[0], &parts[1]);
+    x = (fm_ivec)parts[0] + (fm_ivec)parts[1];
+  }
+  return x[0];
 }
 
 FM_FORCE_INLINE void fm_vec_transpose(fm_vec rows[FM_LANES]) {

@@ -8,6 +8,7 @@
 
 FM_INLINE fm_vec fm_vec_splat(float x) { return _mm256_set1_ps(x); }
 FM_INLINE fm_vec fm_vec_fma(fm_vec a, fm_vec b, fm_vec c) { return _mm256_fmadd_ps(a, b, c); }
+FM_INLINE fm_vec fm_vec_fused(fm_vec a, fm_vec b, fm_vec c) { return fm_vec_fma(a, b, c); }
 FM_INLINE fm_vec fm_vec_max(fm_vec a, fm_vec b) { return _mm256_max_ps(a, b); }
 FM_INLINE fm_vec fm_vec_min(fm_vec a, fm_vec b) { return _mm256_min_ps(a, b); }
 
@@ -20,6 +21,15 @@ FM_INLINE void fm_vec_zip(fm_vec a, fm_vec b, fm_vec *low, fm_vec *high) {
   const __m256 odd_quarters = _mm256_unpackhi_ps(a, b);
   *low = _mm256_permute2f128_ps(even_quarters, odd_quarters, 0x20);
   *high = _mm256_permute2f128_ps(even_quarters, odd_quarters, 0x31);
+}
+
+FM_INLINE fm_vec fm_vec_swap(fm_vec x, int apart) {
+  return _mm256_permutevar8x32_ps(x, (__m256i)((fm_ivec){0, 1, 2, 3, 4, 5, 6, 7} ^ apart));
+}
+
+FM_INLINE fm_vec fm_vec_from_e2m1(fm_uvec codes) {
+  const fm_vec magnitude = _mm256_permutevar8x32_ps((fm_vec){FM_E2M1_MAGNITUDES}, (__m256i)codes);
+  return (fm_vec)((fm_uvec)magnitude | codes >> 3 << 31);
 }
 
 FM_INLINE fm_vec fm_vec_load_bf16(const uint16_t *from) {

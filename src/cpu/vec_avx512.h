@@ -8,6 +8,7 @@
 
 FM_INLINE fm_vec fm_vec_splat(float x) { return _mm512_set1_ps(x); }
 FM_INLINE fm_vec fm_vec_fma(fm_vec a, fm_vec b, fm_vec c) { return _mm512_fmadd_ps(a, b, c); }
+FM_INLINE fm_vec fm_vec_fused(fm_vec a, fm_vec b, fm_vec c) { return fm_vec_fma(a, b, c); }
 FM_INLINE fm_vec fm_vec_max(fm_vec a, fm_vec b) { return _mm512_max_ps(a, b); }
 FM_INLINE fm_vec fm_vec_min(fm_vec a, fm_vec b) { return _mm512_min_ps(a, b); }
 
@@ -19,6 +20,15 @@ FM_INLINE void fm_vec_zip(fm_vec a, fm_vec b, fm_vec *low, fm_vec *high) {
   const fm_ivec order = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
   *low = _mm512_permutex2var_ps(a, (__m512i)order, b);
   *high = _mm512_permutex2var_ps(a, (__m512i)(order + 8), b);
+}
+
+FM_INLINE fm_vec fm_vec_swap(fm_vec x, int apart) {
+  const fm_ivec lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return _mm512_permutexvar_ps((__m512i)(lanes ^ apart), x);
+}
+
+FM_INLINE fm_vec fm_vec_from_e2m1(fm_uvec codes) {
+  return _mm512_permutexvar_ps((__m512i)codes, (fm_vec){FM_E2M1_VALUES});
 }
 
 FM_INLINE fm_vec fm_vec_load_bf16(const uint16_t *from) {

@@ -19,6 +19,13 @@ FM_INLINE fm_vec fm_vec_fma(fm_vec a, fm_vec b, fm_vec c) {
 #endif
 }
 
+/* a * b + c, always rounded once: for results that must not depend on the instruction set. */
+FM_INLINE fm_vec fm_vec_fused(fm_vec a, fm_vec b, fm_vec c) {
+  for (int i = 0; i < FM_LANES; i++)
+    c[i] = fmaf(a[i], b[i], c[i]);
+  return c;
+}
+
 /* The larger of the two; b if either is NaN. */
 FM_INLINE fm_vec fm_vec_max(fm_vec a, fm_vec b) {
   const fm_ivec first = a > b;
@@ -34,6 +41,18 @@ FM_INLINE fm_ivec fm_ivec_max(fm_ivec a, fm_ivec b) { return b ^ ((a ^ b) & (a >
 FM_INLINE void fm_vec_zip(fm_vec a, fm_vec b, fm_vec *low, fm_vec *high) {
   *low = (fm_vec){a[0], b[0], a[1], b[1]};
   *high = (fm_vec){a[2], b[2], a[3], b[3]};
+}
+
+/* Lane i takes lane i ^ apart. */
+FM_INLINE fm_vec fm_vec_swap(fm_vec x, int apart) {
+  return (fm_vec){x[apart], x[1 ^ apart], x[2 ^ apart], x[3 ^ apart]};
+}
+
+/* The values of the e2m1 codes in the lanes' low four bits. */
+FM_INLINE fm_vec fm_vec_from_e2m1(fm_uvec codes) {
+  static const float values[] = {FM_E2M1_VALUES};
+  codes &= 15;
+  return (fm_vec){values[codes[0]], values[codes[1]], values[codes[2]], values[codes[3]]};
 }
 
 FM_INLINE fm_vec fm_vec_load_bf16(const uint16_t *from) {

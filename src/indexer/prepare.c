@@ -175,7 +175,8 @@ static fm_status check_k(const void *given, fm_checker *checker, void *problem) 
 }
 
 static const fm_kernel *const kernels[] = {
-    FM_IF_GPU(fm_indexer_prepare_gpu) //
+    FM_IF_GPU(fm_indexer_prepare_gpu)      //
+        FM_CPU_KERNELS(fm_indexer_prepare) //
         & fm_indexer_prepare_reference,
     NULL,
 };
