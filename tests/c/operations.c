@@ -1,6 +1,20 @@
 #include "attention/fixture.h"
 #include "indexer/fixture.h"
+#include "paged/fixture.h"
+#include "prepare/fixture.h"
 #include "quant/fixture.h"
+#include "topk/fixture.h"
 
-const operation *const operations[] = {&quantize_op, &indexer_scores_op, &indexer_topk_op,
-                                       &sparse_attention_op, NULL};
+const operation *const operations[] = {&quantize_op,
+                                       &indexer_scores_op,
+                                       &indexer_topk_op,
+                                       &paged_scores_op,
+                                       &paged_topk_op,
+                                       &prepare_q_op,
+                                       &prepare_k_op,
+                                       &prepare_cache_op,
+                                       &sparse_attention_op,
+                                       &topk_op,
+                                       &topk_logprobs_op,
+                                       &argsort_op,
+                                       NULL};

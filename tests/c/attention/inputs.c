@@ -65,7 +65,7 @@ const operation sparse_attention_op = {
     .sm90_takes = sm90_takes,
     .example = example,
     .fields = {FIELD(fm_sparse_attention_args, q, DENSE_ROWS),
-               FIELD(fm_sparse_attention_args, kv, DENSE_ROWS),
+               FIELD(fm_sparse_attention_args, kv, DENSE_ROWS | OWN_ROWS),
                FIELD(fm_sparse_attention_args, indices, 0),
                FIELD(fm_sparse_attention_args, lengths, OPTIONAL),
                FIELD(fm_sparse_attention_args, sink, OPTIONAL),

@@ -20,4 +20,13 @@ call *call_variant(const call *prepared);
 /* The call must give `status`, mention `culprit` in its message, and write nothing. */
 void expect_refusal(const call *spoiled, fm_status status, const char *culprit);
 
+/* The same for the call `prepared` with one member changed. `type` is its argument struct. */
+#define EXPECT_REFUSAL_WITH(type, member, value, status, culprit) \
+  do {                                                            \
+    const call *spoiled = call_variant(prepared);                 \
+    describe_variant("%s = %s", #member, #value);                 \
+    ((type *)spoiled->args)->member = value;                      \
+    expect_refusal(spoiled, status, culprit);                     \
+  } while (0)
+
 #endif

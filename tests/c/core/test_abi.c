@@ -14,6 +14,7 @@ FROZEN(FM_OK == 0 && FM_INVALID_ARGUMENT == 1 && FM_UNSUPPORTED == 2);
 FROZEN(FM_WORKSPACE_TOO_SMALL == 3 && FM_DEVICE_ERROR == 4);
 FROZEN(FM_DTYPE_NONE == 0 && FM_F32 == 1 && FM_BF16 == 2 && FM_F16 == 3);
 FROZEN(FM_E4M3 == 4 && FM_I32 == 5);
+FROZEN(FM_U8 == 6);
 FROZEN(FM_DEVICE_CPU == 0 && FM_DEVICE_CUDA == 1);
 FROZEN(FM_BACKEND_AUTO == 0 && FM_BACKEND_REFERENCE == 1 && FM_BACKEND_GENERIC == 2);
 FROZEN(FM_BACKEND_AVX2 == 3 && FM_BACKEND_AVX512 == 4 && FM_BACKEND_AVX512_BF16 == 5);
@@ -63,6 +64,51 @@ FROZEN_TENSOR(fm_indexer_topk_args, values, 8);
 FROZEN_FIELD(fm_indexer_topk_args, sorted, 1376, 4);
 FROZEN_FIELD(fm_indexer_topk_args, relative, 1380, 4);
 
+#define FROZEN_PAGED_INPUTS(type)      \
+  FROZEN_TENSOR(type, q, 0);           \
+  FROZEN_TENSOR(type, cache, 1);       \
+  FROZEN_TENSOR(type, weights, 2);     \
+  FROZEN_TENSOR(type, q_scale, 3);     \
+  FROZEN_TENSOR(type, block_table, 4); \
+  FROZEN_TENSOR(type, lengths, 5);     \
+  FROZEN_TENSOR(type, sequences, 6)
+
+FROZEN_PAGED_INPUTS(fm_paged_indexer_scores_args);
+FROZEN_TENSOR(fm_paged_indexer_scores_args, scores, 7);
+FROZEN_FIELD(fm_paged_indexer_scores_args, keep_outside, 1224, 8);
+
+FROZEN_PAGED_INPUTS(fm_paged_indexer_topk_args);
+FROZEN_TENSOR(fm_paged_indexer_topk_args, indices, 7);
+FROZEN_TENSOR(fm_paged_indexer_topk_args, values, 8);
+FROZEN_FIELD(fm_paged_indexer_topk_args, sorted, 1376, 4);
+FROZEN_FIELD(fm_paged_indexer_topk_args, slots, 1380, 4);
+
+FROZEN(FM_NORM_NONE == 0 && FM_NORM_LAYER == 1 && FM_NORM_RMS == 2);
+FROZEN(FM_PREPARE_ROPE_INTERLEAVED == 1 && FM_PREPARE_ROPE_TRAILING == 2);
+FROZEN(FM_PREPARE_HADAMARD == 4 && FM_PREPARE_POWER_OF_TWO == 8);
+
+#define FROZEN_PREPARE_TENSORS(type)   \
+  FROZEN_TENSOR(type, x, 0);           \
+  FROZEN_TENSOR(type, norm_weight, 1); \
+  FROZEN_TENSOR(type, norm_bias, 2);   \
+  FROZEN_TENSOR(type, cos, 3);         \
+  FROZEN_TENSOR(type, sin, 4);         \
+  FROZEN_TENSOR(type, positions, 5);   \
+  FROZEN_TENSOR(type, out, 6);         \
+  FROZEN_TENSOR(type, scales, 7)
+
+FROZEN_PREPARE_TENSORS(fm_indexer_prepare_q_args);
+FROZEN_FIELD(fm_indexer_prepare_q_args, epsilon, 1224, 8);
+FROZEN_FIELD(fm_indexer_prepare_q_args, norm, 1232, 4);
+FROZEN_FIELD(fm_indexer_prepare_q_args, flags, 1236, 4);
+
+FROZEN_PREPARE_TENSORS(fm_indexer_prepare_k_args);
+FROZEN_TENSOR(fm_indexer_prepare_k_args, cache, 8);
+FROZEN_TENSOR(fm_indexer_prepare_k_args, slots, 9);
+FROZEN_FIELD(fm_indexer_prepare_k_args, epsilon, 1528, 8);
+FROZEN_FIELD(fm_indexer_prepare_k_args, norm, 1536, 4);
+FROZEN_FIELD(fm_indexer_prepare_k_args, flags, 1540, 4);
+
 FROZEN_TENSOR(fm_sparse_attention_args, q, 0);
 FROZEN_TENSOR(fm_sparse_attention_args, kv, 1);
 FROZEN_TENSOR(fm_sparse_attention_args, indices, 2);
@@ -71,6 +117,26 @@ FROZEN_TENSOR(fm_sparse_attention_args, sink, 4);
 FROZEN_TENSOR(fm_sparse_attention_args, out, 5);
 FROZEN_TENSOR(fm_sparse_attention_args, lse, 6);
 FROZEN_FIELD(fm_sparse_attention_args, scale, 1072, 8);
+
+FROZEN_TENSOR(fm_topk_args, x, 0);
+FROZEN_TENSOR(fm_topk_args, lengths, 1);
+FROZEN_TENSOR(fm_topk_args, values, 2);
+FROZEN_TENSOR(fm_topk_args, indices, 3);
+FROZEN_FIELD(fm_topk_args, sorted, 616, 4);
+FROZEN_FIELD(fm_topk_args, smallest, 620, 4);
+
+FROZEN_TENSOR(fm_topk_logprobs_args, logits, 0);
+FROZEN_TENSOR(fm_topk_logprobs_args, lengths, 1);
+FROZEN_TENSOR(fm_topk_logprobs_args, temperatures, 2);
+FROZEN_TENSOR(fm_topk_logprobs_args, logprobs, 3);
+FROZEN_TENSOR(fm_topk_logprobs_args, indices, 4);
+FROZEN_TENSOR(fm_topk_logprobs_args, lse, 5);
+FROZEN_FIELD(fm_topk_logprobs_args, temperature, 920, 8);
+FROZEN_FIELD(fm_topk_logprobs_args, sorted, 928, 8);
+
+FROZEN_TENSOR(fm_argsort_args, x, 0);
+FROZEN_TENSOR(fm_argsort_args, indices, 1);
+FROZEN_FIELD(fm_argsort_args, descending, 312, 8);
 
 TEST(abi_version_matches_the_header, 0) {
   char version[32];

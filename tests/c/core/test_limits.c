@@ -4,15 +4,7 @@
 #include "attention/fixture.h"
 #include "indexer/fixture.h"
 #include "quant/fixture.h"
-
-/* `type` is the operation's argument struct. */
-#define EXPECT_REFUSAL_WITH(type, member, value, status, culprit) \
-  do {                                                            \
-    const call *spoiled = call_variant(prepared);                 \
-    describe_variant("%s = %s", #member, #value);                 \
-    ((type *)spoiled->args)->member = value;                      \
-    expect_refusal(spoiled, status, culprit);                     \
-  } while (0)
+#include "topk/fixture.h"
 
 static void check_indexer(const operation *op, const void *args) {
   typedef fm_indexer_topk_args type;
@@ -62,3 +54,35 @@ static void check_quantization(const operation *op, const void *args) {
 }
 
 TEST(refuses_quantization_past_its_limits, 0) { check_example(&quantize_op, check_quantization); }
+
+static void check_selection(const operation *op, const void *args) {
+  typedef fm_topk_args type;
+  const call *prepared = prepare_example(op, args, (call_options){0});
+  EXPECT_REFUSAL_WITH(type, x.shape[0], (1 << 30) + 1, FM_UNSUPPORTED, "x");
+  EXPECT_REFUSAL_WITH(type, x.shape[1], (1 << 30) + 1, FM_UNSUPPORTED, "x");
+  EXPECT_REFUSAL_WITH(type, x.dtype, FM_E4M3, FM_INVALID_ARGUMENT, "x");
+  EXPECT_REFUSAL_WITH(type, indices.shape[1], (1 << 30) + 1, FM_UNSUPPORTED, "indices");
+  EXPECT_REFUSAL_WITH(type, values.shape[1], 1, FM_INVALID_ARGUMENT, "values");
+  EXPECT_REFUSAL_WITH(type, values.dtype, FM_F16, FM_INVALID_ARGUMENT, "values");
+}
+
+static void check_temperature(const operation *op, const void *args) {
+  typedef fm_topk_logprobs_args type;
+  const call *prepared = prepare_example(op, args, (call_options){0});
+  EXPECT_REFUSAL_WITH(type, temperature, -1, FM_INVALID_ARGUMENT, "temperature");
+  EXPECT_REFUSAL_WITH(type, temperature, NAN, FM_INVALID_ARGUMENT, "temperature");
+  EXPECT_REFUSAL_WITH(type, temperature, 0x1p-65, FM_INVALID_ARGUMENT, "temperature");
+  EXPECT_REFUSAL_WITH(type, temperature, 0x1p65, FM_INVALID_ARGUMENT, "temperature");
+  EXPECT_REFUSAL_WITH(type, logprobs.dtype, FM_BF16, FM_INVALID_ARGUMENT, "logprobs");
+}
+
+static void check_sort_width(const operation *op, const void *args) {
+  const call *prepared = prepare_example(op, args, (call_options){0});
+  EXPECT_REFUSAL_WITH(fm_argsort_args, indices.shape[1], 1, FM_INVALID_ARGUMENT, "indices");
+}
+
+TEST(refuses_selection_past_its_limits, 0) {
+  check_example(&topk_op, check_selection);
+  check_example(&topk_logprobs_op, check_temperature);
+  check_example(&argsort_op, check_sort_width);
+}

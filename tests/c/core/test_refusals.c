@@ -36,7 +36,7 @@ static void check_wrong_tensors(const operation *op, const void *args) {
     EXPECT_REFUSAL_OF(null_data, FM_INVALID_ARGUMENT);
     EXPECT_REFUSAL_OF(unknown_flag, FM_UNSUPPORTED);
     EXPECT_REFUSAL_OF(huge_first_stride, FM_UNSUPPORTED);
-    if (strcmp(f->name, "kv") != 0) /* no other tensor shares its S */
+    if (!(f->flags & OWN_ROWS))
       EXPECT_REFUSAL_OF(one_row_fewer, FM_INVALID_ARGUMENT);
     if (!(f->flags & OPTIONAL))
       EXPECT_REFUSAL_OF(absent, FM_INVALID_ARGUMENT);

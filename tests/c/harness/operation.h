@@ -10,7 +10,10 @@ enum { MAX_FIELDS = 16 };
 enum field_flags {
   OUTPUT = 1,
   OPTIONAL = 2,
-  DENSE_ROWS = 4, /* the last dimension must have stride 1 */
+  DENSE_ROWS = 4,   /* the last dimension must have stride 1 */
+  PAGES = 8,        /* all under the first dimension is dense, and starts on a 4-byte boundary */
+  OWN_ROWS = 16,    /* no other tensor shares the size of the first dimension */
+  DENSE_IF_U8 = 32, /* DENSE_ROWS when it holds the scales of FP4 */
 };
 
 /* A tensor in an argument struct. */

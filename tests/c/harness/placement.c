@@ -21,10 +21,18 @@ static bool rows_are_equal(const fm_tensor *host) {
   return memcmp(host->data, (char *)host->data + row_bytes, byte_count(host) - row_bytes) == 0;
 }
 
+/* In elements: what the start of the tensor, and of each row that can move, is a multiple of. */
+static int64_t alignment_of(const field *of, const fm_tensor *host) {
+  return of->flags & PAGES ? 4 / (int64_t)fm_dtype_size(host->dtype) : 1;
+}
+
 /* Sets the strides and the origin within the image, and returns its size in elements. */
 static int64_t arrange(placement *placed, const fm_tensor *host, layout arrangement) {
   const int64_t per_16_bytes = 16 / (int64_t)fm_dtype_size(host->dtype);
-  const int movable = host->ndim - (placed->of->flags & DENSE_ROWS ? 1 : 0);
+  const int64_t alignment = alignment_of(placed->of, host);
+  const int flags = placed->of->flags;
+  const bool dense_rows = flags & DENSE_ROWS || (flags & DENSE_IF_U8 && host->dtype == FM_U8);
+  const int movable = flags & PAGES ? 1 : host->ndim - dense_rows;
   int64_t extent = 1;
   for (int i = host->ndim - 1; i >= 0; i--) {
     const int d = arrangement == TRANSPOSED && i < movable ? movable - 1 - i : i;
@@ -32,6 +40,8 @@ static int64_t arrange(placement *placed, const fm_tensor *host, layout arrangem
       extent = d == host->ndim - 1 ? 3 : round_up(extent + 1, per_16_bytes);
     if (d < movable && arrangement == UNALIGNED)
       extent++;
+    if (d < movable)
+      extent = round_up(extent, alignment);
     placed->strides[d] = extent;
     extent *= host->shape[d];
     if (d < movable && arrangement == REVERSED) {
@@ -41,7 +51,8 @@ static int64_t arrange(placement *placed, const fm_tensor *host, layout arrangem
   }
   if (arrangement == BROADCAST && !(placed->of->flags & OUTPUT) && rows_are_equal(host))
     placed->strides[0] = 0;
-  const int64_t margin = arrangement == PADDED ? 16 * per_16_bytes : arrangement == UNALIGNED;
+  const int64_t margin =
+      arrangement == PADDED ? 16 * per_16_bytes : (arrangement == UNALIGNED) * alignment;
   placed->origin += margin;
   return extent + 2 * margin;
 }
@@ -58,7 +69,7 @@ placement place(const fm_tensor *host, const field *of, layout arrangement, bool
   placed.image = scope_alloc(image_bytes);
   placed.pieces = arrangement == FAR ? (size_t)host->shape[0] : 1;
   placed.piece_bytes = image_bytes / placed.pieces;
-  if (arrangement != DENSE) {
+  if (arrangement != DENSE || image_bytes != byte_count(host)) {
     memcpy(placed.view.strides, placed.strides, sizeof placed.strides);
     placed.view.flags = FM_TENSOR_EXACT_STRIDES;
   }
@@ -66,8 +77,8 @@ placement place(const fm_tensor *host, const field *of, layout arrangement, bool
     placed.view.strides[0] = round_up(((int64_t)9 << 29) / (host->shape[0] - 1), 16);
     placed.pitch = (size_t)placed.view.strides[0] * size;
   }
-  placed.memory =
-      buffer_new((placed.pieces - 1) * placed.pitch + placed.piece_bytes, size, on_gpu, shifted);
+  placed.memory = buffer_new((placed.pieces - 1) * placed.pitch + placed.piece_bytes,
+                             size * (size_t)alignment_of(of, host), on_gpu, shifted);
   placed.view.data = placed.memory.data + (size_t)placed.origin * size;
   placement_store(&placed, host);
   return placed;

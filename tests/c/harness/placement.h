@@ -9,7 +9,7 @@
 enum { OUTPUT_POISON = 0xcd };
 
 typedef enum layout {
-  DENSE,      /* row-major, with the strides left zero */
+  DENSE,      /* row-major, with the strides left zero unless pages need padding */
   PADDED,     /* gaps in every dimension that allows them; rows on 16-byte boundaries */
   UNALIGNED,  /* one element of padding, and a start that is aligned to an element only */
   TRANSPOSED, /* the dimensions that allow it in the opposite order */

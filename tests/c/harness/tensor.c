@@ -54,6 +54,8 @@ double get(const fm_tensor *tensor, int64_t index) {
     return ((float *)tensor->data)[index];
   case FM_I32:
     return ((int32_t *)tensor->data)[index];
+  case FM_U8:
+    return ((uint8_t *)tensor->data)[index];
   case FM_E4M3:
     return minifloat_decode(FM_E4M3, ((uint8_t *)tensor->data)[index]);
   default:
@@ -70,6 +72,8 @@ void set(const fm_tensor *tensor, int64_t index, double value) {
     ((float *)tensor->data)[index] = (float)value;
   else if (tensor->dtype == FM_I32)
     ((int32_t *)tensor->data)[index] = (int32_t)value;
+  else if (tensor->dtype == FM_U8)
+    ((uint8_t *)tensor->data)[index] = (uint8_t)value;
   else if (tensor->dtype == FM_E4M3)
     ((uint8_t *)tensor->data)[index] = (uint8_t)minifloat_encode(FM_E4M3, value);
   else

@@ -2,7 +2,7 @@
 #ifndef INDEXER_FIXTURE_H
 #define INDEXER_FIXTURE_H
 
-#include "harness/harness.h"
+#include "oracle.h"
 #include "topk/distributions.h"
 
 extern const operation indexer_scores_op, indexer_topk_op;
@@ -28,10 +28,8 @@ void add_ragged_ranges(indexer_inputs *in);
 void add_causal_ranges(indexer_inputs *in);
 void set_range(indexer_inputs *in, int64_t query, int64_t start, int64_t end);
 
-typedef struct range {
-  int64_t start, end;
-} range;
 range range_of(const indexer_inputs *in, int64_t query); /* clamped */
+key_map map_of(const indexer_inputs *in);
 
 indexer_inputs take_queries(const indexer_inputs *in, const int64_t *queries, int64_t count);
 fm_indexer_scores_args scores_args(const indexer_inputs *in);
@@ -42,13 +40,6 @@ void describe_inputs(const indexer_inputs *in, const char *note);
 /* Against the formula in double: within the back end's tolerance, or bit for bit. */
 void check_scores(const indexer_inputs *in, layout arrangement);
 void check_exact_scores(const indexer_inputs *in, layout arrangement);
-
-typedef struct topk_case {
-  int topk;
-  layout layout;
-  bool every_option; /* all eight of sorted, relative and values, and not just none and all */
-  const char *note;
-} topk_case;
 
 /* Against a stable sort of the same back end's scores. Where there are too many to sort, a sample
  * of the rows is compared and the others must be well formed. */

@@ -83,6 +83,10 @@ range range_of(const indexer_inputs *in, int64_t query) {
   return (range){start, clamp((int64_t)get_or(&in->ends, query, (double)keys), start, keys)};
 }
 
+static range mapped_range(const void *in, int64_t query) { return range_of(in, query); }
+
+key_map map_of(const indexer_inputs *in) { return (key_map){in, mapped_range, NULL}; }
+
 indexer_inputs take_queries(const indexer_inputs *in, const int64_t *queries, int64_t count) {
   indexer_inputs taken = *in;
   fm_tensor *per_query[] = {&taken.q, &taken.weights, &taken.q_scale, &taken.starts, &taken.ends};
