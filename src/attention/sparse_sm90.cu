@@ -288,7 +288,7 @@ FM_DEVICE void make_weights(const fm_sparse_problem &p, shared_layout<DIM> &shar
       for (int piece = 0; piece < DIM / 16; piece++) {
         const uint64_t key_piece = keys.at(piece / 4 * PANEL_BYTES + piece % 4 * PIECE_WIDTH);
         if (piece < REGISTER_PIECES)
-          fm_wgmma_n64(dots, q[piece], key_piece, piece > 0);
+          fm_wgmma_from_registers<FM_BF16>(dots, q[piece], key_piece, piece > 0);
         else
           fm_wgmma_n64(
               dots,

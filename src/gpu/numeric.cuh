@@ -17,6 +17,9 @@ FM_DEVICE float fm_relu(float x) {
   return y;
 }
 
+/* Turns the infinities into NaN, which fmaxf passes over and e4m3 can hold. */
+FM_DEVICE float fm_finite_or_nan(float x) { return fmaf(x, 0.0f, x); }
+
 FM_DEVICE float fm_exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
@@ -43,6 +46,8 @@ FM_DEVICE uint32_t fm_pack_e4m3(float first, float second) {
   return fm_float_to_e4m3(first) | fm_float_to_e4m3(second) << 8;
 #endif
 }
+
+FM_DEVICE float fm_widen_f16(uint16_t code) { return __half2float(__ushort_as_half(code)); }
 
 FM_DEVICE uint32_t fm_e4m3_pair_to_f16(uint32_t pair) {
   const __half2_raw wide = __nv_cvt_fp8x2_to_halfraw2((__nv_fp8x2_storage_t)pair, __NV_E4M3);

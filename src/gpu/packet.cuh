@@ -34,4 +34,9 @@ template <int WORDS, class Element> struct alignas(WORDS < 4 ? 4 * WORDS : 16) f
   }
 };
 
+/* Asks for a line that some block will soon read. */
+FM_DEVICE void fm_prefetch(const void *address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 #endif

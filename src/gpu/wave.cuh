@@ -8,6 +8,7 @@
 #define FM_DEVICE static __device__ __forceinline__
 
 constexpr int FM_WAVE = 32;
+typedef uint32_t fm_lane_mask; /* a bit for each lane */
 
 FM_DEVICE int fm_lane() { return (int)(threadIdx.x % FM_WAVE); }
 FM_DEVICE int fm_wave_index() { return (int)(threadIdx.x / FM_WAVE); }
@@ -20,6 +21,9 @@ template <class T> FM_DEVICE T fm_from_lane_xor(T value, int mask) {
   return __shfl_xor_sync(~0u, value, mask);
 }
 FM_DEVICE bool fm_wave_any(bool condition) { return __any_sync(~0u, condition); }
+
+FM_DEVICE fm_lane_mask fm_ballot(bool condition) { return __ballot_sync(~0u, condition); }
+FM_DEVICE int fm_wave_count(bool condition) { return __popc(fm_ballot(condition)); }
 
 FM_DEVICE int fm_wave_sum(int value) { return __reduce_add_sync(~0u, value); }
 FM_DEVICE uint32_t fm_wave_min(uint32_t value) { return __reduce_min_sync(~0u, value); }
@@ -59,6 +63,14 @@ FM_DEVICE void fm_set_bits_if(bool wanted, uint32_t *word, uint32_t bits) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p red.shared.or.b32 [%1], %2; }" ::"r"(
                    (uint32_t)wanted),
                "r"((uint32_t)__cvta_generic_to_shared(word)), "r"(bits)
+               : "memory");
+}
+
+/* Adds 1 to a word in shared memory if `wanted`, likewise. */
+FM_DEVICE void fm_count_if(bool wanted, int *word) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p red.shared.add.u32 [%1], 1; }" ::"r"(
+                   (uint32_t)wanted),
+               "r"((uint32_t)__cvta_generic_to_shared(word))
                : "memory");
 }
 

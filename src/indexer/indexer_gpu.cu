@@ -1,30 +1,14 @@
-/* The indexer on any GPU, for every shape. A block of four waves takes 8 queries and walks their
- * keys 128 at a time. Keys are the tile's rows and heads its columns; each wave multiplies its 32
- * keys by 64 heads of one query at a time. Bound by staging q through shared memory. */
-#include "gpu/stage.cuh"
+/* The indexer on any GPU, for every shape. A block takes 8 queries and walks their keys 128 at a
+ * time. Bound by staging q through shared memory. */
 #include "indexer/lists.cuh"
+#include "indexer/tiles.cuh"
 
 namespace {
 
-constexpr int WAVES = 4;
-constexpr int THREADS = WAVES * FM_WAVE;
-constexpr int RESIDENT = 3; /* blocks on a processor */
-constexpr int QUERIES = 8;
-constexpr int KEYS = 128;
-constexpr int HEADS = 64;
-constexpr int DIMS = 128;
-constexpr int PITCH = DIMS + FM_TILE_PADDING;
-constexpr int KEY_TILES = KEYS / WAVES / FM_TILE;
-constexpr int HEAD_TILES = HEADS / FM_TILE;
+using namespace fm_indexer_tiles;
 
-struct shared_layout {
-  uint16_t k[KEYS * PITCH];
-  union {
-    uint16_t q[HEADS * PITCH];
-    fm_select_scratch scratch;
-  };
-  float weights[HEADS];
-  float sums[KEYS];
+struct shared_layout : operands {
+  fm_select_scratch scratch;
   fm_range ranges[QUERIES];
   uint64_t thresholds[QUERIES];
   int32_t counts[QUERIES];
@@ -38,67 +22,6 @@ FM_DEVICE void stage_keys(const fm_indexer_problem &p, shared_layout &shared, in
     const int key = first_key + row;
     return key < p.keys ? (const char *)fm_at(&p.k, key, 0) + dim * p.k.element_size : nullptr;
   });
-}
-
-template <fm_dtype TYPE>
-FM_DEVICE void multiply(const shared_layout &shared, int heads, int dims,
-                        fm_tile_sum (&dots)[HEAD_TILES][KEY_TILES]) {
-  const uint16_t *own_keys = &shared.k[fm_wave_index() * KEY_TILES * FM_TILE * PITCH];
-  for (int dim = 0; dim < min(dims, DIMS); dim += FM_TILE) {
-    fm_tile_operand keys[KEY_TILES];
-#pragma unroll
-    for (int i = 0; i < KEY_TILES; i++)
-      keys[i] = fm_tile_load_left(&own_keys[i * FM_TILE * PITCH + dim], PITCH);
-#pragma unroll
-    for (int h = 0; h < HEAD_TILES; h++) {
-      if (h * FM_TILE >= heads)
-        continue;
-      const fm_tile_operand q = fm_tile_load_right(&shared.q[h * FM_TILE * PITCH + dim], PITCH);
-#pragma unroll
-      for (int i = 0; i < KEY_TILES; i++)
-        fm_tile_multiply<FM_OPERAND_TYPE<TYPE>>(dots[h][i], keys[i], q);
-    }
-  }
-}
-
-/* Leaves one query's sums over heads in shared.sums. Keys of up to DIMS are staged already. */
-template <fm_dtype TYPE>
-FM_DEVICE void sum_heads(const fm_indexer_problem &p, shared_layout &shared, int query,
-                         int first_key) {
-  fm_tile_sum sums[KEY_TILES] = {};
-  for (int head = 0; head < p.heads; head += HEADS) {
-    fm_tile_sum dots[HEAD_TILES][KEY_TILES] = {};
-    for (int dim = 0; dim < p.dim; dim += DIMS) {
-      __syncthreads();
-      const int own_head = head + (int)threadIdx.x;
-      if (threadIdx.x < HEADS)
-        shared.weights[threadIdx.x] =
-            own_head < p.heads ? fm_indexer_weight(&p, query, own_head) : 0;
-      if (p.dim > DIMS)
-        stage_keys<TYPE>(p, shared, first_key, dim);
-      fm_stage_rows<TYPE, THREADS, HEADS, DIMS>(
-          shared.q, p.dim - dim, [&](int row) -> const void * {
-            return head + row < p.heads
-                       ? (const char *)fm_at(&p.q, query, head + row) + dim * p.q.element_size
-                       : nullptr;
-          });
-      __syncthreads();
-      multiply<TYPE>(shared, p.heads - head, p.dim - dim, dots);
-    }
-#pragma unroll
-    for (int h = 0; h < HEAD_TILES; h++)
-#pragma unroll
-      for (int v = 0; v < FM_TILE_VALUES; v++) {
-        const float weight = shared.weights[h * FM_TILE + fm_tile_column(v)];
-#pragma unroll
-        for (int i = 0; i < KEY_TILES; i++)
-          sums[i].value[v] = fmaf(weight, fm_relu(dots[h][i].value[v]), sums[i].value[v]);
-      }
-  }
-#pragma unroll
-  for (int i = 0; i < KEY_TILES; i++)
-    fm_tile_store_row_sums(sums[i], &shared.sums[(fm_wave_index() * KEY_TILES + i) * FM_TILE]);
-  __syncthreads();
 }
 
 template <fm_dtype TYPE>
@@ -132,7 +55,9 @@ __global__ __launch_bounds__(THREADS, RESIDENT) void score(const fm_indexer_prob
       const int query = first_query + row;
       if (!fm_meets_range(shared.ranges[row], first_key, KEYS))
         continue;
-      sum_heads<TYPE>(p, shared, query, first_key);
+      sum_heads<FM_OPERAND_TYPE<TYPE>>(
+          p, shared, query, [&](int dim) { stage_keys<TYPE>(p, shared, first_key, dim); },
+          [&](int head, int dim) { stage_q_rows<TYPE>(p, shared, query, head, dim); });
       if (!has_key || !fm_in_range(shared.ranges[row], key))
         continue;
       const float value = fm_scaled_score(shared.sums[thread], k_scale);

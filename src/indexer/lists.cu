@@ -69,7 +69,7 @@ FM_DEVICE void emit_by_bitmap(const fm_indexer_problem &p, int query,
 #pragma unroll 1
   for (int word = thread * share; word < end_word; word++)
     own += __popc(bitmap[word]);
-  uint32_t *to = shared.words + fm_group_scan(all.group, own, shared.scratch.partials) + own;
+  uint32_t *to = shared.words + fm_group_scan(all.group, own, shared.scratch.search.partials) + own;
 #pragma unroll 1
   for (int word = end_word - 1; word >= thread * share; word--)
     for (uint32_t bits = bitmap[word]; bits;) {

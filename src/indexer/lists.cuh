@@ -108,7 +108,4 @@ FM_DEVICE void fm_fill_outside(const fm_indexer_problem &p, int first_query, int
   }
 }
 
-/* Scales a sum over heads; adding +0 turns -0 into +0. */
-FM_DEVICE float fm_scaled_score(float sum, float k_scale) { return fmaf(sum, k_scale, 0.0f); }
-
 #endif

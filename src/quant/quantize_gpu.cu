@@ -2,55 +2,16 @@
  * lane at a time, and keeps its first 16 in registers, so blocks of up to 16 * FM_WAVE are read
  * once. Bound by memory bandwidth. */
 #include "gpu/launch.cuh"
-#include "gpu/numeric.cuh"
-#include "gpu/packet.cuh"
+#include "quant/lane.cuh"
 #include "quant/quantize.h"
 
 namespace {
 
 constexpr int THREADS = 256;
-constexpr int STEP = 16;
+constexpr int STEP = FM_LANE_ELEMENTS;
 
-struct values {
-  float at[STEP];
-};
-
-template <fm_dtype TYPE> FM_DEVICE values load(const void *row, int first, int count) {
-  values x;
-  if constexpr (TYPE == FM_F32) {
-    const auto packet = fm_packet<STEP, uint32_t>::load((const uint32_t *)row + first, count);
-#pragma unroll
-    for (int i = 0; i < STEP; i++)
-      x.at[i] = fm_float_of(packet.word[i]);
-  } else {
-    const auto packet = fm_packet<STEP / 2, uint16_t>::load((const uint16_t *)row + first, count);
-#pragma unroll
-    for (int i = 0; i < STEP; i++) {
-      const uint16_t code = (uint16_t)(packet.word[i / 2] >> i % 2 * 16);
-      x.at[i] = TYPE == FM_BF16 ? fm_bf16_to_float(code) : fm_f16_to_float(code);
-    }
-  }
-  return x;
-}
-
-/* x * 0 + x turns the infinities into NaN, which fmaxf passes over and e4m3 can hold. */
-FM_DEVICE float finite_or_nan(float x) { return fmaf(x, 0.0f, x); }
-
-FM_DEVICE float largest_magnitude(const values &x, float amax) {
-#pragma unroll
-  for (float value : x.at)
-    amax = fmaxf(amax, fabsf(finite_or_nan(value)));
-  return amax;
-}
-
-FM_DEVICE void store(uint8_t *to, int count, const values &x, float factor) {
-  fm_packet<STEP / 4, uint8_t> codes = {};
-#pragma unroll
-  for (int i = 0; i < STEP; i += 2)
-    codes.word[i / 4] |=
-        fm_pack_e4m3(finite_or_nan(x.at[i]) * factor, finite_or_nan(x.at[i + 1]) * factor)
-        << i % 4 * 8;
-  codes.store(to, count);
+template <fm_dtype TYPE> FM_DEVICE fm_lane_floats load(const void *row, int first, int count) {
+  return fm_lane_codes<TYPE>::load(row, first, count).widen();
 }
 
 template <fm_dtype TYPE>
@@ -68,18 +29,18 @@ __global__ __launch_bounds__(THREADS) void quantize(const fm_quantize_problem p,
     const void *x = fm_quantize_row(&p, &p.x, row);
     uint8_t *out = (uint8_t *)fm_quantize_row(&p, &p.out, row);
 
-    const values head = load<TYPE>(x, first, end - first);
-    float amax = largest_magnitude(head, 0);
+    const fm_lane_floats head = load<TYPE>(x, first, end - first);
+    float amax = head.largest_finite();
     for (int at = first + team * STEP; at < end; at += team * STEP)
-      amax = largest_magnitude(load<TYPE>(x, at, end - at), amax);
+      amax = fmaxf(amax, load<TYPE>(x, at, end - at).largest_finite());
     const float scale = fm_quantize_scale(fm_wave_reduce(amax, fm_larger{}, team), p.power_of_two);
     if (task < teams && fm_lane() % team == 0)
       ((float *)fm_quantize_row(&p, &p.scales, row))[block * p.scales.stride[3]] = scale;
 
     const float factor = 1.0f / scale;
-    store(out + first, end - first, head, factor);
+    head.to_e4m3(factor).store(out + first, end - first);
     for (int at = first + team * STEP; at < end; at += team * STEP)
-      store(out + at, end - at, load<TYPE>(x, at, end - at), factor);
+      load<TYPE>(x, at, end - at).to_e4m3(factor).store(out + at, end - at);
   }
 }
 

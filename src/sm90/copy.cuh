@@ -19,6 +19,13 @@ FM_DEVICE void fm_copy_4(uint32_t to, const void *from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
+FM_DEVICE void fm_commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/* Waits for all of this thread's committed batches but the latest PENDING. */
+template <int PENDING> FM_DEVICE void fm_wait_for_older_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
 FM_DEVICE void fm_wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 /* Whether the copy engine can address the matrix. */

@@ -48,9 +48,9 @@ template <int N> FM_DEVICE void fm_wgmma_wait(float (&sum)[N]) {
   FM_SUM_4(mode, i), FM_SUM_4(mode, (i) + 4), FM_SUM_4(mode, (i) + 8), FM_SUM_4(mode, (i) + 12)
 #define FM_SUM_32(mode, i) FM_SUM_16(mode, i), FM_SUM_16(mode, (i) + 16)
 #define FM_SUM_64(mode, i) FM_SUM_32(mode, i), FM_SUM_32(mode, (i) + 32)
-#define FM_NAMES_32                                                                            \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, " \
-  "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FM_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define FM_NAMES_32 \
+  FM_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define FM_NAMES_64                                                                                \
   FM_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
               "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
@@ -79,19 +79,33 @@ FM_DEVICE void fm_wgmma_n128(float (&sum)[64], uint64_t a, uint64_t b, bool accu
 #undef FM_N128
 }
 
-/* sum[64 x 64] (+)= a[64 x 16] b[64 x 16]^T in bf16, with each warp's rows of a in registers. */
-FM_DEVICE void fm_wgmma_n64(float (&sum)[32], const fm_tile_operand &a, uint64_t b,
-                            bool accumulate) {
-#define FM_N64(mode, add)                                                           \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" FM_NAMES_32 \
-               "}, {%32, %33, %34, %35}, %36, " add ", 1, 1, 0;"                    \
-               : FM_SUM_32(mode, 0)                                                 \
+/* sum[64 x N] (+)= a[64 x 32 bytes] b[N x 32 bytes]^T for N of 32 or 64, with each warp's rows of
+ * a in registers. */
+template <fm_dtype TYPE, int VALUES>
+FM_DEVICE void fm_wgmma_from_registers(float (&sum)[VALUES], const fm_tile_operand &a, uint64_t b,
+                                       bool accumulate) {
+#define FM_ISSUE(instruction, ...)                             \
+  asm volatile("wgmma.mma_async.sync.aligned." instruction ";" \
+               : __VA_ARGS__                                   \
                : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "l"(b))
-  if (accumulate)
-    FM_N64("+f", "1");
-  else
-    FM_N64("=f", "0");
-#undef FM_N64
+#define FM_EITHER_WIDTH(types, tail, mode)                                          \
+  if constexpr (VALUES == 32)                                                       \
+    FM_ISSUE("m64n64" types " {" FM_NAMES_32 "}, {%32, %33, %34, %35}, %36, " tail, \
+             FM_SUM_32(mode, 0));                                                   \
+  else                                                                              \
+    FM_ISSUE("m64n32" types " {" FM_NAMES_16 "}, {%16, %17, %18, %19}, %20, " tail, \
+             FM_SUM_16(mode, 0))
+  if (TYPE == FM_E4M3 && accumulate) {
+    FM_EITHER_WIDTH("k32.f32.e4m3.e4m3", "1, 1, 1", "+f");
+  } else if (TYPE == FM_E4M3) {
+    FM_EITHER_WIDTH("k32.f32.e4m3.e4m3", "0, 1, 1", "=f");
+  } else if (accumulate) {
+    FM_EITHER_WIDTH("k16.f32.bf16.bf16", "1, 1, 1, 0", "+f");
+  } else {
+    FM_EITHER_WIDTH("k16.f32.bf16.bf16", "0, 1, 1, 0", "=f");
+  }
+#undef FM_EITHER_WIDTH
+#undef FM_ISSUE
 }
 
 /* sum[64 x 64] += a[64 x 16] b[64 x 16]^T in bf16. */

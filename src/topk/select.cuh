@@ -7,6 +7,7 @@
 #define FM_TOPK_SELECT_CUH
 
 #include "gpu/numeric.cuh"
+#include "topk/histogram.cuh"
 #include "topk/rank.h"
 
 struct alignas(8) fm_candidate {
@@ -48,10 +49,9 @@ struct fm_bracket {
 /* Shared memory. */
 struct fm_select_scratch {
   int bins[FM_SELECT_BINS];
-  int partials[FM_MAX_GROUP_WAVES];
+  fm_bin_search search;
   uint32_t least_key, most_key;
   unsigned long long least, most;
-  int bin, above, inside;
   int kept;
 };
 
@@ -139,31 +139,10 @@ template <class Group> FM_DEVICE void reset(Group group, fm_select_scratch &scra
 /* Finds the bin that holds the k-th rank, and leaves the bracket counting that bin alone. */
 template <class Group>
 FM_DEVICE int enter_bin(Group group, fm_select_scratch &scratch, int k, fm_bracket &bracket) {
-  constexpr int OWN = FM_SELECT_BINS / Group::size;
-  const int top = FM_SELECT_BINS - 1 - group.thread() * OWN;
-  group.sync();
-  int counts[OWN];
-  int total = 0;
-#pragma unroll
-  for (int i = 0; i < OWN; i++) {
-    counts[i] = scratch.bins[top - i];
-    total += counts[i];
-  }
-  int above = bracket.above + fm_group_scan(group, total, scratch.partials);
-  if (above < k && k <= above + total)
-#pragma unroll
-    for (int i = 0; i < OWN; i++) {
-      if (above < k) {
-        scratch.bin = top - i;
-        scratch.above = above;
-        scratch.inside = counts[i];
-      }
-      above += counts[i];
-    }
-  group.sync();
-  bracket.above = scratch.above;
-  bracket.inside = scratch.inside;
-  return scratch.bin;
+  const fm_bin found = fm_find_bin(group, scratch.bins, k - bracket.above, scratch.search);
+  bracket.above += found.above;
+  bracket.inside = found.inside;
+  return found.index;
 }
 
 /* Bin b starts at (first + b) * 2^exponent, which fp32 holds exactly. The end bins are open. */
@@ -175,7 +154,7 @@ FM_DEVICE void narrow_by_score(const fm_candidates<Group> &all, int k, fm_select
   float most = -INFINITY;
 #pragma unroll
   for (int i = 0; i < FM_HEAD_CANDIDATES; i += 2) {
-    const float sample = fmaf(all.head.at[i].score, 0, all.head.at[i].score); /* NaN if infinite */
+    const float sample = fm_finite_or_nan(all.head.at[i].score);
     least = fminf(least, sample);
     most = fmaxf(most, sample);
   }

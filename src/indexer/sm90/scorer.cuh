@@ -2,6 +2,7 @@
 #ifndef FM_INDEXER_SM90_SCORER_CUH
 #define FM_INDEXER_SM90_SCORER_CUH
 
+#include "indexer/sm90/heads.cuh"
 #include "indexer/sm90/tiling.cuh"
 #include "sm90/copy.cuh"
 #include "sm90/wgmma.cuh"
@@ -39,28 +40,6 @@ FM_DEVICE void start_dots(float (&dots)[64], fm_matrix<T::WIDTH> keys, int tile,
                            q.at(panel * COLUMNS * T::WIDTH + byte % T::WIDTH), byte > 0);
   }
   fm_wgmma_commit();
-}
-
-/* Sums over heads. A lane starts with two keys, 8 apart; if it shares its query, it ends with
- * only the one that its lowest bit names, in sums[0]. */
-template <class T>
-FM_DEVICE void sum_heads(const float (&dots)[64], const float (&weights)[LANE_HEADS],
-                         float (&sums)[2]) {
-  float chains[4];
-#pragma unroll
-  for (int i = 0; i < 64; i++) {
-    const float weight = weights[i / 4 * 2 + i % 2];
-    chains[i % 4] = i < 4 ? fm_rounded_product(weight, fm_relu(dots[i]))
-                          : fmaf(weight, fm_relu(dots[i]), chains[i % 4]);
-  }
-  sums[0] = chains[0] + chains[1];
-  sums[1] = chains[2] + chains[3];
-  if constexpr (T::LANES > 1) {
-    const bool odd = fm_lane() & 1;
-    sums[0] = (odd ? sums[1] : sums[0]) + fm_from_lane_xor(odd ? sums[0] : sums[1], 1);
-  }
-  if constexpr (T::LANES > 2)
-    sums[0] += fm_from_lane_xor(sums[0], 2);
 }
 
 /* A lane's scores in a stage. */
@@ -103,7 +82,7 @@ template <class T> struct scorer {
       float sums[2];
       start_dots<T>(dots, keys, tile, q);
       fm_wgmma_wait(dots);
-      sum_heads<T>(dots, weights, sums);
+      fm_sum_heads<T::LANES>(dots, weights, sums);
 #pragma unroll
       for (int i = 0; i < scores.COUNT; i++) { /* shifted in, as registers cannot be indexed */
         const int fresh = i + PER_TILE - scores.COUNT;

@@ -1,0 +1,94 @@
+#include "indexer/paged_passes.cuh"
+
+namespace {
+
+constexpr int THREADS = 256;
+constexpr int64_t WORKSPACE_BUDGET = 256 << 20;
+
+__global__ __launch_bounds__(THREADS) void fill_outside(const fm_paged_indexer_problem p) {
+  const int query = (int)blockIdx.x;
+  float *row = (float *)fm_at(&p.indexer.scores, query, 0);
+  for (int key = fm_paged_length(p, query) + (int)(blockIdx.y * THREADS + threadIdx.x);
+       key < p.score_columns; key += (int)gridDim.y * THREADS)
+    row[key] = -INFINITY;
+}
+
+/* Keeps a pass's count of tiles within int32. */
+int64_t most_queries(const fm_indexer_problem &p) {
+  return fm_min(p.queries, FM_MAX_ROWS / (p.keys / 64 + 16));
+}
+
+fm_view from_row(fm_view view, int64_t row) {
+  view.data = view.data ? fm_at(&view, row, 0) : nullptr;
+  return view;
+}
+
+/* Takes the workspace of passes of `planned` queries, and runs the one that starts at `first`
+ * unless there is no scorer. */
+fm_status topk_pass(const fm_paged_indexer_problem &p, int32_t planned, int32_t first,
+                    fm_paged_scorer score, const fm_exec *exec, fm_arena *arena) {
+  const fm_indexer_problem &in = p.indexer;
+  const int32_t rows = (int32_t)fm_min(planned, in.queries - first);
+  const int64_t pitch = fm_round_up(fm_max(in.keys, 1), 32);
+  uint32_t *keys = (uint32_t *)fm_arena_take(arena, planned * pitch, sizeof *keys);
+  if (score)
+    FM_TRY(score(p, {first, first + rows, keys, pitch, true}, exec));
+  fm_topk_job job = {{}, planned, p.slots, first, p.table};
+  job.p.x = {keys, {pitch, 1}, FM_I32, sizeof *keys};
+  job.p.lengths = from_row(in.ends, first);
+  job.p.values = from_row(in.values, first);
+  job.p.indices = from_row(in.indices, first);
+  job.p.rows = rows;
+  job.p.width = in.keys;
+  job.p.k = in.topk;
+  job.p.sorted = in.sorted;
+  return fm_run_levels(job, exec, arena, score);
+}
+
+size_t topk_bytes(const fm_paged_indexer_problem &p, int32_t planned, const fm_exec *exec) {
+  fm_arena arena = {};
+  topk_pass(p, planned, 0, nullptr, exec, &arena);
+  return fm_arena_bytes(&arena);
+}
+
+int32_t plan_topk(const fm_paged_indexer_problem &p, const fm_exec *exec) {
+  int64_t queries = most_queries(p.indexer);
+  for (int64_t bytes; queries > 1 && (bytes = (int64_t)topk_bytes(p, (int32_t)queries, exec)) >
+                                         WORKSPACE_BUDGET;) {
+    queries = fm_max(queries * WORKSPACE_BUDGET / bytes, 1);
+    queries -= queries > 8 ? queries % 8 : 0; /* whole groups */
+  }
+  return (int32_t)queries;
+}
+
+} // namespace
+
+fm_status fm_paged_run_scores(const fm_paged_indexer_problem &p, fm_paged_scorer score,
+                              const fm_exec *exec) {
+  const fm_indexer_problem &in = p.indexer;
+  for (int32_t first = 0, end; first < in.queries; first = end) {
+    end = (int32_t)fm_min(first + most_queries(in), in.queries);
+    FM_TRY(score(p,
+                 {first, end, (uint32_t *)fm_at(&in.scores, first, 0), in.scores.stride[0], false},
+                 exec));
+  }
+  if (in.keep_outside)
+    return FM_OK;
+  const dim3 blocks(in.queries, (unsigned)fm_min(fm_ceil_div(p.score_columns, 32 * THREADS), 1024));
+  return fm_launch(fill_outside, {blocks, THREADS, 0}, exec, p);
+}
+
+size_t fm_paged_topk_workspace(const void *problem, const fm_exec *exec) {
+  const fm_paged_indexer_problem &p = *(const fm_paged_indexer_problem *)problem;
+  return topk_bytes(p, plan_topk(p, exec), exec);
+}
+
+fm_status fm_paged_run_topk(const fm_paged_indexer_problem &p, fm_paged_scorer score,
+                            const fm_exec *exec) {
+  const int32_t planned = plan_topk(p, exec);
+  for (int32_t first = 0; first < p.indexer.queries; first += planned) {
+    fm_arena arena = fm_arena_of(exec);
+    FM_TRY(topk_pass(p, planned, first, score, exec, &arena));
+  }
+  return FM_OK;
+}

@@ -1,0 +1,121 @@
+/* How both GPU back ends run the paged indexer. A persistent kernel scores a pass of queries; for
+ * top-k it leaves their keys in the workspace for the levels of topk/levels.cuh. At decode those
+ * are 3% of the bytes that scoring reads, and mostly stay in L2. */
+#ifndef FM_INDEXER_PAGED_PASSES_CUH
+#define FM_INDEXER_PAGED_PASSES_CUH
+
+#include "indexer/paged.h"
+#include "topk/levels.cuh"
+
+struct fm_paged_pass {
+  int32_t first_query, end_query;
+  uint32_t *out; /* row 0 is first_query's */
+  int64_t pitch;
+  bool as_keys;
+};
+
+typedef fm_status (*fm_paged_scorer)(const fm_paged_indexer_problem &, const fm_paged_pass &,
+                                     const fm_exec *);
+
+fm_status fm_paged_run_scores(const fm_paged_indexer_problem &p, fm_paged_scorer score,
+                              const fm_exec *exec);
+fm_status fm_paged_run_topk(const fm_paged_indexer_problem &p, fm_paged_scorer score,
+                            const fm_exec *exec);
+size_t fm_paged_topk_workspace(const void *problem, const fm_exec *exec);
+
+FM_DEVICE int fm_paged_length(const fm_paged_indexer_problem &p, int query) {
+  return fm_indexer_range(&p.indexer, query).end;
+}
+
+FM_DEVICE void fm_store_paged_score(const fm_paged_pass &pass, int query, int key, float score,
+                                    bool masked) {
+  const uint32_t bits =
+      pass.as_keys ? (masked ? 0 : fm_level_key(score, 1)) : fm_bits_of(masked ? -INFINITY : score);
+  pass.out[(query - pass.first_query) * pass.pitch + key] = bits;
+}
+
+/* Neighbouring queries of one sequence, which share their reads of it. */
+struct fm_query_group {
+  int first, count;
+  int sequence; /* -1 if masked */
+  int length;   /* the longest */
+};
+
+/* Shared memory. */
+struct fm_schedule_scratch {
+  int partials[FM_MAX_GROUP_WAVES];
+  int total, start_query, start_offset;
+};
+
+/* Divides a pass's tiles of KEYS keys evenly among the blocks, from the lengths on the device. */
+template <int THREADS, int KEYS> struct fm_paged_schedule {
+  /* Starting on a group costs about as much as this many tiles. */
+  static constexpr int OVERHEAD = 512 / KEYS;
+  const fm_paged_indexer_problem &p;
+  const fm_paged_pass &pass;
+  int most_queries; /* in a group; a power of two */
+
+  __device__ __forceinline__ bool starts_group(int query) const {
+    if (query == pass.first_query || query == pass.end_query)
+      return true;
+    if (!p.table.sequences.data)
+      return (query % p.table.queries_per_sequence & (most_queries - 1)) == 0;
+    return (query & (most_queries - 1)) == 0 ||
+           fm_sequence_of(&p.table, query) != fm_sequence_of(&p.table, query - 1);
+  }
+
+  __device__ __forceinline__ fm_query_group group_at(int query) const {
+    fm_query_group group = {query, 0, fm_sequence_of(&p.table, query), 0};
+    do
+      group.length = max(group.length, fm_paged_length(p, query + group.count));
+    while (!starts_group(query + ++group.count));
+    return group;
+  }
+
+  FM_DEVICE int cost(const fm_query_group &group) {
+    return OVERHEAD + (group.length + KEYS - 1) / KEYS;
+  }
+  __device__ __forceinline__ int cost_at(int query) const {
+    return starts_group(query) ? cost(group_at(query)) : 0;
+  }
+
+  /* Has the block call score(group, first tile, end tile) for each of its shares. */
+  template <class Score>
+  __device__ __forceinline__ void run(fm_schedule_scratch &shared, Score score) const {
+    auto &[partials, total, start_query, start_offset] = shared;
+    const int each = (pass.end_query - pass.first_query + THREADS - 1) / THREADS;
+    const int first = pass.first_query + (int)threadIdx.x * each;
+    int own = 0;
+#pragma unroll 1
+    for (int query = first; query < min(first + each, pass.end_query); query++)
+      own += cost_at(query);
+    const int before = fm_group_scan(fm_block<THREADS>{}, own, partials);
+    if (threadIdx.x == THREADS - 1)
+      total = before + own;
+    __syncthreads();
+    const int share = (total + (int)gridDim.x - 1) / (int)gridDim.x;
+    const int begin = (int)blockIdx.x * share;
+    if (before <= begin && begin < before + own) {
+      int query = first;
+      int offset = begin - before;
+#pragma unroll 1
+      for (int skipped; each > 1 && offset >= (skipped = cost_at(query)); query++)
+        offset -= skipped;
+      start_query = query;
+      start_offset = offset;
+    }
+    __syncthreads();
+    int left = min(share, total - begin);
+#pragma unroll 1
+    for (int query = start_query, offset = start_offset; left > 0; offset = 0) {
+      const fm_query_group group = group_at(query);
+      const int end = min(cost(group), offset + left);
+      if (end > max(offset, OVERHEAD))
+        score(group, max(offset - OVERHEAD, 0), end - OVERHEAD);
+      left -= end - offset;
+      query += group.count;
+    }
+  }
+};
+
+#endif

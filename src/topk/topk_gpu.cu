@@ -1,0 +1,80 @@
+/* Plans the levels of top-k, top-k with log-probabilities and argsort on any GPU. */
+#include "topk/levels.cuh"
+
+namespace {
+
+constexpr int LEAST_SLICE = 8192;
+
+/* Few long rows are cut so that this level's slices and the next level's row are about as long. */
+int choose_slice(const fm_topk_job &job, const fm_level &level, const fm_exec *exec) {
+  const int64_t width = level.in.width;
+  if (level.keep == 1 && !job.p.logprobs)
+    return (int)fm_min(width, LEAST_SLICE);
+  if (width <= FM_RADIX_SLICE || 4 * (int64_t)level.keep > FM_RADIX_SLICE)
+    return (int)width;
+  /* Sums of exponentials must not depend on the batch. */
+  if (!job.p.logprobs &&
+      job.planned_rows * width >= (int64_t)exec->gpu_processors * FM_RADIX_SLICE / 2)
+    return FM_RADIX_SLICE;
+  int64_t slice = LEAST_SLICE;
+  while (slice < FM_RADIX_SLICE && slice * slice < width * level.keep)
+    slice *= 2;
+  return (int)slice;
+}
+
+fm_level_rows take_rows(fm_arena *arena, int64_t rows, int64_t width) {
+  void *keys = fm_arena_take(arena, rows * width, sizeof(uint32_t));
+  return {(uint32_t *)keys, (int32_t *)fm_arena_take(arena, rows * width, sizeof(int32_t)),
+          (int32_t)width};
+}
+
+size_t workspace(const void *problem, const fm_exec *exec) {
+  const fm_topk_problem &p = *(const fm_topk_problem *)problem;
+  fm_arena arena = {};
+  fm_run_levels({p, p.rows, false, 0, {}}, exec, &arena, false);
+  return fm_arena_bytes(&arena);
+}
+
+fm_status run(const void *problem, const fm_exec *exec) {
+  const fm_topk_problem &p = *(const fm_topk_problem *)problem;
+  fm_arena arena = fm_arena_of(exec);
+  return fm_run_levels({p, p.rows, false, 0, {}}, exec, &arena, true);
+}
+
+} // namespace
+
+fm_status fm_run_levels(const fm_topk_job &job, const fm_exec *exec, fm_arena *arena,
+                        bool launches) {
+  const fm_topk_problem &p = job.p;
+  fm_level level = {};
+  level.in.width = p.width;
+  level.keep = (int32_t)fm_max(fm_min(p.k, p.width), 1);
+  for (bool needs_sums = p.logprobs;; needs_sums = false) {
+    if (p.sorted && !needs_sums && level.in.width == level.keep && level.keep > FM_BITONIC_KEEP)
+      return fm_run_sort(job, level, exec, arena, launches);
+    level.slice = (int32_t)fm_max(choose_slice(job, level, exec), 1);
+    level.slices = (int32_t)fm_max(fm_ceil_div(level.in.width, level.slice), 1);
+    const bool last = level.slices == 1 && (!p.sorted || level.keep <= FM_RADIX_SORTED);
+    level.out = last ? fm_level_rows{}
+                     : take_rows(arena, job.planned_rows, (int64_t)level.slices * level.keep);
+    if (needs_sums) {
+      level.sums_per_row = level.slices;
+      level.sums = (fm_exp_sum *)fm_arena_take(arena, (int64_t)job.planned_rows * level.slices,
+                                               sizeof(fm_exp_sum));
+    }
+    const bool is_short =
+        level.keep == 1 || (level.keep <= FM_BITONIC_KEEP && level.slice <= FM_BITONIC_SLICE);
+    if (launches)
+      FM_TRY((is_short && !needs_sums ? fm_launch_bitonic_level : fm_launch_radix_level)(job, level,
+                                                                                         exec));
+    if (last)
+      return FM_OK;
+    level.in = level.out;
+    level.out = {};
+  }
+}
+
+const fm_kernel fm_topk_gpu = {"topk.gpu", FM_BACKEND_GPU, nullptr, workspace, run};
+const fm_kernel fm_topk_logprobs_gpu = {"topk_logprobs.gpu", FM_BACKEND_GPU, nullptr, workspace,
+                                        run};
+const fm_kernel fm_argsort_gpu = {"argsort.gpu", FM_BACKEND_GPU, nullptr, workspace, run};
