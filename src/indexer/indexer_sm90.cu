@@ -1,8 +1,8 @@
 /* The indexer on Hopper. Four warpgroups share a ring of key tiles, the M side of wgmma. Each keeps
  * 128 heads of its own queries in shared memory as the N side, and runs its ReLU and weighted sum
  * while the others multiply. Heads are ordered so that a lane's 32 columns are 32 heads of one
- * query, which leaves little or nothing to sum across lanes. Warp 0 also feeds the ring: a warp
- * for that alone would cost every thread 16 registers. Bound by the tensor cores and by power.
+ * query, which leaves little or nothing to sum across lanes. They take turns to feed the ring: a
+ * warp for that alone would cost every thread 16 registers. Bound by the tensor cores and by power.
  *
  * For top-k, a block first scores a sample of its keys and guesses thresholds that pass a little
  * more than topk. A guess that proves too high costs a second walk, never a wrong result. */
@@ -74,10 +74,8 @@ FM_DEVICE command score_stages(const CUtensorMap &keys, const fm_indexer_problem
             ((float *)p.scores.data + (first_query + lane.row) * p.scores.stride[0] +
              key)[scores.offset(i)] = scores.at[i];
     }
-    shared.empty[ring.slot].arrive();
+    leave_stage<T>(shared, keys, p, pass.capacity, ring, lane.warp);
     ring.advance();
-    if (lane.warp == 0)
-      feed<T>(shared, keys, p, pass.capacity);
     stage = await_stage<T>(shared, ring);
   } while (stage.first_key >= 0 && !(stage.flags & COMPACT_FIRST));
   return stage;

@@ -7,32 +7,40 @@
 
 namespace fm_indexer_sm90 {
 
-/* Warp 0 loads the next stage. It also decides when to compact, so that all warpgroups do so at
- * the same stage, with no barrier between them, and none holds up the ring alone. */
+template <class T>
+FM_DEVICE void load_scales(const fm_indexer_problem &p, float *to, int first_key) {
+  const float *scales = (const float *)p.k_scale.data;
+  const int64_t stride = p.k_scale.stride[0];
+  if (stride == 1 && (uintptr_t)scales % 16 == 0 && first_key + T::STAGE_KEYS <= p.keys) {
+#pragma unroll
+    for (int first = 0; first < T::STAGE_KEYS; first += 4 * FM_WAVE)
+      if (const int key = first + 4 * fm_lane(); key < T::STAGE_KEYS)
+        fm_copy_16(fm_shared_address(&to[key]), &scales[first_key + key], true);
+    return;
+  }
+#pragma unroll
+  for (int first = 0; first < T::STAGE_KEYS; first += FM_WAVE)
+    if (const int key = first + fm_lane(); first_key + key < p.keys)
+      fm_copy_4(fm_shared_address(&to[key]), &scales[(first_key + key) * stride]);
+}
+
+/* A warp loads the next stage into `slot`, which is free. It also decides when to compact, so that
+ * all warpgroups do so at the same stage, with no barrier between them, and none holds up the ring
+ * alone. */
 template <class T>
 FM_DEVICE void feed(typename T::shared_layout &shared, const CUtensorMap &keys,
-                    const fm_indexer_problem &p, int capacity) {
+                    const fm_indexer_problem &p, int capacity, int slot) {
   const int row = fm_lane() % T::QUERIES;
   const fm_range range = shared.ranges[row];
   typename T::feeder_state state = shared.feeder;
-  if (fm_uniform(state.finished))
+  if (fm_wave_any(state.finished))
     return;
-  const int slot = fm_uniform(state.ring.slot);
   const int first_key = fm_uniform(state.walk.next());
   const uint32_t rows =
       __ballot_sync(~0u, first_key >= 0 && fm_meets_range(range, first_key, T::STAGE_KEYS));
-  shared.empty[slot].wait(fm_uniform((int)state.ring.parity) ^ 1);
-  state.ring.advance();
   state.finished = first_key < 0;
-
-  if (p.k_scale.data && rows) {
-    const int64_t stride = p.k_scale.stride[0];
-    const float *from = (const float *)p.k_scale.data + (first_key + fm_lane()) * stride;
-#pragma unroll
-    for (int key = 0; key < T::STAGE_KEYS; key += FM_WAVE, from += FM_WAVE * stride)
-      if (key < p.keys - first_key - fm_lane())
-        fm_copy_4(fm_shared_address(&shared.k_scales[slot][key + fm_lane()]), from);
-  }
+  if (p.k_scale.data && rows)
+    load_scales<T>(p, shared.k_scales[slot], first_key);
   shared.full[slot].arrive_after_copies();
 
   bool compact = false;
@@ -54,6 +62,21 @@ FM_DEVICE void feed(typename T::shared_layout &shared, const CUtensorMap &keys,
   __syncwarp();
 }
 
+/* Leaves the stage that `ring` is at. The warpgroups take turns to refill the slot before it, so
+ * that none falls behind; one's arrival here hands the feeder's state on to the next. */
+template <class T>
+FM_DEVICE void leave_stage(typename T::shared_layout &shared, const CUtensorMap &keys,
+                           const fm_indexer_problem &p, int capacity, fm_ring<STAGES> ring,
+                           int warp) {
+  static_assert(STAGES == GROUPS);
+  if (warp == ring.slot * 5) { /* each on a scheduler of its own */
+    const int before = (ring.slot + STAGES - 1) % STAGES;
+    shared.empty[before].wait(ring.parity ^ (ring.slot == 0));
+    feed<T>(shared, keys, p, capacity, before);
+  }
+  shared.empty[ring.slot].arrive();
+}
+
 template <class T>
 FM_DEVICE command await_stage(typename T::shared_layout &shared, fm_ring<STAGES> ring) {
   shared.full[ring.slot].wait(ring.parity);
@@ -67,7 +90,7 @@ FM_DEVICE void start_ring(const CUtensorMap &keys, const fm_indexer_problem &p,
                           const fm_indexer_pass &pass, typename T::shared_layout &shared,
                           bool again) {
   if (fm_elect()) {
-    shared.feeder = {shared.feeder.walk, {}, pass.capacity / T::STAGE_KEYS, false};
+    shared.feeder = {shared.feeder.walk, pass.capacity / T::STAGE_KEYS, false};
     shared.feeder.walk.step = 0;
     for (int slot = 0; slot < STAGES; slot++) {
       if (again) {
@@ -82,7 +105,7 @@ FM_DEVICE void start_ring(const CUtensorMap &keys, const fm_indexer_problem &p,
   __syncwarp();
 #pragma unroll 1
   for (int ahead = 0; ahead < STAGES - 1; ahead++)
-    feed<T>(shared, keys, p, pass.capacity);
+    feed<T>(shared, keys, p, pass.capacity, ahead);
 }
 
 } // namespace fm_indexer_sm90

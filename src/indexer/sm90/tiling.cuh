@@ -40,7 +40,6 @@ template <fm_dtype TYPE_, int DIM, int LANES_, bool SELECTS_> struct tiling {
 
   struct feeder_state {
     key_walk walk;
-    fm_ring<STAGES> ring;
     int unchecked_stages; /* that are sure to fit in every list */
     bool finished;
   };
