@@ -66,6 +66,10 @@ FM_INLINE uint32_t fm_ivec_at_least(fm_ivec a, fm_ivec b) {
   return (uint32_t)_mm256_movemask_ps((__m256)(a < b)) ^ 0xff;
 }
 
+FM_INLINE fm_ivec fm_ivec_count_above(fm_ivec counts, fm_ivec a, fm_ivec b) {
+  return counts - (a > b);
+}
+
 FM_INLINE int64_t fm_ivec_store_chosen(int32_t *to, fm_ivec x, uint32_t chosen) {
   const uint64_t chosen_bytes = _pdep_u64(chosen, 0x0101010101010101) * 0xff;
   const uint64_t sources = _pext_u64(0x0706050403020100, chosen_bytes);

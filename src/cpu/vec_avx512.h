@@ -60,6 +60,12 @@ FM_INLINE uint32_t fm_ivec_at_least(fm_ivec a, fm_ivec b) {
   return _mm512_cmpge_epi32_mask((__m512i)a, (__m512i)b);
 }
 
+FM_INLINE fm_ivec fm_ivec_count_above(fm_ivec counts, fm_ivec a, fm_ivec b) {
+  const __mmask16 above = _mm512_cmpgt_epi32_mask((__m512i)a, (__m512i)b);
+  return (fm_ivec)_mm512_mask_add_epi32((__m512i)counts, above, (__m512i)counts,
+                                        _mm512_set1_epi32(1));
+}
+
 /* Compresses in a register, because the form that writes to memory is microcoded on Zen 4. */
 FM_INLINE int64_t fm_ivec_store_chosen(int32_t *to, fm_ivec x, uint32_t chosen) {
   _mm512_storeu_si512(to, _mm512_mask_compress_epi32((__m512i)x, (__mmask16)chosen, (__m512i)x));

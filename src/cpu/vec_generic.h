@@ -93,6 +93,11 @@ FM_INLINE uint32_t fm_ivec_at_least(fm_ivec a, fm_ivec b) {
   return (uint32_t)(bits[0] | bits[1] | bits[2] | bits[3]);
 }
 
+/* Adds 1 to the counts of the lanes where a > b. */
+FM_INLINE fm_ivec fm_ivec_count_above(fm_ivec counts, fm_ivec a, fm_ivec b) {
+  return counts - (a > b);
+}
+
 /* Stores the lanes that `chosen` has a bit for, in order and without gaps, and returns their
  * number. It may overwrite all FM_LANES elements. */
 FM_INLINE int64_t fm_ivec_store_chosen(int32_t *to, fm_ivec x, uint32_t chosen) {
