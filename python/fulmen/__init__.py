@@ -9,18 +9,30 @@ Every operation views its arrays without copying, returns the same kind, and tak
 
 from fulmen import _native
 from fulmen._attention import sparse_attention
+from fulmen._cache import indexer_cache_shape
 from fulmen._call import Plan, plan
 from fulmen._devices import backends
 from fulmen._indexer import indexer_scores, indexer_topk
+from fulmen._paged_indexer import paged_indexer_scores, paged_indexer_topk
+from fulmen._prepare import indexer_prepare_k, indexer_prepare_q
 from fulmen._quant import quantize
+from fulmen._topk import argsort, topk, topk_logprobs
 
 __all__ = [
     "Plan",
+    "argsort",
     "backends",
+    "indexer_cache_shape",
+    "indexer_prepare_k",
+    "indexer_prepare_q",
     "indexer_scores",
     "indexer_topk",
+    "paged_indexer_scores",
+    "paged_indexer_topk",
     "plan",
     "quantize",
     "sparse_attention",
+    "topk",
+    "topk_logprobs",
 ]
 __version__ = _native.version()

@@ -1,9 +1,12 @@
 """Checks of the arguments that are not arrays, which C could not name."""
 
 import numbers
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 from fulmen._frameworks import Shape
+
+Meaning = TypeVar("Meaning")
 
 
 def integer(name: str, value: object, least: int, most: int = 2**63 - 1) -> int:
@@ -24,12 +27,29 @@ def real(name: str, value: Any) -> float:
     return float(value)
 
 
-def pair(out: object, parts: str) -> tuple[object, object]:
-    """The `out` of an operation that returns two arrays."""
+def positive(name: str, value: object) -> float:
+    """For a field in which C would take 0 to mean its default."""
+    number = real(name, value)
+    if not number > 0:
+        raise ValueError(f"{name}: expected a positive number, got {number}")
+    return number
+
+
+def choice(name: str, value: Any, meanings: Mapping[Any, Meaning]) -> Meaning:
+    try:
+        return meanings[value]
+    except (KeyError, TypeError):
+        names = ", ".join(map(str, meanings))
+        raise ValueError(f"{name}: expected one of {names}, got {value!r}") from None
+
+
+def split_out(out: object, *parts: str) -> tuple[object, ...]:
+    """The `out` of an operation that returns several arrays."""
     if out is None:
-        return None, None
-    if not isinstance(out, tuple) or len(out) != 2:
-        raise TypeError(f"out: expected a tuple ({parts}), got {type(out).__name__}")
+        return (None,) * len(parts)
+    if not isinstance(out, tuple) or len(out) != len(parts):
+        got = f"one of {len(out)}" if isinstance(out, tuple) else type(out).__name__
+        raise TypeError(f"out: expected a tuple ({', '.join(parts)}), got {got}")
     return out
 
 

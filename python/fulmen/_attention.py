@@ -1,6 +1,6 @@
 """Attention; include/fulmen/attention.h is the contract."""
 
-from fulmen._arguments import integer, pair, real, shape_of
+from fulmen._arguments import integer, real, shape_of, split_out
 from fulmen._call import call
 from fulmen._dtypes import BF16, F32
 from fulmen._frameworks import Array, Shape
@@ -32,7 +32,7 @@ def sparse_attention(
         sink: float32 [H]; multiplies the output by sigmoid(lse - sink).
         lengths: int32 [T], how much of each list counts.
     """
-    given_out, given_lse = pair(out, "out, lse")
+    given_out, given_lse = split_out(out, "out", "lse")
     rows: Shape = shape_of(q)[:2]
     inputs = (q, kv, indices, lengths, sink, real("scale", scale))
     outputs = (given_out, BF16, (*rows, integer("value_dim", value_dim, 1))), (given_lse, F32, rows)

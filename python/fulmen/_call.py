@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ParamSpec
 
 from fulmen import _native
-from fulmen._arguments import integer
+from fulmen._arguments import choice, integer
 
 Arguments = ParamSpec("Arguments")
 
@@ -50,11 +50,7 @@ def call(operation: str, backend: str, threads: int | None, *fields: object) -> 
 
     An output field is None if it is not wanted, or else (the caller's array or None, dtype, shape).
     """
-    try:
-        backend_number = _native.BACKENDS[backend]
-    except (KeyError, TypeError):
-        names = ", ".join(_native.BACKENDS)
-        raise ValueError(f"backend: expected one of {names}, got {backend!r}") from None
+    backend_number = choice("backend", backend, _native.BACKENDS)
     count = 0 if threads is None else integer("threads", threads, 1, _MAX_THREADS)
     if _forked:
         count = 1

@@ -28,7 +28,7 @@ class NumPy:
 
     def __init__(self) -> None:
         self._dtypes = {number: np.dtype(name) for number, name in _dtypes.NAMES.items()}
-        self._numbers = {dtype: number for number, dtype in self._dtypes.items()}
+        self.numbers = {dtype: number for number, dtype in self._dtypes.items()}
 
     def __str__(self) -> str:
         return "NumPy array"
@@ -37,7 +37,7 @@ class NumPy:
         self, name: str, array: NDArray[Any], written: bool
     ) -> tuple[int, int, Shape, Shape]:
         """The address, dtype, shape and strides in elements."""
-        number = self._numbers.get(array.dtype)
+        number = self.numbers.get(array.dtype)
         if not array.dtype.isnative:
             raise TypeError(f"{name}: expected the machine's byte order, got dtype {array.dtype}")
         if number is None:
@@ -56,6 +56,11 @@ class NumPy:
     def empty(self, like: NDArray[Any], dtype: int, shape: Shape) -> NDArray[Any]:
         return np.empty(shape, self._dtypes[dtype])
 
+    def view(self, array: NDArray[Any], shape: Shape) -> Any:
+        """The same memory in another shape, or None if its strides do not allow that."""
+        reshaped = array.reshape(shape)
+        return reshaped if not array.size or np.may_share_memory(reshaped, array) else None
+
     def mark_written(self, array: NDArray[Any]) -> None:
         """NumPy keeps no record of writes."""
 
@@ -66,6 +71,7 @@ class PyTorch:
     def __init__(self) -> None:
         self._torch = sys.modules["torch"]
         self._dtypes = {n: getattr(self._torch, name) for n, name in _dtypes.NAMES.items()}
+        self.numbers = {dtype: number for number, dtype in self._dtypes.items()}
         self.exchange_api = self._torch.Tensor.__dlpack_c_exchange_api__
         self.mark_written = self._torch.autograd.graph.increment_version
 
@@ -89,7 +95,7 @@ class PyTorch:
             raise TypeError(f"{name}: expected a dense tensor, got {layout}")
         if tensor.device.type not in ("cpu", "cuda"):
             raise ValueError(f"{name}: expected a CPU or CUDA tensor, got one on {tensor.device}")
-        if tensor.dtype not in self._dtypes.values():
+        if tensor.dtype not in self.numbers:
             raise _dtypes.unsupported(name, tensor.dtype)
         raise TypeError(f"{name}: got a tensor whose memory is out of reach, as under torch.vmap")
 
@@ -103,6 +109,12 @@ class PyTorch:
 
     def empty(self, like: torch.Tensor, dtype: int, shape: Shape) -> Any:
         return self._torch.empty(size=shape, dtype=self._dtypes[dtype], device=like.device)
+
+    def view(self, tensor: torch.Tensor, shape: Shape) -> Any:
+        try:
+            return tensor.view(shape)
+        except RuntimeError:
+            return None
 
 
 # The extension looks here first, and calls find() for a type that it has not met.
@@ -122,3 +134,13 @@ def find(name: str, array: object) -> NumPy | PyTorch:
         if array.__torch_dispatch__ is module.Tensor.__torch_dispatch__:
             return BY_TYPE.setdefault(kind, BY_TYPE.setdefault(module.Tensor, PyTorch()))
     raise TypeError(f"{name}: expected a plain NumPy array or PyTorch tensor, got {kind.__name__}")
+
+
+def framework_of(name: str, array: object) -> Any:
+    return BY_TYPE.get(type(array)) or find(name, array)
+
+
+def dtype_of(name: str, array: Any) -> int:
+    """Any number will do for a dtype that we lack: the extension refuses the array by name."""
+    number: int = framework_of(name, array).numbers.get(array.dtype, _dtypes.F32)
+    return number

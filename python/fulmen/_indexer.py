@@ -2,10 +2,10 @@
 
 from typing import Any, Literal, overload
 
-from fulmen._arguments import integer, pair, shape_of
+from fulmen._arguments import integer, shape_of, split_out
 from fulmen._call import call
 from fulmen._dtypes import F32, I32
-from fulmen._frameworks import Array
+from fulmen._frameworks import Array, Shape
 
 
 def indexer_scores(
@@ -110,10 +110,16 @@ def indexer_topk(
         return_values: return (values, indices), with the float32 scores padded by -inf.
     """
     inputs = (q, k, weights, q_scale, k_scale, starts, ends)
-    shape = (*shape_of(q)[:1], integer("topk", topk, 0))
-    values = None
-    if return_values:
-        given_values, out = pair(out, "values, indices")
-        values = (given_values, F32, shape)
-    options = (bool(sorted), bool(relative))
-    return call("indexer_topk", backend, threads, *inputs, *options, values, (out, I32, shape))
+    outputs = selection_fields(shape_of(q)[:1], topk, return_values, out)
+    return call("indexer_topk", backend, threads, *inputs, bool(sorted), bool(relative), *outputs)
+
+
+def selection_fields(
+    queries: Shape, topk: int, return_values: bool, out: object
+) -> tuple[object, object]:
+    """The values and the indices of an indexer's top-k, as `call` takes them."""
+    shape = (*queries, integer("topk", topk, 0))
+    if not return_values:
+        return None, (out, I32, shape)
+    values, indices = split_out(out, "values", "indices")
+    return (values, F32, shape), (indices, I32, shape)

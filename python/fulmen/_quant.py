@@ -1,6 +1,6 @@
 """Quantization; include/fulmen/quant.h is the contract."""
 
-from fulmen._arguments import integer, pair, shape_of
+from fulmen._arguments import integer, shape_of, split_out
 from fulmen._call import call
 from fulmen._dtypes import E4M3, F32
 from fulmen._frameworks import Array
@@ -25,7 +25,7 @@ def quantize(
         block_size: how many elements of a row share a scale; the whole row if None.
         power_of_two: round each scale up to a power of two.
     """
-    given_values, given_scales = pair(out, "values, scales")
+    given_values, given_scales = split_out(out, "values", "scales")
     shape = shape_of(x)
     scales_shape = shape[:-1]
     if block_size is not None:

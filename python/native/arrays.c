@@ -107,11 +107,9 @@ static bool view_by_description(const array_home *home, const char *name, PyObje
 }
 
 static fm_dtype dtype_of(DLDataType type) {
-  static const uint8_t codes[] = {[FM_F32] = kDLFloat,
-                                  [FM_BF16] = kDLBfloat,
-                                  [FM_F16] = kDLFloat,
-                                  [FM_E4M3] = kDLFloat8_e4m3fn,
-                                  [FM_I32] = kDLInt};
+  static const uint8_t codes[] = {[FM_F32] = kDLFloat, [FM_BF16] = kDLBfloat,
+                                  [FM_F16] = kDLFloat, [FM_E4M3] = kDLFloat8_e4m3fn,
+                                  [FM_I32] = kDLInt,   [FM_U8] = kDLUInt};
   for (fm_dtype dtype = FM_F32; (size_t)dtype < sizeof codes; dtype++)
     if (type.code == codes[dtype] && type.lanes == 1 && type.bits == 8 * fm_dtype_size(dtype))
       return dtype;

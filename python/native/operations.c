@@ -23,6 +23,7 @@
   _Generic((value),           \
       fm_tensor: FIELD_INPUT, \
       int32_t: FIELD_INT32,   \
+      uint32_t: FIELD_INT32,  \
       int64_t: FIELD_INT64,   \
       double: FIELD_DOUBLE)
 #define IN(op, name) {#name, offsetof(fm_##op##_args, name), KIND_OF((fm_##op##_args){0}.name)}
@@ -31,22 +32,52 @@
 #define INDEXER_INPUTS(op)                                                                 \
   IN(op, q), IN(op, k), IN(op, weights), IN(op, q_scale), IN(op, k_scale), IN(op, starts), \
       IN(op, ends)
+#define PAGED_INDEXER_INPUTS(op)                                                   \
+  IN(op, q), IN(op, cache), IN(op, weights), IN(op, q_scale), IN(op, block_table), \
+      IN(op, lengths), IN(op, sequences)
+#define PREPARE_INPUTS(op)                                                                        \
+  IN(op, x), IN(op, norm_weight), IN(op, norm_bias), IN(op, cos), IN(op, sin), IN(op, positions), \
+      IN(op, norm), IN(op, epsilon), IN(op, flags)
 
+ADAPTERS(argsort)
+ADAPTERS(indexer_prepare_k)
+ADAPTERS(indexer_prepare_q)
 ADAPTERS(indexer_scores)
 ADAPTERS(indexer_topk)
+ADAPTERS(paged_indexer_scores)
+ADAPTERS(paged_indexer_topk)
 ADAPTERS(quantize)
 ADAPTERS(sparse_attention)
+ADAPTERS(topk)
+ADAPTERS(topk_logprobs)
 
 const operation operations[] = {
+    OPERATION(argsort, IN(argsort, x), IN(argsort, descending), OUT(argsort, indices)),
+    OPERATION(indexer_prepare_k, PREPARE_INPUTS(indexer_prepare_k), IN(indexer_prepare_k, slots),
+              OUT(indexer_prepare_k, cache), OUT(indexer_prepare_k, out),
+              OUT(indexer_prepare_k, scales)),
+    OPERATION(indexer_prepare_q, PREPARE_INPUTS(indexer_prepare_q), OUT(indexer_prepare_q, out),
+              OUT(indexer_prepare_q, scales)),
     OPERATION(indexer_scores, INDEXER_INPUTS(indexer_scores), IN(indexer_scores, keep_outside),
               OUT(indexer_scores, scores)),
     OPERATION(indexer_topk, INDEXER_INPUTS(indexer_topk), IN(indexer_topk, sorted),
               IN(indexer_topk, relative), OUT(indexer_topk, values), OUT(indexer_topk, indices)),
+    OPERATION(paged_indexer_scores, PAGED_INDEXER_INPUTS(paged_indexer_scores),
+              IN(paged_indexer_scores, keep_outside), OUT(paged_indexer_scores, scores)),
+    OPERATION(paged_indexer_topk, PAGED_INDEXER_INPUTS(paged_indexer_topk),
+              IN(paged_indexer_topk, sorted), IN(paged_indexer_topk, slots),
+              OUT(paged_indexer_topk, values), OUT(paged_indexer_topk, indices)),
     OPERATION(quantize, IN(quantize, x), IN(quantize, block_size), IN(quantize, power_of_two),
               OUT(quantize, out), OUT(quantize, scales)),
     OPERATION(sparse_attention, IN(sparse_attention, q), IN(sparse_attention, kv),
               IN(sparse_attention, indices), IN(sparse_attention, lengths),
               IN(sparse_attention, sink), IN(sparse_attention, scale), OUT(sparse_attention, out),
               OUT(sparse_attention, lse)),
+    OPERATION(topk, IN(topk, x), IN(topk, lengths), IN(topk, sorted), IN(topk, smallest),
+              OUT(topk, values), OUT(topk, indices)),
+    OPERATION(topk_logprobs, IN(topk_logprobs, logits), IN(topk_logprobs, lengths),
+              IN(topk_logprobs, temperatures), IN(topk_logprobs, temperature),
+              IN(topk_logprobs, sorted), OUT(topk_logprobs, logprobs), OUT(topk_logprobs, indices),
+              OUT(topk_logprobs, lse)),
 };
 const int operation_count = sizeof operations / sizeof *operations;

@@ -22,10 +22,17 @@ typedef struct field {
 
 typedef union any_args {
   size_t struct_size;
+  fm_argsort_args argsort;
+  fm_indexer_prepare_k_args indexer_prepare_k;
+  fm_indexer_prepare_q_args indexer_prepare_q;
   fm_indexer_scores_args indexer_scores;
   fm_indexer_topk_args indexer_topk;
+  fm_paged_indexer_scores_args paged_indexer_scores;
+  fm_paged_indexer_topk_args paged_indexer_topk;
   fm_quantize_args quantize;
   fm_sparse_attention_args sparse_attention;
+  fm_topk_args topk;
+  fm_topk_logprobs_args topk_logprobs;
 } any_args;
 
 typedef struct operation {

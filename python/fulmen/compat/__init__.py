@@ -1,0 +1,1 @@
+"""Other libraries' functions on Fulmen's kernels. These modules need PyTorch."""

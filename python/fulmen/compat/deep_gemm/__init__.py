@@ -1,0 +1,18 @@
+"""DeepGEMM 2.6's functions, with its arguments and results, on CUDA and CPU tensors.
+
+from fulmen.compat import deep_gemm
+"""
+
+from fulmen.compat.deep_gemm._device import get_num_sms
+from fulmen.compat.deep_gemm._logits import (
+    fp8_mqa_logits,
+    fp8_paged_mqa_logits,
+    get_paged_mqa_logits_metadata,
+)
+
+__all__ = [
+    "fp8_mqa_logits",
+    "fp8_paged_mqa_logits",
+    "get_num_sms",
+    "get_paged_mqa_logits_metadata",
+]
