@@ -13,18 +13,32 @@ import fulmen
 from fulmen._bench import cases, machine, oracle, results, timing
 from fulmen._bench.attention import SparseAttention
 from fulmen._bench.indexer import Indexer
+from fulmen._bench.paged_indexer import PagedIndexer
+from fulmen._bench.prepare import PrepareK, PrepareQ
 from fulmen._bench.quant import Quantize
+from fulmen._bench.topk import Argsort, TopK, TopKLogprobs
 from fulmen._cli import main
 from support import ROOT, python
 
 REPORT = ROOT / "bench/report.py"
 INDEXER = Indexer(keys=300, queries=9, heads=8, dim=32, topk=20)
+PAGED = PagedIndexer(batch=3, keys=256, next_n=2, heads=8, topk=20)
 TINY = {
     "topk": INDEXER,
     "scores": replace(INDEXER, topk=None, dtype="bf16"),
     **{f"pattern.{pattern}": replace(INDEXER, pattern=pattern) for pattern in cases.PATTERNS},
     "sparse": SparseAttention(heads=4, listed=30, queries=9, keys=100),
     "quantize": Quantize(64, 256),
+    "paged.fp8": replace(PAGED, ragged=True),
+    "paged.fp4": replace(PAGED, format="fp4"),
+    "paged.bf16": replace(PAGED, format="bf16", next_n=1),
+    "paged.clustered": replace(PAGED, pattern="clustered"),
+    "prepare.q": PrepareQ(9, "fp4"),
+    "prepare.k": PrepareK(192, "fp8"),
+    "rows.topk": TopK(5, 300, 20),
+    "rows.tied": TopK(5, 300, 20, "tied"),
+    "rows.logprobs": TopKLogprobs(5, 300, 8),
+    "rows.argsort": Argsort(5, 300),
 }
 
 
@@ -67,6 +81,12 @@ def test_results_merge_by_case(bench, device):
         ("pattern.clustered", "indexer_topk", {"k_scale": None}),
         ("scores", "indexer_scores", {"k_scale": None}),
         ("sparse", "sparse_attention", {"scale": 0.0425}),
+        ("paged.fp8", "paged_indexer_topk", {"slots": True}),
+        ("prepare.q", "indexer_prepare_q", {"interleaved": True}),
+        ("prepare.k", "indexer_prepare_k", {"norm_bias": None}),
+        ("rows.topk", "topk", {"sorted": True}),
+        ("rows.logprobs", "topk_logprobs", {"temperature": 0.81}),
+        ("rows.argsort", "argsort", {"descending": False}),
     ],
 )
 def test_a_wrong_result_fails_and_is_not_recorded(bench, monkeypatch, case, operation, options):

@@ -3,12 +3,35 @@
 from collections.abc import Sequence
 
 from fulmen._bench.attention import SparseAttention
-from fulmen._bench.indexer import Indexer, Pattern
+from fulmen._bench.indexer import Indexer
+from fulmen._bench.paged_indexer import PagedIndexer
+from fulmen._bench.prepare import PrepareK, PrepareQ
 from fulmen._bench.quant import Quantize
-from fulmen._bench.workload import Case
+from fulmen._bench.topk import Argsort, TopK, TopKLogprobs
+from fulmen._bench.workload import Case, Pattern
 
 K = 1024
 PATTERNS: tuple[Pattern, ...] = ("rising", "falling", "tied", "clustered")
+HARD_PATTERNS: tuple[Pattern, ...] = ("rising", "tied", "clustered")
+
+# Rows, their length, and k.
+TOPK_SHAPES = (
+    *((16, 1000, k) for k in (1, 10, 40, 400)),
+    (4096, 256, 8),
+    (16, 151936, 8),
+    (1, 128 * K, 2048),
+    (64, 32 * K, 2048),
+    (64, 128 * K, 2048),
+    (1, K * K, 1024),
+    (4096, 32 * K, 2048),
+)
+PATTERNED_TOPK_SHAPES = (
+    (16, 1000, 40),
+    (16, 151936, 8),
+    (1, 128 * K, 2048),
+    (64, 32 * K, 2048),
+    (4096, 32 * K, 2048),
+)
 
 GPU: dict[str, Case] = {
     "indexer.prefill.s8k": Indexer(8 * K),
@@ -25,6 +48,34 @@ GPU: dict[str, Case] = {
     "indexer.d32.s32k": Indexer(32 * K, dim=32),
     "indexer.long.s1m": Indexer(K * K),
     **{f"indexer.few.t{t}.s128k": Indexer(128 * K, queries=t) for t in (1, 16, 256)},
+    "indexer.decode.b1.s128k": PagedIndexer(1, 128 * K),
+    "indexer.decode.b16.s32k": PagedIndexer(16, 32 * K),
+    "indexer.decode.b64.s32k": PagedIndexer(64, 32 * K),
+    "indexer.decode.b64.n2.s32k": PagedIndexer(64, 32 * K, next_n=2),
+    "indexer.decode.b64.s128k": PagedIndexer(64, 128 * K),
+    "indexer.decode.b256.s8k": PagedIndexer(256, 8 * K),
+    "indexer.paged.fp4.b64.s32k": PagedIndexer(64, 32 * K, format="fp4"),
+    "indexer.paged.bf16.b64.s32k": PagedIndexer(64, 32 * K, format="bf16"),
+    "indexer.paged.n4.b64.s32k": PagedIndexer(64, 32 * K, next_n=4),
+    "indexer.paged.ragged.b64.s128k": PagedIndexer(64, 128 * K, ragged=True),
+    "indexer.paged.prefill.s32k": PagedIndexer(4, 32 * K, next_n=1024),
+    **{
+        f"indexer.paged.pattern.b{b}.s{s}k.{p}": PagedIndexer(b, s * K, pattern=p)
+        for b, s in ((1, 128), (64, 32))
+        for p in HARD_PATTERNS
+    },
+    "indexer.prepare.q.fp8": PrepareQ(16 * K, "fp8"),
+    "indexer.prepare.q.fp4": PrepareQ(16 * K, "fp4"),
+    "indexer.prepare.k.fp8": PrepareK(K * K, "fp8"),
+    "indexer.prepare.k.fp4": PrepareK(K * K, "fp4"),
+    **{f"topk.{r}x{n}.k{k}": TopK(r, n, k) for r, n, k in TOPK_SHAPES},
+    **{
+        f"topk.pattern.{r}x{n}.k{k}.{p}": TopK(r, n, k, p)
+        for r, n, k in PATTERNED_TOPK_SHAPES
+        for p in HARD_PATTERNS
+    },
+    "topk.logprobs.16x151936.k8": TopKLogprobs(16, 151936, 8),
+    **{f"argsort.{r}x{n}": Argsort(r, n) for r, n in ((16, 1000), (16, 256 * K), (4096, 4096))},
     "sparse.prefill.h128": SparseAttention(128),
     "sparse.prefill.h64": SparseAttention(64),
     "sparse.prefill.v4flash": SparseAttention(64, dim=512, listed=640),
@@ -37,6 +88,9 @@ GPU: dict[str, Case] = {
 CPU: dict[str, Case] = {
     "indexer.prefill.t32.s32k": Indexer(32 * K, queries=32),
     "indexer.few.t1.s32k": Indexer(32 * K, queries=1),
+    "indexer.decode.b1.s32k": PagedIndexer(1, 32 * K),
+    "topk.64x32768.k2048": TopK(64, 32 * K, 2048),
+    **{f"topk.pattern.64x32768.k2048.{p}": TopK(64, 32 * K, 2048, p) for p in HARD_PATTERNS},
     "sparse.prefill.t32.h128": SparseAttention(128, queries=32),
     "sparse.prefill.t32.h64": SparseAttention(64, queries=32),
     "quantize.262144x128": Quantize(256 * K, 128),

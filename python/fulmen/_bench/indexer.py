@@ -12,20 +12,20 @@ from torch import Tensor
 
 import fulmen
 from fulmen._bench import oracle
-from fulmen._bench.workload import Call, Source, Workload, chunks, sampled_rows
+from fulmen._bench.workload import (
+    Call,
+    Pattern,
+    Source,
+    Workload,
+    chunks,
+    sampled_rows,
+    with_pattern,
+)
 
 Inputs = dict[str, Any]
-Pattern = Literal["normal", "rising", "falling", "tied", "clustered"]
 
 TOLERANCE = 3e-4  # twice DeepGEMM's error
 PER_QUERY = ("q", "weights", "ends")
-
-
-def _steering_scales(pattern: Pattern, keys: int, source: Source) -> Tensor:
-    positions = torch.arange(keys, device=source.device)
-    if pattern == "clustered":  # neighbouring floats, which share all but their last bits
-        return 1 + source.distinct(1, keys, keys)[0] * 2.0**-23
-    return 1.5 + positions * ({"rising": 1, "falling": -1, "tied": 0}[pattern] / keys)
 
 
 def _rows_of(inputs: Inputs, rows: slice) -> Inputs:
@@ -43,12 +43,9 @@ def _scores_error(inputs: Inputs, scores: Tensor) -> float:
 
 def _topk_error(inputs: Inputs, backend: str, indices: Tensor) -> float:
     def error(row: slice) -> float:
-        # A tolerance would hide a wrong choice among close scores, so first demand the exact top-k
-        # of the back end's own scores.
-        scores = fulmen.indexer_scores(**_rows_of(inputs, row), backend=backend)
-        if not torch.equal(indices[row], oracle.ascending(oracle.select(scores, indices.shape[1]))):
-            return math.inf
-        return oracle.selection_error(indices[row], oracle.indexer_scores(**_rows_of(inputs, row)))
+        query = _rows_of(inputs, row)
+        own_scores = fulmen.indexer_scores(**query, backend=backend)
+        return oracle.indexer_topk_error(indices[row], own_scores, oracle.indexer_scores(**query))
 
     return max(map(error, sampled_rows(len(indices))))
 
@@ -69,14 +66,9 @@ def _pytorch(inputs: Inputs, topk: int | None) -> Call:
     return lambda: [chunk(rows) for rows in chunks(len(q), q.shape[1] * len(k))]
 
 
-def _peers(inputs: Inputs, topk: int | None, source: Source) -> dict[str, Call]:
-    q, weights, ends = (inputs[name] for name in PER_QUERY)
+def then_flashinfer(score: Call, ends: Tensor, topk: int, source: Source) -> dict[str, Call]:
+    """DeepGEMM's scores, then each of FlashInfer's selections."""
     zeros = torch.zeros_like(ends)
-
-    def score() -> Any:
-        return import_module("deep_gemm").fp8_mqa_logits(
-            q, (inputs["k"], inputs["k_scale"]), weights, zeros, ends, clean_logits=False
-        )
 
     def select(deterministic: bool) -> Any:
         scores = score()
@@ -86,16 +78,26 @@ def _peers(inputs: Inputs, topk: int | None, source: Source) -> dict[str, Call]:
             padded, zeros, ends, topk, deterministic=deterministic
         )
 
-    if q.dtype != torch.float8_e4m3fn or not source.has_peers("deep_gemm"):
-        return {}
-    if topk is None:
-        return {"DeepGEMM": score}
     if not source.has_peers("flashinfer"):
         return {}
     return {
         "DeepGEMM + FlashInfer top-k": partial(select, False),
         "DeepGEMM + FlashInfer deterministic top-k": partial(select, True),
     }
+
+
+def _peers(inputs: Inputs, topk: int | None, source: Source) -> dict[str, Call]:
+    q, weights, ends = (inputs[name] for name in PER_QUERY)
+    starts = torch.zeros_like(ends)
+
+    def score() -> Any:
+        return import_module("deep_gemm").fp8_mqa_logits(
+            q, (inputs["k"], inputs["k_scale"]), weights, starts, ends, clean_logits=False
+        )
+
+    if q.dtype != torch.float8_e4m3fn or not source.has_peers("deep_gemm"):
+        return {}
+    return {"DeepGEMM": score} if topk is None else then_flashinfer(score, ends, topk, source)
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,7 @@ class Indexer:
     def __str__(self) -> str:
         sizes = f"{self.dtype} T={self.queries} S={self.keys} H={self.heads} D={self.dim}"
         result = "scores" if self.topk is None else f"k={self.topk}"
-        return f"{sizes} {result}" + ("" if self.pattern == "normal" else f" {self.pattern}")
+        return with_pattern(f"{sizes} {result}", self.pattern)
 
     def _inputs(self, source: Source) -> Inputs:
         dtype = torch.float8_e4m3fn if self.dtype == "fp8" else torch.bfloat16
@@ -123,7 +125,7 @@ class Indexer:
         k_scale = k.abs().amax(dim=1) / 448
         k = (k / k_scale[:, None]).to(dtype)
         if self.pattern != "normal":
-            k_scale = _steering_scales(self.pattern, self.keys, source)
+            k_scale = source.patterned(self.pattern, self.keys)
         ends = torch.arange(self.keys - self.queries, self.keys, device=source.device).int() + 1
         return {"q": q, "k": k, "weights": weights, "k_scale": k_scale, "ends": ends}
 

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from fulmen._bench import formats
+
 
 def in_range(scores: Tensor, starts: Tensor | None, ends: Tensor | None) -> Tensor:
     """Which of [T, S] scores lie in their query's range."""
@@ -30,6 +32,54 @@ def indexer_scores(
         scores[t] = weights[t] @ (q[t].double() @ keys).relu_()
     scores *= 1 if k_scale is None else k_scale.double()
     return scores.masked_fill(~in_range(scores, starts, ends), -math.inf)
+
+
+def paged_indexer_scores(
+    q: Tensor,
+    cache: Tensor,
+    weights: Tensor,
+    block_table: Tensor,
+    lengths: Tensor,
+    *,
+    q_scale: Tensor | None = None,
+    sequences: Tensor | None = None,
+) -> Tensor:
+    q = formats.decode(q, q_scale)
+    pages, page_size, _ = cache.shape
+    scores = q.new_full((len(q), block_table.shape[1] * page_size), -math.inf)
+    for t in range(len(q)):
+        sequence = t * len(block_table) // len(q) if sequences is None else int(sequences[t])
+        if 0 <= sequence < len(block_table):
+            table, row = block_table[sequence], slice(t, t + 1)
+            exists = (table >= 0) & (table < pages)
+            keys = formats.decode(*formats.from_pages(cache[table * exists], q.shape[-1]))
+            scores[row] = indexer_scores(q[row], keys, weights[row], ends=lengths[row])
+            scores[t].masked_fill_(~exists.repeat_interleave(page_size), -math.inf)
+    return scores
+
+
+def hadamard_matrix(like: Tensor) -> Tensor:
+    """Sylvester's, scaled to be orthogonal, for vectors like these."""
+    matrix = like.new_ones(1, 1)
+    while len(matrix) < like.shape[-1]:
+        matrix = torch.cat([matrix.repeat(1, 2), torch.cat([matrix, -matrix], dim=1)])
+    return matrix / math.sqrt(len(matrix))
+
+
+def prepare_v32(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor,
+    norm_weight: Tensor | None = None,
+    norm_bias: Tensor | None = None,
+) -> Tensor:
+    """DeepSeek-V3.2's steps before quantization, on [T, H, D] and in its dtype."""
+    if norm_weight is not None and norm_bias is not None:
+        x = torch.layer_norm(x, x.shape[-1:], eps=1e-6) * norm_weight + norm_bias
+    cos, sin = cos[positions, None], sin[positions, None]
+    a, b, rest = x.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1) @ hadamard_matrix(x)
 
 
 def select(scores: Tensor, topk: int) -> Tensor:
@@ -89,3 +139,10 @@ def selection_error(indices: Tensor, scores: Tensor) -> float:
     best_left = scores.masked_fill(taken, -math.inf).amax(dim=1)
     size = scores.nan_to_num(0, 0, 0).abs().amax(dim=1)
     return _worst(torch.where(best_left <= worst_taken, 0, (best_left - worst_taken) / size))
+
+
+def indexer_topk_error(indices: Tensor, own_scores: Tensor, scores: Tensor) -> float:
+    """A tolerance would hide a wrong choice among close scores, so this first demands the exact
+    top-k of the back end's own."""
+    exact = torch.equal(indices, ascending(select(own_scores, indices.shape[1])))
+    return selection_error(indices, scores) if exact else math.inf

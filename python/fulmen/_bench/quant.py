@@ -45,8 +45,6 @@ class Quantize:
             run=partial(fulmen.quantize, x, block_size=BLOCK_SIZE, backend=backend),
             error=partial(_error, x),
             tolerance=TOLERANCE,
-            flops=0,
-            matmul="bf16",
             moved_bytes=x.nbytes + x.numel() + 4 * x.numel() // BLOCK_SIZE,
             pytorch=partial(_pytorch, x),
         )

@@ -18,6 +18,10 @@ def _say(line: str) -> None:
     print(line, flush=True)
 
 
+def _rounded(us: float) -> str:
+    return f"{us:.2f}" if us < 10 else f"{us:.1f}"
+
+
 def _cause(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".partition("\n")[0]
 
@@ -80,16 +84,16 @@ class Runner:
                 raise
             _say(f"    skipped: {refusal}")
             return None
-        us, output = self._timer(call)
+        us, output = self._timer(call, warm=work.warm)
         error = work.error(output)
         del output
-        _say(f"    {us:.1f} us  {kernel}  error {error:.1e}")
+        _say(f"    {_rounded(us)} us  {kernel}  error {error:.1e}")
         if not error <= work.tolerance:
             raise ArithmeticError(f"wrong result: the error may be at most {work.tolerance:.1e}")
         row = {
             # A forced back end must not replace the time that users get.
             "case": name if self._backend == "auto" else f"{name}@{self._backend}",
-            "us": f"{us:.1f}",
+            "us": _rounded(us),
             "kernel": kernel,
             "shape": str(case),
             "error": f"{error:.1e}",
@@ -131,7 +135,10 @@ class Runner:
         times = {}
         for name, call in {"PyTorch": work.pytorch, **work.peers}.items():
             with _optional(name):
-                times[name] = self._timer(call, quick=name == "PyTorch")[0]
+                quick = (
+                    name == "PyTorch" and not work.warm
+                )  # one repeat of a warm case is too short
+                times[name] = self._timer(call, quick=quick, warm=work.warm)[0]
                 _compare(name, times[name], us)
         row = {"pytorch_us": f"{times.pop('PyTorch'):.1f}"} if "PyTorch" in times else {}
         if times:

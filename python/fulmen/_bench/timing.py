@@ -12,13 +12,14 @@ from fulmen._bench.workload import Call
 REPEATS, REPLAYS = 10, 7
 QUICK_REPEATS, QUICK_REPLAYS = 1, 3
 FLUSH_BYTES = 128 << 20
+HEAD_START_CYCLES = 1_000_000
 CPU_SECONDS = 0.5
 
 
 class CpuTimer:
-    """The median of at least seven calls and half a second, after a warm-up."""
+    """The median of at least seven calls and half a second, after a warm-up: always warm."""
 
-    def __call__(self, call: Call, *, quick: bool = False) -> tuple[float, Any]:
+    def __call__(self, call: Call, *, quick: bool = False, warm: bool = False) -> tuple[float, Any]:
         output = call()
         seconds: list[float] = []
         while len(seconds) < (QUICK_REPLAYS if quick else REPLAYS) or sum(seconds) < CPU_SECONDS:
@@ -28,39 +29,52 @@ class CpuTimer:
         return 1e6 * statistics.median(seconds), output
 
 
+def _nothing() -> None:
+    pass
+
+
+def _capture(before: Call, call: Call, repeats: int) -> tuple[Call, Any]:
+    """A graph's replay, and the output that it will write."""
+    # Libraries load their kernels on first use, which a capture does not allow.
+    before()
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(repeats):
+            before()
+            output = call()
+    # The graph's memory may still hold the warm-up's answer.
+    for part in output if isinstance(output, tuple) else (output,):
+        if isinstance(part, torch.Tensor) and part.is_contiguous():
+            part.view(-1).view(torch.uint8).fill_(0xFF)
+    return graph.replay, output
+
+
+def _median_us(replay: Call, replays: int) -> float:
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+    # A short graph would otherwise end before the host has launched the next.
+    torch.cuda._sleep(HEAD_START_CYCLES)
+    marks[0].record()
+    for mark in marks[1:]:
+        replay()
+        mark.record()
+    torch.cuda.synchronize()
+    return 1e3 * statistics.median(float(a.elapsed_time(b)) for a, b in pairwise(marks))
+
+
 class GpuTimer:
     """A CUDA graph holds ten repeats of [read 128 MiB to flush L2, the call]. The time is the
-    median of seven replays, less that of the same graph without the call."""
+    median of seven replays, less that of the same graph without the call. Warm skips the read."""
 
     def __init__(self, device: str) -> None:
-        self._flush = torch.ones(FLUSH_BYTES // 4, device=device)
+        self._flush = torch.ones(FLUSH_BYTES // 4, device=device).sum
 
-    def __call__(self, call: Call, *, quick: bool = False) -> tuple[float, Any]:
+    def __call__(self, call: Call, *, quick: bool = False, warm: bool = False) -> tuple[float, Any]:
         repeats, replays = (QUICK_REPEATS, QUICK_REPLAYS) if quick else (REPEATS, REPLAYS)
-        with_call, output = self._time_graph(call, repeats, replays)
-        without_call, _ = self._time_graph(lambda: None, repeats, replays)
-        return (with_call - without_call) / repeats, output
-
-    def _time_graph(self, call: Call, repeats: int, replays: int) -> tuple[float, Any]:
-        # Libraries load their kernels on first use, which a capture does not allow.
-        self._flush.sum()
-        call()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            for _ in range(repeats):
-                self._flush.sum()
-                output = call()
-        # The graph's memory may still hold the warm-up's answer.
-        for part in output if isinstance(output, tuple) else (output,):
-            if isinstance(part, torch.Tensor) and part.is_contiguous():
-                part.view(-1).view(torch.uint8).fill_(0xFF)
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
-        marks[0].record()
-        for mark in marks[1:]:
-            graph.replay()
-            mark.record()
-        torch.cuda.synchronize()
-        return 1e3 * statistics.median(a.elapsed_time(b) for a, b in pairwise(marks)), output
+        with_call, output = _capture(_nothing if warm else self._flush, call, repeats)
+        total = _median_us(with_call, replays)
+        without_call = _nothing if warm else _capture(self._flush, _nothing, repeats)[0]
+        return (total - _median_us(without_call, replays)) / repeats, output
 
 
 Timer = CpuTimer | GpuTimer

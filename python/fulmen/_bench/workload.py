@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib.util import find_spec
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 
 Call = Callable[[], Any]
+Pattern = Literal["normal", "rising", "falling", "tied", "clustered"]
 
 SAMPLED_ROWS = 8
 # PyTorch's baselines go in chunks, so that an intermediate stays near this many elements.
@@ -19,11 +20,12 @@ class Workload:
     run: Callable[..., Any]  # one Fulmen call, which still takes keywords
     error: Callable[[Any], float]  # of what `run` returned, against float64
     tolerance: float
-    flops: int
-    matmul: str  # the ceiling that bounds those: "fp8" or "bf16"
     moved_bytes: int  # the least that must be read and written
     pytorch: Call
+    flops: int = 0
+    matmul: str = "bf16"  # the ceiling that bounds those, or "fp8"
     peers: dict[str, Call] = field(default_factory=dict)
+    warm: bool = False  # time it with its inputs in the GPU's cache
 
 
 class Source:
@@ -40,6 +42,13 @@ class Source:
         """Rows of `count` different integers below `bound`, in random order."""
         return self.normal(rows, bound).topk(count).indices.int()
 
+    def patterned(self, pattern: Pattern, count: int) -> torch.Tensor:
+        """Numbers near 1 that follow any pattern but the normal one."""
+        if pattern == "clustered":  # neighbouring floats, which share all but their last bits
+            return 1 + self.distinct(1, count, count)[0] * 2.0**-23
+        slope = {"rising": 1, "falling": -1, "tied": 0}[pattern] / count
+        return 1.5 + torch.arange(count, device=self.device) * slope
+
     def has_peers(self, *modules: str) -> bool:
         return self.device != "cpu" and all(map(find_spec, modules))
 
@@ -48,6 +57,10 @@ class Case(Protocol):
     """A shape, which str() describes."""
 
     def prepare(self, source: Source, backend: str) -> Workload: ...
+
+
+def with_pattern(description: str, pattern: Pattern) -> str:
+    return description if pattern == "normal" else f"{description} {pattern}"
 
 
 def sampled_rows(count: int) -> list[slice]:

@@ -33,7 +33,7 @@ def execute(options: argparse.Namespace) -> None:
     chosen = cases.choose(device, options.prefixes)
     if options.list:
         for name, case in chosen.items():
-            print(f"{name:32}{case}")
+            print(f"{name:44}{case}")
         return
     folder = options.output or (CHECKOUT_RESULTS if CHECKOUT_RESULTS.is_dir() else None)
     bench = runner.Runner(
