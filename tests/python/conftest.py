@@ -49,7 +49,7 @@ def example(request):
 
 
 @pytest.fixture(scope="session")
-def quantizing_backend(backend):
+def portable_backend(backend):
     if backend.name == "sm90":
-        pytest.skip("quantization has no Hopper kernel of its own")
+        pytest.skip("this operation has no Hopper kernel of its own")
     return backend

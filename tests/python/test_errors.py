@@ -8,7 +8,7 @@ from torch._subclasses import FakeTensorMode
 
 import fulmen
 from fulmen._convert import to_numpy
-from support import FP8, attention_inputs, each, indexer_inputs, on
+from support import EXAMPLES, FP8, attention_inputs, each, indexer_inputs, integers, on
 
 # The argument, how to spoil it, and what is raised.
 TENSOR_FAULTS = {
@@ -106,6 +106,56 @@ def test_bad_indexer_option(options, error, message):
 def test_bad_attention_option(options, error, message):
     with pytest.raises(error, match=message):
         fulmen.sparse_attention(**attention_inputs() | options)
+
+
+CACHE = torch.zeros(2, 4, 132, dtype=torch.uint8)
+APPEND = {"cache": CACHE, "slots": torch.arange(5).int()}
+CUBE = {"x": torch.ones(2, 3, 9), "lengths": None}
+
+
+@pytest.mark.parametrize(
+    ("operation", "changes", "error", "message"),
+    [
+        ("topk", {"x": [1.0]}, TypeError, "x: expected a plain NumPy array"),
+        ("topk", {"x": torch.ones(())}, ValueError, "x: expected shape"),
+        ("topk", {"x": torch.ones(9).double(), "lengths": None}, TypeError, "x: .*float64"),
+        ("topk", {"k": -1}, ValueError, "k: expected at least 0"),
+        ("topk", CUBE | {"lengths": integers(0, 9, 3, 2)}, ValueError, r"lengths: .* \(2, 3\)"),
+        ("topk", {"x": torch.ones(9), "lengths": 4}, TypeError, "lengths: .* got int"),
+        ("topk", CUBE | {"out": (torch.ones(6, 7), None)}, ValueError, r"values .* \(2, 3, 7\)"),
+        ("topk", {"out": (torch.ones(5, 7), None)}, ValueError, "values: expected dtype bf16"),
+        ("topk_logprobs", {"temperature": 0}, ValueError, "temperature: expected a positive"),
+        ("topk_logprobs", {"temperature": 1e30}, ValueError, "temperature: expected"),
+        ("topk_logprobs", {"out": (None, None)}, TypeError, r"\(logprobs, indices, lse\)"),
+        ("argsort", {"x": integers(0, 9, 4)}, ValueError, "x: expected dtype"),
+        ("paged_indexer_scores", {"cache": None}, ValueError, "cache: .*got none"),
+        ("paged_indexer_scores", {"cache": CACHE[..., :128]}, ValueError, "cache: expected a key"),
+        ("paged_indexer_scores", {"cache": CACHE.view(2, 2, 2, 132)}, ValueError, "cache: "),
+        ("paged_indexer_scores", {"block_table": integers(0, 9, 4, 5)}, ValueError, "block_table"),
+        ("paged_indexer_scores", {"max_length": -1}, ValueError, "max_length: expected at least"),
+        ("paged_indexer_topk", {"q_scale": None}, ValueError, "q_scale: .*got none"),
+        ("indexer_prepare_q", {"format": "int8"}, ValueError, "format: expected one of fp8"),
+        ("indexer_prepare_q", {"norm": "batch"}, ValueError, "norm: expected one of"),
+        ("indexer_prepare_q", {"norm": None}, ValueError, "norm_weight: "),
+        ("indexer_prepare_q", {"epsilon": 0}, ValueError, "epsilon: expected a positive"),
+        ("indexer_prepare_q", {"sin": None}, ValueError, "sin: "),
+        ("indexer_prepare_q", {"format": "bf16", "out": (None, CACHE)}, ValueError, "out: .*None"),
+        ("indexer_prepare_k", APPEND | {"slots": None}, ValueError, "slots: "),
+        ("indexer_prepare_k", APPEND | {"cache": None}, ValueError, "slots: "),
+        ("indexer_prepare_k", APPEND | {"format": "fp4"}, ValueError, "cache: .* 68 for format"),
+        ("indexer_prepare_k", APPEND | {"out": (None, None)}, ValueError, "out: expected None"),
+        ("indexer_prepare_k", APPEND | {"cache": CACHE[:, ::2]}, ValueError, "cache: .* dense"),
+    ],
+)
+def test_bad_argument(operation, changes, error, message):
+    with pytest.raises(error, match=message):
+        getattr(fulmen, operation)(**EXAMPLES[operation]() | changes)
+    assert not CACHE.any()
+
+
+def test_bad_cache_size():
+    with pytest.raises(ValueError, match="dim: expected a multiple of 32"):
+        fulmen.indexer_cache_shape(2, 64, 100)
 
 
 def test_an_output_may_not_be_an_input():

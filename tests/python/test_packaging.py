@@ -35,6 +35,12 @@ def test_a_wheel_built_from_the_sdist_runs_the_main_job(tmp_path):
     path = os.pathsep.join([str(target), *site.getsitepackages()])
     loaded = python("-S", "-c", MAIN_JOB, cwd=tmp_path, env={"PYTHONPATH": path})
     assert loaded.strip() == str(target / "fulmen/libfulmen.so.0")
-    for name in ("py.typed", "_native.pyi", "_bench/h100_peers.csv", "../bin/fulmen"):
+    for name in (
+        "py.typed",
+        "_native.pyi",
+        "_bench/h100_peers.csv",
+        "compat/__init__.py",
+        "../bin/fulmen",
+    ):
         assert (target / "fulmen" / name).is_file()
     assert not (target / "include").exists()

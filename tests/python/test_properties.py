@@ -14,22 +14,15 @@ from support import (
     BF16,
     FP8,
     SCORE_TOLERANCE,
+    WIDE_FLOATS,
     attention_inputs,
     each,
+    expected_selection,
     indexer_inputs,
     same_bits,
+    seed,
+    without_some,
 )
-
-WIDE_FLOATS = st.sampled_from([torch.float32, BF16, torch.float16])
-
-
-def seed(draw):
-    torch.manual_seed(draw(st.integers(0, 2**32)))
-
-
-def without_some(draw, inputs, *optional):
-    absent = draw(st.sets(st.sampled_from(optional)))
-    return {name: value for name, value in inputs.items() if name not in absent}
 
 
 @st.composite
@@ -83,11 +76,8 @@ def test_topk_is_a_stable_sort_of_the_scores(backend, inputs, topk, by_rank, rel
     options = {"topk": topk, "sorted": by_rank, "relative": relative, "return_values": True}
     values, indices = backend(fulmen.indexer_topk, **inputs, **options)
     scores = backend(fulmen.indexer_scores, **inputs)
-    expected = oracle.select(scores, topk)
-    if not by_rank:
-        expected = oracle.ascending(expected)
-    padded = torch.nn.functional.pad(scores, (1, 0), value=-torch.inf)
-    assert torch.equal(values, padded.gather(1, expected.long() + 1))
+    expected_values, expected = expected_selection(scores, topk, by_rank)
+    assert torch.equal(values, expected_values)
     if relative and "starts" in inputs:
         expected = torch.where(expected < 0, -1, expected - inputs["starts"].clamp(min=0)[:, None])
     assert same_bits(indices, expected)
@@ -103,8 +93,8 @@ def test_attention(backend, inputs):
 
 
 @given(matrices(), st.none() | st.integers(1, 200), st.booleans())
-def test_quantize_rounds_as_pytorch_and_ml_dtypes_do(quantizing_backend, x, block_size, power):
-    values, scales = quantizing_backend(
+def test_quantize_rounds_as_pytorch_and_ml_dtypes_do(portable_backend, x, block_size, power):
+    values, scales = portable_backend(
         fulmen.quantize, x=x, block_size=block_size, power_of_two=power
     )
     size = block_size or x.shape[-1]

@@ -7,9 +7,7 @@ from safetensors.torch import load_file
 
 import fulmen
 from fulmen._bench import oracle
-from support import ATTENTION_TOLERANCE, ROOT, SCORE_TOLERANCE, same_bits
-
-DATA = ROOT / "tests/data"
+from support import ATTENTION_TOLERANCE, DATA, RECORDED_TOLERANCE, SCORE_TOLERANCE, same_bits
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +21,7 @@ def test_scores_match_deep_gemm(backend, indexer):
     inputs, theirs = indexer
     scores = backend(fulmen.indexer_scores, **inputs)
     assert oracle.row_error(scores, oracle.indexer_scores(**inputs)) <= SCORE_TOLERANCE
-    assert oracle.row_error(scores, theirs) <= 1.5 * SCORE_TOLERANCE  # their error and ours
+    assert oracle.row_error(scores, theirs) <= RECORDED_TOLERANCE
 
 
 @pytest.mark.parametrize("topk", [1, 64, 2048])
@@ -33,6 +31,17 @@ def test_topk_selects_from_deep_gemms_scores(backend, indexer, topk):
     assert torch.equal(indices >= 0, oracle.select(theirs, topk) >= 0)
     assert oracle.selection_error(indices, theirs) <= SCORE_TOLERANCE
     assert oracle.selection_error(indices, oracle.indexer_scores(**inputs)) <= SCORE_TOLERANCE
+
+
+def test_paged_scores_and_topk_match_deep_gemm(backend):
+    inputs = load_file(DATA / "indexer_paged.safetensors")
+    inputs["lengths"], theirs = inputs.pop("context_lens"), inputs.pop("scores")
+    theirs[~oracle.in_range(theirs, None, inputs["lengths"].flatten())] = -torch.inf
+    scores = backend(fulmen.paged_indexer_scores, **inputs)
+    assert scores.shape == (3, 2, 512)
+    assert oracle.row_error(scores.flatten(0, 1), theirs) <= RECORDED_TOLERANCE
+    indices = backend(fulmen.paged_indexer_topk, **inputs, topk=100).flatten(0, 1)
+    assert oracle.indexer_topk_error(indices, scores.flatten(0, 1), theirs) <= SCORE_TOLERANCE
 
 
 def test_attention_matches_flash_mla(backend):
@@ -50,7 +59,7 @@ def test_attention_matches_flash_mla(backend):
         torch.testing.assert_close(lse, expected, atol=1e-3, rtol=0)
 
 
-def test_quantizer_reproduces_deep_gemms_bytes(quantizing_backend):
+def test_quantizer_reproduces_deep_gemms_bytes(portable_backend):
     recorded = load_file(DATA / "gemm_fp8.safetensors")
-    ours = quantizing_backend(fulmen.quantize, x=recorded["a_before_quantization"], block_size=128)
+    ours = portable_backend(fulmen.quantize, x=recorded["a_before_quantization"], block_size=128)
     assert same_bits(ours, (recorded["a"], recorded["a_scale"]))

@@ -3,13 +3,7 @@
 import pytest
 import torch
 
-from support import EXAMPLES, each, on, same_bits
-
-
-def overwrite(arguments, others):
-    for name, value in others.items():
-        if isinstance(value, torch.Tensor):
-            arguments[name].copy_(value)
+from support import EXAMPLES, each, on, overwrite, same_bits
 
 
 def test_a_call_waits_for_the_current_stream(example, gpu):
