@@ -35,30 +35,39 @@ static double count_infinities(fm_scores logits) {
   return (double)count;
 }
 
+/* 2^(gap * scale). Subnormal numbers would slow the multiplications tenfold, so the exponent is
+ * held between -2^-40, which gives 1, and -100, which is lost beside that 1. A NaN gets -100. */
+FM_FORCE_INLINE fm_vec weight_of(fm_vec gap, float scale) {
+  const fm_vec exponent = fm_vec_min(fm_vec_splat(-0x1p-40f / scale), gap) * scale;
+  return fm_vec_exp2(fm_vec_max(exponent, fm_vec_splat(-100)));
+}
+
 FM_FORCE_INLINE fm_denominator sum_block(fm_dtype dtype, fm_scores logits, float scale) {
   const float largest = largest_of(dtype, logits);
   if (isinf(largest))
-    return (fm_denominator){largest, count_infinities(logits)};
+    return (fm_denominator){largest, largest > 0 ? count_infinities(logits) : 0};
   fm_vec sums = {0};
-  for (int64_t start = 0; start < logits.count; start += RUN) {
+  int64_t i = 0;
+  for (; i + RUN <= logits.count; i += RUN) {
     fm_vec run = {0};
-    for (int64_t i = start; i < fm_min(start + RUN, logits.count); i += FM_LANES) {
-      const fm_vec exponent = (load_logits(dtype, logits, i) - largest) * scale;
-      run += fm_vec_exp2(fm_vec_max(exponent, fm_vec_splat(-INFINITY))); /* drops a NaN */
-    }
+    for (int64_t j = i; j < i + RUN; j += FM_LANES)
+      run += weight_of(fm_vec_load_as(dtype, logits.data, j, FM_LANES) - largest, scale);
     sums += run;
   }
+  for (; i < logits.count; i += FM_LANES)
+    sums += weight_of(load_logits(dtype, logits, i) - largest, scale);
   double sum = 0;
   for (int lane = 0; lane < FM_LANES; lane++)
     sum += sums[lane];
   return (fm_denominator){largest, sum};
 }
 
-void fm_sum_blocks(fm_scores logits, float temperature, fm_denominator *blocks) {
+void fm_sum_blocks(const fm_scores *logits, float temperature, fm_denominator *blocks) {
   const float scale = (float)(LOG2_E / temperature);
-  for (int64_t i = 0; i < logits.count; i += FM_LOGIT_BLOCK) {
-    const fm_scores block = fm_scores_between(logits, i, fm_min(i + FM_LOGIT_BLOCK, logits.count));
-    *blocks++ = FM_WITH_DTYPE(logits.dtype, sum_block, block, scale);
+  for (int64_t i = 0; i < logits->count; i += FM_LOGIT_BLOCK) {
+    const fm_scores block =
+        fm_scores_between(*logits, i, fm_min(i + FM_LOGIT_BLOCK, logits->count));
+    *blocks++ = FM_WITH_DTYPE(logits->dtype, sum_block, block, scale);
   }
 }
 

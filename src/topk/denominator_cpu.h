@@ -11,7 +11,7 @@
 enum { FM_LOGIT_BLOCK = 4096 };
 
 /* Writes the denominator of each block of `logits`. */
-void fm_sum_blocks(fm_scores logits, float temperature, fm_denominator *blocks);
+void fm_sum_blocks(const fm_scores *logits, float temperature, fm_denominator *blocks);
 
 fm_denominator fm_join_blocks(const fm_denominator *blocks, int64_t count, float temperature);
 

@@ -10,7 +10,8 @@ enum {
   /* Makes +inf the largest key, so that a positive NaN wraps around to join the negative ones. */
   FM_KEY_OFFSET = 0x7fffff,
   FM_NAN_KEY = -0x7f800001 + FM_KEY_OFFSET,
-  FM_NO_KEY = FM_NAN_KEY - 1 /* pads a list to a whole vector */
+  FM_NO_KEY = FM_NAN_KEY - 1, /* pads a list to a whole vector */
+  FM_ALL_LANES = (1 << FM_LANES) - 1
 };
 
 typedef struct fm_scores {
@@ -18,6 +19,7 @@ typedef struct fm_scores {
   int64_t count;
   fm_dtype dtype;
   bool negated;
+  int64_t lead; /* bytes from any score to one that will soon be wanted; 0 if there is none */
 } fm_scores;
 
 FM_INLINE fm_scores fm_scores_between(fm_scores scores, int64_t start, int64_t end) {
@@ -43,6 +45,14 @@ FM_FORCE_INLINE fm_ivec fm_load_rough_keys(fm_dtype dtype, fm_scores scores, int
   return fm_rough_keys(fm_vec_load_as(dtype, scores.data, i, FM_LANES), scores.negated);
 }
 
+/* Asks L2 for what is a lead ahead of `count` scores. That is only a hint, which cannot fault. */
+FM_FORCE_INLINE void fm_prefetch_lead(fm_dtype dtype, fm_scores scores, int64_t i, int64_t count) {
+  const int64_t size = fm_float_size(dtype);
+  FM_UNROLL
+  for (int64_t byte = 0; byte < count * size; byte += 64)
+    __builtin_prefetch((const char *)scores.data + scores.lead + i * size + byte, 0, 2);
+}
+
 FM_FORCE_INLINE fm_ivec fm_exact_keys(fm_ivec rough) {
   return fm_ivec_max(rough, fm_ivec_splat(FM_NAN_KEY));
 }
@@ -65,19 +75,16 @@ FM_INLINE void fm_pad_keys(int32_t *keys, int64_t count) {
   fm_ivec_store(keys + count, fm_ivec_splat(FM_NO_KEY));
 }
 
-/* Where a stable sort of a padded list, largest first, puts each key of the vector at `first`.
- * Quadratic, but it has no branch to mispredict. */
-FM_INLINE fm_ivec fm_places_of(const int32_t *keys, int64_t count, int64_t first) {
-  const fm_ivec mine = fm_ivec_load(keys + first);
-  fm_ivec places = {0};
-  int64_t j = 0;
-  for (; j < first; j++)
-    places -= keys[j] >= mine;
-  for (fm_ivec later = fm_ivec_iota(); j < fm_min(first + FM_LANES, count); j++, later -= 1)
-    places -= keys[j] > mine + (later > 0);
-  for (; j < count; j++)
-    places -= keys[j] > mine;
-  return places;
+/* How many keys of a padded list beat each of `mine`. Doing this for a whole short list is
+ * quadratic, but leaves no branch to mispredict. */
+FM_INLINE fm_ivec fm_count_better(const int32_t *keys, int64_t count, fm_ivec mine) {
+  fm_ivec better[4] = {0};
+  for (int64_t i = 0; i < count; i += 4) {
+    FM_UNROLL
+    for (int j = 0; j < 4; j++)
+      better[j] = fm_ivec_count_above(better[j], fm_ivec_splat(keys[i + j]), mine);
+  }
+  return better[0] + better[1] + better[2] + better[3];
 }
 
 #endif

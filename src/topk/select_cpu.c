@@ -7,7 +7,6 @@
  * Bound by memory for a small k, and by compressing stores for a large one. */
 #include "topk/select_cpu.h"
 
-#include "topk/cutoff_cpu.h"
 #include "topk/sort_cpu.h"
 
 enum {
@@ -17,7 +16,7 @@ enum {
   LEAST_WINDOW = 16384,
   WINDOW_PER_K = 32,
   ARGMAX_BLOCK = 512,
-  MOST_SORTED_UNTRIMMED = 48
+  MOST_SORTED_UNTRIMMED = 24
 };
 
 fm_selection fm_selection_take(fm_arena *arena, int64_t k) {
@@ -65,6 +64,15 @@ void fm_selection_trim(fm_selection *selection) {
   selection->bar = fm_max(selection->bar, (int64_t)cutoff.key + 1);
 }
 
+/* The rough maximum, lane by lane, of UNROLL vectors that are `stride` apart. */
+FM_FORCE_INLINE fm_ivec fold_keys(fm_dtype dtype, fm_scores scores, int64_t i, int64_t stride) {
+  fm_ivec best = fm_load_rough_keys(dtype, scores, i);
+  FM_UNROLL
+  for (int u = 1; u < UNROLL; u++)
+    best = fm_ivec_max(best, fm_load_rough_keys(dtype, scores, i + u * stride));
+  return best;
+}
+
 /* Element i goes to group i % groups. Less than a vector at the end may be left out. */
 FM_FORCE_INLINE void find_maxima(fm_dtype dtype, fm_scores scores, int64_t groups,
                                  int32_t *maxima) {
@@ -72,13 +80,9 @@ FM_FORCE_INLINE void find_maxima(fm_dtype dtype, fm_scores scores, int64_t group
     fm_ivec_store(maxima + g, fm_ivec_splat(FM_NAN_KEY));
   int64_t i = 0;
   for (; i + UNROLL * groups <= scores.count; i += UNROLL * groups)
-    for (int64_t g = 0; g < groups; g += FM_LANES) {
-      fm_ivec best = fm_load_rough_keys(dtype, scores, i + g);
-      FM_UNROLL
-      for (int u = 1; u < UNROLL; u++)
-        best = fm_ivec_max(best, fm_load_rough_keys(dtype, scores, i + u * groups + g));
-      fm_ivec_store(maxima + g, fm_ivec_max(best, fm_ivec_load(maxima + g)));
-    }
+    for (int64_t g = 0; g < groups; g += FM_LANES)
+      fm_ivec_store(maxima + g,
+                    fm_ivec_max(fold_keys(dtype, scores, i + g, groups), fm_ivec_load(maxima + g)));
   for (int64_t g = 0; i + FM_LANES <= scores.count; i += FM_LANES) {
     fm_ivec_store(maxima + g,
                   fm_ivec_max(fm_load_rough_keys(dtype, scores, i), fm_ivec_load(maxima + g)));
@@ -91,15 +95,15 @@ static int64_t window_of(const fm_selection *selection) {
 }
 
 /* Scouts the window from `start` on, and returns where it ends. */
-static int64_t scout(fm_selection *selection, fm_scores scores, int64_t start) {
+static int64_t scout(fm_selection *selection, const fm_scores *scores, int64_t start) {
   const int64_t window = window_of(selection);
-  const int64_t end = scores.count - start < window + window / 2 ? scores.count : start + window;
+  const int64_t end = scores->count - start < window + window / 2 ? scores->count : start + window;
   /* An odd number of vectors, so that a period of a power of two reaches every group. */
   const int64_t groups = (fm_ceil_div(2 * selection->k, FM_LANES) | 1) * FM_LANES;
   if (end - start < 3 * groups)
     return end;
   int32_t *maxima = selection->spare;
-  FM_WITH_DTYPE(scores.dtype, find_maxima, fm_scores_between(scores, start, end), groups, maxima);
+  FM_WITH_DTYPE(scores->dtype, find_maxima, fm_scores_between(*scores, start, end), groups, maxima);
   selection->bar = fm_max(selection->bar, fm_find_cutoff(maxima, groups, selection->k, maxima).key);
   return end;
 }
@@ -111,15 +115,13 @@ FM_FORCE_INLINE int64_t fill(fm_dtype dtype, fm_selection *selection, fm_scores 
   const fm_ivec bar = fm_ivec_splat((int32_t)filled.bar);
   const fm_ivec positions = fm_ivec_iota() + first_position;
   for (; i + STEP <= scores.count && filled.count <= filled.limit; i += STEP) {
-    fm_ivec keys[UNROLL];
-    fm_ivec best = fm_ivec_splat(FM_NAN_KEY);
-    FM_UNROLL
-    for (int u = 0; u < UNROLL; u++) {
-      keys[u] = fm_load_rough_keys(dtype, scores, i + u * FM_LANES);
-      best = fm_ivec_max(best, keys[u]);
-    }
-    if (!fm_ivec_at_least(best, bar))
+    fm_prefetch_lead(dtype, scores, i, STEP);
+    if (!fm_ivec_at_least(fm_exact_keys(fold_keys(dtype, scores, i, FM_LANES)), bar))
       continue;
+    fm_ivec keys[UNROLL]; /* all before the first store, so that the fold's are reused */
+    FM_UNROLL
+    for (int u = 0; u < UNROLL; u++)
+      keys[u] = fm_load_rough_keys(dtype, scores, i + u * FM_LANES);
     FM_UNROLL
     for (int u = 0; u < UNROLL; u++)
       admit(&filled, fm_exact_keys(keys[u]), positions + (int32_t)i + u * FM_LANES);
@@ -139,9 +141,11 @@ FM_FORCE_INLINE void argmax(fm_dtype dtype, fm_selection *selection, fm_scores s
     const int64_t end = fm_min(block + ARGMAX_BLOCK, scores.count);
     fm_ivec maxima = fm_ivec_splat(FM_NAN_KEY);
     int64_t i = block;
-    for (; i + FM_LANES <= end; i += FM_LANES)
-      maxima = fm_ivec_max(maxima, fm_load_rough_keys(dtype, scores, i));
-    if (i < end)
+    for (; i + STEP <= end; i += STEP) {
+      fm_prefetch_lead(dtype, scores, i, STEP);
+      maxima = fm_ivec_max(maxima, fold_keys(dtype, scores, i, FM_LANES));
+    }
+    for (; i < end; i += FM_LANES)
       maxima = fm_ivec_max(maxima, fm_load_keys(dtype, scores, i));
     const int32_t largest = fm_ivec_largest(maxima);
     at = largest > best ? block : at;
@@ -158,18 +162,18 @@ FM_FORCE_INLINE void argmax(fm_dtype dtype, fm_selection *selection, fm_scores s
   selection->bar = (int64_t)best + 1;
 }
 
-void fm_selection_scan(fm_selection *selection, fm_scores scores, int32_t first_position) {
+void fm_selection_scan(fm_selection *selection, const fm_scores *scores, int32_t first_position) {
   if (is_closed(selection))
     return;
   if (selection->k == 1) {
     fm_selection_trim(selection);
-    FM_WITH_DTYPE(scores.dtype, argmax, selection, scores, first_position);
+    FM_WITH_DTYPE(scores->dtype, argmax, selection, *scores, first_position);
     return;
   }
   int64_t scouted = selection->count ? 0 : scout(selection, scores, 0);
   for (int64_t start = 0, stop = 0; !is_closed(selection); start = stop) {
-    stop = FM_WITH_DTYPE(scores.dtype, fill, selection, scores, start, first_position);
-    if (stop >= scores.count)
+    stop = FM_WITH_DTYPE(scores->dtype, fill, selection, *scores, start, first_position);
+    if (stop >= scores->count)
       return;
     fm_selection_trim(selection);
     if (stop >= scouted && stop - fm_max(start, scouted) < window_of(selection) / 2)
@@ -191,7 +195,7 @@ void fm_selection_merge(fm_selection *selection, const fm_selection *later) {
 void fm_selection_sort(fm_selection *selection) {
   if (selection->count > MOST_SORTED_UNTRIMMED)
     fm_selection_trim(selection);
-  if (selection->count > 1)
-    fm_sort_by_key(selection->keys, selection->positions, selection->count, selection->spare);
+  fm_sort_segment(&(fm_segment){selection->keys, selection->positions, selection->spare,
+                                fm_any_keys(selection->count)});
   selection->count = fm_min(selection->count, selection->k);
 }

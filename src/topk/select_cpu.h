@@ -23,11 +23,12 @@ typedef struct fm_selection {
 fm_selection fm_selection_take(fm_arena *arena, int64_t k);
 
 /* Offers the scores at `first_position` and on, which must follow all that came before. */
-void fm_selection_scan(fm_selection *selection, fm_scores scores, int32_t first_position);
+void fm_selection_scan(fm_selection *selection, const fm_scores *scores, int32_t first_position);
 
 static inline void fm_selection_offer(fm_selection *selection, const float *scores, int64_t count,
                                       int32_t first_position) {
-  fm_selection_scan(selection, (fm_scores){scores, count, FM_F32, false}, first_position);
+  fm_selection_scan(selection, &(fm_scores){.data = scores, .count = count, .dtype = FM_F32},
+                    first_position);
 }
 
 /* Offers the candidates of a selection over later positions. */

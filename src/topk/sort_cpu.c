@@ -1,109 +1,87 @@
-/* A short list is sorted by counting the keys that beat each one. A longer one gets a radix sort of
- * only the bits in which its keys differ, so 16-bit and clustered scores take fewer passes. Each
- * pass also counts the next one's digits. Bound by scalar stores. */
+/* A quicksort that is stable because a split compresses both sides in order: the better one in
+ * place, the other through the spare. Short segments are sorted by counting the keys that beat each
+ * one. Memory is only streamed, whatever the keys. Bound by compressing stores. */
 #include "topk/sort_cpu.h"
 
-enum {
-  MOST_COUNTED = FM_LANES > 4 ? 192 : 96,
-  /* As far below -inf as a bf16's step, or it alone would need passes over the low bits. */
-  SORTED_NAN_KEY = FM_NAN_KEY + 1 - 0x10000
-};
+enum { MOST_COUNTED = FM_LANES > 4 ? 64 : 48 };
 
-static void sort_by_counting(int32_t *keys, int32_t *positions, int64_t count, fm_entry *spare) {
-  int32_t places[MOST_COUNTED];
+static void sort_by_counting(const fm_segment *segment) {
+  const int64_t count = segment->range.count;
+  int32_t keys[MOST_COUNTED + FM_LANES];
+  int32_t positions[MOST_COUNTED];
+  int32_t better[MOST_COUNTED];
+  uint8_t ties[MOST_COUNTED] = {0};
+  memcpy(keys, segment->keys, (size_t)count * sizeof *keys);
+  memcpy(positions, segment->positions, (size_t)count * sizeof *positions);
   fm_pad_keys(keys, count);
   for (int64_t i = 0; i < count; i += FM_LANES)
-    fm_ivec_store(places + i, fm_places_of(keys, count, i));
-  for (int64_t i = 0; i < count; i++)
-    spare[i] = (fm_entry){keys[i], positions[i]};
+    fm_ivec_store(better + i, fm_count_better(keys, count, fm_ivec_load(keys + i)));
   for (int64_t i = 0; i < count; i++) {
-    keys[places[i]] = spare[i].key;
-    positions[places[i]] = spare[i].position;
+    const int32_t place = better[i] + ties[better[i]]++;
+    segment->keys[place] = keys[i];
+    segment->positions[place] = positions[i];
   }
 }
 
-fm_spread fm_pack_entries(fm_entry *restrict entries, const int32_t *keys, const int32_t *positions,
-                          int64_t count) {
-  fm_spread spread = FM_NO_SPREAD;
-  for (int64_t i = 0; i < count; i++) {
-    const int32_t key = keys[i] == FM_NAN_KEY ? SORTED_NAN_KEY : keys[i];
-    entries[i] = (fm_entry){key, positions[i]};
-    spread = fm_join_spreads(spread, (fm_spread){key, key, (uint32_t)key - FM_KEY_OFFSET});
+/* Moves the keys that reach `bar` to the front, and returns their number. */
+static int64_t partition(const fm_segment *segment, int32_t bar) {
+  const int64_t count = segment->range.count;
+  int32_t *keys = segment->keys;
+  int32_t *positions = segment->positions;
+  int32_t *worse_keys = segment->spare;
+  int32_t *worse_positions = segment->spare + count;
+  int64_t better = 0;
+  int64_t i = 0;
+  /* Plain C has no compression that beats the scalar loop. */
+  for (; FM_LANES > 4 && i + FM_LANES <= count; i += FM_LANES) {
+    const fm_ivec some_keys = fm_ivec_load(keys + i);
+    const fm_ivec some_positions = fm_ivec_load(positions + i);
+    const uint32_t reaching = fm_ivec_at_least(some_keys, fm_ivec_splat(bar));
+    fm_ivec_store_chosen(worse_keys + i - better, some_keys, reaching ^ FM_ALL_LANES);
+    fm_ivec_store_chosen(worse_positions + i - better, some_positions, reaching ^ FM_ALL_LANES);
+    fm_ivec_store_chosen(keys + better, some_keys, reaching);
+    better += fm_ivec_store_chosen(positions + better, some_positions, reaching);
   }
-  return spread;
-}
-
-fm_radix fm_plan_radix(fm_spread spread, int64_t count) {
-  if (spread.best <= spread.worst)
-    return (fm_radix){0};
-  const int shift = __builtin_ctz(spread.bits);
-  const int bits = 32 - __builtin_clz((uint32_t)spread.best - (uint32_t)spread.worst) - shift;
-  /* Many more digits than entries cost more than another pass. */
-  const int widest = (int)fm_clamp(63 - __builtin_clzll((uint64_t)count), 8, FM_MOST_DIGIT_BITS);
-  const int passes = (bits + widest - 1) / widest;
-  return (fm_radix){spread.best, shift, (bits + passes - 1) / passes, passes};
-}
-
-FM_FORCE_INLINE uint32_t digit_of(fm_radix radix, int pass, int32_t key) {
-  const uint32_t distance = (uint32_t)radix.best - (uint32_t)key;
-  return distance >> (radix.shift + pass * radix.digit_bits) & ((1u << radix.digit_bits) - 1);
-}
-
-void fm_count_digits(fm_radix radix, int pass, const fm_entry *entries, int64_t count,
-                     int32_t *counts) {
-  memset(counts, 0, sizeof *counts << radix.digit_bits);
-  for (int64_t i = 0; i < count; i++)
-    counts[digit_of(radix, pass, entries[i].key)]++;
-}
-
-/* `next_counts` may be NULL. */
-FM_FORCE_INLINE void scatter(fm_radix radix, int pass, const fm_entry *from, int64_t count,
-                             int32_t *slots, fm_entry *to, int32_t *next_counts) {
-  for (int64_t i = 0; i < count; i++) {
-    const fm_entry entry = from[i];
-    to[slots[digit_of(radix, pass, entry.key)]++] = entry;
-    if (next_counts)
-      next_counts[digit_of(radix, pass + 1, entry.key)]++;
+  for (; i < count; i++) {
+    const int32_t key = keys[i];
+    worse_keys[i - better] = keys[better] = key;
+    worse_positions[i - better] = positions[better] = positions[i];
+    better += key >= bar;
   }
+  memcpy(keys + better, worse_keys, (size_t)(count - better) * sizeof *keys);
+  memcpy(positions + better, worse_positions, (size_t)(count - better) * sizeof *positions);
+  return better;
 }
 
-void fm_scatter_entries(fm_radix radix, int pass, const fm_entry *from, int64_t count,
-                        int32_t *slots, fm_entry *to) {
-  scatter(radix, pass, from, count, slots, to, NULL);
+static bool is_tied(const fm_segment *segment) {
+  return segment->range.least == segment->range.most;
 }
 
-/* Leaves the result in `entries`. */
-static void sort_by_digits(fm_radix radix, fm_entry *entries, int64_t count, fm_entry *spare) {
-  int32_t counts[FM_MOST_DIGITS];
-  int32_t slots[FM_MOST_DIGITS];
-  fm_entry *lists[] = {entries, spare};
-  fm_count_digits(radix, 0, entries, count, counts);
-  for (int pass = 0; pass < radix.passes; pass++) {
-    for (int32_t digit = 0, slot = 0; digit < 1 << radix.digit_bits; slot += counts[digit++])
-      slots[digit] = slot;
-    memset(counts, 0, sizeof *counts << radix.digit_bits);
-    if (pass + 1 < radix.passes)
-      scatter(radix, pass, lists[pass % 2], count, slots, lists[1 - pass % 2], counts);
-    else
-      fm_scatter_entries(radix, pass, lists[pass % 2], count, slots, lists[1 - pass % 2]);
-  }
-  if (radix.passes % 2)
-    memcpy(entries, spare, (size_t)count * sizeof *entries);
+fm_segment fm_split_segment(fm_segment *segment) {
+  const fm_key_range whole = segment->range;
+  if (whole.count == 0 || is_tied(segment))
+    return (fm_segment){0};
+  /* Ties with the pivot go to the worse side, and leave it once they are the best there. */
+  const int32_t pivot = fm_choose_pivot(segment->keys, &whole, whole.count / 2);
+  const int32_t bar = pivot + (pivot < whole.most);
+  const int64_t better = partition(segment, bar);
+  segment->range = fm_narrow_range(&whole, better, bar, whole.most);
+  return (fm_segment){segment->keys + better, segment->positions + better,
+                      segment->spare + 2 * better,
+                      fm_narrow_range(&whole, whole.count - better, whole.least, bar - 1)};
 }
 
-void fm_sort_by_key(int32_t *restrict keys, int32_t *restrict positions, int64_t count,
-                    int32_t *restrict spare) {
-  fm_entry *entries = (fm_entry *)spare;
-  if (count <= MOST_COUNTED) {
-    sort_by_counting(keys, positions, count, entries);
-    return;
+void fm_sort_segment(fm_segment *segment) {
+  while (segment->range.count > MOST_COUNTED && !is_tied(segment)) {
+    fm_segment other = fm_split_segment(segment);
+    /* Recursing into the shorter part bounds the stack. */
+    if (other.range.count > segment->range.count) {
+      fm_sort_segment(segment);
+      *segment = other;
+    } else {
+      fm_sort_segment(&other);
+    }
   }
-  const fm_radix radix = fm_plan_radix(fm_pack_entries(entries, keys, positions, count), count);
-  if (radix.passes == 0)
-    return;
-  sort_by_digits(radix, entries, count, (fm_entry *)keys);
-  for (int64_t i = 0; i < count; i++) {
-    keys[i] = entries[i].key;
-    positions[i] = entries[i].position;
-  }
+  if (segment->range.count > 1 && !is_tied(segment))
+    sort_by_counting(segment);
 }

@@ -8,6 +8,9 @@
 
 enum {
   TASK_ELEMENTS = 16384, /* enough work to hand to a thread */
+  TASKS_PER_THREAD = 4,  /* so that unequal lengths and unequal cores even out */
+  CHAINED_ROWS = 8,      /* in a task if they can be spared, since each prefetches the next */
+  LONGEST_LEAD = 32768,  /* elements; as many again must stay in L2 */
   LEAST_PART = 32768,
   PART_PER_K = 4, /* a shorter part would leave most of its work to the merge */
   LOGIT_STRETCH = 16 * FM_LOGIT_BLOCK
@@ -30,6 +33,12 @@ static fm_denominator *take_blocks(const fm_topk_problem *p, fm_arena *arena) {
                        sizeof(fm_denominator));
 }
 
+static int64_t rows_per_task(const fm_topk_problem *p, const fm_exec *exec) {
+  const int64_t spared = p->rows / (exec->context.threads * TASKS_PER_THREAD);
+  return fm_max(fm_ceil_div(TASK_ELEMENTS, (int64_t)p->width + p->k + FM_LANES),
+                fm_min(spared, CHAINED_ROWS));
+}
+
 /* Lengths stay out of the plan, since the workspace query reads no data. */
 static topk_job plan(const fm_topk_problem *p, const fm_exec *exec, fm_arena *arena) {
   const int64_t least_part = fm_max(LEAST_PART, PART_PER_K * most_selected(p));
@@ -37,7 +46,7 @@ static topk_job plan(const fm_topk_problem *p, const fm_exec *exec, fm_arena *ar
       .p = p,
       .parts =
           fm_max(fm_min(fm_ceil_div(exec->context.threads, p->rows), p->width / least_part), 1),
-      .rows_per_task = fm_ceil_div(TASK_ELEMENTS, (int64_t)p->width + p->k + FM_LANES)};
+      .rows_per_task = rows_per_task(p, exec)};
   const bool split = job.parts > 1;
   job.tasks = split ? p->rows * job.parts : fm_ceil_div(p->rows, job.rows_per_task);
   const int64_t workers = fm_workers(exec, job.tasks);
@@ -62,16 +71,22 @@ static fm_denominator *blocks_of(const topk_job *job, int64_t index) {
   return take_blocks(job->p, &share);
 }
 
+/* Memory would idle while a window is filtered from L2, so the next window or row is prefetched. */
+static int64_t lead_of(const fm_topk_problem *p, int64_t count) {
+  return (count > LONGEST_LEAD ? LONGEST_LEAD / 2 : p->x.stride[0]) * p->x.element_size;
+}
+
 /* `start` is where a block of logits starts. */
 static void scan_row(const fm_topk_problem *p, int64_t row, int64_t start, int64_t end,
                      fm_selection *selection, fm_denominator *blocks) {
   const int64_t stretch = p->logprobs ? LOGIT_STRETCH : end - start;
+  const int64_t lead = lead_of(p, end - start);
   for (; start < end; start += stretch) {
-    const fm_scores whole = {fm_at(&p->x, row, 0), end, p->x.dtype, p->smallest};
+    const fm_scores whole = {fm_at(&p->x, row, 0), end, p->x.dtype, p->smallest, lead};
     const fm_scores scores = fm_scores_between(whole, start, fm_min(start + stretch, end));
-    fm_selection_scan(selection, scores, (int32_t)start);
+    fm_selection_scan(selection, &scores, (int32_t)start);
     if (p->logprobs)
-      fm_sum_blocks(scores, fm_topk_temperature(p, row), blocks + start / FM_LOGIT_BLOCK);
+      fm_sum_blocks(&scores, fm_topk_temperature(p, row), blocks + start / FM_LOGIT_BLOCK);
   }
 }
 

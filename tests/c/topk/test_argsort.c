@@ -10,7 +10,7 @@ static void check_both_directions(fm_dtype dtype, int64_t rows, int64_t width,
 }
 
 static void check_widths(int64_t rows, int64_t widest) {
-  const int widths[] = {1, 16, 32, 128, 256, 1024, 2048, 4096, 8192, 32768};
+  const int widths[] = {1, 16, 32, 48, 64, 256, 1024, 2048, 4096, 8192, 32768};
   for (int w = 0; w < COUNT(widths) && widths[w] <= widest; w++)
     for (int past = 0; past < 2; past++)
       check_both_directions(dtype_number(w + past + (int)rows), rows, widths[w] + past,

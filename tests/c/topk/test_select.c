@@ -1,5 +1,9 @@
 #include "fixture.h"
 
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
 static void check_ragged(fm_dtype dtype, int64_t rows, int64_t width, request asked) {
   const scope begun = scope_begin();
   matrix in = mixed_matrix(dtype, rows, width);
@@ -175,6 +179,24 @@ TEST(select_reads_nothing_past_a_length, CPU_ONLY) {
     }
   }
 }
+
+#ifdef __x86_64__
+/* As torch.set_flush_denormal leaves the thread. */
+TEST(select_orders_subnormals_in_flush_to_zero_mode, CPU_ONLY) {
+  const unsigned usual = _mm_getcsr();
+  const matrix in = matrix_of(named("subnormal"), FM_F32, 1, 5000);
+  for (int k = 1; k <= 1000; k *= 10)
+    FOR_EACH_BACKEND(0) {
+      const fm_topk_args args = select_args(&in, (request){.k = k, .sorted = true});
+      const void *flushed = with_own_outputs(&topk_op, &args);
+      _mm_setcsr(usual | 0x8040);
+      const bool ran = run_once(&topk_op, flushed, (call_options){.threads = 1});
+      _mm_setcsr(usual);
+      if (ran && run(&topk_op, &args, DENSE))
+        expect_same_outputs(&topk_op, flushed, &args, "flushing against not");
+    }
+}
+#endif
 
 TEST(select_in_a_row_of_2_to_the_24, 0) {
   const matrix in = normal_matrix(FM_BF16, 1, 1 << 24);
