@@ -103,6 +103,7 @@ static void expect_values(const matrix *in, const fm_topk_args *got) {
   set(&padding, 0, got->smallest ? INFINITY : -INFINITY);
   const size_t size = fm_dtype_size(in->x.dtype);
   const int64_t count = element_count(&expected);
+#pragma omp parallel for if (count > WORTH_THREADS)
   for (int64_t i = 0; i < count; i++) {
     const int32_t index = ((const int32_t *)got->indices.data)[i];
     const int64_t at = i / expected.shape[1] * in->x.shape[1] + index;

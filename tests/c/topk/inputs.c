@@ -56,14 +56,15 @@ void set_length(matrix *in, int64_t row, int64_t length) {
     fill(&in->lengths, (double)width);
   }
   set(&in->lengths, row, (double)length);
+  const double garbage[] = {INFINITY, -INFINITY, NAN};
+  const int64_t first = row * width + length_of(in, row);
+  const int64_t count = (row + 1) * width - first;
+  for (int64_t i = 0; i < min(count, COUNT(garbage)); i++)
+    set(&in->x, first + i, garbage[i]);
   const size_t size = fm_dtype_size(in->x.dtype);
-  const fm_tensor garbage = TENSOR(in->x.dtype, 3);
-  set(&garbage, 0, INFINITY);
-  set(&garbage, 1, -INFINITY);
-  set(&garbage, 2, NAN);
-  for (int64_t i = length_of(in, row); i < width; i++)
-    memcpy((char *)in->x.data + (row * width + i) * size, (char *)garbage.data + i % 3 * size,
-           size);
+  char *past = (char *)in->x.data + first * size;
+  for (int64_t done = COUNT(garbage); done < count; done *= 2)
+    memcpy(past + done * size, past, (size_t)min(done, count - done) * size);
 }
 
 void add_ragged_lengths(matrix *in) {

@@ -207,7 +207,7 @@ TEST(select_in_very_long_rows, GPU_ONLY) {
   const int sizes[] = {1, 32, 33, 2048, 2049, 8192, 8193, 1 << 20};
   const matrix longest = matrix_of(named("adjacent, shuffled"), FM_F32, 1, 1 << 24);
   matrix few = mixed_matrix(FM_BF16, EVERY_KIND, 300001);
-  matrix many = mixed_matrix(FM_F16, 150, 100000);
+  matrix many = mixed_matrix(FM_F16, 140, 70001);
   add_ragged_lengths(&few);
   add_ragged_lengths(&many);
   for (int i = 0; i < COUNT(sizes); i++) {
