@@ -56,6 +56,9 @@ class NumPy:
     def empty(self, like: NDArray[Any], dtype: int, shape: Shape) -> NDArray[Any]:
         return np.empty(shape, self._dtypes[dtype])
 
+    def reshape(self, name: str, array: NDArray[Any], shape: Shape) -> Any:
+        return array.reshape(shape)
+
     def view(self, array: NDArray[Any], shape: Shape) -> Any:
         """The same memory in another shape, or None if its strides do not allow that."""
         reshaped = array.reshape(shape)
@@ -109,6 +112,11 @@ class PyTorch:
 
     def empty(self, like: torch.Tensor, dtype: int, shape: Shape) -> Any:
         return self._torch.empty(size=shape, dtype=self._dtypes[dtype], device=like.device)
+
+    def reshape(self, name: str, tensor: torch.Tensor, shape: Shape) -> Any:
+        if tensor.layout != self._torch.strided:
+            self.refuse(name, tensor)
+        return tensor.reshape(shape)
 
     def view(self, tensor: torch.Tensor, shape: Shape) -> Any:
         try:

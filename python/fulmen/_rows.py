@@ -23,14 +23,13 @@ class Rows:
         self.matrix = self._merged(name, array, self.row_shape) if self._merges else array
 
     def _merged(self, name: str, array: Any, row_shape: Shape) -> Any:
-        framework_of(name, array)  # refuses what is no array
-        return array.reshape((self._count, *row_shape))
+        return framework_of(name, array).reshape(name, array, (self._count, *row_shape))
 
     def one_each(self, name: str, array: Any) -> Any:
         """An optional input that holds a number for each row."""
         if array is None or not self._merges:
             return array
-        framework_of(name, array)
+        framework_of(name, array)  # refuses what is no array
         if shape_of(array) not in (self._leading, (self._count,)):
             raise ValueError(f"{name}: expected shape {self._leading}, got {shape_of(array)}")
         return self._merged(name, array, ())

@@ -119,6 +119,7 @@ CUBE = {"x": torch.ones(2, 3, 9), "lengths": None}
         ("topk", {"x": [1.0]}, TypeError, "x: expected a plain NumPy array"),
         ("topk", {"x": torch.ones(())}, ValueError, "x: expected shape"),
         ("topk", {"x": torch.ones(9).double(), "lengths": None}, TypeError, "x: .*float64"),
+        ("topk", {"x": torch.ones(9).to_sparse()}, TypeError, "x: expected a dense tensor"),
         ("topk", {"k": -1}, ValueError, "k: expected at least 0"),
         ("topk", CUBE | {"lengths": integers(0, 9, 3, 2)}, ValueError, r"lengths: .* \(2, 3\)"),
         ("topk", {"x": torch.ones(9), "lengths": 4}, TypeError, "lengths: .* got int"),
