@@ -65,7 +65,7 @@ def _read(path: Path) -> Tensors:
     tensors = {}
     for name, entry in entries.items():
         if entry["dtype"] not in DTYPES:
-            raise TypeError(f"{name}: got {entry['dtype']}, but Fulmen has {', '.join(DTYPES)}")
+            raise TypeError(f"{name}: got {entry['dtype']}, but run takes {', '.join(DTYPES)}")
         tensors[name] = np.frombuffer(entry["data"], DTYPES[entry["dtype"]]).reshape(entry["shape"])
     return tensors
 
