@@ -14,12 +14,14 @@
  *                             page_size x D / 32 ue8m0 scales, one for each 32 elements
  *   bf16  bf16, D             page_size x D
  *
- * A ue8m0 byte stands for 2^(byte - 127), and 255 for NaN. D is a multiple of 32, and pages start
- * on 4-byte boundaries. FP8 pages take an e4m3 q and bf16 pages a bf16 q. FP4 pages take either,
- * or a q in FP4: u8 [..., H, D / 2] with a q_scale of u8 [..., H, D / 32].
+ * A ue8m0 byte stands for 2^(byte - 127), and 255 for NaN; an FP4 element counts as the bf16
+ * of its value, with what indexer.h says of infinities and subnormals. D is a multiple of 32, and
+ * pages start on 4-byte boundaries. FP8 pages take an e4m3 q and bf16 pages a bf16 q. FP4 pages
+ * take either, or a q in FP4: u8 [..., H, D / 2] with a q_scale of u8 [..., H, D / 32].
  *
  * Where a shape below starts with T, it may start with B, next_n instead, if T = B * next_n and
- * the two dimensions step through memory as one. The last dimension of q and of each output has
+ * the two dimensions step through memory as one. All that do agree on B, which with `sequences`
+ * need not be the table's. The last dimension of q, of an FP4 q's scales and of each output has
  * stride 1. Limits: T, pages * page_size and max_pages * page_size at most 2^30, H and D at most
  * 4096, topk at most 2^24. FM_BACKEND_SM90 takes D of 128 and H up to 128, with the rows of q
  * starting on 16-byte boundaries. */

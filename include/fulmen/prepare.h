@@ -10,8 +10,8 @@
  * max(largest |x|, 1e-4) * (1 / 6), or NaN over zero codes if any of them is not finite. Elements
  * round to the nearest e2m1, ties to even. paged_indexer.h gives the byte layouts.
  *
- * A token whose position is outside the tables becomes zero. Every back end gives the same bits,
- * and none needs a workspace.
+ * A token whose position is outside the tables becomes zero; `positions` needs them. Every back end
+ * gives the same bits, and none needs a workspace.
  *
  * The last dimension of x, out, cos and sin has stride 1.
  * Limits: D of 32, 64, 128 or 256; R a power of two from 16 to D; T at most 2^30, H at most 4096.

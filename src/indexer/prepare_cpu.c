@@ -27,16 +27,13 @@ typedef struct rotation {
 /* The mean of x, or of its squares, in every lane. */
 FM_FORCE_INLINE fm_vec mean(const fm_vec *x, int parts, bool of_squares) {
   fm_vec sums[MAX_PARTS];
-  FM_UNROLL
   for (int i = 0; i < parts; i++) {
     sums[i] = of_squares ? x[i] * x[i] : x[i];
     FM_UNROLL
     for (int level = 0; level < FM_LANE_BITS; level++)
       sums[i] += fm_vec_swap(sums[i], 1 << level);
   }
-  FM_UNROLL
   for (int level = 1; level <= __builtin_ctz(parts); level++) {
-    FM_UNROLL
     for (int i = 0; i < parts >> level; i++)
       sums[i] = sums[2 * i] + sums[2 * i + 1];
   }
@@ -45,11 +42,9 @@ FM_FORCE_INLINE fm_vec mean(const fm_vec *x, int parts, bool of_squares) {
 
 FM_FORCE_INLINE void normalize(const prepare_job *job, fm_vec *x, int parts) {
   const fm_vec center = job->p->norm == FM_NORM_LAYER ? mean(x, parts, false) : (fm_vec){0};
-  FM_UNROLL
   for (int i = 0; i < parts; i++)
     x[i] -= center;
   const float r = 1 / sqrtf(mean(x, parts, true)[0] + job->p->epsilon);
-  FM_UNROLL
   for (int i = 0; i < parts; i++)
     x[i] = fm_vec_fused(x[i] * r, fm_vec_load(job->weight + i * FM_LANES),
                         fm_vec_load(job->bias + i * FM_LANES));
@@ -76,10 +71,8 @@ static void lay_out_rotation(const fm_prepare_problem *p, int32_t position, rota
 FM_FORCE_INLINE void rotate(const fm_prepare_problem *p, const rotation *by, fm_vec *x, int parts) {
   const int apart = p->interleaved ? 1 : p->rope_dim / 2;
   fm_vec before[MAX_PARTS];
-  FM_UNROLL
   for (int i = 0; i < parts; i++)
     before[i] = x[i];
-  FM_UNROLL
   for (int i = 0; i < parts; i++) {
     const int d = i * FM_LANES;
     if (d < p->rope_start || d >= p->rope_start + p->rope_dim)
@@ -95,13 +88,10 @@ FM_FORCE_INLINE void hadamard(fm_vec *x, int parts, float scale) {
   for (int level = 0; level < FM_LANE_BITS; level++) {
     const fm_vec signs =
         fm_vec_select((fm_ivec_iota() >> level & 1) != 0, fm_vec_splat(-1), fm_vec_splat(1));
-    FM_UNROLL
     for (int i = 0; i < parts; i++) /* the product is exact, so it need not be fused */
       x[i] = fm_vec_fma(x[i], signs, fm_vec_swap(x[i], 1 << level));
   }
-  FM_UNROLL
   for (int level = 0; level < __builtin_ctz(parts); level++) {
-    FM_UNROLL
     for (int i = 0; i < parts; i++)
       if (!(i >> level & 1)) {
         const fm_vec low = x[i];
@@ -109,7 +99,6 @@ FM_FORCE_INLINE void hadamard(fm_vec *x, int parts, float scale) {
         x[i + (1 << level)] = low - x[i + (1 << level)];
       }
   }
-  FM_UNROLL
   for (int i = 0; i < parts; i++)
     x[i] *= scale;
 }
@@ -117,13 +106,11 @@ FM_FORCE_INLINE void hadamard(fm_vec *x, int parts, float scale) {
 FM_FORCE_INLINE void store_fp8(const fm_vec *x, int parts, bool power_of_two,
                                fm_prepare_target to) {
   fm_ivec amax = {0};
-  FM_UNROLL
   for (int i = 0; i < parts; i++)
     amax = fm_ivec_max(amax, fm_vec_magnitude(x[i]) & fm_vec_is_finite(x[i]));
   const float scale = fm_quantize_scale(fm_float_of((uint32_t)fm_ivec_largest(amax)), power_of_two);
   const float inverse = 1.0f / scale;
   memcpy(to.scales, &scale, sizeof scale);
-  FM_UNROLL
   for (int i = 0; i < parts; i++)
     fm_vec_store_e4m3(to.elements + i * FM_LANES, x[i] * inverse, FM_LANES);
 }
@@ -149,7 +136,6 @@ FM_FORCE_INLINE uint8_t encode_fp4_block(const fm_vec *x, uint8_t *codes) {
 
 FM_FORCE_INLINE void store_fp4(const fm_vec *x, int parts, fm_prepare_target to) {
   uint8_t codes[FM_PREPARE_MAX_DIM];
-  FM_UNROLL
   for (int block = 0; block < parts / BLOCK_PARTS; block++)
     to.scales[block * to.scale_stride] =
         encode_fp4_block(x + block * BLOCK_PARTS, codes + block * FM_FP4_BLOCK);
@@ -158,7 +144,6 @@ FM_FORCE_INLINE void store_fp4(const fm_vec *x, int parts, fm_prepare_target to)
 }
 
 FM_FORCE_INLINE void load_as(fm_dtype dtype, const void *from, fm_vec *x, int parts) {
-  FM_UNROLL
   for (int i = 0; i < parts; i++)
     x[i] = fm_vec_load_as(dtype, from, i * FM_LANES, FM_LANES);
 }
@@ -187,7 +172,6 @@ FM_FORCE_INLINE void prepare_vector(const prepare_job *job, const rotation *by, 
   } else if (p->format == FM_KEYS_FP4) {
     store_fp4(x, parts, to);
   } else {
-    FM_UNROLL
     for (int i = 0; i < parts; i++)
       fm_vec_store_bf16((uint16_t *)to.elements + i * FM_LANES, x[i], FM_LANES);
   }

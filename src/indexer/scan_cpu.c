@@ -1,11 +1,11 @@
-/* A task scores a block of queries, or, when blocks are too few for the threads, one part of each
- * of their ranges. It packs a tile of keys once for the block's queries of one sequence and
- * multiplies it by each query's heads, which lie along the lanes; so a score is computed the same
- * way wherever its key falls. The fused kernel streams each tile's scores into a selection, and
- * merges the parts afterwards. Bound by the multiply-add units. */
+/* A task is a piece of the schedule. It packs a tile of keys once for its queries of one sequence
+ * and multiplies it by each query's heads, which lie along the lanes; so a score is computed the
+ * same way wherever its key falls. The fused kernel streams each tile's scores into a selection,
+ * and merges the parts of a split block afterwards. Bound by the multiply-add units. */
 #include "indexer/scan_cpu.h"
 
 #include "cpu/parallel.h"
+#include "indexer/schedule.h"
 #include "topk/select_cpu.h"
 
 enum {
@@ -19,12 +19,10 @@ typedef struct indexer_job {
   const fm_indexer_problem *p;
   bool selects;
   int64_t panels; /* of heads, in a query */
-  int64_t block;  /* queries in a task */
-  int64_t blocks_per_group;
-  int64_t parts; /* of a range */
-  int64_t tasks;
+  fm_schedule schedule;
+  int64_t workers;
   fm_shares scratch;    /* one for each worker */
-  fm_shares selections; /* `block` for each worker, or `parts` for each query if ranges are split */
+  fm_shares selections; /* a block's for each split piece, then for each whole one in progress */
 } indexer_job;
 
 typedef struct scratch {
@@ -50,7 +48,7 @@ static int64_t key_stride(const fm_indexer_problem *p) {
 }
 
 static scratch take_scratch(const indexer_job *job, fm_arena *arena) {
-  const int64_t panels = job->block * job->panels;
+  const int64_t panels = job->schedule.block * job->panels;
   scratch s;
   s.q = fm_arena_take(arena, panels * fm_panel_words(job->p->dim), sizeof(fm_word));
   s.weights = fm_arena_take(arena, panels, sizeof(float[FM_PANEL_WIDTH]));
@@ -83,29 +81,26 @@ static indexer_job plan(const fm_scan *scan, const fm_exec *exec, fm_arena *aren
   const int64_t query_bytes =
       job.panels * fm_panel_words(p->dim) * (int64_t)sizeof(fm_word) + (int64_t)one_selection.used;
   const int64_t fitting = fm_max(BLOCK_BYTES / query_bytes, 1);
-  job.blocks_per_group = fm_ceil_div(scan->group, fm_min(fitting, MAX_BLOCK));
-  job.block = fm_ceil_div(scan->group, job.blocks_per_group);
 
   /* Every part needs a selection, so large ones get fewer parts. */
   const int64_t threads = exec->context.threads;
-  const int64_t blocks = p->queries / scan->group * job.blocks_per_group;
-  job.parts = threads == 1 ? 1 : fm_ceil_div(threads * fm_min(fitting, TASKS_PER_THREAD), blocks);
-  job.tasks = blocks * job.parts;
+  const int64_t shares = threads == 1 ? 1 : threads * fm_min(fitting, TASKS_PER_THREAD);
+  job.schedule = fm_schedule_take(arena, p, scan->group, fm_min(fitting, MAX_BLOCK), shares);
 
-  const int64_t workers = fm_workers(exec, job.tasks);
+  job.workers = fm_workers(exec, job.schedule.most_split + job.schedule.blocks);
   fm_arena one_scratch = {0};
   take_scratch(&job, &one_scratch);
-  job.scratch = fm_take_shares(arena, workers, &one_scratch);
-  job.selections = fm_take_shares(
-      arena, job.parts > 1 ? p->queries * job.parts : workers * job.block, &one_selection);
+  job.scratch = fm_take_shares(arena, job.workers, &one_scratch);
+  const int64_t holders = job.schedule.most_split + fm_min(job.workers, job.schedule.blocks);
+  job.selections = fm_take_shares(arena, holders * job.schedule.block, &one_selection);
   return job;
 }
 
 /* Parts are whole tiles, so that queries with similar ranges still share theirs. */
-static fm_range part_of(fm_range range, int64_t part, int64_t parts) {
-  const int64_t size = fm_round_up(fm_ceil_div(range.end - range.start, parts), FM_KEY_TILE);
-  return (fm_range){(int32_t)fm_min(range.start + part * size, range.end),
-                    (int32_t)fm_min(range.start + (part + 1) * size, range.end)};
+static fm_range part_of(fm_range range, fm_piece piece) {
+  const int64_t size = fm_round_up(fm_ceil_div(range.end - range.start, piece.parts), FM_KEY_TILE);
+  return (fm_range){(int32_t)fm_min(range.start + piece.part * size, range.end),
+                    (int32_t)fm_min(range.start + (piece.part + 1) * size, range.end)};
 }
 
 static void pack_query(const indexer_job *job, const query *row) {
@@ -261,9 +256,9 @@ static void score_block(const indexer_job *job, const scratch *s, const query *r
 }
 
 /* Sets to -inf what lies outside the range in one part of a row of scores. */
-static void fill_outside(const indexer_job *job, int64_t t, int64_t part) {
+static void fill_outside(const indexer_job *job, int64_t t, fm_piece piece) {
   const fm_range range = fm_indexer_range(job->p, t);
-  const fm_range share = part_of((fm_range){0, job->scan->columns}, part, job->parts);
+  const fm_range share = part_of((fm_range){0, job->scan->columns}, piece);
   fill_minus_infinity(job->p, t, share.start, fm_min(share.end, range.start));
   fill_minus_infinity(job->p, t, fm_max(share.start, range.end), share.end);
 }
@@ -280,56 +275,71 @@ static void emit_selection(const fm_scan *scan, int32_t t, fm_selection *selecti
     scan->renumber(p, t);
 }
 
+/* Which selections a task uses. Whole blocks take turns with theirs if they outnumber the workers.
+ */
+static int64_t holder_of(const indexer_job *job, int64_t task, int64_t worker) {
+  const fm_schedule *schedule = &job->schedule;
+  if (task < schedule->split_count)
+    return task;
+  return schedule->most_split +
+         (schedule->blocks > job->workers ? worker : task - schedule->split_count);
+}
+
+static fm_arena selection_room(const indexer_job *job, int64_t holder, int64_t i) {
+  return fm_share(job->selections, holder * job->schedule.block + i);
+}
+
 static void score_task(const void *given, int64_t task, int64_t worker) {
   const indexer_job *job = given;
   const fm_indexer_problem *p = job->p;
   fm_arena arena = fm_share(job->scratch, worker);
   const scratch s = take_scratch(job, &arena);
-  /* Last block first: causal ranges grow with t, and short tasks make the better finish. */
-  const int64_t block = (job->tasks - 1 - task) / job->parts;
-  const int64_t within_group = block % job->blocks_per_group * job->block;
-  const int64_t first = block / job->blocks_per_group * job->scan->group + within_group;
-  const int64_t count = fm_min(job->block, job->scan->group - within_group);
-  const int64_t part = task % job->parts;
+  const fm_piece piece = fm_schedule_task(&job->schedule, task);
+  const int64_t holder = holder_of(job, task, worker);
 
   query rows[MAX_BLOCK] = {0};
-  for (int64_t i = 0; i < count; i++) {
-    const int32_t t = (int32_t)(first + i);
+  for (int32_t i = 0; i < piece.count; i++) {
+    const int32_t t = piece.first + i;
     rows[i] = (query){.t = t,
                       .sequence = job->scan->sequence_of ? job->scan->sequence_of(p, t) : 0,
-                      .range = part_of(fm_indexer_range(p, t), part, job->parts),
+                      .range = part_of(fm_indexer_range(p, t), piece),
                       .q = s.q + i * job->panels * fm_panel_words(p->dim),
                       .weights = s.weights + i * job->panels * FM_PANEL_WIDTH};
     if (rows[i].range.start < rows[i].range.end)
       pack_query(job, &rows[i]);
     if (job->selects) {
-      fm_arena share = fm_share(job->selections,
-                                job->parts > 1 ? t * job->parts + part : worker * job->block + i);
-      rows[i].selection = take_selection(p, &share);
+      fm_arena room = selection_room(job, holder, i);
+      rows[i].selection = take_selection(p, &room);
     } else if (!p->keep_outside) {
-      fill_outside(job, t, part);
+      fill_outside(job, t, piece);
     }
   }
-  score_block(job, &s, rows, count);
-  for (int64_t i = 0; job->selects && i < count; i++)
-    if (job->parts > 1)
+  score_block(job, &s, rows, piece.count);
+  for (int64_t i = 0; job->selects && i < piece.count; i++)
+    if (piece.parts > 1)
       fm_selection_trim(rows[i].selection); /* leaves less for the merge, which is serial */
     else
       emit_selection(job->scan, rows[i].t, rows[i].selection);
 }
 
-static fm_selection *selection_of(const indexer_job *job, int64_t t, int64_t part) {
-  fm_arena share = fm_share(job->selections, t * job->parts + part);
-  return fm_arena_take(&share, 1, sizeof(fm_selection));
+static fm_selection *selection_of(const indexer_job *job, int64_t piece, int64_t i) {
+  fm_arena room = selection_room(job, piece, i);
+  return fm_arena_take(&room, 1, sizeof(fm_selection));
 }
 
-static void merge_task(const void *given, int64_t t, int64_t worker) {
+/* There is a task for each selection of the split pieces, and those of first parts do the work. */
+static void merge_task(const void *given, int64_t task, int64_t worker) {
   (void)worker;
   const indexer_job *job = given;
-  fm_selection *best = selection_of(job, t, 0);
-  for (int64_t part = 1; part < job->parts; part++)
-    fm_selection_merge(best, selection_of(job, t, part));
-  emit_selection(job->scan, (int32_t)t, best);
+  const int64_t first = task / job->schedule.block;
+  const int32_t i = (int32_t)(task % job->schedule.block);
+  const fm_piece piece = job->schedule.split[first];
+  if (piece.part > 0 || i >= piece.count)
+    return;
+  fm_selection *best = selection_of(job, first, i);
+  for (int64_t part = 1; part < piece.parts; part++)
+    fm_selection_merge(best, selection_of(job, first + part, i));
+  emit_selection(job->scan, piece.first + i, best);
 }
 
 size_t fm_scan_workspace(fm_scan scan, const fm_exec *exec) {
@@ -340,9 +350,9 @@ size_t fm_scan_workspace(fm_scan scan, const fm_exec *exec) {
 
 fm_status fm_scan_run(fm_scan scan, const fm_exec *exec) {
   fm_arena arena = fm_arena_of(exec);
-  const indexer_job job = plan(&scan, exec, &arena);
-  fm_parallel_for(exec, job.tasks, score_task, &job);
-  if (job.selects && job.parts > 1)
-    fm_parallel_for(exec, scan.p->queries, merge_task, &job);
+  indexer_job job = plan(&scan, exec, &arena);
+  fm_parallel_for(exec, fm_schedule_split(&job.schedule), score_task, &job);
+  if (job.selects)
+    fm_parallel_for(exec, job.schedule.split_count * job.schedule.block, merge_task, &job);
   return FM_OK;
 }

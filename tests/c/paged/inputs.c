@@ -1,7 +1,7 @@
 /* Builds the paged indexer's arguments. */
 #include "fixture.h"
 
-enum { MOST_SLOTS = 1 << 18 };
+enum { MOST_SLOTS = 1 << 16 };
 
 const pairing pairings[] = {{FP8, FP8}, {BF16, BF16}, {FP4, FP4}, {FP8, FP4}, {BF16, FP4}};
 

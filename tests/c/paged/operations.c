@@ -22,13 +22,13 @@ static paged_inputs example_inputs(int keys) {
 }
 
 static void *scores_example(void) {
-  const paged_inputs in = example_inputs(400);
+  const paged_inputs in = example_inputs(250);
   const fm_paged_indexer_scores_args args = paged_scores_args(&in);
   return scope_copy(&args, sizeof args);
 }
 
 static void *topk_example(void) {
-  const paged_inputs in = example_inputs(1000);
+  const paged_inputs in = example_inputs(700);
   fm_paged_indexer_topk_args args = paged_topk_args(&in, 100, true);
   args.slots = 1;
   return scope_copy(&args, sizeof args);

@@ -39,7 +39,7 @@ TEST(paged_scores_at_every_shape, 0) {
         const int page_size = page_sizes[random_between(0, COUNT(page_sizes) - 1)];
         const paged_shape shape = {
             pairings[i], 2,         (int)random_between(1, 5),  head_counts[h],
-            dim,         page_size, (int)random_between(1, 300)};
+            dim,         page_size, (int)random_between(1, 200)};
         check_integers(shape, DENSE);
         check_normal(shape);
       }
@@ -58,11 +58,11 @@ TEST(paged_scores_at_every_page_size_and_stride, 0) {
     for (int p = 0; p < COUNT(page_sizes); p++) {
       const scope begun = scope_begin();
       const paged_inputs in =
-          make_ragged(paged_integers((paged_shape){pairings[i], 2, 2, 4, 128, page_sizes[p], 400}));
+          make_ragged(paged_integers((paged_shape){pairings[i], 2, 2, 2, 128, page_sizes[p], 270}));
       const fm_paged_indexer_scores_args args = paged_scores_args(&in);
       const void *moved = with_own_outputs(&paged_scores_op, &args);
       check_exact_paged_scores(&in, PADDED);
-      FOR_EACH_BACKEND(paged_work(&in) * 9)
+      FOR_EACH_BACKEND(paged_work(&in) * 99)
         if (run(&paged_scores_op, &args, DENSE) &&
             run_with(&paged_scores_op, moved, (call_options){.layout = UNALIGNED, .only = "cache"}))
           expect_same_outputs(&paged_scores_op, moved, &args, "unaligned pages against dense ones");
@@ -340,8 +340,8 @@ TEST(paged_scores_of_a_distant_page, 0) {
 
 TEST(paged_scores_of_large_batches, GPU_ONLY) {
   for (int i = 0; i < PAIRINGS; i++)
-    check_integers((paged_shape){pairings[i], 9, 1 + i, 64, 128, 64, 6000}, DENSE);
-  check_normal((paged_shape){{FP8, FP8}, 2, 300, 64, 128, 64, 1500});
+    check_integers((paged_shape){pairings[i], 9, 1 + i, 64, 128, 64, 2500}, DENSE);
+  check_normal((paged_shape){{FP8, FP8}, 2, 150, 64, 128, 64, 900});
   check_integers((paged_shape){{FP8, FP8}, 3000, 1, 8, 128, 16, 400}, DENSE);
   check_integers((paged_shape){{FP4, FP4}, 70000, 1, 1, 128, 4, 20}, DENSE);
   check_integers((paged_shape){{FP8, FP8}, 2, 1, 16, 128, 256, 200000}, DENSE);

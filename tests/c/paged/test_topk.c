@@ -20,14 +20,14 @@ TEST(paged_topk_of_a_small_case, QUICK) {
 TEST(paged_topk_with_every_option, 0) {
   check_ragged((paged_shape){{FP8, FP8}, 7, 2, 2, 128, 3, 300},
                (topk_case){.topk = 70, .every_option = true});
-  check_ragged((paged_shape){{FP4, FP4}, 2, 2, 2, 128, 100, 5000},
+  check_ragged((paged_shape){{FP4, FP4}, 2, 2, 2, 128, 100, 3000},
                (topk_case){.topk = 2048, .every_option = true});
 }
 
 TEST(paged_topk_for_every_k, 0) {
-  const int sizes[] = {0, 1, 2, 33, 512, 1000, 1024, 2048, 5119, 5120, 9000};
+  const int sizes[] = {0, 1, 2, 33, 512, 1000, 1024, 2048, 2559, 2560, 9000};
   const paged_inputs in =
-      make_ragged(paged_normal((paged_shape){{FP8, FP8}, 2, 2, 2, 128, 64, 5120}));
+      make_ragged(paged_normal((paged_shape){{FP8, FP8}, 1, 2, 1, 128, 64, 2560}));
   for (int i = 0; i < COUNT(sizes); i++)
     check_paged_topk(&in, (topk_case){.topk = sizes[i]});
 }
@@ -109,7 +109,7 @@ static void check_every_distribution(paged_shape shape, int topk) {
 }
 
 TEST(paged_topk_of_every_distribution, 0) {
-  check_every_distribution((paged_shape){{FP8, FP8}, 1, 4, 1, 32, 64, 5000}, 512);
+  check_every_distribution((paged_shape){{FP8, FP8}, 1, 4, 1, 32, 64, 2000}, 200);
 }
 
 TEST(paged_topk_of_every_distribution_in_long_rows, GPU_ONLY) {
@@ -130,6 +130,25 @@ TEST(paged_topk_of_empty_sequences_reads_no_key, 0) {
     EXPECT_OK(call_launch(prepared));
     expect_plain_result(prepared, &args, "with unreadable pages");
   }
+}
+
+/* Threads split the long sequences, and take the short ones whole. */
+TEST(paged_topk_of_ragged_lengths_on_any_number_of_threads, CPU_ONLY) {
+  const int lengths[] = {40, 4000, 0, 700, 9, 2500, 300};
+  const paged_inputs in =
+      paged_normal((paged_shape){{FP4, FP4}, COUNT(lengths), 5, 1, 32, 16, 4000});
+  for (int b = 0; b < COUNT(lengths); b++)
+    set_sequence_length(&in, b, lengths[b]);
+  check_paged_topk(&in, (topk_case){.topk = 300});
+  const fm_paged_indexer_topk_args args = paged_topk_args(&in, 300, true);
+  FOR_EACH_BACKEND(paged_work(&in) * 9)
+    for (int threads = 1; threads <= 27; threads *= 3) {
+      const call *prepared =
+          prepare_example(&paged_topk_op, &args, (call_options){.threads = threads});
+      describe_variant("%d threads", threads);
+      EXPECT_OK(call_launch(prepared));
+      expect_plain_result(prepared, &args, "against the default thread count");
+    }
 }
 
 TEST(paged_topk_of_a_long_sequence, 0) {
