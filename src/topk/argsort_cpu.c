@@ -43,9 +43,11 @@ static void load_task(const void *given, int64_t part, int64_t worker) {
   const fm_scores row = {fm_at(&p->x, job->row, 0), end, p->x.dtype, p->smallest, 0};
   for (int64_t i = part * size; i < end; i += FM_LANES)
     fm_ivec_store(job->keys + i, FM_WITH_DTYPE(row.dtype, fm_load_keys, row, i));
-  int32_t *positions = job->segments[0].positions;
+  int32_t *positions = fm_at(&p->indices, job->row, 0);
   for (int64_t i = part * size; i < end; i++)
     positions[i] = (int32_t)i;
+  if (part == 0)
+    job->segments[0] = (fm_segment){job->keys, positions, job->spare, fm_any_keys(p->width)};
 }
 
 static void split_task(const void *given, int64_t task, int64_t worker) {
@@ -74,8 +76,6 @@ static fm_status run(const void *problem, const fm_exec *exec) {
     return FM_ISA_SYMBOL(fm_topk).run(p, exec);
   fm_arena arena = fm_arena_of(exec);
   for (sort_job job = plan(p, exec, &arena); job.row < p->rows; job.row++) {
-    job.segments[0] =
-        (fm_segment){job.keys, fm_at(&p->indices, job.row, 0), job.spare, fm_any_keys(p->width)};
     fm_parallel_for(exec, job.most, load_task, &job);
     for (job.count = 1; job.count < job.most; job.count *= 2)
       fm_parallel_for(exec, job.count, split_task, &job);

@@ -37,6 +37,8 @@ static inline void fm_heap_offer(fm_heap heap, uint64_t rank) {
 
 /* Orders the ranks from the best down, or by position. Nothing can be offered afterwards. */
 static inline void fm_heap_sort(fm_heap heap, bool by_rank) {
+  if (heap.size < 2)
+    return;
   for (int64_t i = 0; !by_rank && i < heap.size; i++)
     heap.ranks[i] = fm_rank_swap(heap.ranks[i]);
   for (int64_t i = heap.size / 2; i-- > 0;)
