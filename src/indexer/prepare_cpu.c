@@ -135,7 +135,7 @@ FM_FORCE_INLINE uint8_t encode_fp4_block(const fm_vec *x, uint8_t *codes) {
 }
 
 FM_FORCE_INLINE void store_fp4(const fm_vec *x, int parts, fm_prepare_target to) {
-  uint8_t codes[FM_PREPARE_MAX_DIM];
+  uint8_t codes[FM_PREPARE_MAX_DIM] = {0};
   for (int block = 0; block < parts / BLOCK_PARTS; block++)
     to.scales[block * to.scale_stride] =
         encode_fp4_block(x + block * BLOCK_PARTS, codes + block * FM_FP4_BLOCK);

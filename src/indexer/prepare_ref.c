@@ -59,6 +59,7 @@ static float largest_finite(const float *x, int32_t count) {
 
 static void store_fp8(const fm_prepare_problem *p, const float *x, fm_prepare_target to) {
   const float scale = fm_quantize_scale(largest_finite(x, p->dim), p->power_of_two);
+  // NOLINTNEXTLINE(clang-analyzer-core.NonNullParamChecker): only bf16 has no scales
   memcpy(to.scales, &scale, sizeof scale);
   for (int32_t d = 0; d < p->dim; d++)
     to.elements[d] = fm_float_to_e4m3(x[d] * (1.0f / scale));
@@ -81,6 +82,7 @@ static void store(const fm_prepare_problem *p, const float *x, fm_prepare_target
     store_fp8(p, x, to);
   else if (p->format == FM_KEYS_FP4)
     for (int32_t d = 0; d < p->dim; d += FM_FP4_BLOCK)
+      // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): only bf16 has no scales
       to.scales[d / FM_FP4_BLOCK * to.scale_stride] = store_fp4_block(x + d, to.elements + d / 2);
   else
     for (int32_t d = 0; d < p->dim; d++)
