@@ -113,7 +113,18 @@ fm_status fm_launch_untyped(const void *kernel, fm_grid grid, const fm_exec *exe
     FM_TRY(checked(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                         (int)grid.shared_bytes),
                    "reserve shared memory"));
-  return checked(cudaLaunchKernel(kernel, grid.blocks, dim3(grid.threads), (void **)arguments,
-                                  grid.shared_bytes, (cudaStream_t)exec->context.stream),
-                 "launch a kernel");
+  cudaFuncAttributes built = {};
+  if (grid.starts_early)
+    FM_TRY(checked(cudaFuncGetAttributes(&built, kernel), "describe a kernel"));
+  cudaLaunchAttribute early = {};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const unsigned can_wait = built.ptxVersion >= 90; /* older code lacks the instruction */
+  const cudaLaunchConfig_t config = {grid.blocks,
+                                     dim3(grid.threads),
+                                     grid.shared_bytes,
+                                     (cudaStream_t)exec->context.stream,
+                                     &early,
+                                     can_wait};
+  return checked(cudaLaunchKernelExC(&config, kernel, (void **)arguments), "launch a kernel");
 }

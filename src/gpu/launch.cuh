@@ -12,6 +12,8 @@ struct fm_grid {
   dim3 blocks;
   int threads;
   size_t shared_bytes; /* must be the same in every launch of a kernel, if over 48 KiB */
+  /* May start before the kernel ahead of it ends, so it calls fm_await_predecessor. */
+  bool starts_early = false;
 };
 
 fm_status fm_launch_untyped(const void *kernel, fm_grid grid, const fm_exec *exec,
@@ -23,6 +25,14 @@ static fm_status fm_launch(void (*kernel)(Arguments...), fm_grid grid, const fm_
                            const Arguments &...arguments) {
   const void *addresses[] = {&arguments...};
   return fm_launch_untyped((const void *)kernel, grid, exec, addresses);
+}
+
+/* Lets an early starter behind this kernel start, and if this is one, waits until the kernel ahead
+ * of it has ended. Comes before any access to what that one touches. */
+FM_DEVICE void fm_await_predecessor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 /* The block's dynamic shared memory, aligned for any swizzle in a kernel that has no other. */

@@ -10,15 +10,31 @@
 constexpr float FM_LOG2_E = 1.4426950408889634f;
 constexpr float FM_LN_2 = 0.6931471805599453f;
 
-/* max(x, 0), except that a NaN stays one. */
-FM_DEVICE float fm_relu(float x) {
-  float y;
-  asm("max.NaN.f32 %0, %1, 0f00000000;" : "=f"(y) : "f"(x));
-  return y;
+/* Unlike fmaxf, keeps a NaN. */
+FM_DEVICE float fm_max_or_nan(float a, float b) {
+  float larger;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
+  return larger;
 }
+
+FM_DEVICE float fm_relu(float x) { return fm_max_or_nan(x, 0); }
 
 /* Turns the infinities into NaN, which fmaxf passes over and e4m3 can hold. */
 FM_DEVICE float fm_finite_or_nan(float x) { return fmaf(x, 0.0f, x); }
+
+/* The bits of x * sign, with one zero, +0, and one NaN, 0x7fffffff: all that NVIDIA's fma makes. */
+FM_DEVICE uint32_t fm_canonical_bits(float x, float sign) {
+  uint32_t bits;
+  asm("fma.rn.f32 %0, %1, %2, 0f00000000;" : "=r"(bits) : "f"(x), "f"(sign));
+  return bits;
+}
+
+/* Has the values computed here: the compiler may not move their making or their use across. */
+template <int N> FM_DEVICE void fm_pin(float (&values)[N]) {
+#pragma unroll
+  for (float &value : values)
+    asm volatile("" : "+f"(value)::"memory");
+}
 
 FM_DEVICE float fm_exp2(float x) {
   float y;

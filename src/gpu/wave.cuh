@@ -66,14 +66,6 @@ FM_DEVICE void fm_set_bits_if(bool wanted, uint32_t *word, uint32_t bits) {
                : "memory");
 }
 
-/* Adds 1 to a word in shared memory if `wanted`, likewise. */
-FM_DEVICE void fm_count_if(bool wanted, int *word) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p red.shared.add.u32 [%1], 1; }" ::"r"(
-                   (uint32_t)wanted),
-               "r"((uint32_t)__cvta_generic_to_shared(word))
-               : "memory");
-}
-
 /* A group is whole waves with a barrier of their own. This one is the block. */
 template <int THREADS> struct fm_block {
   static constexpr int size = THREADS;
@@ -92,6 +84,11 @@ template <class Group> FM_DEVICE int fm_group_scan(Group group, int value, int *
     partials[wave] = through;
   group.sync();
   return through - value + fm_wave_sum(fm_lane() < wave ? partials[fm_lane()] : 0);
+}
+
+/* After that scan, the sum over all of the group. */
+template <class Group> FM_DEVICE int fm_group_total(Group, const int *partials) {
+  return fm_wave_sum(fm_lane() < Group::size / FM_WAVE ? partials[fm_lane()] : 0);
 }
 
 #endif

@@ -33,7 +33,7 @@ fm_status topk_pass(const fm_paged_indexer_problem &p, int32_t planned, int32_t 
   uint32_t *keys = (uint32_t *)fm_arena_take(arena, planned * pitch, sizeof *keys);
   if (score)
     FM_TRY(score(p, {first, first + rows, keys, pitch, true}, exec));
-  fm_topk_job job = {{}, planned, p.slots, first, p.table};
+  fm_topk_job job = {{}, planned, p.slots, true, first, p.table};
   job.p.x = {keys, {pitch, 1}, FM_I32, sizeof *keys};
   job.p.lengths = from_row(in.ends, first);
   job.p.values = from_row(in.values, first);

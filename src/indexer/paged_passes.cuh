@@ -27,11 +27,14 @@ FM_DEVICE int fm_paged_length(const fm_paged_indexer_problem &p, int query) {
   return fm_indexer_range(&p.indexer, query).end;
 }
 
-FM_DEVICE void fm_store_paged_score(const fm_paged_pass &pass, int query, int key, float score,
-                                    bool masked) {
-  const uint32_t bits =
-      pass.as_keys ? (masked ? 0 : fm_level_key(score, 1)) : fm_bits_of(masked ? -INFINITY : score);
-  pass.out[(query - pass.first_query) * pass.pitch + key] = bits;
+FM_DEVICE uint32_t *fm_pass_row(const fm_paged_pass &pass, int query) {
+  return pass.out + (query - pass.first_query) * pass.pitch;
+}
+
+/* What the pass stores for a score. */
+FM_DEVICE uint32_t fm_pass_bits(const fm_paged_pass &pass, float score, bool masked) {
+  return pass.as_keys ? (masked ? 0 : fm_level_key(score, 1))
+                      : fm_bits_of(masked ? -INFINITY : score);
 }
 
 /* Neighbouring queries of one sequence, which share their reads of it. */
@@ -44,7 +47,7 @@ struct fm_query_group {
 /* Shared memory. */
 struct fm_schedule_scratch {
   int partials[FM_MAX_GROUP_WAVES];
-  int total, start_query, start_offset;
+  int start_query, start_offset;
 };
 
 /* Divides a pass's tiles of KEYS keys evenly among the blocks, from the lengths on the device. */
@@ -82,7 +85,8 @@ template <int THREADS, int KEYS> struct fm_paged_schedule {
   /* Has the block call score(group, first tile, end tile) for each of its shares. */
   template <class Score>
   __device__ __forceinline__ void run(fm_schedule_scratch &shared, Score score) const {
-    auto &[partials, total, start_query, start_offset] = shared;
+    auto &[partials, start_query, start_offset] = shared;
+    fm_await_predecessor();
     const int each = (pass.end_query - pass.first_query + THREADS - 1) / THREADS;
     const int first = pass.first_query + (int)threadIdx.x * each;
     int own = 0;
@@ -90,9 +94,7 @@ template <int THREADS, int KEYS> struct fm_paged_schedule {
     for (int query = first; query < min(first + each, pass.end_query); query++)
       own += cost_at(query);
     const int before = fm_group_scan(fm_block<THREADS>{}, own, partials);
-    if (threadIdx.x == THREADS - 1)
-      total = before + own;
-    __syncthreads();
+    const int total = fm_group_total(fm_block<THREADS>{}, partials);
     const int share = (total + (int)gridDim.x - 1) / (int)gridDim.x;
     const int begin = (int)blockIdx.x * share;
     if (before <= begin && begin < before + own) {

@@ -20,9 +20,11 @@ constexpr int WARP_KEYS = 16;
 constexpr int WIDTH = 128; /* bytes in a row of a swizzled panel */
 constexpr int Q_BYTES = 32 << 10;
 
-/* A slab is the HEADS heads of one query that one wgmma takes. */
-template <fm_key_format FORMAT_, int HEADS_> struct tiling {
+/* A slab is the HEADS heads of one query that one wgmma takes. WHOLE pages hold a warp's keys side
+ * by side, on 16-byte boundaries. */
+template <fm_key_format FORMAT_, int HEADS_, bool WHOLE_> struct tiling {
   static constexpr fm_key_format FORMAT = FORMAT_;
+  static constexpr bool WHOLE = WHOLE_;
   static constexpr int HEADS = HEADS_;
   static constexpr fm_dtype TYPE = FORMAT == FM_KEYS_FP8 ? FM_E4M3 : FM_BF16;
   static constexpr int OPERAND_BYTES = TYPE == FM_E4M3 ? DIM : 2 * DIM;
@@ -55,6 +57,7 @@ FM_DEVICE int fp4_dimension(int column) {
   return column % 8 / 2 * FM_FP4_BLOCK + pair / 4 * 8 + pair % 4 + column % 2 * 4;
 }
 
+/* Comes before any key is on its way, as the fence would wait for those too. */
 template <class T>
 FM_DEVICE void load_queries(const fm_paged_indexer_problem &p, typename T::shared_layout &shared,
                             const fm_query_group &group, int slab_bits) {
@@ -64,7 +67,7 @@ FM_DEVICE void load_queries(const fm_paged_indexer_problem &p, typename T::share
   const auto query_of = [&](int row) { return group.first + (row / T::HEADS >> slab_bits); };
   const auto head_of = [&](int row) { return row & ((T::HEADS << slab_bits) - 1); };
   const int byte = thread % PIECES * 16;
-#pragma unroll 2
+#pragma unroll 1
   for (int row = thread / PIECES; row < rows; row += THREADS / PIECES) {
     uint8_t *to = &shared.q[row / T::HEADS][byte / WIDTH]
                            [fm_swizzle<WIDTH>(row % T::HEADS * WIDTH + byte % WIDTH)];
@@ -81,19 +84,20 @@ FM_DEVICE void load_queries(const fm_paged_indexer_problem &p, typename T::share
                  (const char *)fm_at(&p.indexer.q, query_of(row), head_of(row)) + byte, exists);
     }
   }
-  if (thread < rows) {
-    const int column = thread % T::HEADS;
+  if (thread < group.count)
+    shared.lengths[thread] = fm_paged_length(p, group.first + thread);
+  const int column = thread % T::HEADS;
+  if (thread < rows)
     shared
         .weights[thread / T::HEADS][column / 16][column % 8 / 2][column % 16 / 8 * 2 + column % 2] =
         head_of(thread) < p.indexer.heads
             ? fm_indexer_weight(&p.indexer, query_of(thread), head_of(thread))
             : 0;
-  }
-  if (thread < group.count)
-    shared.lengths[thread] = fm_paged_length(p, group.first + thread);
+  fm_wait_for_copies();
+  fm_fence_async_proxy();
 }
 
-/* Where the key of lane % 16 lies. The page is not checked until it is used, a tile later. */
+/* Where a key lies. The page is not checked until it is used, a tile later. */
 struct key_place {
   int page, number;
 };
@@ -102,39 +106,72 @@ FM_DEVICE int warp_first_key(int tile) {
   return tile * TILE_KEYS + fm_wave_index() % 4 * WARP_KEYS;
 }
 
-FM_DEVICE key_place look_up(const fm_paged_indexer_problem &p, int sequence, int tile,
-                            int end_key) {
-  const int key = warp_first_key(tile) + fm_lane() % WARP_KEYS;
-  const int entry = (int)((uint32_t)key / (uint32_t)p.cache.page_size);
-  return {key < end_key ? fm_table_entry(&p.table, sequence, entry) : -1,
-          key - entry * p.cache.page_size};
-}
-
-/* Masked keys keep whatever the stage held: each row of the product depends on its own key alone.
+/* Follows one key of each of a warp's tiles through the block table, with no division on the way.
  */
+struct table_cursor {
+  static constexpr int STEP = GROUPS * TILE_KEYS;
+  const int32_t *entry;
+  int number, keys_left;
+  int step_entries, step_numbers;
+
+  __device__ __forceinline__ table_cursor(const fm_paged_indexer_problem &p, int sequence, int key,
+                                          int end_key) {
+    const uint32_t size = p.cache.page_size;
+    entry = (const int32_t *)p.table.table.data + sequence * p.table.table.stride[0] +
+            key / size * p.table.table.stride[1];
+    number = (int)(key % size);
+    keys_left = sequence < 0 ? 0 : end_key - key;
+    step_entries = (int)(STEP / size);
+    step_numbers = (int)(STEP % size);
+  }
+
+  __device__ __forceinline__ key_place next(const fm_paged_indexer_problem &p) {
+    const key_place place = {keys_left > 0 ? *entry : -1, number};
+    const bool wraps = number + step_numbers >= p.cache.page_size;
+    number += step_numbers - (wraps ? p.cache.page_size : 0);
+    entry += (step_entries + wraps) * p.table.table.stride[1];
+    keys_left -= STEP;
+    return place;
+  }
+};
+
+/* `place` is that of the warp's first key in WHOLE pages, and otherwise of key lane % 16. Masked
+ * keys keep whatever the stage held: each row of the product depends on its own key alone. */
 template <class T>
 FM_DEVICE void load_keys(const fm_paged_indexer_problem &p, typename T::stage &stage,
-                         key_place place, bool aligned) {
+                         key_place place, uint64_t policy) {
   constexpr int LANES = T::KEY_BYTES / 16; /* for a key */
   const bool exists = fm_page_exists(&p.table, place.page);
   const fm_lane_mask present = fm_ballot(exists);
   const uint8_t *page = p.cache.data + place.page * p.cache.page_bytes;
-  const uint64_t address = (uint64_t)(page + (int64_t)place.number * T::KEY_BYTES);
+  const uint8_t *key = page + (int64_t)place.number * T::KEY_BYTES;
+  const uint8_t *scale =
+      page + (int64_t)p.cache.page_size * T::KEY_BYTES + 4 * (int64_t)place.number;
+  const uint32_t to = fm_shared_address(&stage.keys[fm_lane() / LANES][fm_lane() % LANES * 16]);
+  if constexpr (T::WHOLE) {
+    if (present)
 #pragma unroll
-  for (int first = 0; first < WARP_KEYS; first += FM_WAVE / LANES) {
-    const int row = first + fm_lane() / LANES;
-    const uint8_t *from = (const uint8_t *)fm_from_lane(address, row) + fm_lane() % LANES * 16;
-    const uint32_t to = fm_shared_address(&stage.keys[row][fm_lane() % LANES * 16]);
-    if (aligned)
-      fm_copy_16(to, from, present >> row & 1);
-    else if (present >> row & 1)
+      for (int row = 0; row < WARP_KEYS; row += FM_WAVE / LANES)
+        fm_copy_16_with_policy(to + row * T::PITCH, key + fm_lane() * 16 + row * T::KEY_BYTES,
+                               policy);
+    scale += 4 * fm_lane();
+  } else {
+    const bool aligned = ((uintptr_t)p.cache.data | p.cache.page_bytes) % 16 == 0;
 #pragma unroll
-      for (int byte = 0; byte < 16; byte += 4)
-        fm_copy_4(to + byte, from + byte);
+    for (int first = 0; first < WARP_KEYS; first += FM_WAVE / LANES) {
+      const int row = first + fm_lane() / LANES;
+      const uint8_t *from =
+          (const uint8_t *)fm_from_lane((uint64_t)key, row) + fm_lane() % LANES * 16;
+      if (aligned)
+        fm_copy_16(to + first * T::PITCH, from, present >> row & 1);
+      else if (present >> row & 1)
+#pragma unroll
+        for (int byte = 0; byte < 16; byte += 4)
+          fm_copy_4(to + first * T::PITCH + byte, from + byte);
+    }
   }
   if (T::FORMAT != FM_KEYS_BF16 && exists && fm_lane() < WARP_KEYS)
-    fm_copy_4(fm_shared_address(&stage.scales[fm_lane()]),
-              page + (int64_t)p.cache.page_size * T::KEY_BYTES + 4 * (int64_t)place.number);
+    fm_copy_4(fm_shared_address(&stage.scales[fm_lane()]), scale);
   if (fm_lane() == 0)
     stage.present = present;
   fm_commit_copies();
@@ -196,27 +233,30 @@ FM_DEVICE void score_group(const fm_paged_indexer_problem &p, const fm_paged_pas
                            int slab_bits) {
   auto &shared = fm_shared<typename T::shared_layout>();
   typename T::stage *stages = shared.stages[fm_wave_index()];
-  const bool aligned = ((uintptr_t)p.cache.data | p.cache.page_bytes) % 16 == 0;
-  const int end_key = group.sequence < 0 ? 0 : min(group.length, end_tile * TILE_KEYS);
   first_tile = fm_uniform(first_tile + (int)threadIdx.x / FM_WARPGROUP);
   end_tile = fm_uniform(end_tile);
   const int queries = fm_uniform(group.count);
 
+  table_cursor cursor(p, group.sequence,
+                      warp_first_key(first_tile) + (T::WHOLE ? 0 : fm_lane() % WARP_KEYS),
+                      min(group.length, end_tile * TILE_KEYS));
   key_place places[T::STAGES + 1];
 #pragma unroll
-  for (int i = 0; i <= T::STAGES; i++)
-    places[i] = look_up(p, group.sequence, first_tile + i * GROUPS, end_key);
+  for (key_place &place : places)
+    place = cursor.next(p);
   __syncthreads(); /* the last group's queries are done with */
   load_queries<T>(p, shared, group, slab_bits);
+  /* At decode a key is read once, and the scores should outlast it in L2. */
+  const uint64_t policy = fm_cache_policy(p.indexer.queries <= (int64_t)p.table.sequence_count *
+                                                                   (T::SLABS >> slab_bits));
 #pragma unroll
   for (int i = 0; i < T::STAGES; i++)
-    load_keys<T>(p, stages[i], places[i], aligned);
-  fm_wait_for_older_copies<T::STAGES - 1>();
-  fm_fence_async_proxy();
+    load_keys<T>(p, stages[i], places[i], policy);
   __syncthreads();
 
   key_place place = places[T::STAGES];
   const int own_row = fm_lane() / 4 + fm_lane() % 2 * 8;
+  uint32_t *first_row = fm_pass_row(pass, group.first);
   fm_ring<T::STAGES> ring;
   for (int tile = first_tile; tile < end_tile; tile += GROUPS, ring.advance()) {
     typename T::stage &stage = stages[ring.slot];
@@ -232,20 +272,19 @@ FM_DEVICE void score_group(const fm_paged_indexer_problem &p, const fm_paged_pas
     const float k_scale = T::FORMAT == FM_KEYS_FP8 ? fm_float_of(stage.scales[own_row]) : 1.0f;
     const bool masked = !(stage.present >> own_row & 1);
     __syncwarp();
-    load_keys<T>(p, stage, place, aligned);
-    place = look_up(p, group.sequence, tile + (T::STAGES + 1) * GROUPS, end_key);
+    load_keys<T>(p, stage, place, policy);
+    place = cursor.next(p);
 
     const int key = warp_first_key(tile) + own_row;
-    float sum = 0;
+    uint32_t *to = first_row + key;
 #pragma unroll 1
-    for (int slab = 0; slab < queries << slab_bits; slab++) {
-      sum += sum_slab<T>(shared, slab, keys);
-      if (~slab & slab_bits)
-        continue;
-      const int query = slab >> slab_bits;
-      if (fm_lane() % 4 < 2 && key < shared.lengths[query])
-        fm_store_paged_score(pass, group.first + query, key, fm_scaled_score(sum, k_scale), masked);
-      sum = 0;
+    for (int query = 0; query < queries; query++, to += pass.pitch) {
+      const bool stores = fm_lane() % 4 < 2 && key < shared.lengths[query];
+      float sum = sum_slab<T>(shared, query << slab_bits, keys);
+      if (2 * T::HEADS == MAX_HEADS && slab_bits)
+        sum += sum_slab<T>(shared, 2 * query + 1, keys);
+      if (stores)
+        *to = fm_pass_bits(pass, fm_scaled_score(sum, k_scale), masked);
     }
   }
   fm_wait_for_copies();
@@ -272,15 +311,19 @@ fm_status launch(const fm_paged_indexer_problem &p, const fm_paged_pass &pass,
       exec, p, pass);
 }
 
-template <int HEADS> fm_paged_scorer scorer_by_format(fm_key_format format) {
-  return format == FM_KEYS_FP8   ? launch<tiling<FM_KEYS_FP8, HEADS>>
-         : format == FM_KEYS_FP4 ? launch<tiling<FM_KEYS_FP4, HEADS>>
-                                 : launch<tiling<FM_KEYS_BF16, HEADS>>;
+template <fm_key_format FORMAT>
+fm_paged_scorer scorer_for_format(const fm_paged_indexer_problem &p) {
+  const bool whole = p.cache.page_size % WARP_KEYS == 0 &&
+                     ((uintptr_t)p.cache.data | p.cache.page_bytes) % 16 == 0;
+  if (p.indexer.heads <= 32)
+    return whole ? launch<tiling<FORMAT, 32, true>> : launch<tiling<FORMAT, 32, false>>;
+  return whole ? launch<tiling<FORMAT, 64, true>> : launch<tiling<FORMAT, 64, false>>;
 }
 
 fm_paged_scorer scorer_for(const fm_paged_indexer_problem &p) {
-  return p.indexer.heads <= 32 ? scorer_by_format<32>(p.cache.format)
-                               : scorer_by_format<64>(p.cache.format);
+  return p.cache.format == FM_KEYS_FP8   ? scorer_for_format<FM_KEYS_FP8>(p)
+         : p.cache.format == FM_KEYS_FP4 ? scorer_for_format<FM_KEYS_FP4>(p)
+                                         : scorer_for_format<FM_KEYS_BF16>(p);
 }
 
 const char *objection(const void *problem) {

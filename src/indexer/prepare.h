@@ -54,22 +54,30 @@ typedef struct fm_prepare_target {
   int64_t scale_stride; /* in bytes, between FP4's */
 } fm_prepare_target;
 
-FM_INLINE fm_prepare_target fm_prepare_target_of(const fm_prepare_problem *p, int32_t t,
-                                                 int32_t h) {
+FM_INLINE fm_prepare_target fm_prepare_slot_target(const fm_prepare_problem *p, int32_t slot) {
   fm_prepare_target target = {NULL, NULL, 1};
-  if (!p->slots.data) {
-    target.elements = (uint8_t *)fm_at(&p->out, t, h);
-    target.scales = p->scales.data ? (uint8_t *)fm_at(&p->scales, t, h) : NULL;
-    target.scale_stride = p->scales.stride[2];
-    return target;
-  }
-  const int32_t slot = *(const int32_t *)fm_at(&p->slots, t, 0);
-  const int32_t size = p->cache.page_size;
-  if ((uint32_t)slot < (uint32_t)(p->cache.pages * size)) {
-    target.elements = fm_cached_key(&p->cache, slot / size, slot % size);
-    target.scales = fm_cached_scale(&p->cache, slot / size, slot % size);
+  const uint32_t size = (uint32_t)p->cache.page_size;
+  if ((uint32_t)slot < (uint32_t)p->cache.pages * size) {
+    const int32_t page = (int32_t)((uint32_t)slot / size);
+    const int32_t number = (int32_t)((uint32_t)slot % size);
+    target.elements = fm_cached_key(&p->cache, page, number);
+    target.scales = fm_cached_scale(&p->cache, page, number);
   }
   return target;
+}
+
+FM_INLINE fm_prepare_target fm_prepare_dense_target(const fm_prepare_problem *p, int32_t t,
+                                                    int32_t h) {
+  const fm_prepare_target target = {(uint8_t *)fm_at(&p->out, t, h),
+                                    p->scales.data ? (uint8_t *)fm_at(&p->scales, t, h) : NULL,
+                                    p->scales.stride[2]};
+  return target;
+}
+
+FM_INLINE fm_prepare_target fm_prepare_target_of(const fm_prepare_problem *p, int32_t t,
+                                                 int32_t h) {
+  return p->slots.data ? fm_prepare_slot_target(p, *(const int32_t *)fm_at(&p->slots, t, 0))
+                       : fm_prepare_dense_target(p, t, h);
 }
 
 /* Both operations run these, under the name "indexer_prepare". */

@@ -1,242 +1,129 @@
-/* Preparing q and k on any GPU. D / 16 neighbouring lanes share a vector, 16 elements each, and
- * trade them by shuffles. Blocks are persistent, and load a vector while they work on the one
- * before. Bound by memory bandwidth, with the instruction rate close behind. */
+/* Preparing q and k on any GPU. On large inputs a team of lanes takes several vectors, and loads
+ * one while it works on the one before. Bound by the instruction rate, with memory bandwidth close.
+ */
 #include "gpu/launch.cuh"
-#include "indexer/prepare.h"
-#include "quant/lane.cuh"
-#include "quant/quantize.h"
+#include "indexer/prepare_steps.cuh"
 
 namespace {
 
-constexpr int THREADS = 256;
-constexpr int RESIDENT = 3; /* blocks on a processor */
-constexpr int OWN = FM_LANE_ELEMENTS;
+using namespace fm_prepare_steps;
 
-struct norm_parameters {
-  /* Four at a time and lane by lane, for wide loads that spread over the banks. */
-  float4 weight[OWN / 4][FM_PREPARE_MAX_DIM / OWN];
-  float4 bias[OWN / 4][FM_PREPARE_MAX_DIM / OWN];
+constexpr int THREADS = 128;
+constexpr int RESIDENT = 5; /* blocks on a processor */
+constexpr int MOST_STEPS = 8;
+
+/* A team starts at one of tokens x heads vectors, and steps that many tokens or heads further. */
+struct division {
+  int tokens, heads;
+  int steps;
+  int lane_bits; /* log2 of a team's lanes */
 };
 
-/* The lanes that share a vector. */
-struct team {
-  int lanes, lane;
-
-  template <class T, class Combine>
-  __device__ __forceinline__ T reduce(T value, Combine combine) const {
-#pragma unroll
-    for (int mask = 1; mask < FM_PREPARE_MAX_DIM / OWN; mask *= 2)
-      if (mask < lanes)
-        value = combine(value, fm_from_lane_xor(value, mask));
-    return value;
-  }
-
-  __device__ __forceinline__ float sum(fm_lane_floats x) const {
-#pragma unroll
-    for (int distance = 1; distance < OWN; distance *= 2)
-#pragma unroll
-      for (int i = 0; i < OWN; i += 2 * distance)
-        x.at[i] += x.at[i + distance];
-    return reduce(x.at[0], fm_add{});
-  }
-};
-
-FM_DEVICE void normalize(const fm_prepare_problem &p, const norm_parameters &shared, team own,
-                         fm_lane_floats &x) {
-  const float share = fm_float_of((254u << 23) - fm_bits_of((float)p.dim)); /* 1 / D */
-  if (p.norm == FM_NORM_LAYER) {
-    const float mean = fm_rounded_product(own.sum(x), share);
-#pragma unroll
-    for (float &value : x.at)
-      value -= mean;
-  }
-  fm_lane_floats squares;
-#pragma unroll
-  for (int i = 0; i < OWN; i++)
-    squares.at[i] = fm_rounded_product(x.at[i], x.at[i]);
-  const float factor = 1.0f / sqrtf(fm_rounded_product(own.sum(squares), share) + p.epsilon);
-#pragma unroll
-  for (int i = 0; i < OWN; i += 4) {
-    const float4 weight = shared.weight[i / 4][own.lane];
-    const float4 bias = shared.bias[i / 4][own.lane];
-    x.at[i] = fmaf(x.at[i] * factor, weight.x, bias.x);
-    x.at[i + 1] = fmaf(x.at[i + 1] * factor, weight.y, bias.y);
-    x.at[i + 2] = fmaf(x.at[i + 2] * factor, weight.z, bias.z);
-    x.at[i + 3] = fmaf(x.at[i + 3] * factor, weight.w, bias.w);
-  }
-}
-
-/* Eight angles. */
-struct angles {
-  fm_packet<8, uint32_t> cos, sin;
-
-  __device__ __forceinline__ angles(const fm_prepare_problem &p, int position, int first)
-      : cos(cos.load((const uint32_t *)p.cos.data + position * p.cos.stride[0] + first, 8)),
-        sin(sin.load((const uint32_t *)p.sin.data + position * p.sin.stride[0] + first, 8)) {}
-
-  __device__ __forceinline__ void rotate(int i, float &a, float &b) const {
-    const float c = fm_float_of(cos.word[i]);
-    const float s = fm_float_of(sin.word[i]);
-    const float turned = fmaf(a, c, -(b * s));
-    b = fmaf(b, c, a * s);
-    a = turned;
-  }
-};
-
-FM_DEVICE void rotate(const fm_prepare_problem &p, team own, int position, fm_lane_floats &x) {
-  const int first = own.lane * OWN - p.rope_start;
-  const bool turns = (uint32_t)first < (uint32_t)p.rope_dim;
-  if (p.interleaved) {
-    if (turns) {
-      const angles table(p, position, first / 2);
-#pragma unroll
-      for (int i = 0; i < 8; i++)
-        table.rotate(i, x.at[2 * i], x.at[2 * i + 1]);
-    }
-    return;
-  }
-  /* Partner lanes swap halves, so that each holds eight whole pairs, and swap back. */
-  const int half = p.rope_dim / 2;
-  const bool upper = half >= OWN && (first & half);
-  const auto swap = [&] {
-    if (half >= OWN)
-#pragma unroll
-      for (int i = 0; i < 8; i++) {
-        const float taken = fm_from_lane_xor(upper ? x.at[i] : x.at[i + 8], half / OWN);
-        x.at[i] = upper ? taken : x.at[i];
-        x.at[i + 8] = upper ? x.at[i + 8] : taken;
-      }
-  };
-  swap();
-  if (turns) {
-    const angles table(p, position, upper ? first - half + 8 : first);
-#pragma unroll
-    for (int i = 0; i < 8; i++)
-      table.rotate(i, x.at[i], x.at[i + 8]);
-  }
-  swap();
-}
-
-FM_DEVICE void hadamard(team own, float scale, fm_lane_floats &x) {
-#pragma unroll
-  for (int distance = 1; distance < OWN; distance *= 2)
-#pragma unroll
-    for (int i = 0; i < OWN; i++)
-      if (!(i & distance)) {
-        const float low = x.at[i];
-        x.at[i] = low + x.at[i + distance];
-        x.at[i + distance] = low - x.at[i + distance];
-      }
-#pragma unroll 1
-  for (int mask = 1; mask < own.lanes; mask *= 2) {
-    const float sign = own.lane & mask ? -1.0f : 1.0f;
-#pragma unroll
-    for (float &value : x.at)
-      value = fmaf(value, sign, fm_from_lane_xor(value, mask));
-  }
-#pragma unroll
-  for (float &value : x.at)
-    value = fm_rounded_product(value, scale);
-}
-
-FM_DEVICE void store_fp4(team own, const fm_lane_floats &x, fm_prepare_target target) {
-  uint32_t amax = 0; /* as bits, which put NaN above infinity */
-#pragma unroll
-  for (const float value : x.at)
-    amax = max(amax, fm_bits_of(value) & 0x7fffffff);
-  amax = max(amax, fm_from_lane_xor(amax, 1));
-  const bool finite = amax < fm_bits_of(INFINITY);
-  const uint8_t scale = finite ? fm_fp4_scale(fm_float_of(amax)) : FM_UE8M0_NAN;
-  const auto codes =
-      finite ? x.to_e2m1(fm_float_of((254u - scale) << 23)) : fm_packet<2, uint8_t>{};
-  if (!target.elements)
-    return;
-  codes.store(target.elements + own.lane * OWN / 2, OWN / 2);
-  if (own.lane % 2 == 0)
-    target.scales[own.lane / 2 * target.scale_stride] = scale;
-}
-
-FM_DEVICE void store(const fm_prepare_problem &p, team own, const fm_lane_floats &x,
-                     fm_prepare_target target) {
-  if (p.format == FM_KEYS_FP4) {
-    store_fp4(own, x, target);
-  } else if (p.format == FM_KEYS_FP8) {
-    const float scale =
-        fm_quantize_scale(own.reduce(x.largest_finite(), fm_larger{}), p.power_of_two);
-    if (target.elements)
-      x.to_e4m3(1.0f / scale).store(target.elements + own.lane * OWN, OWN);
-    if (target.elements && own.lane == 0)
-      *(float *)target.scales = scale;
-  } else if (target.elements) {
-    x.to_bf16().store((uint16_t *)target.elements + own.lane * OWN, OWN);
-  }
-}
-
-/* A lane's part of one vector, and where that vector stands. */
-template <fm_dtype TYPE> struct incoming {
-  int token, head, position;
-  fm_lane_codes<TYPE> x;
-
-  __device__ __forceinline__ void load(const fm_prepare_problem &p, team own) {
-    const int t = min(token, p.tokens - 1);
-    x = x.load(fm_at(&p.x, t, head), own.lane * OWN, OWN);
-    position = p.positions.data ? *(const int32_t *)fm_at(&p.positions, t, 0) : t;
-  }
-};
-
-template <fm_dtype TYPE>
-__global__ __launch_bounds__(THREADS, RESIDENT) void prepare(const fm_prepare_problem p) {
-  __shared__ norm_parameters shared;
-  const int thread = (int)threadIdx.x;
-  const team own = {p.dim / OWN, thread & (p.dim / OWN - 1)};
-  const int vector = (int)(blockIdx.x * THREADS + thread) / own.lanes;
-  const int step = (int)gridDim.x * THREADS / own.lanes;
-  const int token_step = step / p.heads;
-  const int head_step = step % p.heads;
-  incoming<TYPE> next = {vector / p.heads, vector % p.heads, 0, {}};
-  next.load(p, own);
-  if (p.norm && thread < p.dim) {
-    const auto element = [&](const fm_view &view, float absent) {
-      return view.data ? fm_load_float(fm_at(&view, thread, 0), view.dtype, 0) : absent;
-    };
-    (&shared.weight[thread % OWN / 4][thread / OWN].x)[thread % 4] = element(p.norm_weight, 1);
-    (&shared.bias[thread % OWN / 4][thread / OWN].x)[thread % 4] = element(p.norm_bias, 0);
+FM_DEVICE void stage_norm(const fm_prepare_problem &p, norm_parameters &shared) {
+  for (int d = (int)threadIdx.x; d < p.dim; d += THREADS) {
+    shared.weight[d] = fm_prepare_element_or(&p.norm_weight, d, 1);
+    shared.bias[d] = fm_prepare_element_or(&p.norm_bias, d, 0);
   }
   __syncthreads();
+}
 
-  while (fm_wave_any(next.token < p.tokens)) {
-    fm_lane_floats x = next.x.widen();
-    const int position = next.position;
-    const fm_prepare_target target = next.token < p.tokens
-                                         ? fm_prepare_target_of(&p, next.token, next.head)
-                                         : fm_prepare_target{};
-    const bool wraps = next.head + head_step >= p.heads;
-    next.token += token_step + wraps;
-    next.head += head_step - (wraps ? p.heads : 0);
-    next.load(p, own);
+/* Teams that step OVER_HEADS keep their token's angles. */
+template <fm_dtype TYPE, class Team, bool OVER_HEADS>
+__global__ __launch_bounds__(THREADS, RESIDENT) void prepare(const fm_prepare_problem p,
+                                                             const division by) {
+  __shared__ norm_parameters shared;
+  vector<Team> x(p);
+  const int64_t team = ((int64_t)blockIdx.x * THREADS + threadIdx.x) >> by.lane_bits;
+  const int64_t first_token = fm_quotient(team, by.heads);
+  uint32_t token = first_token < by.tokens ? (uint32_t)first_token : p.tokens;
+  int head = (int)(team - first_token * by.heads);
+  const auto exists = [&] { return token < (uint32_t)p.tokens && head < p.heads; };
 
-    const bool masked = p.rope_dim && (uint32_t)position >= (uint32_t)p.table_rows;
+  using codes = fm_lane_codes<TYPE, RUN>;
+  const auto *source =
+      (const typename codes::element *)p.x.data + token * p.x.stride[0] + head * p.x.stride[1];
+  codes loaded[Team::RUNS] = {};
+  int position = 0;
+  int slot = 0;
+  const auto load = [&](bool new_token) {
+    if (!exists())
+      return;
+#pragma unroll
+    for (int r = 0; r < Team::RUNS; r++)
+      loaded[r] = codes::template load<Team::ALIGNED>(source, x.start(r), RUN);
+    if (new_token)
+      position = p.positions.data
+                     ? ((const int32_t *)p.positions.data)[token * p.positions.stride[0]]
+                     : (int)token;
+    if (!OVER_HEADS && p.slots.data)
+      slot = ((const int32_t *)p.slots.data)[token * p.slots.stride[0]];
+  };
+  load(true);
+  if (p.norm)
+    stage_norm(p, shared);
+  rotation<Team> angles = {};
+  if (OVER_HEADS)
+    angles.load(p, x, position);
+
+#pragma unroll 1
+  for (int step = 0; step < by.steps; step++) {
+#pragma unroll
+    for (int r = 0; r < Team::RUNS; r++)
+      x.runs[r] = loaded[r].widen();
+    if (!OVER_HEADS) {
+      angles = {};
+      angles.load(p, x, position);
+    }
     if (p.norm)
-      normalize(p, shared, own, x);
-    if (p.rope_dim && p.table_rows)
-      rotate(p, own, masked ? 0 : position, x);
-    if (masked)
-      x = {};
+      normalize(p, shared, x);
+    angles.apply(p, x);
+    const fm_prepare_target target = !exists() ? fm_prepare_target{}
+                                     : !OVER_HEADS && p.slots.data
+                                         ? fm_prepare_slot_target(&p, slot)
+                                         : fm_prepare_dense_target(&p, (int32_t)token, head);
+
+    /* Only now, as a wait for the angles would wait for these loads too. */
+    token += OVER_HEADS ? 0 : by.tokens;
+    head += OVER_HEADS ? by.heads : 0;
+    source += OVER_HEADS ? by.heads * p.x.stride[1] : by.tokens * p.x.stride[0];
+    load(!OVER_HEADS);
     if (p.hadamard_scale != 0)
-      hadamard(own, p.hadamard_scale, x);
-    store(p, own, x, target);
+      hadamard(x, p.hadamard_scale);
+    store(p, x, target);
   }
+}
+
+bool is_aligned(const fm_prepare_problem &p) {
+  const int64_t run_bytes = p.format == FM_KEYS_FP4   ? RUN / 2
+                            : p.format == FM_KEYS_FP8 ? RUN
+                                                      : 2 * RUN;
+  return fm_rows_aligned(&p.x, 2, 16) && fm_rows_aligned(&p.cos, 1, 16) &&
+         fm_rows_aligned(&p.sin, 1, 16) && fm_rows_aligned(&p.out, 2, run_bytes) &&
+         ((uintptr_t)p.cache.data | p.cache.page_bytes) % run_bytes == 0;
+}
+
+template <fm_dtype TYPE> fm_status launch(const fm_prepare_problem &p, const fm_exec *exec) {
+  const bool is_model = p.dim == 128 && (p.rope_dim == 0 || p.rope_dim == 64) && is_aligned(p);
+  const bool over_heads = is_model && p.heads >= MOST_STEPS;
+  const int lane_bits =
+      __builtin_ctz(is_model ? model_team::lanes : p.dim / (general_team::RUNS * RUN));
+  const int64_t filling = (int64_t)4 * RESIDENT * exec->gpu_processors * THREADS >> lane_bits;
+  const int steps =
+      1 << (63 - __builtin_clzll(fm_clamp((int64_t)p.tokens * p.heads / filling, 1, MOST_STEPS)));
+  const division by = {(int)fm_ceil_div(p.tokens, over_heads ? 1 : steps),
+                       (int)fm_ceil_div(p.heads, over_heads ? steps : 1), steps, lane_bits};
+  const dim3 blocks((unsigned)fm_ceil_div((int64_t)by.tokens * by.heads << lane_bits, THREADS));
+  const auto kernel = over_heads ? prepare<TYPE, model_team, true>
+                      : is_model ? prepare<TYPE, model_team, false>
+                                 : prepare<TYPE, general_team, false>;
+  return fm_launch(kernel, {blocks, THREADS, 0}, exec, p, by);
 }
 
 fm_status run(const void *problem, const fm_exec *exec) {
   const fm_prepare_problem &p = *(const fm_prepare_problem *)problem;
-  const int64_t blocks = fm_ceil_div((int64_t)p.tokens * p.heads * (p.dim / OWN), THREADS);
-  const auto kernel = p.x.dtype == FM_F32    ? prepare<FM_F32>
-                      : p.x.dtype == FM_BF16 ? prepare<FM_BF16>
-                                             : prepare<FM_F16>;
-  return fm_launch(kernel,
-                   {dim3((unsigned)fm_min(blocks, RESIDENT * exec->gpu_processors)), THREADS, 0},
-                   exec, p);
+  return (p.x.dtype == FM_F32    ? launch<FM_F32>
+          : p.x.dtype == FM_BF16 ? launch<FM_BF16>
+                                 : launch<FM_F16>)(p, exec);
 }
 
 } // namespace

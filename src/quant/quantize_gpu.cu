@@ -8,10 +8,11 @@
 namespace {
 
 constexpr int THREADS = 256;
-constexpr int STEP = FM_LANE_ELEMENTS;
+constexpr int STEP = 16;
 
-template <fm_dtype TYPE> FM_DEVICE fm_lane_floats load(const void *row, int first, int count) {
-  return fm_lane_codes<TYPE>::load(row, first, count).widen();
+template <fm_dtype TYPE>
+FM_DEVICE fm_lane_floats<STEP> load(const void *row, int first, int count) {
+  return fm_lane_codes<TYPE, STEP>::load(row, first, count).widen();
 }
 
 template <fm_dtype TYPE>
@@ -29,7 +30,7 @@ __global__ __launch_bounds__(THREADS) void quantize(const fm_quantize_problem p,
     const void *x = fm_quantize_row(&p, &p.x, row);
     uint8_t *out = (uint8_t *)fm_quantize_row(&p, &p.out, row);
 
-    const fm_lane_floats head = load<TYPE>(x, first, end - first);
+    const fm_lane_floats<STEP> head = load<TYPE>(x, first, end - first);
     float amax = head.largest_finite();
     for (int at = first + team * STEP; at < end; at += team * STEP)
       amax = fmaxf(amax, load<TYPE>(x, at, end - at).largest_finite());

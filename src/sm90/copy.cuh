@@ -15,6 +15,21 @@ FM_DEVICE void fm_copy_16(uint32_t to, const void *from, bool wanted) {
                : "memory");
 }
 
+/* An L2 policy. What is read once should not push out what will be read again. */
+FM_DEVICE uint64_t fm_cache_policy(bool read_once) {
+  uint64_t first;
+  uint64_t normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return read_once ? first : normal;
+}
+
+FM_DEVICE void fm_copy_16_with_policy(uint32_t to, const void *from, uint64_t policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "l"(policy)
+               : "memory");
+}
+
 FM_DEVICE void fm_copy_4(uint32_t to, const void *from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }

@@ -27,13 +27,6 @@ template <int WIDTH> struct fm_matrix {
   }
 };
 
-/* Keeps the compiler from moving uses of a sum across the instructions that bracket wgmma. */
-template <int N> FM_DEVICE void fm_pin(float (&sum)[N]) {
-#pragma unroll
-  for (float &value : sum)
-    asm volatile("" : "+f"(value)::"memory");
-}
-
 FM_DEVICE void fm_wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 FM_DEVICE void fm_wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 

@@ -14,7 +14,8 @@ constexpr int BATCH = 4;
 template <int N> FM_DEVICE void exchange(uint64_t (&ranks)[N], int mask, int bit) {
   const bool takes_larger = !(fm_lane() & bit);
 #pragma unroll
-  for (uint64_t &rank : ranks) {
+  for (int i = 0; i < N; i++) {
+    uint64_t &rank = ranks[i];
     const uint64_t other = fm_from_lane_xor(rank, mask);
     rank = (other > rank) == takes_larger ? other : rank;
   }
@@ -81,12 +82,13 @@ template <int RUN> FM_DEVICE uint64_t merge_waves(uint64_t best) {
 }
 
 template <int RUN>
-__global__ __launch_bounds__(THREADS) void keep_few(const __grid_constant__ fm_topk_job job,
-                                                    const __grid_constant__ fm_level level,
-                                                    const bool whole_block) {
+__global__ __launch_bounds__(THREADS, 4) void keep_few(const __grid_constant__ fm_topk_job job,
+                                                       const __grid_constant__ fm_level level,
+                                                       const bool whole_block) {
   const int task = whole_block ? (int)blockIdx.x : (int)blockIdx.x * WAVES + fm_wave_index();
   const fm_level_row row = {job, level, level.slices == 1 ? task : task / level.slices};
   const int slice = task - row.row * level.slices;
+  fm_await_predecessor();
   if (row.row >= job.p.rows)
     return;
   const int end = min(row.length(), (slice + 1) * level.slice);
@@ -112,10 +114,9 @@ __global__ __launch_bounds__(THREADS) void keep_few(const __grid_constant__ fm_t
   uint64_t order[1] = {fm_lane() < level.keep ? (uint32_t)best : 0}; /* ~index, or 0 for a blank */
   if (!job.p.sorted)
     sort_runs<RUN>(order);
-  const fm_level_writer writer(row, slice);
-  if (fm_lane() < min(level.keep, writer.slots()))
-    writer.write(fm_lane(), fm_rank_position(order[0]));
-  writer.finish(level.keep, fm_lane(), FM_WAVE);
+  const int index = fm_rank_position(order[0]);
+  fm_write_kept(row, slice, 0, level.slots, fm_lane(), FM_WAVE,
+                [&](int slot) { return slot < level.keep ? index : -1; });
 }
 
 } // namespace
@@ -131,5 +132,6 @@ fm_status fm_launch_bitonic_level(const fm_topk_job &job, const fm_level &level,
   while (1 << bits < level.keep)
     bits++;
   const dim3 blocks((unsigned)fm_ceil_div(tasks, whole_block ? 1 : WAVES));
-  return fm_launch(KERNELS[bits], {blocks, THREADS, 0}, exec, job, level, whole_block);
+  return fm_launch(KERNELS[bits], {blocks, THREADS, 0, level.starts_early}, exec, job, level,
+                   whole_block);
 }

@@ -1,8 +1,8 @@
 /* Top-k on a GPU runs in levels. A level cuts each row into slices and keeps the best of each, in
  * order of position, as the next level's row. The level that has one slice writes the result.
  *
- * Levels work on keys: fm_score_key of the element, or of its negative for the smallest, with NaN
- * raised to 1 so that 0 can mean a blank, which is never selected. */
+ * Levels work on keys, which order as the elements do, or their negatives for the smallest. NaN's
+ * is 1, and 0 is a blank, which is never selected. */
 #ifndef FM_TOPK_LEVELS_CUH
 #define FM_TOPK_LEVELS_CUH
 
@@ -12,13 +12,18 @@
 #include "gpu/numeric.cuh"
 #include "topk/topk.h"
 
-/* As fm_score_key, in fewer instructions. Adding +0 leaves only one zero. */
+#include <type_traits>
+
+/* NaN, at the top before the addition, wraps round to 1. */
 FM_DEVICE uint32_t fm_level_key(float x, float sign) {
-  const uint32_t bits = fm_bits_of(fmaf(x, sign, 0.0f));
-  return isnan(x) ? 1 : bits >> 31 ? 0 - bits : bits | 0x80000000;
+  const uint32_t bits = fm_canonical_bits(x, sign);
+  return (bits ^ ((uint32_t)((int32_t)bits >> 31) | 0x80000000)) + 2;
 }
 
-FM_DEVICE float fm_level_score(uint32_t key) { return fm_key_score(key == 1 ? 0 : key); }
+/* NaN for a blank too. */
+FM_DEVICE float fm_level_score(uint32_t key) {
+  return fm_float_of(key - 2 >= 0x80000000 ? key - 2 - 0x80000000 : 1 - key);
+}
 
 /* The sum of exp((x - largest) / temperature) over some logits. */
 struct fm_exp_sum {
@@ -29,6 +34,7 @@ struct fm_topk_job {
   fm_topk_problem p;    /* an x of FM_I32 holds keys, and its values are their f32 scores */
   int32_t planned_rows; /* at least p.rows; fixes the levels, and so the workspace */
   bool writes_slots;    /* through `table`, whose query first_query is row 0 */
+  bool follows_ours;    /* the kernel ahead of it makes x, and calls fm_await_predecessor */
   int32_t first_query;
   fm_page_table table;
 };
@@ -37,17 +43,23 @@ struct fm_topk_job {
 fm_status fm_run_levels(const fm_topk_job &job, const fm_exec *exec, fm_arena *arena,
                         bool launches);
 
-/* Candidates between levels, [row][width]. */
+/* Rows that a level reads or writes. */
 struct fm_level_rows {
-  uint32_t *keys; /* NULL for x before the first level, and for the result after the last */
-  int32_t *positions;
+  char *elements;                        /* x, the result's values (NULL if unwanted), or keys */
+  char *positions;                       /* NULL for x, whose indices are its positions */
+  int64_t element_pitch, position_pitch; /* in bytes */
+  fm_dtype dtype;                        /* FM_I32 for keys */
   int32_t width;
 };
 
 struct fm_level {
   fm_level_rows in, out;
+  bool first, last;
+  bool starts_early;
   int32_t slice, slices; /* a block's x is row * slices + its slice */
   int32_t keep;          /* of each slice; at least 1 */
+  int32_t slots;         /* written for each slice, blanks included */
+  int64_t x_pitch;
   int32_t sums_per_row;
   fm_exp_sum *sums; /* of the first level's slices, for log-probabilities */
 };
@@ -55,6 +67,7 @@ struct fm_level {
 constexpr int FM_BITONIC_KEEP = 32;
 constexpr int FM_BITONIC_SLICE = 1024;
 constexpr int FM_RADIX_SLICE = 32768; /* longer ones are read several times */
+constexpr int FM_RADIX_STAGED = 8192; /* and so are those of which more are kept */
 constexpr int FM_RADIX_SORTED = 2048; /* the most that it can put in order of rank */
 
 fm_status fm_launch_bitonic_level(const fm_topk_job &job, const fm_level &level,
@@ -64,58 +77,62 @@ fm_status fm_launch_radix_level(const fm_topk_job &job, const fm_level &level, c
 fm_status fm_run_sort(const fm_topk_job &job, const fm_level &level, const fm_exec *exec,
                       fm_arena *arena, bool launches);
 
+/* Keys of the elements at row[i * STEP] that lie before row[left], and blanks for the others. */
+template <fm_dtype TYPE, int STEP, int N>
+FM_DEVICE void fm_load_keys(uint32_t (&keys)[N], const char *row, int first, int left, float sign) {
+  using element = std::conditional_t<TYPE == FM_F32 || TYPE == FM_I32, uint32_t, uint16_t>;
+  const element *own = (const element *)row + first;
+  const auto key_of = [&](uint32_t code) {
+    return TYPE == FM_I32
+               ? code
+               : fm_level_key(TYPE == FM_F16 ? fm_widen_f16((uint16_t)code)
+                                             : fm_float_of(TYPE == FM_BF16 ? code << 16 : code),
+                              sign);
+  };
+  if (N > 8 && !fm_wave_any((N - 1) * STEP >= left)) {
+#pragma unroll
+    for (int i = 0; i < N; i++)
+      keys[i] = key_of(own[i * STEP]);
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < N; i++)
+    keys[i] = i * STEP < left ? own[i * STEP] : 0;
+#pragma unroll
+  for (int i = 0; i < N; i++)
+    keys[i] = i * STEP < left ? key_of(keys[i]) : 0;
+}
+
 /* One row of a level. */
 struct fm_level_row {
   const fm_topk_job &job;
   const fm_level &level;
   int row;
+  const char *elements = level.in.elements + row * level.in.element_pitch;
 
   __device__ __forceinline__ int length() const {
-    return level.in.keys ? level.in.width : fm_topk_length(&job.p, row);
+    return level.first ? fm_topk_length(&job.p, row) : level.in.width;
   }
 
-  /* keys[i] becomes that of element first + i * STEP, or a blank from `end` on. Only the first
-   * `count`, a multiple of 4, are set. */
+  /* keys[i] becomes that of element first + i * STEP, or a blank from `end` on. By a whole wave. */
   template <int STEP, int N>
-  __device__ __forceinline__ void load(uint32_t (&keys)[N], int first, int end,
-                                       int count = N) const {
-    const fm_dtype dtype = level.in.keys ? (fm_dtype)FM_I32 : job.p.x.dtype;
-    const void *data =
-        level.in.keys ? level.in.keys + (int64_t)row * level.in.width : fm_at(&job.p.x, row, 0);
+  __device__ __forceinline__ void load(uint32_t (&keys)[N], int first, int end) const {
     const float sign = job.p.smallest ? -1.0f : 1.0f;
-    const auto each = [&](auto visit) {
-#pragma unroll
-      for (int i = 0; i < N; i++)
-        if (i / 4 * 4 < count)
-          visit(keys[i], i * STEP, i * STEP < end - first);
-    };
-    if (dtype == FM_F32 || dtype == FM_I32)
-      each([&](uint32_t &key, int at, bool inside) {
-        key = inside ? ((const uint32_t *)data + first)[at] : 0;
-      });
+    if (level.in.dtype == FM_F32)
+      fm_load_keys<FM_F32, STEP>(keys, elements, first, end - first, sign);
+    else if (level.in.dtype == FM_I32)
+      fm_load_keys<FM_I32, STEP>(keys, elements, first, end - first, sign);
+    else if (level.in.dtype == FM_BF16)
+      fm_load_keys<FM_BF16, STEP>(keys, elements, first, end - first, sign);
     else
-      each([&](uint32_t &key, int at, bool inside) {
-        key = inside ? ((const uint16_t *)data + first)[at] : 0;
-      });
-    if (dtype == FM_BF16)
-      each([](uint32_t &key, int, bool) { key <<= 16; });
-    if (dtype == FM_F16)
-      each([](uint32_t &key, int, bool) { key = fm_bits_of(fm_widen_f16((uint16_t)key)); });
-    if (dtype != FM_I32)
-      each([&](uint32_t &key, int, bool inside) {
-        key = inside ? fm_level_key(fm_float_of(key), sign) : 0;
-      });
+      fm_load_keys<FM_F16, STEP>(keys, elements, first, end - first, sign);
   }
 
   __device__ __forceinline__ uint32_t key(int index) const {
-    uint32_t keys[1];
-    load<1>(keys, index, index + 1);
-    return keys[0];
-  }
-
-  __device__ __forceinline__ int position(int index) const {
-    return level.in.keys && index >= 0 ? level.in.positions[(int64_t)row * level.in.width + index]
-                                       : index;
+    const float x =
+        fm_load_float(elements, level.in.dtype == FM_I32 ? FM_F32 : level.in.dtype, index);
+    return level.in.dtype == FM_I32 ? fm_bits_of(x)
+                                    : fm_level_key(x, job.p.smallest ? -1.0f : 1.0f);
   }
 };
 
@@ -143,82 +160,92 @@ FM_DEVICE fm_exp_sum fm_merge_exp_sums(fm_exp_sum a, fm_exp_sum b, float per_tem
                        b.sum * expf(fm_logit_gap(b.largest, largest, per_temperature))};
 }
 
-/* Writes what a level keeps of a slice. Whole waves construct it. */
-struct fm_level_writer {
-  fm_level_row from;
-  int slice;
-  float per_temperature = 1, largest = 0, log_sum = 0;
-
-  __device__ __forceinline__ fm_level_writer(fm_level_row row, int slice_)
-      : from(row), slice(slice_) {
-    const fm_level &level = from.level;
-    if (!level.sums || level.out.keys)
-      return;
-    per_temperature = 1.0f / fm_topk_temperature(&from.job.p, from.row);
-    fm_exp_sum total = {-INFINITY, 0};
-    for (int i = fm_lane(); i < level.sums_per_row; i += FM_WAVE)
-      total = fm_merge_exp_sums(total, level.sums[(int64_t)from.row * level.sums_per_row + i],
-                                per_temperature);
-    total = fm_wave_exp_sum(total, per_temperature);
-    largest = total.largest;
-    log_sum = largest == -INFINITY ? INFINITY : logf(total.sum);
-  }
-
-  /* How many the level writes for the slice, blanks included. */
-  __device__ __forceinline__ int slots() const {
-    return from.level.out.keys ? from.level.keep : from.job.p.k;
-  }
-
-  /* `index` is in the level's row, or -1 for a blank. */
-  __device__ __forceinline__ void write(int slot, int index) const {
-    const fm_level_rows &out = from.level.out;
-    if (out.keys) {
-      const int64_t at = (int64_t)from.row * out.width + slice * from.level.keep + slot;
-      out.keys[at] = index < 0 ? 0 : from.key(index);
-      out.positions[at] = from.position(index);
-      return;
-    }
-    const fm_topk_job &job = from.job;
-    int position = from.position(index);
-    if (job.p.values.data)
-      write_value(slot, position);
-    if (job.writes_slots && position >= 0)
-      position =
-          fm_slot_of(&job.table, fm_sequence_of(&job.table, job.first_query + from.row), position);
-    ((int32_t *)fm_at(&job.p.indices, from.row, 0))[slot] = position;
-  }
-
-  /* Blanks from `count` on, and the row's lse, shared among `threads`. */
-  __device__ __forceinline__ void finish(int count, int thread, int threads) const {
-#pragma unroll 1
-    for (int slot = count + thread; slot < slots(); slot += threads)
-      write(slot, -1);
-    if (thread == 0 && from.job.p.lse.data && !from.level.out.keys)
-      *(float *)fm_at(&from.job.p.lse, from.row, 0) =
-          largest == -INFINITY ? largest : largest * per_temperature + log_sum;
-  }
-
-  /* Read again from x, because a key forgets the sign of a zero and the payload of a NaN. */
-  __device__ __forceinline__ void write_value(int slot, int position) const {
-    const fm_topk_problem &p = from.job.p;
-    const void *x = fm_at(&p.x, from.row, 0);
-    void *values = fm_at(&p.values, from.row, 0);
-    if (p.values.dtype != FM_F32) {
-      const uint16_t padding =
-          (p.values.dtype == FM_BF16 ? 0x7f80 : 0x7c00) | (p.smallest ? 0 : 0x8000);
-      ((uint16_t *)values)[slot] = position < 0 ? padding : ((const uint16_t *)x)[position];
-      return;
-    }
-    float value = p.smallest ? INFINITY : -INFINITY;
-    if (position >= 0) {
-      value = fm_load_float(x, p.x.dtype, position);
-      if (p.x.dtype == FM_I32)
-        value = fm_level_score(fm_bits_of(value));
-      if (p.logprobs)
-        value = fm_logit_gap(value, largest, per_temperature) - log_sum;
-    }
-    ((float *)values)[slot] = value;
-  }
+/* What turns a row's logits into log-probabilities. */
+struct fm_normalizer {
+  float per_temperature, largest, log_sum;
 };
+
+/* From the first level's sums, by a whole wave. */
+FM_DEVICE fm_normalizer fm_normalizer_of(const fm_level_row &from) {
+  const fm_level &level = from.level;
+  const float per_temperature = 1.0f / fm_topk_temperature(&from.job.p, from.row);
+  fm_exp_sum total = {-INFINITY, 0};
+#pragma unroll 1
+  for (int i = fm_lane(); i < level.sums_per_row; i += FM_WAVE)
+    total = fm_merge_exp_sums(total, level.sums[(int64_t)from.row * level.sums_per_row + i],
+                              per_temperature);
+  total = fm_wave_exp_sum(total, per_temperature);
+  return {per_temperature, total.largest, total.largest == -INFINITY ? INFINITY : logf(total.sum)};
+}
+
+/* Whole waves write slots `begin` to `end` - 1 of what the level keeps of a slice, each thread
+ * every `threads`-th from begin + thread on. index_at(slot) is in the level's row, or -1 for a
+ * blank. */
+template <class IndexAt>
+FM_DEVICE void fm_write_kept(const fm_level_row &from, int slice, int begin, int end, int thread,
+                             int threads, IndexAt index_at) {
+  const fm_topk_job &job = from.job;
+  const fm_level &level = from.level;
+  const int32_t *in_positions =
+      (const int32_t *)(level.in.positions + from.row * level.in.position_pitch);
+  int32_t *positions =
+      (int32_t *)(level.out.positions + from.row * level.out.position_pitch) + slice * level.keep;
+  char *values = level.out.elements + from.row * level.out.element_pitch;
+  const char *x = (const char *)job.p.x.data + from.row * level.x_pitch;
+  const auto write = [&](auto *to, auto value_of) {
+  /* Two slots at once, so that their loads overlap. */
+#pragma unroll 1
+    for (int slot = begin + thread; slot < end; slot += 2 * threads) {
+      int written[2];
+      std::remove_reference_t<decltype(*to)> value[2];
+#pragma unroll
+      for (int i = 0; i < 2; i++) {
+        const int index = slot + i * threads < end ? index_at(slot + i * threads) : -1;
+        written[i] = !level.first && index >= 0 ? in_positions[index] : index;
+        value[i] = value_of(index, written[i]);
+        if (job.writes_slots && level.last && index >= 0)
+          written[i] = fm_slot_of(
+              &job.table, fm_sequence_of(&job.table, job.first_query + from.row), written[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < 2; i++)
+        if (slot + i * threads < end) {
+          positions[slot + i * threads] = written[i];
+          if (level.out.elements)
+            to[slot + i * threads] = value[i];
+        }
+    }
+  };
+  /* Values are read again from x, because a key forgets the sign of a zero and a NaN's payload. */
+  const float padding = job.p.smallest ? INFINITY : -INFINITY;
+  if (!level.last) {
+    write((uint32_t *)values + slice * level.keep,
+          [&](int index, int) { return index < 0 ? 0 : from.key(index); });
+  } else if (job.p.logprobs) {
+    const fm_normalizer by = fm_normalizer_of(from);
+    write((float *)values, [&](int index, int) {
+      return index < 0
+                 ? padding
+                 : fm_logit_gap(fm_level_score(from.key(index)), by.largest, by.per_temperature) -
+                       by.log_sum;
+    });
+    if (begin + thread == 0 && job.p.lse.data)
+      *(float *)fm_at(&job.p.lse, from.row, 0) =
+          by.largest == -INFINITY ? by.largest : by.largest * by.per_temperature + by.log_sum;
+  } else if (job.p.x.element_size == 2) {
+    const uint16_t padding16 =
+        (job.p.x.dtype == FM_BF16 ? 0x7f80 : 0x7c00) | (job.p.smallest ? 0 : 0x8000);
+    write((uint16_t *)values, [&](int, int position) {
+      return position < 0 || !level.out.elements ? padding16 : ((const uint16_t *)x)[position];
+    });
+  } else {
+    write((float *)values, [&](int, int position) {
+      if (position < 0 || !level.out.elements)
+        return padding;
+      const float value = ((const float *)x)[position];
+      return job.p.x.dtype == FM_I32 ? fm_level_score(fm_bits_of(value)) : value;
+    });
+  }
+}
 
 #endif

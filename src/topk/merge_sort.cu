@@ -83,11 +83,10 @@ FM_DEVICE void write_tile(const fm_level_row &row, const pass &step, Tile &ranks
       step.to[(int64_t)row.row * width + first + i] = ranks[i];
     return;
   }
-  const fm_level_writer writer(row, 0);
-#pragma unroll 4
-  for (int i = (int)threadIdx.x; i < count; i += Tile::THREADS)
-    writer.write(first + i, fm_rank_position(ranks[i]));
-  writer.finish(width, first / Tile::OWN + (int)threadIdx.x, step.tiles * Tile::THREADS);
+  const int end = first + count < width ? first + count : row.level.slots;
+  fm_write_kept(row, 0, first, end, (int)threadIdx.x, Tile::THREADS, [&](int slot) {
+    return slot < width ? fm_rank_position(ranks[slot - first]) : -1;
+  });
 }
 
 template <class Tile>

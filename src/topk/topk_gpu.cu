@@ -10,7 +10,7 @@ int choose_slice(const fm_topk_job &job, const fm_level &level, const fm_exec *e
   const int64_t width = level.in.width;
   if (level.keep == 1 && !job.p.logprobs)
     return (int)fm_min(width, LEAST_SLICE);
-  if (width <= FM_RADIX_SLICE || 4 * (int64_t)level.keep > FM_RADIX_SLICE)
+  if (width <= FM_RADIX_SLICE || level.keep > FM_RADIX_STAGED)
     return (int)width;
   /* Sums of exponentials must not depend on the batch. */
   if (!job.p.logprobs &&
@@ -23,22 +23,31 @@ int choose_slice(const fm_topk_job &job, const fm_level &level, const fm_exec *e
 }
 
 fm_level_rows take_rows(fm_arena *arena, int64_t rows, int64_t width) {
-  void *keys = fm_arena_take(arena, rows * width, sizeof(uint32_t));
-  return {(uint32_t *)keys, (int32_t *)fm_arena_take(arena, rows * width, sizeof(int32_t)),
-          (int32_t)width};
+  char *keys = (char *)fm_arena_take(arena, rows * width, sizeof(uint32_t));
+  char *positions = (char *)fm_arena_take(arena, rows * width, sizeof(int32_t));
+  return {keys, positions, 4 * width, 4 * width, FM_I32, (int32_t)width};
+}
+
+int64_t pitch_of(const fm_view &view) { return view.stride[0] * view.element_size; }
+
+void make_last(const fm_topk_problem &p, fm_level &level) {
+  level.last = true;
+  level.slots = p.k;
+  level.out = {(char *)p.values.data, (char *)p.indices.data, pitch_of(p.values),
+               pitch_of(p.indices),   p.values.dtype,         p.k};
 }
 
 size_t workspace(const void *problem, const fm_exec *exec) {
   const fm_topk_problem &p = *(const fm_topk_problem *)problem;
   fm_arena arena = {};
-  fm_run_levels({p, p.rows, false, 0, {}}, exec, &arena, false);
+  fm_run_levels({p, p.rows, false, false, 0, {}}, exec, &arena, false);
   return fm_arena_bytes(&arena);
 }
 
 fm_status run(const void *problem, const fm_exec *exec) {
   const fm_topk_problem &p = *(const fm_topk_problem *)problem;
   fm_arena arena = fm_arena_of(exec);
-  return fm_run_levels({p, p.rows, false, 0, {}}, exec, &arena, true);
+  return fm_run_levels({p, p.rows, false, false, 0, {}}, exec, &arena, true);
 }
 
 } // namespace
@@ -47,16 +56,22 @@ fm_status fm_run_levels(const fm_topk_job &job, const fm_exec *exec, fm_arena *a
                         bool launches) {
   const fm_topk_problem &p = job.p;
   fm_level level = {};
-  level.in.width = p.width;
-  level.keep = (int32_t)fm_max(fm_min(p.k, p.width), 1);
-  for (bool needs_sums = p.logprobs;; needs_sums = false) {
-    if (p.sorted && !needs_sums && level.in.width == level.keep && level.keep > FM_BITONIC_KEEP)
+  level.x_pitch = pitch_of(p.x);
+  level.in = {(char *)p.x.data, nullptr, level.x_pitch, 0, p.x.dtype, p.width};
+  level.keep = level.slots = (int32_t)fm_max(fm_min(p.k, p.width), 1);
+  level.starts_early = job.follows_ours;
+  for (level.first = true; !level.last; level.first = false) {
+    const bool needs_sums = p.logprobs && level.first;
+    if (p.sorted && !needs_sums && level.in.width == level.keep && level.keep > FM_BITONIC_KEEP) {
+      make_last(p, level);
       return fm_run_sort(job, level, exec, arena, launches);
+    }
     level.slice = (int32_t)fm_max(choose_slice(job, level, exec), 1);
     level.slices = (int32_t)fm_max(fm_ceil_div(level.in.width, level.slice), 1);
-    const bool last = level.slices == 1 && (!p.sorted || level.keep <= FM_RADIX_SORTED);
-    level.out = last ? fm_level_rows{}
-                     : take_rows(arena, job.planned_rows, (int64_t)level.slices * level.keep);
+    if (level.slices == 1 && (!p.sorted || level.keep <= FM_RADIX_SORTED))
+      make_last(p, level);
+    else
+      level.out = take_rows(arena, job.planned_rows, (int64_t)level.slices * level.keep);
     if (needs_sums) {
       level.sums_per_row = level.slices;
       level.sums = (fm_exp_sum *)fm_arena_take(arena, (int64_t)job.planned_rows * level.slices,
@@ -67,11 +82,10 @@ fm_status fm_run_levels(const fm_topk_job &job, const fm_exec *exec, fm_arena *a
     if (launches)
       FM_TRY((is_short && !needs_sums ? fm_launch_bitonic_level : fm_launch_radix_level)(job, level,
                                                                                          exec));
-    if (last)
-      return FM_OK;
     level.in = level.out;
-    level.out = {};
+    level.starts_early = true;
   }
+  return FM_OK;
 }
 
 const fm_kernel fm_topk_gpu = {"topk.gpu", FM_BACKEND_GPU, nullptr, workspace, run};
