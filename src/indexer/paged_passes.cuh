@@ -67,19 +67,26 @@ template <int THREADS, int KEYS> struct fm_paged_schedule {
            fm_sequence_of(&p.table, query) != fm_sequence_of(&p.table, query - 1);
   }
 
-  __device__ __forceinline__ fm_query_group group_at(int query) const {
-    fm_query_group group = {query, 0, fm_sequence_of(&p.table, query), 0};
+  FM_DEVICE int cost_of(int length) { return OVERHEAD + (length + KEYS - 1) / KEYS; }
+
+  /* A group's cost if the query starts one, or else 0. */
+  __device__ __forceinline__ int cost_at(int query) const {
+    if (!starts_group(query))
+      return 0;
+    int length = 0;
     do
-      group.length = max(group.length, fm_paged_length(p, query + group.count));
-    while (!starts_group(query + ++group.count));
-    return group;
+      length = max(length, fm_paged_length(p, query));
+    while (!starts_group(++query));
+    return cost_of(length);
   }
 
-  FM_DEVICE int cost(const fm_query_group &group) {
-    return OVERHEAD + (group.length + KEYS - 1) / KEYS;
-  }
-  __device__ __forceinline__ int cost_at(int query) const {
-    return starts_group(query) ? cost(group_at(query)) : 0;
+  /* By a whole wave. With no loop, the compiler keeps the caller's loops in uniform registers. */
+  __device__ __forceinline__ fm_query_group group_at(int first) const {
+    const int query = min(first + fm_lane(), pass.end_query - 1);
+    const int length = fm_paged_length(p, query);
+    const int count = (int)fm_wave_min(starts_group(query + 1) ? fm_lane() + 1 : FM_WAVE);
+    return {first, count, fm_sequence_of(&p.table, first),
+            (int)fm_wave_max(fm_lane() < count ? length : 0)};
   }
 
   /* Has the block call score(group, first tile, end tile) for each of its shares. */
@@ -108,10 +115,13 @@ template <int THREADS, int KEYS> struct fm_paged_schedule {
     }
     __syncthreads();
     int left = min(share, total - begin);
+    if (left <= 0)
+      return;
 #pragma unroll 1
-    for (int query = start_query, offset = start_offset; left > 0; offset = 0) {
+    for (int query = (int)fm_wave_max(start_query), offset = (int)fm_wave_max(start_offset);
+         left > 0; offset = 0) {
       const fm_query_group group = group_at(query);
-      const int end = min(cost(group), offset + left);
+      const int end = min(cost_of(group.length), offset + left);
       if (end > max(offset, OVERHEAD))
         score(group, max(offset - OVERHEAD, 0), end - OVERHEAD);
       left -= end - offset;

@@ -30,8 +30,8 @@ template <fm_key_format FORMAT_, int HEADS_, bool WHOLE_> struct tiling {
   static constexpr int OPERAND_BYTES = TYPE == FM_E4M3 ? DIM : 2 * DIM;
   static constexpr int KEY_BYTES = FORMAT == FM_KEYS_FP4 ? DIM / 2 : OPERAND_BYTES;
   static constexpr int PITCH =
-      FORMAT == FM_KEYS_FP4 ? KEY_BYTES : KEY_BYTES + 16; /* for the banks */
-  static constexpr int STAGES = FORMAT == FM_KEYS_BF16 ? 2 : 4;
+      FORMAT == FM_KEYS_FP4 ? KEY_BYTES : KEY_BYTES + 16;      /* for the banks */
+  static constexpr int STAGES = FORMAT == FM_KEYS_FP4 ? 4 : 2; /* more only lengthen the queues */
   static constexpr int SLABS = Q_BYTES / (HEADS * OPERAND_BYTES);
 
   struct alignas(16) stage {
@@ -106,10 +106,8 @@ FM_DEVICE int warp_first_key(int tile) {
   return tile * TILE_KEYS + fm_wave_index() % 4 * WARP_KEYS;
 }
 
-/* Follows one key of each of a warp's tiles through the block table, with no division on the way.
- */
-struct table_cursor {
-  static constexpr int STEP = GROUPS * TILE_KEYS;
+/* Follows every STEP-th key through the block table, with no division on the way. */
+template <int STEP> struct table_cursor {
   const int32_t *entry;
   int number, keys_left;
   int step_entries, step_numbers;
@@ -135,6 +133,31 @@ struct table_cursor {
   }
 };
 
+constexpr int WARP_STEP = GROUPS * TILE_KEYS; /* keys from one of a warp's tiles to the next */
+
+/* The places of a warp's tiles in turn. Under load a look-up takes longer than a tile, so in WHOLE
+ * pages the lanes look up 32 tiles at once, 32 tiles ahead. */
+template <bool WHOLE> struct place_stream {
+  table_cursor<WHOLE ? FM_WAVE * WARP_STEP : WARP_STEP> cursor;
+  key_place current = {}, upcoming;
+  int taken = 0;
+
+  __device__ __forceinline__ place_stream(const fm_paged_indexer_problem &p, int sequence, int key,
+                                          int end_key)
+      : cursor(p, sequence, key + (WHOLE ? fm_lane() * WARP_STEP : fm_lane() % WARP_KEYS), end_key),
+        upcoming(cursor.next(p)) {}
+
+  __device__ __forceinline__ key_place next(const fm_paged_indexer_problem &p) {
+    if (!WHOLE || taken % FM_WAVE == 0) {
+      current = upcoming;
+      upcoming = cursor.next(p);
+    }
+    const int lane = taken++ % FM_WAVE;
+    return WHOLE ? key_place{fm_from_lane(current.page, lane), fm_from_lane(current.number, lane)}
+                 : current;
+  }
+};
+
 /* `place` is that of the warp's first key in WHOLE pages, and otherwise of key lane % 16. Masked
  * keys keep whatever the stage held: each row of the product depends on its own key alone. */
 template <class T>
@@ -152,8 +175,7 @@ FM_DEVICE void load_keys(const fm_paged_indexer_problem &p, typename T::stage &s
     if (present)
 #pragma unroll
       for (int row = 0; row < WARP_KEYS; row += FM_WAVE / LANES)
-        fm_copy_16_with_policy(to + row * T::PITCH, key + fm_lane() * 16 + row * T::KEY_BYTES,
-                               policy);
+        fm_stream_16(to + row * T::PITCH, key + fm_lane() * 16 + row * T::KEY_BYTES, policy);
     scale += 4 * fm_lane();
   } else {
     const bool aligned = ((uintptr_t)p.cache.data | p.cache.page_bytes) % 16 == 0;
@@ -161,7 +183,7 @@ FM_DEVICE void load_keys(const fm_paged_indexer_problem &p, typename T::stage &s
     for (int first = 0; first < WARP_KEYS; first += FM_WAVE / LANES) {
       const int row = first + fm_lane() / LANES;
       const uint8_t *from =
-          (const uint8_t *)fm_from_lane((uint64_t)key, row) + fm_lane() % LANES * 16;
+          p.cache.data + fm_from_lane(key - p.cache.data, row) + fm_lane() % LANES * 16;
       if (aligned)
         fm_copy_16(to + first * T::PITCH, from, present >> row & 1);
       else if (present >> row & 1)
@@ -171,7 +193,7 @@ FM_DEVICE void load_keys(const fm_paged_indexer_problem &p, typename T::stage &s
     }
   }
   if (T::FORMAT != FM_KEYS_BF16 && exists && fm_lane() < WARP_KEYS)
-    fm_copy_4(fm_shared_address(&stage.scales[fm_lane()]), scale);
+    fm_stream_4(fm_shared_address(&stage.scales[fm_lane()]), scale, policy);
   if (fm_lane() == 0)
     stage.present = present;
   fm_commit_copies();
@@ -209,7 +231,7 @@ FM_DEVICE void widen_fp4(const typename T::stage &stage, fm_tile_operand (&keys)
 template <class T>
 FM_DEVICE float sum_slab(const typename T::shared_layout &shared, int slab,
                          const fm_tile_operand (&keys)[T::OPERAND_BYTES / 32]) {
-  const fm_matrix<WIDTH> q(fm_uniform((int)fm_shared_address(shared.q[slab])));
+  const fm_matrix<WIDTH> q(fm_shared_address(shared.q[slab]));
   float dots[T::HEADS / 2];
   fm_wgmma_begin();
 #pragma unroll
@@ -232,34 +254,29 @@ FM_DEVICE void score_group(const fm_paged_indexer_problem &p, const fm_paged_pas
                            const fm_query_group &group, int first_tile, int end_tile,
                            int slab_bits) {
   auto &shared = fm_shared<typename T::shared_layout>();
-  typename T::stage *stages = shared.stages[fm_wave_index()];
+  typename T::stage *stages = shared.stages[fm_uniform(fm_wave_index())];
   first_tile = fm_uniform(first_tile + (int)threadIdx.x / FM_WARPGROUP);
   end_tile = fm_uniform(end_tile);
   const int queries = fm_uniform(group.count);
 
-  table_cursor cursor(p, group.sequence,
-                      warp_first_key(first_tile) + (T::WHOLE ? 0 : fm_lane() % WARP_KEYS),
-                      min(group.length, end_tile * TILE_KEYS));
-  key_place places[T::STAGES + 1];
-#pragma unroll
-  for (key_place &place : places)
-    place = cursor.next(p);
+  place_stream<T::WHOLE> places(p, group.sequence, warp_first_key(first_tile),
+                                min(group.length, end_tile * TILE_KEYS));
   __syncthreads(); /* the last group's queries are done with */
   load_queries<T>(p, shared, group, slab_bits);
   /* At decode a key is read once, and the scores should outlast it in L2. */
   const uint64_t policy = fm_cache_policy(p.indexer.queries <= (int64_t)p.table.sequence_count *
                                                                    (T::SLABS >> slab_bits));
-#pragma unroll
+#pragma unroll 1
   for (int i = 0; i < T::STAGES; i++)
-    load_keys<T>(p, stages[i], places[i], policy);
+    load_keys<T>(p, stages[i], places.next(p), policy);
   __syncthreads();
 
-  key_place place = places[T::STAGES];
   const int own_row = fm_lane() / 4 + fm_lane() % 2 * 8;
   uint32_t *first_row = fm_pass_row(pass, group.first);
   fm_ring<T::STAGES> ring;
   for (int tile = first_tile; tile < end_tile; tile += GROUPS, ring.advance()) {
     typename T::stage &stage = stages[ring.slot];
+    const key_place place = places.next(p);
     fm_wait_for_older_copies<T::STAGES - 1>();
     __syncwarp();
     fm_tile_operand keys[T::OPERAND_BYTES / 32];
@@ -273,7 +290,6 @@ FM_DEVICE void score_group(const fm_paged_indexer_problem &p, const fm_paged_pas
     const bool masked = !(stage.present >> own_row & 1);
     __syncwarp();
     load_keys<T>(p, stage, place, policy);
-    place = cursor.next(p);
 
     const int key = warp_first_key(tile) + own_row;
     uint32_t *to = first_row + key;

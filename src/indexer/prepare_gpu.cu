@@ -70,10 +70,8 @@ __global__ __launch_bounds__(THREADS, RESIDENT) void prepare(const fm_prepare_pr
 #pragma unroll
     for (int r = 0; r < Team::RUNS; r++)
       x.runs[r] = loaded[r].widen();
-    if (!OVER_HEADS) {
-      angles = {};
+    if (!OVER_HEADS)
       angles.load(p, x, position);
-    }
     if (p.norm)
       normalize(p, shared, x);
     angles.apply(p, x);

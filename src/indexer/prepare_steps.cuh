@@ -131,8 +131,10 @@ template <class Team> struct rotation {
     const int first = x.start(first_run(p)) - p.rope_start;
     masked = p.rope_dim && (uint32_t)position >= (uint32_t)p.table_rows;
     turns = !masked && (uint32_t)first < (uint32_t)p.rope_dim;
-    if (!turns)
+    if (!turns) {
+      cos[0] = cos[1] = sin[0] = sin[1] = {}; /* so that no earlier ones stay in registers */
       return;
+    }
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       const int at = p.interleaved ? (first + half * x.gap) >> 1 : first + 4 * half;
@@ -212,20 +214,28 @@ template <class Team> FM_DEVICE void store_fp4(vector<Team> &x, fm_prepare_targe
 #pragma unroll
   for (int r = 0; r < Team::RUNS; r++)
     largest[r] = fm_max_or_nan(largest[r], fm_from_lane_xor(largest[r], 1));
+  uint32_t scales = 0;
+  fm_packet<1, uint8_t> codes[Team::RUNS];
 #pragma unroll
   for (int r = 0; r < Team::RUNS; r++) {
     /* A block of 32 is four lanes' runs if the gap leaves it, and otherwise both runs of two. */
     const float amax = fm_max_or_nan(
         largest[r], x.gap >= FM_FP4_BLOCK ? fm_from_lane_xor(largest[r], 2) : largest[r ^ 1]);
-    const uint8_t scale = amax < INFINITY ? fm_fp4_scale(amax) : FM_UE8M0_NAN;
-    fm_packet<1, uint8_t> codes = x.runs[r].to_e2m1(fm_float_of((254u - scale) << 23));
-    codes.word[0] = amax < INFINITY ? codes.word[0] : 0;
-    const uint32_t start = x.start(r);
-    if (target.elements)
-      codes.store<Team::ALIGNED>(target.elements + start / 2, RUN / 2);
-    if (target.elements && start % FM_FP4_BLOCK == 0)
-      target.scales[start / FM_FP4_BLOCK * target.scale_stride] = scale;
+    const uint32_t scale = fm_fp4_scale(amax);
+    codes[r].word[0] =
+        x.runs[r].to_e2m1(fm_float_of((254 - scale) << 23)).word[0] & (amax < INFINITY ? ~0u : 0);
+    scales += (amax < INFINITY ? scale : FM_UE8M0_NAN) << 8 * r;
   }
+  if (!target.elements)
+    return;
+#pragma unroll
+  for (int r = 0; r < Team::RUNS; r++)
+    codes[r].template store<Team::ALIGNED>(target.elements + x.start(0) / 2 + r * x.gap / 2,
+                                           RUN / 2);
+  /* The lanes that share a block take one of its runs' scales each. */
+  const int r = x.lane() % Team::RUNS;
+  target.scales[(uint32_t)x.start(r) / FM_FP4_BLOCK * target.scale_stride] =
+      (uint8_t)(scales >> 8 * r);
 }
 
 template <class Team>

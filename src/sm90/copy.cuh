@@ -24,9 +24,15 @@ FM_DEVICE uint64_t fm_cache_policy(bool read_once) {
   return read_once ? first : normal;
 }
 
-FM_DEVICE void fm_copy_16_with_policy(uint32_t to, const void *from, uint64_t policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "l"(policy)
+/* Copies for memory that is read in long stretches: L2 fetches 256 bytes at a time. */
+FM_DEVICE void fm_stream_16(uint32_t to, const void *from, uint64_t policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2;" ::"r"(to),
+               "l"(from), "l"(policy)
+               : "memory");
+}
+FM_DEVICE void fm_stream_4(uint32_t to, const void *from, uint64_t policy) {
+  asm volatile("cp.async.ca.shared.global.L2::cache_hint.L2::256B [%0], [%1], 4, %2;" ::"r"(to),
+               "l"(from), "l"(policy)
                : "memory");
 }
 

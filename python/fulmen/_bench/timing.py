@@ -13,6 +13,7 @@ REPEATS, REPLAYS = 10, 7
 QUICK_REPEATS, QUICK_REPLAYS = 1, 3
 FLUSH_BYTES = 128 << 20
 HEAD_START_CYCLES = 1_000_000
+REST_SECONDS = 0.2
 CPU_SECONDS = 0.5
 
 
@@ -72,6 +73,9 @@ class GpuTimer:
     def __call__(self, call: Call, *, quick: bool = False, warm: bool = False) -> tuple[float, Any]:
         repeats, replays = (QUICK_REPEATS, QUICK_REPLAYS) if quick else (REPEATS, REPLAYS)
         with_call, output = _capture(_nothing if warm else self._flush, call, repeats)
+        # The clocks that the power limit left low for the last case recover.
+        torch.cuda.synchronize()
+        time.sleep(REST_SECONDS)
         total = _median_us(with_call, replays)
         without_call = _nothing if warm else _capture(self._flush, _nothing, repeats)[0]
         return (total - _median_us(without_call, replays)) / repeats, output
