@@ -6,6 +6,7 @@
 #include "fulmen/attention.h"
 #include "fulmen/core.h"
 #include "fulmen/indexer.h"
+#include "fulmen/kv_cache.h"
 #include "fulmen/paged_indexer.h"
 #include "fulmen/prepare.h"
 #include "fulmen/quant.h"

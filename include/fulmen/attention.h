@@ -15,19 +15,28 @@ extern "C" {
  *   lse[t, h] = log sum_j exp(logit[j])
  *   out[t, h] = sigmoid(lse[t, h] - sink[h]) * sum_j exp(logit[j] - lse[t, h]) * kv[j, 0 : V]
  *
- * An index outside [0, S) is skipped, a duplicate counts twice, and a length is clamped to [0, n].
- * Causality lives in the indices. An empty list gives out 0 and lse -inf. Rows of kv that no list
- * names never influence a result. Probabilities may be rounded to bf16, sums are in fp32, and
- * subnormal operands may count as zero.
+ * kv is a matrix or a paged cache, in any format of kv_cache.h, and an index is a slot. With
+ * extra_kv, j also runs over the rows of it that extra_indices names, under the same softmax.
  *
- * The last dimension of q, of kv and of out has stride 1.
- * Limits: T, S and n at most 2^30, H at most 4096, D from 1 to 1024, V from 1 to D.
- * FM_BACKEND_SM90 takes D of 512 or 576 with V of 512, with the rows of q, kv and out starting on
- * 16-byte boundaries. */
+ * An index that is no slot is skipped, a duplicate counts twice, and a length is clamped to [0, n].
+ * Causality lives in the indices. An empty list gives out 0 and lse -inf. Rows that no list names
+ * never influence a result. Probabilities may be rounded to bf16, sums are in fp32, and subnormal
+ * operands may count as zero.
+ *
+ * When queries are few, their lists are split over the device by the lengths that it finds at run
+ * time, so a result's last bits depend on the batch. With `batch_invariant`, on one back end they
+ * depend only on H, the scale, the sink, and the query with the values of its rows in their order:
+ * not on the batch, the thread count, the caches' formats and pages, or -1 at the end of a list.
+ *
+ * Where a shape starts with T, it may start with B, next_n instead, as in paged_indexer.h. The last
+ * dimension of q and of out has stride 1.
+ * Limits: T and n at most 2^30, H at most 4096, D from 1 to 1024, V from 1 to D.
+ * FM_BACKEND_SM90 takes D of 512 or 576 with V of 512, with the rows of q, the caches and out
+ * starting on 16-byte boundaries. */
 typedef struct fm_sparse_attention_args {
   size_t struct_size;
   fm_tensor q;       /* bf16 [T, H, D] */
-  fm_tensor kv;      /* bf16 [S, D] */
+  fm_tensor kv;      /* bf16 [S, D], or a cache */
   fm_tensor indices; /* i32 [T, n] */
   fm_tensor lengths; /* optional i32 [T]; n if absent */
   fm_tensor sink;    /* optional f32 [H], not scaled; -inf if absent */
@@ -35,6 +44,10 @@ typedef struct fm_sparse_attention_args {
   fm_tensor lse;     /* optional output, f32 [T, H]: natural log, without the sink */
   /* Required, finite and not zero. It has no default because these models do not use D^-1/2. */
   double scale;
+  fm_tensor extra_kv;      /* optional, with a format and page size of its own */
+  fm_tensor extra_indices; /* i32 [T, any n], given if and only if extra_kv is */
+  fm_tensor extra_lengths; /* optional i32 [T] */
+  int64_t batch_invariant; /* nonzero for the promise above */
 } fm_sparse_attention_args;
 
 FM_API fm_status fm_sparse_attention(const fm_sparse_attention_args *args,

@@ -3,36 +3,56 @@
 #include <float.h>
 #include <fulmen/attention.h>
 
+typedef struct list_args {
+  const char *kv_name, *indices_name, *lengths_name;
+  const fm_tensor *kv, *indices, *lengths;
+} list_args;
+
+static fm_status check_list(list_args in, fm_checker *checker, fm_dim *t, fm_dim *d,
+                            fm_sparse_list *list) {
+  FM_TRY(fm_check_kv_cache(checker, in.kv_name, in.kv, 0, d, &list->cache, NULL));
+  fm_dim n = FM_DIM("n", 0, FM_MAX_ROWS);
+  const uint32_t i32 = FM_TYPE(FM_I32);
+  const fm_tensor_rule rules[] = {
+      {in.indices_name, in.indices, &list->indices, i32, FM_SPLIT_ROWS, {t, &n}},
+      {in.lengths_name, in.lengths, &list->lengths, i32, FM_SPLIT_ROWS | FM_OPTIONAL, {t}},
+  };
+  FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
+  list->entries = (int32_t)n.size;
+  return FM_OK;
+}
+
 static fm_status check(const void *given, fm_checker *checker, void *problem) {
   fm_sparse_attention_args args;
   FM_TRY(fm_read_struct("args", given, &args, sizeof args,
                         FM_SIZE_THROUGH(fm_sparse_attention_args, scale)));
   fm_sparse_problem *p = problem;
+  *p = (fm_sparse_problem){.batch_invariant = args.batch_invariant != 0};
   fm_dim t = FM_DIM("T", 0, FM_MAX_ROWS);
-  fm_dim s = FM_DIM("S", 0, FM_MAX_ROWS);
-  fm_dim n = FM_DIM("n", 0, FM_MAX_ROWS);
   fm_dim h = FM_DIM("H", 0, 4096);
-  fm_dim d = FM_DIM("D", 1, FM_SPARSE_MAX_DIM);
+  fm_dim d = FM_DIM("D", 1, FM_KV_MAX_DIM);
   fm_dim v = FM_DIM("value_dim", 1, INT32_MAX);
   const uint32_t bf16 = FM_TYPE(FM_BF16);
   const uint32_t f32 = FM_TYPE(FM_F32);
-  const uint32_t i32 = FM_TYPE(FM_I32);
+  const uint32_t rows = FM_SPLIT_ROWS | FM_DENSE_ROWS;
+  const fm_tensor_rule q = {"q", &args.q, &p->q, bf16, rows, {&t, &h, &d}};
+  FM_TRY(fm_check_tensors(checker, &q, 1));
+  const list_args first = {"kv", "indices", "lengths", &args.kv, &args.indices, &args.lengths};
+  const list_args extra = {"extra_kv",     "extra_indices",     "extra_lengths",
+                           &args.extra_kv, &args.extra_indices, &args.extra_lengths};
+  FM_TRY(check_list(first, checker, &t, &d, &p->lists[0]));
+  if (fm_is_given(extra.kv) || fm_is_given(extra.indices) || fm_is_given(extra.lengths))
+    FM_TRY(check_list(extra, checker, &t, &d, &p->lists[1]));
   const fm_tensor_rule rules[] = {
-      {"q", &args.q, &p->q, bf16, FM_DENSE_ROWS, {&t, &h, &d}},
-      {"kv", &args.kv, &p->kv, bf16, FM_DENSE_ROWS, {&s, &d}},
-      {"indices", &args.indices, &p->indices, i32, 0, {&t, &n}},
-      {"lengths", &args.lengths, &p->lengths, i32, FM_OPTIONAL, {&t}},
       {"sink", &args.sink, &p->sink, f32, FM_OPTIONAL, {&h}},
-      {"out", &args.out, &p->out, bf16, FM_OUTPUT | FM_DENSE_ROWS, {&t, &h, &v}},
-      {"lse", &args.lse, &p->lse, f32, FM_OUTPUT | FM_OPTIONAL, {&t, &h}},
+      {"out", &args.out, &p->out, bf16, FM_OUTPUT | rows, {&t, &h, &v}},
+      {"lse", &args.lse, &p->lse, f32, FM_OUTPUT | FM_OPTIONAL | FM_SPLIT_ROWS, {&t, &h}},
   };
   FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
   p->queries = (int32_t)t.size;
-  p->keys = (int32_t)s.size;
   p->heads = (int32_t)h.size;
   p->dim = (int32_t)d.size;
   p->value_dim = (int32_t)v.size;
-  p->list_length = (int32_t)n.size;
   if (p->value_dim > p->dim)
     return fm_fail(FM_INVALID_ARGUMENT, "out: expected value_dim at most D = %d from q, got %d",
                    p->dim, p->value_dim);

@@ -2,42 +2,51 @@
 #ifndef FM_ATTENTION_SPARSE_H
 #define FM_ATTENTION_SPARSE_H
 
+#include "attention/cache.h"
 #include "core/dispatch.h"
 
 FM_BEGIN_C
 
-#define FM_SPARSE_MAX_DIM 1024
+enum { FM_SPARSE_LISTS = 2 };
+
+/* A cache, and each query's list of its slots. An absent one has no entries. */
+typedef struct fm_sparse_list {
+  fm_kv_cache cache;
+  fm_view indices, lengths;
+  int32_t entries; /* n */
+} fm_sparse_list;
 
 typedef struct fm_sparse_problem {
-  fm_view q, kv, indices, lengths, sink, out, lse;
-  int32_t queries, keys, heads, dim, value_dim; /* T, S, H, D, V */
-  int32_t list_length;                          /* n */
+  fm_view q, sink, out, lse;
+  fm_sparse_list lists[FM_SPARSE_LISTS];
+  int32_t queries, heads, dim, value_dim; /* T, H, D, V */
   float scale;
+  bool batch_invariant;
 } fm_sparse_problem;
 
 /* How many entries of query t's list count. */
-FM_INLINE int32_t fm_sparse_length(const fm_sparse_problem *p, int64_t t) {
-  return (int32_t)fm_length_or(&p->lengths, t, p->list_length, p->list_length);
+FM_INLINE int32_t fm_sparse_length(const fm_sparse_list *list, int64_t t) {
+  return (int32_t)fm_length_or(&list->lengths, t, list->entries, list->entries);
 }
 
 /* Entry j of query t's list, or -1 past its length. */
-FM_INLINE int32_t fm_sparse_entry(const fm_sparse_problem *p, int64_t t, int32_t j,
+FM_INLINE int32_t fm_sparse_entry(const fm_sparse_list *list, int64_t t, int32_t j,
                                   int32_t length) {
-  const int64_t *stride = p->indices.stride;
-  return j < length ? ((const int32_t *)p->indices.data)[t * stride[0] + j * stride[1]] : -1;
+  const int64_t *stride = list->indices.stride;
+  return j < length ? ((const int32_t *)list->indices.data)[t * stride[0] + j * stride[1]] : -1;
 }
 
-/* The row of kv that the entry names, or -1 if it is masked. */
-FM_INLINE int32_t fm_sparse_row(const fm_sparse_problem *p, int64_t t, int32_t j, int32_t length) {
-  const int32_t row = fm_sparse_entry(p, t, j, length);
-  return (uint32_t)row < (uint32_t)p->keys ? row : -1;
+/* The slot that the entry names, or -1 if it is masked. */
+FM_INLINE int32_t fm_sparse_slot(const fm_sparse_list *list, int64_t t, int32_t j, int32_t length) {
+  const int32_t slot = fm_sparse_entry(list, t, j, length);
+  return fm_kv_has_slot(&list->cache, slot) ? slot : -1;
 }
 
 /* The share of head h's output that the sink leaves; 0 for an empty list. */
-FM_INLINE float fm_sparse_sink_gate(const fm_sparse_problem *p, int64_t h, float lse) {
+FM_INLINE float fm_sink_gate(const fm_view *sink, int64_t h, float lse) {
   if (lse == -INFINITY)
     return 0;
-  return p->sink.data ? 1.0f / (1.0f + expf(fm_f32_or(&p->sink, h, 0, 0) - lse)) : 1.0f;
+  return sink->data ? 1.0f / (1.0f + expf(fm_f32_or(sink, h, 0, 0) - lse)) : 1.0f;
 }
 
 extern const fm_kernel fm_sparse_attention_reference, fm_sparse_attention_gpu,

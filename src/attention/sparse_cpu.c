@@ -100,12 +100,12 @@ static void start_panel(const fm_sparse_problem *p, int64_t t, int64_t first_hea
 /* The next tile of valid rows, from entry `*cursor` of the list on. */
 static fm_rows locate_rows(const fm_sparse_problem *p, int64_t t, int32_t *cursor,
                            const void *at[KEY_TILE]) {
-  const int32_t length = fm_sparse_length(p, t);
+  const int32_t length = fm_sparse_length(p->lists, t);
   int64_t count = 0;
   for (; *cursor < length && count < KEY_TILE; ++*cursor) {
-    const int32_t row = fm_sparse_row(p, t, *cursor, length);
+    const int32_t row = fm_sparse_slot(p->lists, t, *cursor, length);
     if (row >= 0)
-      at[count++] = fm_at(&p->kv, row, 0);
+      at[count++] = fm_kv_locate(&p->lists[0].cache, row).data;
   }
   return (fm_rows){at, count, p->dim, FM_BF16, NULL};
 }
@@ -187,7 +187,7 @@ static float finish_head(const fm_sparse_problem *p, int64_t t, const panel *sta
   if (total == 0)
     return 0;
   /* An lse past fp32's range is neither an empty list nor the equal of an infinite sink. */
-  return fm_sparse_sink_gate(p, h, isinf(lse) ? copysignf(FLT_MAX, lse) : lse) /
+  return fm_sink_gate(&p->sink, h, isinf(lse) ? copysignf(FLT_MAX, lse) : lse) /
          state->divisor[lane];
 }
 

@@ -1,36 +1,45 @@
 /* The definition of sparse attention. */
 #include "attention/sparse.h"
 
-static double logit(const fm_sparse_problem *p, int64_t t, int64_t h, int64_t row) {
+/* Reads the row that an entry names, and returns false if it is masked. */
+static bool read_row(const fm_sparse_list *list, int64_t t, int32_t j, double *values) {
+  const int32_t slot = fm_sparse_slot(list, t, j, fm_sparse_length(list, t));
+  if (slot < 0)
+    return false;
+  const fm_kv_row row = fm_kv_locate(&list->cache, slot);
+  for (int32_t d = 0; d < list->cache.dim; d++)
+    values[d] = fm_bf16_to_float(fm_kv_element(&list->cache, row, d));
+  return true;
+}
+
+static double logit(const fm_sparse_problem *p, int64_t t, int64_t h, const double *key) {
   const uint16_t *q = fm_at(&p->q, t, h);
-  const uint16_t *key = fm_at(&p->kv, row, 0);
   double dot = 0;
   for (int64_t d = 0; d < p->dim; d++)
-    dot += (double)fm_bf16_to_float(q[d]) * fm_bf16_to_float(key[d]);
+    dot += fm_bf16_to_float(q[d]) * key[d];
   return dot * p->scale;
 }
 
 static void attend(const fm_sparse_problem *p, int64_t t, int64_t h) {
-  const int32_t length = fm_sparse_length(p, t);
+  const fm_sparse_list *const end = p->lists + FM_SPARSE_LISTS;
+  double row[FM_KV_MAX_DIM] = {0};
   double largest = -INFINITY;
-  for (int32_t j = 0; j < length; j++) {
-    const int32_t row = fm_sparse_row(p, t, j, length);
-    if (row >= 0)
-      largest = fmax(largest, logit(p, t, h, row));
-  }
+  for (const fm_sparse_list *list = p->lists; list < end; list++)
+    for (int32_t j = 0; j < fm_sparse_length(list, t); j++)
+      if (read_row(list, t, j, row))
+        largest = fmax(largest, logit(p, t, h, row));
 
   double total = 0;
-  double sum[FM_SPARSE_MAX_DIM] = {0};
-  for (int32_t j = 0; j < length; j++) {
-    const int32_t row = fm_sparse_row(p, t, j, length);
-    if (row < 0)
-      continue;
-    const double weight = exp(logit(p, t, h, row) - largest);
-    const uint16_t *value = fm_at(&p->kv, row, 0);
-    total += weight;
-    for (int64_t d = 0; d < p->value_dim; d++)
-      sum[d] += weight * fm_bf16_to_float(value[d]);
-  }
+  double sum[FM_KV_MAX_DIM] = {0};
+  for (const fm_sparse_list *list = p->lists; list < end; list++)
+    for (int32_t j = 0; j < fm_sparse_length(list, t); j++) {
+      if (!read_row(list, t, j, row))
+        continue;
+      const double weight = exp(logit(p, t, h, row) - largest);
+      total += weight;
+      for (int64_t d = 0; d < p->value_dim; d++)
+        sum[d] += weight * row[d];
+    }
 
   const double lse = largest + log(total);
   const double sink = fm_f32_or(&p->sink, h, 0, -INFINITY);

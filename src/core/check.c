@@ -222,7 +222,7 @@ static fm_status check_tensor(fm_checker *checker, const fm_tensor_rule *rule) {
   const fm_tensor *tensor = rule->tensor;
   fm_view *view = rule->view;
   *view = (fm_view){.dtype = tensor->dtype, .element_size = (int32_t)fm_dtype_size(tensor->dtype)};
-  if (tensor->dtype == FM_DTYPE_NONE && !tensor->data && !tensor->ndim)
+  if (!fm_is_given(tensor))
     return rule->flags & FM_OPTIONAL ? FM_OK
                                      : fm_fail(FM_INVALID_ARGUMENT, "expected a tensor, got none");
   if (tensor->flags & ~(uint64_t)FM_TENSOR_EXACT_STRIDES)

@@ -55,6 +55,10 @@ typedef struct fm_checker {
   fm_span spans[24];
 } fm_checker;
 
+static inline bool fm_is_given(const fm_tensor *tensor) {
+  return tensor->dtype != FM_DTYPE_NONE || tensor->data || tensor->ndim;
+}
+
 fm_status fm_check_tensors(fm_checker *checker, const fm_tensor_rule *rules, size_t count);
 
 /* Checks the workspace, then that all memory is on the device and no output overlaps anything. */
