@@ -9,7 +9,7 @@ Every operation views its arrays without copying, returns the same kind, and tak
 
 from fulmen import _native
 from fulmen._attention import sparse_attention
-from fulmen._cache import indexer_cache_shape
+from fulmen._cache import indexer_cache_shape, kv_cache_shape
 from fulmen._call import Plan, plan
 from fulmen._devices import backends
 from fulmen._indexer import indexer_scores, indexer_topk
@@ -27,6 +27,7 @@ __all__ = [
     "indexer_prepare_q",
     "indexer_scores",
     "indexer_topk",
+    "kv_cache_shape",
     "paged_indexer_scores",
     "paged_indexer_topk",
     "plan",

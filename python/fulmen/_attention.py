@@ -1,9 +1,15 @@
 """Attention; include/fulmen/attention.h is the contract."""
 
 from fulmen._arguments import integer, real, shape_of, split_out
+from fulmen._cache import without_head
 from fulmen._call import call
 from fulmen._dtypes import BF16, F32
 from fulmen._frameworks import Array, Shape
+
+
+def attention_fields(q: object, value_dim: int, out: object, lse: object) -> tuple[object, object]:
+    rows: Shape = shape_of(q)[:-1]
+    return (out, BF16, (*rows, integer("value_dim", value_dim, 1))), (lse, F32, rows)
 
 
 def sparse_attention(
@@ -15,6 +21,10 @@ def sparse_attention(
     value_dim: int = 512,
     sink: Array | None = None,
     lengths: Array | None = None,
+    extra_kv: Array | None = None,
+    extra_indices: Array | None = None,
+    extra_lengths: Array | None = None,
+    batch_invariant: bool = False,
     out: tuple[Array | None, Array | None] | None = None,
     backend: str = "auto",
     threads: int | None = None,
@@ -22,19 +32,24 @@ def sparse_attention(
     """Attends from each query to the rows of `kv` that its list names.
 
     Returns (out, lse): bfloat16 [T, H, value_dim], and float32 [T, H] in natural log without the
-    sink. An empty list gives 0 and -inf.
+    sink. An empty list gives 0 and -inf. Any T may be B, next_n instead; the results follow q.
 
     Args:
         q: bfloat16 [T, H, D].
-        kv: bfloat16 [S, D]; a row is a key, and its first `value_dim` elements are the value.
-        indices: int32 [T, n]; one outside [0, S) is skipped, and a duplicate counts twice.
+        kv: bfloat16 [S, D], a cache of `kv_cache_shape`, or FlashMLA's [pages, page_size, 1,
+            bytes]. A row is a key, and its first `value_dim` elements are the value.
+        indices: int32 [T, n], each a row, or page * page_size + offset. One outside `kv` is
+            skipped, and a duplicate counts twice.
         scale: multiplies the logits.
         sink: float32 [H]; multiplies the output by sigmoid(lse - sink).
         lengths: int32 [T], how much of each list counts.
+        extra_kv, extra_indices, extra_lengths: a second cache and its lists, under the same
+            softmax.
+        batch_invariant: give a query the same bits in any batch, at a cost when queries are few.
     """
-    given_out, given_lse = split_out(out, "out", "lse")
-    rows: Shape = shape_of(q)[:2]
-    inputs = (q, kv, indices, lengths, sink, real("scale", scale))
-    outputs = (given_out, BF16, (*rows, integer("value_dim", value_dim, 1))), (given_lse, F32, rows)
+    first = (without_head(kv, "kv"), indices, lengths)
+    extra = (without_head(extra_kv, "extra_kv"), extra_indices, extra_lengths)
+    inputs = (q, *first, *extra, sink, real("scale", scale), bool(batch_invariant))
+    outputs = attention_fields(q, value_dim, *split_out(out, "out", "lse"))
     result: tuple[Array, Array] = call("sparse_attention", backend, threads, *inputs, *outputs)
     return result

@@ -1,4 +1,4 @@
-"""The indexer's paged cache; include/fulmen/paged_indexer.h gives the formats."""
+"""Paged caches; include/fulmen/paged_indexer.h and kv_cache.h give the formats."""
 
 from typing import Any, Literal
 
@@ -6,8 +6,11 @@ from fulmen._arguments import choice, integer, shape_of
 from fulmen._frameworks import framework_of
 
 Format = Literal["fp8", "fp4", "bf16"]
+KvFormat = Literal["v32", "v4", "bf16"]
 
 FP4_BLOCK = 32
+# The elements and the bytes of a row.
+FP8_KV_ROWS = {"v32": (576, 656), "v4": (512, 584)}
 
 
 def key_width(dim: int, format: Format) -> int:
@@ -27,10 +30,23 @@ def indexer_cache_shape(
     return integer("pages", pages, 0), integer("page_size", page_size, 1), width
 
 
-def without_head(cache: Any) -> Any:
-    """A view of DeepGEMM's [pages, page_size, 1, bytes] as C takes it; anything else unchanged."""
+def kv_cache_shape(
+    pages: int, page_size: int, dim: int, *, format: KvFormat
+) -> tuple[int, int, int]:
+    """The shape of a cache for attention rows of `dim` elements: of uint8, or bfloat16 in that
+    format. "v32" holds DeepSeek-V3.2's and GLM-5's rows of 576, and "v4" DeepSeek-V4's of 512."""
+    dim = integer("dim", dim, 1)
+    held, width = choice("format", format, FP8_KV_ROWS | {"bf16": (dim, dim)})
+    if dim != held:
+        raise ValueError(f"dim: expected {held} for format {format}, got {dim}")
+    return integer("pages", pages, 0), integer("page_size", page_size, 1), width
+
+
+def without_head(cache: Any, name: str = "cache") -> Any:
+    """A view of [pages, page_size, 1, bytes], the shape in DeepGEMM and FlashMLA, as C takes it;
+    anything else unchanged."""
     shape = shape_of(cache)
     if len(shape) != 4 or shape[2] != 1:
         return cache
-    framework_of("cache", cache)  # refuses what is no array
+    framework_of(name, cache)  # refuses what is no array
     return cache.squeeze(2)

@@ -13,6 +13,7 @@ import fulmen
 from fulmen._bench import cases, machine, oracle, results, timing
 from fulmen._bench.attention import SparseAttention
 from fulmen._bench.indexer import Indexer
+from fulmen._bench.paged_attention import SparseDecode
 from fulmen._bench.paged_indexer import PagedIndexer
 from fulmen._bench.prepare import PrepareK, PrepareQ
 from fulmen._bench.quant import Quantize
@@ -23,11 +24,15 @@ from support import ROOT, python
 REPORT = ROOT / "bench/report.py"
 INDEXER = Indexer(keys=300, queries=9, heads=8, dim=32, topk=20)
 PAGED = PagedIndexer(batch=3, keys=256, next_n=2, heads=8, topk=20)
+DECODE = SparseDecode(batch=3, heads=4, next_n=2, keys=128, listed=30)
 TINY = {
     "topk": INDEXER,
     "scores": replace(INDEXER, topk=None, dtype="bf16"),
     **{f"pattern.{pattern}": replace(INDEXER, pattern=pattern) for pattern in cases.PATTERNS},
     "sparse": SparseAttention(heads=4, listed=30, queries=9, keys=100),
+    "decode.v32": replace(DECODE, ragged=True),
+    "decode.v4": replace(DECODE, format="v4", window=64),
+    "decode.bf16": replace(DECODE, format="bf16", invariant=True),
     "quantize": Quantize(64, 256),
     "paged.fp8": replace(PAGED, ragged=True),
     "paged.fp4": replace(PAGED, format="fp4"),
@@ -81,6 +86,8 @@ def test_results_merge_by_case(bench, device):
         ("pattern.clustered", "indexer_topk", {"k_scale": None}),
         ("scores", "indexer_scores", {"k_scale": None}),
         ("sparse", "sparse_attention", {"scale": 0.0425}),
+        ("decode.v32", "sparse_attention", {"lengths": None}),
+        ("decode.v4", "sparse_attention", {"sink": None}),
         ("paged.fp8", "paged_indexer_topk", {"slots": True}),
         ("prepare.q", "indexer_prepare_q", {"interleaved": True}),
         ("prepare.k", "indexer_prepare_k", {"norm_bias": None}),

@@ -9,24 +9,43 @@ from torch import Tensor
 
 import fulmen
 from fulmen._bench import oracle
+from fulmen._bench.indexer import Inputs
 from fulmen._bench.workload import Call, Source, Workload, chunks, sampled_rows
 
 TOLERANCE = 4e-3  # twice FlashMLA's error
 VALUE_DIM = 512
 FLASH_MLA_HEADS = 64  # it takes only multiples of this
+PER_QUERY = ("q", "indices", "lengths", "extra_indices", "extra_lengths")
 
 
-def _error(q: Tensor, kv: Tensor, indices: Tensor, scale: float, got: tuple[Tensor, ...]) -> float:
-    return max(
-        oracle.row_error(part[row], expected)
-        for row in sampled_rows(len(q))
-        for part, expected in zip(
-            got, oracle.sparse_attention(q[row], kv, indices[row], scale=scale), strict=True
-        )
-    )
+def attention_error(inputs: Inputs, got: tuple[Tensor, ...]) -> float:
+    """Of (out, lse), for the keywords of `sparse_attention`."""
+
+    def error(row: slice) -> float:
+        query = inputs | {name: inputs[name][row] for name in PER_QUERY if name in inputs}
+        pairs = zip(got, oracle.sparse_attention(**query), strict=True)
+        return max(oracle.row_error(part[row], expected) for part, expected in pairs)
+
+    return max(map(error, sampled_rows(len(inputs["q"]))))
 
 
-def _pytorch(q: Tensor, kv: Tensor, indices: Tensor, scale: float) -> list[Tensor]:
+def attention_flops(q: Tensor, listed: int) -> int:
+    """For that many rows over all the queries."""
+    return 2 * listed * q.shape[1] * (q.shape[2] + VALUE_DIM)
+
+
+def query_bytes(q: Tensor) -> int:
+    """Of q, out and lse."""
+    return q.nbytes + q.shape[0] * q.shape[1] * (2 * VALUE_DIM + 4)
+
+
+def padded_heads(per_head: Tensor, dim: int) -> Tensor:
+    """With as many heads along `dim` as FlashMLA needs."""
+    after = (0, 0) * (per_head.ndim - 1 - dim)
+    return torch.nn.functional.pad(per_head, (*after, 0, -per_head.shape[dim] % FLASH_MLA_HEADS))
+
+
+def pytorch_attention(q: Tensor, kv: Tensor, indices: Tensor, scale: float) -> list[Tensor]:
     def chunk(rows: slice) -> Tensor:
         gathered = torch.nn.functional.embedding(indices[rows], kv)
         return (q[rows] @ gathered.mT).mul_(scale).softmax(dim=-1) @ gathered[..., :VALUE_DIM]
@@ -35,7 +54,7 @@ def _pytorch(q: Tensor, kv: Tensor, indices: Tensor, scale: float) -> list[Tenso
 
 
 def _flash_mla(q: Tensor, kv: Tensor, indices: Tensor, scale: float) -> Call:
-    padded = torch.nn.functional.pad(q, (0, 0, 0, -q.shape[1] % FLASH_MLA_HEADS))
+    padded = padded_heads(q, 1)
     return lambda: import_module("flash_mla").flash_mla_sparse_fwd(
         padded, kv[:, None], indices[:, None], scale, VALUE_DIM
     )
@@ -57,16 +76,15 @@ class SparseAttention:
         kv = source.normal(self.keys, self.dim, dtype=torch.bfloat16)
         indices = source.distinct(self.queries, self.listed, self.keys)
         scale = self.dim**-0.5
-        inputs = (q, kv, indices, scale)
-        rows = self.queries * self.heads
+        inputs: Inputs = {"q": q, "kv": kv, "indices": indices, "scale": scale}
         kv_bytes = min(self.keys, indices.numel()) * kv[0].nbytes
         return Workload(
-            run=partial(fulmen.sparse_attention, q, kv, indices, scale=scale, backend=backend),
-            error=partial(_error, *inputs),
+            run=partial(fulmen.sparse_attention, **inputs, backend=backend),
+            error=partial(attention_error, inputs),
             tolerance=TOLERANCE,
-            flops=2 * rows * self.listed * (self.dim + VALUE_DIM),
+            flops=attention_flops(q, indices.numel()),
             matmul="bf16",
-            moved_bytes=q.nbytes + kv_bytes + indices.nbytes + rows * (2 * VALUE_DIM + 4),
-            pytorch=partial(_pytorch, *inputs),
-            peers={"FlashMLA": _flash_mla(*inputs)} if source.has_peers("flash_mla") else {},
+            moved_bytes=query_bytes(q) + kv_bytes + indices.nbytes,
+            pytorch=partial(pytorch_attention, **inputs),
+            peers={"FlashMLA": _flash_mla(**inputs)} if source.has_peers("flash_mla") else {},
         )

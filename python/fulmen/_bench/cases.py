@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from fulmen._bench.attention import SparseAttention
 from fulmen._bench.indexer import Indexer
+from fulmen._bench.paged_attention import SparseDecode
 from fulmen._bench.paged_indexer import PagedIndexer
 from fulmen._bench.prepare import PrepareK, PrepareQ
 from fulmen._bench.quant import Quantize
@@ -81,6 +82,19 @@ GPU: dict[str, Case] = {
     "sparse.prefill.v4flash": SparseAttention(64, dim=512, listed=640),
     "sparse.prefill.v4pro": SparseAttention(128, dim=512, listed=1152),
     "sparse.prefill.h16": SparseAttention(16),
+    **{f"sparse.decode.b{b}.h{h}": SparseDecode(b, h) for b in (1, 16, 64) for h in (64, 128)},
+    **{f"sparse.decode.b128.h{h}": SparseDecode(128, h, next_n=2) for h in (64, 128)},
+    "sparse.decode.b64.h16": SparseDecode(64, 16),
+    **{
+        f"sparse.invariant.b{b}.h{h}": SparseDecode(b, h, invariant=True)
+        for b, h in ((1, 64), (16, 64), (64, 128))
+    },
+    **{f"sparse.heads.b{b}.h{h}": SparseDecode(b, h) for b, h in ((1, 16), (64, 8), (64, 32))},
+    "sparse.paged.v4.b64.h64": SparseDecode(
+        64, 64, keys=8 * K, listed=512, format="v4", window=128
+    ),
+    "sparse.paged.bf16.b64.h64": SparseDecode(64, 64, format="bf16"),
+    "sparse.paged.ragged.b64.h64": SparseDecode(64, 64, ragged=True),
     "quantize.1048576x128": Quantize(K * K, 128),
     "quantize.16384x7168": Quantize(16 * K, 7168),
 }
@@ -93,6 +107,9 @@ CPU: dict[str, Case] = {
     **{f"topk.pattern.64x32768.k2048.{p}": TopK(64, 32 * K, 2048, p) for p in HARD_PATTERNS},
     "sparse.prefill.t32.h128": SparseAttention(128, queries=32),
     "sparse.prefill.t32.h64": SparseAttention(64, queries=32),
+    "sparse.decode.b1.h128": SparseDecode(1, 128),
+    "sparse.decode.b4.h64": SparseDecode(4, 64),
+    "sparse.decode.b4.h16": SparseDecode(4, 16),
     "quantize.262144x128": Quantize(256 * K, 128),
 }
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from fulmen._bench import formats
+from fulmen._bench import formats, kv_formats
 
 
 def in_range(scores: Tensor, starts: Tensor | None, ends: Tensor | None) -> Tensor:
@@ -96,6 +96,11 @@ def ascending(indices: Tensor) -> Tensor:
     return ordered.masked_fill(ordered == last, -1)
 
 
+def listed_rows(kv: Tensor, indices: Tensor, lengths: Tensor | None, t: int) -> Tensor:
+    """The rows that query t attends to."""
+    return kv_formats.read(kv, indices[t, : None if lengths is None else max(int(lengths[t]), 0)])
+
+
 def sparse_attention(
     q: Tensor,
     kv: Tensor,
@@ -105,12 +110,16 @@ def sparse_attention(
     value_dim: int = 512,
     sink: Tensor | None = None,
     lengths: Tensor | None = None,
+    extra_kv: Tensor | None = None,
+    extra_indices: Tensor | None = None,
+    extra_lengths: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     out = q.new_empty(*q.shape[:2], value_dim, dtype=torch.float64)
     lse = out.new_empty(q.shape[:2])
-    for t, listed in enumerate(indices):
-        counted = listed if lengths is None else listed[: max(int(lengths[t]), 0)]
-        rows = kv[counted[(counted >= 0) & (counted < len(kv))]].double()
+    for t in range(len(q)):
+        rows = listed_rows(kv, indices, lengths, t).double()
+        if extra_kv is not None and extra_indices is not None:
+            rows = torch.cat([rows, listed_rows(extra_kv, extra_indices, extra_lengths, t)])
         logits = scale * q[t].double() @ rows.T
         lse[t] = logits.logsumexp(dim=1)
         out[t] = logits.softmax(dim=1) @ rows[:, :value_dim]
