@@ -1,37 +1,64 @@
 /* Sparse attention against the formula in double. */
 #include "fixture.h"
 
+#include <stdio.h>
+
 #define OUT_TOLERANCE 4e-3
 #define LSE_TOLERANCE 1e-4
+#define MOST_ORACLE_WORK 4e8 /* multiply-adds, past which heads are sampled */
+
+/* The rows that a query attends to, from both of its lists. */
+typedef struct attended {
+  const double **rows;
+  int64_t count;
+} attended;
+
+static attended *attended_rows(const fm_sparse_attention_args *args) {
+  const int64_t queries = args->q.shape[0], dim = args->q.shape[2];
+  const int64_t most = args->indices.shape[1] + args->extra_indices.shape[1];
+  attended *all = scope_alloc((size_t)queries * sizeof *all);
+  const double **rows = (const double **)scope_alloc((size_t)(queries * most) * sizeof *rows);
+  for (int which = 0; which < list_count(args); which++) {
+    const sparse_list list = list_in(args, which);
+    const fm_tensor matrix = decoded_rows(list.kv);
+    const double *values = as_doubles(&matrix);
+    for (int64_t t = 0; t < queries; t++) {
+      all[t].rows = rows + t * most;
+      for (int64_t j = 0; j < list.indices->shape[1]; j++) {
+        const int64_t slot = named_slot(list, t, j);
+        if (slot >= 0)
+          all[t].rows[all[t].count++] = values + slot * dim;
+      }
+    }
+  }
+  return all;
+}
 
 /* Fills one head's output, and returns its lse. */
-static double attend(const fm_sparse_attention_args *args, const double *q, const double *kv,
-                     int64_t head, truth out) {
+static double attend(const fm_sparse_attention_args *args, attended keys, int64_t head, truth out) {
+  if (keys.count == 0)
+    return -INFINITY;
   const int64_t heads = args->q.shape[1], dim = args->q.shape[2], width = args->out.shape[2];
-  const int64_t length = args->indices.shape[1];
-  double logits[length + 1];
+  double q[dim], logits[keys.count];
+  for (int64_t d = 0; d < dim; d++)
+    q[d] = get(&args->q, head * dim + d);
   double largest = -INFINITY;
-  for (int64_t j = 0; j < length; j++) {
-    const int64_t row = named_row(args, head / heads, j);
-    logits[j] = row < 0 ? -INFINITY : (float)args->scale * dot(q + head * dim, kv + row * dim, dim);
+  for (int64_t j = 0; j < keys.count; j++) {
+    logits[j] = (float)args->scale * dot(q, keys.rows[j], dim);
     largest = fmax(largest, logits[j]);
   }
-  if (largest == -INFINITY)
-    return largest;
 
   double total = 0;
-  for (int64_t j = 0; j < length; j++)
+  for (int64_t j = 0; j < keys.count; j++)
     total += exp(logits[j] - largest);
   const double sink = exp(get_or(&args->sink, head % heads, -INFINITY) - largest);
   double squares = 0;
-  for (int64_t j = 0; j < length; j++) {
-    const int64_t row = named_row(args, head / heads, j);
+  for (int64_t j = 0; j < keys.count; j++) {
     const double weight = exp(logits[j] - largest) / (total + sink);
-    if (row < 0)
-      continue;
+    const double *row = keys.rows[j];
 #pragma omp simd reduction(+ : squares)
     for (int64_t d = 0; d < width; d++) {
-      const double term = weight * kv[row * dim + d];
+      const double term = weight * row[d];
       out.values[head * width + d] += term;
       squares += term * term;
     }
@@ -40,28 +67,77 @@ static double attend(const fm_sparse_attention_args *args, const double *q, cons
   return largest + log(total);
 }
 
+typedef struct expectation {
+  truth out;
+  double *lse;
+  double work;
+} expectation;
+
+static expectation work_out(const fm_sparse_attention_args *args) {
+  const int64_t queries = args->q.shape[0], heads = args->q.shape[1];
+  const attended *keys = attended_rows(args);
+  expectation expected = {truth_for(&args->out),
+                          scope_alloc((size_t)(queries * heads) * sizeof(double)), 0};
+  for (int64_t t = 0; t < queries; t++)
+    expected.work += 3 * (double)(heads * args->q.shape[2] * keys[t].count);
+  /* Odd, so that the sample meets every place in a tile; and no query goes without. */
+  const int64_t step = min((int64_t)(expected.work / MOST_ORACLE_WORK + 1) | 1, max(heads, 1));
+#pragma omp parallel for schedule(dynamic, 8) if (expected.work > 1e7)
+  for (int64_t head = 0; head < queries * heads; head++) {
+    const int64_t t = head / heads;
+    if ((head % heads + t) % step == 0 || keys[t].count == 0)
+      expected.lse[head] = attend(args, keys[t], head, expected.out);
+    else
+      expected.out.typical[head] = NOT_SAMPLED;
+  }
+  return expected;
+}
+
+static void expect_outputs(const fm_sparse_attention_args *args, expectation expected) {
+  for (int64_t head = 0; head < element_count(&args->lse); head++) {
+    const double got = get(&args->lse, head);
+    if (expected.out.typical[head] == NOT_SAMPLED)
+      expected.lse[head] = isfinite(got) && got != poisoned_f32() ? got : 0;
+  }
+  expect_close_elements("lse", &args->lse, expected.lse, LSE_TOLERANCE);
+  expect_close_rows("out", &args->out, expected.out, OUT_TOLERANCE);
+}
+
+void describe_attention(const fm_sparse_attention_args *args, layout arrangement) {
+  char lists[2][70] = {"", ""};
+  for (int which = 0; which < list_count(args); which++) {
+    const sparse_list list = list_in(args, which);
+    snprintf(lists[which], sizeof lists[which], " (%s S=%d page=%d n=%d lengths=%d)",
+             encoding_name(list.kv), (int)slots_in(list.kv),
+             list.kv->ndim == 3 ? (int)list.kv->shape[1] : 0, (int)list.indices->shape[1],
+             is_present(list.lengths));
+  }
+  describe_case("T=%" PRId64 " H=%" PRId64 " D=%" PRId64 " V=%" PRId64 "%s%s scale=%g sink=%d %s",
+                args->q.shape[0], args->q.shape[1], args->q.shape[2], args->out.shape[2], lists[0],
+                lists[1], args->scale, is_present(&args->sink), layout_name(arrangement));
+}
+
 void check_attention(const fm_sparse_attention_args *args, layout arrangement) {
   const scope begun = scope_begin();
-  const int64_t all_heads = args->q.shape[0] * args->q.shape[1];
-  const double work = 3 * (double)element_count(&args->q) * (double)args->indices.shape[1];
-  const double *q = as_doubles(&args->q);
-  const double *kv = as_doubles(&args->kv);
-  const truth out = truth_for(&args->out);
-  double *lse = scope_alloc((size_t)all_heads * sizeof *lse);
-#pragma omp parallel for schedule(dynamic, 8) if (work > 1e7)
-  for (int64_t head = 0; head < all_heads; head++)
-    lse[head] = attend(args, q, kv, head, out);
-
-  describe_case("T=%" PRId64 " S=%" PRId64 " H=%" PRId64 " D=%" PRId64 " V=%" PRId64 " n=%" PRId64
-                " scale=%g lengths=%d sink=%d %s",
-                args->q.shape[0], args->kv.shape[0], args->q.shape[1], args->q.shape[2],
-                args->out.shape[2], args->indices.shape[1], args->scale, is_present(&args->lengths),
-                is_present(&args->sink), layout_name(arrangement));
-  FOR_EACH_BACKEND(work) {
+  const expectation expected = work_out(args);
+  fm_sparse_attention_args invariant = *args;
+  invariant.batch_invariant = 1;
+  describe_attention(args, arrangement);
+  FOR_EACH_BACKEND(expected.work) {
     if (!run(&sparse_attention_op, args, arrangement))
       continue;
-    expect_close_elements("lse", &args->lse, lse, LSE_TOLERANCE);
-    expect_close_rows("out", &args->out, out, OUT_TOLERANCE);
+    expect_outputs(args, expected);
+    describe_variant("batch_invariant");
+    const call_options at_the_guard = {.layout = arrangement, .shifted = true};
+    if (run_once(&sparse_attention_op, &invariant, at_the_guard))
+      expect_outputs(args, expected);
   }
+  scope_end(begun);
+}
+
+void check_masked_caches(cached_shape shape, layout arrangement) {
+  const scope begun = scope_begin();
+  const fm_sparse_attention_args args = masked_cached_args(shape);
+  check_attention(&args, arrangement);
   scope_end(begun);
 }

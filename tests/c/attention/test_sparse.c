@@ -11,9 +11,7 @@ static void check_plain(sparse_shape shape) {
 static void check_masked(sparse_shape shape, layout arrangement) {
   const scope begun = scope_begin();
   fm_sparse_attention_args args = sparse_args(shape);
-  add_invalid_indices(&args);
-  add_lengths(&args);
-  add_sink(&args);
+  add_masks_and_sink(&args);
   check_attention(&args, arrangement);
   scope_end(begun);
 }
@@ -107,7 +105,7 @@ TEST(attention_ignores_nan_in_unnamed_rows, 0) {
   add_invalid_indices(&args);
   add_lengths(&args);
   for (int64_t i = 0; i < element_count(&args.indices); i++) {
-    const int64_t row = named_row(&args, i / 150, i % 150);
+    const int64_t row = named_slot(list_in(&args, 0), i / 150, i % 150);
     if (row >= 0)
       set(&args.indices, i, (double)(row | 1));
     else if ((double)(i % 150) >= get(&args.lengths, i / 150))

@@ -117,6 +117,10 @@ FROZEN_TENSOR(fm_sparse_attention_args, sink, 4);
 FROZEN_TENSOR(fm_sparse_attention_args, out, 5);
 FROZEN_TENSOR(fm_sparse_attention_args, lse, 6);
 FROZEN_FIELD(fm_sparse_attention_args, scale, 1072, 8);
+FROZEN_FIELD(fm_sparse_attention_args, extra_kv, 1080, 152);
+FROZEN_FIELD(fm_sparse_attention_args, extra_indices, 1232, 152);
+FROZEN_FIELD(fm_sparse_attention_args, extra_lengths, 1384, 152);
+FROZEN_FIELD(fm_sparse_attention_args, batch_invariant, 1536, 8);
 
 FROZEN_TENSOR(fm_topk_args, x, 0);
 FROZEN_TENSOR(fm_topk_args, lengths, 1);

@@ -29,7 +29,7 @@ static void check_sparse_attention(const operation *op, const void *args) {
   EXPECT_REFUSAL_WITH(type, q.shape[1], 4097, FM_UNSUPPORTED, "q");
   EXPECT_REFUSAL_WITH(type, q.shape[2], 1025, FM_UNSUPPORTED, "q");
   EXPECT_REFUSAL_WITH(type, kv.shape[0], (1 << 30) + 1, FM_UNSUPPORTED, "kv");
-  EXPECT_REFUSAL_WITH(type, kv.shape[1], 512, FM_INVALID_ARGUMENT, "kv");
+  EXPECT_REFUSAL_WITH(type, kv.shape[2], 512, FM_INVALID_ARGUMENT, "kv");
   EXPECT_REFUSAL_WITH(type, indices.shape[1], (1 << 30) + 1, FM_UNSUPPORTED, "indices");
   EXPECT_REFUSAL_WITH(type, out.shape[2], 577, FM_INVALID_ARGUMENT, "out");
   EXPECT_REFUSAL_WITH(type, out.shape[2], 0, FM_INVALID_ARGUMENT, "out");

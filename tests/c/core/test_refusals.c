@@ -157,7 +157,7 @@ static void check_struct_sizes(const operation *op, const void *args) {
   size_t *struct_size = prepared->args;
   char *unknown_field = (char *)prepared->args + longer - 1;
 
-  *struct_size = op->args_size - 8;
+  *struct_size = (op->first_args_size ? op->first_args_size : op->args_size) - 8;
   expect_refusal(prepared, FM_INVALID_ARGUMENT, "args.struct_size");
   *struct_size = longer;
   *unknown_field = 1;

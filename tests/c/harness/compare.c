@@ -22,6 +22,15 @@ typedef struct mismatches {
 
 #define APPEND(text, ...) snprintf((text) + strlen(text), sizeof(text) - strlen(text), __VA_ARGS__)
 
+static bool is_poison(const fm_tensor *tensor, int64_t index) {
+  const size_t size = fm_dtype_size(tensor->dtype);
+  const uint8_t *bytes = (uint8_t *)tensor->data + (size_t)index * size;
+  for (size_t i = 0; i < size; i++)
+    if (bytes[i] != OUTPUT_POISON)
+      return false;
+  return true;
+}
+
 static void note(mismatches *wrong, int64_t index, double expected) {
   const fm_tensor *tensor = wrong->tensor;
   int64_t at[FM_MAX_DIMS] = {0};
@@ -36,11 +45,8 @@ static void note(mismatches *wrong, int64_t index, double expected) {
   APPEND(wrong->samples, "\n       ");
   for (int d = 0; d < tensor->ndim; d++)
     APPEND(wrong->samples, "[%" PRId64 "]", at[d]);
-  const size_t size = fm_dtype_size(tensor->dtype);
-  const uint8_t poison[] = {OUTPUT_POISON, OUTPUT_POISON, OUTPUT_POISON, OUTPUT_POISON};
-  const bool unwritten = memcmp((char *)tensor->data + (size_t)index * size, poison, size) == 0;
   APPEND(wrong->samples, " got %.10g%s, expected %.10g", get(tensor, index),
-         unwritten ? " (poison)" : "", expected);
+         is_poison(tensor, index) ? " (poison)" : "", expected);
 }
 
 static bool report(const mismatches *wrong, const char *name, const char *what) {
@@ -101,6 +107,12 @@ static double distance(double got, double expected) {
 /* The relative error of one run, and in `worst` the index that adds most to it. */
 static double run_error(const fm_tensor *got, truth expected, int64_t run, int64_t *worst) {
   const int64_t width = got->shape[got->ndim - 1];
+  if (expected.typical[run] == NOT_SAMPLED) {
+    for (*worst = run * width; *worst < (run + 1) * width; ++*worst)
+      if (!isfinite(get(got, *worst)) || is_poison(got, *worst))
+        return INFINITY;
+    return 0;
+  }
   double norm = EXTRA_TYPICAL_ELEMENTS * expected.typical[run] * expected.typical[run];
   double error = 0, largest = 0;
   for (int64_t i = run * width; i < (run + 1) * width; i++) {

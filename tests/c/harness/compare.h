@@ -17,6 +17,9 @@ typedef struct truth {
   double *typical;
 } truth;
 
+/* As `typical`: the run's values were not worked out, so it need only be written and finite. */
+#define NOT_SAMPLED (-1.0)
+
 truth truth_for(const fm_tensor *tensor);
 
 /* Bounds the relative L2 error of each run of the last dimension. Its norm counts a few typical

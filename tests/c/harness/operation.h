@@ -14,6 +14,7 @@ enum field_flags {
   PAGES = 8,        /* all under the first dimension is dense, and starts on a 4-byte boundary */
   OWN_ROWS = 16,    /* no other tensor shares the size of the first dimension */
   DENSE_IF_U8 = 32, /* DENSE_ROWS when it holds the scales of FP4 */
+  KV_CACHE = 64,    /* in a format of kv_cache.h, whose rules it keeps in every layout */
 };
 
 /* A tensor in an argument struct. */
@@ -28,6 +29,7 @@ typedef struct field {
 typedef struct operation {
   const char *name;
   size_t args_size;
+  size_t first_args_size; /* as first released, if the struct has grown since */
   fm_status (*run)(const void *args, const fm_context *context);
   fm_status (*workspace)(const void *args, const fm_context *context, size_t *bytes);
   fm_status (*kernel)(const void *args, const fm_context *context, const char **name);

@@ -23,7 +23,12 @@ static bool rows_are_equal(const fm_tensor *host) {
 
 /* In elements: what the start of the tensor, and of each row that can move, is a multiple of. */
 static int64_t alignment_of(const field *of, const fm_tensor *host) {
-  return of->flags & PAGES ? 4 / (int64_t)fm_dtype_size(host->dtype) : 1;
+  const bool fp8_cache = of->flags & KV_CACHE && host->dtype == FM_U8;
+  return of->flags & PAGES || fp8_cache ? 4 / (int64_t)fm_dtype_size(host->dtype) : 1;
+}
+
+static bool is_v4(const fm_tensor *cache) {
+  return cache->dtype == FM_U8 && cache->shape[cache->ndim - 1] == 584;
 }
 
 /* Sets the strides and the origin within the image, and returns its size in elements. */
@@ -31,8 +36,10 @@ static int64_t arrange(placement *placed, const fm_tensor *host, layout arrangem
   const int64_t per_16_bytes = 16 / (int64_t)fm_dtype_size(host->dtype);
   const int64_t alignment = alignment_of(placed->of, host);
   const int flags = placed->of->flags;
-  const bool dense_rows = flags & DENSE_ROWS || (flags & DENSE_IF_U8 && host->dtype == FM_U8);
-  const int movable = flags & PAGES ? 1 : host->ndim - dense_rows;
+  const bool dense_rows =
+      flags & (DENSE_ROWS | KV_CACHE) || (flags & DENSE_IF_U8 && host->dtype == FM_U8);
+  const bool dense_pages = flags & PAGES || (flags & KV_CACHE && is_v4(host));
+  const int movable = dense_pages ? 1 : host->ndim - dense_rows;
   int64_t extent = 1;
   for (int i = host->ndim - 1; i >= 0; i--) {
     const int d = arrangement == TRANSPOSED && i < movable ? movable - 1 - i : i;
@@ -152,4 +159,13 @@ bool rows_are_aligned(const fm_tensor *view, int64_t bytes) {
     aligned &= view->shape[d] == 1 || stride * size % bytes == 0;
   }
   return aligned;
+}
+
+bool cache_rows_are_aligned(const fm_tensor *cache, int64_t bytes) {
+  fm_tensor view = *cache;
+  if (view.ndim == 3 && is_v4(&view)) { /* its rows are 576 bytes apart, whatever the stride says */
+    view.ndim = 2;
+    view.shape[1] *= view.shape[2];
+  }
+  return rows_are_aligned(&view, bytes);
 }

@@ -40,5 +40,6 @@ void placement_store(const placement *placed, const fm_tensor *host);
 void placement_load(const placement *placed, const fm_tensor *host);
 
 bool rows_are_aligned(const fm_tensor *view, int64_t bytes);
+bool cache_rows_are_aligned(const fm_tensor *cache, int64_t bytes); /* of a KV_CACHE */
 
 #endif

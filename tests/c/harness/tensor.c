@@ -37,6 +37,16 @@ fm_tensor tensor_take_rows(const fm_tensor *tensor, const int64_t *rows, int64_t
   return taken;
 }
 
+void tensor_split_rows(fm_tensor *view, int64_t groups) {
+  for (int d = view->ndim++; d > 0; d--) {
+    view->shape[d] = view->shape[d - 1];
+    view->strides[d] = view->strides[d - 1];
+  }
+  view->shape[0] = groups;
+  view->shape[1] /= groups;
+  view->strides[0] *= view->shape[1];
+}
+
 int64_t element_count(const fm_tensor *tensor) {
   int64_t count = is_present(tensor);
   for (int d = 0; d < tensor->ndim; d++)

@@ -16,6 +16,9 @@ fm_tensor tensor_new(fm_dtype dtype, int ndim, const int64_t *shape);
 fm_tensor tensor_copy(const fm_tensor *tensor);
 fm_tensor tensor_take_rows(const fm_tensor *tensor, const int64_t *rows, int64_t count);
 
+/* Views the first dimension of a placed tensor as [groups, the rest]. */
+void tensor_split_rows(fm_tensor *view, int64_t groups);
+
 static inline bool is_present(const fm_tensor *tensor) { return tensor->dtype != FM_DTYPE_NONE; }
 int64_t element_count(const fm_tensor *tensor);
 size_t byte_count(const fm_tensor *tensor);

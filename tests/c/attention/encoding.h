@@ -1,0 +1,34 @@
+/* The formats of kv_cache.h, written and read with no code of the library's. */
+#ifndef ATTENTION_ENCODING_H
+#define ATTENTION_ENCODING_H
+
+#include "harness/harness.h"
+
+typedef enum row_format {
+  ROWS_BF16,
+  ROWS_V32,     /* with scales that are powers of two */
+  ROWS_V32_ANY, /* with any scales, negative ones too */
+  ROWS_V4
+} row_format;
+
+/* Quantizes a bf16 matrix, with scales that differ from block to block even where the values do
+ * not. A page size of 0 gives a matrix. Every byte that holds no row is 0xff, which is NaN. */
+fm_tensor encoded_rows(const fm_tensor *rows, row_format format, int64_t page_size);
+
+/* The bf16 matrix that a cache stands for. */
+fm_tensor decoded_rows(const fm_tensor *cache);
+
+int64_t slots_in(const fm_tensor *cache); /* 0 if it is absent */
+const char *encoding_name(const fm_tensor *cache);
+
+/* Where one row is in a cache. */
+typedef struct stored_row {
+  fm_tensor codes;  /* e4m3; empty in a bf16 cache */
+  fm_tensor scales; /* f32, or u8 for ue8m0; empty in a bf16 cache */
+  fm_tensor tail;   /* the bf16 elements that follow the codes */
+} stored_row;
+
+stored_row row_at(const fm_tensor *cache, int64_t slot);
+void poison_slot(const fm_tensor *cache, int64_t slot); /* NaN in each code, scale and element */
+
+#endif
