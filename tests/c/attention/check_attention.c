@@ -6,6 +6,7 @@
 #define OUT_TOLERANCE 4e-3
 #define LSE_TOLERANCE 1e-4
 #define MOST_ORACLE_WORK 4e8 /* multiply-adds, past which heads are sampled */
+#define MOST_BLOCKS 160      /* more than a GPU has multiprocessors */
 
 /* The rows that a query attends to, from both of its lists. */
 typedef struct attended {
@@ -117,6 +118,24 @@ void describe_attention(const fm_sparse_attention_args *args, layout arrangement
                 lists[1], args->scale, is_present(&args->sink), layout_name(arrangement));
 }
 
+static void check_variant(const fm_sparse_attention_args *args, layout arrangement,
+                          expectation expected, const char *name) {
+  describe_variant("%s", name);
+  if (run_once(&sparse_attention_op, args, (call_options){.layout = arrangement, .shifted = true}))
+    expect_outputs(args, expected);
+}
+
+/* A GPU kernel picks its tile and whether to split from n, before it sees the lengths. So room to
+ * spare sends a small case down the paths of a large one. */
+static void check_with_spare_entries(fm_sparse_attention_args args, layout arrangement,
+                                     expectation expected) {
+  const int64_t queries = args.q.shape[0];
+  if (queries == 0 || queries > MOST_BLOCKS)
+    return;
+  lengthen_list(list_in(&args, 0), 64 * (10 + MOST_BLOCKS / queries), true);
+  check_variant(&args, arrangement, expected, "with many entries past the lengths");
+}
+
 void check_attention(const fm_sparse_attention_args *args, layout arrangement) {
   const scope begun = scope_begin();
   const expectation expected = work_out(args);
@@ -127,10 +146,9 @@ void check_attention(const fm_sparse_attention_args *args, layout arrangement) {
     if (!run(&sparse_attention_op, args, arrangement))
       continue;
     expect_outputs(args, expected);
-    describe_variant("batch_invariant");
-    const call_options at_the_guard = {.layout = arrangement, .shifted = true};
-    if (run_once(&sparse_attention_op, &invariant, at_the_guard))
-      expect_outputs(args, expected);
+    check_variant(&invariant, arrangement, expected, "batch_invariant");
+    if (backend_is_gpu())
+      check_with_spare_entries(*args, arrangement, expected);
   }
   scope_end(begun);
 }

@@ -67,6 +67,10 @@ void set_lengths(fm_sparse_attention_args *args, length_pattern pattern);
 /* The slot at place j of a query's list, or -1 if that place is masked. */
 int64_t named_slot(sparse_list list, int64_t query, int64_t j);
 
+/* Gives a list `spare` more entries and the same rows. With `by_lengths` the new entries are slot 0
+ * and past its lengths; without, it has no lengths and all masked entries are -1. */
+void lengthen_list(sparse_list list, int64_t spare, bool by_lengths);
+
 /* Fills the slots that no list names with NaN. */
 void poison_unnamed_slots(const fm_sparse_attention_args *args);
 

@@ -137,6 +137,21 @@ int64_t named_slot(sparse_list list, int64_t query, int64_t j) {
   return listed && slot >= 0 && slot < slots_in(list.kv) ? slot : -1;
 }
 
+void lengthen_list(sparse_list list, int64_t spare, bool by_lengths) {
+  const int64_t queries = list.indices->shape[0], entries = list.indices->shape[1];
+  const fm_tensor indices = TENSOR(FM_I32, queries, entries + spare);
+  const fm_tensor lengths = TENSOR(FM_I32, queries);
+  if (!by_lengths)
+    fill(&indices, -1);
+  for (int64_t t = 0; t < queries; t++) {
+    set(&lengths, t, fmin(get_or(list.lengths, t, INFINITY), (double)entries));
+    for (int64_t j = 0; j < entries; j++)
+      set(&indices, t * (entries + spare) + j, (double)named_slot(list, t, j));
+  }
+  *list.indices = indices;
+  *list.lengths = by_lengths ? lengths : (fm_tensor){0};
+}
+
 void poison_unnamed_slots(const fm_sparse_attention_args *args) {
   for (int which = 0; which < list_count(args); which++) {
     const sparse_list list = list_in(args, which);

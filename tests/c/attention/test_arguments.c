@@ -7,10 +7,8 @@
 
 typedef fm_sparse_attention_args type;
 
-static const operation *const op = &sparse_attention_op;
-
 static void group_queries(type *args, int64_t groups) {
-  FOR_EACH_FIELD(f, op)
+  FOR_EACH_FIELD(f, &sparse_attention_op)
     if (!(f->flags & KV_CACHE) && tensor_in(args, f) != &args->sink)
       tensor_split_rows(tensor_in(args, f), groups);
 }
@@ -26,7 +24,7 @@ TEST(attention_queries_may_come_as_b_and_next_n, 0) {
       for (int a = 0; a < COUNT(arrangements); a++) {
         describe_variant("B=%d %s", group_counts[i], layout_name(arrangements[a]));
         const call *prepared =
-            prepare_example(op, &args, (call_options){.layout = arrangements[a]});
+            prepare_example(&sparse_attention_op, &args, (call_options){.layout = arrangements[a]});
         const call *grouped = call_variant(prepared);
         group_queries(grouped->args, group_counts[i]);
         EXPECT_OK(call_launch(grouped));
@@ -39,12 +37,12 @@ TEST(attention_queries_may_come_as_b_and_next_n, 0) {
 TEST(attention_takes_a_struct_that_ends_at_scale, 0) {
   const type args = masked_cached_args((cached_shape){lone_caches[4], 6, 3, {130}});
   FOR_EACH_BACKEND(0) {
-    const call *prepared = prepare_example(op, &args, (call_options){0});
+    const call *prepared = prepare_example(&sparse_attention_op, &args, (call_options){0});
     const size_t size = offsetof(type, scale) + sizeof args.scale;
     const buffer old = buffer_new(size, sizeof size, false, true);
     memcpy(old.data, prepared->args, size);
     memcpy(old.data, &size, sizeof size);
-    EXPECT_OK(op->run(old.data, &prepared->context));
+    EXPECT_OK(fm_sparse_attention((const type *)old.data, &prepared->context));
     expect_plain_result(prepared, &args, "with the struct as first released");
   }
 }
@@ -83,15 +81,15 @@ TEST(attention_refuses_a_cache_that_does_not_fit_its_format, 0) {
     const type args = cached_args((cached_shape){cache_pairs[pair], 2, 2, {9, 9}}, 100);
     describe_attention(&args, PADDED);
     FOR_EACH_BACKEND(0) {
-      const call *prepared = prepare_example(op, &args, (call_options){.layout = PADDED});
+      const call *prepared =
+          prepare_example(&sparse_attention_op, &args, (call_options){.layout = PADDED});
       for (int which = 0; which < 2; which++)
         check_cache_refusals(prepared, which, cache_pairs[pair].of[which].format);
     }
   }
 }
 
-static void check_extra_list(const operation *unused, const void *args) {
-  (void)unused;
+static void check_extra_list(const operation *op, const void *args) {
   const call *prepared = prepare_example(op, args, (call_options){0});
   type *placed = prepared->args;
   const fm_tensor absent = {0};
@@ -104,12 +102,15 @@ static void check_extra_list(const operation *unused, const void *args) {
   EXPECT_REFUSAL_WITH(type, extra_lengths, lengths, FM_INVALID_ARGUMENT, "extra_kv");
 }
 
-TEST(attention_refuses_part_of_an_extra_list, 0) { check_example(op, check_extra_list); }
+TEST(attention_refuses_part_of_an_extra_list, 0) {
+  check_example(&sparse_attention_op, check_extra_list);
+}
 
 TEST(attention_refuses_queries_grouped_two_ways, 0) {
   const type args = masked_cached_args((cached_shape){cache_pairs[0], 6, 2, {9, 9}});
   FOR_EACH_BACKEND(0) {
-    const call *prepared = prepare_example(op, &args, (call_options){.layout = PADDED});
+    const call *prepared =
+        prepare_example(&sparse_attention_op, &args, (call_options){.layout = PADDED});
     type *placed = prepared->args;
     fm_tensor in_threes = placed->extra_indices;
     tensor_split_rows(&in_threes, 3);

@@ -12,6 +12,8 @@ TEST(attention_over_small_caches, QUICK) {
     check_masked_caches((cached_shape){cache_pairs[1], 2, heads, {200, 30}}, DENSE);
     check_masked_caches((cached_shape){cache_pairs[2], 2, heads, {30, 200}}, DENSE);
   }
+  check_masked_caches((cached_shape){cache_pairs[6], 1, 8, {200, 30}}, DENSE);
+  check_masked_caches((cached_shape){cache_pairs[7], 1, 32, {200, 30}}, DENSE);
   check_masked_caches((cached_shape){lone_caches[0], 1, 128, {130}}, DENSE);
   check_masked_caches((cached_shape){cache_pairs[0], 1, 65, {70, 70}}, DENSE);
   check_masked_caches((cached_shape){cache_pairs[3], 1, 9, {70, 70}}, UNALIGNED);

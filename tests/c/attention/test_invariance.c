@@ -72,24 +72,12 @@ static void check_thread_counts(const type *args) {
 
 TEST(attention_is_invariant_to_the_thread_count, CPU_ONLY) { check_batches(check_thread_counts); }
 
-/* Drops the list's lengths, and ends it with -1 instead, `spare` places further. */
-static void pad_list(sparse_list list, int64_t spare) {
-  const int64_t queries = list.indices->shape[0], entries = list.indices->shape[1];
-  const fm_tensor padded = TENSOR(FM_I32, queries, entries + spare);
-  fill(&padded, -1);
-  for (int64_t t = 0; t < queries; t++)
-    for (int64_t j = 0; j < entries; j++)
-      set(&padded, t * (entries + spare) + j, (double)named_slot(list, t, j));
-  *list.indices = padded;
-  *list.lengths = (fm_tensor){0};
-}
-
 static void check_padding(const type *args) {
   const int64_t spares[] = {0, 1, 700};
   for (int i = 0; i < COUNT(spares); i++) {
     type padded = *args;
     for (int which = 0; which < list_count(args); which++)
-      pad_list(list_in(&padded, which), spares[i]);
+      lengthen_list(list_in(&padded, which), spares[i], false);
     describe_variant("%" PRId64 " more entries", spares[i]);
     expect_unchanged(&padded, (call_options){0}, "with -1 for lengths");
   }

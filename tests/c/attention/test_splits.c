@@ -20,6 +20,11 @@ TEST(attention_splits_a_small_batch, QUICK) {
   check_lengths((cached_shape){lone_caches[0], 5, 2, {400}}, ONE_LONG);
 }
 
+TEST(attention_of_more_queries_than_blocks, QUICK | GPU_ONLY) {
+  check_lengths((cached_shape){lone_caches[0], 161, 33, {70}}, MOSTLY_FEW);
+  check_lengths((cached_shape){lone_caches[4], 161, 17, {70}}, MOSTLY_FEW);
+}
+
 TEST(attention_splits_the_lists_of_few_queries, 0) {
   const int head_counts[] = {8, 16, 17, 64, 9, 65};
   for (int i = 0; i < COUNT(head_counts); i++) {
@@ -130,6 +135,16 @@ TEST(attention_splits_batches_with_steep_logits, GPU_ONLY) {
       args.scale = rise * 4;
       check_attention(&args, DENSE);
     }
+  }
+}
+
+/* A few rows take nearly all the weight, so the rounding of their probabilities does not average
+ * out. */
+TEST(attention_with_a_peaked_softmax, 0) {
+  for (int i = 0; i < 2; i++) {
+    type args = cached_args((cached_shape){lone_caches[i], 2, 16 << 2 * i, {256}}, 300);
+    args.scale *= 6;
+    check_attention(&args, DENSE);
   }
 }
 
