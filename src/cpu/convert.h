@@ -55,6 +55,8 @@ FM_INLINE fm_uvec fm_vec_to_bf16(fm_vec x) {
                         (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
+FM_INLINE fm_vec fm_vec_round_to_bf16(fm_vec x) { return (fm_vec)(fm_vec_to_bf16(x) << 16); }
+
 /* Adding a power of two 2^20 times as large rounds to three fraction bits, and leaves the
  * significand in the sum's lowest bits. Subnormals round as the least normal binade does. */
 FM_INLINE fm_uvec fm_vec_to_e4m3(fm_vec x) {

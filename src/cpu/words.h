@@ -30,6 +30,11 @@ FM_INLINE fm_vec fm_words_round(fm_vec x) { return x; }
 /* Makes each lane's word from that lane of the terms, whose values a word must be able to hold. */
 FM_INLINE fm_vec fm_words_join(const fm_vec terms[FM_WORD_DEPTH]) { return terms[0]; }
 
+/* Stores FM_LANES values that a word can hold as the terms of a row from number `offset` on. */
+FM_INLINE void fm_words_store_terms(fm_word *row, int64_t offset, fm_vec terms) {
+  fm_vec_store(row + offset, terms);
+}
+
 #endif
 
 /* A vector of words from packed e2m1 codes, times a power of two. */

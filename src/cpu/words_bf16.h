@@ -36,10 +36,14 @@ FM_FORCE_INLINE fm_vec fm_words_load(fm_dtype dtype, const void *row, int64_t of
   return dtype == FM_E4M3 ? fm_words_from_e4m3(from) : fm_vec_load(from);
 }
 
-FM_INLINE fm_vec fm_words_round(fm_vec x) { return (fm_vec)(fm_vec_to_bf16(x) << 16); }
+FM_INLINE fm_vec fm_words_round(fm_vec x) { return fm_vec_round_to_bf16(x); }
 
 FM_INLINE fm_vec fm_words_join(const fm_vec terms[FM_WORD_DEPTH]) {
   return (fm_vec)((fm_uvec)terms[0] >> 16 | (fm_uvec)terms[1]);
+}
+
+FM_INLINE void fm_words_store_terms(fm_word *row, int64_t offset, fm_vec terms) {
+  fm_uvec_store_u16((uint16_t *)row + offset, (fm_uvec)terms >> 16);
 }
 
 #endif
