@@ -10,6 +10,7 @@
  *
  * RoPE takes row e * ratio of cos and sin, and turns the last R elements in neighbouring pairs,
  * (a, b) -> (a cos - b sin, b cos + a sin). An entry whose row is outside the tables becomes zero.
+ * Sums are in fp32.
  *
  * Without `overlap` (HCA), C = D and an entry spans W = ratio positions. With it (CSA and its
  * indexer), C = 2 D and W = 2 ratio: the softmax runs over column D + d of window e together with
@@ -28,8 +29,8 @@
  *
  * A token that closes a window writes the entry to slot slots[t] of `out`, unless that is no slot,
  * and nothing else in `out` changes. Two such tokens must not name one slot. fm_recent_slots finds
- * the slots in a paged cache. A cache receives the entry rounded to bf16, as fm_kv_append stores
- * it. For the indexer's keys, take an f32 `out` of T rows with slots[t] = t, and hand it to
+ * the slots in a paged cache. A cache receives what fm_kv_append makes of the f32 entry.
+ * For the indexer's keys, take an f32 `out` of T rows with slots[t] = t, and hand it to
  * fm_indexer_prepare_k, whose own slots skip the rows that were not written.
  *
  * Where a shape starts with T, it may start with B, n instead, as in paged_indexer.h. The last

@@ -1,7 +1,8 @@
 #include "indexer/paged.h"
 
+#include "core/batch.h"
+
 #include <fulmen/paged_indexer.h>
-#include <inttypes.h>
 
 typedef struct inputs {
   const fm_tensor *q, *cache, *weights, *q_scale, *block_table, *lengths, *sequences;
@@ -61,7 +62,6 @@ static fm_status check_table(inputs in, fm_checker *checker, fm_paged_indexer_pr
   };
   FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
   table->sequence_count = (int32_t)b.size;
-  table->queries_per_sequence = (int32_t)fm_max(t->size / fm_max(b.size, 1), 1);
   table->pages = p->cache.pages;
   table->page_size = p->cache.page_size;
   p->indexer.keys = (int32_t)(max_pages.size * table->page_size);
@@ -79,23 +79,6 @@ static fm_status check_inputs(inputs in, fm_checker *checker, fm_paged_indexer_p
   return check_table(in, checker, p, t);
 }
 
-/* Without `sequences`, the shapes alone must say which queries each sequence has. */
-static fm_status check_grouping(const fm_page_table *table, const fm_dim *t) {
-  const int64_t b = table->sequence_count;
-  if (table->sequences.dtype != FM_DTYPE_NONE || t->size == 0)
-    return FM_OK;
-  if (t->groups_source && t->groups != b)
-    return fm_fail(FM_INVALID_ARGUMENT,
-                   "block_table: expected B = %" PRId64 " from %s, got %" PRId64 " rows", t->groups,
-                   t->groups_source, b);
-  if (b == 0 || t->size % b)
-    return fm_fail(FM_INVALID_ARGUMENT,
-                   "block_table: expected a B that divides T = %" PRId64
-                   " unless sequences is given, got %" PRId64 " rows",
-                   t->size, b);
-  return FM_OK;
-}
-
 static fm_status check_scores(const void *given, fm_checker *checker, void *problem) {
   fm_paged_indexer_scores_args args;
   FM_TRY(fm_read_struct("args", given, &args, sizeof args,
@@ -111,7 +94,7 @@ static fm_status check_scores(const void *given, fm_checker *checker, void *prob
   p->score_columns = (int32_t)s.size;
   p->indexer.keys = (int32_t)fm_min(p->indexer.keys, s.size);
   p->indexer.keep_outside = args.keep_outside != 0;
-  return check_grouping(&p->table, &t);
+  return fm_check_grouping("block_table", p->table.sequence_count, &t, &p->table);
 }
 
 static fm_status check_topk(const void *given, fm_checker *checker, void *problem) {
@@ -125,7 +108,7 @@ static fm_status check_topk(const void *given, fm_checker *checker, void *proble
                                     &p->indexer));
   p->indexer.sorted = args.sorted != 0;
   p->slots = args.slots != 0;
-  return check_grouping(&p->table, &t);
+  return fm_check_grouping("block_table", p->table.sequence_count, &t, &p->table);
 }
 
 static const fm_kernel *const scores_kernels[] = {
