@@ -8,31 +8,40 @@ Every operation views its arrays without copying, returns the same kind, and tak
 """
 
 from fulmen import _native
-from fulmen._attention import sparse_attention
+from fulmen._attention import merge_attention, sparse_attention
 from fulmen._cache import indexer_cache_shape, kv_cache_shape
 from fulmen._call import Plan, plan
+from fulmen._compress import compress
 from fulmen._devices import backends
 from fulmen._indexer import indexer_scores, indexer_topk
+from fulmen._kv_cache import kv_append, kv_gather
 from fulmen._paged_indexer import paged_indexer_scores, paged_indexer_topk
 from fulmen._prepare import indexer_prepare_k, indexer_prepare_q
 from fulmen._quant import quantize
+from fulmen._step import recent_slots, sparse_step
 from fulmen._topk import argsort, topk, topk_logprobs
 
 __all__ = [
     "Plan",
     "argsort",
     "backends",
+    "compress",
     "indexer_cache_shape",
     "indexer_prepare_k",
     "indexer_prepare_q",
     "indexer_scores",
     "indexer_topk",
+    "kv_append",
     "kv_cache_shape",
+    "kv_gather",
+    "merge_attention",
     "paged_indexer_scores",
     "paged_indexer_topk",
     "plan",
     "quantize",
+    "recent_slots",
     "sparse_attention",
+    "sparse_step",
     "topk",
     "topk_logprobs",
 ]

@@ -1,10 +1,10 @@
-"""Attention; include/fulmen/attention.h is the contract."""
+"""Attention; include/fulmen/attention.h and merge.h are the contracts."""
 
 from fulmen._arguments import integer, real, shape_of, split_out
 from fulmen._cache import without_head
 from fulmen._call import call
 from fulmen._dtypes import BF16, F32
-from fulmen._frameworks import Array, Shape
+from fulmen._frameworks import Array, Shape, dtype_of
 
 
 def attention_fields(q: object, value_dim: int, out: object, lse: object) -> tuple[object, object]:
@@ -47,9 +47,36 @@ def sparse_attention(
             softmax.
         batch_invariant: give a query the same bits in any batch, at a cost when queries are few.
     """
-    first = (without_head(kv, "kv"), indices, lengths)
-    extra = (without_head(extra_kv, "extra_kv"), extra_indices, extra_lengths)
+    first: tuple[object, ...] = (without_head(kv, "kv"), indices, lengths)
+    extra: tuple[object, ...] = (without_head(extra_kv, "extra_kv"), extra_indices, extra_lengths)
     inputs = (q, *first, *extra, sink, real("scale", scale), bool(batch_invariant))
     outputs = attention_fields(q, value_dim, *split_out(out, "out", "lse"))
     result: tuple[Array, Array] = call("sparse_attention", backend, threads, *inputs, *outputs)
+    return result
+
+
+def merge_attention(
+    parts: Array,
+    parts_lse: Array,
+    *,
+    sink: Array | None = None,
+    out: tuple[Array | None, Array | None] | None = None,
+    backend: str = "auto",
+    threads: int | None = None,
+) -> tuple[Array, Array]:
+    """Turns the results of attention over P separate sets of keys into those over all of them.
+
+    Returns (out, lse): [T, H, V] of the parts' dtype, unless it is given in the other, and float32
+    [T, H] without the sink. A part whose lse is infinite is empty, and is not read.
+
+    Args:
+        parts: bfloat16 or float32 [P, T, H, V], computed without a sink.
+        parts_lse: float32 [P, T, H], in natural log.
+        sink: float32 [H]; multiplies the output by sigmoid(lse - sink).
+    """
+    given_out, given_lse = split_out(out, "out", "lse")
+    dtype = dtype_of("parts", parts) if given_out is None else dtype_of("out", given_out)
+    shape: Shape = shape_of(parts)[1:]
+    fields = (parts, parts_lse, sink, (given_out, dtype, shape), (given_lse, F32, shape[:-1]))
+    result: tuple[Array, Array] = call("merge_attention", backend, threads, *fields)
     return result

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from fulmen._arguments import choice, integer, shape_of
-from fulmen._frameworks import framework_of
+from fulmen._frameworks import dtype_of, framework_of
 
 Format = Literal["fp8", "fp4", "bf16"]
 KvFormat = Literal["v32", "v4", "bf16"]
@@ -50,3 +50,9 @@ def without_head(cache: Any, name: str = "cache") -> Any:
         return cache
     framework_of(name, cache)  # refuses what is no array
     return cache.squeeze(2)
+
+
+def written_field(name: str, cache: object) -> tuple[object, int, object]:
+    """The output field of a cache, which has the dtype and shape that its owner gave it."""
+    pages = without_head(cache, name)
+    return pages, dtype_of(name, pages), shape_of(pages)

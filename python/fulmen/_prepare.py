@@ -3,10 +3,10 @@
 from typing import Any, Literal, overload
 
 from fulmen._arguments import choice, positive, shape_of, split_out
-from fulmen._cache import FP4_BLOCK, Format, key_width, without_head
+from fulmen._cache import FP4_BLOCK, Format, key_width, written_field
 from fulmen._call import call
 from fulmen._dtypes import BF16, E4M3, F32, U8
-from fulmen._frameworks import Array, dtype_of
+from fulmen._frameworks import Array
 
 Norm = Literal["layer", "rms"]
 
@@ -130,10 +130,9 @@ def indexer_prepare_k(  # type: ignore[misc]  # the overloads abbreviate the key
         return _with_scales(result)
     if out is not None:
         raise ValueError("out: expected None, since the keys go to the cache")
-    pages = without_head(cache)
-    field = (pages, dtype_of("cache", pages), shape_of(pages))
+    field = written_field("cache", cache)
     if format is not None:
-        _check_format(x, pages, format)
+        _check_format(x, cache, format)
     call("indexer_prepare_k", backend, threads, *inputs, slots, field, None, None)
     return cache
 

@@ -40,19 +40,30 @@
       IN(op, norm), IN(op, epsilon), IN(op, flags)
 
 ADAPTERS(argsort)
+ADAPTERS(compress)
 ADAPTERS(indexer_prepare_k)
 ADAPTERS(indexer_prepare_q)
 ADAPTERS(indexer_scores)
 ADAPTERS(indexer_topk)
+ADAPTERS(kv_append)
+ADAPTERS(kv_gather)
+ADAPTERS(merge_attention)
 ADAPTERS(paged_indexer_scores)
 ADAPTERS(paged_indexer_topk)
 ADAPTERS(quantize)
+ADAPTERS(recent_slots)
 ADAPTERS(sparse_attention)
+ADAPTERS(sparse_step)
 ADAPTERS(topk)
 ADAPTERS(topk_logprobs)
 
 const operation operations[] = {
     OPERATION(argsort, IN(argsort, x), IN(argsort, descending), OUT(argsort, indices)),
+    OPERATION(compress, IN(compress, x), IN(compress, gate), IN(compress, bias),
+              IN(compress, norm_weight), IN(compress, cos), IN(compress, sin),
+              IN(compress, positions), IN(compress, sequences), IN(compress, slots),
+              IN(compress, epsilon), IN(compress, overlap), OUT(compress, state),
+              OUT(compress, out)),
     OPERATION(indexer_prepare_k, PREPARE_INPUTS(indexer_prepare_k), IN(indexer_prepare_k, slots),
               OUT(indexer_prepare_k, cache), OUT(indexer_prepare_k, out),
               OUT(indexer_prepare_k, scales)),
@@ -62,6 +73,11 @@ const operation operations[] = {
               OUT(indexer_scores, scores)),
     OPERATION(indexer_topk, INDEXER_INPUTS(indexer_topk), IN(indexer_topk, sorted),
               IN(indexer_topk, relative), OUT(indexer_topk, values), OUT(indexer_topk, indices)),
+    OPERATION(kv_append, IN(kv_append, x), IN(kv_append, tail), IN(kv_append, slots),
+              OUT(kv_append, cache)),
+    OPERATION(kv_gather, IN(kv_gather, cache), IN(kv_gather, slots), OUT(kv_gather, out)),
+    OPERATION(merge_attention, IN(merge_attention, parts), IN(merge_attention, parts_lse),
+              IN(merge_attention, sink), OUT(merge_attention, out), OUT(merge_attention, lse)),
     OPERATION(paged_indexer_scores, PAGED_INDEXER_INPUTS(paged_indexer_scores),
               IN(paged_indexer_scores, keep_outside), OUT(paged_indexer_scores, scores)),
     OPERATION(paged_indexer_topk, PAGED_INDEXER_INPUTS(paged_indexer_topk),
@@ -69,12 +85,23 @@ const operation operations[] = {
               OUT(paged_indexer_topk, values), OUT(paged_indexer_topk, indices)),
     OPERATION(quantize, IN(quantize, x), IN(quantize, block_size), IN(quantize, power_of_two),
               OUT(quantize, out), OUT(quantize, scales)),
+    OPERATION(recent_slots, IN(recent_slots, positions), IN(recent_slots, block_table),
+              IN(recent_slots, sequences), IN(recent_slots, page_size), IN(recent_slots, ratio),
+              OUT(recent_slots, indices), OUT(recent_slots, lengths), OUT(recent_slots, slots)),
     OPERATION(sparse_attention, IN(sparse_attention, q), IN(sparse_attention, kv),
               IN(sparse_attention, indices), IN(sparse_attention, lengths),
               IN(sparse_attention, extra_kv), IN(sparse_attention, extra_indices),
               IN(sparse_attention, extra_lengths), IN(sparse_attention, sink),
               IN(sparse_attention, scale), IN(sparse_attention, batch_invariant),
               OUT(sparse_attention, out), OUT(sparse_attention, lse)),
+    OPERATION(sparse_step, IN(sparse_step, q), IN(sparse_step, positions),
+              IN(sparse_step, sequences), IN(sparse_step, kv), IN(sparse_step, block_table),
+              IN(sparse_step, ratio), IN(sparse_step, index_q), IN(sparse_step, index_q_scale),
+              IN(sparse_step, index_weights), IN(sparse_step, index_cache), IN(sparse_step, topk),
+              IN(sparse_step, window_kv), IN(sparse_step, window_block_table),
+              IN(sparse_step, window), IN(sparse_step, sink), IN(sparse_step, scale),
+              IN(sparse_step, batch_invariant), OUT(sparse_step, out), OUT(sparse_step, lse),
+              OUT(sparse_step, indices)),
     OPERATION(topk, IN(topk, x), IN(topk, lengths), IN(topk, sorted), IN(topk, smallest),
               OUT(topk, values), OUT(topk, indices)),
     OPERATION(topk_logprobs, IN(topk_logprobs, logits), IN(topk_logprobs, lengths),

@@ -3,6 +3,9 @@
 #define FM_PYTHON_OPERATIONS_H
 
 #include <fulmen.h>
+#include <fulmen/compress.h>
+#include <fulmen/merge.h>
+#include <fulmen/step.h>
 
 enum { MAX_FIELDS = 24 };
 
@@ -23,14 +26,20 @@ typedef struct field {
 typedef union any_args {
   size_t struct_size;
   fm_argsort_args argsort;
+  fm_compress_args compress;
   fm_indexer_prepare_k_args indexer_prepare_k;
   fm_indexer_prepare_q_args indexer_prepare_q;
   fm_indexer_scores_args indexer_scores;
   fm_indexer_topk_args indexer_topk;
+  fm_kv_append_args kv_append;
+  fm_kv_gather_args kv_gather;
+  fm_merge_attention_args merge_attention;
   fm_paged_indexer_scores_args paged_indexer_scores;
   fm_paged_indexer_topk_args paged_indexer_topk;
   fm_quantize_args quantize;
+  fm_recent_slots_args recent_slots;
   fm_sparse_attention_args sparse_attention;
+  fm_sparse_step_args sparse_step;
   fm_topk_args topk;
   fm_topk_logprobs_args topk_logprobs;
 } any_args;

@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 
 from fulmen._bench.attention import SparseAttention
+from fulmen._bench.compress import Compress
 from fulmen._bench.indexer import Indexer
+from fulmen._bench.kv_cache import KvAppend, KvGather
 from fulmen._bench.paged_attention import SparseDecode
 from fulmen._bench.paged_indexer import PagedIndexer
 from fulmen._bench.prepare import PrepareK, PrepareQ
 from fulmen._bench.quant import Quantize
+from fulmen._bench.step import SparseStep
 from fulmen._bench.topk import Argsort, TopK, TopKLogprobs
 from fulmen._bench.workload import Case, Pattern
 
@@ -95,6 +98,17 @@ GPU: dict[str, Case] = {
     ),
     "sparse.paged.bf16.b64.h64": SparseDecode(64, 64, format="bf16"),
     "sparse.paged.ragged.b64.h64": SparseDecode(64, 64, ragged=True),
+    "step.v32.b1.s32k": SparseStep(PagedIndexer(1, 32 * K), 128),
+    "step.v32.b64.s32k": SparseStep(PagedIndexer(64, 32 * K), 128),
+    "step.csa.b64.s32k": SparseStep(PagedIndexer(64, 8 * K, topk=512), 64, window=128),
+    "kv.append.v32": KvAppend(256 * K, "v32"),
+    "kv.append.v4": KvAppend(256 * K, "v4"),
+    "kv.gather.v32": KvGather(256 * K, "v32"),
+    "kv.gather.v4": KvGather(256 * K, "v4"),
+    "compress.prefill.csa": Compress(4, 1, 32 * K),
+    "compress.prefill.hca": Compress(128, 1, 32 * K),
+    "compress.decode.csa": Compress(4, 64, 8, decode=True),
+    "compress.decode.hca": Compress(128, 64, 128, decode=True),
     "quantize.1048576x128": Quantize(K * K, 128),
     "quantize.16384x7168": Quantize(16 * K, 7168),
 }
@@ -110,6 +124,8 @@ CPU: dict[str, Case] = {
     "sparse.decode.b1.h128": SparseDecode(1, 128),
     "sparse.decode.b4.h64": SparseDecode(4, 64),
     "sparse.decode.b4.h16": SparseDecode(4, 16),
+    "compress.prefill.t4096.csa": Compress(4, 1, 4 * K),
+    "compress.prefill.t4096.hca": Compress(128, 1, 4 * K),
     "quantize.262144x128": Quantize(256 * K, 128),
 }
 

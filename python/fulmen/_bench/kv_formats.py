@@ -29,10 +29,9 @@ def to_pages(rows: Tensor, format: KvFormat, page_size: int) -> Tensor:
 
 
 def read(cache: Tensor, slots: Tensor) -> Tensor:
-    """The bf16 rows in those of the slots [n] that the cache, or matrix, has."""
+    """The bf16 rows in the slots [n] of a cache or a matrix."""
     cache = cache[:, None] if cache.ndim == 2 else cache
-    pages, page_size, width = cache.shape
-    slots = slots[(slots >= 0) & (slots < pages * page_size)].long()
+    _, page_size, width = cache.shape
     place = slots // page_size, slots % page_size
     if cache.dtype == torch.bfloat16:
         return cache[place]

@@ -98,7 +98,8 @@ def ascending(indices: Tensor) -> Tensor:
 
 def listed_rows(kv: Tensor, indices: Tensor, lengths: Tensor | None, t: int) -> Tensor:
     """The rows that query t attends to."""
-    return kv_formats.read(kv, indices[t, : None if lengths is None else max(int(lengths[t]), 0)])
+    counted = indices[t] if lengths is None else indices[t, : max(int(lengths[t]), 0)]
+    return kv_formats.read(kv, counted[(counted >= 0) & (counted < math.prod(kv.shape[:-1]))])
 
 
 def sparse_attention(
@@ -126,6 +127,32 @@ def sparse_attention(
         if sink is not None and len(rows):
             out[t] *= (lse[t] - sink).sigmoid()[:, None]
     return out, lse
+
+
+def rotate_trailing(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """RoPE on the last elements, in neighbouring pairs."""
+    rest, pairs = x.tensor_split([x.shape[-1] - 2 * cos.shape[-1]], dim=-1)
+    a, b = pairs[..., 0::2], pairs[..., 1::2]
+    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], dim=-1)
+    return torch.cat([rest, turned.flatten(-2)], dim=-1)
+
+
+def compress_windows(
+    x: Tensor, gate: Tensor, bias: Tensor, norm_weight: Tensor, cos: Tensor, sin: Tensor
+) -> Tensor:
+    """The entries [..., E, D] of whole windows [..., E * ratio, C], with a row of cos and sin for
+    each, in x's dtype. A C of 2 D overlaps them, and the first then has none before it."""
+    x, logits = x.unflatten(-2, (-1, len(bias))), gate.unflatten(-2, (-1, len(bias))) + bias
+    dim = len(norm_weight)
+
+    def overlapped(windows: Tensor, missing: float) -> Tensor:
+        before = torch.nn.functional.pad(windows[..., :dim], (0, 0, 0, 0, 1, -1), value=missing)
+        return torch.cat([before, windows[..., dim:]], dim=-2)
+
+    if x.shape[-1] > dim:
+        x, logits = overlapped(x, 0), overlapped(logits, -math.inf)
+    pooled = (x * logits.softmax(dim=-2)).sum(dim=-2)
+    return rotate_trailing(torch.rms_norm(pooled, (dim,), eps=1e-6) * norm_weight, cos, sin)
 
 
 def _worst(errors: Tensor) -> float:

@@ -137,12 +137,15 @@ class PagedIndexer:
         return then_flashinfer(score, inputs["lengths"], self.topk, source)
 
     def prepare(self, source: Source, backend: str) -> Workload:
+        return self.with_inputs(source, backend)[1]
+
+    def with_inputs(self, source: Source, backend: str) -> tuple[Inputs, Workload]:
         keys = self._keys(source)
         inputs = self._inputs(source, keys)
         lengths = inputs["lengths"]
         keys_read = int(lengths[self.next_n - 1 :: self.next_n].sum())
         other_bytes = sum(tensor.nbytes for name, tensor in inputs.items() if name != "cache")
-        return Workload(
+        return inputs, Workload(
             run=partial(fulmen.paged_indexer_topk, **inputs, topk=self.topk, backend=backend),
             error=partial(self._error, inputs, backend),
             tolerance=TOLERANCE,

@@ -86,8 +86,7 @@ class PrepareK:
         steps["norm_weight"], steps["norm_bias"] = source.normal(2, DIM)
         pages = self.tokens // PAGE_SIZE
         shape = fulmen.indexer_cache_shape(pages, PAGE_SIZE, DIM, format=self.format)
-        offsets = torch.arange(PAGE_SIZE, device=source.device, dtype=torch.int32)
-        slots = (source.distinct(1, pages, pages).T * PAGE_SIZE + offsets).flatten()
+        slots = source.shuffled_slots(self.tokens, PAGE_SIZE)
         target = {"cache": x.new_zeros(shape, dtype=torch.uint8), "slots": slots}
         options: Inputs = {"norm": "layer", "hadamard": True, "backend": backend}
         return Workload(

@@ -42,6 +42,12 @@ class Source:
         """Rows of `count` different integers below `bound`, in random order."""
         return self.normal(rows, bound).topk(count).indices.int()
 
+    def shuffled_slots(self, count: int, page_size: int) -> torch.Tensor:
+        """Every slot of a cache: its pages in random order, and each from start to end."""
+        pages = count // page_size
+        offsets = torch.arange(page_size, device=self.device, dtype=torch.int32)
+        return (self.distinct(1, pages, pages).T * page_size + offsets).flatten()
+
     def patterned(self, pattern: Pattern, count: int) -> torch.Tensor:
         """Numbers near 1 that follow any pattern but the normal one."""
         if pattern == "clustered":  # neighbouring floats, which share all but their last bits
