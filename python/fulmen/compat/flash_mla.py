@@ -1,0 +1,180 @@
+"""FlashMLA's sparse functions, with its arguments and results, on CUDA and CPU tensors.
+
+from fulmen.compat import flash_mla
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+import fulmen
+from fulmen.compat._checks import check_tensor, renaming
+
+__all__ = [
+    "FlashMLASchedMeta",
+    "flash_mla_sparse_fwd",
+    "flash_mla_with_kvcache",
+    "get_mla_metadata",
+]
+
+# lse(c * logits) / c exceeds the largest logit by at most log(n) / c.
+SHARPENING = 2.0**18
+_BYTES = (torch.uint8, torch.int8, torch.float8_e4m3fn)
+
+
+class FlashMLASchedMeta:
+    """Holds nothing: the kernels schedule themselves, so one serves any shapes and lengths."""
+
+
+def get_mla_metadata(*args: object, **kwargs: object) -> tuple[FlashMLASchedMeta, None]:
+    """Returns (tile_scheduler_metadata, num_splits). Older releases' arguments are not read."""
+    return FlashMLASchedMeta(), None
+
+
+def _mark_empty(lse: Tensor) -> Tensor:
+    return lse.nan_to_num_(nan=math.nan, posinf=math.inf, neginf=math.inf)
+
+
+def _one_head(name: str, tensor: Tensor, dtype: torch.dtype, layout: str) -> Tensor:
+    """Without the dimension before the last, which counts key heads."""
+    check_tensor(name, tensor, dtype, layout)
+    if tensor.shape[-2] != 1:
+        raise ValueError(f"{name}: expected shape [{layout}], got {list(tensor.shape)}")
+    return tensor.squeeze(-2)
+
+
+def _pages(name: str, cache: Tensor, is_fp8: bool) -> Tensor:
+    if isinstance(cache, Tensor) and cache.dtype in _BYTES:
+        if not is_fp8:
+            raise ValueError(f"is_fp8_kvcache: expected True, since {name} is of {cache.dtype}")
+        cache = cache.view(torch.uint8)
+    dtype = torch.uint8 if is_fp8 else torch.bfloat16
+    return _one_head(name, cache, dtype, "pages, page_size, 1, width")
+
+
+def _lists(name: str, indices: Tensor, q: Tensor) -> Tensor:
+    check_tensor(name, indices, torch.int32, "B, next_n, topk")
+    if indices.shape[:2] != q.shape[:2]:
+        shape = f"[{q.shape[0]}, {q.shape[1]}, topk]"
+        raise ValueError(f"{name}: expected shape {shape} from q, got {list(indices.shape)}")
+    return indices.flatten(0, 1)
+
+
+def _query_lengths(name: str, lengths: Tensor | None, q: Tensor) -> Tensor | None:
+    """A sequence's queries share one length."""
+    if lengths is None:
+        return None
+    check_tensor(name, lengths, torch.int32, "B")
+    if len(lengths) != len(q):
+        raise ValueError(f"{name}: expected shape [{len(q)}] from q, got {list(lengths.shape)}")
+    return lengths[:, None].expand(q.shape[:2]).flatten()
+
+
+def flash_mla_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    block_table: Tensor | None,
+    cache_seqlens: Tensor | None,
+    head_dim_v: int,
+    tile_scheduler_metadata: object,
+    num_splits: object = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    is_fp8_kvcache: bool = False,
+    indices: Tensor | None = None,
+    attn_sink: Tensor | None = None,
+    extra_k_cache: Tensor | None = None,
+    extra_indices_in_kvcache: Tensor | None = None,
+    topk_length: Tensor | None = None,
+    extra_topk_length: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Sparse decoding by `fulmen.sparse_attention`. Dense attention is refused.
+
+    Returns (out, lse): bfloat16 [B, next_n, H, head_dim_v], and float32 [B, H, next_n] in natural
+    log without the sink. An empty list gives 0 and +inf.
+
+    Args:
+        q: bfloat16 [B, next_n, H, D].
+        k_cache: [pages, page_size, 1, 656 or 584] of any of uint8, int8 and float8_e4m3fn, with
+            `is_fp8_kvcache`. Without it, bfloat16 [pages, page_size, 1, D].
+        block_table, cache_seqlens, tile_scheduler_metadata, num_splits: not read.
+        softmax_scale: D^-1/2 if None.
+        causal: must be False, since causality lives in the indices.
+        indices: int32 [B, next_n, topk], each page * page_size + offset, or -1.
+        attn_sink: float32 [H].
+        extra_k_cache, extra_indices_in_kvcache: a second cache and its lists.
+        topk_length, extra_topk_length: int32 [B], how much of a sequence's lists counts.
+    """
+    if indices is None:
+        raise ValueError("indices: expected a tensor, since this module has no dense attention")
+    if causal:
+        raise ValueError("causal: expected False, since indices are given")
+    check_tensor("q", q, torch.bfloat16, "B, next_n, H, D")
+    kv, lists = _pages("k_cache", k_cache, is_fp8_kvcache), _lists("indices", indices, q)
+    lengths = _query_lengths("topk_length", topk_length, q)
+    extra_lengths = _query_lengths("extra_topk_length", extra_topk_length, q)
+    extra_kv = extra_lists = None
+    if extra_k_cache is not None:
+        extra_kv = _pages("extra_k_cache", extra_k_cache, is_fp8_kvcache)
+    if extra_indices_in_kvcache is not None:
+        extra_lists = _lists("extra_indices_in_kvcache", extra_indices_in_kvcache, q)
+    with renaming(
+        kv="k_cache",
+        scale="softmax_scale",
+        value_dim="head_dim_v",
+        sink="attn_sink",
+        lengths="topk_length",
+        extra_kv="extra_k_cache",
+        extra_indices="extra_indices_in_kvcache",
+        extra_lengths="extra_topk_length",
+    ):
+        out, lse = fulmen.sparse_attention(
+            q.flatten(0, 1),
+            kv,
+            lists,
+            scale=max(q.shape[-1], 1) ** -0.5 if softmax_scale is None else softmax_scale,
+            value_dim=head_dim_v,
+            sink=attn_sink,
+            lengths=lengths,
+            extra_kv=extra_kv,
+            extra_indices=extra_lists,
+            extra_lengths=extra_lengths,
+        )
+    return out.unflatten(0, q.shape[:2]), _mark_empty(lse).unflatten(0, q.shape[:2]).mT
+
+
+def flash_mla_sparse_fwd(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    sm_scale: float,
+    d_v: int = 512,
+    attn_sink: Tensor | None = None,
+    topk_length: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Sparse prefill by `fulmen.sparse_attention`, and a second pass of it for `max_logits`.
+
+    Returns (out, max_logits, lse): bfloat16 [T, H, d_v], then two float32 [T, H] in natural log
+    without the sink. An empty list gives 0, -inf and +inf.
+
+    Args:
+        q: bfloat16 [T, H, D].
+        kv: bfloat16 [S, 1, D].
+        indices: int32 [T, 1, topk]; one outside [0, S) is skipped.
+        attn_sink: float32 [H].
+        topk_length: int32 [T], how much of each list counts.
+    """
+    check_tensor("q", q, torch.bfloat16, "T, H, D")
+    rows = _one_head("kv", kv, torch.bfloat16, "S, 1, D")
+    lists = _one_head("indices", indices, torch.int32, "T, 1, topk")
+    with renaming(scale="sm_scale", value_dim="d_v", sink="attn_sink", lengths="topk_length"):
+        out, lse = fulmen.sparse_attention(
+            q, rows, lists, scale=sm_scale, value_dim=d_v, sink=attn_sink, lengths=topk_length
+        )
+        # Its values go unused, but Hopper's kernel takes only the full width.
+        width = d_v if q.is_cuda else 1
+        _, sharp = fulmen.sparse_attention(
+            q, rows, lists, scale=SHARPENING * sm_scale, value_dim=width, lengths=topk_length
+        )
+    return out, sharp.div_(SHARPENING), _mark_empty(lse)
