@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 import torch
 from hypothesis import strategies as st
+from safetensors import safe_open
 
-from fulmen._bench import formats, oracle
+from fulmen._bench import formats, kv_formats, oracle
 from fulmen._convert import to_numpy, to_torch
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -23,6 +24,7 @@ RECORDED_TOLERANCE = 1.5 * SCORE_TOLERANCE  # DeepGEMM's error and ours
 FP8 = torch.float8_e4m3fn
 BF16 = torch.bfloat16
 FORMATS = ("fp8", "fp4", "bf16")
+KV_DIMS = {"v32": 576, "v4": 512, "bf16": 576}
 WIDE_FLOATS = st.sampled_from([torch.float32, BF16, torch.float16])
 
 
@@ -62,6 +64,11 @@ class Backend:
     def __call__(self, operation, **arguments):
         """Runs an operation here, from CPU tensors to CPU tensors."""
         return on("cpu", operation(**on(self.device, arguments), backend=self.name))
+
+    @property
+    def portable(self):
+        """The one for operations that have no Hopper kernel of their own."""
+        return Backend("gpu", self.device) if self.name == "sm90" else self
 
 
 def through_numpy(operation, **arguments):
@@ -142,6 +149,63 @@ def attention_inputs(queries=5, keys=90, heads=8, dim=576, listed=20):
     }
 
 
+def kv_cache(format, pages=6, page_size=16, dim=None):
+    rows = normal(pages * page_size, dim or KV_DIMS[format], dtype=BF16)
+    return kv_formats.to_pages(rows, format, page_size)
+
+
+def compressor_inputs(tokens=22, ratio=4, dim=128, overlap=True):
+    width, angles = 2 * dim if overlap else dim, normal(tokens, 32)
+    return {
+        "x": normal(tokens, width, dtype=BF16),
+        "gate": normal(tokens, width, dtype=BF16),
+        "bias": normal(ratio, width),
+        "norm_weight": normal(dim),
+        "cos": angles.cos(),
+        "sin": angles.sin(),
+        "overlap": overlap,
+    }
+
+
+def step_inputs():
+    """A CSA layer for three sequences of up to 320 tokens, and two queries of each."""
+    index = paged_inputs()
+    return {
+        "q": normal(6, 8, 512, dtype=BF16),
+        "positions": integers(-10, 320, 6),
+        "kv": kv_cache("v4", pages=16),
+        "block_table": index["block_table"],
+        "ratio": 4,
+        **{f"index_{name}": index[name] for name in ("q", "q_scale", "weights", "cache")},
+        "topk": 20,
+        "window_kv": kv_cache("v4", pages=4, page_size=32),
+        "window_block_table": integers(0, 4, 3, 10),
+        "window": 24,
+        "sink": normal(8),
+        "scale": 512**-0.5,
+    }
+
+
+def recorded_attention(name):
+    """The tensors and scalars of one of FlashMLA's files."""
+    with safe_open(DATA / f"sparse_{name}.safetensors", "pt") as file:
+        recorded = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        scalars = file.metadata()
+    return recorded | {key: float(value) for key, value in scalars.items()}
+
+
+def v4_pages(raw, page_size):
+    """FlashMLA's view of bytes [pages, page stride]."""
+    return raw[:, : int(page_size) * 584].unflatten(1, (-1, 1, 584))
+
+
+def check_attention(got, expected, tolerance=ATTENTION_TOLERANCE):
+    """Of (out, lse)."""
+    assert (got[0].dtype, got[0].shape) == (BF16, expected[0].shape)
+    assert oracle.row_error(got[0], expected[0]) <= tolerance
+    torch.testing.assert_close(got[1], expected[1].float(), atol=4e-3, rtol=0)
+
+
 # Valid arguments for each operation, by its name.
 EXAMPLES = {
     "indexer_scores": indexer_inputs,
@@ -154,6 +218,21 @@ EXAMPLES = {
     "topk_logprobs": lambda: {"logits": normal(5, 90), "k": 7, "temperatures": normal(5)},
     "argsort": lambda: {"x": normal(5, 90)},
     "sparse_attention": attention_inputs,
+    "sparse_step": lambda: step_inputs() | {"return_indices": True},
+    "merge_attention": lambda: {
+        "parts": normal(3, 5, 8, 64, dtype=BF16),
+        "parts_lse": normal(3, 5, 8),
+        "sink": normal(8),
+    },
+    "kv_gather": lambda: {"cache": kv_cache("v4"), "slots": integers(-2, 98, 9)},
+    "compress": compressor_inputs,
+    "recent_slots": lambda: {
+        "positions": integers(-2, 70, 6),
+        "block_table": integers(0, 9, 3, 4),
+        "page_size": 4,
+        "count": 5,
+        "ratio": 4,
+    },
     "quantize": lambda: {"x": normal(3, 4, 96, dtype=BF16), "block_size": 32},
 }
 

@@ -12,11 +12,14 @@ import torch
 import fulmen
 from fulmen._bench import cases, machine, oracle, results, timing
 from fulmen._bench.attention import SparseAttention
+from fulmen._bench.compress import Compress
 from fulmen._bench.indexer import Indexer
+from fulmen._bench.kv_cache import KvAppend, KvGather
 from fulmen._bench.paged_attention import SparseDecode
 from fulmen._bench.paged_indexer import PagedIndexer
 from fulmen._bench.prepare import PrepareK, PrepareQ
 from fulmen._bench.quant import Quantize
+from fulmen._bench.step import SparseStep
 from fulmen._bench.topk import Argsort, TopK, TopKLogprobs
 from fulmen._cli import main
 from support import ROOT, python
@@ -33,6 +36,13 @@ TINY = {
     "decode.v32": replace(DECODE, ragged=True),
     "decode.v4": replace(DECODE, format="v4", window=64),
     "decode.bf16": replace(DECODE, format="bf16", invariant=True),
+    "step.v32": SparseStep(replace(PAGED, next_n=1), heads=4),
+    "step.csa": SparseStep(replace(PAGED, next_n=1), heads=4, window=64),
+    "kv.append": KvAppend(128, "v4"),
+    "kv.gather": KvGather(128, "v32"),
+    "compress.prefill": Compress(4, 2, 24),
+    "compress.decode.csa": Compress(4, 3, 8, decode=True),
+    "compress.decode.hca": Compress(128, 3, 128, decode=True),
     "quantize": Quantize(64, 256),
     "paged.fp8": replace(PAGED, ragged=True),
     "paged.fp4": replace(PAGED, format="fp4"),
@@ -88,6 +98,9 @@ def test_results_merge_by_case(bench, device):
         ("sparse", "sparse_attention", {"scale": 0.0425}),
         ("decode.v32", "sparse_attention", {"lengths": None}),
         ("decode.v4", "sparse_attention", {"sink": None}),
+        ("step.csa", "sparse_step", {"window": 63}),
+        ("compress.prefill", "compress", {"norm_weight": None}),
+        ("compress.decode.hca", "compress", {"state": None}),
         ("paged.fp8", "paged_indexer_topk", {"slots": True}),
         ("prepare.q", "indexer_prepare_q", {"interleaved": True}),
         ("prepare.k", "indexer_prepare_k", {"norm_bias": None}),

@@ -10,12 +10,12 @@ import fulmen
 from fulmen._bench import oracle
 from fulmen._convert import to_numpy
 from support import (
-    ATTENTION_TOLERANCE,
     BF16,
     FP8,
     SCORE_TOLERANCE,
     WIDE_FLOATS,
     attention_inputs,
+    check_attention,
     each,
     expected_selection,
     indexer_inputs,
@@ -85,11 +85,7 @@ def test_topk_is_a_stable_sort_of_the_scores(backend, inputs, topk, by_rank, rel
 
 @given(attention_calls())
 def test_attention(backend, inputs):
-    out, lse = backend(fulmen.sparse_attention, **inputs)
-    expected_out, expected_lse = oracle.sparse_attention(**inputs)
-    assert (out.dtype, out.shape) == (BF16, expected_out.shape)
-    assert oracle.row_error(out, expected_out) <= ATTENTION_TOLERANCE
-    torch.testing.assert_close(lse, expected_lse.float(), atol=4e-3, rtol=0)
+    check_attention(backend(fulmen.sparse_attention, **inputs), oracle.sparse_attention(**inputs))
 
 
 @given(matrices(), st.none() | st.integers(1, 200), st.booleans())

@@ -2,12 +2,21 @@
 
 import pytest
 import torch
-from safetensors import safe_open
 from safetensors.torch import load_file
 
 import fulmen
-from fulmen._bench import oracle
-from support import ATTENTION_TOLERANCE, DATA, RECORDED_TOLERANCE, SCORE_TOLERANCE, same_bits
+from fulmen._bench import kv_formats, oracle
+from support import (
+    ATTENTION_TOLERANCE,
+    DATA,
+    RECORDED_TOLERANCE,
+    SCORE_TOLERANCE,
+    check_attention,
+    on,
+    recorded_attention,
+    same_bits,
+    v4_pages,
+)
 
 
 @pytest.fixture(scope="module")
@@ -45,11 +54,9 @@ def test_paged_scores_and_topk_match_deep_gemm(backend):
 
 
 def test_attention_matches_flash_mla(backend):
-    with safe_open(DATA / "sparse_prefill.safetensors", "pt") as file:
-        recorded = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        scale = float(file.metadata()["scale"])
+    recorded = recorded_attention("prefill")
     inputs = {name: recorded[name].squeeze(1) for name in ("q", "kv", "indices")}
-    inputs |= {"sink": recorded["sink"], "scale": scale}
+    inputs |= {"sink": recorded["sink"], "scale": recorded["scale"]}
     out, lse = backend(fulmen.sparse_attention, **inputs)
     exact_out, exact_lse = oracle.sparse_attention(**inputs)
     assert oracle.row_error(out, exact_out) <= ATTENTION_TOLERANCE
@@ -57,6 +64,42 @@ def test_attention_matches_flash_mla(backend):
     # FlashMLA marks an empty list with +inf.
     for expected in (exact_lse.float(), recorded["lse"].nan_to_num(posinf=-torch.inf)):
         torch.testing.assert_close(lse, expected, atol=1e-3, rtol=0)
+
+
+def check_decode(got, recorded):
+    lse = recorded["lse"].mT.nan_to_num(posinf=-torch.inf)
+    check_attention(got, (recorded["out"], lse), 1.5 * ATTENTION_TOLERANCE)
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+def test_v32_decode_matches_flash_mla(backend, invariant):
+    recorded = recorded_attention("decode_v32")
+    inputs = {name: recorded[name] for name in ("q", "indices", "scale")}
+    options = {"kv": recorded["cache"], "batch_invariant": invariant}
+    check_decode(backend(fulmen.sparse_attention, **inputs, **options), recorded)
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+def test_v4_decode_matches_flash_mla(backend, invariant):
+    recorded = recorded_attention("decode_v4")
+    inputs = on(backend.device, recorded)  # before the views, so that their strides survive
+    for prefix in ("", "extra_"):
+        inputs[f"{prefix}kv"] = v4_pages(
+            inputs.pop(f"{prefix}cache"), inputs.pop(f"{prefix}page_size")
+        )
+    del inputs["out"], inputs["lse"]
+    check_decode(backend(fulmen.sparse_attention, **inputs, batch_invariant=invariant), recorded)
+
+
+def test_append_reproduces_flash_mlas_bytes(portable_backend):
+    recorded = recorded_attention("decode_v32")
+    rows, theirs = recorded["kv_before_quantization"].flatten(0, 2), recorded["cache"]
+    slots = torch.randperm(len(rows)).int()
+    ours = portable_backend(
+        fulmen.kv_append, x=rows[slots], cache=torch.zeros_like(theirs), slots=slots
+    )
+    assert torch.equal(ours, theirs)
+    assert torch.equal(kv_formats.to_pages(rows, "v32", 64), theirs[:, :, 0])
 
 
 def test_quantizer_reproduces_deep_gemms_bytes(portable_backend):
