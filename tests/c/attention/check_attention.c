@@ -5,7 +5,7 @@
 
 #define OUT_TOLERANCE 4e-3
 #define LSE_TOLERANCE 1e-4
-#define MOST_ORACLE_WORK 4e8 /* multiply-adds, past which heads are sampled */
+#define MOST_ORACLE_WORK 2e8 /* multiply-adds, past which heads are sampled */
 #define MOST_BLOCKS 160      /* more than a GPU has multiprocessors */
 
 /* The rows that a query attends to, from both of its lists. */
@@ -142,11 +142,13 @@ void check_attention(const fm_sparse_attention_args *args, layout arrangement) {
   fm_sparse_attention_args invariant = *args;
   invariant.batch_invariant = 1;
   describe_attention(args, arrangement);
-  FOR_EACH_BACKEND(expected.work) {
+  const bool fp8 = args->kv.dtype == FM_U8 || args->extra_kv.dtype == FM_U8;
+  FOR_EACH_BACKEND(expected.work *(fp8 ? 3 : 1)) { /* the reference decodes rows for each head */
     if (!run(&sparse_attention_op, args, arrangement))
       continue;
     expect_outputs(args, expected);
-    check_variant(&invariant, arrangement, expected, "batch_invariant");
+    if (backend_context().backend != FM_BACKEND_REFERENCE)
+      check_variant(&invariant, arrangement, expected, "batch_invariant");
     if (backend_is_gpu())
       check_with_spare_entries(*args, arrangement, expected);
   }

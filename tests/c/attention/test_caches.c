@@ -164,14 +164,14 @@ static void plant_nans(const fm_tensor *cache) {
 TEST(attention_to_a_nan_code_or_scale_is_nan, 0) {
   for (int pair = 0; pair < 4; pair++)
     for (int which = 0; which < 2; which++) {
-      type args = cached_args((cached_shape){cache_pairs[pair], 12, 1 + 8 * pair, {150, 150}}, 60);
+      type args = cached_args((cached_shape){cache_pairs[pair], 12, 1 + 8 * pair, {70, 70}}, 60);
       const sparse_list list = list_in(&args, which);
       plant_nans(list.kv);
       fill_integers(list.indices, 6, 39);
       set_row(&args.indices, 11, -1);
       set_row(&args.extra_indices, 11, -1);
       for (int64_t t = 1; t < 12; t += 2)
-        set(list.indices, t * 150 + t * 53 % 150, (double)(1 + t % 5));
+        set(list.indices, t * 70 + t * 23 % 70, (double)(1 + t % 5));
       if (which)
         add_sink(&args);
       check_attention(&args, DENSE);

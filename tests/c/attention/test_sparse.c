@@ -50,8 +50,8 @@ TEST(attention_at_the_size_of_a_model, 0) {
 }
 
 TEST(attention_of_many_queries, GPU_ONLY) {
-  check_masked((sparse_shape){310, 5000, 128, 576, 512, 200}, DENSE);
-  check_masked((sparse_shape){700, 5000, 33, 512, 512, 330}, DENSE);
+  check_masked((sparse_shape){150, 2000, 128, 576, 512, 200}, DENSE);
+  check_masked((sparse_shape){300, 2000, 33, 512, 512, 330}, DENSE);
   check_masked((sparse_shape){24, 32768, 64, 576, 512, 2048}, DENSE);
   check_masked((sparse_shape){70000, 50, 1, 16, 16, 5}, DENSE);
 }

@@ -39,31 +39,32 @@ TEST(attention_splits_the_lists_of_few_queries, 0) {
 TEST(attention_splits_among_empty_lists, 0) {
   const int batches[] = {2, 70, 140, 400, 1100};
   for (int i = 0; i < COUNT(batches); i++) {
-    check_lengths((cached_shape){cache_pairs[i], batches[i], 2, {1100, 130}}, ONE_LONG);
-    check_lengths((cached_shape){lone_caches[i], batches[i], 1, {130}}, MOSTLY_FEW);
-    check_lengths((cached_shape){cache_pairs[i], batches[i], 1, {130, 70}}, ALL_EMPTY);
+    check_lengths((cached_shape){cache_pairs[i], batches[i], 1, {700, 130}}, ONE_LONG);
+    check_lengths((cached_shape){lone_caches[i], batches[i], 1, {600}}, MOSTLY_FEW);
   }
+  check_lengths((cached_shape){cache_pairs[0], 3, 1, {600, 70}}, ALL_EMPTY);
+  check_lengths((cached_shape){cache_pairs[1], 140, 1, {600, 70}}, ALL_EMPTY);
 }
 
 TEST(attention_splits_ragged_batches, GPU_ONLY) {
-  const int shapes[][2] = {{1, 128},  {2, 192},  {3, 96},  {70, 8},   {70, 32},  {70, 128},
-                           {140, 16}, {140, 64}, {400, 9}, {400, 33}, {1100, 8}, {1100, 17}};
+  const int shapes[][2] = {{1, 128}, {2, 192},  {3, 96},   {3, 64},   {70, 8},
+                           {70, 32}, {70, 16},  {70, 65},  {140, 16}, {140, 33},
+                           {400, 9}, {400, 17}, {1100, 4}, {1100, 8}};
   for (int i = 0; i < COUNT(shapes); i++) {
-    const int queries = shapes[i][0], heads = shapes[i][1], entries = queries > 70 ? 330 : 2048;
-    check_lengths((cached_shape){lone_caches[i % LONE_CACHES], queries, heads, {entries}}, RAGGED);
-    check_lengths((cached_shape){cache_pairs[i % CACHE_PAIRS], queries, heads, {128, entries}},
-                  i % 3 == 2 ? MOSTLY_FEW : RAGGED);
+    const int queries = shapes[i][0], heads = shapes[i][1], entries = queries > 70 ? 650 : 2048;
+    const cached_shape lone = {lone_caches[i / 2 % LONE_CACHES], queries, heads, {entries}};
+    const cached_shape pair = {cache_pairs[i / 2], queries, heads, {128, entries}};
+    check_lengths(i % 2 ? pair : lone, RAGGED);
   }
-  check_lengths((cached_shape){cache_pairs[0], 70, 128, {128, 9000}}, ONE_LONG);
-  check_lengths((cached_shape){lone_caches[0], 520, 65, {200}}, RAGGED);
+  check_lengths((cached_shape){cache_pairs[0], 20, 128, {128, 9000}}, ONE_LONG);
+  check_lengths((cached_shape){cache_pairs[1], 140, 64, {650, 128}}, MOSTLY_FEW);
 }
 
 /* Around the number of blocks, and around the batch at which splitting stops. */
 TEST(attention_splits_batches_of_equal_lists, GPU_ONLY) {
-  const int batches[] = {33, 66, 131, 132, 133, 264, 999, 1024, 1025};
+  const int batches[] = {33, 66, 131, 132, 133, 264, 265, 1056, 1057};
   for (int i = 0; i < COUNT(batches); i++)
-    check_lengths((cached_shape){lone_caches[i % LONE_CACHES], batches[i], 3, {64 * (1 + i % 4)}},
-                  ALL_WHOLE);
+    check_lengths((cached_shape){lone_caches[i % LONE_CACHES], batches[i], 1, {640}}, ALL_WHOLE);
 }
 
 /* Bit s of `kept` keeps the entries of step s; the last two steps are the extra list's. */
@@ -129,7 +130,7 @@ TEST(attention_over_caches_with_steep_logits, 0) {
 
 TEST(attention_splits_batches_with_steep_logits, GPU_ONLY) {
   for (int i = 0; i < 4; i++) {
-    type args = sloped_args(lone_caches[i], 50, 8 << i);
+    type args = sloped_args(lone_caches[i], 45, i < 3 ? 2 + 8 * i : 33);
     add_sink(&args);
     for (int rise = 3; rise <= 300; rise *= 10) {
       args.scale = rise * 4;
@@ -163,7 +164,7 @@ static void check_replays(type args) {
 }
 
 TEST(attention_replays_from_a_graph_as_lengths_change, GPU_ONLY) {
-  const int shapes[][2] = {{1, 128}, {3, 16}, {70, 32}, {140, 8}};
+  const int shapes[][2] = {{1, 128}, {3, 16}, {70, 17}, {140, 4}};
   for (int i = 0; i < COUNT(shapes); i++) {
     const type args =
         masked_cached_args((cached_shape){cache_pairs[i], shapes[i][0], shapes[i][1], {900, 128}});

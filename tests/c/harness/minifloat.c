@@ -35,10 +35,20 @@ uint32_t minifloat_encode(fm_dtype dtype, double value) {
   return (signbit(value) ? f.sign : 0) | (code > f.largest ? overflow : (uint32_t)code);
 }
 
+/* Most of what tests decode, and much faster so. */
+static double upper_half_of_f32(uint32_t code) {
+  const uint32_t bits = code << 16;
+  float value;
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
 double minifloat_decode(fm_dtype dtype, uint32_t code) {
+  if (dtype == FM_BF16)
+    return upper_half_of_f32(code);
   const format f = formats[dtype];
   const uint32_t magnitude = code & (f.sign - 1);
-  const double sign = code & f.sign ? -1 : 1;
+  const double sign = 1 - 2 * (int)(code >= f.sign);
   if (magnitude > f.largest)
     return magnitude == f.largest + 1 && dtype != FM_E4M3 ? sign * INFINITY : NAN;
   const int field = (int)(magnitude >> f.fraction_bits);
