@@ -9,9 +9,8 @@ namespace {
 
 constexpr int THREADS = 128;
 constexpr int RUN = 8;
-constexpr int IN_FLIGHT = 4;
 
-template <fm_dtype TYPE, bool WHOLE>
+template <fm_dtype TYPE, bool WHOLE, int IN_FLIGHT>
 FM_DEVICE fm_lane_floats<RUN> weighted_sum(const fm_merge_problem &p, int64_t t, int64_t h,
                                            int first, fm_merge_softmax softmax) {
   using codes = fm_lane_codes<TYPE, RUN>;
@@ -54,8 +53,8 @@ FM_DEVICE void store(const fm_merge_problem &p, void *row, int first, fm_lane_fl
 }
 
 /* WHOLE rows consist of whole runs, and start on 16-byte boundaries. */
-template <fm_dtype TYPE, bool WHOLE>
-__global__ __launch_bounds__(THREADS) void merge(const fm_merge_problem p, const int64_t tasks) {
+template <fm_dtype TYPE, bool WHOLE, int IN_FLIGHT>
+__global__ __launch_bounds__(THREADS, IN_FLIGHT == 2 ? 10 : 6) void merge(const fm_merge_problem p, const int64_t tasks) {
   const int runs = (p.value_dim + RUN - 1) / RUN;
   for (int64_t task = (int64_t)blockIdx.x * THREADS + threadIdx.x; task < tasks;
        task += (int64_t)gridDim.x * THREADS) {
@@ -64,19 +63,22 @@ __global__ __launch_bounds__(THREADS) void merge(const fm_merge_problem p, const
     const int64_t t = fm_quotient(head, p.heads);
     const int h = (int)(head - t * p.heads);
     const fm_merge_softmax softmax = fm_merge_softmax_of(&p, t, h);
-    store<WHOLE>(p, fm_at(&p.out, t, h), first, weighted_sum<TYPE, WHOLE>(p, t, h, first, softmax));
+    store<WHOLE>(p, fm_at(&p.out, t, h), first, weighted_sum<TYPE, WHOLE, IN_FLIGHT>(p, t, h, first, softmax));
     if (first == 0)
       fm_merge_store_lse(&p, t, h, softmax);
   }
 }
 
+/* Two parts leave registers for more threads, which they need to keep the memory busy. */
+template <fm_dtype TYPE> auto choose_kernel(const fm_merge_problem &p) {
+  if (p.value_dim % RUN || !fm_rows_aligned(&p.parts, 3, 16) || !fm_rows_aligned(&p.out, 2, 16))
+    return &merge<TYPE, false, 2>;
+  return p.part_count <= 2 ? &merge<TYPE, true, 2> : &merge<TYPE, true, 4>;
+}
+
 fm_status run(const void *problem, const fm_exec *exec) {
   const fm_merge_problem &p = *(const fm_merge_problem *)problem;
-  const bool whole =
-      p.value_dim % RUN == 0 && fm_rows_aligned(&p.parts, 3, 16) && fm_rows_aligned(&p.out, 2, 16);
-  const auto kernel = p.parts.dtype == FM_BF16
-                          ? (whole ? merge<FM_BF16, true> : merge<FM_BF16, false>)
-                          : (whole ? merge<FM_F32, true> : merge<FM_F32, false>);
+  const auto kernel = p.parts.dtype == FM_BF16 ? choose_kernel<FM_BF16>(p) : choose_kernel<FM_F32>(p);
   const int64_t tasks = (int64_t)p.queries * p.heads * fm_ceil_div(p.value_dim, RUN);
   const dim3 blocks((unsigned)fm_min(fm_ceil_div(tasks, THREADS), 1 << 22));
   return fm_launch(kernel, {blocks, THREADS, 0}, exec, p, tasks);
