@@ -54,7 +54,8 @@ FM_DEVICE void store(const fm_merge_problem &p, void *row, int first, fm_lane_fl
 
 /* WHOLE rows consist of whole runs, and start on 16-byte boundaries. */
 template <fm_dtype TYPE, bool WHOLE, int IN_FLIGHT>
-__global__ __launch_bounds__(THREADS, IN_FLIGHT == 2 ? 10 : 6) void merge(const fm_merge_problem p, const int64_t tasks) {
+__global__ __launch_bounds__(THREADS, IN_FLIGHT == 2 ? 10 : 6) void merge(const fm_merge_problem p,
+                                                                          const int64_t tasks) {
   const int runs = (p.value_dim + RUN - 1) / RUN;
   for (int64_t task = (int64_t)blockIdx.x * THREADS + threadIdx.x; task < tasks;
        task += (int64_t)gridDim.x * THREADS) {
@@ -63,7 +64,8 @@ __global__ __launch_bounds__(THREADS, IN_FLIGHT == 2 ? 10 : 6) void merge(const 
     const int64_t t = fm_quotient(head, p.heads);
     const int h = (int)(head - t * p.heads);
     const fm_merge_softmax softmax = fm_merge_softmax_of(&p, t, h);
-    store<WHOLE>(p, fm_at(&p.out, t, h), first, weighted_sum<TYPE, WHOLE, IN_FLIGHT>(p, t, h, first, softmax));
+    store<WHOLE>(p, fm_at(&p.out, t, h), first,
+                 weighted_sum<TYPE, WHOLE, IN_FLIGHT>(p, t, h, first, softmax));
     if (first == 0)
       fm_merge_store_lse(&p, t, h, softmax);
   }
@@ -78,7 +80,8 @@ template <fm_dtype TYPE> auto choose_kernel(const fm_merge_problem &p) {
 
 fm_status run(const void *problem, const fm_exec *exec) {
   const fm_merge_problem &p = *(const fm_merge_problem *)problem;
-  const auto kernel = p.parts.dtype == FM_BF16 ? choose_kernel<FM_BF16>(p) : choose_kernel<FM_F32>(p);
+  const auto kernel =
+      p.parts.dtype == FM_BF16 ? choose_kernel<FM_BF16>(p) : choose_kernel<FM_F32>(p);
   const int64_t tasks = (int64_t)p.queries * p.heads * fm_ceil_div(p.value_dim, RUN);
   const dim3 blocks((unsigned)fm_min(fm_ceil_div(tasks, THREADS), 1 << 22));
   return fm_launch(kernel, {blocks, THREADS, 0}, exec, p, tasks);
