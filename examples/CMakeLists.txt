@@ -1,9 +1,14 @@
-add_executable(main_job main_job.c check.c machine.c)
-target_link_libraries(main_job PRIVATE fulmen::fulmen m)
+add_library(example_support OBJECT check.c machine.c)
+target_link_libraries(example_support PUBLIC fulmen::fulmen m)
 if(FULMEN_WITH_CUDA)
-  target_compile_definitions(main_job PRIVATE FM_WITH_CUDA)
-  target_link_libraries(main_job PRIVATE CUDA::cudart_static)
+  target_compile_definitions(example_support PRIVATE FM_WITH_CUDA)
+  target_link_libraries(example_support PUBLIC CUDA::cudart_static)
 endif()
-set_target_properties(main_job PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
-                                          BUILD_RPATH_USE_ORIGIN ON)
-add_test(NAME main_job COMMAND main_job)
+
+foreach(example main_job decode_loop)
+  add_executable(${example} ${example}.c)
+  target_link_libraries(${example} PRIVATE example_support)
+  set_target_properties(${example} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
+                                              BUILD_RPATH_USE_ORIGIN ON)
+  add_test(NAME ${example} COMMAND ${example})
+endforeach()

@@ -36,8 +36,30 @@ bool check_quantization(const char *label, const fm_quantize_args *args) {
                 quantization_error(args, args->x.shape[0] - 1), 0);
 }
 
+#define SELECTION "relative score given up"
+#define SELECTION_LIMIT 2e-3
+
 /* Near-ties may fall either way, so this asks by how much the best key left out beats the worst
- * key chosen, relative to the root mean square of the scores. */
+ * key chosen, relative to the root mean square of the scores. The row `indices` lists keys in
+ * ascending order: by their `slots`, or if that is NULL by their positions. */
+static double score_given_up(const float *scores, int32_t end, fm_tensor indices,
+                             const int32_t *slots) {
+  const int32_t *chosen = indices.data;
+  const int64_t topk = indices.shape[1];
+  double worst_chosen = INFINITY, best_left_out = -INFINITY, squares = 0;
+  int64_t found = 0;
+  for (int32_t s = 0; s < end; s++) {
+    squares += (double)scores[s] * scores[s];
+    if (found < topk && chosen[found] == (slots ? slots[s] : s)) {
+      found++;
+      worst_chosen = fmin(worst_chosen, scores[s]);
+    } else {
+      best_left_out = fmax(best_left_out, scores[s]);
+    }
+  }
+  return found < topk ? INFINITY : fmax(best_left_out - worst_chosen, 0) / sqrt(squares / end);
+}
+
 static double selection_error(const fm_indexer_topk_args *args, int64_t row) {
   const fm_indexer_scores_args again = {
       .struct_size = sizeof again,
@@ -50,28 +72,13 @@ static double selection_error(const fm_indexer_topk_args *args, int64_t row) {
       .scores = host_tensor(FM_F32, 2, (int64_t[]){1, args->k.shape[0]}),
   };
   require(fm_indexer_scores(&again, &reference));
-  const float *scores = again.scores.data;
-  const int32_t end = *(const int32_t *)again.ends.data;
-  const int32_t *chosen = row_to_host(args->indices, row).data; /* in ascending order */
-  const int64_t topk = args->indices.shape[1];
-
-  double worst_chosen = INFINITY, best_left_out = -INFINITY, squares = 0;
-  int64_t found = 0;
-  for (int32_t s = 0; s < end; s++) {
-    squares += (double)scores[s] * scores[s];
-    if (found < topk && chosen[found] == s) {
-      found++;
-      worst_chosen = fmin(worst_chosen, scores[s]);
-    } else {
-      best_left_out = fmax(best_left_out, scores[s]);
-    }
-  }
-  return found < topk ? INFINITY : fmax(best_left_out - worst_chosen, 0) / sqrt(squares / end);
+  return score_given_up(again.scores.data, *(const int32_t *)again.ends.data,
+                        row_to_host(args->indices, row), NULL);
 }
 
 bool check_selection(const char *label, const fm_indexer_topk_args *args) {
-  return report(label, "relative score given up", selection_error(args, 0),
-                selection_error(args, args->q.shape[0] - 1), 2e-3);
+  return report(label, SELECTION, selection_error(args, 0),
+                selection_error(args, args->q.shape[0] - 1), SELECTION_LIMIT);
 }
 
 static double bf16_at(fm_tensor tensor, int64_t index) {
@@ -108,4 +115,38 @@ static double attention_error(const fm_sparse_attention_args *args, int64_t row)
 bool check_attention(const char *label, const fm_sparse_attention_args *args) {
   return report(label, "relative error, worst head", attention_error(args, 0),
                 attention_error(args, args->q.shape[0] - 1), 4.5e-3);
+}
+
+static double paged_selection_error(const fm_sparse_step_args *args, int64_t row) {
+  const int64_t keys[] = {1, args->block_table.shape[1] * args->kv.shape[1]};
+  const fm_recent_slots_args seen = {.struct_size = sizeof seen,
+                                     .positions = row_to_host(args->positions, row),
+                                     .block_table = row_to_host(args->block_table, row),
+                                     .indices = host_tensor(FM_I32, 2, keys),
+                                     .lengths = host_tensor(FM_I32, 1, keys),
+                                     .page_size = args->kv.shape[1]};
+  require(fm_recent_slots(&seen, &reference));
+  const fm_paged_indexer_scores_args again = {.struct_size = sizeof again,
+                                              .q = row_to_host(args->index_q, row),
+                                              .q_scale = row_to_host(args->index_q_scale, row),
+                                              .cache = to_host(args->index_cache),
+                                              .weights = row_to_host(args->index_weights, row),
+                                              .block_table = seen.block_table,
+                                              .lengths = seen.lengths,
+                                              .scores = host_tensor(FM_F32, 2, keys)};
+  require(fm_paged_indexer_scores(&again, &reference));
+  return score_given_up(again.scores.data, *(const int32_t *)seen.lengths.data,
+                        row_to_host(args->indices, row), seen.indices.data);
+}
+
+bool check_step(const fm_sparse_step_args *args) {
+  const fm_sparse_attention_args attention = {.struct_size = sizeof attention,
+                                              .q = args->q,
+                                              .kv = args->kv,
+                                              .indices = args->indices,
+                                              .out = args->out,
+                                              .scale = args->scale};
+  const bool selected = report("select", SELECTION, paged_selection_error(args, 0),
+                               paged_selection_error(args, args->q.shape[0] - 1), SELECTION_LIMIT);
+  return check_attention("attend", &attention) && selected;
 }

@@ -23,6 +23,7 @@ static void require_cuda(cudaError_t error) {
 #endif
 
 static bool use_gpu;
+static void *stream;
 
 static struct allocation {
   void *memory;
@@ -49,6 +50,41 @@ double milliseconds_when_idle(void) {
   struct timespec now;
   timespec_get(&now, TIME_UTC);
   return (double)now.tv_sec * 1e3 + (double)now.tv_nsec * 1e-6;
+}
+
+void *device_stream(void) {
+  if (use_gpu && !stream)
+    CUDA(cudaStreamCreate((cudaStream_t *)&stream));
+  return stream;
+}
+
+recording record(void (*work)(const void *data), const void *data) {
+  recording recorded = {work, data, NULL};
+#ifdef FM_WITH_CUDA
+  if (use_gpu) {
+    cudaGraph_t graph = NULL;
+    cudaGraphExec_t executable = NULL;
+    CUDA(cudaStreamBeginCapture(device_stream(), cudaStreamCaptureModeGlobal));
+    work(data);
+    CUDA(cudaStreamEndCapture(device_stream(), &graph));
+    CUDA(cudaGraphInstantiate(&executable, graph, 0));
+    CUDA(cudaGraphDestroy(graph));
+    recorded.graph = executable;
+  }
+#endif
+  return recorded;
+}
+
+void replay(recording recorded) {
+  if (recorded.graph)
+    CUDA(cudaGraphLaunch(recorded.graph, device_stream()));
+  else
+    recorded.work(recorded.data);
+}
+
+void forget(recording recorded) {
+  if (recorded.graph)
+    CUDA(cudaGraphExecDestroy(recorded.graph));
 }
 
 static void *allocate(size_t bytes, bool on_gpu) {
@@ -101,37 +137,41 @@ fm_tensor host_tensor(fm_dtype dtype, int ndim, const int64_t *shape) {
   return new_tensor(dtype, ndim, shape, false);
 }
 
-static fm_tensor copy(fm_tensor to, fm_tensor from) {
+fm_tensor filled(fm_tensor tensor, const void *values) {
   if (use_gpu)
-    CUDA(cudaMemcpy(to.data, from.data, tensor_bytes(to), cudaMemcpyDefault));
+    CUDA(cudaMemcpy(tensor.data, values, tensor_bytes(tensor), cudaMemcpyDefault));
   else
-    memcpy(to.data, from.data, tensor_bytes(to));
-  return to;
+    memcpy(tensor.data, values, tensor_bytes(tensor));
+  return tensor;
 }
 
 fm_tensor randomized(fm_tensor tensor) {
   static uint64_t state = 1;
-  const fm_tensor host = host_tensor(FM_BF16, tensor.ndim, tensor.shape);
-  const size_t count = tensor_bytes(host) / sizeof(uint16_t);
+  const size_t count = tensor_bytes(tensor) / sizeof(uint16_t);
+  uint16_t *values = calloc(count, sizeof *values);
+  if (!values)
+    die("out of memory");
   for (size_t i = 0; i < count; i++) {
     state = state * 6364136223846793005 + 1442695040888963407;
     const float value = ((float)(int32_t)(state >> 40) * 0x1p-23f - 1) * 1.732f;
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
-    ((uint16_t *)host.data)[i] = (uint16_t)(bits >> 16);
+    values[i] = (uint16_t)(bits >> 16);
   }
-  return copy(tensor, host);
+  filled(tensor, values);
+  free(values);
+  return tensor;
 }
 
 fm_tensor counting_from(int64_t first, fm_tensor tensor) {
   const fm_tensor host = host_tensor(FM_I32, 1, tensor.shape);
   for (int64_t i = 0; i < host.shape[0]; i++)
     ((int32_t *)host.data)[i] = (int32_t)(first + i);
-  return copy(tensor, host);
+  return filled(tensor, host.data);
 }
 
 fm_tensor to_host(fm_tensor tensor) {
-  return copy(host_tensor(tensor.dtype, tensor.ndim, tensor.shape), tensor);
+  return filled(host_tensor(tensor.dtype, tensor.ndim, tensor.shape), tensor.data);
 }
 
 fm_tensor row_to_host(fm_tensor tensor, int64_t row) {
