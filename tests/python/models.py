@@ -47,6 +47,26 @@ def record(model, chunks):
     return layers
 
 
+def tiny_mla(model_type, topk):
+    """A one-layer DeepSeek-V3.2 or GLM-5, with real head dimensions."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(
+        model_type,
+        vocab_size=500,
+        hidden_size=128,
+        intermediate_size=64,
+        num_hidden_layers=1,
+        num_attention_heads=4,
+        num_key_value_heads=4,
+        q_lora_rank=96,
+        index_n_heads=32,
+        index_topk=topk,
+        initializer_range=0.08,
+    )
+    model = transformers.AutoModel.from_config(config, attn_implementation="eager")
+    return model.eval().requires_grad_(False)
+
+
 def randomized(model):
     """Norms start at one, and sinks and position biases at zero, which would hide their misuse."""
     for name, parameter in model.eval().requires_grad_(False).named_parameters():

@@ -7,6 +7,7 @@ import torch
 
 import fulmen
 from fulmen._bench import oracle
+from models import tiny_mla
 from support import BF16
 
 modeling = pytest.importorskip("transformers.models.deepseek_v32.modeling_deepseek_v32")
@@ -20,21 +21,7 @@ LAYER_TOLERANCE = 1e-2
 @pytest.fixture(scope="module")
 def layer():
     """A tiny model's layer, with real head dimensions, and what passed through it."""
-    torch.manual_seed(0)
-    config = modeling.DeepseekV32Config(
-        vocab_size=500,
-        hidden_size=128,
-        intermediate_size=64,
-        num_hidden_layers=1,
-        num_attention_heads=4,
-        num_key_value_heads=4,
-        q_lora_rank=96,
-        index_n_heads=32,
-        index_topk=TOPK,
-        initializer_range=0.08,
-        attn_implementation="eager",
-    )
-    model = modeling.DeepseekV32Model(config).eval().requires_grad_(False)
+    model = tiny_mla("deepseek_v32", TOPK)
     seen = SimpleNamespace(attention=model.layers[0].self_attn)
 
     def keep_layer(module, args, kwargs, output):
@@ -47,7 +34,7 @@ def layer():
 
     seen.attention.register_forward_hook(keep_layer, with_kwargs=True)
     seen.attention.indexer.register_forward_hook(keep_indices)
-    model(torch.randint(config.vocab_size, (1, TOKENS)), use_cache=False)
+    model(torch.randint(model.config.vocab_size, (1, TOKENS)), use_cache=False)
     seen.latent_q = seen.attention.q_a_layernorm(seen.attention.q_a_proj(seen.hidden))
     return seen
 

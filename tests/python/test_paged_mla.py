@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fulmen
-from models import ROPE, Pages, check_layer, randomized, record, rope_tables, rotate, transformers
+from models import ROPE, Pages, check_layer, randomized, record, rope_tables, rotate, tiny_mla
 from support import BF16
 
 CHUNKS = [90, *[1] * 12, 3, 2]
@@ -15,22 +15,7 @@ TOKENS, TOPK = sum(CHUNKS), 24
 
 @pytest.fixture(scope="module", params=["deepseek_v32", "glm_moe_dsa"])
 def layer(request):
-    """A tiny model with real head dimensions, and its layer's steps."""
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(
-        request.param,
-        vocab_size=5000,
-        hidden_size=128,
-        intermediate_size=64,
-        num_hidden_layers=1,
-        num_attention_heads=4,
-        num_key_value_heads=4,
-        q_lora_rank=96,
-        index_n_heads=32,
-        index_topk=TOPK,
-        initializer_range=0.08,
-    )
-    model = randomized(transformers.AutoModel.from_config(config, attn_implementation="eager"))
+    model = randomized(tiny_mla(request.param, TOPK))
     return model, record(model, CHUNKS)[0]
 
 
