@@ -52,7 +52,7 @@ def tiny_mla(model_type, topk):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(
         model_type,
-        vocab_size=500,
+        vocab_size=5000,  # a repeated token gives keys that nearly tie
         hidden_size=128,
         intermediate_size=64,
         num_hidden_layers=1,
