@@ -26,6 +26,13 @@ struct division {
   bool saves; /* the same launch saves the rows */
 };
 
+/* Pinned, or all that follows from it would stay in registers from token to token, and spill. */
+FM_DEVICE int thread_index() {
+  float bits[] = {fm_float_of(threadIdx.x)};
+  fm_pin(bits);
+  return (int)fm_bits_of(bits[0]);
+}
+
 /* One channel's running sums, relative to `largest`. */
 struct softmax {
   float largest; /* finite at the start, so that a logit of -inf always weighs 0 */
@@ -120,12 +127,12 @@ FM_DEVICE void add_rows(const fm_compress_problem &p, const fm_compress_row *row
 template <fm_dtype TYPE>
 FM_DEVICE void pool(const fm_compress_problem &p, const division &by, const scratch &shared,
                     fm_compress_entry entry) {
-  for (int j = (int)threadIdx.x; j < p.span; j += (int)blockDim.x)
+  for (int j = thread_index(); j < p.span; j += (int)blockDim.x)
     shared.rows[j] = fm_compress_row_of(&p, entry, j);
   __syncthreads();
 
-  const int team = (int)threadIdx.x / by.team_size;
-  const int member = (int)threadIdx.x % by.team_size;
+  const int team = thread_index() / by.team_size;
+  const int member = thread_index() % by.team_size;
   const auto part = [&](int of, int i) -> softmax & {
     return shared.parts[((of - 1) * RUN + i) * by.team_size + member];
   };
@@ -187,7 +194,7 @@ FM_DEVICE void write_entry(const fm_compress_problem &p, const division &by, con
     squares += shared.squares[wave];
   const float r = 1 / sqrtf(squares / (float)p.dim + p.epsilon);
   const int angles = fm_compress_angles(&p, entry);
-  const int first = (int)threadIdx.x * RUN;
+  const int first = thread_index() * RUN;
   run_of_floats x;
 #pragma unroll
   for (int i = 0; i < RUN; i++)
@@ -211,7 +218,7 @@ FM_DEVICE void save_row(const fm_compress_problem &p, int t) {
   using packet = fm_packet<4, uint16_t>;
   constexpr int EACH = sizeof(packet) / sizeof(uint16_t);
   const int count = p.columns * p.x.element_size / (int)sizeof(uint16_t);
-  for (int i = (int)threadIdx.x * EACH; i < count; i += (int)blockDim.x * EACH) {
+  for (int i = thread_index() * EACH; i < count; i += (int)blockDim.x * EACH) {
     const packet x = packet::load((const uint16_t *)fm_at(&p.x, t, 0) + i, count - i);
     const packet gate = packet::load((const uint16_t *)fm_at(&p.gate, t, 0) + i, count - i);
     x.store(to + i, count - i);
@@ -236,7 +243,7 @@ __global__ __launch_bounds__(MOST_THREADS) void compress(const fm_compress_probl
       continue;
     const fm_compress_entry entry = fm_compress_entry_at(&p, start + i);
     pool<TYPE>(p, by, shared, entry);
-    if ((int)threadIdx.x < by.team_size)
+    if (thread_index() < by.team_size)
       write_entry(p, by, shared, entry);
   }
 }
