@@ -1,6 +1,9 @@
 /* Freezes the released ABI. A new field or value adds a line here; no line ever changes. */
 #include "harness/harness.h"
 
+#include <fulmen/compress.h>
+#include <fulmen/merge.h>
+#include <fulmen/step.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
@@ -122,6 +125,21 @@ FROZEN_FIELD(fm_sparse_attention_args, extra_indices, 1232, 152);
 FROZEN_FIELD(fm_sparse_attention_args, extra_lengths, 1384, 152);
 FROZEN_FIELD(fm_sparse_attention_args, batch_invariant, 1536, 8);
 
+FROZEN_TENSOR(fm_kv_append_args, x, 0);
+FROZEN_TENSOR(fm_kv_append_args, tail, 1);
+FROZEN_TENSOR(fm_kv_append_args, slots, 2);
+FROZEN_TENSOR(fm_kv_append_args, cache, 3);
+
+FROZEN_TENSOR(fm_kv_gather_args, cache, 0);
+FROZEN_TENSOR(fm_kv_gather_args, slots, 1);
+FROZEN_TENSOR(fm_kv_gather_args, out, 2);
+
+FROZEN_TENSOR(fm_merge_attention_args, parts, 0);
+FROZEN_TENSOR(fm_merge_attention_args, parts_lse, 1);
+FROZEN_TENSOR(fm_merge_attention_args, sink, 2);
+FROZEN_TENSOR(fm_merge_attention_args, out, 3);
+FROZEN_TENSOR(fm_merge_attention_args, lse, 4);
+
 FROZEN_TENSOR(fm_topk_args, x, 0);
 FROZEN_TENSOR(fm_topk_args, lengths, 1);
 FROZEN_TENSOR(fm_topk_args, values, 2);
@@ -141,6 +159,50 @@ FROZEN_FIELD(fm_topk_logprobs_args, sorted, 928, 8);
 FROZEN_TENSOR(fm_argsort_args, x, 0);
 FROZEN_TENSOR(fm_argsort_args, indices, 1);
 FROZEN_FIELD(fm_argsort_args, descending, 312, 8);
+
+FROZEN_TENSOR(fm_compress_args, x, 0);
+FROZEN_TENSOR(fm_compress_args, gate, 1);
+FROZEN_TENSOR(fm_compress_args, bias, 2);
+FROZEN_TENSOR(fm_compress_args, norm_weight, 3);
+FROZEN_TENSOR(fm_compress_args, cos, 4);
+FROZEN_TENSOR(fm_compress_args, sin, 5);
+FROZEN_TENSOR(fm_compress_args, positions, 6);
+FROZEN_TENSOR(fm_compress_args, sequences, 7);
+FROZEN_TENSOR(fm_compress_args, state, 8);
+FROZEN_TENSOR(fm_compress_args, slots, 9);
+FROZEN_TENSOR(fm_compress_args, out, 10);
+FROZEN_FIELD(fm_compress_args, epsilon, 1680, 8);
+FROZEN_FIELD(fm_compress_args, overlap, 1688, 8);
+
+FROZEN_TENSOR(fm_recent_slots_args, positions, 0);
+FROZEN_TENSOR(fm_recent_slots_args, block_table, 1);
+FROZEN_TENSOR(fm_recent_slots_args, sequences, 2);
+FROZEN_TENSOR(fm_recent_slots_args, indices, 3);
+FROZEN_TENSOR(fm_recent_slots_args, lengths, 4);
+FROZEN_TENSOR(fm_recent_slots_args, slots, 5);
+FROZEN_FIELD(fm_recent_slots_args, page_size, 920, 8);
+FROZEN_FIELD(fm_recent_slots_args, ratio, 928, 8);
+
+FROZEN_TENSOR(fm_sparse_step_args, q, 0);
+FROZEN_TENSOR(fm_sparse_step_args, positions, 1);
+FROZEN_TENSOR(fm_sparse_step_args, sequences, 2);
+FROZEN_TENSOR(fm_sparse_step_args, kv, 3);
+FROZEN_TENSOR(fm_sparse_step_args, block_table, 4);
+FROZEN_TENSOR(fm_sparse_step_args, index_q, 5);
+FROZEN_TENSOR(fm_sparse_step_args, index_q_scale, 6);
+FROZEN_TENSOR(fm_sparse_step_args, index_weights, 7);
+FROZEN_TENSOR(fm_sparse_step_args, index_cache, 8);
+FROZEN_TENSOR(fm_sparse_step_args, window_kv, 9);
+FROZEN_TENSOR(fm_sparse_step_args, window_block_table, 10);
+FROZEN_TENSOR(fm_sparse_step_args, sink, 11);
+FROZEN_TENSOR(fm_sparse_step_args, out, 12);
+FROZEN_TENSOR(fm_sparse_step_args, lse, 13);
+FROZEN_TENSOR(fm_sparse_step_args, indices, 14);
+FROZEN_FIELD(fm_sparse_step_args, scale, 2288, 8);
+FROZEN_FIELD(fm_sparse_step_args, ratio, 2296, 8);
+FROZEN_FIELD(fm_sparse_step_args, topk, 2304, 8);
+FROZEN_FIELD(fm_sparse_step_args, window, 2312, 8);
+FROZEN_FIELD(fm_sparse_step_args, batch_invariant, 2320, 8);
 
 TEST(abi_version_matches_the_header, 0) {
   char version[32];
