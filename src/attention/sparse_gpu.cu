@@ -1,7 +1,8 @@
-/* Sparse attention on any GPU, for every shape. A block of eight waves takes one query and up to
- * 64 heads, and gathers the listed rows a few at a time. For the logits, waves divide the heads
+/* Sparse attention on any GPU, for every shape. A block of eight waves has a tile of up to 64
+ * heads, and gathers each query's rows a few at a time. For the logits, waves divide the heads
  * and the dimensions, with q in registers; for the output, they divide the value's columns.
  * Bound by the gather, which nothing overlaps. */
+#include "attention/cache.cuh"
 #include "attention/softmax.cuh"
 #include "gpu/launch.cuh"
 #include "gpu/stage.cuh"
@@ -25,13 +26,16 @@ template <int HEADS_, int KEYS_, int DIMS_, int VALUE_DIMS> struct tiling {
     uint16_t weights[HEADS * WEIGHT_PITCH];
     float dots[DIM_PARTS][HEADS][KEYS + 4];
     float factors[HEADS];
-    int32_t kv_rows[2][KEYS];
+    fm_kv_row kv_rows[2][KEYS]; /* NULL if masked */
+    fm_stretch stretch;
+    int wave_steps[WAVES];
   };
   static_assert(sizeof(shared_layout) <= FM_PORTABLE_SHARED_BYTES);
 };
 
 using model_tiling = tiling<64, 32, 576, 512>;
-using wide_tiling = tiling<16, 16, FM_SPARSE_MAX_DIM, FM_SPARSE_MAX_DIM>;
+using few_heads_tiling = tiling<16, 32, 640, 512>;
+using wide_tiling = tiling<16, 16, FM_KV_MAX_DIM, FM_KV_MAX_DIM>;
 
 template <class T> struct block_state {
   fm_tile_operand q[T::DIM_TILES];
@@ -66,6 +70,31 @@ FM_DEVICE void load_q(const fm_sparse_problem &p, typename T::shared_layout &sha
   }
 }
 
+/* This thread's row in the piece's tile of keys number `tile`. */
+template <class T>
+FM_DEVICE fm_kv_row locate_row(const fm_sparse_problem &p, const fm_piece &piece, int tile) {
+  constexpr int PER_STEP = FM_STEP / T::KEYS;
+  const fm_step_start start(piece.lengths, tile / PER_STEP);
+  const fm_sparse_list &list = start.list ? p.lists[1] : p.lists[0];
+  const int entry = start.entry + tile % PER_STEP * T::KEYS + (int)threadIdx.x;
+  const int32_t slot = fm_sparse_slot(&list, piece.query, entry, start.length);
+  return slot < 0 ? fm_kv_row{} : fm_kv_locate(&list.cache, slot);
+}
+
+template <class T>
+FM_DEVICE void stage_keys(const fm_kv_cache &cache, const fm_kv_row *kv_rows, uint16_t *to) {
+  if (cache.format == FM_KV_BF16)
+    return fm_stage_rows<FM_BF16, THREADS, T::KEYS, T::DIMS>(
+        to, cache.dim, [&](int row) { return kv_rows[row].data; });
+#pragma unroll 3
+  for (int at = (int)threadIdx.x * FM_KV_PACKET; at < T::KEYS * T::DIMS;
+       at += THREADS * FM_KV_PACKET) {
+    const fm_kv_row row = kv_rows[at / T::DIMS];
+    *(fm_kv_packet *)&to[at + at / T::DIMS * FM_TILE_PADDING] =
+        row.data ? fm_kv_load_packet(cache, row, at % T::DIMS) : fm_kv_packet{};
+  }
+}
+
 template <class T>
 FM_DEVICE void multiply_keys(typename T::shared_layout &shared, const block_state<T> &state) {
 #pragma unroll 1
@@ -85,7 +114,7 @@ FM_DEVICE void multiply_keys(typename T::shared_layout &shared, const block_stat
 
 template <class T>
 FM_DEVICE void weigh_keys(const fm_sparse_problem &p, typename T::shared_layout &shared,
-                          const int32_t *kv_rows, fm_online_softmax &softmax) {
+                          const fm_kv_row *kv_rows, fm_online_softmax &softmax) {
   constexpr int OWN = T::KEYS / FM_SOFTMAX_LANES;
   const int head = (int)threadIdx.x / FM_SOFTMAX_LANES;
   const int first = (int)threadIdx.x % FM_SOFTMAX_LANES;
@@ -98,10 +127,10 @@ FM_DEVICE void weigh_keys(const fm_sparse_problem &p, typename T::shared_layout 
 #pragma unroll
     for (int part = 0; part < T::DIM_PARTS; part++)
       dot += shared.dots[part][head][key];
-    logits[i] = kv_rows[key] < 0 ? -INFINITY : fm_rounded_product(dot, p.scale * FM_LOG2_E);
+    logits[i] = kv_rows[key].data ? fm_rounded_product(dot, p.scale * FM_LOG2_E) : -INFINITY;
     largest = fmaxf(largest, logits[i]);
   }
-  const float correction = softmax.advance(largest);
+  const float correction = softmax.advance(fm_row_largest(largest));
   if (first == 0)
     shared.factors[head] = correction;
 #pragma unroll
@@ -144,42 +173,46 @@ FM_DEVICE void multiply_values(const typename T::shared_layout &shared, block_st
 }
 
 template <class T>
-FM_DEVICE void store_output(const fm_sparse_problem &p, int query, int first_head,
-                            const block_state<T> &state) {
+FM_DEVICE void store_output(const fm_sparse_problem &p, const fm_split &split,
+                            const fm_piece &piece, const block_state<T> &state) {
 #pragma unroll
   for (int h = 0; h < T::HEAD_TILES; h++)
 #pragma unroll
     for (int v = 0; v < FM_TILE_VALUES; v++) {
-      const int head = first_head + h * FM_TILE + fm_tile_row(v);
-      uint16_t *row = (uint16_t *)fm_at(&p.out, query, head);
+      const int own_head = h * FM_TILE + fm_tile_row(v);
+      const int head = (int)blockIdx.y * T::HEADS + own_head;
+      uint16_t *row = (uint16_t *)fm_at(&p.out, piece.query, head);
 #pragma unroll
       for (int i = 0; i < T::VALUE_TILES; i++) {
         const int column = own_column<T>(i) + fm_tile_column(v);
-        if (head < p.heads && column < p.value_dim)
-          row[column] = (uint16_t)fm_pack_bf16(state.out[h][i].value[v], 0);
+        const float value = state.out[h][i].value[v];
+        if (head >= p.heads || column >= p.value_dim)
+          continue;
+        if (piece.part < 0)
+          row[column] = (uint16_t)fm_pack_bf16(value, 0);
+        else
+          *split.sum_at(piece.part, own_head, column) = value;
       }
     }
 }
 
-template <class T> __global__ __launch_bounds__(THREADS) void attend(const fm_sparse_problem p) {
-  auto &shared = fm_shared<typename T::shared_layout>();
+template <class T>
+FM_DEVICE void attend_piece(const fm_sparse_problem &p, const fm_split &split,
+                            const fm_piece &piece, typename T::shared_layout &shared) {
+  constexpr int PER_STEP = FM_STEP / T::KEYS;
   const int thread = (int)threadIdx.x;
-  const int query = (int)blockIdx.x;
-  const int first_head = (int)blockIdx.y * T::HEADS;
-  const int length = fm_sparse_length(&p, query);
   const bool weighs = thread < T::HEADS * FM_SOFTMAX_LANES;
   block_state<T> state = {};
   if (thread < T::KEYS)
-    shared.kv_rows[0][thread] = fm_sparse_row(&p, query, thread, length);
-  load_q(p, shared, query, first_head, state);
+    shared.kv_rows[0][thread] = locate_row<T>(p, piece, piece.step * PER_STEP);
+  load_q(p, shared, piece.query, (int)blockIdx.y * T::HEADS, state);
 
-  for (int first = 0, turn = 0; first < length; first += T::KEYS, turn ^= 1) {
-    const int32_t *kv_rows = shared.kv_rows[turn];
+  for (int tile = piece.step * PER_STEP; tile < piece.end_step * PER_STEP; tile++) {
+    const fm_kv_row *kv_rows = shared.kv_rows[tile % 2];
     if (thread < T::KEYS)
-      shared.kv_rows[turn ^ 1][thread] = fm_sparse_row(&p, query, first + T::KEYS + thread, length);
-    fm_stage_rows<FM_BF16, THREADS, T::KEYS, T::DIMS>(shared.rows, p.dim, [&](int row) {
-      return kv_rows[row] < 0 ? nullptr : fm_at(&p.kv, kv_rows[row], 0);
-    });
+      shared.kv_rows[1 - tile % 2][thread] = locate_row<T>(p, piece, tile + 1);
+    const bool is_extra = fm_step_start(piece.lengths, tile / PER_STEP).list;
+    stage_keys<T>(is_extra ? p.lists[1].cache : p.lists[0].cache, kv_rows, shared.rows);
     __syncthreads();
     multiply_keys(shared, state);
     __syncthreads();
@@ -193,27 +226,60 @@ template <class T> __global__ __launch_bounds__(THREADS) void attend(const fm_sp
 
   if (weighs) {
     const int head = thread / FM_SOFTMAX_LANES;
-    const float factor = state.softmax.finish(p, query, first_head + head);
+    const float factor =
+        state.softmax.finish(p, split, piece.query, piece.part, head, state.softmax.row_total());
     if (thread % FM_SOFTMAX_LANES == 0)
       shared.factors[head] = factor;
   }
   __syncthreads();
   scale_output(shared, state);
-  store_output(p, query, first_head, state);
+  store_output(p, split, piece, state);
 }
 
-template <class T> fm_status launch(const fm_sparse_problem &p, const fm_exec *exec) {
-  const dim3 blocks(p.queries, (unsigned)fm_ceil_div(p.heads, T::HEADS));
-  return fm_launch(attend<T>, {blocks, THREADS, sizeof(typename T::shared_layout)}, exec, p);
+template <class T>
+__global__ __launch_bounds__(THREADS) void attend(const fm_sparse_problem p, const fm_split split) {
+  auto &shared = fm_shared<typename T::shared_layout>();
+  fm_find_stretch<THREADS>(p, split, shared.stretch, shared.wave_steps);
+  for (int query = shared.stretch.first_query; query <= shared.stretch.last_query;
+       query = fm_next_query(split, query))
+    attend_piece<T>(p, split, fm_piece(p, split, shared.stretch, query), shared);
+}
+
+struct variant {
+  void (*kernel)(fm_sparse_problem, fm_split);
+  int heads;
+  size_t shared_bytes;
+};
+
+template <class T> variant variant_of() {
+  return {attend<T>, T::HEADS, sizeof(typename T::shared_layout)};
+}
+
+variant choose(const fm_sparse_problem &p) {
+  if (p.dim > 576 || p.value_dim > 512)
+    return variant_of<wide_tiling>();
+  return p.heads <= 32 ? variant_of<few_heads_tiling>() : variant_of<model_tiling>();
+}
+
+size_t workspace(const void *problem, const fm_exec *exec) {
+  const fm_sparse_problem &p = *(const fm_sparse_problem *)problem;
+  fm_arena arena = {};
+  fm_plan_split(p, choose(p).heads, exec->gpu_processors, &arena);
+  return fm_arena_bytes(&arena);
 }
 
 fm_status run(const void *problem, const fm_exec *exec) {
   const fm_sparse_problem &p = *(const fm_sparse_problem *)problem;
-  return p.dim <= 576 && p.value_dim <= 512 ? launch<model_tiling>(p, exec)
-                                            : launch<wide_tiling>(p, exec);
+  const variant chosen = choose(p);
+  fm_arena arena = fm_arena_of(exec);
+  fm_split split = fm_plan_split(p, chosen.heads, exec->gpu_processors, &arena);
+  if (!split.cuts_queries)
+    split.workers = p.queries; /* the GPU then balances uneven lists itself */
+  FM_TRY(fm_launch(chosen.kernel, {split.grid(p), THREADS, chosen.shared_bytes}, exec, p, split));
+  return fm_merge_parts(p, split, exec);
 }
 
 } // namespace
 
-const fm_kernel fm_sparse_attention_gpu = {"sparse_attention.gpu", FM_BACKEND_GPU, nullptr, nullptr,
-                                           run};
+const fm_kernel fm_sparse_attention_gpu = {"sparse_attention.gpu", FM_BACKEND_GPU, nullptr,
+                                           workspace, run};

@@ -24,6 +24,29 @@ FM_DEVICE uint64_t fm_cache_policy(bool read_once) {
   return read_once ? first : normal;
 }
 
+FM_DEVICE uint64_t fm_tuned_policy(int which) {
+  uint64_t last;
+  asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(last));
+  return which == 2 ? last : fm_cache_policy(which == 1);
+}
+
+/* fm_copy_16 under a policy. In any copy with a policy, ptxas 13.0 miscompiles a `to` that it can
+ * split into a uniform register and a lane's own, so swizzle the whole address. */
+FM_DEVICE void fm_gather_16(uint32_t to, const void *from, bool wanted, uint64_t policy) {
+  asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; "
+               "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, skip, %3; }" ::"r"(to),
+               "l"(from), "r"((uint32_t)wanted), "l"(policy)
+               : "memory");
+}
+
+/* fm_copy_16 for 4 or 8 bytes. */
+template <int BYTES> FM_DEVICE void fm_copy_small(uint32_t to, const void *from, bool wanted) {
+  asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; "
+               "cp.async.ca.shared.global [%0], [%1], %3, skip; }" ::"r"(to),
+               "l"(from), "r"((uint32_t)wanted), "n"(BYTES)
+               : "memory");
+}
+
 /* Copies for memory that is read in long stretches: L2 fetches 256 bytes at a time. */
 FM_DEVICE void fm_stream_16(uint32_t to, const void *from, uint64_t policy) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2;" ::"r"(to),
