@@ -4,12 +4,15 @@
 #define FULMEN_H
 
 #include "fulmen/attention.h"
+#include "fulmen/compress.h"
 #include "fulmen/core.h"
 #include "fulmen/indexer.h"
 #include "fulmen/kv_cache.h"
+#include "fulmen/merge.h"
 #include "fulmen/paged_indexer.h"
 #include "fulmen/prepare.h"
 #include "fulmen/quant.h"
+#include "fulmen/step.h"
 #include "fulmen/topk.h"
 
 #endif

@@ -1,8 +1,12 @@
 #include "attention/fixture.h"
+#include "compress/fixture.h"
 #include "indexer/fixture.h"
+#include "kv/fixture.h"
+#include "merge/fixture.h"
 #include "paged/fixture.h"
 #include "prepare/fixture.h"
 #include "quant/fixture.h"
+#include "step/fixture.h"
 #include "topk/fixture.h"
 
 const operation *const operations[] = {&quantize_op,
@@ -14,7 +18,13 @@ const operation *const operations[] = {&quantize_op,
                                        &prepare_k_op,
                                        &prepare_cache_op,
                                        &sparse_attention_op,
+                                       &kv_append_op,
+                                       &kv_gather_op,
+                                       &merge_attention_op,
                                        &topk_op,
                                        &topk_logprobs_op,
                                        &argsort_op,
+                                       &compress_op,
+                                       &recent_slots_op,
+                                       &sparse_step_op,
                                        NULL};
