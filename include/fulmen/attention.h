@@ -48,6 +48,8 @@ typedef struct fm_sparse_attention_args {
   fm_tensor extra_indices; /* i32 [T, any n], given if and only if extra_kv is */
   fm_tensor extra_lengths; /* optional i32 [T] */
   int64_t batch_invariant; /* nonzero for the promise above */
+  /* Optional output, f32 [T, H]: the largest logit; -inf or NaN where lse is. */
+  fm_tensor max_logits;
 } fm_sparse_attention_args;
 
 FM_API fm_status fm_sparse_attention(const fm_sparse_attention_args *args,

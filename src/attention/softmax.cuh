@@ -17,6 +17,7 @@ struct fm_online_softmax {
 
   float largest = -INFINITY;
   float lane_total = 0;
+  float peak = -INFINITY; /* the true largest */
 
   /* What to subtract from logits. Not -inf, so that a masked stretch gives 0 and not NaN. */
   __device__ __forceinline__ float shift() const { return largest == -INFINITY ? 0 : largest; }
@@ -31,6 +32,7 @@ struct fm_online_softmax {
 
   /* The same, given the largest of the row's next logits. */
   __device__ __forceinline__ float advance(float row_largest) {
+    peak = fmaxf(peak, row_largest);
     return move_to(row_largest > largest + SLACK ? row_largest : largest);
   }
 
@@ -44,12 +46,14 @@ struct fm_online_softmax {
     return fm_wave_reduce(lane_total, fm_add{}, FM_SOFTMAX_LANES);
   }
 
-  /* Stores lse if `stores`, and returns the factor that turns the weighted sum into the output. */
+  /* Stores the statistics if `stores`, and returns the factor that turns the weighted sum into the output. */
   __device__ __forceinline__ float conclude(const fm_sparse_problem &p, int query, int head,
                                             float total, bool stores) const {
     const float lse = (largest + log2f(total)) * FM_LN_2;
     if (p.lse.data && stores)
       *(float *)fm_at(&p.lse, query, head) = lse;
+    if (p.max_logits.data && stores)
+      *(float *)fm_at(&p.max_logits, query, head) = isnan(total) ? total : peak * FM_LN_2;
     return total == 0 ? 0 : fm_sink_gate(&p.sink, head, lse) / total;
   }
 
@@ -63,7 +67,7 @@ struct fm_online_softmax {
     if (part < 0)
       return conclude(p, query, head, total, stores);
     if (stores)
-      split.stats[part * split.tile_heads + own_head] = {largest, total};
+      split.stats[part * split.tile_heads + own_head] = {peak, largest, total};
     return 1;
   }
 };

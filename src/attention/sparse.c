@@ -35,6 +35,7 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   const uint32_t bf16 = FM_TYPE(FM_BF16);
   const uint32_t f32 = FM_TYPE(FM_F32);
   const uint32_t rows = FM_SPLIT_ROWS | FM_DENSE_ROWS;
+  const uint32_t per_head = FM_OUTPUT | FM_OPTIONAL | FM_SPLIT_ROWS;
   const fm_tensor_rule q = {"q", &args.q, &p->q, bf16, rows, {&t, &h, &d}};
   FM_TRY(fm_check_tensors(checker, &q, 1));
   const list_args first = {"kv", "indices", "lengths", &args.kv, &args.indices, &args.lengths};
@@ -46,7 +47,8 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   const fm_tensor_rule rules[] = {
       {"sink", &args.sink, &p->sink, f32, FM_OPTIONAL, {&h}},
       {"out", &args.out, &p->out, bf16, FM_OUTPUT | rows, {&t, &h, &v}},
-      {"lse", &args.lse, &p->lse, f32, FM_OUTPUT | FM_OPTIONAL | FM_SPLIT_ROWS, {&t, &h}},
+      {"lse", &args.lse, &p->lse, f32, per_head, {&t, &h}},
+      {"max_logits", &args.max_logits, &p->max_logits, f32, per_head, {&t, &h}},
   };
   FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
   p->queries = (int32_t)t.size;

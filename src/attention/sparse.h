@@ -17,7 +17,7 @@ typedef struct fm_sparse_list {
 } fm_sparse_list;
 
 typedef struct fm_sparse_problem {
-  fm_view q, sink, out, lse;
+  fm_view q, sink, out, lse, max_logits;
   fm_sparse_list lists[FM_SPARSE_LISTS];
   int32_t queries, heads, dim, value_dim; /* T, H, D, V */
   float scale;

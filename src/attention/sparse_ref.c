@@ -49,6 +49,8 @@ static void attend(const fm_sparse_problem *p, int64_t t, int64_t h) {
     out[d] = fm_float_to_bf16((float)(sum[d] * factor));
   if (p->lse.data)
     *(float *)fm_at(&p->lse, t, h) = (float)lse;
+  if (p->max_logits.data)
+    *(float *)fm_at(&p->max_logits, t, h) = (float)(isnan(total) ? total : largest);
 }
 
 static fm_status run(const void *problem, const fm_exec *exec) {

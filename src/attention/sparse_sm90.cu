@@ -34,8 +34,10 @@ FM_DEVICE void sum_values(const job &work, Shared &shared, fm_warpgroup group) {
   const int first_query = fm_uniform(shared.stretch.first_query);
   Gatherer ahead = {first_query};
 #pragma unroll 1
-  for (int slot = 0; slot < STAGES; slot++)
+  for (int slot = 0; slot < STAGES; slot++) {
     ahead.refill(work, shared, half, slot, slot == 0);
+    STAMP(work.split, 3 + slot);
+  }
   shared.factors_free.arrive();
 
   fm_ring<STAGES> ring;
@@ -59,12 +61,14 @@ FM_DEVICE void sum_values(const job &work, Shared &shared, fm_warpgroup group) {
                fm_matrix<WIDTH>(fm_shared_address(stage[half * HALF_PANELS]), PANEL_BYTES));
       leave_stage(group, ring.slot);
     }
+    STAMP(work.split, 10);
     sums.scale(shared.final_factors);
     shared.factors_free.arrive();
     if (piece.part < 0)
       sums.store_output(work.p, query, half, shared.stages[ring.slot][half * HALF_PANELS]);
     else
       sums.store_part(work.split, piece.part, half);
+    STAMP(work.split, 11);
     ahead.refill(work, shared, half, ring.slot);
     ring.advance();
   }
@@ -91,6 +95,7 @@ FM_DEVICE void weigh_keys(const job &work, typename Weigher::shared_type &shared
        query = fm_next_query(work.split, query)) {
     const fm_piece piece = piece_of(work, shared.stretch, query);
     shared.full[ring.slot].wait(ring.parity);
+    STAMP(work.split, 6);
     Weigher weigher(shared, ring.slot);
     fm_warpgroup{0}.sync();
     shared.factors_free.wait(ring.step_parity());
@@ -100,7 +105,9 @@ FM_DEVICE void weigh_keys(const job &work, typename Weigher::shared_type &shared
     for (int steps = piece.end_step - piece.step; steps > 0; steps--) {
       float corrections[2];
       shared.full[ring.slot].wait(ring.parity);
+      if (steps == piece.end_step - piece.step) STAMP(work.split, 7);
       weigher.make_weights(shared, ring.slot, work.p.scale, corrections);
+      if (steps == piece.end_step - piece.step) STAMP(work.split, 8);
       shared.factors_free.wait(ring.step_parity());
       if (weigher.stores_factors())
         store_for_rows(&shared.corrections[weigher.first_head()], corrections);
@@ -109,6 +116,7 @@ FM_DEVICE void weigh_keys(const job &work, typename Weigher::shared_type &shared
       fm_fence_async_proxy();
       shared.weights_ready.arrive();
       ring.advance();
+      if (steps == 1) STAMP(work.split, 9);
       weigher.pace_halves(steps > 1 && fm_wave_any(shared.full[ring.slot].test(ring.parity)));
     }
   }
@@ -125,8 +133,11 @@ __global__ __launch_bounds__(THREADS, 1) void attend(const __grid_constant__ job
     shared.weights_ready.init(FM_WARPGROUP);
     shared.factors_free.init(2 * FM_WARPGROUP);
   }
+  STAMP(work.split, 0);
   fm_await_predecessor();
+  STAMP(work.split, 1);
   fm_find_stretch<THREADS>(work.p, work.split, shared.stretch, shared.wave_steps);
+  STAMP(work.split, 2);
   const fm_warpgroup group = {fm_warpgroup_index()};
   if (group.index == 0) {
     fm_take_registers<weigher::REGISTERS>();
@@ -142,8 +153,13 @@ template <int DIM, int HEADS> fm_status launch(const job &work, const fm_exec *e
   static_assert(BYTES <= FM_SM90_SHARED_BYTES);
   const fm_sparse_list *lists = work.p.lists;
   const bool widens = lists[0].cache.format != FM_KV_BF16 || lists[1].cache.format != FM_KV_BF16;
+#ifdef DEV
+  (void)widens;
+  return fm_launch(attend<576, HEADS, true>, {work.split.grid(work.p), THREADS, BYTES, true}, exec, work);
+#else
   return fm_launch(widens ? attend<DIM, HEADS, true> : attend<DIM, HEADS, false>,
                    {work.split.grid(work.p), THREADS, BYTES, true}, exec, work);
+#endif
 }
 
 template <int DIM> fm_status launch_for_heads(const job &work, const fm_exec *exec) {

@@ -16,12 +16,16 @@ struct fm_spanning_query {
   int32_t query, first_worker, last_worker; /* no parts if the two are equal */
 };
 
+struct alignas(16) fm_part_stats {
+  float peak, largest, total; /* as in fm_online_softmax */
+};
+
 struct fm_split {
   int32_t workers, tile_heads;
   bool cuts_queries;
   int32_t part_floats;
   float *sums;   /* of each part, not yet divided by the total */
-  float2 *stats; /* for each part and head, the softmax's shift and total */
+  fm_part_stats *stats; /* for each part and head */
   /* One for each query, or if there are fewer workers, for the last query of each. */
   fm_spanning_query *spanning;
 
@@ -41,6 +45,11 @@ struct fm_split {
   }
 };
 
+#ifdef DEV
+#define STAMP(split, i) do { if ((split).cuts_queries && threadIdx.x % 128 == 0 && threadIdx.x < ((i) < 20 ? 256 : 1) && (blockIdx.x == 0 || blockIdx.x == gridDim.x - 1) && blockIdx.y == gridDim.y - 1 && blockIdx.z == gridDim.z - 1) { unsigned long long t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t) :: "memory"); ((unsigned long long *)(split).sums)[(24 << 20) + (blockIdx.x ? 32 : 0) + (i)] = t; } } while (0)
+#else
+#define STAMP(split, i)
+#endif
 /* Empty lists take one step too, wholly masked. */
 FM_INLINE int32_t fm_steps_of(int32_t length, int32_t extra_length) {
   const uint32_t steps = ((uint32_t)length + FM_STEP - 1) / FM_STEP +
