@@ -12,28 +12,27 @@ FM_DEVICE float fm_row_largest(float lane_largest) {
 }
 
 struct fm_online_softmax {
-  /* How far a logit may pass `largest` before that follows, which costs a pass over the sums. */
-  static constexpr float SLACK = 4;
-
-  float largest = -INFINITY;
+  float largest = -INFINITY; /* of the logits that it was advanced by */
   float lane_total = 0;
-  float peak = -INFINITY; /* the true largest */
+  float peak = -INFINITY; /* of those, and of this lane's others */
 
   /* What to subtract from logits. Not -inf, so that a masked stretch gives 0 and not NaN. */
   __device__ __forceinline__ float shift() const { return largest == -INFINITY ? 0 : largest; }
 
-  /* Returns the factor for all earlier sums. */
-  __device__ __forceinline__ float move_to(float now) {
-    const float correction = now == largest ? 1 : fm_exp2(largest - now);
-    largest = now;
+  /* Takes in the largest of the row's next logits; returns the factor for all earlier sums. */
+  __device__ __forceinline__ float advance(float row_largest) {
+    const float correction = row_largest > largest ? fm_exp2(largest - row_largest) : 1;
+    largest = fmaxf(largest, row_largest);
+    peak = fmaxf(peak, largest);
     lane_total *= correction;
     return correction;
   }
 
-  /* The same, given the largest of the row's next logits. */
-  __device__ __forceinline__ float advance(float row_largest) {
-    peak = fmaxf(peak, row_largest);
-    return move_to(row_largest > largest + SLACK ? row_largest : largest);
+  /* Hides a lane's largest logit from `advance` if that may spare a pass over the sums: if its
+   * weight is small, and no more than those before it, so that its rounding cannot dominate. */
+  __device__ __forceinline__ float hide_if_minor(float lane_largest) {
+    peak = fmaxf(peak, lane_largest);
+    return fm_exp2(lane_largest - largest) <= fminf(lane_total, 16) ? -INFINITY : lane_largest;
   }
 
   __device__ __forceinline__ float weigh(float logit) {
@@ -46,29 +45,30 @@ struct fm_online_softmax {
     return fm_wave_reduce(lane_total, fm_add{}, FM_SOFTMAX_LANES);
   }
 
-  /* Stores the statistics if `stores`, and returns the factor that turns the weighted sum into the output. */
-  __device__ __forceinline__ float conclude(const fm_sparse_problem &p, int query, int head,
-                                            float total, bool stores) const {
-    const float lse = (largest + log2f(total)) * FM_LN_2;
+  /* Stores the statistics if `stores`, and returns the factor from the weighted sum to the output. */
+  FM_DEVICE float conclude(const fm_sparse_problem &p, int query, int head, fm_row_stats row,
+                           bool stores) {
+    const float lse = (row.shift + log2f(row.total)) * FM_LN_2;
     if (p.lse.data && stores)
       *(float *)fm_at(&p.lse, query, head) = lse;
     if (p.max_logits.data && stores)
-      *(float *)fm_at(&p.max_logits, query, head) = isnan(total) ? total : peak * FM_LN_2;
-    return total == 0 ? 0 : fm_sink_gate(&p.sink, head, lse) / total;
+      *(float *)fm_at(&p.max_logits, query, head) = isnan(lse) ? lse : row.peak * FM_LN_2;
+    return row.total == 0 ? 0 : fm_sink_gate(&p.sink, head, lse) / row.total;
   }
 
   /* The same at the end of a piece, whole or not, for head `own_head` of the block's tile. */
   __device__ __forceinline__ float finish(const fm_sparse_problem &p, const fm_split &split,
                                           int query, int part, int own_head, float total) const {
+    const fm_row_stats row = {fm_row_largest(peak), largest, total};
     const int head = (int)blockIdx.y * split.tile_heads + own_head;
     const bool stores = fm_lane() % FM_SOFTMAX_LANES == 0;
     if (head >= p.heads)
       return 0;
     if (part < 0)
-      return conclude(p, query, head, total, stores);
+      return conclude(p, query, head, row, stores);
     if (stores)
-      split.stats[part * split.tile_heads + own_head] = {peak, largest, total};
-    return 1;
+      split.stats[part * split.tile_heads + own_head] = row;
+    return total == 0 ? 0 : 1 / total;
   }
 };
 

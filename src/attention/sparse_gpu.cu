@@ -175,23 +175,23 @@ FM_DEVICE void multiply_values(const typename T::shared_layout &shared, block_st
 template <class T>
 FM_DEVICE void store_output(const fm_sparse_problem &p, const fm_split &split,
                             const fm_piece &piece, const block_state<T> &state) {
+  const fm_destination to(p, split, piece.query, piece.part);
 #pragma unroll
   for (int h = 0; h < T::HEAD_TILES; h++)
 #pragma unroll
     for (int v = 0; v < FM_TILE_VALUES; v++) {
-      const int own_head = h * FM_TILE + fm_tile_row(v);
-      const int head = (int)blockIdx.y * T::HEADS + own_head;
-      uint16_t *row = (uint16_t *)fm_at(&p.out, piece.query, head);
+      const int head = h * FM_TILE + fm_tile_row(v);
+      char *row = to.first + head * to.pitch;
 #pragma unroll
       for (int i = 0; i < T::VALUE_TILES; i++) {
         const int column = own_column<T>(i) + fm_tile_column(v);
         const float value = state.out[h][i].value[v];
-        if (head >= p.heads || column >= p.value_dim)
+        if (head >= to.heads || column >= p.value_dim)
           continue;
         if (piece.part < 0)
-          row[column] = (uint16_t)fm_pack_bf16(value, 0);
+          ((uint16_t *)row)[column] = (uint16_t)fm_pack_bf16(value, 0);
         else
-          *split.sum_at(piece.part, own_head, column) = value;
+          ((float *)row)[column] = value;
       }
     }
 }
@@ -264,7 +264,7 @@ variant choose(const fm_sparse_problem &p) {
 size_t workspace(const void *problem, const fm_exec *exec) {
   const fm_sparse_problem &p = *(const fm_sparse_problem *)problem;
   fm_arena arena = {};
-  fm_plan_split(p, choose(p).heads, exec->gpu_processors, &arena);
+  fm_plan_split(p, choose(p).heads, exec->gpu_processors, FM_F32, &arena);
   return fm_arena_bytes(&arena);
 }
 
@@ -272,7 +272,7 @@ fm_status run(const void *problem, const fm_exec *exec) {
   const fm_sparse_problem &p = *(const fm_sparse_problem *)problem;
   const variant chosen = choose(p);
   fm_arena arena = fm_arena_of(exec);
-  fm_split split = fm_plan_split(p, chosen.heads, exec->gpu_processors, &arena);
+  fm_split split = fm_plan_split(p, chosen.heads, exec->gpu_processors, FM_F32, &arena);
   if (!split.cuts_queries)
     split.workers = p.queries; /* the GPU then balances uneven lists itself */
   FM_TRY(fm_launch(chosen.kernel, {split.grid(p), THREADS, chosen.shared_bytes}, exec, p, split));

@@ -28,49 +28,62 @@ FM_DEVICE void leave_stage(fm_warpgroup group, int slot) {
   }
 }
 
+FM_DEVICE int slot_after(int slot, int steps) {
+  return slot + steps < STAGES ? slot + steps : slot + steps - STAGES;
+}
+
 template <class Sums, class Gatherer, class Shared>
 FM_DEVICE void sum_values(const job &work, Shared &shared, fm_warpgroup group) {
   const int half = group.index - 1;
   const int first_query = fm_uniform(shared.stretch.first_query);
-  Gatherer ahead = {first_query};
+  Gatherer ahead = {first_query, fm_uniform(shared.stretch.last_query)};
 #pragma unroll 1
   for (int slot = 0; slot < STAGES; slot++) {
-    ahead.refill(work, shared, half, slot, slot == 0);
+    ahead.refill(work, shared, half, slot);
     STAMP(work.split, 3 + slot);
+    if (slot == 1) {
+      ahead.start_delivery(shared, half, 0);
+      ahead.finish_delivery(shared, half, 0);
+    }
   }
+  ahead.start_delivery(shared, half, 1);
   shared.factors_free.arrive();
 
   fm_ring<STAGES> ring;
-  for (int query = first_query; is_in(shared.stretch, query);
+  const auto move_on = [&] {
+    ahead.refill(work, shared, half, ring.slot);
+    ahead.start_delivery(shared, half, slot_after(ring.slot, 2));
+    ring.advance();
+  };
+  for (int query = first_query; query <= ahead.last_query;
        query = fm_next_query(work.split, query)) {
+    ahead.finish_delivery(shared, half, slot_after(ring.slot, 1));
     const fm_piece piece = piece_of(work, shared.stretch, query);
     shared.weights_ready.wait(ring.step_parity()); /* q has left its stage */
     shared.factors_free.arrive();
 
     Sums sums;
     for (int steps = piece.end_step - piece.step; steps > 0; steps--) {
-      ahead.refill(work, shared, half, ring.slot);
-      ring.advance();
+      move_on();
       auto &stage = shared.stages[ring.slot];
       shared.weights_ready.wait(ring.step_parity());
       sums.scale(shared.corrections);
       sums.await_turn(half);
       if (steps > 1)
         shared.factors_free.arrive();
-      sums.add(fm_matrix<WIDTH>(fm_shared_address(stage[LAST_PANEL])),
+      sums.start_adding(fm_matrix<WIDTH>(fm_shared_address(stage[LAST_PANEL])),
                fm_matrix<WIDTH>(fm_shared_address(stage[half * HALF_PANELS]), PANEL_BYTES));
+      ahead.finish_delivery(shared, half, slot_after(ring.slot, 1));
+      sums.await_sum();
       leave_stage(group, ring.slot);
     }
     STAMP(work.split, 10);
     sums.scale(shared.final_factors);
     shared.factors_free.arrive();
-    if (piece.part < 0)
-      sums.store_output(work.p, query, half, shared.stages[ring.slot][half * HALF_PANELS]);
-    else
-      sums.store_part(work.split, piece.part, half);
+    sums.store(fm_destination(work.p, work.split, query, piece.part), half,
+               shared.stages[ring.slot][half * HALF_PANELS]);
     STAMP(work.split, 11);
-    ahead.refill(work, shared, half, ring.slot);
-    ring.advance();
+    move_on();
   }
 }
 
@@ -81,10 +94,11 @@ FM_DEVICE void store_final_factors(const job &work, typename Weigher::shared_typ
   weigher.find_totals(shared, factors);
   if (!weigher.stores_factors())
     return;
+  const int head = fm_unhoisted(weigher.first_head() + fm_tile_row(0));
 #pragma unroll
   for (int r = 0; r < (HEADS > 8 ? 2 : 1); r++)
     factors[r] = weigher.softmax[r].finish(work.p, work.split, piece.query, piece.part,
-                                           weigher.first_head() + fm_tile_row(2 * r), factors[r]);
+                                           head + 8 * r, factors[r]);
   store_for_rows(&shared.final_factors[weigher.first_head()], factors);
 }
 
@@ -189,7 +203,7 @@ int choose_tile(const fm_sparse_problem &p, const fm_exec *exec) {
 
 job plan(const void *problem, const fm_exec *exec, fm_arena *arena) {
   const fm_sparse_problem &p = *(const fm_sparse_problem *)problem;
-  return {p, fm_plan_split(p, choose_tile(p, exec), exec->gpu_processors, arena),
+  return {p, fm_plan_split(p, choose_tile(p, exec), exec->gpu_processors, FM_BF16, arena),
           getenv("TUNE") ? atoi(getenv("TUNE")) : 1};
 }
 

@@ -9,24 +9,25 @@
 #include "core/arena.h"
 #include "gpu/wave.cuh"
 
-constexpr int FM_STEP = 64;         /* entries of one list */
-constexpr int FM_PART_COLUMNS = 16; /* a part's sums are [V / these][heads of a tile][these] */
+constexpr int FM_STEP = 64; /* entries of one list */
 
 struct fm_spanning_query {
   int32_t query, first_worker, last_worker; /* no parts if the two are equal */
 };
 
-struct alignas(16) fm_part_stats {
-  float peak, largest, total; /* as in fm_online_softmax */
+/* Of a row's logits in base 2: the largest, and the total of exp2(logit - shift). */
+struct alignas(16) fm_row_stats {
+  float peak, shift, total;
 };
 
 struct fm_split {
   int32_t workers, tile_heads;
   bool cuts_queries;
-  int32_t part_floats;
-  float *sums;   /* of each part, not yet divided by the total */
-  fm_part_stats *stats; /* for each part and head */
-  /* One for each query, or if there are fewer workers, for the last query of each. */
+  /* If nonzero, each query has this many workers, and each of them `even_steps` steps. */
+  int32_t even_workers, even_steps;
+  fm_view parts; /* f32 or bf16 [part, head of the tile, V]: outputs without the sink */
+  fm_row_stats *stats; /* [part, head of the tile] */
+  /* Unless even: one for each query, or if there are fewer workers, for the last query of each. */
   fm_spanning_query *spanning;
 
   dim3 grid(const fm_sparse_problem &p) const {
@@ -37,16 +38,10 @@ struct fm_split {
   __device__ __forceinline__ int part(int worker, int tile, bool begins) const {
     return (tile * workers + worker) * 2 + begins;
   }
-
-  __device__ __forceinline__ float *sum_at(int part, int head, int column) const {
-    return &sums[(int64_t)part * part_floats +
-                 (column / FM_PART_COLUMNS * tile_heads + head) * FM_PART_COLUMNS +
-                 column % FM_PART_COLUMNS];
-  }
 };
 
-#ifdef DEV
-#define STAMP(split, i) do { if ((split).cuts_queries && threadIdx.x % 128 == 0 && threadIdx.x < ((i) < 20 ? 256 : 1) && (blockIdx.x == 0 || blockIdx.x == gridDim.x - 1) && blockIdx.y == gridDim.y - 1 && blockIdx.z == gridDim.z - 1) { unsigned long long t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t) :: "memory"); ((unsigned long long *)(split).sums)[(24 << 20) + (blockIdx.x ? 32 : 0) + (i)] = t; } } while (0)
+#ifdef STAMPS
+#define STAMP(split, i) do { if ((split).cuts_queries && threadIdx.x % 128 == 0 && threadIdx.x < ((i) < 20 ? 256 : 1) && (blockIdx.x == 0 || blockIdx.x == gridDim.x - 1) && blockIdx.y == gridDim.y - 1 && blockIdx.z == gridDim.z - 1) { unsigned long long t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t) :: "memory"); ((unsigned long long *)(split).parts.data)[(24 << 20) + (blockIdx.x ? 32 : 0) + (i)] = t; } } while (0)
 #else
 #define STAMP(split, i)
 #endif
@@ -62,7 +57,8 @@ FM_INLINE int64_t fm_most_steps(const fm_sparse_problem *p) {
 }
 
 /* For a GPU that holds `blocks` at once. */
-fm_split fm_plan_split(const fm_sparse_problem &p, int tile_heads, int blocks, fm_arena *arena);
+fm_split fm_plan_split(const fm_sparse_problem &p, int tile_heads, int blocks, fm_dtype part_type,
+ fm_arena *arena);
 
 fm_status fm_merge_parts(const fm_sparse_problem &p, const fm_split &split, const fm_exec *exec);
 
@@ -80,9 +76,14 @@ template <int THREADS>
 FM_DEVICE void fm_find_stretch(const fm_sparse_problem &p, const fm_split &split,
                                fm_stretch &stretch, int scratch[THREADS / FM_WAVE]) {
   const uint32_t worker = blockIdx.x;
-  if (threadIdx.x == 0)
+  if (threadIdx.x == 0 && split.even_workers) {
+    const int query = (int)(worker / split.even_workers);
+    const int first_step = ((int)worker - query * split.even_workers) * split.even_steps;
+    stretch = {query, first_step, query, first_step + split.even_steps};
+  } else if (threadIdx.x == 0) {
     stretch = {(int)worker, 0, split.cuts_queries ? -1 : p.queries - 1, INT32_MAX};
-  if (split.cuts_queries) {
+  }
+  if (split.cuts_queries && !split.even_workers) {
     const int each = (p.queries + THREADS - 1) / THREADS;
     const int first = (int)threadIdx.x * each;
     const int end = min(first + each, p.queries);
@@ -135,6 +136,21 @@ struct fm_piece {
     step = query == stretch.first_query ? stretch.first_step : 0;
     end_step = query == stretch.last_query ? min(stretch.end_step, steps) : steps;
     part = end_step - step == steps ? -1 : split.part((int)blockIdx.x, (int)blockIdx.y, step == 0);
+  }
+};
+
+/* Where a piece's output goes: the first head of the block's tile, and the distance to the next. */
+struct fm_destination {
+  char *first;
+  int64_t pitch;
+  int heads;
+
+  __device__ __forceinline__ fm_destination(const fm_sparse_problem &p, const fm_split &split,
+                                            int query, int part) {
+    const int first_head = (int)blockIdx.y * split.tile_heads;
+    first = (char *)(part < 0 ? fm_at(&p.out, query, first_head) : fm_at(&split.parts, part, 0));
+    pitch = part < 0 ? 2 * p.out.stride[1] : split.parts.stride[1] * split.parts.element_size;
+    heads = p.heads - first_head;
   }
 };
 

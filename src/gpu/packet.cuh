@@ -37,6 +37,13 @@ template <int WORDS, class Element> struct alignas(WORDS < 4 ? 4 * WORDS : 16) f
   }
 };
 
+constexpr int FM_LINE_BYTES = 128;
+
+/* Says that a line's contents are dead, so that the cache need not write them back. */
+FM_DEVICE void fm_discard_line(void *line) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+}
+
 /* Asks for a line that some block will soon read. */
 FM_DEVICE void fm_prefetch(const void *address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

@@ -20,6 +20,7 @@ template <class T> FM_DEVICE T fm_from_lane(T value, int lane) {
 template <class T> FM_DEVICE T fm_from_lane_xor(T value, int mask) {
   return __shfl_xor_sync(~0u, value, mask);
 }
+FM_DEVICE void fm_wave_sync() { __syncwarp(); } /* also orders their memory accesses */
 FM_DEVICE bool fm_wave_any(bool condition) { return __any_sync(~0u, condition); }
 
 FM_DEVICE fm_lane_mask fm_ballot(bool condition) { return __ballot_sync(~0u, condition); }

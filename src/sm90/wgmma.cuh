@@ -142,7 +142,13 @@ FM_DEVICE void fm_store_matrices(uint32_t lane_address, const fm_tile_operand &m
       : "memory");
 }
 
-/* Rounds such a piece of a sum, values[0 : 8], to bf16. */
+/* Transposes a warp's 8 x 8 matrix, in which lane l holds a pair of row l / 4. */
+FM_DEVICE uint32_t fm_transpose_matrix(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+/* Rounds a 16 x 16 piece of a sum, values[0 : 8], to bf16. */
 FM_DEVICE fm_tile_operand fm_pack_piece(const float *values) {
   return {{fm_pack_bf16(values[0], values[1]), fm_pack_bf16(values[2], values[3]),
            fm_pack_bf16(values[4], values[5]), fm_pack_bf16(values[6], values[7])}};

@@ -19,27 +19,31 @@ FM_DEVICE uint32_t scales_offset(int row) {
   return PANEL_BYTES + (warp_first_row() + row) * WIDTH + row * 8;
 }
 
-template <int DIM> FM_DEVICE void widen_in_place(uint8_t *panels, int half) {
+/* Of the warp's four lines of rows, how many it widens before it starts a product, and the rest
+ * while that runs. */
+#ifndef EARLY
+#define EARLY 2
+#endif
+constexpr int EARLY_LINES = EARLY;
+
+template <int DIM, int FIRST_LINE, int END_LINE>
+FM_DEVICE void widen_in_place(uint8_t *panels, int half) {
 #pragma unroll
-  for (int i = 0; i < 4; i++) {
+  for (int i = FIRST_LINE; i < END_LINE; i++) {
     const uint2 scales = *(const uint2 *)&panels[scales_offset(line_row(i))];
+    uint2 codes[HALF_PANELS];
 #pragma unroll
-    for (int first = 0; first < HALF_PANELS; first += 2) {
-      uint2 codes[2];
+    for (int panel = 0; panel < HALF_PANELS; panel++)
+      codes[panel] = *(const uint2 *)&panels[panel / 2 * 2 * PANEL_BYTES +
+                                             code_offset(i, panel % 2 * 64 + fm_lane() % 8 * 8)];
+    __syncwarp();
 #pragma unroll
-      for (int j = 0; j < 2; j++)
-        codes[j] = *(const uint2 *)&panels[first * PANEL_BYTES +
-                                           code_offset(i, 64 * j + fm_lane() % 8 * 8)];
-      __syncwarp();
-#pragma unroll
-      for (int j = 0; j < 2; j++) {
-        const int panel = first + j;
-        const float scale = DIM == FM_V32_DIM ? fm_float_of(first ? scales.y : scales.x)
-                                              : fm_ue8m0_to_float((uint8_t)(scales.x >> 8 * panel));
-        if (DIM == FM_V32_DIM || panel < HALF_PANELS - 1 || half == 0)
-          *(fm_kv_packet *)&panels[panel * PANEL_BYTES + line_offset(i)] =
-              fm_widen_codes(codes[j].x, codes[j].y, scale);
-      }
+    for (int panel = 0; panel < HALF_PANELS; panel++) {
+      const float scale = DIM == FM_V32_DIM ? fm_float_of(panel < 2 ? scales.x : scales.y)
+                                            : fm_ue8m0_to_float((uint8_t)(scales.x >> 8 * panel));
+      if (DIM == FM_V32_DIM || panel < HALF_PANELS - 1 || half == 0)
+        *(fm_kv_packet *)&panels[panel * PANEL_BYTES + line_offset(i)] =
+            fm_widen_codes(codes[panel].x, codes[panel].y, scale);
     }
   }
 }
@@ -94,43 +98,18 @@ template <int DIM> FM_DEVICE void copy_fp8(const step_rows &rows, uint32_t panel
 
 /* Walks the block's steps ahead of the arithmetic. Each piece starts with a step that brings q. */
 template <int DIM, int HEADS, bool WIDENS> struct gatherer {
-  int query;
+  int query, last_query;
   bool brings_q = true;
   int lengths[FM_SPARSE_LISTS] = {};
   int step = 0, end_step = 0;
   int index = 0;          /* this lane's, loaded a step ahead */
   uint32_t fp8_slots = 0; /* a bit for each stage that awaits widening */
 
-  template <class Shared>
-  __device__ __forceinline__ void request(const job &work, Shared &shared, int half, int slot) {
-    const fm_sparse_problem &p = work.p;
-    const int lane_row = warp_first_row() + fm_lane() % FM_TILE;
-    const fm_kv_cache &cache = p.lists[fm_step_start(lengths, step).list].cache;
-    const bool fp8 = WIDENS && !brings_q && cache.format != FM_KV_BF16;
-    step_rows rows = {};
-    if (brings_q) {
-      const int head = (int)blockIdx.y * HEADS + lane_row;
-      rows.own.data = (uint8_t *)fm_at(&p.q, query, head);
-      rows.present = fm_ballot(lane_row < HEADS && head < p.heads);
-    } else {
-      rows.own = fm_kv_locate(&cache, index);
-      rows.present = fm_ballot(fm_kv_has_slot(&cache, index));
-    }
-    rows.policy = fm_tuned_policy(brings_q ? work.tune & 3 : work.tune >> 2 & 3);
-    if (half == 0 && fm_lane() == 0)
-      shared.present[slot][own_warp()] = (uint16_t)rows.present;
-    const uint32_t panels = fm_shared_address(shared.stages[slot][half * HALF_PANELS]);
-    if (fp8)
-      copy_fp8<DIM>(rows, panels, half);
-    else
-      copy_bf16<DIM>(rows, panels, half);
-    if (WIDENS)
-      fp8_slots |= (uint32_t)fp8 << slot;
-    else
-      shared.full[slot].arrive_after_copies();
+  FM_DEVICE int lane_row() { return warp_first_row() + fm_lane() % FM_TILE; }
 
+  __device__ __forceinline__ void advance(const job &work, const fm_stretch &stretch) {
     if (brings_q) {
-      const fm_piece piece = piece_of(work, shared.stretch, query);
+      const fm_piece piece = piece_of(work, stretch, query);
       lengths[0] = piece.lengths[0];
       lengths[1] = piece.lengths[1];
       step = piece.step;
@@ -143,32 +122,68 @@ template <int DIM, int HEADS, bool WIDENS> struct gatherer {
     if (brings_q)
       query = fm_next_query(work.split, query);
     else
-      index = fm_sparse_entry(&p.lists[next.list], query, next.entry + lane_row, next.length);
+      index =
+          fm_sparse_entry(&work.p.lists[next.list], query, next.entry + lane_row(), next.length);
   }
 
-  /* Hands over the stage that was requested before the latest. */
   template <class Shared>
-  __device__ __forceinline__ void deliver(Shared &shared, int half, int slot) {
-    fm_wait_for_older_copies<1>();
-    if (fp8_slots >> slot & 1) {
-      __syncwarp();
-      widen_in_place<DIM>(shared.stages[slot][half * HALF_PANELS], half);
-      fp8_slots ^= 1u << slot;
+  __device__ __forceinline__ void request(const job &work, Shared &shared, int half, int slot) {
+    const fm_sparse_problem &p = work.p;
+    const fm_kv_cache &cache = p.lists[fm_step_start(lengths, step).list].cache;
+    const bool fp8 = WIDENS && !brings_q && cache.format != FM_KV_BF16;
+    step_rows rows = {};
+    if (brings_q) {
+      const int head = (int)blockIdx.y * HEADS + lane_row();
+      rows.own.data = (uint8_t *)fm_at(&p.q, query, head);
+      rows.present = fm_ballot(lane_row() < HEADS && head < p.heads);
+    } else {
+      rows.own = fm_kv_locate(&cache, index);
+      rows.present = fm_ballot(fm_kv_has_slot(&cache, index));
     }
-    shared.full[slot].arrive();
+    rows.policy = fm_tuned_policy(brings_q ? work.tune & 3 : work.tune >> 2 & 3);
+    advance(work, shared.stretch); /* first, because the next index is long in coming */
+
+    if (half == 0 && fm_lane() == 0)
+      shared.present[slot][own_warp()] = (uint16_t)rows.present;
+    const uint32_t panels = fm_shared_address(shared.stages[slot][half * HALF_PANELS]);
+    if (fp8)
+      copy_fp8<DIM>(rows, panels, half);
+    else
+      copy_bf16<DIM>(rows, panels, half);
+    if (WIDENS)
+      fp8_slots |= (uint32_t)fp8 << slot;
+    else
+      shared.full[slot].arrive_after_copies();
   }
 
   /* Starts the next step's rows on their way into a free stage. */
   template <class Shared>
-  __device__ __forceinline__ void refill(const job &work, Shared &shared, int half, int slot,
-                                         bool is_first = false) {
-    if (is_in(shared.stretch, query))
+  __device__ __forceinline__ void refill(const job &work, Shared &shared, int half, int slot) {
+    if (query <= last_query)
       request(work, shared, half, slot);
-    if (WIDENS) {
+    if (WIDENS)
       fm_commit_copies();
-      if (!is_first)
-        deliver(shared, half, slot ? slot - 1 : STAGES - 1);
-    }
+  }
+
+  /* With finish_delivery, hands over the stage that was refilled before the latest. */
+  template <class Shared>
+  __device__ __forceinline__ void start_delivery(Shared &shared, int half, int slot) const {
+    if (!WIDENS)
+      return;
+    fm_wait_for_older_copies<1>();
+    __syncwarp();
+    if (fp8_slots >> slot & 1)
+      widen_in_place<DIM, 0, EARLY_LINES>(shared.stages[slot][half * HALF_PANELS], half);
+  }
+
+  template <class Shared>
+  __device__ __forceinline__ void finish_delivery(Shared &shared, int half, int slot) {
+    if (!WIDENS)
+      return;
+    if (fp8_slots >> slot & 1)
+      widen_in_place<DIM, EARLY_LINES, 4>(shared.stages[slot][half * HALF_PANELS], half);
+    fp8_slots &= ~(1u << slot);
+    shared.full[slot].arrive();
   }
 };
 

@@ -69,6 +69,9 @@ template <int DIM, int HEADS> struct narrow_weigher {
     float largest[2];
     make_logits(dots, scale, *(const uint64_t *)shared.present[slot] >> first_key_run() * FM_TILE,
                 largest);
+#pragma unroll
+    for (float &value : largest)
+      value = fm_row_largest(value);
     share(largest, shared.scratch.largest[slot], fm_larger{});
     weigh(dots, largest, softmax, corrections);
 #pragma unroll
@@ -94,9 +97,6 @@ template <int HEADS> struct narrow_sums {
   float out[HALF_PANELS][VALUES] = {};
 
   FM_DEVICE int head_of(int i) { return i / 4 * 8 + fm_lane() % 4 * 2 + i % 2; }
-  /* Counted from this lane's first. */
-  FM_DEVICE int column_of(int panel, int i) { return panel * WIDTH / 2 + i / 2 % 2 * 8; }
-  FM_DEVICE int first_column(int half) { return half * VALUE_DIM / 2 + sum_row(); }
 
   FM_DEVICE void await_turn(int) {}
 
@@ -113,7 +113,7 @@ template <int HEADS> struct narrow_sums {
       fm_pin(sum);
   }
 
-  __device__ __forceinline__ void add(fm_matrix<WIDTH> weights, fm_matrix<WIDTH> values) {
+  __device__ __forceinline__ void start_adding(fm_matrix<WIDTH> weights, fm_matrix<WIDTH> values) {
     fm_wgmma_begin();
 #pragma unroll
     for (int key = 0; key < FM_STEP; key += FM_TILE)
@@ -122,32 +122,32 @@ template <int HEADS> struct narrow_sums {
         fm_wgmma_transposed_left(out[panel], values.at(panel * PANEL_BYTES + key * WIDTH),
                                  weights.at(2 * key));
     fm_wgmma_commit();
+  }
+
+  __device__ __forceinline__ void await_sum() {
     fm_wgmma_wait(out[0]);
 #pragma unroll
     for (auto &sum : out)
       fm_pin(sum);
   }
 
-  __device__ __forceinline__ void store_part(const fm_split &split, int part, int half) const {
-    float *first = split.sum_at(part, 0, first_column(half));
+  __device__ __forceinline__ void store(fm_destination out_rows, int half, uint8_t *) const {
 #pragma unroll
-    for (int panel = 0; panel < HALF_PANELS; panel++)
+    for (int first = 0; first < VALUES; first += 4) {
+      const int head = 2 * first + fm_lane() / 4;
+      char *to = out_rows.first + head * out_rows.pitch + half * VALUE_DIM +
+                 2 * warp_first_row() + fm_lane() % 2 * 16 + fm_lane() / 2 % 2 * 8;
 #pragma unroll
-      for (int i = 0; i < VALUES; i++)
-        first[(column_of(panel, i) / FM_PART_COLUMNS * HEADS + head_of(i)) * FM_PART_COLUMNS +
-              column_of(panel, i) % FM_PART_COLUMNS] = out[panel][i];
-  }
-
-  __device__ __forceinline__ void store_output(const fm_sparse_problem &p, int query, int half,
-                                               uint8_t *) const {
-#pragma unroll
-    for (int i = 0; i < VALUES; i++) {
-      const int head = (int)blockIdx.y * HEADS + head_of(i);
-      uint16_t *first = (uint16_t *)fm_at(&p.out, query, head) + first_column(half);
-      if (head < p.heads)
-#pragma unroll
-        for (int panel = 0; panel < HALF_PANELS; panel++)
-          first[column_of(panel, i)] = (uint16_t)fm_pack_bf16(out[panel][i], 0);
+      for (int panel = 0; panel < HALF_PANELS; panel++) {
+        const float *values = &out[panel][first];
+        const uint32_t low = fm_transpose_matrix(fm_pack_bf16(values[0], values[1]));
+        const uint32_t high = fm_transpose_matrix(fm_pack_bf16(values[2], values[3]));
+        /* Neighbours trade, so that each lane has four columns in a row. */
+        const bool odd = fm_lane() % 2;
+        const uint32_t traded = fm_from_lane_xor(odd ? low : high, 1);
+        if (head < out_rows.heads)
+          *(uint2 *)&to[panel * WIDTH] = odd ? uint2{traded, high} : uint2{low, traded};
+      }
     }
   }
 };

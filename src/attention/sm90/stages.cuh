@@ -79,10 +79,10 @@ FM_DEVICE uint32_t line_offset(int i, uint32_t panel = 0) {
 }
 
 /* Turns a wave's dot products into logits, -inf where `present` lacks the key's bit, and finds the
- * largest in each of this lane's two rows. */
+ * largest that this lane has of each of its two rows. */
 template <int VALUES>
 FM_DEVICE void make_logits(float (&dots)[VALUES], float scale, uint64_t present,
-                           float (&row_largest)[2]) {
+                           float (&lane_largest)[2]) {
 #pragma unroll
   for (float &dot : dots)
     dot = fm_rounded_product(dot, scale * FM_LOG2_E);
@@ -99,7 +99,7 @@ FM_DEVICE void make_logits(float (&dots)[VALUES], float scale, uint64_t present,
     largest[i % 4] = fmaxf(largest[i % 4], dots[i]);
 #pragma unroll
   for (int r = 0; r < 2; r++)
-    row_largest[r] = fm_row_largest(fmaxf(largest[2 * r], largest[2 * r + 1]));
+    lane_largest[r] = fmaxf(largest[2 * r], largest[2 * r + 1]);
 }
 
 /* Turns those logits into softmax weights in place. */

@@ -30,15 +30,16 @@ template <int DIM> struct wide_weigher {
   }
 
   __device__ __forceinline__ wide_weigher(shared_type &shared, int slot) {
+    const int first_row = fm_unhoisted(warp_first_row());
 #pragma unroll
     for (int piece = DIM / FM_TILE - 1; piece >= 0; piece--) {
       const fm_tile_operand loaded =
-          fm_load_matrices<false>(shared.stages[slot][0] + piece_offset(warp_first_row(), piece));
+          fm_load_matrices<false>(shared.stages[slot][0] + piece_offset(first_row, piece));
       if (piece < REGISTER_PIECES)
         q[piece] = loaded;
       else
         fm_store_matrices(fm_shared_address(shared.scratch.q_rest[piece - REGISTER_PIECES]) +
-                              first_piece_offset<PIECE_WIDTH>(warp_first_row()),
+                              first_piece_offset<PIECE_WIDTH>(first_row),
                           loaded);
     }
     fm_fence_async_proxy();
@@ -68,6 +69,9 @@ template <int DIM> struct wide_weigher {
 
     float largest[2];
     make_logits(dots, scale, *(const uint64_t *)shared.present[slot], largest);
+#pragma unroll
+    for (int r = 0; r < 2; r++)
+      largest[r] = fm_row_largest(softmax[r].hide_if_minor(largest[r]));
     weigh(dots, largest, softmax, corrections);
     if (DIM > VALUE_DIM)
       fm_warpgroup{0}.sync(); /* every warp reads the panel that the weights replace */
@@ -107,26 +111,18 @@ struct wide_sums {
     fm_pin(out);
   }
 
-  __device__ __forceinline__ void add(fm_matrix<WIDTH> weights, fm_matrix<WIDTH> values) {
+  __device__ __forceinline__ void start_adding(fm_matrix<WIDTH> weights, fm_matrix<WIDTH> values) {
     fm_wgmma_begin();
 #pragma unroll
     for (int key = 0; key < FM_STEP; key += FM_TILE)
       fm_wgmma_n256_transposed(out, weights.at(2 * key), values.at(key * WIDTH));
     fm_wgmma_commit();
-    fm_wgmma_wait(out);
   }
 
-  __device__ __forceinline__ void store_part(const fm_split &split, int part, int half) const {
-    float *first = split.sum_at(part, sum_row(), half * VALUE_DIM / 2 + fm_lane() % 4 * 2);
-#pragma unroll
-    for (int i = 0; i < 128; i += 2)
-      *(float2 *)&first[(i / 8 * 64 + i / 2 % 2 * 8) * FM_PART_COLUMNS + i / 4 % 2 * 8] = {
-          out[i], out[i + 1]};
-  }
+  __device__ __forceinline__ void await_sum() { fm_wgmma_wait(out); }
 
   /* Through the rows of `panels` that this warp is about to refill, for whole-line stores. */
-  __device__ __forceinline__ void store_output(const fm_sparse_problem &p, int query, int half,
-                                               uint8_t *panels) const {
+  __device__ __forceinline__ void store(fm_destination out_rows, int half, uint8_t *panels) const {
 #pragma unroll
     for (int piece = 0; piece < 16; piece++)
       fm_store_matrices(fm_shared_address(panels) + piece_offset(warp_first_row(), piece),
@@ -134,9 +130,9 @@ struct wide_sums {
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-      const int head = (int)blockIdx.y * 64 + warp_first_row() + line_row(i);
-      char *to = (char *)fm_at(&p.out, query, head) + half * VALUE_DIM + fm_lane() % 8 * 16;
-      if (head < p.heads)
+      const int head = warp_first_row() + line_row(i);
+      char *to = out_rows.first + head * out_rows.pitch + half * VALUE_DIM + fm_lane() % 8 * 16;
+      if (head < out_rows.heads)
 #pragma unroll
         for (int panel = 0; panel < HALF_PANELS; panel++)
           __stcs((uint4 *)&to[panel * WIDTH],
