@@ -23,10 +23,11 @@ extern "C" {
  * never influence a result. Probabilities may be rounded to bf16, sums are in fp32, and subnormal
  * operands may count as zero.
  *
- * When queries are few, their lists are split over the device by the lengths that it finds at run
- * time, so a result's last bits depend on the batch. With `batch_invariant`, on one back end they
- * depend only on H, the scale, the sink, and the query with the values of its rows in their order:
- * not on the batch, the thread count, the caches' formats and pages, or -1 at the end of a list.
+ * When queries are few, a GPU splits their lists by the lengths that it finds at run time, and may
+ * round the parts to bf16, so a result's last bits depend on the batch. With `batch_invariant`, on
+ * one back end they depend only on H, the scale, the sink, the query, and the value of the row at
+ * each place of its lists: not on the batch, the thread count, the caches' formats and pages, or
+ * -1 at the end of a list.
  *
  * Where a shape starts with T, it may start with B, next_n instead, as in paged_indexer.h. The last
  * dimension of q and of out has stride 1.

@@ -25,6 +25,7 @@ def sparse_attention(
     extra_indices: Array | None = None,
     extra_lengths: Array | None = None,
     batch_invariant: bool = False,
+    max_logits: Array | None = None,
     out: tuple[Array | None, Array | None] | None = None,
     backend: str = "auto",
     threads: int | None = None,
@@ -46,13 +47,15 @@ def sparse_attention(
         extra_kv, extra_indices, extra_lengths: a second cache and its lists, under the same
             softmax.
         batch_invariant: give a query the same bits in any batch, at a cost when queries are few.
+        max_logits: float32 [T, H], which receives the largest logits.
     """
     first: tuple[object, ...] = (without_head(kv, "kv"), indices, lengths)
     extra: tuple[object, ...] = (without_head(extra_kv, "extra_kv"), extra_indices, extra_lengths)
     inputs = (q, *first, *extra, sink, real("scale", scale), bool(batch_invariant))
     outputs = attention_fields(q, value_dim, *split_out(out, "out", "lse"))
-    result: tuple[Array, Array] = call("sparse_attention", backend, threads, *inputs, *outputs)
-    return result
+    largest = None if max_logits is None else (max_logits, F32, shape_of(q)[:-1])
+    results = call("sparse_attention", backend, threads, *inputs, *outputs, largest)
+    return results[0], results[1]
 
 
 def merge_attention(

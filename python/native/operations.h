@@ -3,9 +3,6 @@
 #define FM_PYTHON_OPERATIONS_H
 
 #include <fulmen.h>
-#include <fulmen/compress.h>
-#include <fulmen/merge.h>
-#include <fulmen/step.h>
 
 enum { MAX_FIELDS = 24 };
 

@@ -1,32 +1,19 @@
 /* Gathering from a cache on any GPU. A wave takes a row, eight elements a lane at a time, and has
  * all of it in flight before it decodes any. Bound by memory bandwidth. */
+#include "attention/cache.cuh"
 #include "attention/gather.h"
 #include "gpu/launch.cuh"
-#include "gpu/numeric.cuh"
-#include "gpu/packet.cuh"
 
 namespace {
 
 constexpr int THREADS = 128;
 constexpr int WAVES = THREADS / FM_WAVE;
-constexpr int RUN = 8;
+constexpr int RUN = FM_KV_PACKET;
 constexpr int STEP = RUN * FM_WAVE;
 constexpr int STEPS = FM_KV_MAX_DIM / STEP;
 constexpr int CODE_STEPS = (FM_V32_DIM - FM_KV_TAIL) / STEP; /* hold either format's codes */
 
 using e4m3_run = fm_packet<RUN / 4, uint8_t>;
-using bf16_run = fm_packet<RUN / 2, uint16_t>;
-
-FM_DEVICE bf16_run decode(e4m3_run codes, float scale) {
-  bf16_run values;
-#pragma unroll
-  for (int i = 0; i < RUN / 2; i++) {
-    const uint32_t halves = fm_e4m3_pair_to_f16(codes.word[i / 2] >> i % 2 * 16);
-    values.word[i] = fm_pack_bf16(fm_widen_f16((uint16_t)halves) * scale,
-                                  fm_widen_f16((uint16_t)(halves >> 16)) * scale);
-  }
-  return values;
-}
 
 /* WHOLE rows consist of whole runs, and start on 16-byte boundaries. */
 template <bool WHOLE> __global__ __launch_bounds__(THREADS) void gather(const fm_gather_problem p) {
@@ -38,20 +25,20 @@ template <bool WHOLE> __global__ __launch_bounds__(THREADS) void gather(const fm
   const int lane_first = fm_lane() * RUN;
   if (slot < 0) {
     for (int first = lane_first; first < p.cache.dim; first += STEP)
-      bf16_run{}.store<WHOLE>(out + first, p.cache.dim - first);
+      fm_kv_packet{}.store<WHOLE>(out + first, p.cache.dim - first);
     return;
   }
 
   const fm_kv_row row = fm_kv_locate(&p.cache, slot);
   const int code_count = fm_kv_codes(&p.cache);
   const int tail_count = p.cache.dim - code_count;
-  bf16_run tail[STEPS] = {};
+  fm_kv_packet tail[STEPS] = {};
   e4m3_run codes[CODE_STEPS] = {};
   float scales[CODE_STEPS] = {};
 #pragma unroll
   for (int step = 0, first = lane_first; step < STEPS; step++, first += STEP)
     if (first < tail_count)
-      tail[step] = bf16_run::load<WHOLE>(fm_kv_tail(&p.cache, row) + first, tail_count - first);
+      tail[step] = fm_kv_packet::load<WHOLE>(fm_kv_tail(&p.cache, row) + first, tail_count - first);
 #pragma unroll
   for (int step = 0, first = lane_first; step < CODE_STEPS; step++, first += STEP)
     if (first < code_count)
@@ -64,7 +51,8 @@ template <bool WHOLE> __global__ __launch_bounds__(THREADS) void gather(const fm
 #pragma unroll
   for (int step = 0, first = lane_first; step < CODE_STEPS; step++, first += STEP)
     if (first < code_count)
-      decode(codes[step], scales[step]).store<WHOLE>(out + first, RUN);
+      fm_widen_codes(codes[step].word[0], codes[step].word[1], scales[step])
+          .store<WHOLE>(out + first, RUN);
 #pragma unroll
   for (int step = 0, first = lane_first; step < STEPS; step++, first += STEP)
     if (first < tail_count)

@@ -56,9 +56,7 @@ __global__ __launch_bounds__(THREADS) void merge(const fm_sparse_problem p, cons
   const int column = (int)(offset % (uint32_t)split.parts.stride[1]);
   const int head = (int)blockIdx.y * split.tile_heads + own_head;
   const bool exists = own_head < split.tile_heads && head < p.heads && column < p.value_dim;
-  STAMP(split, 20);
   fm_await_predecessor();
-  STAMP(split, 21);
   const fm_spanning_query span = own_span(split);
   if (span.first_worker == span.last_worker)
     return;
@@ -97,7 +95,6 @@ __global__ __launch_bounds__(THREADS) void merge(const fm_sparse_problem p, cons
 #pragma unroll
   for (int mask = SPAN; mask < FM_WAVE; mask *= 2)
     merged.add_lane_xor(mask);
-  STAMP(split, 22);
   if (!exists || fm_lane() >= SPAN)
     return;
   const fm_online_softmax &softmax = merged.softmax;
@@ -108,7 +105,6 @@ __global__ __launch_bounds__(THREADS) void merge(const fm_sparse_problem p, cons
     value *= factor;
   merged.sum.to_bf16().store((uint16_t *)fm_at(&p.out, span.query, head) + column,
                              p.value_dim - column);
-  STAMP(split, 23);
 }
 
 template <fm_dtype TYPE, int SHARERS, int BATCH>

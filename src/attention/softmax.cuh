@@ -45,7 +45,8 @@ struct fm_online_softmax {
     return fm_wave_reduce(lane_total, fm_add{}, FM_SOFTMAX_LANES);
   }
 
-  /* Stores the statistics if `stores`, and returns the factor from the weighted sum to the output. */
+  /* Stores the statistics if `stores`, and returns the factor from the weighted sum to the output.
+   */
   FM_DEVICE float conclude(const fm_sparse_problem &p, int query, int head, fm_row_stats row,
                            bool stores) {
     const float lse = (row.shift + log2f(row.total)) * FM_LN_2;

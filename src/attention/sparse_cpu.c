@@ -323,6 +323,9 @@ static float finish_head(const fm_sparse_problem *p, int64_t t, int64_t h, const
       state->empty ? -INFINITY : state->largest[lane] * fabsf(p->scale) + logf(state->total[lane]);
   if (p->lse.data)
     *(float *)fm_at(&p->lse, t, h) = lse;
+  if (p->max_logits.data)
+    *(float *)fm_at(&p->max_logits, t, h) =
+        isfinite(lse) ? state->largest[lane] * fabsf(p->scale) : lse;
   if (state->empty)
     return 0;
   /* An lse past fp32's range is neither an empty list nor the equal of an infinite sink. */

@@ -9,10 +9,11 @@
 #include "attention/sm90/wide.cuh"
 #include "gpu/launch.cuh"
 
-#include <stdlib.h>
 #include <type_traits>
 
 namespace {
+
+constexpr int64_t REREADS = 4; /* of the average row, from which L2 should favour the rows */
 
 template <int DIM, int HEADS>
 using weigher_of = std::conditional_t<HEADS == 64, wide_weigher<DIM>, narrow_weigher<DIM, HEADS>>;
@@ -40,7 +41,6 @@ FM_DEVICE void sum_values(const job &work, Shared &shared, fm_warpgroup group) {
 #pragma unroll 1
   for (int slot = 0; slot < STAGES; slot++) {
     ahead.refill(work, shared, half, slot);
-    STAMP(work.split, 3 + slot);
     if (slot == 1) {
       ahead.start_delivery(shared, half, 0);
       ahead.finish_delivery(shared, half, 0);
@@ -71,18 +71,17 @@ FM_DEVICE void sum_values(const job &work, Shared &shared, fm_warpgroup group) {
       sums.await_turn(half);
       if (steps > 1)
         shared.factors_free.arrive();
-      sums.start_adding(fm_matrix<WIDTH>(fm_shared_address(stage[LAST_PANEL])),
-               fm_matrix<WIDTH>(fm_shared_address(stage[half * HALF_PANELS]), PANEL_BYTES));
+      sums.start_adding(
+          fm_matrix<WIDTH>(fm_shared_address(stage[LAST_PANEL])),
+          fm_matrix<WIDTH>(fm_shared_address(stage[half * HALF_PANELS]), PANEL_BYTES));
       ahead.finish_delivery(shared, half, slot_after(ring.slot, 1));
       sums.await_sum();
       leave_stage(group, ring.slot);
     }
-    STAMP(work.split, 10);
     sums.scale(shared.final_factors);
     shared.factors_free.arrive();
     sums.store(fm_destination(work.p, work.split, query, piece.part), half,
                shared.stages[ring.slot][half * HALF_PANELS]);
-    STAMP(work.split, 11);
     move_on();
   }
 }
@@ -105,11 +104,11 @@ FM_DEVICE void store_final_factors(const job &work, typename Weigher::shared_typ
 template <class Weigher, int HEADS>
 FM_DEVICE void weigh_keys(const job &work, typename Weigher::shared_type &shared) {
   fm_ring<STAGES> ring;
-  for (int query = fm_uniform(shared.stretch.first_query); is_in(shared.stretch, query);
+  const int last_query = fm_uniform(shared.stretch.last_query);
+  for (int query = fm_uniform(shared.stretch.first_query); query <= last_query;
        query = fm_next_query(work.split, query)) {
     const fm_piece piece = piece_of(work, shared.stretch, query);
     shared.full[ring.slot].wait(ring.parity);
-    STAMP(work.split, 6);
     Weigher weigher(shared, ring.slot);
     fm_warpgroup{0}.sync();
     shared.factors_free.wait(ring.step_parity());
@@ -119,9 +118,7 @@ FM_DEVICE void weigh_keys(const job &work, typename Weigher::shared_type &shared
     for (int steps = piece.end_step - piece.step; steps > 0; steps--) {
       float corrections[2];
       shared.full[ring.slot].wait(ring.parity);
-      if (steps == piece.end_step - piece.step) STAMP(work.split, 7);
       weigher.make_weights(shared, ring.slot, work.p.scale, corrections);
-      if (steps == piece.end_step - piece.step) STAMP(work.split, 8);
       shared.factors_free.wait(ring.step_parity());
       if (weigher.stores_factors())
         store_for_rows(&shared.corrections[weigher.first_head()], corrections);
@@ -130,7 +127,6 @@ FM_DEVICE void weigh_keys(const job &work, typename Weigher::shared_type &shared
       fm_fence_async_proxy();
       shared.weights_ready.arrive();
       ring.advance();
-      if (steps == 1) STAMP(work.split, 9);
       weigher.pace_halves(steps > 1 && fm_wave_any(shared.full[ring.slot].test(ring.parity)));
     }
   }
@@ -147,11 +143,8 @@ __global__ __launch_bounds__(THREADS, 1) void attend(const __grid_constant__ job
     shared.weights_ready.init(FM_WARPGROUP);
     shared.factors_free.init(2 * FM_WARPGROUP);
   }
-  STAMP(work.split, 0);
   fm_await_predecessor();
-  STAMP(work.split, 1);
   fm_find_stretch<THREADS>(work.p, work.split, shared.stretch, shared.wave_steps);
-  STAMP(work.split, 2);
   const fm_warpgroup group = {fm_warpgroup_index()};
   if (group.index == 0) {
     fm_take_registers<weigher::REGISTERS>();
@@ -167,13 +160,8 @@ template <int DIM, int HEADS> fm_status launch(const job &work, const fm_exec *e
   static_assert(BYTES <= FM_SM90_SHARED_BYTES);
   const fm_sparse_list *lists = work.p.lists;
   const bool widens = lists[0].cache.format != FM_KV_BF16 || lists[1].cache.format != FM_KV_BF16;
-#ifdef DEV
-  (void)widens;
-  return fm_launch(attend<576, HEADS, true>, {work.split.grid(work.p), THREADS, BYTES, true}, exec, work);
-#else
   return fm_launch(widens ? attend<DIM, HEADS, true> : attend<DIM, HEADS, false>,
                    {work.split.grid(work.p), THREADS, BYTES, true}, exec, work);
-#endif
 }
 
 template <int DIM> fm_status launch_for_heads(const job &work, const fm_exec *exec) {
@@ -189,22 +177,21 @@ template <int DIM> fm_status launch_for_heads(const job &work, const fm_exec *ex
   }
 }
 
-/* The smallest that holds the heads. With steps too few to fill the GPU, a smaller one still. */
+/* The smallest that holds the heads, or a smaller one still while that leaves half the GPU idle. */
 int choose_tile(const fm_sparse_problem &p, const fm_exec *exec) {
-  if (getenv("TILE") && atoi(getenv("TILE")))
-    return atoi(getenv("TILE"));
   const int64_t steps = p.queries * fm_most_steps(&p);
   int tile = 8;
   while (tile < 64 && tile < p.heads &&
-         (p.batch_invariant || steps > exec->gpu_processors / fm_ceil_div(p.heads, tile)))
+         (p.batch_invariant || steps > exec->gpu_processors / 2 / fm_ceil_div(p.heads, tile)))
     tile *= 2;
   return tile;
 }
 
 job plan(const void *problem, const fm_exec *exec, fm_arena *arena) {
   const fm_sparse_problem &p = *(const fm_sparse_problem *)problem;
+  const fm_sparse_list &list = p.lists[0];
   return {p, fm_plan_split(p, choose_tile(p, exec), exec->gpu_processors, FM_BF16, arena),
-          getenv("TUNE") ? atoi(getenv("TUNE")) : 1};
+          (int64_t)p.queries * list.entries >= REREADS * list.cache.slots};
 }
 
 const char *objection(const void *problem) {

@@ -3,9 +3,9 @@
 
 namespace {
 
-constexpr int MERGE_COST = 3;     /* in steps */
-constexpr int MAX_ROUNDS = 8;     /* with more queries than this for each worker, they even out */
-constexpr int MAX_WORKERS = 256;  /* times MAX_STEPS fits 32 bits */
+constexpr int MERGE_COST = 3;    /* in steps */
+constexpr int MAX_ROUNDS = 8;    /* with more queries than this for each worker, they even out */
+constexpr int MAX_WORKERS = 256; /* times MAX_STEPS fits 32 bits */
 constexpr int MAX_STEPS = 1 << 23;
 
 bool is_ragged(const fm_sparse_problem &p) {
@@ -24,7 +24,7 @@ bool should_cut(const fm_sparse_problem &p, int64_t workers) {
 /* A few workers fewer, if equal queries then start where stretches do: that makes fewer parts. */
 int64_t aligned_workers(int64_t queries, int64_t workers) {
   const int64_t rounds = fm_ceil_div(queries, workers);
-  const int64_t aligned = rounds == 1            ? workers / queries * queries
+  const int64_t aligned = rounds == 1             ? workers / queries * queries
                           : queries % rounds == 0 ? queries / rounds
                                                   : 0;
   return 10 * aligned >= 9 * workers ? aligned : workers;

@@ -25,7 +25,7 @@ struct fm_split {
   bool cuts_queries;
   /* If nonzero, each query has this many workers, and each of them `even_steps` steps. */
   int32_t even_workers, even_steps;
-  fm_view parts; /* f32 or bf16 [part, head of the tile, V]: outputs without the sink */
+  fm_view parts;       /* f32 or bf16 [part, head of the tile, V]: outputs without the sink */
   fm_row_stats *stats; /* [part, head of the tile] */
   /* Unless even: one for each query, or if there are fewer workers, for the last query of each. */
   fm_spanning_query *spanning;
@@ -40,15 +40,10 @@ struct fm_split {
   }
 };
 
-#ifdef STAMPS
-#define STAMP(split, i) do { if ((split).cuts_queries && threadIdx.x % 128 == 0 && threadIdx.x < ((i) < 20 ? 256 : 1) && (blockIdx.x == 0 || blockIdx.x == gridDim.x - 1) && blockIdx.y == gridDim.y - 1 && blockIdx.z == gridDim.z - 1) { unsigned long long t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t) :: "memory"); ((unsigned long long *)(split).parts.data)[(24 << 20) + (blockIdx.x ? 32 : 0) + (i)] = t; } } while (0)
-#else
-#define STAMP(split, i)
-#endif
 /* Empty lists take one step too, wholly masked. */
 FM_INLINE int32_t fm_steps_of(int32_t length, int32_t extra_length) {
-  const uint32_t steps = ((uint32_t)length + FM_STEP - 1) / FM_STEP +
-                         ((uint32_t)extra_length + FM_STEP - 1) / FM_STEP;
+  const uint32_t steps =
+      ((uint32_t)length + FM_STEP - 1) / FM_STEP + ((uint32_t)extra_length + FM_STEP - 1) / FM_STEP;
   return steps ? (int32_t)steps : 1;
 }
 
@@ -58,7 +53,7 @@ FM_INLINE int64_t fm_most_steps(const fm_sparse_problem *p) {
 
 /* For a GPU that holds `blocks` at once. */
 fm_split fm_plan_split(const fm_sparse_problem &p, int tile_heads, int blocks, fm_dtype part_type,
- fm_arena *arena);
+                       fm_arena *arena);
 
 fm_status fm_merge_parts(const fm_sparse_problem &p, const fm_split &split, const fm_exec *exec);
 
@@ -130,8 +125,8 @@ struct fm_piece {
 
   __device__ __forceinline__ fm_piece(const fm_sparse_problem &p, const fm_split &split,
                                       const fm_stretch &stretch, int query_)
-      : query(query_), lengths{fm_sparse_length(&p.lists[0], query_),
-                               fm_sparse_length(&p.lists[1], query_)} {
+      : query(query_),
+        lengths{fm_sparse_length(&p.lists[0], query_), fm_sparse_length(&p.lists[1], query_)} {
     const int steps = fm_steps_of(lengths[0], lengths[1]);
     step = query == stretch.first_query ? stretch.first_step : 0;
     end_step = query == stretch.last_query ? min(stretch.end_step, steps) : steps;

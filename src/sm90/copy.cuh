@@ -24,10 +24,11 @@ FM_DEVICE uint64_t fm_cache_policy(bool read_once) {
   return read_once ? first : normal;
 }
 
-FM_DEVICE uint64_t fm_tuned_policy(int which) {
+/* For what will be read many times. */
+FM_DEVICE uint64_t fm_lasting_policy() {
   uint64_t last;
   asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(last));
-  return which == 2 ? last : fm_cache_policy(which == 1);
+  return last;
 }
 
 /* fm_copy_16 under a policy. In any copy with a policy, ptxas 13.0 miscompiles a `to` that it can

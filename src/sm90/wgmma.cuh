@@ -120,15 +120,16 @@ FM_DEVICE void fm_wgmma_n256_transposed(float (&sum)[128], uint64_t a, uint64_t 
 /* sum[64 x N] += a[16 x 64]^T b[N x 16]^T in bf16, for N of 8, 16 or 32. */
 template <int VALUES>
 FM_DEVICE void fm_wgmma_transposed_left(float (&sum)[VALUES], uint64_t a, uint64_t b) {
-#define FM_ISSUE(n, operands, ...)                                                               \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" n "k16.f32.bf16.bf16 " operands               \
-               ", 1, 1, 1, 1, 0;"                                                                \
-               : __VA_ARGS__                                                                     \
+#define FM_ISSUE(n, operands, ...)                                                 \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" n "k16.f32.bf16.bf16 " operands \
+               ", 1, 1, 1, 1, 0;"                                                  \
+               : __VA_ARGS__                                                       \
                : "l"(a), "l"(b))
   if constexpr (VALUES == 4)
     FM_ISSUE("8", "{%0, %1, %2, %3}, %4, %5", FM_SUM_4("+f", 0));
   else if constexpr (VALUES == 8)
-    FM_ISSUE("16", "{%0, %1, %2, %3, %4, %5, %6, %7}, %8, %9", FM_SUM_4("+f", 0), FM_SUM_4("+f", 4));
+    FM_ISSUE("16", "{%0, %1, %2, %3, %4, %5, %6, %7}, %8, %9", FM_SUM_4("+f", 0),
+             FM_SUM_4("+f", 4));
   else
     FM_ISSUE("32", "{" FM_NAMES_16 "}, %16, %17", FM_SUM_16("+f", 0));
 #undef FM_ISSUE

@@ -18,8 +18,6 @@ __all__ = [
     "get_mla_metadata",
 ]
 
-# lse(c * logits) / c exceeds the largest logit by at most log(n) / c.
-SHARPENING = 2.0**18
 _BYTES = (torch.uint8, torch.int8, torch.float8_e4m3fn)
 
 
@@ -153,7 +151,7 @@ def flash_mla_sparse_fwd(
     attn_sink: Tensor | None = None,
     topk_length: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Sparse prefill by `fulmen.sparse_attention`, and a second pass of it for `max_logits`.
+    """Sparse prefill by `fulmen.sparse_attention`.
 
     Returns (out, max_logits, lse): bfloat16 [T, H, d_v], then two float32 [T, H] in natural log
     without the sink. An empty list gives 0, -inf and +inf.
@@ -168,13 +166,16 @@ def flash_mla_sparse_fwd(
     check_tensor("q", q, torch.bfloat16, "T, H, D")
     rows = _one_head("kv", kv, torch.bfloat16, "S, 1, D")
     lists = _one_head("indices", indices, torch.int32, "T, 1, topk")
+    max_logits = q.new_empty(q.shape[:2], dtype=torch.float32)
     with renaming(scale="sm_scale", value_dim="d_v", sink="attn_sink", lengths="topk_length"):
         out, lse = fulmen.sparse_attention(
-            q, rows, lists, scale=sm_scale, value_dim=d_v, sink=attn_sink, lengths=topk_length
+            q,
+            rows,
+            lists,
+            scale=sm_scale,
+            value_dim=d_v,
+            sink=attn_sink,
+            lengths=topk_length,
+            max_logits=max_logits,
         )
-        # Its values go unused, but Hopper's kernel takes only the full width.
-        width = d_v if q.is_cuda else 1
-        _, sharp = fulmen.sparse_attention(
-            q, rows, lists, scale=SHARPENING * sm_scale, value_dim=width, lengths=topk_length
-        )
-    return out, sharp.div_(SHARPENING), _mark_empty(lse)
+    return out, max_logits, _mark_empty(lse)

@@ -19,13 +19,6 @@ FM_DEVICE uint32_t scales_offset(int row) {
   return PANEL_BYTES + (warp_first_row() + row) * WIDTH + row * 8;
 }
 
-/* Of the warp's four lines of rows, how many it widens before it starts a product, and the rest
- * while that runs. */
-#ifndef EARLY
-#define EARLY 2
-#endif
-constexpr int EARLY_LINES = EARLY;
-
 template <int DIM, int FIRST_LINE, int END_LINE>
 FM_DEVICE void widen_in_place(uint8_t *panels, int half) {
 #pragma unroll
@@ -87,8 +80,8 @@ template <int DIM> FM_DEVICE void copy_fp8(const step_rows &rows, uint32_t panel
     for (int run = 0; run < 2; run++) {
       const int first = half * HALF_CODES + run * WIDTH;
       const bool is_code = DIM == FM_V32_DIM || first + fm_lane() % 8 * 16 < TAIL_OFFSET;
-      fm_gather_16(code_offset(i, fm_lane() % 8 * 16, panels) + 2 * run * PANEL_BYTES,
-                   from + first, rows.has_line(i) && is_code, rows.policy);
+      fm_gather_16(code_offset(i, fm_lane() % 8 * 16, panels) + 2 * run * PANEL_BYTES, from + first,
+                   rows.has_line(i) && is_code, rows.policy);
     }
     if (half == 1)
       fm_gather_16(line_offset(i, panels) + TAIL_PANEL * PANEL_BYTES, from + TAIL_OFFSET,
@@ -98,6 +91,10 @@ template <int DIM> FM_DEVICE void copy_fp8(const step_rows &rows, uint32_t panel
 
 /* Walks the block's steps ahead of the arithmetic. Each piece starts with a step that brings q. */
 template <int DIM, int HEADS, bool WIDENS> struct gatherer {
+  /* Of the warp's four lines of rows, it widens these before it starts a product, and the rest
+   * while that runs. */
+  static constexpr int EARLY_LINES = HEADS == 64 ? 3 : 4;
+
   int query, last_query;
   bool brings_q = true;
   int lengths[FM_SPARSE_LISTS] = {};
@@ -140,7 +137,7 @@ template <int DIM, int HEADS, bool WIDENS> struct gatherer {
       rows.own = fm_kv_locate(&cache, index);
       rows.present = fm_ballot(fm_kv_has_slot(&cache, index));
     }
-    rows.policy = fm_tuned_policy(brings_q ? work.tune & 3 : work.tune >> 2 & 3);
+    rows.policy = !brings_q && work.rereads_rows ? fm_lasting_policy() : fm_cache_policy(brings_q);
     advance(work, shared.stretch); /* first, because the next index is long in coming */
 
     if (half == 0 && fm_lane() == 0)

@@ -135,8 +135,8 @@ template <int HEADS> struct narrow_sums {
 #pragma unroll
     for (int first = 0; first < VALUES; first += 4) {
       const int head = 2 * first + fm_lane() / 4;
-      char *to = out_rows.first + head * out_rows.pitch + half * VALUE_DIM +
-                 2 * warp_first_row() + fm_lane() % 2 * 16 + fm_lane() / 2 % 2 * 8;
+      char *to = out_rows.first + head * out_rows.pitch + half * VALUE_DIM + 2 * warp_first_row() +
+                 fm_lane() % 2 * 16 + fm_lane() / 2 % 2 * 8;
 #pragma unroll
       for (int panel = 0; panel < HALF_PANELS; panel++) {
         const float *values = &out[panel][first];

@@ -39,7 +39,7 @@ template <class Scratch> struct shared_layout {
 struct job {
   fm_sparse_problem p;
   fm_split split;
-  int tune;
+  bool rereads_rows;
 };
 
 /* A piece, in uniform registers. */
@@ -52,10 +52,6 @@ FM_DEVICE fm_piece piece_of(const job &work, const fm_stretch &stretch, int quer
   piece.end_step = fm_uniform(piece.end_step);
   piece.part = fm_uniform(piece.part);
   return piece;
-}
-
-FM_DEVICE bool is_in(const fm_stretch &stretch, int query) {
-  return query <= fm_uniform(stretch.last_query);
 }
 
 FM_DEVICE int own_warp() { return fm_wave_index() % WARPS; }

@@ -35,10 +35,18 @@ static attended *attended_rows(const fm_sparse_attention_args *args) {
   return all;
 }
 
-/* Fills one head's output, and returns its lse. */
-static double attend(const fm_sparse_attention_args *args, attended keys, int64_t head, truth out) {
+typedef struct expectation {
+  truth out;
+  double *lse, *max_logits;
+  double work;
+} expectation;
+
+static void attend(const fm_sparse_attention_args *args, attended keys, int64_t head,
+                   const expectation *expected) {
+  const truth out = expected->out;
+  expected->lse[head] = expected->max_logits[head] = -INFINITY;
   if (keys.count == 0)
-    return -INFINITY;
+    return;
   const int64_t heads = args->q.shape[1], dim = args->q.shape[2], width = args->out.shape[2];
   double q[dim], logits[keys.count];
   for (int64_t d = 0; d < dim; d++)
@@ -65,20 +73,15 @@ static double attend(const fm_sparse_attention_args *args, attended keys, int64_
     }
   }
   out.typical[head] = sqrt(squares / (double)width);
-  return largest + log(total);
+  expected->lse[head] = largest + log(total);
+  expected->max_logits[head] = largest;
 }
-
-typedef struct expectation {
-  truth out;
-  double *lse;
-  double work;
-} expectation;
 
 static expectation work_out(const fm_sparse_attention_args *args) {
   const int64_t queries = args->q.shape[0], heads = args->q.shape[1];
   const attended *keys = attended_rows(args);
-  expectation expected = {truth_for(&args->out),
-                          scope_alloc((size_t)(queries * heads) * sizeof(double)), 0};
+  const size_t bytes = (size_t)(queries * heads) * sizeof(double);
+  expectation expected = {truth_for(&args->out), scope_alloc(bytes), scope_alloc(bytes), 0};
   for (int64_t t = 0; t < queries; t++)
     expected.work += 3 * (double)(heads * args->q.shape[2] * keys[t].count);
   /* Odd, so that the sample meets every place in a tile; and no query goes without. */
@@ -87,20 +90,26 @@ static expectation work_out(const fm_sparse_attention_args *args) {
   for (int64_t head = 0; head < queries * heads; head++) {
     const int64_t t = head / heads;
     if ((head % heads + t) % step == 0 || keys[t].count == 0)
-      expected.lse[head] = attend(args, keys[t], head, expected.out);
+      attend(args, keys[t], head, &expected);
     else
       expected.out.typical[head] = NOT_SAMPLED;
   }
   return expected;
 }
 
-static void expect_outputs(const fm_sparse_attention_args *args, expectation expected) {
-  for (int64_t head = 0; head < element_count(&args->lse); head++) {
-    const double got = get(&args->lse, head);
-    if (expected.out.typical[head] == NOT_SAMPLED)
-      expected.lse[head] = isfinite(got) && got != poisoned_f32() ? got : 0;
+static void expect_per_head(const char *name, const fm_tensor *output, double *expected,
+                            truth out) {
+  for (int64_t head = 0; head < element_count(output); head++) {
+    const double got = get(output, head);
+    if (out.typical[head] == NOT_SAMPLED)
+      expected[head] = isfinite(got) && got != poisoned_f32() ? got : 0;
   }
-  expect_close_elements("lse", &args->lse, expected.lse, LSE_TOLERANCE);
+  expect_close_elements(name, output, expected, LSE_TOLERANCE);
+}
+
+static void expect_outputs(const fm_sparse_attention_args *args, expectation expected) {
+  expect_per_head("lse", &args->lse, expected.lse, expected.out);
+  expect_per_head("max_logits", &args->max_logits, expected.max_logits, expected.out);
   expect_close_rows("out", &args->out, expected.out, OUT_TOLERANCE);
 }
 
@@ -140,13 +149,15 @@ void check_attention(const fm_sparse_attention_args *args, layout arrangement) {
   const scope begun = scope_begin();
   const expectation expected = work_out(args);
   fm_sparse_attention_args invariant = *args;
+  fm_sparse_attention_args with_max_logits = *args;
+  with_max_logits.max_logits = TENSOR(FM_F32, args->q.shape[0], args->q.shape[1]);
   invariant.batch_invariant = 1;
   describe_attention(args, arrangement);
   const bool fp8 = args->kv.dtype == FM_U8 || args->extra_kv.dtype == FM_U8;
   FOR_EACH_BACKEND(expected.work *(fp8 ? 3 : 1)) { /* the reference decodes rows for each head */
-    if (!run(&sparse_attention_op, args, arrangement))
+    if (!run(&sparse_attention_op, &with_max_logits, arrangement))
       continue;
-    expect_outputs(args, expected);
+    expect_outputs(&with_max_logits, expected);
     if (backend_context().backend != FM_BACKEND_REFERENCE)
       check_variant(&invariant, arrangement, expected, "batch_invariant");
     if (backend_is_gpu())

@@ -15,6 +15,7 @@ static void *example(void) {
   const sparse_caches caches = {576, 2, {{ROWS_V32_ANY, 16}, {ROWS_BF16, 5}}};
   type args = cached_args((cached_shape){caches, 7, 3, {70, 20}}, 50);
   add_masks_and_sink(&args);
+  args.max_logits = TENSOR(FM_F32, 7, 3);
   set(&args.lengths, 6, 69);
   return scope_copy(&args, sizeof args);
 }
@@ -30,5 +31,6 @@ const operation sparse_attention_op = {
                FIELD(type, out, OUTPUT | DENSE_ROWS), FIELD(type, lse, OUTPUT | OPTIONAL),
                /* Neither of these two may be left out alone. */
                FIELD(type, extra_kv, KV_CACHE | DENSE_ROWS | OWN_ROWS),
-               FIELD(type, extra_indices, 0), FIELD(type, extra_lengths, OPTIONAL)},
+               FIELD(type, extra_indices, 0), FIELD(type, extra_lengths, OPTIONAL),
+               FIELD(type, max_logits, OUTPUT | OPTIONAL)},
 };

@@ -1,9 +1,6 @@
 /* Freezes the released ABI. A new field or value adds a line here; no line ever changes. */
 #include "harness/harness.h"
 
-#include <fulmen/compress.h>
-#include <fulmen/merge.h>
-#include <fulmen/step.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
@@ -124,6 +121,7 @@ FROZEN_FIELD(fm_sparse_attention_args, extra_kv, 1080, 152);
 FROZEN_FIELD(fm_sparse_attention_args, extra_indices, 1232, 152);
 FROZEN_FIELD(fm_sparse_attention_args, extra_lengths, 1384, 152);
 FROZEN_FIELD(fm_sparse_attention_args, batch_invariant, 1536, 8);
+FROZEN_FIELD(fm_sparse_attention_args, max_logits, 1544, 152);
 
 FROZEN_TENSOR(fm_kv_append_args, x, 0);
 FROZEN_TENSOR(fm_kv_append_args, tail, 1);
