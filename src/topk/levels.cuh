@@ -31,7 +31,7 @@ struct fm_exp_sum {
 };
 
 struct fm_topk_job {
-  fm_topk_problem p;    /* an x of FM_I32 holds keys, and its values are their f32 scores */
+  fm_topk_problem p;    /* an x of FM_I32 is scratch that holds keys; values are their f32 scores */
   int32_t planned_rows; /* at least p.rows; fixes the levels, and so the workspace */
   bool writes_slots;    /* through `table`, whose query first_query is row 0 */
   bool follows_ours;    /* the kernel ahead of it makes x, and calls fm_await_predecessor */

@@ -214,6 +214,16 @@ FM_DEVICE void prefetch_successor(const fm_topk_job &job, const fm_level &level,
     fm_prefetch(level.in.elements + row * level.x_pitch + (int64_t)element * job.p.x.element_size);
 }
 
+/* Spares memory the writing of keys that nothing will read again. */
+template <class T> FM_DEVICE void discard_slice(const slice_reader<T> &reader) {
+  __syncthreads();
+  const uintptr_t keys = (uintptr_t)reader.row.elements;
+  const uintptr_t begin = fm_round_up((int64_t)keys + 4 * (int64_t)reader.begin, FM_LINE_BYTES);
+  const uintptr_t line = begin + (uintptr_t)threadIdx.x * FM_LINE_BYTES;
+  if (line + FM_LINE_BYTES <= keys + 4 * (uintptr_t)reader.end)
+    fm_discard_line((char *)reader.row.elements + (line - keys));
+}
+
 template <class T>
 __global__ __launch_bounds__(T::THREADS,
                              T::RESIDENT) void keep_best(const __grid_constant__ fm_topk_job job,
@@ -261,6 +271,9 @@ __global__ __launch_bounds__(T::THREADS,
   if (!T::STREAMED && by_rank)
     order_by_rank<T>(row, shared, count);
   write(level.slots);
+  /* The last level reads any values from x. */
+  if (level.first && job.p.x.dtype == FM_I32 && (level.last || !job.p.values.data))
+    discard_slice(reader);
 }
 
 template <class T>
