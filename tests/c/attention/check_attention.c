@@ -74,7 +74,7 @@ static void attend(const fm_sparse_attention_args *args, attended keys, int64_t 
   }
   out.typical[head] = sqrt(squares / (double)width);
   expected->lse[head] = largest + log(total);
-  expected->max_logits[head] = largest;
+  expected->max_logits[head] = isnan(total) ? total : largest;
 }
 
 static expectation work_out(const fm_sparse_attention_args *args) {

@@ -19,6 +19,7 @@ TEST(attention_queries_may_come_as_b_and_next_n, 0) {
   for (int i = 0; i < COUNT(group_counts); i++) {
     type args = cached_args((cached_shape){cache_pairs[i], 6, 3, {130, 40}}, 60);
     add_masks_and_sink(&args);
+    args.max_logits = TENSOR(FM_F32, 6, 3);
     describe_attention(&args, DENSE);
     FOR_EACH_BACKEND(0)
       for (int a = 0; a < COUNT(arrangements); a++) {
