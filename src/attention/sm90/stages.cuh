@@ -21,6 +21,7 @@ constexpr int PIECE_WIDTH = 32; /* bytes in the 16 dimensions of one multiplicat
 /* Named barriers, after the warpgroups' own. */
 constexpr int LOGITS_QUEUED = 4;   /* one for each half */
 constexpr int LAST_PANEL_FREE = 6; /* one for each stage */
+constexpr int FINAL_FACTORS_READY = LAST_PANEL_FREE + STAGES;
 
 /* `Scratch` belongs to the warpgroup that makes the weights. */
 template <class Scratch> struct shared_layout {
