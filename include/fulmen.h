@@ -9,6 +9,7 @@
 #include "fulmen/indexer.h"
 #include "fulmen/kv_cache.h"
 #include "fulmen/merge.h"
+#include "fulmen/paged_attention.h"
 #include "fulmen/paged_indexer.h"
 #include "fulmen/prepare.h"
 #include "fulmen/quant.h"
