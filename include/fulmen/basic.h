@@ -69,6 +69,9 @@ typedef struct fm_plain_matmul_args {
   fm_tensor a;   /* f32, bf16 or f16 [M, K] */
   fm_tensor b;   /* a's dtype [K, N] */
   fm_tensor out; /* output, a's dtype or f32 [M, N] */
+  /* Nonzero makes an element's bits depend only on its row of a and its column of b, on one back
+   * end. A GPU then does not split K, which it does to fill itself when M and N are small. */
+  int64_t batch_invariant;
 } fm_plain_matmul_args;
 
 FM_API fm_status fm_plain_matmul(const fm_plain_matmul_args *args, const fm_context *context);
