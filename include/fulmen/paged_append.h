@@ -28,7 +28,8 @@
  *
  * Where a shape starts with T, it may start with two dimensions that step through memory as one,
  * such as B, n. The last dimension of k, v and the caches has stride 1.
- * Limits: T and pages * page_size at most 2^30, Hkv at most 4096, D and V from 1 to 1024. */
+ * Limits: T and pages * page_size at most 2^30, Hkv from 1 to 4096, T * Hkv at most 2^32, D and V
+ * from 1 to 1024. */
 #ifndef FULMEN_PAGED_APPEND_H
 #define FULMEN_PAGED_APPEND_H
 

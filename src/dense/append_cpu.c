@@ -1,0 +1,138 @@
+/* A task is a run of tokens, and one thread pools their notes between the passes. Bound by the
+ * vector units that encode, until enough threads share the memory bus. */
+#include "cpu/convert.h"
+#include "cpu/parallel.h"
+#include "dense/append.h"
+
+enum { TASK_ELEMENTS = 1 << 16 };
+
+typedef struct job {
+  const fm_paged_append_problem *p;
+  fm_append_ledger ledger;
+  int64_t task_tokens;
+  void (*visit)(const struct job *, int64_t t, fm_key_place place, int64_t head, int which);
+} job;
+
+/* For NaN, or a magnitude within f16's range. Rounds as fm_vec_to_e4m3 does. */
+FM_INLINE fm_uvec to_f16(fm_vec x) {
+  const fm_vec magnitude = (fm_vec)fm_vec_magnitude(x);
+  const fm_uvec binade = (fm_uvec)fm_vec_max(magnitude, fm_vec_splat(0x1p-14f)) & 0x7f800000;
+  const fm_uvec significand = (fm_uvec)(magnitude + (fm_vec)(binade + (13 << 23))) & 0xfff;
+  const fm_uvec code = (binade >> 13) - (113 << 10) + significand;
+  return fm_uvec_select(fm_vec_is_nan(x), (fm_uvec){0} + 0x7fff,
+                        code | ((fm_uvec)x >> 16 & 0x8000));
+}
+
+/* fm_append_scaled of each lane, rounded and stored from element d on. */
+FM_FORCE_INLINE void encode(fm_dtype dtype, void *row, int64_t d, int64_t count, fm_vec x,
+                            float factor) {
+  const fm_vec limit = fm_vec_splat(fm_largest_finite(dtype));
+  const fm_vec y = fm_vec_select(
+      fm_vec_is_finite(x), fm_vec_min(fm_vec_max(x * factor, -limit), limit), fm_vec_splat(NAN));
+  if (dtype == FM_E4M3) {
+    fm_vec_store_e4m3((uint8_t *)row + d, y, count);
+  } else if (dtype == FM_BF16) {
+    fm_vec_store_bf16((uint16_t *)row + d, y, count);
+  } else {
+    uint16_t codes[FM_LANES];
+    fm_uvec_store_u16(codes, to_f16(y));
+    memcpy((uint16_t *)row + d, codes, (size_t)count * sizeof *codes);
+  }
+}
+
+/* Loads go by a dtype that is not constant: that branch is predicted, and spares twelve loops. */
+FM_FORCE_INLINE void write_row_as(fm_dtype dtype, void *to, int64_t width, const void *from,
+                                  fm_dtype from_dtype, float factor) {
+  int64_t d = 0;
+  for (; d + FM_LANES <= width; d += FM_LANES)
+    encode(dtype, to, d, FM_LANES, fm_vec_load_as(from_dtype, from, d, FM_LANES), factor);
+  if (d < width)
+    encode(dtype, to, d, width - d, fm_vec_load_as(from_dtype, from, d, width - d), factor);
+}
+
+static void write_row(const fm_append_side *side, fm_key_place place, int64_t head,
+                      const void *from, fm_dtype from_dtype, float factor) {
+  void *to = (void *)fm_dense_row(&side->cache, place, head);
+  if (side->cache.dtype == FM_E4M3)
+    write_row_as(FM_E4M3, to, side->width, from, from_dtype, factor);
+  else if (side->cache.dtype == FM_BF16)
+    write_row_as(FM_BF16, to, side->width, from, from_dtype, factor);
+  else
+    write_row_as(FM_F16, to, side->width, from, from_dtype, factor);
+}
+
+static void note_head(const job *j, int64_t t, fm_key_place place, int64_t head, int which) {
+  const fm_append_side *side = &j->p->sides[which];
+  const void *row = fm_at(&side->x, t, head);
+  fm_ivec amax = {0};
+  for (int64_t d = 0; d < side->width; d += FM_LANES) {
+    const fm_vec x = fm_vec_load_as(side->x.dtype, row, d, side->width - d);
+    amax = fm_ivec_max(amax, fm_vec_magnitude(x) & fm_vec_is_finite(x));
+  }
+  *fm_append_note(j->p, &j->ledger, t, head, which) =
+      (fm_scale_note){fm_append_needed_scale(fm_vec_largest((fm_vec)amax)),
+                      fm_append_read_scale(j->p, side, place.page, head)};
+}
+
+static void pool_notes(const fm_paged_append_problem *p, const fm_append_ledger *ledger) {
+  for (int32_t t = 0; t < p->tokens; t++) {
+    const fm_key_place place = fm_append_place(p, t);
+    ledger->first_rows[t] = place.number;
+    if (place.page >= 0)
+      ledger->owners[place.page] = t;
+  }
+  for (int32_t t = 0; t < p->tokens; t++) {
+    const fm_key_place place = fm_append_place(p, t);
+    if (place.page < 0)
+      continue;
+    const int32_t owner = ledger->owners[place.page];
+    ledger->first_rows[owner] = (int32_t)fm_min(ledger->first_rows[owner], place.number);
+    const fm_scale_note *own = fm_append_note(p, ledger, t, 0, 0);
+    fm_scale_note *pooled = fm_append_note(p, ledger, owner, 0, 0);
+    for (int32_t i = 0; i < 2 * p->heads; i++)
+      pooled[i].needed = own[i].needed > pooled[i].needed ? own[i].needed : pooled[i].needed;
+  }
+}
+
+static void append_head(const job *j, int64_t t, fm_key_place place, int64_t head, int which) {
+  const fm_append_side *side = &j->p->sides[which];
+  const fm_append_plan plan = fm_plan_append(j->p, &j->ledger, t, place.page, head, which);
+  if (plan.stores_scale)
+    *fm_append_scale_at(j->p, side, place.page, head) = plan.scale;
+  for (fm_key_place at = {place.page, 0}; at.number < plan.stale_rows; at.number++)
+    write_row(side, at, head, fm_dense_row(&side->cache, at, head), FM_E4M3, plan.ratio);
+  write_row(side, place, head, fm_at(&side->x, t, head), side->x.dtype, 1 / plan.scale);
+}
+
+static void visit_heads(const void *context, int64_t task, int64_t worker) {
+  (void)worker;
+  const job *j = context;
+  const int64_t end = fm_min((task + 1) * j->task_tokens, j->p->tokens);
+  for (int64_t t = task * j->task_tokens; t < end; t++) {
+    const fm_key_place place = fm_append_place(j->p, t);
+    for (int which = 0; place.page >= 0 && which < 2; which++)
+      for (int64_t head = 0; head < j->p->heads; head++)
+        j->visit(j, t, place, head, which);
+  }
+}
+
+static fm_status run(const void *problem, const fm_exec *exec) {
+  const fm_paged_append_problem *p = problem;
+  const int64_t token_elements = (int64_t)p->heads * (p->sides[0].width + p->sides[1].width);
+  fm_arena arena = fm_arena_of(exec);
+  job j = {p, fm_take_append_ledger(p, &arena), fm_ceil_div(TASK_ELEMENTS, token_elements),
+           note_head};
+  const int64_t tasks = fm_ceil_div(p->tokens, j.task_tokens);
+  if (p->maintains_scales) {
+    fm_parallel_for(exec, tasks, visit_heads, &j);
+    pool_notes(p, &j.ledger);
+  }
+  j.visit = append_head;
+  fm_parallel_for(exec, tasks, visit_heads, &j);
+  return FM_OK;
+}
+
+const fm_kernel FM_ISA_SYMBOL(fm_paged_append) = {.name = FM_ISA_KERNEL_NAME("paged_append"),
+                                                  .backend = FM_ISA_BACKEND,
+                                                  .workspace = fm_append_ledger_bytes,
+                                                  .run = run};

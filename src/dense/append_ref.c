@@ -1,0 +1,101 @@
+/* The definition of appending to dense attention's caches. */
+#include "cpu/half.h"
+#include "dense/append.h"
+
+/* Each page's tokens, as a list that ends with -1. */
+typedef struct chains {
+  int32_t *first; /* [pages], set only for those written to */
+  int32_t *next;  /* [T] */
+} chains;
+
+static chains take_chains(const fm_paged_append_problem *p, fm_arena *arena) {
+  int32_t *first = fm_arena_take(arena, p->pages, sizeof *first);
+  return (chains){first, fm_arena_take(arena, p->tokens, sizeof *first)};
+}
+
+static void link_tokens(const fm_paged_append_problem *p, chains list) {
+  for (int32_t t = 0; t < p->tokens; t++) {
+    const int32_t page = fm_append_place(p, t).page;
+    if (page >= 0)
+      list.first[page] = -1;
+  }
+  for (int32_t t = 0; t < p->tokens; t++) {
+    const int32_t page = fm_append_place(p, t).page;
+    if (page >= 0) {
+      list.next[t] = list.first[page];
+      list.first[page] = t;
+    }
+  }
+}
+
+static void write_row(const fm_append_side *side, fm_key_place place, int32_t head,
+                      const void *from, fm_dtype from_dtype, float factor) {
+  void *to = (void *)fm_dense_row(&side->cache, place, head);
+  const fm_dtype dtype = side->cache.dtype;
+  for (int32_t d = 0; d < side->width; d++) {
+    const float x = fm_append_scaled(fm_load_float(from, from_dtype, d), factor, dtype);
+    if (dtype == FM_E4M3)
+      ((uint8_t *)to)[d] = fm_float_to_e4m3(x);
+    else
+      ((uint16_t *)to)[d] = dtype == FM_F16 ? fm_float_to_f16(x) : fm_float_to_bf16(x);
+  }
+}
+
+static void update_scale(const fm_paged_append_problem *p, const fm_append_side *side, chains list,
+                         int32_t page, int32_t head) {
+  int64_t first_row = p->page_size;
+  float amax = 0;
+  for (int32_t t = list.first[page]; t >= 0; t = list.next[t]) {
+    first_row = fm_min(first_row, fm_append_place(p, t).number);
+    for (int32_t d = 0; d < side->width; d++) {
+      const float x = fm_load_float(fm_at(&side->x, t, head), side->x.dtype, d);
+      if (isfinite(x))
+        amax = fmaxf(amax, fabsf(x));
+    }
+  }
+  const float old = first_row == 0 ? 0 : fm_append_read_scale(p, side, page, head);
+  const float scale = fmaxf(old, fm_append_needed_scale(amax));
+  *fm_append_scale_at(p, side, page, head) = scale;
+  for (fm_key_place at = {page, 0}; scale > old && at.number < first_row; at.number++)
+    write_row(side, at, head, fm_dense_row(&side->cache, at, head), FM_E4M3, old / scale);
+}
+
+static void update_scales(const fm_paged_append_problem *p, chains list) {
+  link_tokens(p, list);
+  for (int32_t t = 0; t < p->tokens; t++) {
+    const int32_t page = fm_append_place(p, t).page;
+    if (page >= 0 && list.first[page] == t)
+      for (int32_t head = 0; head < p->heads; head++)
+        for (int which = 0; which < 2; which++)
+          update_scale(p, &p->sides[which], list, page, head);
+  }
+}
+
+static size_t workspace(const void *problem, const fm_exec *exec) {
+  (void)exec;
+  const fm_paged_append_problem *p = problem;
+  fm_arena arena = {0};
+  if (p->maintains_scales)
+    take_chains(p, &arena);
+  return fm_arena_bytes(&arena);
+}
+
+static fm_status run(const void *problem, const fm_exec *exec) {
+  const fm_paged_append_problem *p = problem;
+  fm_arena arena = fm_arena_of(exec);
+  if (p->maintains_scales)
+    update_scales(p, take_chains(p, &arena));
+  for (int32_t t = 0; t < p->tokens; t++) {
+    const fm_key_place place = fm_append_place(p, t);
+    for (int32_t head = 0; place.page >= 0 && head < p->heads; head++)
+      for (const fm_append_side *side = p->sides; side < p->sides + 2; side++)
+        write_row(side, place, head, fm_at(&side->x, t, head), side->x.dtype,
+                  1 / fm_append_read_scale(p, side, place.page, head));
+  }
+  return FM_OK;
+}
+
+const fm_kernel fm_paged_append_reference = {.name = "paged_append.reference",
+                                             .backend = FM_BACKEND_REFERENCE,
+                                             .workspace = workspace,
+                                             .run = run};
