@@ -1,0 +1,66 @@
+/* A slice of a matrix product's operand, on its way from global to shared memory. */
+#ifndef FM_BASIC_MATMUL_SLICE_CUH
+#define FM_BASIC_MATMUL_SLICE_CUH
+
+#include "basic/run.cuh"
+#include "core/view.h"
+
+/* Rows and columns in a block of out. */
+constexpr int FM_MATMUL_BLOCK = 128;
+
+/* DEPTH terms of each of a block's rows, held by its threads as 16-byte packets. The slice is LINES
+ * lines of WIDTH elements, and a line runs the way that the operand lies in memory. */
+template <class Element, int THREADS, int DEPTH, bool ALONG_K> struct fm_slice {
+  static constexpr int RUN = 16 / sizeof(Element);
+  static constexpr int LINES = ALONG_K ? FM_MATMUL_BLOCK : DEPTH;
+  static constexpr int WIDTH = ALONG_K ? DEPTH : FM_MATMUL_BLOCK;
+  static constexpr int APART = THREADS * RUN / WIDTH; /* lines between a thread's packets */
+  static constexpr int PACKETS = LINES / APART;
+  using packet = fm_packet<4, Element>;
+
+  /* Where packet i is in the slice. */
+  FM_DEVICE int line(int i) { return (int)(threadIdx.x / (WIDTH / RUN)) + i * APART; }
+  FM_DEVICE int place() { return (int)(threadIdx.x % (WIDTH / RUN)) * RUN; }
+
+  const Element *next; /* this thread's first element of the next slice */
+  int rows;            /* that the operand has from the block's first on */
+  bool wide;           /* whether a packet with all its terms is one access, or none */
+  packet packets[PACKETS];
+
+  __device__ __forceinline__ fm_slice(const fm_view &view, int row, int all_rows, int k)
+      : next((const Element *)view.data + (row + (ALONG_K ? line(0) : place())) * view.stride[0] +
+             (k + (ALONG_K ? place() : line(0))) * view.stride[1]),
+        rows(all_rows - row), wide(view.stride[ALONG_K] == 1 && view.stride[!ALONG_K] % RUN == 0 &&
+                                   (uintptr_t)next % sizeof(packet) == 0 &&
+                                   (ALONG_K || place() >= rows || place() + RUN <= rows)) {}
+
+  /* Starts to load the next slice. Terms from number `depth` on, and missing rows, are zeros. */
+  __device__ __forceinline__ void fetch(const fm_view &view, int depth) {
+    const int64_t apart = APART * view.stride[!ALONG_K];
+    const int lines = ALONG_K ? rows : depth;
+    const int count = (ALONG_K ? depth : rows) - place();
+    if (wide && depth >= DEPTH) {
+#pragma unroll
+      for (int i = 0; i < PACKETS; i++) {
+        packets[i] = {};
+        if (ALONG_K ? line(i) < lines : count > 0)
+          packets[i] = packet::template load<true>(next + i * apart, RUN);
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < PACKETS; i++)
+        packets[i] =
+            fm_run_load<4>(next + i * apart, view.stride[ALONG_K], line(i) < lines ? count : 0);
+    }
+    next += DEPTH * view.stride[1];
+  }
+
+  /* Into lines that are `pitch` elements apart. */
+  __device__ __forceinline__ void store(Element *to, int pitch) const {
+#pragma unroll
+    for (int i = 0; i < PACKETS; i++)
+      packets[i].template store<true>(to + line(i) * pitch + place(), RUN);
+  }
+};
+
+#endif

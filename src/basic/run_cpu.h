@@ -1,0 +1,53 @@
+/* Moving a vector to and from a run of f32, bf16 or f16 elements that lie `step` elements apart.
+ * `count` is how many the run has left, as in cpu/convert.h. */
+#ifndef FM_BASIC_RUN_CPU_H
+#define FM_BASIC_RUN_CPU_H
+
+#include "basic/store.h"
+#include "cpu/convert.h"
+
+/* Loads from element `first` of the run. */
+FM_FORCE_INLINE fm_vec fm_run_load(fm_dtype dtype, const void *run, int64_t step, int64_t first,
+                                   int64_t count) {
+  if (step == 1)
+    return fm_vec_load_as(dtype, run, first, count);
+  if (step == 0 && count >= FM_LANES)
+    return fm_vec_splat(fm_load_float(run, dtype, 0));
+  const int64_t size = fm_float_size(dtype);
+  fm_spare spare = {0};
+  for (int64_t i = 0; i < fm_min(count, FM_LANES); i++)
+    memcpy(spare.u8 + i * size, (const char *)run + (first + i) * step * size, size);
+  return fm_vec_load_as(dtype, &spare, 0, FM_LANES);
+}
+
+FM_FORCE_INLINE void fm_vec_store_whole(fm_dtype dtype, void *to, fm_vec x) {
+  if (dtype == FM_F32) {
+    fm_vec_store(to, x);
+  } else if (dtype == FM_BF16) {
+    fm_vec_store_bf16(to, x, FM_LANES);
+  } else {
+#if FM_LANES == 16
+    _mm256_storeu_si256(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#elif FM_LANES == 8
+    _mm_storeu_si128(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#else
+    for (int i = 0; i < FM_LANES; i++)
+      fm_store_float(to, FM_F16, i, x[i]);
+#endif
+  }
+}
+
+FM_FORCE_INLINE void fm_run_store(fm_dtype dtype, void *run, int64_t step, int64_t first,
+                                  int64_t count, fm_vec x) {
+  const int64_t size = fm_float_size(dtype);
+  if (step == 1 && count >= FM_LANES) {
+    fm_vec_store_whole(dtype, (char *)run + first * size, x);
+    return;
+  }
+  fm_spare spare;
+  fm_vec_store_whole(dtype, &spare, x);
+  for (int64_t i = 0; i < fm_min(count, FM_LANES); i++)
+    memcpy((char *)run + (first + i) * step * size, spare.u8 + i * size, size);
+}
+
+#endif
