@@ -210,8 +210,9 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
 }
 
 static const fm_kernel *const kernels[] = {
-    FM_IF_SM90(fm_paged_attention_sm90)   //
-        FM_IF_GPU(fm_paged_attention_gpu) //
+    FM_IF_SM90(fm_paged_attention_sm90)    //
+        FM_IF_GPU(fm_paged_attention_gpu)  //
+        FM_CPU_KERNELS(fm_paged_attention) //
         & fm_paged_attention_reference,
     NULL,
 };

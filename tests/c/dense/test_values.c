@@ -83,6 +83,14 @@ TEST(dense_takes_extreme_logits, 0) {
   }
 }
 
+TEST(dense_soft_cap_may_dwarf_the_logits, 0) {
+  for (int decode = 0; decode < 2; decode++) {
+    dense_case shape = two_sequences(ALL_BF16, 16, decode);
+    shape.soft_cap = 1e6;
+    check_dense_case(shape, DENSE);
+  }
+}
+
 TEST(dense_takes_extreme_sinks, 0) {
   const double sinks[] = {-INFINITY, INFINITY, -3e38, 200};
   for (int decode = 0; decode < 2; decode++) {
