@@ -60,7 +60,10 @@ static void update_scale(const fm_paged_append_problem *p, const fm_append_side 
     write_row(side, at, head, fm_dense_row(&side->cache, at, head), FM_E4M3, old / scale);
 }
 
-static void update_scales(const fm_paged_append_problem *p, chains list) {
+static void update_scales(const fm_paged_append_problem *p, fm_arena arena) {
+  if (!arena.base) /* dispatch has checked the workspace */
+    __builtin_unreachable();
+  const chains list = take_chains(p, &arena);
   link_tokens(p, list);
   for (int32_t t = 0; t < p->tokens; t++) {
     const int32_t page = fm_append_place(p, t).page;
@@ -82,9 +85,8 @@ static size_t workspace(const void *problem, const fm_exec *exec) {
 
 static fm_status run(const void *problem, const fm_exec *exec) {
   const fm_paged_append_problem *p = problem;
-  fm_arena arena = fm_arena_of(exec);
   if (p->maintains_scales)
-    update_scales(p, take_chains(p, &arena));
+    update_scales(p, fm_arena_of(exec));
   for (int32_t t = 0; t < p->tokens; t++) {
     const fm_key_place place = fm_append_place(p, t);
     for (int32_t head = 0; place.page >= 0 && head < p->heads; head++)
