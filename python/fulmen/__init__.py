@@ -9,9 +9,11 @@ Every operation views its arrays without copying, returns the same kind, and tak
 
 from fulmen import _native
 from fulmen._attention import merge_attention, sparse_attention
+from fulmen._basic import add, matmul, softmax
 from fulmen._cache import indexer_cache_shape, kv_cache_shape
 from fulmen._call import Plan, plan
 from fulmen._compress import compress
+from fulmen._dense import flash_attention, paged_append, paged_attention
 from fulmen._devices import backends
 from fulmen._indexer import indexer_scores, indexer_topk
 from fulmen._kv_cache import kv_append, kv_gather
@@ -23,9 +25,11 @@ from fulmen._topk import argsort, topk, topk_logprobs
 
 __all__ = [
     "Plan",
+    "add",
     "argsort",
     "backends",
     "compress",
+    "flash_attention",
     "indexer_cache_shape",
     "indexer_prepare_k",
     "indexer_prepare_q",
@@ -34,12 +38,16 @@ __all__ = [
     "kv_append",
     "kv_cache_shape",
     "kv_gather",
+    "matmul",
     "merge_attention",
+    "paged_append",
+    "paged_attention",
     "paged_indexer_scores",
     "paged_indexer_topk",
     "plan",
     "quantize",
     "recent_slots",
+    "softmax",
     "sparse_attention",
     "sparse_step",
     "topk",

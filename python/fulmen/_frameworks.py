@@ -59,6 +59,9 @@ class NumPy:
     def reshape(self, name: str, array: NDArray[Any], shape: Shape) -> Any:
         return array.reshape(shape)
 
+    def broadcast(self, name: str, array: NDArray[Any], shape: Shape) -> Any:
+        return np.broadcast_to(array, shape)
+
     def view(self, array: NDArray[Any], shape: Shape) -> Any:
         """The same memory in another shape, or None if its strides do not allow that."""
         reshaped = array.reshape(shape)
@@ -118,6 +121,11 @@ class PyTorch:
             self.refuse(name, tensor)
         return tensor.reshape(shape)
 
+    def broadcast(self, name: str, tensor: torch.Tensor, shape: Shape) -> Any:
+        if tensor.is_nested or tensor.layout != self._torch.strided:
+            self.refuse(name, tensor)
+        return tensor.expand(shape)
+
     def view(self, tensor: torch.Tensor, shape: Shape) -> Any:
         try:
             return tensor.view(shape)
@@ -152,3 +160,12 @@ def dtype_of(name: str, array: Any) -> int:
     """Any number will do for a dtype that we lack: the extension refuses the array by name."""
     number: int = framework_of(name, array).numbers.get(array.dtype, _dtypes.F32)
     return number
+
+
+def reshaped(name: str, array: object, shape: Shape) -> Any:
+    """A view if the strides allow one, or else a copy."""
+    return framework_of(name, array).reshape(name, array, shape)
+
+
+def broadcast(name: str, array: object, shape: Shape) -> Any:
+    return framework_of(name, array).broadcast(name, array, shape)

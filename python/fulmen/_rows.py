@@ -5,7 +5,7 @@ from typing import Any
 
 from fulmen._arguments import shape_of
 from fulmen._call import call
-from fulmen._frameworks import Shape, framework_of
+from fulmen._frameworks import Shape, framework_of, reshaped
 
 # Its name, the caller's array or None, its dtype, and the shape of one row.
 Output = tuple[str, object, int, Shape]
@@ -23,7 +23,7 @@ class Rows:
         self.matrix = self._merged(name, array, self.row_shape) if self._merges else array
 
     def _merged(self, name: str, array: Any, row_shape: Shape) -> Any:
-        return framework_of(name, array).reshape(name, array, (self._count, *row_shape))
+        return reshaped(name, array, (self._count, *row_shape))
 
     def one_each(self, name: str, array: Any) -> Any:
         """An optional input that holds a number for each row."""

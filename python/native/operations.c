@@ -39,6 +39,7 @@
   IN(op, x), IN(op, norm_weight), IN(op, norm_bias), IN(op, cos), IN(op, sin), IN(op, positions), \
       IN(op, norm), IN(op, epsilon), IN(op, flags)
 
+ADAPTERS(add)
 ADAPTERS(argsort)
 ADAPTERS(compress)
 ADAPTERS(indexer_prepare_k)
@@ -48,16 +49,21 @@ ADAPTERS(indexer_topk)
 ADAPTERS(kv_append)
 ADAPTERS(kv_gather)
 ADAPTERS(merge_attention)
+ADAPTERS(paged_append)
+ADAPTERS(paged_attention)
 ADAPTERS(paged_indexer_scores)
 ADAPTERS(paged_indexer_topk)
+ADAPTERS(plain_matmul)
 ADAPTERS(quantize)
 ADAPTERS(recent_slots)
+ADAPTERS(softmax)
 ADAPTERS(sparse_attention)
 ADAPTERS(sparse_step)
 ADAPTERS(topk)
 ADAPTERS(topk_logprobs)
 
 const operation operations[] = {
+    OPERATION(add, IN(add, a), IN(add, b), OUT(add, out)),
     OPERATION(argsort, IN(argsort, x), IN(argsort, descending), OUT(argsort, indices)),
     OPERATION(compress, IN(compress, x), IN(compress, gate), IN(compress, bias),
               IN(compress, norm_weight), IN(compress, cos), IN(compress, sin),
@@ -78,16 +84,32 @@ const operation operations[] = {
     OPERATION(kv_gather, IN(kv_gather, cache), IN(kv_gather, slots), OUT(kv_gather, out)),
     OPERATION(merge_attention, IN(merge_attention, parts), IN(merge_attention, parts_lse),
               IN(merge_attention, sink), OUT(merge_attention, out), OUT(merge_attention, lse)),
+    /* kv_scales comes as an input if it is fixed, and otherwise as an output. */
+    OPERATION(paged_append, IN(paged_append, k), IN(paged_append, v), IN(paged_append, slots),
+              IN(paged_append, fixed_scales), IN(paged_append, kv_scales),
+              OUT(paged_append, kv_scales), OUT(paged_append, k_cache), OUT(paged_append, v_cache)),
+    OPERATION(
+        paged_attention, IN(paged_attention, q), IN(paged_attention, k), IN(paged_attention, v),
+        IN(paged_attention, q_offsets), IN(paged_attention, block_table),
+        IN(paged_attention, kv_lengths), IN(paged_attention, page_indptr),
+        IN(paged_attention, page_indices), IN(paged_attention, last_page_lengths),
+        IN(paged_attention, kv_offsets), IN(paged_attention, q_scale),
+        IN(paged_attention, kv_scales), IN(paged_attention, sink), IN(paged_attention, scale),
+        IN(paged_attention, soft_cap), IN(paged_attention, window), IN(paged_attention, causal),
+        IN(paged_attention, batch_invariant), OUT(paged_attention, out), OUT(paged_attention, lse)),
     OPERATION(paged_indexer_scores, PAGED_INDEXER_INPUTS(paged_indexer_scores),
               IN(paged_indexer_scores, keep_outside), OUT(paged_indexer_scores, scores)),
     OPERATION(paged_indexer_topk, PAGED_INDEXER_INPUTS(paged_indexer_topk),
               IN(paged_indexer_topk, sorted), IN(paged_indexer_topk, slots),
               OUT(paged_indexer_topk, values), OUT(paged_indexer_topk, indices)),
+    OPERATION(plain_matmul, IN(plain_matmul, a), IN(plain_matmul, b),
+              IN(plain_matmul, batch_invariant), OUT(plain_matmul, out)),
     OPERATION(quantize, IN(quantize, x), IN(quantize, block_size), IN(quantize, power_of_two),
               OUT(quantize, out), OUT(quantize, scales)),
     OPERATION(recent_slots, IN(recent_slots, positions), IN(recent_slots, block_table),
               IN(recent_slots, sequences), IN(recent_slots, page_size), IN(recent_slots, ratio),
               OUT(recent_slots, indices), OUT(recent_slots, lengths), OUT(recent_slots, slots)),
+    OPERATION(softmax, IN(softmax, x), IN(softmax, lengths), IN(softmax, log), OUT(softmax, out)),
     OPERATION(sparse_attention, IN(sparse_attention, q), IN(sparse_attention, kv),
               IN(sparse_attention, indices), IN(sparse_attention, lengths),
               IN(sparse_attention, extra_kv), IN(sparse_attention, extra_indices),

@@ -3,6 +3,8 @@
 #define FM_PYTHON_OPERATIONS_H
 
 #include <fulmen.h>
+#include <fulmen/basic.h>
+#include <fulmen/paged_append.h>
 
 enum { MAX_FIELDS = 24 };
 
@@ -22,6 +24,7 @@ typedef struct field {
 
 typedef union any_args {
   size_t struct_size;
+  fm_add_args add;
   fm_argsort_args argsort;
   fm_compress_args compress;
   fm_indexer_prepare_k_args indexer_prepare_k;
@@ -31,10 +34,14 @@ typedef union any_args {
   fm_kv_append_args kv_append;
   fm_kv_gather_args kv_gather;
   fm_merge_attention_args merge_attention;
+  fm_paged_append_args paged_append;
+  fm_paged_attention_args paged_attention;
   fm_paged_indexer_scores_args paged_indexer_scores;
   fm_paged_indexer_topk_args paged_indexer_topk;
+  fm_plain_matmul_args plain_matmul;
   fm_quantize_args quantize;
   fm_recent_slots_args recent_slots;
+  fm_softmax_args softmax;
   fm_sparse_attention_args sparse_attention;
   fm_sparse_step_args sparse_step;
   fm_topk_args topk;

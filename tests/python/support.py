@@ -154,6 +154,42 @@ def kv_cache(format, pages=6, page_size=16, dim=None):
     return kv_formats.to_pages(rows, format, page_size)
 
 
+def offsets(counts):
+    return torch.tensor([0, *counts]).cumsum(0).int()
+
+
+def dense_inputs(
+    queries=(3, 1), keys=(20, 7), page_size=4, dims=(128, 128), q=BF16, kv=FP8, heads=(6, 2)
+):
+    """Sequences of those many queries and keys, in shuffled pages. `q` and `kv` are dtypes."""
+    max_pages = -(-max(keys) // page_size)
+    pages = len(keys) * max_pages
+    return {
+        "q": normal(sum(queries), heads[0], dims[0], dtype=q),
+        "k_cache": normal(pages, page_size, heads[1], dims[0], dtype=kv),
+        "v_cache": normal(pages, page_size, heads[1], dims[1], dtype=kv),
+        "block_table": torch.randperm(pages).int().view(-1, max_pages),
+        "kv_lengths": torch.tensor(keys).int(),
+        "q_offsets": offsets(queries),
+        "q_scale": torch.tensor(0.7) if q == FP8 else None,
+        "kv_scales": 0.5 + torch.rand(pages, heads[1], 2) if kv == FP8 else None,
+    }
+
+
+def packed_inputs():
+    """Two sequences, with FP8 scales for blocks that end with neither."""
+    return {
+        "q": normal(5, 6, 128, dtype=BF16),
+        "k": normal(40, 2, 128, dtype=FP8),
+        "v": normal(40, 2, 128, dtype=FP8),
+        "causal": True,
+        "q_offsets": offsets([3, 2]),
+        "kv_offsets": offsets([13, 27]),
+        "kv_scales": 0.5 + torch.rand(3, 2, 2),
+        "block_size": 16,
+    }
+
+
 def compressor_inputs(tokens=22, ratio=4, dim=128, overlap=True):
     width, angles = 2 * dim if overlap else dim, normal(tokens, 32)
     return {
@@ -199,9 +235,9 @@ def v4_pages(raw, page_size):
     return raw[:, : int(page_size) * 584].unflatten(1, (-1, 1, 584))
 
 
-def check_attention(got, expected, tolerance=ATTENTION_TOLERANCE):
+def check_attention(got, expected, tolerance=ATTENTION_TOLERANCE, dtype=BF16):
     """Of (out, lse)."""
-    assert (got[0].dtype, got[0].shape) == (BF16, expected[0].shape)
+    assert (got[0].dtype, got[0].shape) == (dtype, expected[0].shape)
     assert oracle.row_error(got[0], expected[0]) <= tolerance
     torch.testing.assert_close(got[1], expected[1].float(), atol=4e-3, rtol=0)
 
@@ -224,6 +260,11 @@ EXAMPLES = {
         "parts_lse": normal(3, 5, 8),
         "sink": normal(8),
     },
+    "paged_attention": lambda: dense_inputs() | {"sink": normal(6)},
+    "flash_attention": packed_inputs,
+    "softmax": lambda: {"x": normal(5, 90, dtype=BF16), "lengths": integers(-2, 93, 5)},
+    "add": lambda: {"a": normal(5, 90), "b": normal(90)},
+    "matmul": lambda: {"a": normal(5, 90, dtype=BF16), "b": normal(90, 7, dtype=BF16)},
     "kv_gather": lambda: {"cache": kv_cache("v4"), "slots": integers(-2, 98, 9)},
     "compress": compressor_inputs,
     "recent_slots": lambda: {
