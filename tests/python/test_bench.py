@@ -12,7 +12,9 @@ import torch
 import fulmen
 from fulmen._bench import cases, machine, oracle, results, timing
 from fulmen._bench.attention import SparseAttention
+from fulmen._bench.basic import Add, Matmul, Softmax
 from fulmen._bench.compress import Compress
+from fulmen._bench.dense import DenseAttention, PagedAppend
 from fulmen._bench.indexer import Indexer
 from fulmen._bench.kv_cache import KvAppend, KvGather
 from fulmen._bench.paged_attention import SparseDecode
@@ -38,6 +40,14 @@ TINY = {
     "decode.bf16": replace(DECODE, format="bf16", invariant=True),
     "step.v32": SparseStep(replace(PAGED, next_n=1), heads=4),
     "step.csa": SparseStep(replace(PAGED, next_n=1), heads=4, window=64),
+    "attention.contiguous": DenseAttention(2, 32, 32),
+    "attention.fp8": DenseAttention(2, 32, 32, 4, "fp8", "fp8"),
+    "attention.decode": DenseAttention(3, 1, 64, 16),
+    "append.prefill": PagedAppend(32, "bf16"),
+    "append.decode": PagedAppend(16, "fp8", decode=True),
+    "softmax": Softmax(5, 300),
+    "add": Add(300, "bf16"),
+    "matmul": Matmul(9, 20, 30, "f32"),
     "kv.append": KvAppend(128, "v4"),
     "kv.gather": KvGather(128, "v32"),
     "compress.prefill": Compress(4, 2, 24),
@@ -98,6 +108,10 @@ def test_results_merge_by_case(bench, device):
         ("sparse", "sparse_attention", {"scale": 0.0425}),
         ("decode.v32", "sparse_attention", {"lengths": None}),
         ("decode.v4", "sparse_attention", {"sink": None}),
+        ("attention.contiguous", "flash_attention", {"causal": False}),
+        ("attention.fp8", "paged_attention", {"window": 31}),
+        ("append.decode", "paged_append", {"kv_scales": None}),
+        ("softmax", "softmax", {"log": True}),
         ("step.csa", "sparse_step", {"window": 63}),
         ("compress.prefill", "compress", {"norm_weight": None}),
         ("compress.decode.hca", "compress", {"state": None}),

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 from fulmen._bench.attention import SparseAttention
+from fulmen._bench.basic import Add, Matmul, Softmax
 from fulmen._bench.compress import Compress
+from fulmen._bench.dense import DenseAttention, PagedAppend
 from fulmen._bench.indexer import Indexer
 from fulmen._bench.kv_cache import KvAppend, KvGather
 from fulmen._bench.paged_attention import SparseDecode
@@ -17,6 +19,8 @@ from fulmen._bench.workload import Case, Pattern
 K = 1024
 PATTERNS: tuple[Pattern, ...] = ("rising", "falling", "tied", "clustered")
 HARD_PATTERNS: tuple[Pattern, ...] = ("rising", "tied", "clustered")
+CACHES = ("bf16", "fp8")
+FLOATS = ("f32", "bf16")
 
 # Rows, their length, and k.
 TOPK_SHAPES = (
@@ -101,6 +105,17 @@ GPU: dict[str, Case] = {
     "step.v32.b1.s32k": SparseStep(PagedIndexer(1, 32 * K), 128),
     "step.v32.b64.s32k": SparseStep(PagedIndexer(64, 32 * K), 128),
     "step.csa.b64.s32k": SparseStep(PagedIndexer(64, 8 * K, topk=512), 64, window=128),
+    "attention.bf16.dense": DenseAttention(2, 8 * K, 8 * K),
+    **{f"attention.bf16.page{p}": DenseAttention(2, 8 * K, 8 * K, p) for p in (1, 16)},
+    **{
+        f"attention.fp8.page{p}": DenseAttention(2, 8 * K, 8 * K, p, "fp8", "fp8")
+        for p in (1, 16, 128)
+    },
+    "attention.mixed.page16": DenseAttention(2, 8 * K, 8 * K, 16, "fp8"),
+    **{f"attention.decode.{kv}.b64.s8k": DenseAttention(64, 1, 8 * K, 16, kv) for kv in CACHES},
+    "attention.decode.bf16.b1.s128k": DenseAttention(1, 1, 128 * K, 16),
+    **{f"append.prefill.{kv}": PagedAppend(64 * K, kv) for kv in CACHES},
+    "append.decode.fp8": PagedAppend(64, "fp8", decode=True),
     "kv.append.v32": KvAppend(256 * K, "v32"),
     "kv.append.v4": KvAppend(256 * K, "v4"),
     "kv.gather.v32": KvGather(256 * K, "v32"),
@@ -111,6 +126,10 @@ GPU: dict[str, Case] = {
     "compress.decode.hca": Compress(128, 64, 128, decode=True),
     "quantize.1048576x128": Quantize(K * K, 128),
     "quantize.16384x7168": Quantize(16 * K, 7168),
+    **{f"softmax.{r}x{n}": Softmax(r, n) for r, n in ((16 * K, 4 * K), (64, 128 * K))},
+    **{f"add.{dtype}.64m": Add(64 * K * K, dtype) for dtype in FLOATS},
+    **{f"matmul.{dtype}.4096": Matmul(4 * K, 4 * K, 4 * K, dtype) for dtype in FLOATS},
+    "matmul.bf16.m16": Matmul(16, 8 * K, 8 * K, "bf16"),
 }
 
 CPU: dict[str, Case] = {
@@ -124,9 +143,14 @@ CPU: dict[str, Case] = {
     "sparse.decode.b1.h128": SparseDecode(1, 128),
     "sparse.decode.b4.h64": SparseDecode(4, 64),
     "sparse.decode.b4.h16": SparseDecode(4, 16),
+    "attention.bf16.t1024.dense": DenseAttention(1, K, K),
+    "attention.fp8.t1024.page16": DenseAttention(1, K, K, 16, "fp8", "fp8"),
+    **{f"attention.decode.{kv}.b4.s8k": DenseAttention(4, 1, 8 * K, 16, kv) for kv in CACHES},
     "compress.prefill.t4096.csa": Compress(4, 1, 4 * K),
     "compress.prefill.t4096.hca": Compress(128, 1, 4 * K),
     "quantize.262144x128": Quantize(256 * K, 128),
+    **{f"softmax.{r}x{n}": Softmax(r, n) for r, n in ((K, 4 * K), (64, 128 * K))},
+    **{f"matmul.{dtype}.1024": Matmul(K, K, K, dtype) for dtype in FLOATS},
 }
 
 

@@ -38,6 +38,8 @@ def measure_ceiling(ceiling: str, device: str, timer: Timer) -> float:
         buffer = torch.ones(1 << (26 if device == "cpu" else 29), device=device)
         return buffer.nbytes / timer(buffer.sum)[0] / 1e6
     size = CPU_MATMUL_SIZE if device == "cpu" else GPU_MATMUL_SIZE
+    if device != "cpu" and ceiling == "fp32":  # a fifteenth of the rate, without tensor cores
+        size //= 2
     dtype = {"fp8": torch.float8_e4m3fn, "bf16": torch.bfloat16, "fp32": torch.float32}[ceiling]
     a, b = Source(device).normal(2, size, size, dtype=dtype)
     matmul = partial(torch.mm, a, b.T)

@@ -129,6 +129,40 @@ def sparse_attention(
     return out, lse
 
 
+def dense_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = True,
+    scale: float | None = None,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    sink: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Of one sequence: its last queries [n, Hq, D], and its keys and values [L, Hkv, D or V]."""
+    grouped = q.double().unflatten(1, (k.shape[1], -1))
+    logits = torch.einsum("nhgd,shd->nhgs", grouped, k.double()) * (scale or q.shape[2] ** -0.5)
+    if soft_cap:
+        logits = soft_cap * (logits / soft_cap).tanh()
+    positions = torch.arange(len(k) - len(q), len(k), device=q.device)
+    back = (positions[:, None] - torch.arange(len(k), device=q.device))[:, None, None]
+    hidden = (back < 0) & causal | (back >= (window or math.inf))
+    logits = logits.masked_fill(hidden, -math.inf)
+    weights = logits.softmax(dim=3).masked_fill(hidden, 0)
+    out = torch.einsum("nhgs,shv->nhgv", weights, v.double()).flatten(1, 2)
+    lse = logits.logsumexp(dim=3).flatten(1)
+    return out if sink is None else out * (lse - sink).sigmoid()[..., None], lse
+
+
+def paged_rows(cache: Tensor, pages: Tensor, kv_scales: Tensor | None, which: int) -> Tensor:
+    """What these pages of a dense cache mean, in order. `which` is 0 for keys and 1 for values."""
+    rows = cache.view(torch.uint8)[pages].view(cache.dtype).double()
+    if kv_scales is not None:
+        rows *= kv_scales[pages, None, :, which, None]
+    return rows.flatten(0, 1)
+
+
 def rotate_trailing(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """RoPE on the last elements, in neighbouring pairs."""
     rest, pairs = x.tensor_split([x.shape[-1] - 2 * cos.shape[-1]], dim=-1)

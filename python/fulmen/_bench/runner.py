@@ -115,8 +115,8 @@ class Runner:
         """Against arithmetic or memory, whichever is the nearer bound."""
         rates = {"read": work.moved_bytes / us / 1e6}
         if work.flops:
-            matmul = work.matmul if machine.has_fp8_matmul(self._device) else "bf16"
-            rates[matmul] = work.flops / us / 1e6
+            emulated = work.matmul == "fp8" and not machine.has_fp8_matmul(self._device)
+            rates["bf16" if emulated else work.matmul] = work.flops / us / 1e6
         bound = max(rates, key=lambda name: rates[name] / self._ceiling(name))
         rate, ceiling = rates[bound], self._ceiling(bound)
         unit, title = ("TB/s", "read") if bound == "read" else ("TFLOP/s", f"{bound} matmul")
@@ -124,7 +124,7 @@ class Runner:
         row["ceiling_rate"] = f"{ceiling:.4g}"
         line = f"    {rate:.4g} {unit}: {rate / ceiling:.0%} of PyTorch's {title} ({ceiling:.4g})"
         # Many CPUs only emulate bf16, and then fp32 is the higher bar.
-        if self._device == "cpu" and bound != "read":
+        if self._device == "cpu" and bound not in ("read", "fp32"):
             fp32 = self._ceiling("fp32")
             row["fp32_rate"] = f"{fp32:.4g}"
             line += f", {rate / fp32:.0%} of its fp32 matmul ({fp32:.4g})"

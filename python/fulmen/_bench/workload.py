@@ -10,6 +10,7 @@ import torch
 Call = Callable[[], Any]
 Pattern = Literal["normal", "rising", "falling", "tied", "clustered"]
 
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
 SAMPLED_ROWS = 8
 # PyTorch's baselines go in chunks, so that an intermediate stays near this many elements.
 CHUNK_ELEMENTS = 1 << 29
@@ -23,7 +24,7 @@ class Workload:
     moved_bytes: int  # the least that must be read and written
     pytorch: Call
     flops: int = 0
-    matmul: str = "bf16"  # the ceiling that bounds those, or "fp8"
+    matmul: str = "bf16"  # the ceiling that bounds those, or "fp8" or "fp32"
     peers: dict[str, Call] = field(default_factory=dict)
     warm: bool = False  # time it with its inputs in the GPU's cache
 
