@@ -54,7 +54,7 @@ template <int N> FM_DEVICE void fm_wgmma_wait(float (&sum)[N]) {
   "%99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, "  \
   "%114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
-/* sum[64 x 128] (+)= a[64 x 32 bytes] b[128 x 32 bytes]^T, for FM_E4M3 or FM_BF16. */
+/* sum[64 x 128] (+)= a[64 x 32 bytes] b[128 x 32 bytes]^T, for FM_E4M3, FM_BF16 or FM_F16. */
 template <fm_dtype TYPE>
 FM_DEVICE void fm_wgmma_n128(float (&sum)[64], uint64_t a, uint64_t b, bool accumulate) {
 #define FM_N128(shape, tail, mode, add)                                                            \
@@ -65,6 +65,10 @@ FM_DEVICE void fm_wgmma_n128(float (&sum)[64], uint64_t a, uint64_t b, bool accu
     FM_N128("m64n128k32.f32.e4m3.e4m3", ", 1, 1", "+f", "1");
   else if (TYPE == FM_E4M3)
     FM_N128("m64n128k32.f32.e4m3.e4m3", ", 1, 1", "=f", "0");
+  else if (TYPE == FM_F16 && accumulate)
+    FM_N128("m64n128k16.f32.f16.f16", ", 1, 1, 0, 0", "+f", "1");
+  else if (TYPE == FM_F16)
+    FM_N128("m64n128k16.f32.f16.f16", ", 1, 1, 0, 0", "=f", "0");
   else if (accumulate)
     FM_N128("m64n128k16.f32.bf16.bf16", ", 1, 1, 0, 0", "+f", "1");
   else
@@ -98,6 +102,21 @@ FM_DEVICE void fm_wgmma_from_registers(float (&sum)[VALUES], const fm_tile_opera
     FM_EITHER_WIDTH("k16.f32.bf16.bf16", "0, 1, 1, 0", "=f");
   }
 #undef FM_EITHER_WIDTH
+#undef FM_ISSUE
+}
+
+/* sum[64 x 128] += a[64 x 16] b[16 x 128] in FM_BF16 or FM_F16, with a in registers. */
+template <fm_dtype TYPE>
+FM_DEVICE void fm_wgmma_n128_transposed(float (&sum)[64], const fm_tile_operand &a, uint64_t b) {
+#define FM_ISSUE(type) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" FM_NAMES_64 \
+               "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;" \
+               : FM_SUM_64("+f", 0) \
+               : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "l"(b))
+  if constexpr (TYPE == FM_BF16)
+    FM_ISSUE("bf16");
+  else
+    FM_ISSUE("f16");
 #undef FM_ISSUE
 }
 
