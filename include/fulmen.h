@@ -4,11 +4,13 @@
 #define FULMEN_H
 
 #include "fulmen/attention.h"
+#include "fulmen/basic.h"
 #include "fulmen/compress.h"
 #include "fulmen/core.h"
 #include "fulmen/indexer.h"
 #include "fulmen/kv_cache.h"
 #include "fulmen/merge.h"
+#include "fulmen/paged_append.h"
 #include "fulmen/paged_attention.h"
 #include "fulmen/paged_indexer.h"
 #include "fulmen/prepare.h"

@@ -3,8 +3,6 @@
 #define FM_PYTHON_OPERATIONS_H
 
 #include <fulmen.h>
-#include <fulmen/basic.h>
-#include <fulmen/paged_append.h>
 
 enum { MAX_FIELDS = 24 };
 

@@ -1,8 +1,10 @@
 /* Dense attention on Hopper, for prefill. A persistent block claims tasks of 192 rows, which are
  * queries times the query heads of one key head. One warpgroup copies tiles of 128 keys and values
  * into a ring, widening FP8 values to bf16 under their pages' scales. Three more have 64 rows each,
- * and take turns at the tensor cores. Bound by those, and by power. */
+ * and make weights while the others multiply. Bound by the tensor cores and by power, but over an
+ * FP8 cache by the widening. */
 #include "core/arena.h"
+#include "dense/decode.h"
 #include "dense/sm90/attend.cuh"
 #include "dense/sm90/feed.cuh"
 #include "gpu/launch.cuh"
@@ -11,6 +13,7 @@ namespace {
 
 constexpr int COUNTERS = 256;
 constexpr int SECTION = 4;
+constexpr int LONG_KEYS = 4096;
 
 __global__ __launch_bounds__(COUNTERS) void count_tasks(const job work) {
   __shared__ int partials[COUNTERS / FM_WAVE];
@@ -71,13 +74,26 @@ const char *objection(const void *problem) {
   return nullptr;
 }
 
-size_t workspace(const void *problem, const fm_exec *) {
+/* With few rows, the portable kernel is the faster one here too, since it splits the keys. */
+bool defers(const void *problem, const fm_exec *exec) {
+  const fm_dense_problem &p = *(const fm_dense_problem *)problem;
+  const int64_t tasks =
+      fm_max(fm_ceil_div((int64_t)p.queries * p.heads, ROWS), (int64_t)p.sequences * p.kv_heads);
+  return fm_dense_is_decode(&p) || (!p.batch_invariant && 4 * tasks < exec->gpu_processors &&
+                                    (int64_t)p.most_pages * p.page_size > LONG_KEYS);
+}
+
+size_t workspace(const void *problem, const fm_exec *exec) {
+  if (defers(problem, exec))
+    return fm_paged_attention_gpu.workspace(problem, exec);
   fm_arena arena = {};
   plan(problem, &arena);
   return fm_arena_bytes(&arena);
 }
 
 fm_status run(const void *problem, const fm_exec *exec) {
+  if (defers(problem, exec))
+    return fm_paged_attention_gpu.run(problem, exec);
   fm_arena arena = fm_arena_of(exec);
   const job work = plan(problem, &arena);
   const bool fp8 = work.p.k.dtype == FM_E4M3;

@@ -108,10 +108,10 @@ FM_DEVICE void fm_wgmma_from_registers(float (&sum)[VALUES], const fm_tile_opera
 /* sum[64 x 128] += a[64 x 16] b[16 x 128] in FM_BF16 or FM_F16, with a in registers. */
 template <fm_dtype TYPE>
 FM_DEVICE void fm_wgmma_n128_transposed(float (&sum)[64], const fm_tile_operand &a, uint64_t b) {
-#define FM_ISSUE(type) \
+#define FM_ISSUE(type)                                                                       \
   asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" FM_NAMES_64 \
-               "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;" \
-               : FM_SUM_64("+f", 0) \
+               "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;"                                   \
+               : FM_SUM_64("+f", 0)                                                          \
                : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "l"(b))
   if constexpr (TYPE == FM_BF16)
     FM_ISSUE("bf16");

@@ -4,13 +4,13 @@
 
 #include "attention/softmax.cuh"
 #include "dense/sm90/tiles.cuh"
+#include "gpu/pairs.cuh"
 
 #include <float.h>
 
 namespace {
 
-constexpr int VALUES = 64;    /* of a thread, in the logits and in the output */
-constexpr int FIRST_TURN = 2; /* a named barrier for each warpgroup, after the feeder's */
+constexpr int VALUES = 64; /* of a thread, in the logits and in the output */
 /* Past this, the rounding of the largest logit could make its own weight overflow. */
 constexpr float HUGE_LOGIT = 0x1p20f;
 
@@ -91,13 +91,6 @@ FM_DEVICE void weigh(float (&dots)[VALUES], float scale, fm_online_softmax (&sof
   }
 }
 
-FM_DEVICE uint32_t pack(fm_dtype type, float first, float second) {
-  if (type == FM_BF16)
-    return fm_pack_bf16(first, second);
-  const __half2_raw pair = __floats2half2_rn(first, second);
-  return pair.x | (uint32_t)pair.y << 16;
-}
-
 FM_DEVICE void store_rows(const job &work, const task &own, fm_dtype type,
                           const fm_online_softmax (&softmax)[2], const float (&out)[VALUES]) {
   const fm_dense_problem &p = work.p;
@@ -118,27 +111,16 @@ FM_DEVICE void store_rows(const job &work, const task &own, fm_dtype type,
 #pragma unroll
     for (int i = 2 * r; i < VALUES; i += 8) {
       /* A row that sees nothing is zero even beside a value that is not finite. */
-      const uint32_t low = total == 0 ? 0 : pack(type, out[i] * factor, out[i + 1] * factor);
-      const uint32_t high = total == 0 ? 0 : pack(type, out[i + 4] * factor, out[i + 5] * factor);
+      const uint32_t low =
+          total == 0 ? 0 : fm_narrow_pair(type, out[i] * factor, out[i + 1] * factor);
+      const uint32_t high =
+          total == 0 ? 0 : fm_narrow_pair(type, out[i + 4] * factor, out[i + 5] * factor);
       /* Neighbours trade, so that each lane has four columns in a row. */
       const uint32_t traded = fm_from_lane_xor(odd ? low : high, 1);
       if (exists)
         __stcs((uint2 *)&to[i / 8 * 32], odd ? uint2{traded, high} : uint2{low, traded});
     }
   }
-}
-
-/* The warpgroups queue their products in turn, so that two make weights while the third has the
- * tensor cores. */
-FM_DEVICE void await_turn(int group) {
-#ifndef FREE
-  fm_named_wait(FIRST_TURN + group, 2 * FM_WARPGROUP);
-#endif
-}
-FM_DEVICE void pass_turn(int group) {
-#ifndef FREE
-  fm_named_arrive(FIRST_TURN + (group + 1 < GROUPS ? group + 1 : 0), 2 * FM_WARPGROUP);
-#endif
 }
 
 template <class T> struct attender {
@@ -164,22 +146,23 @@ template <class T> struct attender {
     fm_wgmma_commit();
   }
 
-  __device__ __forceinline__ void start_values(const float (&weights)[VALUES], const fm_online_softmax (&softmax)[2],
+  __device__ __forceinline__ void start_values(const float (&weights)[VALUES],
+                                               const fm_online_softmax (&softmax)[2],
                                                float (&out)[VALUES]) const {
     fm_tile_operand packed[KEYS / FM_TILE];
 #pragma unroll
     for (int i = 0; i < VALUES; i += 2) {
       uint32_t &pair = packed[i / 8].pairs[i / 2 % 4];
-      pair = pack(T::VALUE, weights[i], weights[i + 1]);
+      pair = fm_narrow_pair(T::VALUE, weights[i], weights[i + 1]);
       asm volatile("" : "+r"(pair));
     }
     fm_pin(out);
     const fm_matrix<WIDTH> values(fm_shared_address(shared.tiles[ring.slot][0]), PANEL_BYTES);
     /* A total is never negative, but ptxas cannot know, and so does not put off the additions
      * until the weights no longer fit in registers. */
-    const uint32_t zero = (fm_bits_of(softmax[0].lane_total) | fm_bits_of(softmax[1].lane_total)) >> 31;
+    const uint32_t zero =
+        (fm_bits_of(softmax[0].lane_total) | fm_bits_of(softmax[1].lane_total)) >> 31;
     await_tile({ring.slot, ring.parity + zero});
-    await_turn(group);
     fm_wgmma_begin();
 #pragma unroll
     for (int i = 0; i < KEYS / FM_TILE; i++)
@@ -192,7 +175,6 @@ template <class T> struct attender {
     fm_fence_async_proxy();
   }
 
-  /* Starts and ends with the turn. */
   __device__ __forceinline__ void attend(const task &own, float scale) {
     const fm_dense_problem &p = work.p;
     const int end_tile = fm_uniform(own.end_tile);
@@ -205,7 +187,6 @@ template <class T> struct attender {
     for (int tile = fm_uniform(own.first_tile); tile < end_tile; tile++) {
       float dots[VALUES];
       start_logits(dots);
-      pass_turn(group);
       const uint4 present = *(const uint4 *)shared.present[ring.slot];
       fm_wgmma_wait(dots);
       if (T::FP8_CACHE)
@@ -227,8 +208,6 @@ template <class T> struct attender {
       ring.advance();
       if (tile + 1 < end_tile)
         await_tile(ring);
-      else
-        pass_turn(group);
       fm_wgmma_wait(out);
       release(shared.empty[slot]);
     }
@@ -237,18 +216,13 @@ template <class T> struct attender {
 
   __device__ __forceinline__ void run() {
     const float scale = work.p.scale * fm_f32_or(&work.p.q_scale, 0, 0, 1);
-    if (group == GROUPS - 1)
-      pass_turn(group);
     for (int count = 0;; count++) {
       shared.q_full.wait(count & 1);
       const task &own = shared.tasks[count % TASKS];
       if (fm_uniform(own.end_tile) == 0)
-        break;
-      await_turn(group);
+        return;
       attend(own, scale);
     }
-    if (group == 0)
-      await_turn(group); /* leaves no barrier half entered */
   }
 };
 

@@ -30,9 +30,13 @@ FM_DEVICE task task_at(const job &work, int64_t number) {
   const uint32_t last_row = min(first_row + ROWS, rows) - 1;
   const fm_key_range first = fm_dense_visible(&p, &sequence, (int)(first_row / work.group));
   const fm_key_range last = fm_dense_visible(&p, &sequence, (int)(last_row / work.group));
-  return {sequence, (int)(turn / per_head * work.section + own % work.section), (int)first_row,
-          first.begin / KEYS, max((last.end + KEYS - 1) / KEYS, first.begin / KEYS + 1),
-          (last.begin + KEYS - 1) / KEYS, first.end / KEYS};
+  return {sequence,
+          (int)(turn / per_head * work.section + own % work.section),
+          (int)first_row,
+          first.begin / KEYS,
+          max((last.end + KEYS - 1) / KEYS, first.begin / KEYS + 1),
+          (last.begin + KEYS - 1) / KEYS,
+          first.end / KEYS};
 }
 
 /* The warp copies the first LINES * 4 of its lanes' rows, or zeros for those that are not wanted.
@@ -64,16 +68,18 @@ template <fm_dtype TYPE, bool SCALED> FM_DEVICE void widen_rows(shared_layout &s
     uint2 codes[2];
 #pragma unroll
     for (int panel = 0; panel < 2; panel++)
-      codes[panel] = *(const uint2 *)&tile[row * WIDTH + (panel ^ first_row % 2) * 64 + fm_lane() % 8 * 8];
+      codes[panel] =
+          *(const uint2 *)&tile[row * WIDTH + (panel ^ first_row % 2) * 64 + fm_lane() % 8 * 8];
     __syncwarp();
 #pragma unroll
     for (int panel = 0; panel < 2; panel++) {
       const auto [low, high] = codes[panel];
-      *(fm_kv_packet *)&tile[panel * PANEL_BYTES +
-                             fm_swizzle<WIDTH>(row * WIDTH + fm_lane() % 8 * 16)] =
-          TYPE == FM_BF16 ? fm_widen_codes(low, high, scale)
-                          : fm_kv_packet{{fm_e4m3_pair_to_f16(low), fm_e4m3_pair_to_f16(low >> 16),
-                                          fm_e4m3_pair_to_f16(high), fm_e4m3_pair_to_f16(high >> 16)}};
+      *(fm_kv_packet
+            *)&tile[panel * PANEL_BYTES + fm_swizzle<WIDTH>(row * WIDTH + fm_lane() % 8 * 16)] =
+          TYPE == FM_BF16
+              ? fm_widen_codes(low, high, scale)
+              : fm_kv_packet{{fm_e4m3_pair_to_f16(low), fm_e4m3_pair_to_f16(low >> 16),
+                              fm_e4m3_pair_to_f16(high), fm_e4m3_pair_to_f16(high >> 16)}};
     }
   }
 }
@@ -91,9 +97,9 @@ template <class T> struct feeder {
     const bool present = fm_dense_is_present(&p, place);
     const char *row = fm_dense_row(IS_VALUES ? &p.v : &p.k, place, head);
     shared.empty[slot].wait(ring.parity ^ 1);
-    copy_rows<T::FP8_CACHE ? 1 : 2, FM_WAVE / 4, WIDENS>(
-        fm_shared_address(shared.tiles[slot][0]) + fm_wave_index() * FM_WAVE * WIDTH, PANEL_BYTES,
-        row, present);
+    copy_rows<T::FP8_CACHE ? 1 : 2, FM_WAVE / 4, WIDENS>(fm_shared_address(shared.tiles[slot][0]) +
+                                                             fm_wave_index() * FM_WAVE * WIDTH,
+                                                         PANEL_BYTES, row, present);
     float *scale = &shared.scales[slot][threadIdx.x];
     if (T::FP8_CACHE && p.kv_scales.data)
       fm_copy_small<4>(fm_shared_address(scale),
@@ -137,11 +143,10 @@ template <class T> struct feeder {
       const int in_task = fm_wave_index() * WARP_ROWS + first;
       const uint32_t row = own.first_row + in_task + fm_lane();
       const int query = (int)(row / work.group);
-      copy_rows<T::Q_PANELS, 4>(
-          fm_shared_address(shared.q[0]) + in_task * WIDTH, Q_PANEL_BYTES,
-          (const char *)fm_at(&p.q, own.sequence.first_query + query,
-                              (own.kv_head - query) * work.group + (int)row),
-          query < own.sequence.queries);
+      copy_rows<T::Q_PANELS, 4>(fm_shared_address(shared.q[0]) + in_task * WIDTH, Q_PANEL_BYTES,
+                                (const char *)fm_at(&p.q, own.sequence.first_query + query,
+                                                    (own.kv_head - query) * work.group + (int)row),
+                                query < own.sequence.queries);
     }
     shared.q_full.arrive_after_copies();
   }

@@ -32,7 +32,7 @@ struct task {
   fm_dense_sequence sequence;
   int kv_head;
   int first_row;
-  int first_tile, end_tile; /* at least one; none ends the kernel */
+  int first_tile, end_tile;   /* at least one; none ends the kernel */
   int first_whole, end_whole; /* the tiles that every row sees whole */
 };
 

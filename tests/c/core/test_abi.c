@@ -202,6 +202,49 @@ FROZEN_FIELD(fm_sparse_step_args, topk, 2304, 8);
 FROZEN_FIELD(fm_sparse_step_args, window, 2312, 8);
 FROZEN_FIELD(fm_sparse_step_args, batch_invariant, 2320, 8);
 
+FROZEN_TENSOR(fm_paged_attention_args, q, 0);
+FROZEN_TENSOR(fm_paged_attention_args, k, 1);
+FROZEN_TENSOR(fm_paged_attention_args, v, 2);
+FROZEN_TENSOR(fm_paged_attention_args, q_offsets, 3);
+FROZEN_TENSOR(fm_paged_attention_args, block_table, 4);
+FROZEN_TENSOR(fm_paged_attention_args, kv_lengths, 5);
+FROZEN_TENSOR(fm_paged_attention_args, page_indptr, 6);
+FROZEN_TENSOR(fm_paged_attention_args, page_indices, 7);
+FROZEN_TENSOR(fm_paged_attention_args, last_page_lengths, 8);
+FROZEN_TENSOR(fm_paged_attention_args, kv_offsets, 9);
+FROZEN_TENSOR(fm_paged_attention_args, q_scale, 10);
+FROZEN_TENSOR(fm_paged_attention_args, kv_scales, 11);
+FROZEN_TENSOR(fm_paged_attention_args, sink, 12);
+FROZEN_TENSOR(fm_paged_attention_args, out, 13);
+FROZEN_TENSOR(fm_paged_attention_args, lse, 14);
+FROZEN_FIELD(fm_paged_attention_args, scale, 2288, 8);
+FROZEN_FIELD(fm_paged_attention_args, soft_cap, 2296, 8);
+FROZEN_FIELD(fm_paged_attention_args, window, 2304, 8);
+FROZEN_FIELD(fm_paged_attention_args, causal, 2312, 4);
+FROZEN_FIELD(fm_paged_attention_args, batch_invariant, 2316, 4);
+
+FROZEN_TENSOR(fm_paged_append_args, k, 0);
+FROZEN_TENSOR(fm_paged_append_args, v, 1);
+FROZEN_TENSOR(fm_paged_append_args, slots, 2);
+FROZEN_TENSOR(fm_paged_append_args, k_cache, 3);
+FROZEN_TENSOR(fm_paged_append_args, v_cache, 4);
+FROZEN_TENSOR(fm_paged_append_args, kv_scales, 5);
+FROZEN_FIELD(fm_paged_append_args, fixed_scales, 920, 8);
+
+FROZEN_TENSOR(fm_softmax_args, x, 0);
+FROZEN_TENSOR(fm_softmax_args, lengths, 1);
+FROZEN_TENSOR(fm_softmax_args, out, 2);
+FROZEN_FIELD(fm_softmax_args, log, 464, 8);
+
+FROZEN_TENSOR(fm_add_args, a, 0);
+FROZEN_TENSOR(fm_add_args, b, 1);
+FROZEN_TENSOR(fm_add_args, out, 2);
+
+FROZEN_TENSOR(fm_plain_matmul_args, a, 0);
+FROZEN_TENSOR(fm_plain_matmul_args, b, 1);
+FROZEN_TENSOR(fm_plain_matmul_args, out, 2);
+FROZEN_FIELD(fm_plain_matmul_args, batch_invariant, 464, 8);
+
 TEST(abi_version_matches_the_header, 0) {
   char version[32];
   snprintf(version, sizeof version, "%d.%d.%d", FM_VERSION_MAJOR, FM_VERSION_MINOR,
