@@ -87,9 +87,25 @@ def paged_attention(
     """
     if block_table is None and page_indptr is None:
         raise ValueError("block_table: expected one, or else page_indptr, got none")
-    paging = (block_table, kv_lengths, page_indptr, page_indices, last_page_lengths, None)
-    arrays = (q, k_cache, v_cache, q_offsets, *paging, _one_scale(q_scale), kv_scales, sink)
-    options = _options(scale, soft_cap, window, causal, batch_invariant)
+    paging: tuple[object, ...] = (
+        block_table,
+        kv_lengths,
+        page_indptr,
+        page_indices,
+        last_page_lengths,
+        None,
+    )
+    arrays: tuple[object, ...] = (
+        q,
+        k_cache,
+        v_cache,
+        q_offsets,
+        *paging,
+        _one_scale(q_scale),
+        kv_scales,
+        sink,
+    )
+    options: tuple[object, ...] = _options(scale, soft_cap, window, causal, batch_invariant)
     fields = (*arrays, *options, *_outputs(q, v_cache, out))
     result: tuple[Array, Array] = call("paged_attention", backend, threads, *fields)
     return result
@@ -134,9 +150,9 @@ def flash_attention(
     _contiguous.check_sequences(q, k, q_offsets, kv_offsets, kv_lengths)
     q = _contiguous.with_merged_rows(q)
     k, v, kv_scales = _contiguous.as_pages(k, v, kv_scales, block_size)
-    paging = (None, kv_lengths, None, None, None, kv_offsets)
-    arrays = (q, k, v, q_offsets, *paging, _one_scale(q_scale), kv_scales, sink)
-    options = _options(scale, soft_cap, window, causal, batch_invariant)
+    paging: tuple[object, ...] = (None, kv_lengths, None, None, None, kv_offsets)
+    arrays: tuple[object, ...] = (q, k, v, q_offsets, *paging, _one_scale(q_scale), kv_scales, sink)
+    options: tuple[object, ...] = _options(scale, soft_cap, window, causal, batch_invariant)
     fields = (*arrays, *options, *_outputs(q, v, out))
     result: tuple[Array, Array] = call("paged_attention", backend, threads, *fields)
     return result
