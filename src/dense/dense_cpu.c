@@ -4,10 +4,12 @@
  * out^T += v^T p, which prefetch the next tile. Bound by the multiply-add units.
  *
  * Tiles start at fixed positions and an unseen key adds an exact zero, so a row's bits do not
- * depend on its block. When panels are few, tasks split their keys and a second pass merges the
- * parts; the shapes decide that and the thread count does not. */
+ * depend on its block. Unless the call is batch-invariant, a sequence with few rows takes the
+ * narrow products; and when panels are few, tasks split their keys and a second pass merges the
+ * parts. The shapes decide both, and the thread count neither. */
 #include "cpu/parallel.h"
 #include "cpu/store_f16.h"
+#include "dense/narrow_cpu.h"
 #include "dense/softmax_cpu.h"
 
 enum {
@@ -45,6 +47,7 @@ typedef struct scratch {
   panel panels[MAX_PANELS];
   fm_packed_keys packed;
   float *scores; /* a panel of FM_KEY_TILE rows */
+  fm_narrow *narrow;
 } scratch;
 
 static fm_panel_softmax *take_state(const fm_dense_problem *p, fm_arena *arena) {
@@ -64,6 +67,7 @@ static void take_scratch(const dense_job *job, fm_arena *arena, scratch *s) {
   packed->k = fm_arena_take(arena, FM_KEY_TILE * packed->k_stride, sizeof(fm_word));
   packed->v = fm_arena_take(arena, fm_words_for(FM_KEY_TILE) * packed->v_stride, sizeof(fm_word));
   s->scores = fm_arena_take(arena, FM_KEY_TILE, sizeof(float[FM_PANEL_WIDTH]));
+  s->narrow = fm_arena_take(arena, 1, sizeof *s->narrow);
 }
 
 static int64_t parts_for(int64_t tiles, int64_t most) {
@@ -173,6 +177,10 @@ static void pack_queries(const fm_dense_problem *p, const panel *part, int64_t l
   }
 }
 
+static bool is_narrow(const fm_dense_problem *p, const block *rows) {
+  return !p->batch_invariant && rows->sequence.queries * rows->group <= FM_NARROW_ROWS;
+}
+
 static void start_panel(const fm_dense_problem *p, const block *rows, int64_t number, panel *part) {
   part->of = *rows;
   part->of.first_row += number * FM_PANEL_WIDTH;
@@ -182,9 +190,19 @@ static void start_panel(const fm_dense_problem *p, const block *rows, int64_t nu
     part->begins[i] = seen.begin;
     part->ends[i] = seen.end;
   }
-  for (int64_t lane = 0; lane < part->of.rows; lane += FM_LANES)
+  for (int64_t lane = 0; !is_narrow(p, rows) && lane < part->of.rows; lane += FM_LANES)
     pack_queries(p, part, lane);
   fm_softmax_clear(p, part->state, part->of.rows);
+}
+
+/* Turns the dot products of the panel's rows at `lane` into weights, and stores their carry. */
+static void weigh(const fm_dense_problem *p, const scratch *s, const panel *part,
+                  const fm_key_tile *tile, int64_t keys, int64_t lane, float *carry) {
+  const bool masked = tile->has_gaps || tile->first < part->begins[part->of.rows - 1] ||
+                      tile->first + keys > part->ends[0];
+  const fm_score_column column = {s->scores + lane, keys, masked, fm_ivec_load(part->begins + lane),
+                                  fm_ivec_load(part->ends + lane)};
+  fm_vec_store(carry + lane, fm_softmax_update(p, tile, column, part->state, lane));
 }
 
 static void attend_tile(const fm_dense_problem *p, const scratch *s, const panel *part,
@@ -203,14 +221,11 @@ static void attend_tile(const fm_dense_problem *p, const scratch *s, const panel
                           .vectors = vectors,
                           .depth = fm_words_for(p->dim),
                           .upcoming = next_k});
-  const bool masked =
-      tile->has_gaps || tile->first < part->begins[last] || tile->first + keys > part->ends[0];
   float carry[FM_PANEL_WIDTH];
   for (int64_t lane = 0; lane <= last; lane += FM_LANES) {
-    const fm_score_column column = {s->scores + lane, keys, masked,
-                                    fm_ivec_load(part->begins + lane),
-                                    fm_ivec_load(part->ends + lane)};
-    fm_vec_store(carry + lane, fm_softmax_update(p, tile, column, part->state, lane));
+    weigh(p, s, part, tile, keys, lane, carry);
+    if (FM_WORD_DEPTH > 1)
+      fm_weights_to_words(s->scores + lane, keys);
   }
   fm_matmul(&(fm_product){.c = part->state->sums,
                           .a = s->packed.v,
@@ -224,23 +239,56 @@ static void attend_tile(const fm_dense_problem *p, const scratch *s, const panel
                           .upcoming = next_v});
 }
 
+static void attend_wide(const fm_dense_problem *p, const scratch *s, const block *rows,
+                        const fm_key_tile *tile, const fm_key_tile *next) {
+  const int64_t panels = fm_ceil_div(rows->rows, FM_PANEL_WIDTH);
+  const fm_rows k = {next->k, next->count, p->dim, p->k.dtype, NULL};
+  const fm_rows v = {next->v, next->count, p->value_dim, p->v.dtype, NULL};
+  fm_pack_keys(p, tile, s->packed);
+  for (int64_t i = 0; i < panels; i++)
+    attend_tile(p, s, &s->panels[i], tile, fm_rows_share(k, i, panels),
+                fm_rows_share(v, i, panels));
+}
+
+static void start_narrow(const fm_dense_problem *p, const block *rows, fm_narrow *narrow) {
+  memset(narrow, 0, sizeof *narrow);
+  narrow->rows = rows->rows;
+  for (int64_t i = 0; i < rows->rows; i++) {
+    const row_place at = place_of(rows, i);
+    for (int64_t d = 0; d < p->dim; d += FM_LANES)
+      fm_vec_store(narrow->q[i] + d,
+                   fm_vec_load_as(p->q.dtype, fm_at(&p->q, at.t, at.h), d, FM_LANES));
+  }
+}
+
+static void attend_narrow(const fm_dense_problem *p, const scratch *s, const fm_key_tile *tile,
+                          const fm_key_tile *next) {
+  float carry[FM_LANES];
+  fm_narrow_scores(p, s->narrow, tile, next, s->scores);
+  weigh(p, s, s->panels, tile, tile->count, 0, carry);
+  fm_narrow_add(p, s->narrow, tile, s->scores, carry);
+}
+
 /* `first` is where the tile that holds the first of the keys starts. */
 static void attend_keys(const fm_dense_problem *p, const scratch *s, const block *rows,
                         fm_key_range keys, int32_t first) {
-  const int64_t panels = fm_ceil_div(rows->rows, FM_PANEL_WIDTH);
+  const bool narrow = is_narrow(p, rows);
+  if (narrow)
+    start_narrow(p, rows, s->narrow);
   fm_key_tile tiles[2];
   fm_locate_keys(p, &rows->sequence, rows->kv_head, keys, first, tiles);
   for (int turn = 0; tiles[turn].count > 0; turn ^= 1) {
     const fm_key_tile *tile = &tiles[turn];
     fm_key_tile *next = &tiles[turn ^ 1];
-    fm_pack_keys(p, tile, s->packed);
     fm_locate_keys(p, &rows->sequence, rows->kv_head, keys, tile->first + FM_KEY_TILE, next);
-    const fm_rows k = {next->k, next->count, p->dim, p->k.dtype, NULL};
-    const fm_rows v = {next->v, next->count, p->value_dim, p->v.dtype, NULL};
-    for (int64_t i = 0; i < panels; i++)
-      attend_tile(p, s, &s->panels[i], tile, fm_rows_share(k, i, panels),
-                  fm_rows_share(v, i, panels));
+    if (narrow)
+      attend_narrow(p, s, tile, next);
+    else
+      attend_wide(p, s, rows, tile, next);
   }
+  for (int64_t i = 0; narrow && i < rows->rows; i++)
+    for (int64_t d = 0; d < p->value_dim; d++)
+      s->panels[0].state->sums[d * FM_PANEL_WIDTH + i] = s->narrow->sums[i][d];
 }
 
 /* Writes a row's lse, and returns the factor that turns its sums into its output. */

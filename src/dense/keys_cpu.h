@@ -7,6 +7,8 @@
 
 #include <float.h>
 
+enum { FM_DENSE_MAX_DIM = 256 };
+
 /* Its probabilities stay in L1 beside the values, which the second product reads by columns. */
 enum { FM_KEY_TILE = 8 * FM_TILE_ROWS * FM_WORD_DEPTH };
 
@@ -23,7 +25,7 @@ typedef struct fm_key_tile {
 static inline void fm_locate_keys(const fm_dense_problem *p, const fm_dense_sequence *sequence,
                                   int64_t kv_head, fm_key_range wanted, int32_t first,
                                   fm_key_tile *tile) {
-  static const uint16_t zeros[256];
+  static const uint16_t zeros[FM_DENSE_MAX_DIM];
   const double factor = fm_f32_or(&p->q_scale, 0, 0, 1) *
                         (p->soft_cap == 0 ? 1 : (double)p->scale / (double)p->soft_cap);
   tile->first = first;

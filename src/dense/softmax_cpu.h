@@ -74,21 +74,19 @@ FM_FORCE_INLINE fm_vec fm_score(bool capped, const fm_key_tile *tile, fm_score_c
   return largest;
 }
 
-static inline void fm_weights_to_words(fm_score_column column, fm_vec factor) {
-  for (int64_t word = 0; word < fm_words_for(column.keys); word++) {
+static inline void fm_weights_to_words(float *column, int64_t keys) {
+  for (int64_t word = 0; word < fm_words_for(keys); word++) {
     fm_vec terms[FM_WORD_DEPTH];
     FM_UNROLL
     for (int j = 0; j < FM_WORD_DEPTH; j++) {
       const int64_t i = word * FM_WORD_DEPTH + j;
-      terms[j] = i < column.keys
-                     ? fm_words_round(fm_vec_load(column.at + i * FM_PANEL_WIDTH) * factor)
-                     : (fm_vec){0};
+      terms[j] = i < keys ? fm_words_round(fm_vec_load(column + i * FM_PANEL_WIDTH)) : (fm_vec){0};
     }
-    fm_vec_store(column.at + word * FM_PANEL_WIDTH, fm_words_join(terms));
+    fm_vec_store(column + word * FM_PANEL_WIDTH, fm_words_join(terms));
   }
 }
 
-/* Turns the dot products of the rows at `lane` into words that weigh the values, and returns the
+/* Turns the dot products of the rows at `lane` into the weights of the values, and returns the
  * factor for their earlier sums. A lane that sees none of the keys keeps every bit of its state. */
 static inline fm_vec fm_softmax_update(const fm_dense_problem *p, const fm_key_tile *tile,
                                        fm_score_column column, fm_panel_softmax *state,
@@ -110,15 +108,14 @@ static inline fm_vec fm_softmax_update(const fm_dense_problem *p, const fm_key_t
   const fm_vec carry = fm_vec_exp2((before - largest) * to_log2);
   fm_vec_store(state->largest + lane, largest);
   fm_vec_store(state->total + lane, fm_vec_fma(fm_vec_load(state->total + lane), carry, total));
-  if (!p->kv_scales.data) {
-    if (FM_WORD_DEPTH > 1)
-      fm_weights_to_words(column, fm_vec_splat(1));
+  if (!p->kv_scales.data)
     return carry;
-  }
   const fm_vec earlier = fm_vec_load(state->unit + lane) * carry;
   unit = fm_vec_max(earlier, unit);
   fm_vec_store(state->unit + lane, unit);
-  fm_weights_to_words(column, 1 / unit);
+  const fm_vec inverse = 1 / unit;
+  for (int64_t i = 0; i < column.keys * FM_PANEL_WIDTH; i += FM_PANEL_WIDTH)
+    fm_vec_store(column.at + i, fm_vec_load(column.at + i) * inverse);
   return earlier / unit;
 }
 

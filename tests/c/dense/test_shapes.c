@@ -171,7 +171,7 @@ TEST(dense_decode_fills_a_gpu, GPU_ONLY) {
                      DENSE);
 }
 
-/* Values of one sign, whose sum grows until an accumulator of few bits would drop terms. */
+/* Even columns of v are positive, so their sums grow until a short accumulator would drop terms. */
 TEST(dense_stays_accurate_over_128k_keys, GPU_ONLY) {
   for (dense_types types = ALL_BF16; types < DENSE_TYPES; types += 2) {
     const scope begun = scope_begin();
