@@ -59,7 +59,7 @@ static void take_scratch(const dense_job *job, fm_arena *arena, scratch *s) {
   const fm_dense_problem *p = job->p;
   for (int64_t i = 0; i < job->panels; i++) {
     s->panels[i].q = fm_arena_take(arena, fm_panel_words(p->dim), sizeof(fm_word));
-    s->panels[i].state = job->splits == 1 ? take_state(p, arena) : NULL;
+    s->panels[i].state = job->splits > 1 ? NULL : take_state(p, arena);
   }
   fm_packed_keys *packed = &s->packed;
   packed->k_stride = fm_packed_stride(fm_words_for(p->dim));
@@ -356,9 +356,9 @@ static void attend_task(const void *given, int64_t task, int64_t worker) {
   take_scratch(job, &arena, &s);
   if (job->splits > 1)
     s.panels[0].state = part_of(job, task);
-  const int64_t panels = fm_ceil_div(rows.rows, FM_PANEL_WIDTH);
-  for (int64_t i = 0; i < panels; i++)
-    start_panel(p, &rows, i, &s.panels[i]);
+  int64_t panels = 0;
+  for (; panels < job->panels && panels * FM_PANEL_WIDTH < rows.rows; panels++)
+    start_panel(p, &rows, panels, &s.panels[panels]);
   const int64_t first = (all.first_tile + all.tiles * split / all.parts) * FM_KEY_TILE;
   const int64_t end = (all.first_tile + all.tiles * (split + 1) / all.parts) * FM_KEY_TILE;
   attend_keys(p, &s, &rows, (fm_key_range){all.keys.begin, (int32_t)fm_min(all.keys.end, end)},
@@ -404,6 +404,8 @@ static fm_status run(const void *problem, const fm_exec *exec) {
   if (other)
     return other->run(problem, exec);
   fm_arena arena = fm_arena_of(exec);
+  if (!arena.base) /* the dispatcher has checked the workspace */
+    __builtin_unreachable();
   dense_job job = plan(problem, exec, &arena);
   count_blocks(&job);
   const int64_t blocks = job.blocks * job.p->kv_heads;
