@@ -1,12 +1,13 @@
 """Dense attention; include/fulmen/paged_attention.h and paged_append.h are the contracts."""
 
+import numbers
 from typing import Any
 
 from fulmen import _contiguous
 from fulmen._arguments import integer, positive, shape_of, split_out
 from fulmen._call import call
 from fulmen._dtypes import BF16, E4M3, F32
-from fulmen._frameworks import Array, dtype_of, reshaped
+from fulmen._frameworks import Array, dtype_of, framework_of, reshaped
 
 
 def _options(
@@ -25,8 +26,12 @@ def _options(
     )
 
 
-def _one_scale(q_scale: Any) -> Any:
-    """A reduction gives an array of no dimensions, which C takes as [1]."""
+def _one_scale(q: object, q_scale: Any) -> Any:
+    """C takes [1], not a number, nor the array of no dimensions that a reduction gives."""
+    if isinstance(q_scale, numbers.Real):
+        array = framework_of("q", q).empty(q, F32, (1,))
+        array[...] = positive("q_scale", q_scale)
+        return array
     return q_scale if q_scale is None or shape_of(q_scale) else reshaped("q_scale", q_scale, (1,))
 
 
@@ -47,7 +52,7 @@ def paged_attention(
     *,
     scale: float | None = None,
     causal: bool = True,
-    q_scale: Array | None = None,
+    q_scale: Array | float | None = None,
     kv_scales: Array | None = None,
     window: int | None = None,
     soft_cap: float | None = None,
@@ -76,7 +81,7 @@ def paged_attention(
             each has T / B rows.
         scale: multiplies the logits; D^-1/2 if None.
         causal: hide the keys after a query's position.
-        q_scale: one float32, which multiplies an FP8 q.
+        q_scale: a number, or an array of one float32, which multiplies an FP8 q.
         kv_scales: float32 [pages, Hkv, 2], which multiply an FP8 cache's keys and its values.
         window: how many keys back a query sees, its own included.
         soft_cap: turns a logit into soft_cap * tanh(logit / soft_cap).
@@ -101,7 +106,7 @@ def paged_attention(
         v_cache,
         q_offsets,
         *paging,
-        _one_scale(q_scale),
+        _one_scale(q, q_scale),
         kv_scales,
         sink,
     )
@@ -121,7 +126,7 @@ def flash_attention(
     kv_offsets: Array | None = None,
     kv_lengths: Array | None = None,
     scale: float | None = None,
-    q_scale: Array | None = None,
+    q_scale: Array | float | None = None,
     kv_scales: Array | None = None,
     block_size: int | None = None,
     window: int | None = None,
@@ -151,7 +156,16 @@ def flash_attention(
     q = _contiguous.with_merged_rows(q)
     k, v, kv_scales = _contiguous.as_pages(k, v, kv_scales, block_size)
     paging: tuple[object, ...] = (None, kv_lengths, None, None, None, kv_offsets)
-    arrays: tuple[object, ...] = (q, k, v, q_offsets, *paging, _one_scale(q_scale), kv_scales, sink)
+    arrays: tuple[object, ...] = (
+        q,
+        k,
+        v,
+        q_offsets,
+        *paging,
+        _one_scale(q, q_scale),
+        kv_scales,
+        sink,
+    )
     options: tuple[object, ...] = _options(scale, soft_cap, window, causal, batch_invariant)
     fields = (*arrays, *options, *_outputs(q, v, out))
     result: tuple[Array, Array] = call("paged_attention", backend, threads, *fields)

@@ -121,6 +121,12 @@ def test_an_fp8_query_gives_float16_on_request():
     check_attention(got, expected_of(sequences(inputs)), dtype=F16)
 
 
+def test_the_querys_scale_may_be_a_number(device):
+    inputs = on(device, dense_inputs(q=FP8))
+    got = fulmen.paged_attention(**inputs | {"q_scale": float(inputs["q_scale"])})
+    assert same_bits(got, fulmen.paged_attention(**inputs))
+
+
 def test_a_batch_in_pytorchs_layout(backend):
     q, k, v = normal(2, 6, 33, 128, dtype=BF16), *normal(2, 2, 2, 50, 128, dtype=BF16)
     lengths = torch.tensor([50, 41]).int()
