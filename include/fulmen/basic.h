@@ -62,7 +62,7 @@ FM_API fm_status fm_add_kernel(const fm_add_args *args, const fm_context *contex
  * zero. FM_BACKEND_AVX512_BF16 treats subnormal inputs and sums of a bf16 product as zero.
  *
  * All three tensors may have any strides, so a transpose is a view. A call is fastest if a and b
- * each have a dimension of stride 1, along which they start on 16-byte boundaries.
+ * each have contiguous rows or columns that start on 16-byte boundaries.
  * Limits: M, N and K at most 2^30. */
 typedef struct fm_plain_matmul_args {
   size_t struct_size;

@@ -1,5 +1,4 @@
-/* A task is a stretch of elements in out's order, which may span rows. Bound by memory bandwidth.
- */
+/* A task is a stretch of out, which may span rows. Bound by memory bandwidth. */
 #include "basic/add.h"
 #include "basic/run_cpu.h"
 #include "cpu/parallel.h"

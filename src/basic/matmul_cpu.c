@@ -11,6 +11,7 @@ enum {
   BLOCK_COLUMNS = 256,
   STEP = 192 * FM_WORD_DEPTH,
   VECTOR_TERMS = FM_LANES * FM_WORD_DEPTH,
+  AHEAD = 16, /* runs of a slice, which are too short for the processor's own prefetcher */
   WORTH_A_THREAD = 1 << 20 /* multiply-adds */
 };
 
@@ -29,6 +30,8 @@ static bool runs_along_k(const fm_view *view) { return view->stride[1] == 1; }
 
 /* Words of one line, from term k on. */
 FM_FORCE_INLINE fm_vec words_along(fm_dtype dtype, const slice *s, int64_t line, int64_t k) {
+  if (line + AHEAD < s->lines)
+    __builtin_prefetch(fm_at(&s->view, line + AHEAD, k), 0, 2);
   return fm_words_load(dtype, fm_at(&s->view, line, 0), k, s->depth - k);
 }
 
@@ -36,10 +39,13 @@ FM_FORCE_INLINE fm_vec words_along(fm_dtype dtype, const slice *s, int64_t line,
 FM_FORCE_INLINE fm_vec words_across(fm_dtype dtype, const slice *s, int64_t line, int64_t k) {
   fm_vec terms[FM_WORD_DEPTH] = {0};
   FM_UNROLL
-  for (int i = 0; i < FM_WORD_DEPTH; i++)
+  for (int i = 0; i < FM_WORD_DEPTH; i++) {
+    if (k + i + AHEAD < s->depth)
+      __builtin_prefetch(fm_at(&s->view, line, k + i + AHEAD), 0, 2);
     if (k + i < s->depth)
       terms[i] =
           fm_run_load(dtype, fm_at(&s->view, 0, k + i), s->view.stride[0], line, s->lines - line);
+  }
   return fm_words_join(terms);
 }
 

@@ -1,15 +1,14 @@
-/* A block of an f32 product by IEEE multiply-adds. Each of 16 x 16 threads has a 4 x 4 patch in
- * every quarter. Shared memory holds both slices as [k][row], so a patch's operands are one load.
- */
+/* A block of an f32 product by IEEE multiply-adds. Each of 8 x 16 threads has eight patches of
+ * 4 x 4. Shared memory holds both slices as [k][row], so a patch's side is one load. */
 #ifndef FM_BASIC_MATMUL_FMA_CUH
 #define FM_BASIC_MATMUL_FMA_CUH
 
 #include "basic/matmul_slice.cuh"
 
 template <bool LEFT_ALONG_K, bool RIGHT_ALONG_K> struct fm_fma_block {
-  static constexpr int THREADS = 256;
+  static constexpr int THREADS = 128;
   static constexpr int DEPTH = 8;
-  static constexpr int HALF = FM_MATMUL_BLOCK / 2;
+  static constexpr int DOWN = 4, ACROSS = 2;        /* a thread's patches */
   static constexpr int PITCH = FM_MATMUL_BLOCK + 4; /* spreads a transposing store over the banks */
   using left_slice = fm_slice<uint32_t, THREADS, DEPTH, LEFT_ALONG_K>;
   using right_slice = fm_slice<uint32_t, THREADS, DEPTH, RIGHT_ALONG_K>;
@@ -20,19 +19,23 @@ template <bool LEFT_ALONG_K, bool RIGHT_ALONG_K> struct fm_fma_block {
   };
   struct outbox {};
 
-  run sums[8][2] = {};
+  run sums[4 * DOWN][ACROSS] = {};
 
-  FM_DEVICE int first_row() { return (int)(threadIdx.x / 16) * 4; }
-  FM_DEVICE int first_column() { return (int)(threadIdx.x % 16) * 4; }
+  /* Where this thread's patches start. */
+  FM_DEVICE int row_of(int i) { return (int)(threadIdx.x / 16) * 4 + i * (FM_MATMUL_BLOCK / DOWN); }
+  FM_DEVICE int column_of(int j) {
+    return (int)(threadIdx.x % 16) * 4 + j * (FM_MATMUL_BLOCK / ACROSS);
+  }
 
   template <bool ALONG_K>
   FM_DEVICE void fill_operand(uint32_t *to,
                               const fm_slice<uint32_t, THREADS, DEPTH, ALONG_K> &from) {
-    static_assert(FM_MATMUL_BLOCK * DEPTH == THREADS * 4, "a thread has one packet");
     if constexpr (ALONG_K) {
 #pragma unroll
-      for (int k = 0; k < 4; k++)
-        to[(from.place() + k) * PITCH + from.line(0)] = from.packets[0].word[k];
+      for (int i = 0; i < from.PACKETS; i++)
+#pragma unroll
+        for (int k = 0; k < 4; k++)
+          to[(from.place() + k) * PITCH + from.line(i)] = from.packets[i].word[k];
     } else {
       from.store(to, PITCH);
     }
@@ -50,14 +53,17 @@ template <bool LEFT_ALONG_K, bool RIGHT_ALONG_K> struct fm_fma_block {
   __device__ __forceinline__ void add(const stage &from) {
 #pragma unroll
     for (int k = 0; k < DEPTH; k++) {
-      const run left[] = {run_at(from.left, k, first_row()),
-                          run_at(from.left, k, first_row() + HALF)};
-      const run right[] = {run_at(from.right, k, first_column()),
-                           run_at(from.right, k, first_column() + HALF)};
+      run left[DOWN], right[ACROSS];
 #pragma unroll
-      for (int i = 0; i < 8; i++)
+      for (int i = 0; i < DOWN; i++)
+        left[i] = run_at(from.left, k, row_of(i));
 #pragma unroll
-        for (int j = 0; j < 8; j++) {
+      for (int j = 0; j < ACROSS; j++)
+        right[j] = run_at(from.right, k, column_of(j));
+#pragma unroll
+      for (int i = 0; i < 4 * DOWN; i++)
+#pragma unroll
+        for (int j = 0; j < 4 * ACROSS; j++) {
           float &sum = sums[i][j / 4].at[j % 4];
           sum = fmaf(left[i / 4].at[i % 4], right[j / 4].at[j % 4], sum);
         }
@@ -67,11 +73,11 @@ template <bool LEFT_ALONG_K, bool RIGHT_ALONG_K> struct fm_fma_block {
   /* `out` starts at the block's corner, and has that many rows and columns from there on. */
   __device__ __forceinline__ void write(outbox &, const fm_view &out, int rows, int columns) const {
 #pragma unroll
-    for (int i = 0; i < 8; i++)
+    for (int i = 0; i < 4 * DOWN; i++)
 #pragma unroll
-      for (int j = 0; j < 2; j++) {
-        const int row = first_row() + i / 4 * HALF + i % 4;
-        const int column = first_column() + j * HALF;
+      for (int j = 0; j < ACROSS; j++) {
+        const int row = row_of(i / 4) + i % 4;
+        const int column = column_of(j);
         fm_run_store<FM_F32>(out.data, row * out.stride[0] + column * out.stride[1], out.stride[1],
                              row < rows ? columns - column : 0, sums[i][j]);
       }

@@ -22,20 +22,22 @@ template <class Element, int THREADS, int DEPTH, bool ALONG_K> struct fm_slice {
   FM_DEVICE int line(int i) { return (int)(threadIdx.x / (WIDTH / RUN)) + i * APART; }
   FM_DEVICE int place() { return (int)(threadIdx.x % (WIDTH / RUN)) * RUN; }
 
-  const Element *next; /* this thread's first element of the next slice */
-  int rows;            /* that the operand has from the block's first on */
-  bool wide;           /* whether a packet with all its terms is one access, or none */
+  int64_t offset; /* of this thread's first element of the next slice */
+  int rows;       /* that the operand has from the block's first on */
+  bool wide;      /* whether a packet with all its terms is one access, or none */
   packet packets[PACKETS];
 
+  /* `row` and `k` are multiples of RUN. */
   __device__ __forceinline__ fm_slice(const fm_view &view, int row, int all_rows, int k)
-      : next((const Element *)view.data + (row + (ALONG_K ? line(0) : place())) * view.stride[0] +
-             (k + (ALONG_K ? place() : line(0))) * view.stride[1]),
-        rows(all_rows - row), wide(view.stride[ALONG_K] == 1 && view.stride[!ALONG_K] % RUN == 0 &&
-                                   (uintptr_t)next % sizeof(packet) == 0 &&
+      : offset((row + (ALONG_K ? line(0) : place())) * view.stride[0] +
+               (k + (ALONG_K ? place() : line(0))) * view.stride[1]),
+        rows(all_rows - row), wide(view.stride[ALONG_K] == 1 && fm_rows_aligned(&view, 0, 16) &&
+                                   view.stride[!ALONG_K] % RUN == 0 &&
                                    (ALONG_K || place() >= rows || place() + RUN <= rows)) {}
 
   /* Starts to load the next slice. Terms from number `depth` on, and missing rows, are zeros. */
   __device__ __forceinline__ void fetch(const fm_view &view, int depth) {
+    const Element *next = (const Element *)view.data + offset;
     const int64_t apart = APART * view.stride[!ALONG_K];
     const int lines = ALONG_K ? rows : depth;
     const int count = (ALONG_K ? depth : rows) - place();
@@ -52,7 +54,7 @@ template <class Element, int THREADS, int DEPTH, bool ALONG_K> struct fm_slice {
         packets[i] =
             fm_run_load<4>(next + i * apart, view.stride[ALONG_K], line(i) < lines ? count : 0);
     }
-    next += DEPTH * view.stride[1];
+    offset += DEPTH * view.stride[1];
   }
 
   /* Into lines that are `pitch` elements apart. */

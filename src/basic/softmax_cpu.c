@@ -1,8 +1,7 @@
 /* A row is cut into blocks that fit in L1. A row of one block is read once, and its exponentials
  * are kept for the output. A longer one folds its blocks into a running maximum and sum, and is
  * read again. A task is a few rows, or a block if there are fewer rows than threads; blocks are
- * folded in the same order either way. Bound by memory bandwidth, or in cache by the exponential.
- */
+ * folded in the same order either way. Bound by memory bandwidth, or in cache by exp2. */
 #include "basic/run_cpu.h"
 #include "basic/softmax.h"
 #include "cpu/parallel.h"

@@ -85,7 +85,7 @@ TEST(add_rounds_as_ieee_does, 0) {
     const fm_add_args args = add_args(dtype_pairs[type].from, 1, (int64_t[]){1 << 16});
     const int64_t halves = (int64_t)fm_dtype_size(args.a.dtype) / 2;
     for (int64_t code = 0; code < 1 << 16; code++) {
-      const int64_t other = code + (random_between(-3, 3) << random_between(0, 10));
+      const int64_t other = code + random_between(-3, 3) * (1 << random_between(0, 10));
       ((uint16_t *)args.a.data)[(code + 1) * halves - 1] = (uint16_t)code;
       ((uint16_t *)args.b.data)[(code + 1) * halves - 1] =
           (uint16_t)(other ^ random_between(0, 1) << 15);
