@@ -3,8 +3,8 @@
 #ifndef FM_BASIC_RUN_CPU_H
 #define FM_BASIC_RUN_CPU_H
 
-#include "basic/store.h"
 #include "cpu/convert.h"
+#include "cpu/store_f16.h"
 
 /* Loads from element `first` of the run. */
 FM_FORCE_INLINE fm_vec fm_run_load(fm_dtype dtype, const void *run, int64_t step, int64_t first,
@@ -21,20 +21,12 @@ FM_FORCE_INLINE fm_vec fm_run_load(fm_dtype dtype, const void *run, int64_t step
 }
 
 FM_FORCE_INLINE void fm_vec_store_whole(fm_dtype dtype, void *to, fm_vec x) {
-  if (dtype == FM_F32) {
+  if (dtype == FM_F32)
     fm_vec_store(to, x);
-  } else if (dtype == FM_BF16) {
+  else if (dtype == FM_BF16)
     fm_vec_store_bf16(to, x, FM_LANES);
-  } else {
-#if FM_LANES == 16
-    _mm256_storeu_si256(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
-#elif FM_LANES == 8
-    _mm_storeu_si128(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
-#else
-    for (int i = 0; i < FM_LANES; i++)
-      fm_store_float(to, FM_F16, i, x[i]);
-#endif
-  }
+  else
+    fm_vec_store_f16(to, x);
 }
 
 FM_FORCE_INLINE void fm_run_store(fm_dtype dtype, void *run, int64_t step, int64_t first,
