@@ -9,8 +9,9 @@
  *   lse[t, h] = log sum_s exp(logit[s])
  *   out[t, h] = sigmoid(lse[t, h] - sink[h]) * sum_s exp(logit[s] - lse[t, h]) * v[s]
  *
- * A query that sees nothing, or is in no sequence, gets out 0 and lse -inf. Probabilities may be
- * rounded to bf16 or f16, sums are in fp32, and subnormal operands may count as zero.
+ * A query that sees nothing, or is in no sequence, gets out 0 and lse -inf. Probabilities, and
+ * e4m3 values times their scales, may be rounded to bf16 or f16, sums are in fp32, and subnormal
+ * operands may count as zero.
  *
  * k and v are [pages, page_size, Hkv, D or V] with any strides, which covers NHD, HND and the two
  * packed together; [S, Hkv, D or V] is S pages of one key. A sequence's keys are found in one of
@@ -22,11 +23,11 @@
  *                 of which the last holds last_page_lengths[b] keys
  *   kv_offsets    it has the slots kv_offsets[b] to kv_offsets[b + 1] - 1, where a slot is
  *                 page * page_size + number
- *   none of them  each sequence has pages / B pages in a row, so [B, S, Hkv, D] is a plain batch; L
- *                 is kv_lengths[b], or all that those pages hold
+ *   none of them  B divides pages, and each sequence has that share in a row, so [B, S, Hkv, D]
+ *                 is a plain batch; L is kv_lengths[b], or all that those pages hold
  *
  * Offsets and lengths are clamped to their ranges, and a page number out of range masks its keys.
- * If q_offsets decreases anywhere, the results of the rows concerned are unspecified. Nothing past
+ * If q_offsets decreases anywhere, all results are unspecified, though in bounds. Nothing past
  * a sequence's length or in a masked page influences a result, and page numbers past a length are
  * not read. A key within the length that a query does not see is another matter: if its value is
  * not finite, the query's output may be NaN.
@@ -64,7 +65,7 @@ typedef struct fm_paged_attention_args {
    * below, or else from a shape [B, n, ...], or else 1. */
   fm_tensor q_offsets;
   fm_tensor block_table;       /* optional i32 [B, max_pages] */
-  fm_tensor kv_lengths;        /* i32 [B]; required with block_table */
+  fm_tensor kv_lengths;        /* i32 [B]; needed by a table, optional with none of these */
   fm_tensor page_indptr;       /* optional i32 [B + 1]; these three come together */
   fm_tensor page_indices;      /* i32 [any] */
   fm_tensor last_page_lengths; /* i32 [B] */
