@@ -9,8 +9,8 @@
  *   lse[t, h] = log sum_s exp(logit[s])
  *   out[t, h] = sigmoid(lse[t, h] - sink[h]) * sum_s exp(logit[s] - lse[t, h]) * v[s]
  *
- * A query that sees nothing, or is in no sequence, gets out 0 and lse -inf. Probabilities, and
- * e4m3 values times their scales, may be rounded to bf16 or f16, sums are in fp32, and subnormal
+ * A query that sees nothing, or is in no sequence, gets out 0 and lse -inf. Probabilities may be
+ * rounded to bf16 or f16, sums are in fp32, and subnormal
  * operands may count as zero.
  *
  * k and v are [pages, page_size, Hkv, D or V] with any strides, which covers NHD, HND and the two

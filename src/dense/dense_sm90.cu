@@ -1,6 +1,6 @@
 /* Dense attention on Hopper, for prefill. A persistent block claims tasks of 192 rows, which are
  * queries times the query heads of one key head. One warpgroup copies tiles of 128 keys and values
- * into a ring, widening FP8 values to bf16 under their pages' scales. Three more have 64 rows each,
+ * into a ring, widening FP8 values exactly to bf16. Three more have 64 rows each,
  * and make weights while the others multiply. Bound by the tensor cores and by power, but over an
  * FP8 cache by the widening. */
 #include "core/arena.h"

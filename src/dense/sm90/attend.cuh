@@ -13,6 +13,7 @@ namespace {
 constexpr int VALUES = 64; /* of a thread, in the logits and in the output */
 /* Past this, the rounding of the largest logit could make its own weight overflow. */
 constexpr float HUGE_LOGIT = 0x1p20f;
+constexpr float LEAST_UNIT = 0x1p-120f;
 
 FM_DEVICE int own_group() { return fm_warpgroup_index() - 1; }
 
@@ -61,28 +62,48 @@ FM_DEVICE void cap(float (&dots)[VALUES], float factor) {
     dot = tanhf(dot * factor);
 }
 
-/* Turns dot products, whose logits in base 2 are `scale` times them, into weights, and brings the
- * output so far to their shift. */
-FM_DEVICE void weigh(float (&dots)[VALUES], float scale, fm_online_softmax (&softmax)[2],
-                     float (&out)[VALUES]) {
-  float largest[4] = {dots[0], dots[1], dots[2], dots[3]};
+/* What a warpgroup has of its rows so far. */
+struct row_sums {
+  fm_online_softmax softmax[2];
+  float out[VALUES] = {};
+  float unit[2] = {1, 1}; /* that `out` counts in */
+};
+
+FM_DEVICE void find_largest(const float (&values)[VALUES], float (&lane_largest)[2]) {
+  float largest[4] = {values[0], values[1], values[2], values[3]};
 #pragma unroll
   for (int i = 4; i < VALUES; i++)
-    largest[i % 4] = fmaxf(largest[i % 4], dots[i]);
-  float corrections[2];
-  bool huge[2];
+    largest[i % 4] = fmaxf(largest[i % 4], values[i]);
+#pragma unroll
+  for (int r = 0; r < 2; r++)
+    lane_largest[r] = fmaxf(largest[2 * r], largest[2 * r + 1]);
+}
+
+FM_DEVICE void scale_rows(float (&values)[VALUES], const float (&factors)[2]) {
+  if (fm_wave_any(factors[0] != 1 || factors[1] != 1))
+#pragma unroll
+    for (int i = 0; i < VALUES; i++)
+      values[i] = fm_rounded_product(values[i], factors[i / 2 % 2]);
+}
+
+/* Takes in dot products, whose logits in base 2 are `scale` times them, and finds the factors for
+ * the earlier sums. */
+FM_DEVICE void advance(const float (&dots)[VALUES], float scale, fm_online_softmax (&softmax)[2],
+                       float (&corrections)[2]) {
+  float largest[2];
+  find_largest(dots, largest);
 #pragma unroll
   for (int r = 0; r < 2; r++) {
-    const float logit = fm_rounded_product(fmaxf(largest[2 * r], largest[2 * r + 1]), scale);
+    const float logit = fm_rounded_product(largest[r], scale);
     corrections[r] = softmax[r].advance(fm_row_largest(softmax[r].hide_if_minor(logit)));
-    huge[r] = fabsf(softmax[r].shift()) > HUGE_LOGIT;
   }
-  if (fm_wave_any(corrections[0] != 1 || corrections[1] != 1 || huge[0] || huge[1]))
-#pragma unroll
-    for (int i = 0; i < VALUES; i++) {
-      out[i] *= corrections[i / 2 % 2];
-      dots[i] = fm_rounded_product(dots[i], huge[i / 2 % 2] ? scale : 1);
-    }
+}
+
+/* Then turns them into weights. */
+FM_DEVICE void weigh(float (&dots)[VALUES], float scale, fm_online_softmax (&softmax)[2]) {
+  const bool huge[] = {fabsf(softmax[0].shift()) > HUGE_LOGIT,
+                       fabsf(softmax[1].shift()) > HUGE_LOGIT};
+  scale_rows(dots, {huge[0] ? scale : 1, huge[1] ? scale : 1});
 #pragma unroll
   for (int i = 0; i < VALUES; i++) {
     fm_online_softmax &row = softmax[i / 2 % 2];
@@ -91,8 +112,28 @@ FM_DEVICE void weigh(float (&dots)[VALUES], float scale, fm_online_softmax (&sof
   }
 }
 
-FM_DEVICE void store_rows(const job &work, const task &own, fm_dtype type,
-                          const fm_online_softmax (&softmax)[2], const float (&out)[VALUES]) {
+/* Multiplies weights by their values' scales, in units of the row's largest such product so far,
+ * which bf16 then holds exactly. Turns `corrections` into those for sums in the new units. */
+FM_DEVICE void fold_value_scales(float (&weights)[VALUES], const float *scales, float (&unit)[2],
+                                 float (&corrections)[2]) {
+  apply_page_scales(weights, scales);
+  float largest[2];
+  find_largest(weights, largest);
+  float per_unit[2];
+#pragma unroll
+  for (int r = 0; r < 2; r++) {
+    const float before = unit[r] * corrections[r];
+    unit[r] = fmaxf(fmaxf(before, fm_row_largest(largest[r])), LEAST_UNIT);
+    per_unit[r] = __fdividef(1, unit[r]);
+    corrections[r] = before == unit[r] ? 1 : before * per_unit[r];
+  }
+#pragma unroll
+  for (int i = 0; i < VALUES; i++)
+    weights[i] *= per_unit[i / 2 % 2];
+}
+
+FM_DEVICE void store_rows(const job &work, const task &own, fm_dtype type, const row_sums &sums) {
+  const auto &[softmax, out, unit] = sums;
   const fm_dense_problem &p = work.p;
   const bool odd = fm_lane() % 2;
 #pragma unroll
@@ -103,7 +144,7 @@ FM_DEVICE void store_rows(const job &work, const task &own, fm_dtype type,
     const bool exists = query < own.sequence.queries;
     const float total = softmax[r].row_total();
     const float lse = (softmax[r].largest + log2f(total)) * FM_LN_2;
-    const float factor = total == 0 ? 0 : fm_sink_gate(&p.sink, head, lse) / total;
+    const float factor = total == 0 ? 0 : fm_sink_gate(&p.sink, head, lse) / total * unit[r];
     if (exists && p.lse.data && fm_lane() % 4 == 0)
       *(float *)fm_at(&p.lse, own.sequence.first_query + query, head) = lse;
     char *to = (char *)fm_at(&p.out, own.sequence.first_query + query, head) + odd * 16 +
@@ -146,9 +187,15 @@ template <class T> struct attender {
     fm_wgmma_commit();
   }
 
-  __device__ __forceinline__ void start_values(const float (&weights)[VALUES],
-                                               const fm_online_softmax (&softmax)[2],
-                                               float (&out)[VALUES]) const {
+  __device__ __forceinline__ void start_values(float (&weights)[VALUES], float (&corrections)[2],
+                                               row_sums &sums) const {
+    /* A total is never negative, but ptxas cannot know, and so does not put off the additions
+     * until the weights no longer fit in registers. */
+    const uint32_t zero =
+        (fm_bits_of(sums.softmax[0].lane_total) | fm_bits_of(sums.softmax[1].lane_total)) >> 31;
+    await_tile({ring.slot, ring.parity + zero});
+    if (T::FP8_CACHE)
+      fold_value_scales(weights, shared.scales[ring.slot], sums.unit, corrections);
     fm_tile_operand packed[KEYS / FM_TILE];
 #pragma unroll
     for (int i = 0; i < VALUES; i += 2) {
@@ -156,17 +203,14 @@ template <class T> struct attender {
       pair = fm_narrow_pair(T::VALUE, weights[i], weights[i + 1]);
       asm volatile("" : "+r"(pair));
     }
-    fm_pin(out);
+    if (T::FP8_CACHE)
+      scale_rows(sums.out, corrections);
+    fm_pin(sums.out);
     const fm_matrix<WIDTH> values(fm_shared_address(shared.tiles[ring.slot][0]), PANEL_BYTES);
-    /* A total is never negative, but ptxas cannot know, and so does not put off the additions
-     * until the weights no longer fit in registers. */
-    const uint32_t zero =
-        (fm_bits_of(softmax[0].lane_total) | fm_bits_of(softmax[1].lane_total)) >> 31;
-    await_tile({ring.slot, ring.parity + zero});
     fm_wgmma_begin();
 #pragma unroll
     for (int i = 0; i < KEYS / FM_TILE; i++)
-      fm_wgmma_n128_transposed<T::VALUE>(out, packed[i], values.at(i * FM_TILE * WIDTH));
+      fm_wgmma_n128_transposed<T::VALUE>(sums.out, packed[i], values.at(i * FM_TILE * WIDTH));
     fm_wgmma_commit();
   }
 
@@ -180,8 +224,10 @@ template <class T> struct attender {
     const int end_tile = fm_uniform(own.end_tile);
     const int first_whole = fm_uniform(own.first_whole);
     const int end_whole = fm_uniform(own.end_whole);
-    fm_online_softmax softmax[2];
-    float out[VALUES] = {};
+    const float to_logit = fmaxf((p.soft_cap != 0 ? p.soft_cap : scale) * FM_LOG2_E, FLT_MIN);
+    row_sums sums;
+    if (T::FP8_CACHE)
+      sums.unit[0] = sums.unit[1] = LEAST_UNIT;
     await_tile(ring);
 #pragma unroll 1
     for (int tile = fm_uniform(own.first_tile); tile < end_tile; tile++) {
@@ -201,17 +247,21 @@ template <class T> struct attender {
       if (tile < first_whole || tile >= end_whole ||
           (present.x & present.y & present.z & present.w) != ~0u)
         mask(dots, work, own, tile, present);
-      weigh(dots, fmaxf((p.soft_cap != 0 ? p.soft_cap : scale) * FM_LOG2_E, FLT_MIN), softmax, out);
+      float corrections[2];
+      advance(dots, to_logit, sums.softmax, corrections);
+      if (!T::FP8_CACHE)
+        scale_rows(sums.out, corrections);
+      weigh(dots, to_logit, sums.softmax);
 
-      start_values(dots, softmax, out);
+      start_values(dots, corrections, sums);
       const int slot = ring.slot;
       ring.advance();
       if (tile + 1 < end_tile)
         await_tile(ring);
-      fm_wgmma_wait(out);
+      fm_wgmma_wait(sums.out);
       release(shared.empty[slot]);
     }
-    store_rows(work, own, T::Q == FM_E4M3 ? p.out.dtype : T::Q, softmax, out);
+    store_rows(work, own, T::Q == FM_E4M3 ? p.out.dtype : T::Q, sums);
   }
 
   __device__ __forceinline__ void run() {

@@ -59,12 +59,12 @@ FM_DEVICE void copy_rows(uint32_t to, int panel_bytes, const char *row, bool wan
 }
 
 /* The warp's rows of codes in the first panel become rows of both. */
-template <fm_dtype TYPE, bool SCALED> FM_DEVICE void widen_rows(shared_layout &shared, int slot) {
+template <fm_dtype TYPE> FM_DEVICE void widen_rows(shared_layout &shared, int slot) {
   const int first_row = fm_wave_index() * FM_WAVE + fm_lane() / 8;
 #pragma unroll 2
-  for (int row = first_row; row < first_row + FM_WAVE; row += 4) {
+  for (int line = 0; line < FM_WAVE / 4; line++) {
+    const int row = first_row + 4 * line;
     uint8_t *tile = shared.tiles[slot][0];
-    const float scale = SCALED ? shared.scales[slot][row] : 1.0f;
     uint2 codes[2];
 #pragma unroll
     for (int panel = 0; panel < 2; panel++)
@@ -77,7 +77,7 @@ template <fm_dtype TYPE, bool SCALED> FM_DEVICE void widen_rows(shared_layout &s
       *(fm_kv_packet
             *)&tile[panel * PANEL_BYTES + fm_swizzle<WIDTH>(row * WIDTH + fm_lane() % 8 * 16)] =
           TYPE == FM_BF16
-              ? fm_widen_codes(low, high, scale)
+              ? fm_widen_codes(low, high, 1)
               : fm_kv_packet{{fm_e4m3_pair_to_f16(low), fm_e4m3_pair_to_f16(low >> 16),
                               fm_e4m3_pair_to_f16(high), fm_e4m3_pair_to_f16(high >> 16)}};
     }
@@ -127,10 +127,10 @@ template <class T> struct feeder {
     __syncwarp();
     if (T::WIDENS_KEYS) {
       const int slot = awaiting ? awaiting - 1 : SLOTS - 1;
-      widen_rows<T::Q, false>(shared, slot);
+      widen_rows<T::Q>(shared, slot);
       shared.full[slot].arrive();
     }
-    widen_rows<T::VALUE, true>(shared, awaiting);
+    widen_rows<T::VALUE>(shared, awaiting);
     shared.full[awaiting].arrive();
   }
 
