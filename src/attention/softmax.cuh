@@ -43,7 +43,7 @@ struct fm_online_softmax {
   }
 
   __device__ __forceinline__ float row_total() const {
-    return fm_wave_reduce(lane_total, fm_add{}, FM_SOFTMAX_LANES);
+    return fm_wave_reduce(lane_total, fm_plus{}, FM_SOFTMAX_LANES);
   }
 
   /* Stores the statistics if `stores`, and returns the factor from the weighted sum to the output.

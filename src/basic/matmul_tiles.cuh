@@ -4,7 +4,7 @@
 #define FM_BASIC_MATMUL_TILES_CUH
 
 #include "basic/matmul_slice.cuh"
-#include "gpu/tile_transposed.cuh"
+#include "gpu/tile.cuh"
 
 template <fm_dtype TYPE, bool LEFT_ALONG_K, bool RIGHT_ALONG_K> struct fm_tile_block {
   static constexpr int THREADS = 4 * FM_WAVE;

@@ -108,7 +108,7 @@ FM_DEVICE summary join_lanes(summary own, int lanes) {
   const float largest = fm_wave_reduce(own.largest, fm_larger{}, lanes);
   /* Not fused into the first sum, or the lanes would end with different bits. */
   const float total = fm_rounded_product(own.total, weight_of(own.largest - largest));
-  return {largest, fm_wave_reduce(total, fm_add{}, lanes)};
+  return {largest, fm_wave_reduce(total, fm_plus{}, lanes)};
 }
 
 /* Over a power of two of neighbouring lanes, or else the whole block. Once in a kernel. */

@@ -163,7 +163,7 @@ FM_DEVICE void pool(const fm_compress_problem &p, const division &by, const scra
       shared.pooled[member * RUN + i] = pooled;
       squares = fmaf(pooled, pooled, squares);
     }
-    squares = fm_wave_reduce(squares, fm_add{});
+    squares = fm_wave_reduce(squares, fm_plus{});
     if (fm_lane() == 0)
       shared.squares[fm_wave_index()] = squares;
   }

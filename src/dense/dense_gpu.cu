@@ -326,7 +326,7 @@ FM_DEVICE void store_rows(const fm_dense_problem &p, const fm_dense_work &work,
 #pragma unroll
   for (int own = 0; own < FM_TILE_OWN_ROWS; own++) {
     const row_state &row = state.rows[own];
-    const fm_dense_stats stats = {row.largest, fm_tile_row_reduce(row.lane_total, fm_add{})};
+    const fm_dense_stats stats = {row.largest, fm_tile_row_reduce(row.lane_total, fm_plus{})};
     if (block_row(own) >= piece.rows.count)
       continue;
     /* A row that saw nothing is zero even if another's values were not finite. */

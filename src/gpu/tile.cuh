@@ -39,9 +39,13 @@ template <bool TRANSPOSE> FM_DEVICE fm_tile_operand fm_load_matrices(const void 
 }
 
 /* Operands come from shared memory whose rows are `pitch` elements apart and 16-byte aligned.
- * The left one is stored [row][k]; the right one [column][k], or [k][column] if transposed. */
+ * The left one is stored [row][k] and the right one [column][k], or the other way if transposed. */
 FM_DEVICE fm_tile_operand fm_tile_load_left(const uint16_t *corner, int pitch) {
   return fm_load_matrices<false>(&corner[fm_lane() % 16 * pitch + fm_lane() / 16 * 8]);
+}
+FM_DEVICE fm_tile_operand fm_tile_load_left_transposed(const uint16_t *corner, int pitch) {
+  const int lane = fm_lane();
+  return fm_load_matrices<true>(&corner[(lane % 8 + lane / 16 * 8) * pitch + (lane & 8)]);
 }
 FM_DEVICE fm_tile_operand fm_tile_load_right(const uint16_t *corner, int pitch) {
   const int lane = fm_lane();
@@ -80,7 +84,7 @@ FM_DEVICE void fm_tile_store_row_sums(const fm_tile_sum &tile, float *totals) {
 #pragma unroll
   for (int i = 0; i < 4; i += 2) {
     const float *v = tile.value;
-    const float total = fm_wave_reduce((v[i] + v[i + 1]) + (v[i + 4] + v[i + 5]), fm_add{}, 4);
+    const float total = fm_wave_reduce((v[i] + v[i + 1]) + (v[i + 4] + v[i + 5]), fm_plus{}, 4);
     if (fm_lane() % 4 == 0)
       totals[fm_tile_row(i)] = total;
   }

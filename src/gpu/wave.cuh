@@ -40,7 +40,7 @@ FM_DEVICE int fm_wave_scan(int value) {
   return value;
 }
 
-struct fm_add {
+struct fm_plus {
   template <class T> __device__ T operator()(T a, T b) const { return a + b; }
 };
 struct fm_larger {

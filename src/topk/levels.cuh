@@ -151,7 +151,7 @@ FM_DEVICE fm_exp_sum fm_wave_exp_sum(fm_exp_sum own, float per_temperature) {
   const float largest = fm_wave_reduce(own.largest, fm_larger{});
   return {largest,
           fm_wave_reduce(own.sum * expf(fm_logit_gap(own.largest, largest, per_temperature)),
-                         fm_add{})};
+                         fm_plus{})};
 }
 
 FM_DEVICE fm_exp_sum fm_merge_exp_sums(fm_exp_sum a, fm_exp_sum b, float per_temperature) {

@@ -84,7 +84,7 @@ template <int DIM, int HEADS> struct narrow_weigher {
   __device__ __forceinline__ void find_totals(shared_type &shared, float (&totals)[2]) const {
     totals[0] = softmax[0].row_total();
     totals[1] = softmax[1].row_total();
-    share(totals, shared.scratch.totals, fm_add{});
+    share(totals, shared.scratch.totals, fm_plus{});
   }
 
   FM_DEVICE void pace_halves(bool) {}

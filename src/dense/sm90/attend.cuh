@@ -168,7 +168,7 @@ template <class T> struct attender {
   const job &work;
   shared_layout &shared;
   const int group = own_group();
-  fm_ring<SLOTS> ring;
+  fm_ring<SLOTS> ring = {};
 
   __device__ __forceinline__ void release(fm_mbarrier &barrier) const {
     __syncwarp();
