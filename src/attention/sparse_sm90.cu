@@ -42,6 +42,7 @@ FM_DEVICE void sum_values(const job &work, Shared &shared, fm_warpgroup group) {
   shared.factors_free.arrive();
 
   fm_ring<STAGES> ring;
+  uint32_t piece_parity = 0;
   const auto move_on = [&] {
     ahead.refill(work, shared, half, ring.slot);
     ahead.start_delivery(shared, half, slot_after(ring.slot, 2));
@@ -70,7 +71,8 @@ FM_DEVICE void sum_values(const job &work, Shared &shared, fm_warpgroup group) {
       sums.await_sum();
       leave_stage(group, ring.slot);
     }
-    fm_named_wait(FINAL_FACTORS_READY, THREADS);
+    shared.final_factors_ready.wait(piece_parity);
+    piece_parity ^= 1;
     sums.scale(shared.final_factors);
     shared.factors_free.arrive();
     sums.store(fm_destination(work.p, work.split, query, piece.part), half,
@@ -121,7 +123,7 @@ FM_DEVICE void weigh_keys(const job &work, typename Weigher::shared_type &shared
       weigher.pace_halves(steps > 1 && fm_wave_any(shared.full[ring.slot].test(ring.parity)));
     }
     store_final_factors<Weigher, HEADS>(work, shared, weigher, piece);
-    fm_named_arrive(FINAL_FACTORS_READY, THREADS);
+    shared.final_factors_ready.arrive();
   }
 }
 
@@ -134,6 +136,7 @@ __global__ __launch_bounds__(THREADS, 1) void attend(const __grid_constant__ job
     for (fm_mbarrier &full : shared.full)
       full.init(2 * FM_WARPGROUP);
     shared.weights_ready.init(FM_WARPGROUP);
+    shared.final_factors_ready.init(FM_WARPGROUP);
     shared.factors_free.init(2 * FM_WARPGROUP);
   }
   fm_await_predecessor();

@@ -21,7 +21,6 @@ constexpr int PIECE_WIDTH = 32; /* bytes in the 16 dimensions of one multiplicat
 /* Named barriers, after the warpgroups' own. */
 constexpr int LOGITS_QUEUED = 4;   /* one for each half */
 constexpr int LAST_PANEL_FREE = 6; /* one for each stage */
-constexpr int FINAL_FACTORS_READY = LAST_PANEL_FREE + STAGES;
 
 /* `Scratch` belongs to the warpgroup that makes the weights. */
 template <class Scratch> struct shared_layout {
@@ -32,6 +31,7 @@ template <class Scratch> struct shared_layout {
   alignas(8) uint16_t present[STAGES][WARPS]; /* a bit for each row of the stage */
   fm_mbarrier full[STAGES];
   fm_mbarrier weights_ready, factors_free; /* a phase for each step */
+  fm_mbarrier final_factors_ready;         /* and for each piece */
   fm_stretch stretch;
   int wave_steps[THREADS / FM_WAVE];
 };
