@@ -2,6 +2,7 @@
  * vector units that encode, until enough threads share the memory bus. */
 #include "cpu/convert.h"
 #include "cpu/parallel.h"
+#include "cpu/store_f16.h"
 #include "dense/append.h"
 
 enum { TASK_ELEMENTS = 1 << 16 };
@@ -13,29 +14,20 @@ typedef struct job {
   void (*visit)(const struct job *, int64_t t, fm_key_place place, int64_t head, int which);
 } job;
 
-/* For NaN, or a magnitude within f16's range. Rounds as fm_vec_to_e4m3 does. */
-FM_INLINE fm_uvec to_f16(fm_vec x) {
-  const fm_vec magnitude = (fm_vec)fm_vec_magnitude(x);
-  const fm_uvec binade = (fm_uvec)fm_vec_max(magnitude, fm_vec_splat(0x1p-14f)) & 0x7f800000;
-  const fm_uvec significand = (fm_uvec)(magnitude + (fm_vec)(binade + (13 << 23))) & 0xfff;
-  const fm_uvec code = (binade >> 13) - (113 << 10) + significand;
-  return fm_uvec_select(fm_vec_is_nan(x), (fm_uvec){0} + 0x7fff,
-                        code | ((fm_uvec)x >> 16 & 0x8000));
-}
-
 /* fm_append_scaled of each lane, rounded and stored from element d on. */
 FM_FORCE_INLINE void encode(fm_dtype dtype, void *row, int64_t d, int64_t count, fm_vec x,
                             float factor) {
   const fm_vec limit = fm_vec_splat(fm_largest_finite(dtype));
-  const fm_vec y = fm_vec_select(
-      fm_vec_is_finite(x), fm_vec_min(fm_vec_max(x * factor, -limit), limit), fm_vec_splat(NAN));
+  const fm_vec nan = fm_vec_splat(fm_float_of(0x7fffffff)); /* narrows to the reference's bits */
+  const fm_vec y =
+      fm_vec_select(fm_vec_is_finite(x), fm_vec_min(fm_vec_max(x * factor, -limit), limit), nan);
   if (dtype == FM_E4M3) {
     fm_vec_store_e4m3((uint8_t *)row + d, y, count);
   } else if (dtype == FM_BF16) {
     fm_vec_store_bf16((uint16_t *)row + d, y, count);
   } else {
     uint16_t codes[FM_LANES];
-    fm_uvec_store_u16(codes, to_f16(y));
+    fm_vec_store_f16(codes, y);
     memcpy((uint16_t *)row + d, codes, (size_t)count * sizeof *codes);
   }
 }
