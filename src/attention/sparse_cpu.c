@@ -21,8 +21,6 @@ enum {
   MAX_PANELS = MAX_GROUP / FM_PANEL_WIDTH
 };
 
-#define LOG2_E 1.44269504f
-
 /* The softmax of one panel of heads over some rows. Maxima are of sign(scale) * q . kv: scaling
  * only differences keeps huge logits exact and finite. */
 typedef struct partial {
@@ -240,7 +238,7 @@ static fm_vec update_softmax(float scale, partial *state, int64_t lane, float *l
     largest = fm_vec_max(held, largest);
   }
 
-  const float to_log2 = fabsf(scale) * LOG2_E;
+  const float to_log2 = fabsf(scale) * FM_LOG2_E;
   fm_vec total = {0};
   fm_vec divisor = {0};
   for (int64_t word = 0; word < fm_words_for(keys); word++) {
@@ -301,7 +299,7 @@ FM_FORCE_INLINE void blend(float *into, fm_vec kept, const float *from, fm_vec a
 /* Adds a later segment, for the heads at lanes `begin` to `end` - 1. Neither is empty. */
 static void merge(const fm_sparse_problem *p, partial *into, const partial *from, int64_t begin,
                   int64_t end) {
-  const float to_log2 = fabsf(p->scale) * LOG2_E;
+  const float to_log2 = fabsf(p->scale) * FM_LOG2_E;
   for (int64_t lane = begin; lane < end; lane += FM_LANES) {
     const fm_vec ours = fm_vec_load(into->largest + lane);
     const fm_vec theirs = fm_vec_load(from->largest + lane);

@@ -9,8 +9,6 @@
 
 enum { TASK_ELEMENTS = 1 << 15, MAX_PARTS = FM_KV_MAX_DIM / FM_LANES };
 
-#define LOG2_E 1.4426950408889634f
-
 typedef struct compress_job {
   const fm_compress_problem *p;
   int64_t tokens_per_task;
@@ -32,7 +30,7 @@ FM_FORCE_INLINE void add_channels(fm_dtype dtype, fm_compress_row row, fm_dtype 
     s->largest[i] = fm_vec_max(s->largest[i], logit);
     return;
   }
-  const fm_vec weight = fm_vec_exp2((logit - s->largest[i]) * LOG2_E);
+  const fm_vec weight = fm_vec_exp2((logit - s->largest[i]) * FM_LOG2_E);
   s->total[i] += weight;
   s->sum[i] = fm_vec_fma(weight, fm_vec_load_as(dtype, row.x, d, count), s->sum[i]);
 }

@@ -105,6 +105,8 @@ FM_FORCE_INLINE void fm_vec_load_columns(fm_vec columns[FM_LANES], const float *
   fm_vec_transpose(columns);
 }
 
+#define FM_LOG2_E 1.44269504f
+
 /* 2^x for x <= 0, to a relative error of 3e-7: exactly 1 at 0, 0 below -126.5, and NaN for NaN. */
 FM_INLINE fm_vec fm_vec_exp2(fm_vec x) {
   static const float taylor[] = {1.54035304e-4f,

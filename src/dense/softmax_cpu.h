@@ -5,8 +5,6 @@
 #include "core/arena.h"
 #include "dense/keys_cpu.h"
 
-#define FM_LOG2_E 1.44269504f
-
 /* A logit is a score times fm_score_unit. Scaling only differences keeps huge logits finite. */
 typedef struct fm_panel_softmax {
   _Alignas(FM_ARENA_ALIGNMENT) float largest[FM_PANEL_WIDTH]; /* score */
