@@ -4,6 +4,7 @@
 #define FULMEN_H
 
 #include "fulmen/attention.h"
+#include "fulmen/attention_backward.h"
 #include "fulmen/basic.h"
 #include "fulmen/compress.h"
 #include "fulmen/core.h"
@@ -12,6 +13,8 @@
 #include "fulmen/gemm_pack.h"
 #include "fulmen/group.h"
 #include "fulmen/indexer.h"
+#include "fulmen/indexer_backward.h"
+#include "fulmen/indexer_loss.h"
 #include "fulmen/kv_cache.h"
 #include "fulmen/merge.h"
 #include "fulmen/moe.h"

@@ -13,7 +13,8 @@
  *
  * The caller owns all memory. Calls are thread-safe and never allocate, print or abort. GPU calls
  * only enqueue work on the context's stream, and a CUDA graph can capture them. A refused call
- * writes nothing. The same call on the same back end gives the same bits every time. */
+ * writes nothing. The same call on the same back end gives the same bits every time, unless it has
+ * a `deterministic` field that is not set. */
 #ifndef FULMEN_CORE_H
 #define FULMEN_CORE_H
 
