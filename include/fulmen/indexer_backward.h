@@ -46,7 +46,9 @@ FM_API fm_status fm_indexer_selected_kernel(const fm_indexer_selected_args *args
  *   grad_k[s]          = sum_{t, h} g[t, s] * weights[t, h] * [z[t, h, s] > 0] * q[t, h]
  *
  * z is computed again and never stored. Factors may be rounded to bf16, and sums are in fp32. A key
- * that no query has gets a gradient of 0. The workspace does not grow with T x S.
+ * that no query has, and a query that has no key, get gradients of 0. A NaN or infinity in what a
+ * query uses may reach any gradient of that query and of its keys, and no other. The workspace does
+ * not grow with T x S.
  *
  * Without `deterministic`, a GPU may add up grad_k in any order, so that its last bits vary from
  * call to call. */
