@@ -2,21 +2,10 @@
 
 #include <fulmen/indexer_backward.h>
 
-typedef struct inputs {
-  const fm_tensor *q, *k, *weights, *starts, *ends, *indices;
-} inputs;
-
-#define INPUTS_OF(args) \
-  ((inputs){&(args).q, &(args).k, &(args).weights, &(args).starts, &(args).ends, &(args).indices})
-
-typedef struct dims {
-  fm_dim t, s, h, d, n;
-} dims;
-
-static fm_status check_inputs(inputs in, uint32_t list_flags, fm_checker *checker,
-                              fm_indexer_train_problem *p, dims *x) {
-  *x = (dims){FM_DIM("T", 0, FM_MAX_ROWS), FM_DIM("S", 0, FM_MAX_ROWS), FM_DIM("H", 1, 4096),
-              FM_DIM("D", 1, 4096), FM_DIM("n", 0, FM_MAX_ROWS)};
+fm_status fm_check_indexer_inputs(fm_indexer_inputs in, uint32_t list_flags, fm_checker *checker,
+                                  fm_indexer_train_problem *p, fm_indexer_dims *x) {
+  *x = (fm_indexer_dims){FM_DIM("T", 0, FM_MAX_ROWS), FM_DIM("S", 0, FM_MAX_ROWS),
+                         FM_DIM("H", 1, 4096), FM_DIM("D", 1, 4096), FM_DIM("n", 0, FM_MAX_ROWS)};
   const uint32_t bf16 = FM_TYPE(FM_BF16);
   const uint32_t i32 = FM_TYPE(FM_I32);
   *p = (fm_indexer_train_problem){.listed = fm_is_given(in.indices)};
@@ -37,13 +26,25 @@ static fm_status check_inputs(inputs in, uint32_t list_flags, fm_checker *checke
   return FM_OK;
 }
 
+fm_status fm_check_indexer_gradients(fm_indexer_gradients out, fm_checker *checker,
+                                     fm_indexer_train_problem *p, fm_indexer_dims *x) {
+  const uint32_t floats = FM_TYPE(FM_F32) | FM_TYPE(FM_BF16);
+  const uint32_t rows_out = FM_OUTPUT | FM_DENSE_ROWS;
+  const fm_tensor_rule rules[] = {
+      {"grad_q", out.q, &p->grad_q, floats, rows_out, {&x->t, &x->h, &x->d}},
+      {"grad_k", out.k, &p->grad_k, floats, rows_out, {&x->s, &x->d}},
+      {"grad_weights", out.weights, &p->grad_weights, FM_WIDE_FLOATS, FM_OUTPUT, {&x->t, &x->h}},
+  };
+  return fm_check_tensors(checker, rules, FM_COUNT(rules));
+}
+
 static fm_status check_selected(const void *given, fm_checker *checker, void *problem) {
   fm_indexer_selected_args args;
   FM_TRY(fm_read_struct("args", given, &args, sizeof args,
                         FM_SIZE_THROUGH(fm_indexer_selected_args, scores)));
   fm_indexer_train_problem *p = problem;
-  dims x;
-  FM_TRY(check_inputs(INPUTS_OF(args), 0, checker, p, &x));
+  fm_indexer_dims x;
+  FM_TRY(fm_check_indexer_inputs(FM_INDEXER_INPUTS_OF(args), 0, checker, p, &x));
   const uint32_t rows_out = FM_OUTPUT | FM_DENSE_ROWS;
   const fm_tensor_rule rules[] = {
       {"scores", &args.scores, &p->in.scores, FM_TYPE(FM_F32), rows_out, {&x.t, &x.n}},
@@ -56,25 +57,17 @@ static fm_status check_backward(const void *given, fm_checker *checker, void *pr
   FM_TRY(fm_read_struct("args", given, &args, sizeof args,
                         FM_SIZE_THROUGH(fm_indexer_backward_args, accumulate)));
   fm_indexer_train_problem *p = problem;
-  dims x;
-  FM_TRY(check_inputs(INPUTS_OF(args), FM_OPTIONAL, checker, p, &x));
+  fm_indexer_dims x;
+  FM_TRY(fm_check_indexer_inputs(FM_INDEXER_INPUTS_OF(args), FM_OPTIONAL, checker, p, &x));
   p->deterministic = args.deterministic != 0;
   p->accumulate = args.accumulate != 0;
   fm_dim *columns = p->listed ? &x.n : &x.s;
   const uint32_t floats = FM_TYPE(FM_F32) | FM_TYPE(FM_BF16);
-  const uint32_t rows_out = FM_OUTPUT | FM_DENSE_ROWS;
   const fm_tensor_rule rules[] = {
       {"grad_scores", &args.grad_scores, &p->grad_scores, floats, FM_DENSE_ROWS, {&x.t, columns}},
-      {"grad_q", &args.grad_q, &p->grad_q, floats, rows_out, {&x.t, &x.h, &x.d}},
-      {"grad_k", &args.grad_k, &p->grad_k, floats, rows_out, {&x.s, &x.d}},
-      {"grad_weights",
-       &args.grad_weights,
-       &p->grad_weights,
-       FM_WIDE_FLOATS,
-       FM_OUTPUT,
-       {&x.t, &x.h}},
   };
   FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
+  FM_TRY(fm_check_indexer_gradients(FM_INDEXER_GRADIENTS_OF(args), checker, p, &x));
   if (p->accumulate && args.grad_k.dtype != FM_F32)
     return fm_fail(FM_INVALID_ARGUMENT, "grad_k: expected f32 with accumulate, got %s",
                    fm_dtype_name(args.grad_k.dtype));

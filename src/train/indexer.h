@@ -33,6 +33,31 @@ FM_INLINE float fm_indexer_grad_score(const fm_indexer_train_problem *p, int64_t
   return fm_load_float(fm_at(&p->grad_scores, t, 0), p->grad_scores.dtype, column);
 }
 
+/* The arguments that these operations and fm_indexer_loss have in common, and their checks. */
+typedef struct fm_indexer_inputs {
+  const fm_tensor *q, *k, *weights, *starts, *ends, *indices;
+} fm_indexer_inputs;
+
+typedef struct fm_indexer_gradients {
+  const fm_tensor *q, *k, *weights;
+} fm_indexer_gradients;
+
+typedef struct fm_indexer_dims {
+  fm_dim t, s, h, d, n;
+} fm_indexer_dims;
+
+#define FM_INDEXER_INPUTS_OF(args)                                                          \
+  ((fm_indexer_inputs){&(args).q, &(args).k, &(args).weights, &(args).starts, &(args).ends, \
+                       &(args).indices})
+#define FM_INDEXER_GRADIENTS_OF(args) \
+  ((fm_indexer_gradients){&(args).grad_q, &(args).grad_k, &(args).grad_weights})
+
+/* Starts the problem and the sizes afresh. `list_flags` are those of the rule for `indices`. */
+fm_status fm_check_indexer_inputs(fm_indexer_inputs in, uint32_t list_flags, fm_checker *checker,
+                                  fm_indexer_train_problem *p, fm_indexer_dims *x);
+fm_status fm_check_indexer_gradients(fm_indexer_gradients out, fm_checker *checker,
+                                     fm_indexer_train_problem *p, fm_indexer_dims *x);
+
 extern const fm_kernel fm_indexer_selected_reference, fm_indexer_selected_gpu;
 extern const fm_kernel fm_indexer_backward_reference, fm_indexer_backward_gpu,
     fm_indexer_backward_sm90;
