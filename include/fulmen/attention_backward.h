@@ -13,16 +13,16 @@ extern "C" {
  *
  *   gate[t, h]   = sigmoid(lse[t, h] - sink[h])
  *   delta[t, h]  = grad_out[t, h] . out[t, h]
- *   p[j]         = exp(logit[j] - lse[t, h])
+ *   p[j]         = min(1, exp(logit[j] - lse[t, h]))
  *   a[j]         = p[j] * gate * (grad_out[t, h] . kv[j, 0 : V] - delta) + p[j] * grad_lse[t, h]
  *   grad_q[t, h] = scale * sum_j a[j] * kv[j]
  *   grad_kv[j]  += scale * a[j] * q[t, h], and in its first V elements p[j] * gate * grad_out[t, h]
  *   grad_sink[h] = -sum_t (1 - gate[t, h]) * delta[t, h]
  *
  * An index that is no row of kv is skipped, a duplicate counts twice, and a length is clamped to
- * [0, n]. A query with an empty list adds nothing and has a gradient of 0, as has a row that no
- * list names. p and a may be rounded to bf16, sums are in fp32, and subnormal operands may count as
- * zero. The workspace does not grow with T x n.
+ * [0, n]. A query with an empty list, whose lse is infinite, adds nothing and has a gradient of 0,
+ * as has a row that no list names. p and a may be rounded to bf16, sums are in fp32, and subnormal
+ * operands may count as zero. The workspace does not grow with T x n.
  *
  * Without `deterministic`, a GPU may add up grad_kv in any order, so that its last bits vary from
  * call to call.

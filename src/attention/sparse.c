@@ -1,6 +1,7 @@
 #include "attention/sparse.h"
 
-#include <float.h>
+#include "attention/scale.h"
+
 #include <fulmen/attention.h>
 
 typedef struct list_args {
@@ -58,12 +59,7 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   if (p->value_dim > p->dim)
     return fm_fail(FM_INVALID_ARGUMENT, "out: expected value_dim at most D = %d from q, got %d",
                    p->dim, p->value_dim);
-  /* Half of FLT_MAX, because kernels multiply it by log2(e). */
-  if (!(fabs(args.scale) >= FLT_MIN && fabs(args.scale) <= FLT_MAX / 2))
-    return fm_fail(FM_INVALID_ARGUMENT, "scale: expected a finite, nonzero fp32 number, got %g",
-                   args.scale);
-  p->scale = (float)args.scale;
-  return FM_OK;
+  return fm_check_logit_scale("scale", args.scale, &p->scale);
 }
 
 static const fm_kernel *const kernels[] = {

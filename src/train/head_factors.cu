@@ -1,0 +1,67 @@
+/* A wave for each head of each query, and then a block for each head's grad_sink, whose threads
+ * always take the same terms. Bound by reading out and grad_out. */
+#include "gpu/launch.cuh"
+#include "gpu/packet.cuh"
+#include "train/head_factors.cuh"
+
+namespace {
+
+constexpr int THREADS = 256;
+constexpr int WAVES = THREADS / FM_WAVE;
+
+FM_DEVICE float wave_dot(const uint16_t *a, const uint16_t *b, int length) {
+  using packet = fm_packet<4, uint16_t>;
+  float sum = 0;
+#pragma unroll 2
+  for (int d = fm_lane() * 8; d < length; d += FM_WAVE * 8) {
+    const packet x = packet::load(a + d, length - d);
+    const packet y = packet::load(b + d, length - d);
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      sum = fmaf(fm_float_of(x.word[i] << 16), fm_float_of(y.word[i] << 16), sum);
+      sum = fmaf(fm_float_of(x.word[i] & 0xffff0000), fm_float_of(y.word[i] & 0xffff0000), sum);
+    }
+  }
+  return fm_wave_reduce(sum, fm_plus{});
+}
+
+__global__ __launch_bounds__(THREADS) void make_factors(const fm_backward_problem p,
+                                                        fm_head_factors *factors) {
+  for (int64_t row = (int64_t)blockIdx.x * WAVES + fm_wave_index();
+       row < (int64_t)p.queries * p.heads; row += (int64_t)gridDim.x * WAVES) {
+    const int64_t t = fm_quotient(row, p.heads);
+    const int64_t h = row - t * p.heads;
+    const float delta = wave_dot((const uint16_t *)fm_at(&p.grad_out, t, h),
+                                 (const uint16_t *)fm_at(&p.out, t, h), p.value_dim);
+    if (fm_lane() == 0)
+      factors[row] = fm_head_factors_of(&p, t, h, delta);
+  }
+}
+
+__global__ __launch_bounds__(THREADS) void sum_sinks(const fm_backward_problem p,
+                                                     fm_head_factors *factors) {
+  __shared__ float partials[WAVES];
+  float sum = 0;
+#pragma unroll 8
+  for (int64_t t = threadIdx.x; t < p.queries; t += THREADS)
+    sum += factors[t * p.heads + blockIdx.x].grad_sink;
+  sum = fm_wave_reduce(sum, fm_plus{});
+  if (fm_lane() == 0)
+    partials[fm_wave_index()] = sum;
+  __syncthreads();
+  sum = fm_wave_reduce(partials[fm_lane() % WAVES], fm_plus{}, WAVES);
+  if (threadIdx.x == 0)
+    *(float *)fm_at(&p.grad_sink, blockIdx.x, 0) = sum;
+}
+
+} // namespace
+
+fm_status fm_make_head_factors(const fm_backward_problem &p, fm_head_factors *factors,
+                               const fm_exec *exec) {
+  const int64_t blocks = fm_min(fm_ceil_div((int64_t)p.queries * p.heads, WAVES), 1 << 20);
+  if (blocks)
+    FM_TRY(fm_launch(make_factors, {(unsigned)blocks, THREADS, 0}, exec, p, factors));
+  if (!p.grad_sink.data)
+    return FM_OK;
+  return fm_launch(sum_sinks, {(unsigned)p.heads, THREADS, 0}, exec, p, factors);
+}

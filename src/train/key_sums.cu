@@ -1,0 +1,163 @@
+/* Rows are added in a fixed order by giving every element of the sums to one thread. A block owns
+ * the keys with its hash: it reads all entries' keys and queues its own, in order. Its waves then
+ * deal out the columns of each. Bound by reading the rows. */
+#include "gpu/lanes.cuh"
+#include "gpu/launch.cuh"
+#include "gpu/numeric.cuh"
+#include "gpu/packet.cuh"
+#include "train/key_sums.cuh"
+
+namespace {
+
+constexpr int PACKET = 4; /* floats */
+using float_packet = fm_packet<PACKET, uint32_t>;
+
+int packets_in(int dim) { return (int)fm_ceil_div(dim, PACKET); }
+
+constexpr int SWEEP_THREADS = 256;
+
+template <bool ROUNDS>
+__global__ __launch_bounds__(SWEEP_THREADS) void sweep(const fm_key_sums sums, const int packets) {
+  for (int64_t at = (int64_t)blockIdx.x * SWEEP_THREADS + threadIdx.x;
+       at < (int64_t)sums.keys * packets; at += (int64_t)gridDim.x * SWEEP_THREADS) {
+    const int64_t key = fm_quotient(at, packets);
+    const int column = (int)(at - key * packets) * PACKET;
+    float *sum = sums.row(key) + column;
+    if constexpr (ROUNDS) {
+      const float4 x = *(const float4 *)sum;
+      const fm_packet<2, uint16_t> rounded = {{fm_pack_bf16(x.x, x.y), fm_pack_bf16(x.z, x.w)}};
+      rounded.store((uint16_t *)fm_at(&sums.gradient, key, 0) + column, sums.dim - column);
+    } else {
+      const bool padded = sums.gradient.dtype != FM_F32;
+      float_packet{}.store((uint32_t *)sum, padded ? PACKET : sums.dim - column);
+    }
+  }
+}
+
+template <bool ROUNDS> fm_status launch_sweep(const fm_key_sums &sums, const fm_exec *exec) {
+  const int packets = packets_in(sums.dim);
+  const int64_t blocks = fm_min(fm_ceil_div((int64_t)sums.keys * packets, SWEEP_THREADS),
+                                32 * (int64_t)exec->gpu_processors);
+  if (blocks == 0)
+    return FM_OK;
+  return fm_launch(sweep<ROUNDS>, {(unsigned)blocks, SWEEP_THREADS, 0}, exec, sums, packets);
+}
+
+constexpr int THREADS = 1024;
+constexpr int WAVES = THREADS / FM_WAVE;
+constexpr int QUEUE = THREADS * PACKET;
+
+struct queued_row {
+  int32_t entry, key;
+};
+
+/* Any stride between keys still spreads them. */
+FM_DEVICE uint32_t hash_of(int32_t key) { return (uint32_t)key * 0x9e3779b1u; }
+
+/* The first of the columns that this wave has of a key, which may be past the last. */
+FM_DEVICE int own_columns(int32_t key) {
+  return (int)((fm_wave_index() + (hash_of(key) >> 16)) % WAVES) * FM_WAVE * PACKET;
+}
+
+FM_DEVICE void add_queued(const fm_key_sums &sums, const fm_key_rows &rows, const queued_row *queue,
+                          int count) {
+  constexpr int IN_FLIGHT = 4;
+  __syncthreads();
+  for (int first = 0; first < count; first += FM_WAVE) {
+    const int at = first + fm_lane();
+    fm_lane_mask own = fm_ballot(at < count && own_columns(queue[at].key) < sums.dim);
+    while (own) {
+      float4 terms[IN_FLIGHT];
+      float *to[IN_FLIGHT];
+      int left[IN_FLIGHT];
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; i++, own &= own - 1) {
+        const queued_row next = queue[first + (own ? fm_first_lane(own) : 0)];
+        const int column = own_columns(next.key) + fm_lane() * PACKET;
+        left[i] = own ? sums.dim - column : 0;
+        to[i] = sums.row(next.key) + column;
+        if (left[i] > 0)
+          terms[i] = *(const float4 *)(rows.row(next.entry) + column);
+      }
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; i++)
+        if (left[i] > 0) {
+          const float values[] = {terms[i].x, terms[i].y, terms[i].z, terms[i].w};
+          fm_accumulate<PACKET>(to[i], values, left[i]);
+        }
+    }
+  }
+  __syncthreads();
+}
+
+__global__ __launch_bounds__(THREADS) void add_rows(const fm_key_sums sums, const fm_key_rows rows,
+                                                    const int entries) {
+  __shared__ queued_row queue[QUEUE];
+  __shared__ int partials[2][WAVES];
+  const auto load_keys = [&](int entry) {
+    return float_packet::load((const uint32_t *)rows.keys + entry, entries - entry);
+  };
+  int queued = 0;
+  float_packet upcoming = load_keys((int)threadIdx.x * PACKET);
+  for (int first = 0; first < entries; first += QUEUE) {
+    const int entry = first + (int)threadIdx.x * PACKET;
+    const float_packet keys = upcoming;
+    upcoming = load_keys(entry + QUEUE);
+    bool own[PACKET];
+    int count = 0;
+#pragma unroll
+    for (int i = 0; i < PACKET; i++) {
+      const int32_t key = (int32_t)keys.word[i];
+      own[i] = entry + i < entries && key >= 0 && __umulhi(hash_of(key), gridDim.x) == blockIdx.x;
+      count += own[i];
+    }
+    int *counts = partials[first / QUEUE % 2];
+    int place = fm_group_scan(fm_block<THREADS>{}, count, counts);
+    const int total = fm_group_total(fm_block<THREADS>{}, counts);
+    if (queued + total > QUEUE) {
+      add_queued(sums, rows, queue, queued);
+      queued = 0;
+    }
+#pragma unroll
+    for (int i = 0; i < PACKET; i++)
+      if (own[i])
+        queue[queued + place++] = {entry + i, (int32_t)keys.word[i]};
+    queued += total;
+  }
+  add_queued(sums, rows, queue, queued);
+}
+
+} // namespace
+
+fm_key_sums fm_plan_key_sums(const fm_view &gradient, int32_t keys, int32_t dim, fm_arena *arena) {
+  if (gradient.dtype == FM_F32)
+    return {gradient, (float *)gradient.data, gradient.stride[0], keys, dim};
+  const int64_t pitch = fm_round_up(dim, PACKET);
+  return {gradient, (float *)fm_arena_take(arena, keys * pitch, sizeof(float)), pitch, keys, dim};
+}
+
+fm_status fm_clear_key_sums(const fm_key_sums &sums, const fm_exec *exec) {
+  return launch_sweep<false>(sums, exec);
+}
+
+fm_status fm_finish_key_sums(const fm_key_sums &sums, const fm_exec *exec) {
+  return sums.gradient.dtype == FM_F32 ? FM_OK : launch_sweep<true>(sums, exec);
+}
+
+int64_t fm_key_rows_budget(int32_t dim) {
+  return (int64_t)((128 << 20) / (packets_in(dim) * sizeof(float_packet) + sizeof(int32_t)));
+}
+
+fm_key_rows fm_plan_key_rows(int64_t entries, int32_t dim, fm_arena *arena) {
+  const int32_t pitch = packets_in(dim) * PACKET;
+  float *data = (float *)fm_arena_take(arena, entries * pitch, sizeof(float));
+  return {data, (int32_t *)fm_arena_take(arena, entries, sizeof(int32_t)), pitch};
+}
+
+fm_status fm_add_key_rows(const fm_key_sums &sums, const fm_key_rows &rows, int64_t entries,
+                          const fm_exec *exec) {
+  const int64_t blocks = fm_min(fm_min(entries, sums.keys), exec->gpu_processors);
+  if (blocks == 0)
+    return FM_OK;
+  return fm_launch(add_rows, {(unsigned)blocks, THREADS, 0}, exec, sums, rows, (int)entries);
+}

@@ -1,0 +1,47 @@
+/* The fp32 sums behind a gradient of keys, to which any query may add. A kernel plans and starts
+ * them, adds to them by fm_accumulate or, for the same bits every time, through fm_key_rows, and
+ * finishes them. */
+#ifndef FM_TRAIN_KEY_SUMS_CUH
+#define FM_TRAIN_KEY_SUMS_CUH
+
+#include "core/arena.h"
+#include "core/view.h"
+#include "gpu/accumulate.cuh"
+
+/* An f32 gradient is its own sums, with its own alignment. Those of a bf16 one are in the
+ * workspace, in rows aligned to 16 bytes. */
+struct fm_key_sums {
+  fm_view gradient; /* [keys, dim] */
+  float *data;
+  int64_t pitch; /* in floats */
+  int32_t keys, dim;
+
+  __device__ __forceinline__ float *row(int64_t key) const { return data + key * pitch; }
+};
+
+fm_key_sums fm_plan_key_sums(const fm_view &gradient, int32_t keys, int32_t dim, fm_arena *arena);
+/* To add to what an f32 gradient holds, leave this out. */
+fm_status fm_clear_key_sums(const fm_key_sums &sums, const fm_exec *exec);
+/* Rounds them into a bf16 gradient. */
+fm_status fm_finish_key_sums(const fm_key_sums &sums, const fm_exec *exec);
+
+/* Room for the terms of some list entries. A kernel stores each entry's key, or -1 if it is
+ * skipped, and the row of those that are not. Rows are aligned to 16 bytes, and so have room for
+ * whole packets of four. */
+struct fm_key_rows {
+  float *data;
+  int32_t *keys;
+  int32_t pitch; /* in floats */
+
+  __device__ __forceinline__ float *row(int64_t entry) const { return data + entry * pitch; }
+};
+
+/* The entries that 128 MiB hold: enough to keep a GPU busy. */
+int64_t fm_key_rows_budget(int32_t dim);
+/* `entries` is at most 2^30, and `dim` at most 4096. */
+fm_key_rows fm_plan_key_rows(int64_t entries, int32_t dim, fm_arena *arena);
+/* Adds the first `entries` rows to their keys' sums, in the order of the entries. */
+fm_status fm_add_key_rows(const fm_key_sums &sums, const fm_key_rows &rows, int64_t entries,
+                          const fm_exec *exec);
+
+#endif
