@@ -69,6 +69,9 @@ def cells(row: Row) -> Row:
         "Against PyTorch": against("pytorch_us"),
         "Against peer": against("peer_us"),
         "Peer": row["peer"],
+        "Extra MiB": row.get("extra_mib", ""),
+        "PyTorch's extra MiB": row.get("pytorch_extra_mib", ""),
+        "Peer's extra MiB": row.get("peer_extra_mib", ""),
         "Error": row["error"],
     }
 

@@ -8,7 +8,7 @@ Every operation views its arrays without copying, returns the same kind, and tak
 """
 
 from fulmen import _native
-from fulmen._attention import merge_attention, sparse_attention
+from fulmen._attention import merge_attention, sparse_attention, sparse_attention_backward
 from fulmen._basic import add, matmul, softmax
 from fulmen._cache import indexer_cache_shape, kv_cache_shape
 from fulmen._call import Plan, plan
@@ -19,6 +19,8 @@ from fulmen._exchange import Dispatched, Round, all_to_all, moe_combine, moe_dis
 from fulmen._gemm import Chunks, gemm
 from fulmen._group import Group, GroupConfig
 from fulmen._indexer import indexer_scores, indexer_topk
+from fulmen._indexer_backward import indexer_backward, indexer_selected
+from fulmen._indexer_loss import attention_mass, indexer_loss, indexer_loss_gradients
 from fulmen._kv_cache import kv_append, kv_gather
 from fulmen._meeting import GroupError
 from fulmen._moe import moe_layer, moe_permute, moe_unpermute, swiglu
@@ -45,16 +47,21 @@ __all__ = [
     "add",
     "all_to_all",
     "argsort",
+    "attention_mass",
     "backends",
     "compress",
     "convert_fp8",
     "dequantize",
     "flash_attention",
     "gemm",
+    "indexer_backward",
     "indexer_cache_shape",
+    "indexer_loss",
+    "indexer_loss_gradients",
     "indexer_prepare_k",
     "indexer_prepare_q",
     "indexer_scores",
+    "indexer_selected",
     "indexer_topk",
     "kv_append",
     "kv_cache_shape",
@@ -79,6 +86,7 @@ __all__ = [
     "recent_slots",
     "softmax",
     "sparse_attention",
+    "sparse_attention_backward",
     "sparse_step",
     "swiglu",
     "topk",

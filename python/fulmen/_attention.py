@@ -1,10 +1,11 @@
-"""Attention; include/fulmen/attention.h and merge.h are the contracts."""
+"""Attention; include/fulmen/attention.h, attention_backward.h and merge.h are the contracts."""
 
 from fulmen._arguments import integer, real, shape_of, split_out
 from fulmen._cache import without_head
 from fulmen._call import call
 from fulmen._dtypes import BF16, F32
 from fulmen._frameworks import Array, Shape, dtype_of
+from fulmen._gradients import gradient_field, is_deterministic
 
 
 def attention_fields(q: object, value_dim: int, out: object, lse: object) -> tuple[object, object]:
@@ -56,6 +57,45 @@ def sparse_attention(
     largest = None if max_logits is None else (max_logits, F32, shape_of(q)[:-1])
     results = call("sparse_attention", backend, threads, *inputs, *outputs, largest)
     return results[0], results[1]
+
+
+def sparse_attention_backward(
+    q: Array,
+    kv: Array,
+    indices: Array,
+    output: Array,
+    lse: Array,
+    grad_output: Array,
+    *,
+    scale: float,
+    sink: Array | None = None,
+    lengths: Array | None = None,
+    grad_lse: Array | None = None,
+    deterministic: bool = False,
+    out: tuple[Array | None, Array | None, Array | None] | None = None,
+    backend: str = "auto",
+    threads: int | None = None,
+) -> tuple[Array, Array, Array | None]:
+    """The gradients of `sparse_attention`'s inputs, for a q of [T, H, D] and a kv of [S, D].
+
+    Returns (grad_q, grad_kv, grad_sink), the last being None without a sink. Each has its input's
+    dtype and shape, but grad_kv may be given as float32.
+
+    Args:
+        output, lse: what `sparse_attention` returned.
+        grad_output, grad_lse: their gradients, in the same dtypes.
+        deterministic: give the same bits every time, as `torch.use_deterministic_algorithms` does.
+    """
+    inputs = (q, kv, indices, lengths, sink, output, lse, grad_output, grad_lse)
+    options = (real("scale", scale), is_deterministic(q, deterministic))
+    given_q, given_kv, given_sink = split_out(out, "grad_q", "grad_kv", "grad_sink")
+    outputs = (
+        (given_q, BF16, shape_of(q)),
+        gradient_field("grad_kv", given_kv, BF16, kv),
+        None if sink is None and given_sink is None else (given_sink, F32, shape_of(q)[1:2]),
+    )
+    results = call("sparse_attention_backward", backend, threads, *inputs, *options, *outputs)
+    return results[0], results[1], None if sink is None else results[2]
 
 
 def merge_attention(

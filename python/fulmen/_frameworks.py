@@ -77,6 +77,9 @@ class NumPy:
     def mark_written(self, array: NDArray[Any]) -> None:
         """NumPy keeps no record of writes."""
 
+    def demands_determinism(self) -> bool:
+        return False
+
 
 class PyTorch:
     """The extension reads tensors through DLPack's C exchange API, and asks here when in doubt."""
@@ -89,6 +92,7 @@ class PyTorch:
             self.numbers[getattr(self._torch, name)] = _dtypes.U8
         self.exchange_api = self._torch.Tensor.__dlpack_c_exchange_api__
         self.mark_written = self._torch.autograd.graph.increment_version
+        self.demands_determinism = self._torch.are_deterministic_algorithms_enabled
 
     def __str__(self) -> str:
         return "PyTorch tensor"
@@ -99,7 +103,7 @@ class PyTorch:
             raise ValueError(f"{name}: got a lazily negated tensor; call resolve_neg() on it")
         if tensor.requires_grad and self._torch.is_grad_enabled():
             raise ValueError(
-                f"{name}: got a tensor that requires grad, but this operation has no backward; "
+                f"{name}: got a tensor that requires grad, but this call has no backward; "
                 "detach it, or call under torch.no_grad()"
             )
 

@@ -39,6 +39,9 @@
 #define INDEXER_INPUTS(op)                                                                 \
   IN(op, q), IN(op, k), IN(op, weights), IN(op, q_scale), IN(op, k_scale), IN(op, starts), \
       IN(op, ends)
+#define QUERY_KEYS(op) IN(op, starts), IN(op, ends), IN(op, indices)
+#define TRAINED_INDEXER(op) IN(op, q), IN(op, k), IN(op, weights), QUERY_KEYS(op)
+#define INDEXER_GRADIENTS(op) OUT(op, grad_q), OUT(op, grad_k), OUT(op, grad_weights)
 #define PAGED_INDEXER_INPUTS(op)                                                   \
   IN(op, q), IN(op, cache), IN(op, weights), IN(op, q_scale), IN(op, block_table), \
       IN(op, lengths), IN(op, sequences)
@@ -55,14 +58,18 @@
 ADAPTERS(add)
 ADAPTERS(all_to_all)
 ADAPTERS(argsort)
+ADAPTERS(attention_mass)
 ADAPTERS(compress)
 ADAPTERS(convert_fp8)
 ADAPTERS(dequantize)
 ADAPTERS(gemm)
 ADAPTERS(gemm_pack)
+ADAPTERS(indexer_backward)
+ADAPTERS(indexer_loss)
 ADAPTERS(indexer_prepare_k)
 ADAPTERS(indexer_prepare_q)
 ADAPTERS(indexer_scores)
+ADAPTERS(indexer_selected)
 ADAPTERS(indexer_topk)
 ADAPTERS(kv_append)
 ADAPTERS(kv_gather)
@@ -83,6 +90,7 @@ ADAPTERS(quantize_operand)
 ADAPTERS(recent_slots)
 ADAPTERS(softmax)
 ADAPTERS(sparse_attention)
+ADAPTERS(sparse_attention_backward)
 ADAPTERS(sparse_step)
 ADAPTERS(swiglu)
 ADAPTERS(topk)
@@ -117,6 +125,7 @@ const operation operations[] = {
               IN(all_to_all, capacity), OUT(all_to_all, out), OUT(all_to_all, out_scales),
               OUT(all_to_all, out_counts), ROUND(all_to_all)),
     OPERATION(argsort, IN(argsort, x), IN(argsort, descending), OUT(argsort, indices)),
+    OPERATION(attention_mass, IN(attention_mass, q), IN(attention_mass, k), IN(attention_mass, lse), QUERY_KEYS(attention_mass), IN(attention_mass, scale), OUT(attention_mass, mass)),
     OPERATION(compress, IN(compress, x), IN(compress, gate), IN(compress, bias),
               IN(compress, norm_weight), IN(compress, cos), IN(compress, sin),
               IN(compress, positions), IN(compress, sequences), IN(compress, slots),
@@ -133,6 +142,8 @@ const operation operations[] = {
     OPERATION(gemm_pack, OPERAND(gemm_pack, weights), BLOCK(gemm_pack, packed),
               IN(gemm_pack, packed.layout), OUT(gemm_pack, packed.values),
               OUT(gemm_pack, packed.scales)),
+    OPERATION(indexer_backward, TRAINED_INDEXER(indexer_backward), IN(indexer_backward, grad_scores), IN(indexer_backward, deterministic), IN(indexer_backward, accumulate), INDEXER_GRADIENTS(indexer_backward)),
+    OPERATION(indexer_loss, TRAINED_INDEXER(indexer_loss), IN(indexer_loss, attention_q), IN(indexer_loss, attention_k), IN(indexer_loss, attention_lse), IN(indexer_loss, attention_scale), IN(indexer_loss, grad_loss), IN(indexer_loss, deterministic), OUT(indexer_loss, loss), INDEXER_GRADIENTS(indexer_loss)),
     OPERATION(indexer_prepare_k, PREPARE_INPUTS(indexer_prepare_k), IN(indexer_prepare_k, slots),
               OUT(indexer_prepare_k, cache), OUT(indexer_prepare_k, out),
               OUT(indexer_prepare_k, scales)),
@@ -140,6 +151,7 @@ const operation operations[] = {
               OUT(indexer_prepare_q, scales)),
     OPERATION(indexer_scores, INDEXER_INPUTS(indexer_scores), IN(indexer_scores, keep_outside),
               OUT(indexer_scores, scores)),
+    OPERATION(indexer_selected, TRAINED_INDEXER(indexer_selected), OUT(indexer_selected, scores)),
     OPERATION(indexer_topk, INDEXER_INPUTS(indexer_topk), IN(indexer_topk, sorted),
               IN(indexer_topk, relative), OUT(indexer_topk, values), OUT(indexer_topk, indices)),
     OPERATION(kv_append, IN(kv_append, x), IN(kv_append, tail), IN(kv_append, slots),
@@ -212,6 +224,7 @@ const operation operations[] = {
               IN(sparse_attention, scale), IN(sparse_attention, batch_invariant),
               OUT(sparse_attention, out), OUT(sparse_attention, lse),
               OUT(sparse_attention, max_logits)),
+    OPERATION(sparse_attention_backward, IN(sparse_attention_backward, q), IN(sparse_attention_backward, kv), IN(sparse_attention_backward, indices), IN(sparse_attention_backward, lengths), IN(sparse_attention_backward, sink), IN(sparse_attention_backward, out), IN(sparse_attention_backward, lse), IN(sparse_attention_backward, grad_out), IN(sparse_attention_backward, grad_lse), IN(sparse_attention_backward, scale), IN(sparse_attention_backward, deterministic), OUT(sparse_attention_backward, grad_q), OUT(sparse_attention_backward, grad_kv), OUT(sparse_attention_backward, grad_sink)),
     OPERATION(sparse_step, IN(sparse_step, q), IN(sparse_step, positions),
               IN(sparse_step, sequences), IN(sparse_step, kv), IN(sparse_step, block_table),
               IN(sparse_step, ratio), IN(sparse_step, index_q), IN(sparse_step, index_q_scale),

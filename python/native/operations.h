@@ -33,14 +33,18 @@ typedef union any_args {
   fm_add_args add;
   fm_all_to_all_args all_to_all;
   fm_argsort_args argsort;
+  fm_attention_mass_args attention_mass;
   fm_compress_args compress;
   fm_convert_fp8_args convert_fp8;
   fm_dequantize_args dequantize;
   fm_gemm_args gemm;
   fm_gemm_pack_args gemm_pack;
+  fm_indexer_backward_args indexer_backward;
+  fm_indexer_loss_args indexer_loss;
   fm_indexer_prepare_k_args indexer_prepare_k;
   fm_indexer_prepare_q_args indexer_prepare_q;
   fm_indexer_scores_args indexer_scores;
+  fm_indexer_selected_args indexer_selected;
   fm_indexer_topk_args indexer_topk;
   fm_kv_append_args kv_append;
   fm_kv_gather_args kv_gather;
@@ -61,6 +65,7 @@ typedef union any_args {
   fm_recent_slots_args recent_slots;
   fm_softmax_args softmax;
   fm_sparse_attention_args sparse_attention;
+  fm_sparse_attention_backward_args sparse_attention_backward;
   fm_sparse_step_args sparse_step;
   fm_spread_layer_args spread_layer;
   fm_swiglu_args swiglu;

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 
 from fulmen import Operand
-from fulmen._bench import formats, kv_formats, operands, oracle
+from fulmen._bench import formats, formulas, kv_formats, operands, oracle
 from fulmen._bench.workload import Source
 from fulmen._convert import to_numpy, to_torch
 
@@ -162,6 +162,34 @@ def attention_inputs(queries=5, keys=90, heads=8, dim=576, listed=20):
     }
 
 
+def trained_indexer_inputs(listed=None, **sizes):
+    """Some of a list's entries repeat, and some are out of range."""
+    inputs = indexer_inputs(**sizes)
+    del inputs["q_scale"], inputs["k_scale"]
+    if listed:
+        inputs["indices"] = integers(-2, len(inputs["k"]) + 2, len(inputs["q"]), listed)
+    return inputs
+
+
+def mass_inputs(queries=5, keys=90, heads=(6, 2), dim=64):
+    q, k = normal(queries, heads[0], dim, dtype=BF16), normal(keys, heads[1], dim, dtype=BF16)
+    lse = formulas.attention_logits(q.float(), k.float(), dim**-0.5).logsumexp(dim=2)
+    return {"q": q, "k": k, "lse": lse, "scale": dim**-0.5}
+
+
+def loss_inputs(listed=None, queries=5, keys=90, **sizes):
+    inputs = trained_indexer_inputs(listed, queries=queries, keys=keys, **sizes)
+    inputs["weights"] *= inputs["q"][0].numel() ** -0.5
+    return inputs | {f"attention_{name}": x for name, x in mass_inputs(queries, keys).items()}
+
+
+def attention_backward_inputs():
+    inputs = attention_inputs()
+    output, lse = oracle.sparse_attention(**inputs)
+    saved = {"output": output.to(BF16), "lse": lse.float(), "grad_lse": normal(*lse.shape)}
+    return inputs | saved | {"grad_output": normal(*output.shape, dtype=BF16)}
+
+
 def kv_cache(format, pages=6, page_size=16, dim=None):
     rows = normal(pages * page_size, dim or KV_DIMS[format], dtype=BF16)
     return kv_formats.to_pages(rows, format, page_size)
@@ -285,6 +313,15 @@ def check_attention(got, expected, tolerance=ATTENTION_TOLERANCE, dtype=BF16):
 EXAMPLES = {
     "indexer_scores": indexer_inputs,
     "indexer_topk": lambda: indexer_inputs() | {"topk": 7, "return_values": True},
+    "indexer_selected": lambda: trained_indexer_inputs(listed=20),
+    "indexer_backward": lambda: (
+        trained_indexer_inputs() | {"grad_scores": normal(5, 90), "deterministic": True}
+    ),
+    "attention_mass": lambda: mass_inputs() | {"ends": integers(-2, 93, 5)},
+    "indexer_loss": loss_inputs,
+    "indexer_loss_gradients": lambda: (
+        loss_inputs(listed=20) | {"grad_loss": normal(5), "deterministic": True}
+    ),
     "paged_indexer_scores": paged_inputs,
     "paged_indexer_topk": lambda: paged_inputs(keys="fp4") | {"topk": 7, "return_values": True},
     "indexer_prepare_q": lambda: preparation_inputs(5, 3) | {"format": "fp4"},
@@ -293,6 +330,7 @@ EXAMPLES = {
     "topk_logprobs": lambda: {"logits": normal(5, 90), "k": 7, "temperatures": normal(5)},
     "argsort": lambda: {"x": normal(5, 90)},
     "sparse_attention": attention_inputs,
+    "sparse_attention_backward": lambda: attention_backward_inputs() | {"deterministic": True},
     "sparse_step": lambda: step_inputs() | {"return_indices": True},
     "merge_attention": lambda: {
         "parts": normal(3, 5, 8, 64, dtype=BF16),

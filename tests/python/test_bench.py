@@ -27,6 +27,7 @@ from fulmen._bench.prepare import PrepareK, PrepareQ
 from fulmen._bench.quant import ConvertFp8, Dequantize, Quantize, QuantizeOperand
 from fulmen._bench.step import SparseStep
 from fulmen._bench.topk import Argsort, TopK, TopKLogprobs
+from fulmen._bench.training import PASSES, AttentionBackward, IndexerLoss, TrainedIndexer
 from fulmen._cli import main
 from support import ROOT, python
 
@@ -82,6 +83,11 @@ TINY = {
     "rows.tied": TopK(5, 300, 20, "tied"),
     "rows.logprobs": TopKLogprobs(5, 300, 8),
     "rows.argsort": Argsort(5, 300),
+    **{f"train.{passes}": TrainedIndexer(passes, 9, 100, 8, 32, listed=30) for passes in PASSES},
+    "train.dense": TrainedIndexer("backward", 9, 100, 8, 32, deterministic=True),
+    "train.attention": AttentionBackward(SparseAttention(4, listed=30, queries=9, keys=100)),
+    "train.loss.dense": IndexerLoss(9, 100, None, 8, 32, 4, 64),
+    "train.loss.listed": IndexerLoss(9, 100, 30, 8, 32, 4, 64),
 }
 
 
@@ -147,6 +153,8 @@ def test_results_merge_by_case(bench, device):
         ("rows.topk", "topk", {"sorted": True}),
         ("rows.logprobs", "topk_logprobs", {"temperature": 0.81}),
         ("rows.argsort", "argsort", {"descending": False}),
+        ("train.attention", "sparse_attention_backward", {"scale": 0.0425}),
+        ("train.loss.dense", "indexer_loss_gradients", {"ends": None}),
     ],
 )
 def test_a_wrong_result_fails_and_is_not_recorded(bench, monkeypatch, case, operation, options):

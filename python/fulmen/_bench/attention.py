@@ -71,12 +71,15 @@ class SparseAttention:
     def __str__(self) -> str:
         return f"bf16 T={self.queries} S={self.keys} H={self.heads} D={self.dim} n={self.listed}"
 
-    def prepare(self, source: Source, backend: str) -> Workload:
+    def inputs(self, source: Source) -> Inputs:
         q = source.normal(self.queries, self.heads, self.dim, dtype=torch.bfloat16)
         kv = source.normal(self.keys, self.dim, dtype=torch.bfloat16)
         indices = source.distinct(self.queries, self.listed, self.keys)
-        scale = self.dim**-0.5
-        inputs: Inputs = {"q": q, "kv": kv, "indices": indices, "scale": scale}
+        return {"q": q, "kv": kv, "indices": indices, "scale": self.dim**-0.5}
+
+    def prepare(self, source: Source, backend: str) -> Workload:
+        inputs = self.inputs(source)
+        q, kv, indices = inputs["q"], inputs["kv"], inputs["indices"]
         kv_bytes = min(self.keys, indices.numel()) * kv[0].nbytes
         return Workload(
             run=partial(fulmen.sparse_attention, **inputs, backend=backend),

@@ -18,6 +18,7 @@ from fulmen._bench.prepare import PrepareK, PrepareQ
 from fulmen._bench.quant import ConvertFp8, Dequantize, Quantize, QuantizeOperand
 from fulmen._bench.step import SparseStep
 from fulmen._bench.topk import Argsort, TopK, TopKLogprobs
+from fulmen._bench.training import PASSES, AttentionBackward, IndexerLoss, TrainedIndexer
 from fulmen._bench.workload import Case, Pattern
 
 K = 1024
@@ -207,6 +208,18 @@ GPU: dict[str, Case] = {
     **{f"exchange.dispatch.bf16.t{t}": Dispatch(t, fast) for t, fast in EXCHANGES},
     **{f"exchange.combine.t{t}": Combine(t, fast) for t, fast in EXCHANGES},
     "exchange.prereduce.t4096": Combine(4096, prereduce=True),
+    **{f"train.indexer.{passes}": TrainedIndexer(passes) for passes in PASSES},
+    "train.indexer.deterministic": TrainedIndexer("backward", deterministic=True),
+    **{f"train.listed.{p}": TrainedIndexer(p, keys=32 * K, listed=2048) for p in PASSES[:2]},
+    "train.listed.deterministic": TrainedIndexer(
+        "backward", keys=32 * K, listed=2048, deterministic=True
+    ),
+    "train.attention.backward": AttentionBackward(SparseAttention(64)),
+    "train.attention.h128": AttentionBackward(SparseAttention(128)),
+    "train.attention.d512": AttentionBackward(SparseAttention(64, dim=512)),
+    "train.attention.deterministic": AttentionBackward(SparseAttention(64), deterministic=True),
+    "train.loss.dense": IndexerLoss(),
+    "train.loss.listed": IndexerLoss(keys=32 * K, listed=2048),
 }
 
 CPU: dict[str, Case] = {
@@ -241,6 +254,11 @@ CPU: dict[str, Case] = {
     "exchange.dispatch.fp8.t128": Dispatch(128, quantize=True),
     "exchange.dispatch.bf16.t128": Dispatch(128),
     "exchange.combine.t128": Combine(128),
+    **{f"train.indexer.t128.{p}": TrainedIndexer(p, queries=128) for p in PASSES},
+    "train.listed.t128.backward": TrainedIndexer("backward", 128, 32 * K, listed=2048),
+    "train.attention.t32": AttentionBackward(SparseAttention(64, queries=32)),
+    "train.loss.t32.dense": IndexerLoss(queries=32),
+    "train.loss.t32.listed": IndexerLoss(queries=32, keys=32 * K, listed=2048),
 }
 
 

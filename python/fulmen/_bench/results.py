@@ -27,6 +27,9 @@ COLUMNS = (
     "software",
     "algorithm_gb_s",
     "bus_gb_s",
+    "extra_mib",
+    "pytorch_extra_mib",
+    "peer_extra_mib",
 )
 
 

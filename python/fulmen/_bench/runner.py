@@ -11,7 +11,7 @@ import fulmen
 from fulmen._bench import machine, results
 from fulmen._bench.results import Row
 from fulmen._bench.timing import CpuTimer, GpuTimer, Timer
-from fulmen._bench.workload import Case, Source, Traffic, Workload
+from fulmen._bench.workload import Call, Case, Source, Traffic, Workload
 
 
 def _say(line: str) -> None:
@@ -98,6 +98,7 @@ class Runner:
             "shape": str(case),
             "error": f"{error:.1e}",
         }
+        row["extra_mib"] = self._extra_mib(work, call)
         if work.traffic:
             row |= _bandwidths(work.traffic, us)
         with _optional("the ceilings"):
@@ -107,6 +108,17 @@ class Runner:
         if recorded := self._recorded_peers.get(name):
             _compare(f"{recorded['peer']} (recorded)", float(recorded["peer_us"]), us)
         return row | self._origin
+
+    def _extra_mib(self, work: Workload, call: Call) -> str:
+        """The peak of PyTorch's allocator, beyond what is still held once the call is over."""
+        if not work.peak_memory or self._device == "cpu":
+            return ""
+        torch.cuda.reset_peak_memory_stats()
+        output = call()
+        mib = (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / 2**20
+        del output
+        _say(f"      {mib:.1f} MiB beyond the inputs and outputs")
+        return f"{mib:.1f}"
 
     def _ceiling(self, name: str) -> float:
         if name not in self._ceilings:
@@ -134,7 +146,7 @@ class Runner:
         return row
 
     def _against_baselines(self, work: Workload, us: float) -> Row:
-        times = {}
+        times, memory = {}, {}
         for name, call in {"PyTorch": work.pytorch, **work.peers}.items():
             with _optional(name):
                 quick = (
@@ -142,12 +154,15 @@ class Runner:
                 )  # one repeat of a warm case is too short
                 times[name] = self._timer(call, quick=quick, warm=work.warm)[0]
                 _compare(name, times[name], us)
+                memory[name] = self._extra_mib(work, call)
                 if work.traffic:
                     _bandwidths(work.traffic, times[name])
         row = {"pytorch_us": f"{times.pop('PyTorch'):.1f}"} if "PyTorch" in times else {}
+        row["pytorch_extra_mib"] = memory.get("PyTorch", "")
         if times:
             fastest = min(times, key=times.__getitem__)
             row |= {"peer": fastest, "peer_us": f"{times[fastest]:.1f}"}
+            row["peer_extra_mib"] = memory.get(fastest, "")
         return row
 
 

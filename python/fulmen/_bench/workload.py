@@ -34,6 +34,7 @@ class Workload:
     peers: dict[str, Call] = field(default_factory=dict)
     warm: bool = False  # time it with its inputs in the GPU's cache
     traffic: Traffic | None = None
+    peak_memory: bool = False  # on a GPU, also measure what it holds beyond inputs and outputs
 
 
 class Source:
