@@ -29,19 +29,23 @@ extern "C" {
  * each place of its lists: not on the batch, the thread count, the caches' formats and pages, or
  * -1 at the end of a list.
  *
+ * With an f32 q, kv and extra_kv are f32 matrices, nothing is rounded below fp32, and every call is
+ * batch-invariant. That is for exact comparisons: it uses no tensor cores, and is many times
+ * slower.
+ *
  * Where a shape starts with T, it may start with B, next_n instead, as in paged_indexer.h. The last
  * dimension of q and of out has stride 1.
  * Limits: T and n at most 2^30, H at most 4096, D from 1 to 1024, V from 1 to D.
- * FM_BACKEND_SM90 takes D of 512 or 576 with V of 512, with the rows of q, the caches and out
- * starting on 16-byte boundaries. */
+ * FM_BACKEND_SM90 takes bf16 q and D of 512 or 576 with V of 512, with the rows of q, the caches
+ * and out starting on 16-byte boundaries. */
 typedef struct fm_sparse_attention_args {
   size_t struct_size;
-  fm_tensor q;       /* bf16 [T, H, D] */
-  fm_tensor kv;      /* bf16 [S, D], or a cache */
+  fm_tensor q;       /* bf16 or f32 [T, H, D] */
+  fm_tensor kv;      /* q's dtype [S, D], or a cache */
   fm_tensor indices; /* i32 [T, n] */
   fm_tensor lengths; /* optional i32 [T]; n if absent */
   fm_tensor sink;    /* optional f32 [H], not scaled; -inf if absent */
-  fm_tensor out;     /* output, bf16 [T, H, V] */
+  fm_tensor out;     /* output, q's dtype [T, H, V] */
   fm_tensor lse;     /* optional output, f32 [T, H]: natural log, without the sink */
   /* Required, finite and not zero. It has no default because these models do not use D^-1/2. */
   double scale;

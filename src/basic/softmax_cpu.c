@@ -68,10 +68,7 @@ static summary summarize(const fm_softmax_problem *p, block b, fm_vec *values) {
     }
     sums += run;
   }
-  FM_UNROLL
-  for (int apart = 1; apart < FM_LANES; apart *= 2)
-    sums += fm_vec_swap(sums, apart);
-  return (summary){largest, sums[0]};
+  return (summary){largest, fm_vec_total(sums)};
 }
 
 static summary join(summary a, summary b) {

@@ -63,6 +63,13 @@ FM_INLINE float fm_vec_largest(fm_vec x) {
   return x[0];
 }
 
+FM_FORCE_INLINE float fm_vec_total(fm_vec x) {
+  FM_UNROLL
+  for (int apart = 1; apart < FM_LANES; apart *= 2)
+    x += fm_vec_swap(x, apart);
+  return x[0];
+}
+
 FM_INLINE int32_t fm_ivec_largest(fm_ivec x) {
   FM_UNROLL
   for (int width = 1; width < FM_LANES; width *= 2) {
@@ -107,7 +114,8 @@ FM_FORCE_INLINE void fm_vec_load_columns(fm_vec columns[FM_LANES], const float *
 
 #define FM_LOG2_E 1.44269504f
 
-/* 2^x for x <= 0, to a relative error of 3e-7: exactly 1 at 0, 0 below -126.5, and NaN for NaN. */
+/* 2^x for x <= 128, to a relative error of 3e-7: exactly 1 at 0, 0 below -126.5, and NaN for NaN.
+ */
 FM_INLINE fm_vec fm_vec_exp2(fm_vec x) {
   static const float taylor[] = {1.54035304e-4f,
                                  1.33335581e-3f,

@@ -1,11 +1,8 @@
 /* The layer calls its steps through their public functions. Their queries come first: once those
  * pass, only the first step can refuse, and so a refused call has taken no part in a round. */
-#include "moe/layer.h"
-
-#include "core/arena.h"
 #include "exchange/checks.h"
+#include "moe/experts.h"
 #include "moe/numbers.h"
-#include "moe/swiglu.h"
 
 static const char operation[] = "fm_moe_parallel_layer";
 
@@ -16,48 +13,20 @@ typedef struct plan {
   fm_exchange exchange;
   fm_layer_problem layer;
   fm_moe_dispatch_args dispatch;
-  fm_gemm_args gate_up, down;
-  fm_swiglu_args swiglu;
+  fm_experts experts;
   fm_moe_combine_args combine;
   fm_context products, others; /* only the first have a workspace */
   size_t workspace_bytes;
 } plan;
 
-/* Rows are whole cache lines of a GPU. */
-static fm_tensor take_matrix(fm_arena *arena, fm_dtype dtype, int64_t rows, int64_t width) {
-  const int64_t size = (int64_t)fm_dtype_size(dtype);
-  const int64_t pitch = fm_round_up(width, FM_MAIL_LINE / size);
-  return (fm_tensor){
-      fm_arena_take(arena, rows, (size_t)(pitch * size)), dtype, 2, {rows, width}, {pitch, 1}, 0};
-}
-
-static fm_tensor take_counts(const plan *call, fm_arena *arena) {
-  fm_tensor counts = take_matrix(arena, FM_I32, 1, call->layer.groups);
-  return (fm_tensor){.data = counts.data, .dtype = FM_I32, .ndim = 1, .shape = {counts.shape[1]}};
-}
-
 static fm_tensor take_choices(const plan *call, fm_arena *arena, fm_dtype dtype) {
   const int64_t ranks = call->exchange.round.mail.ranks;
   const int64_t capacity = call->exchange.capacity;
   const int64_t k = call->layer.choices;
-  return (fm_tensor){.data = take_matrix(arena, dtype, 1, ranks * capacity * k).data,
+  return (fm_tensor){.data = fm_take_table(arena, dtype, 1, ranks * capacity * k).data,
                      .dtype = dtype,
                      .ndim = 3,
                      .shape = {ranks, capacity, k}};
-}
-
-/* On a GPU the scales of one block lie together, as its products read them. */
-static fm_operand take_operand(const plan *call, fm_arena *arena, int64_t width) {
-  const int64_t rows = call->args.max_rows;
-  const int64_t blocks = fm_ceil_div(width, FM_ACTIVATION_BLOCK);
-  const fm_tensor values = take_matrix(arena, call->layer.activations, rows, width);
-  if (values.dtype == FM_BF16)
-    return (fm_operand){.values = values};
-  const fm_tensor room = take_matrix(arena, FM_F32, blocks, rows);
-  const bool on_cpu = call->exec.context.device_type == FM_DEVICE_CPU;
-  const fm_tensor scales = {
-      room.data, FM_F32, 2, {rows, blocks}, {on_cpu ? blocks : 1, on_cpu ? 1 : room.strides[0]}, 0};
-  return (fm_operand){values, scales, 1, FM_ACTIVATION_BLOCK, FM_LAYOUT_PLAIN};
 }
 
 static void connect_steps(plan *call, fm_arena *arena) {
@@ -67,16 +36,10 @@ static void connect_steps(plan *call, fm_arena *arena) {
   const fm_tensor none = {0};
   const fm_tensor rows = take_choices(call, arena, FM_I32);
   const fm_tensor row_weights = prereduce ? take_choices(call, arena, FM_F32) : none;
-  const fm_tensor counts = take_counts(call, arena);
-  const fm_tensor ends = take_counts(call, arena);
-  const fm_operand hidden = take_operand(call, arena, p->intermediate);
-  /* The results overwrite the tokens and the gates, which are spent by then. */
-  fm_arena reused = *arena;
-  const fm_operand tokens = take_operand(call, arena, p->hidden);
-  const fm_tensor gates = take_matrix(arena, FM_BF16, call->args.max_rows, 2 * p->intermediate);
-  const fm_tensor results = take_matrix(&reused, FM_BF16, call->args.max_rows, p->hidden);
-  arena->used = reused.used > arena->used ? reused.used : arena->used;
-
+  fm_tensor counts = fm_take_table(arena, FM_I32, p->groups, 1);
+  counts.ndim = 1;
+  call->experts =
+      fm_plan_experts(p, call->args.max_rows, call->exchange.capacity * p->choices, arena);
   call->dispatch = (fm_moe_dispatch_args){.struct_size = sizeof call->dispatch,
                                           .group = call->args.group,
                                           .capacity = call->args.capacity,
@@ -84,42 +47,17 @@ static void connect_steps(plan *call, fm_arena *arena) {
                                           .x_scales = layer->x_scales,
                                           .ids = layer->ids,
                                           .weights = prereduce ? layer->weights : none,
-                                          .out = tokens.values,
-                                          .out_scales = tokens.scales,
+                                          .out = call->experts.tokens.values,
+                                          .out_scales = call->experts.tokens.scales,
                                           .out_weights = row_weights,
                                           .rows = rows,
                                           .group_counts = counts,
-                                          .group_ends = ends,
+                                          .group_ends = call->experts.ends,
                                           .quantize = layer->x.dtype != p->activations,
                                           .power_of_two = layer->power_of_two};
-  const int64_t usual = fm_ceil_div(call->exchange.capacity * p->choices, p->groups);
-  call->gate_up =
-      (fm_gemm_args){.struct_size = sizeof call->gate_up,
-                     .a = tokens,
-                     .b = layer->gate_up,
-                     .bias = layer->gate_up_bias,
-                     .group_ends = ends,
-                     .out = gates,
-                     .expected_rows = layer->expected_rows ? layer->expected_rows : usual,
-                     .batch_invariant = layer->batch_invariant != 0};
-  call->swiglu = (fm_swiglu_args){.struct_size = sizeof call->swiglu,
-                                  .x = gates,
-                                  .group_ends = ends,
-                                  .out = hidden.values,
-                                  .scales = hidden.scales,
-                                  .limit = layer->limit,
-                                  .alpha = layer->alpha,
-                                  .up_offset = layer->up_offset,
-                                  .interleaved = layer->interleaved,
-                                  .power_of_two = layer->power_of_two};
-  call->down = call->gate_up;
-  call->down.a = hidden;
-  call->down.b = layer->down;
-  call->down.bias = layer->down_bias;
-  call->down.out = results;
   call->combine = (fm_moe_combine_args){.struct_size = sizeof call->combine,
                                         .group = call->args.group,
-                                        .x = results,
+                                        .x = call->experts.results,
                                         .rows = rows,
                                         .row_weights = row_weights,
                                         .ids = layer->ids,
@@ -159,19 +97,16 @@ static fm_status make_plan(const fm_moe_parallel_layer_args *args, const fm_cont
   call->checker = (fm_checker){.needs_data = needs_data};
   FM_TRY(check(args, call));
   call->exec.context.struct_size = sizeof(fm_context);
-  call->products = call->others = call->exec.context;
-  if (call->others.backend == FM_BACKEND_SM90)
-    call->others.backend = FM_BACKEND_GPU;
+  call->products = call->exec.context;
+  call->others = fm_without_sm90(call->products);
 
   fm_arena counting = {0};
   connect_steps(call, &counting);
-  size_t bytes[2] = {0};
-  FM_TRY(fm_moe_dispatch_workspace(&call->dispatch, &call->others, bytes));
-  FM_TRY(fm_swiglu_workspace(&call->swiglu, &call->others, bytes));
-  FM_TRY(fm_moe_combine_workspace(&call->combine, &call->others, bytes));
-  FM_TRY(fm_gemm_workspace(&call->gate_up, &call->products, &bytes[0]));
-  FM_TRY(fm_gemm_workspace(&call->down, &call->products, &bytes[1]));
-  call->products.workspace_bytes = bytes[bytes[1] > bytes[0]];
+  size_t unused = 0;
+  FM_TRY(fm_moe_dispatch_workspace(&call->dispatch, &call->others, &unused));
+  FM_TRY(fm_moe_combine_workspace(&call->combine, &call->others, &unused));
+  FM_TRY(
+      fm_experts_workspace(&call->experts, &call->exec.context, &call->products.workspace_bytes));
   fm_arena_take(&counting, (int64_t)call->products.workspace_bytes, 1);
   call->workspace_bytes = fm_arena_bytes(&counting);
   return FM_OK;
@@ -195,11 +130,8 @@ static fm_status run(const fm_moe_parallel_layer_args *args, const fm_context *c
   call.combine.phases = (experts ? FM_PHASE_SEND : 0) | (phases & FM_PHASE_RECEIVE);
   if (call.dispatch.phases)
     FM_TRY(unless_group_failed(fm_moe_dispatch(&call.dispatch, &call.others)));
-  if (experts) {
-    FM_TRY(fm_gemm(&call.gate_up, &call.products));
-    FM_TRY(fm_swiglu(&call.swiglu, &call.others));
-    FM_TRY(fm_gemm(&call.down, &call.products));
-  }
+  if (experts)
+    FM_TRY(fm_run_experts(&call.experts, &call.exec, &call.products));
   if (call.combine.phases)
     FM_TRY(unless_group_failed(fm_moe_combine(&call.combine, &call.others)));
   return fm_group_report(call.args.group, NULL);
@@ -231,8 +163,8 @@ fm_status fm_moe_parallel_layer_kernel(const fm_moe_parallel_layer_args *args,
   plan query;
   FM_TRY(fm_blame(make_plan(args, context, false, &query), operation));
   const char *products[2] = {"", ""};
-  FM_TRY(fm_gemm_kernel(&query.gate_up, &query.products, &products[0]));
-  FM_TRY(fm_gemm_kernel(&query.down, &query.products, &products[1]));
+  FM_TRY(fm_gemm_kernel(&query.experts.gate_up, &query.products, &products[0]));
+  FM_TRY(fm_gemm_kernel(&query.experts.down, &query.products, &products[1]));
   for (size_t i = FM_COUNT(names); i-- > 0;)
     for (int j = 0; j < 2; j++)
       if (strcmp(names[i] + strcspn(names[i], "."), products[j] + strcspn(products[j], ".")) == 0)

@@ -50,13 +50,6 @@ FM_FORCE_INLINE void add_step(fm_gemm_format format, int64_t rows, const uint8_t
   }
 }
 
-FM_FORCE_INLINE float sum_of_lanes(fm_vec x) {
-  FM_UNROLL
-  for (int apart = 1; apart < FM_LANES; apart *= 2)
-    x += fm_vec_swap(x, apart);
-  return x[0];
-}
-
 /* Whole pieces of one row of b, from term `first` of the slice on. */
 typedef struct stream {
   const uint8_t *codes, *upcoming;
@@ -79,7 +72,7 @@ FM_FORCE_INLINE void add_pieces(fm_gemm_format format, int64_t rows, const strea
   }
   FM_UNROLL
   for (int64_t row = 0; row < rows; row++)
-    out[row * FM_BLOCK_COLUMNS] += sum_of_lanes(sums[row]) * fm_decode_shortfall(format);
+    out[row * FM_BLOCK_COLUMNS] += fm_vec_total(sums[row]) * fm_decode_shortfall(format);
 }
 
 FM_FORCE_INLINE void add_pieces_as(fm_gemm_format format, int64_t rows, const stream *b,

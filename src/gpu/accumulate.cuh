@@ -4,23 +4,27 @@
 
 #include "gpu/wave.cuh"
 
-/* Adds the first `count` of N values, by one access where there are all N and `to` is aligned to
- * them. WHOLE vouches for both. One thread's additions to an address keep their order. */
-template <int N, bool WHOLE = false>
-FM_DEVICE void fm_accumulate(float *to, const float *values, int count = N) {
-  static_assert(N == 1 || N == 2 || N == 4);
+/* Adds four values, at an address aligned to them. One thread's additions to an address keep their
+ * order. */
+FM_DEVICE void fm_accumulate(float *to, float4 x) {
 #if __CUDA_ARCH__ >= 900
-  if (N > 1 && (WHOLE || (count >= N && (uintptr_t)to % sizeof(float[N]) == 0))) {
-    if constexpr (N == 2)
-      atomicAdd((float2 *)to, make_float2(values[0], values[1]));
-    if constexpr (N == 4)
-      atomicAdd((float4 *)to, make_float4(values[0], values[1], values[2], values[3]));
-    return;
-  }
+  atomicAdd((float4 *)to, x);
+#else
+  atomicAdd(to, x.x);
+  atomicAdd(to + 1, x.y);
+  atomicAdd(to + 2, x.z);
+  atomicAdd(to + 3, x.w);
 #endif
+}
+
+/* The same for the first `count` of them, anywhere. */
+FM_DEVICE void fm_accumulate(float *to, float4 x, int count) {
+  if (count >= 4 && (uintptr_t)to % sizeof x == 0)
+    return fm_accumulate(to, x);
+  const float values[] = {x.x, x.y, x.z, x.w};
 #pragma unroll
-  for (int i = 0; i < N; i++)
-    if (WHOLE || i < count)
+  for (int i = 0; i < 4; i++)
+    if (i < count)
       atomicAdd(to + i, values[i]);
 }
 

@@ -132,12 +132,19 @@ FM_DEVICE void fm_wgmma_transposed_right(float (&sum)[VALUES], const fm_tile_ope
 #undef FM_ISSUE
 }
 
-/* sum[64 x 64] += a[64 x 16] b[64 x 16]^T in bf16. */
-FM_DEVICE void fm_wgmma_n64(float (&sum)[32], uint64_t a, uint64_t b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" FM_NAMES_32
-               "}, %32, %33, 1, 1, 1, 0, 0;"
-               : FM_SUM_32("+f", 0)
-               : "l"(a), "l"(b));
+/* sum[64 x 64] (+)= a b in bf16. A transposed a is stored [16 x 64], and so is a transposed b. */
+template <bool TRANSPOSED_A, bool TRANSPOSED_B>
+FM_DEVICE void fm_wgmma_square(float (&sum)[32], uint64_t a, uint64_t b, bool accumulate) {
+#define FM_ISSUE(mode, add)                                                         \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" FM_NAMES_32 \
+               "}, %32, %33, " add ", 1, 1, %34, %35;"                              \
+               : FM_SUM_32(mode, 0)                                                 \
+               : "l"(a), "l"(b), "n"((int)TRANSPOSED_A), "n"((int)TRANSPOSED_B))
+  if (accumulate)
+    FM_ISSUE("+f", "1");
+  else
+    FM_ISSUE("=f", "0");
+#undef FM_ISSUE
 }
 
 /* sum[64 x 256] += a[64 x 16] b[16 x 256] in bf16. */

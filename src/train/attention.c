@@ -1,6 +1,5 @@
-#include "train/attention.h"
-
 #include "attention/scale.h"
+#include "train/gradients.h"
 
 #include <fulmen/attention_backward.h>
 
@@ -8,67 +7,72 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   fm_sparse_attention_backward_args args;
   FM_TRY(fm_read_struct("args", given, &args, sizeof args,
                         FM_SIZE_THROUGH(fm_sparse_attention_backward_args, deterministic)));
-  fm_backward_problem *p = problem;
-  *p = (fm_backward_problem){.deterministic = args.deterministic != 0};
+  fm_attention_gradients *p = problem;
+  *p = (fm_attention_gradients){.base.deterministic = args.deterministic != 0};
+  fm_gradients *base = &p->base;
   fm_dim t = FM_DIM("T", 0, FM_MAX_ROWS);
   fm_dim s = FM_DIM("S", 0, FM_MAX_ROWS);
   fm_dim n = FM_DIM("n", 0, FM_MAX_ROWS);
   fm_dim h = FM_DIM("H", 0, 4096);
-  fm_dim d = FM_DIM("D", 1, FM_BACKWARD_MAX_DIM);
+  fm_dim d = FM_DIM("D", 1, FM_ATTENTION_GRADIENTS_MAX_DIM);
   fm_dim v = FM_DIM("value_dim", 1, INT32_MAX);
   const uint32_t bf16 = FM_TYPE(FM_BF16);
   const uint32_t f32 = FM_TYPE(FM_F32);
   const uint32_t i32 = FM_TYPE(FM_I32);
   const uint32_t rows_out = FM_OUTPUT | FM_DENSE_ROWS;
   const fm_tensor_rule rules[] = {
-      {"q", &args.q, &p->q, bf16, FM_DENSE_ROWS, {&t, &h, &d}},
-      {"kv", &args.kv, &p->kv, bf16, FM_DENSE_ROWS, {&s, &d}},
-      {"indices", &args.indices, &p->indices, i32, 0, {&t, &n}},
-      {"lengths", &args.lengths, &p->lengths, i32, FM_OPTIONAL, {&t}},
+      {"q", &args.q, &base->q, bf16, FM_DENSE_ROWS, {&t, &h, &d}},
+      {"kv", &args.kv, &base->k, bf16, FM_DENSE_ROWS, {&s, &d}},
+      {"indices", &args.indices, &base->lists.indices, i32, 0, {&t, &n}},
+      {"lengths", &args.lengths, &base->lists.lengths, i32, FM_OPTIONAL, {&t}},
       {"sink", &args.sink, &p->sink, f32, FM_OPTIONAL, {&h}},
       {"out", &args.out, &p->out, bf16, FM_DENSE_ROWS, {&t, &h, &v}},
       {"lse", &args.lse, &p->lse, f32, 0, {&t, &h}},
-      {"grad_out", &args.grad_out, &p->grad_out, bf16, FM_DENSE_ROWS, {&t, &h, &v}},
+      {"grad_out", &args.grad_out, &base->grad_out, bf16, FM_DENSE_ROWS, {&t, &h, &v}},
       {"grad_lse", &args.grad_lse, &p->grad_lse, f32, FM_OPTIONAL, {&t, &h}},
-      {"grad_q", &args.grad_q, &p->grad_q, bf16, rows_out, {&t, &h, &d}},
-      {"grad_kv", &args.grad_kv, &p->grad_kv, bf16 | f32, rows_out, {&s, &d}},
+      {"grad_q", &args.grad_q, &base->grad_q, bf16, rows_out, {&t, &h, &d}},
+      {"grad_kv", &args.grad_kv, &base->grad_k, bf16 | f32, rows_out, {&s, &d}},
       {"grad_sink", &args.grad_sink, &p->grad_sink, f32, FM_OUTPUT | FM_OPTIONAL, {&h}},
   };
   FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
-  p->queries = (int32_t)t.size;
-  p->keys = (int32_t)s.size;
-  p->entries = (int32_t)n.size;
-  p->heads = (int32_t)h.size;
-  p->dim = (int32_t)d.size;
-  p->value_dim = (int32_t)v.size;
-  if (p->value_dim > p->dim)
+  base->lists.listed = true;
+  base->lists.queries = (int32_t)t.size;
+  base->lists.keys = (int32_t)s.size;
+  base->lists.columns = (int32_t)n.size;
+  base->heads = (int32_t)h.size;
+  base->dim = (int32_t)d.size;
+  base->value_dim = (int32_t)v.size;
+  if (base->value_dim > base->dim)
     return fm_fail(FM_INVALID_ARGUMENT, "out: expected value_dim at most D = %d from q, got %d",
-                   p->dim, p->value_dim);
+                   base->dim, base->value_dim);
   if (fm_is_given(&args.grad_sink) && !fm_is_given(&args.sink))
     return fm_fail(FM_INVALID_ARGUMENT, "sink: expected a tensor with grad_sink, got none");
   return fm_check_logit_scale("scale", args.scale, &p->scale);
 }
 
 static const fm_kernel *const kernels[] = {
-    &fm_sparse_attention_backward_reference,
+    FM_IF_SM90(fm_sparse_attention_backward_sm90)    //
+        FM_IF_GPU(fm_sparse_attention_backward_gpu)  //
+        FM_CPU_KERNELS(fm_sparse_attention_backward) //
+        & fm_sparse_attention_backward_reference,
     NULL,
 };
 static const fm_operation backward = {"fm_sparse_attention_backward", check, kernels};
 
 fm_status fm_sparse_attention_backward(const fm_sparse_attention_backward_args *args,
                                        const fm_context *context) {
-  fm_backward_problem problem;
+  fm_attention_gradients problem;
   return fm_dispatch_run(&backward, args, context, &problem);
 }
 
 fm_status fm_sparse_attention_backward_workspace(const fm_sparse_attention_backward_args *args,
                                                  const fm_context *context, size_t *bytes) {
-  fm_backward_problem problem;
+  fm_attention_gradients problem;
   return fm_dispatch_workspace(&backward, args, context, &problem, bytes);
 }
 
 fm_status fm_sparse_attention_backward_kernel(const fm_sparse_attention_backward_args *args,
                                               const fm_context *context, const char **name) {
-  fm_backward_problem problem;
+  fm_attention_gradients problem;
   return fm_dispatch_kernel(&backward, args, context, &problem, name);
 }

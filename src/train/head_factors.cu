@@ -25,26 +25,26 @@ FM_DEVICE float wave_dot(const uint16_t *a, const uint16_t *b, int length) {
   return fm_wave_reduce(sum, fm_plus{});
 }
 
-__global__ __launch_bounds__(THREADS) void make_factors(const fm_backward_problem p,
+__global__ __launch_bounds__(THREADS) void make_factors(const fm_attention_gradients p,
                                                         fm_head_factors *factors) {
   for (int64_t row = (int64_t)blockIdx.x * WAVES + fm_wave_index();
-       row < (int64_t)p.queries * p.heads; row += (int64_t)gridDim.x * WAVES) {
-    const int64_t t = fm_quotient(row, p.heads);
-    const int64_t h = row - t * p.heads;
-    const float delta = wave_dot((const uint16_t *)fm_at(&p.grad_out, t, h),
-                                 (const uint16_t *)fm_at(&p.out, t, h), p.value_dim);
+       row < (int64_t)p.base.lists.queries * p.base.heads; row += (int64_t)gridDim.x * WAVES) {
+    const int64_t t = fm_quotient(row, p.base.heads);
+    const int64_t h = row - t * p.base.heads;
+    const float delta = wave_dot((const uint16_t *)fm_at(&p.base.grad_out, t, h),
+                                 (const uint16_t *)fm_at(&p.out, t, h), p.base.value_dim);
     if (fm_lane() == 0)
       factors[row] = fm_head_factors_of(&p, t, h, delta);
   }
 }
 
-__global__ __launch_bounds__(THREADS) void sum_sinks(const fm_backward_problem p,
+__global__ __launch_bounds__(THREADS) void sum_sinks(const fm_attention_gradients p,
                                                      fm_head_factors *factors) {
   __shared__ float partials[WAVES];
   float sum = 0;
 #pragma unroll 8
-  for (int64_t t = threadIdx.x; t < p.queries; t += THREADS)
-    sum += factors[t * p.heads + blockIdx.x].grad_sink;
+  for (int64_t t = threadIdx.x; t < p.base.lists.queries; t += THREADS)
+    sum += factors[t * p.base.heads + blockIdx.x].grad_sink;
   sum = fm_wave_reduce(sum, fm_plus{});
   if (fm_lane() == 0)
     partials[fm_wave_index()] = sum;
@@ -56,12 +56,13 @@ __global__ __launch_bounds__(THREADS) void sum_sinks(const fm_backward_problem p
 
 } // namespace
 
-fm_status fm_make_head_factors(const fm_backward_problem &p, fm_head_factors *factors,
+fm_status fm_make_head_factors(const fm_attention_gradients &p, fm_head_factors *factors,
                                const fm_exec *exec) {
-  const int64_t blocks = fm_min(fm_ceil_div((int64_t)p.queries * p.heads, WAVES), 1 << 20);
+  const int64_t blocks =
+      fm_min(fm_ceil_div((int64_t)p.base.lists.queries * p.base.heads, WAVES), 1 << 20);
   if (blocks)
     FM_TRY(fm_launch(make_factors, {(unsigned)blocks, THREADS, 0}, exec, p, factors));
   if (!p.grad_sink.data)
     return FM_OK;
-  return fm_launch(sum_sinks, {(unsigned)p.heads, THREADS, 0}, exec, p, factors);
+  return fm_launch(sum_sinks, {(unsigned)p.base.heads, THREADS, 0}, exec, p, factors);
 }

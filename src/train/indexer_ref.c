@@ -1,107 +1,61 @@
-/* The definitions of the listed keys' scores and of the indexer's gradients. */
-#include "basic/store.h"
+/* The definition of the indexer's gradients. */
 #include "core/arena.h"
-#include "train/indexer.h"
-
-static double q_at(const fm_indexer_problem *in, int32_t t, int32_t h, int32_t d) {
-  return fm_load_float(fm_at(&in->q, t, h), FM_BF16, d);
-}
-
-static double k_at(const fm_indexer_problem *in, int32_t s, int32_t d) {
-  return fm_load_float(fm_at(&in->k, s, 0), FM_BF16, d);
-}
-
-static double dot(const fm_indexer_problem *in, int32_t t, int32_t h, int32_t s) {
-  double z = 0;
-  for (int32_t d = 0; d < in->dim; d++)
-    z += q_at(in, t, h, d) * k_at(in, s, d);
-  return z;
-}
-
-static double relu(double z) { return z < 0 ? 0 : z; /* keeps a NaN */ }
-
-static float score(const fm_indexer_problem *in, int32_t t, int32_t s) {
-  double sum = 0;
-  for (int32_t h = 0; h < in->heads; h++)
-    sum += fm_indexer_weight(in, t, h) * relu(dot(in, t, h, s));
-  return (float)sum + 0.0f; /* -0 + 0 is +0 */
-}
-
-static fm_status run_selected(const void *problem, const fm_exec *exec) {
-  (void)exec;
-  const fm_indexer_train_problem *p = problem;
-  for (int32_t t = 0; t < p->in.queries; t++) {
-    const fm_range range = fm_indexer_range(&p->in, t);
-    float *scores = fm_at(&p->in.scores, t, 0);
-    for (int32_t column = 0; column < p->columns; column++) {
-      const int32_t s = fm_indexer_key(p, t, range, column);
-      scores[column] = s < 0 ? -INFINITY : score(&p->in, t, s);
-    }
-  }
-  return FM_OK;
-}
+#include "train/gradients.h"
+#include "train/rows_ref.h"
 
 typedef struct sums {
   double *grad_q; /* [D], of one head */
   double *grad_k; /* [S, D] */
 } sums;
 
-static sums take_sums(const fm_indexer_problem *in, fm_arena *arena) {
-  double *grad_q = fm_arena_take(arena, in->dim, sizeof(double));
-  return (sums){grad_q, fm_arena_take(arena, (int64_t)in->keys * in->dim, sizeof(double))};
+static sums take_sums(const fm_gradients *p, fm_arena *arena) {
+  double *grad_q = fm_arena_take(arena, p->dim, sizeof(double));
+  return (sums){grad_q, fm_arena_take(arena, (int64_t)p->lists.keys * p->dim, sizeof(double))};
 }
 
-static size_t backward_workspace(const void *problem, const fm_exec *exec) {
+static size_t workspace(const void *problem, const fm_exec *exec) {
   (void)exec;
   fm_arena arena = {0};
   take_sums(problem, &arena);
   return fm_arena_bytes(&arena);
 }
 
-static void backward_of_head(const fm_indexer_train_problem *p, int32_t t, int32_t h, sums sum) {
-  const fm_indexer_problem *in = &p->in;
-  const fm_range range = fm_indexer_range(in, t);
+static void add_head(const fm_indexer_gradients *p, int32_t t, int32_t h, sums sum) {
+  const int32_t dim = p->base.dim;
+  const fm_query_keys own = fm_keys_of(&p->base.lists, t);
+  const uint16_t *q = fm_at(&p->base.q, t, h);
   double grad_weight = 0;
-  for (int32_t d = 0; d < in->dim; d++)
-    sum.grad_q[d] = 0;
-  for (int32_t column = 0; column < p->columns; column++) {
-    const int32_t s = fm_indexer_key(p, t, range, column);
+  memset(sum.grad_q, 0, dim * sizeof(double));
+  for (int32_t column = own.first_column; column < own.end_column; column++) {
+    const int64_t s = fm_key_in(&p->base.lists, own, column);
     if (s < 0)
       continue;
-    const double z = dot(in, t, h, s);
-    const double g = fm_indexer_grad_score(p, t, column);
-    const double grad_z = g * fm_indexer_weight(in, t, h) * (z > 0);
-    grad_weight += g * relu(z);
-    for (int32_t d = 0; d < in->dim; d++) {
-      sum.grad_q[d] += grad_z * k_at(in, s, d);
-      sum.grad_k[(int64_t)s * in->dim + d] += grad_z * q_at(in, t, h, d);
-    }
+    const uint16_t *k = fm_at(&p->base.k, s, 0);
+    const double z = fm_row_dot(q, k, dim);
+    const double g = fm_grad_score(p, t, column);
+    const double a = z > 0 ? g * fm_head_weight(p, t, h) : 0;
+    grad_weight += g * fm_plain_relu(z);
+    fm_add_row(sum.grad_q, a, k, dim);
+    fm_add_row(sum.grad_k + s * dim, a, q, dim);
   }
   fm_store_float(fm_at(&p->grad_weights, t, h), p->grad_weights.dtype, 0, (float)grad_weight);
-  for (int32_t d = 0; d < in->dim; d++)
-    fm_store_float(fm_at(&p->grad_q, t, h), p->grad_q.dtype, d, (float)sum.grad_q[d]);
+  fm_store_row(fm_at(&p->base.grad_q, t, h), p->base.grad_q.dtype, sum.grad_q, dim);
 }
 
-static fm_status run_backward(const void *problem, const fm_exec *exec) {
-  const fm_indexer_train_problem *p = problem;
-  const int64_t dim = p->in.dim;
+static fm_status run(const void *problem, const fm_exec *exec) {
+  const fm_gradients *p = problem;
   fm_arena arena = fm_arena_of(exec);
-  const sums sum = take_sums(&p->in, &arena);
-  for (int32_t s = 0; s < p->in.keys; s++)
-    for (int32_t d = 0; d < dim; d++)
-      sum.grad_k[s * dim + d] = p->accumulate ? ((const float *)fm_at(&p->grad_k, s, 0))[d] : 0;
-  for (int32_t t = 0; t < p->in.queries; t++)
-    for (int32_t h = 0; h < p->in.heads; h++)
-      backward_of_head(p, t, h, sum);
-  for (int32_t s = 0; s < p->in.keys; s++)
-    for (int32_t d = 0; d < dim; d++)
-      fm_store_float(fm_at(&p->grad_k, s, 0), p->grad_k.dtype, d, (float)sum.grad_k[s * dim + d]);
+  const sums sum = take_sums(p, &arena);
+  for (int64_t s = 0; s < p->lists.keys; s++)
+    for (int32_t d = 0; d < p->dim; d++)
+      sum.grad_k[s * p->dim + d] = p->accumulate ? ((const float *)fm_at(&p->grad_k, s, 0))[d] : 0;
+  for (int32_t t = 0; t < p->lists.queries; t++)
+    for (int32_t h = 0; h < p->heads; h++)
+      add_head(problem, t, h, sum);
+  for (int64_t s = 0; s < p->lists.keys; s++)
+    fm_store_row(fm_at(&p->grad_k, s, 0), p->grad_k.dtype, sum.grad_k + s * p->dim, p->dim);
   return FM_OK;
 }
 
-const fm_kernel fm_indexer_selected_reference = {
-    .name = "indexer_selected.reference", .backend = FM_BACKEND_REFERENCE, .run = run_selected};
-const fm_kernel fm_indexer_backward_reference = {.name = "indexer_backward.reference",
-                                                 .backend = FM_BACKEND_REFERENCE,
-                                                 .workspace = backward_workspace,
-                                                 .run = run_backward};
+const fm_kernel fm_indexer_backward_reference = {"indexer_backward.reference", FM_BACKEND_REFERENCE,
+                                                 NULL, workspace, run};

@@ -22,7 +22,7 @@ __global__ __launch_bounds__(SWEEP_THREADS) void sweep(const fm_key_sums sums, c
        at < (int64_t)sums.keys * packets; at += (int64_t)gridDim.x * SWEEP_THREADS) {
     const int64_t key = fm_quotient(at, packets);
     const int column = (int)(at - key * packets) * PACKET;
-    float *sum = sums.row(key) + column;
+    float *sum = fm_sums_of_key(&sums, key) + column;
     if constexpr (ROUNDS) {
       const float4 x = *(const float4 *)sum;
       const fm_packet<2, uint16_t> rounded = {{fm_pack_bf16(x.x, x.y), fm_pack_bf16(x.z, x.w)}};
@@ -75,16 +75,14 @@ FM_DEVICE void add_queued(const fm_key_sums &sums, const fm_key_rows &rows, cons
         const queued_row next = queue[first + (own ? fm_first_lane(own) : 0)];
         const int column = own_columns(next.key) + fm_lane() * PACKET;
         left[i] = own ? sums.dim - column : 0;
-        to[i] = sums.row(next.key) + column;
+        to[i] = fm_sums_of_key(&sums, next.key) + column;
         if (left[i] > 0)
           terms[i] = *(const float4 *)(rows.row(next.entry) + column);
       }
 #pragma unroll
       for (int i = 0; i < IN_FLIGHT; i++)
-        if (left[i] > 0) {
-          const float values[] = {terms[i].x, terms[i].y, terms[i].z, terms[i].w};
-          fm_accumulate<PACKET>(to[i], values, left[i]);
-        }
+        if (left[i] > 0)
+          fm_accumulate(to[i], terms[i], left[i]);
     }
   }
   __syncthreads();
@@ -127,14 +125,14 @@ __global__ __launch_bounds__(THREADS) void add_rows(const fm_key_sums sums, cons
   add_queued(sums, rows, queue, queued);
 }
 
+fm_status round_sums(const void *sums, const fm_exec *exec) {
+  return launch_sweep<true>(*(const fm_key_sums *)sums, exec);
+}
+
 } // namespace
 
-fm_key_sums fm_plan_key_sums(const fm_view &gradient, int32_t keys, int32_t dim, fm_arena *arena) {
-  if (gradient.dtype == FM_F32)
-    return {gradient, (float *)gradient.data, gradient.stride[0], keys, dim};
-  const int64_t pitch = fm_round_up(dim, PACKET);
-  return {gradient, (float *)fm_arena_take(arena, keys * pitch, sizeof(float)), pitch, keys, dim};
-}
+const fm_kernel fm_round_key_sums_gpu = {"round_key_sums.gpu", FM_BACKEND_GPU, nullptr, nullptr,
+                                         round_sums};
 
 fm_status fm_clear_key_sums(const fm_key_sums &sums, const fm_exec *exec) {
   return launch_sweep<false>(sums, exec);
@@ -144,8 +142,8 @@ fm_status fm_finish_key_sums(const fm_key_sums &sums, const fm_exec *exec) {
   return sums.gradient.dtype == FM_F32 ? FM_OK : launch_sweep<true>(sums, exec);
 }
 
-int64_t fm_key_rows_budget(int32_t dim) {
-  return (int64_t)((128 << 20) / (packets_in(dim) * sizeof(float_packet) + sizeof(int32_t)));
+int64_t fm_key_rows_that_fit(int64_t bytes, int32_t dim) {
+  return bytes / (int64_t)(packets_in(dim) * sizeof(float_packet) + sizeof(int32_t));
 }
 
 fm_key_rows fm_plan_key_rows(int64_t entries, int32_t dim, fm_arena *arena) {

@@ -1,25 +1,11 @@
-/* The fp32 sums behind a gradient of keys, to which any query may add. A kernel plans and starts
- * them, adds to them by fm_accumulate or, for the same bits every time, through fm_key_rows, and
- * finishes them. */
+/* Key sums on a GPU. A kernel starts them, adds to them by fm_accumulate or, for the same bits
+ * every time, through fm_key_rows, and finishes them. */
 #ifndef FM_TRAIN_KEY_SUMS_CUH
 #define FM_TRAIN_KEY_SUMS_CUH
 
-#include "core/arena.h"
-#include "core/view.h"
 #include "gpu/accumulate.cuh"
+#include "train/key_sums.h"
 
-/* An f32 gradient is its own sums, with its own alignment. Those of a bf16 one are in the
- * workspace, in rows aligned to 16 bytes. */
-struct fm_key_sums {
-  fm_view gradient; /* [keys, dim] */
-  float *data;
-  int64_t pitch; /* in floats */
-  int32_t keys, dim;
-
-  __device__ __forceinline__ float *row(int64_t key) const { return data + key * pitch; }
-};
-
-fm_key_sums fm_plan_key_sums(const fm_view &gradient, int32_t keys, int32_t dim, fm_arena *arena);
 /* To add to what an f32 gradient holds, leave this out. */
 fm_status fm_clear_key_sums(const fm_key_sums &sums, const fm_exec *exec);
 /* Rounds them into a bf16 gradient. */
@@ -36,8 +22,7 @@ struct fm_key_rows {
   __device__ __forceinline__ float *row(int64_t entry) const { return data + entry * pitch; }
 };
 
-/* The entries that 128 MiB hold: enough to keep a GPU busy. */
-int64_t fm_key_rows_budget(int32_t dim);
+int64_t fm_key_rows_that_fit(int64_t bytes, int32_t dim);
 /* `entries` is at most 2^30, and `dim` at most 4096. */
 fm_key_rows fm_plan_key_rows(int64_t entries, int32_t dim, fm_arena *arena);
 /* Adds the first `entries` rows to their keys' sums, in the order of the entries. */

@@ -3,7 +3,7 @@
  * the kernels that they would. Its own checks imply theirs, so no part refuses. */
 #include "train/loss.h"
 
-#include "core/arena.h"
+#include "train/key_sums.h"
 
 #include <fulmen/indexer.h>
 #include <fulmen/indexer_backward.h>
@@ -51,45 +51,48 @@ static fm_view table_of(float *data, int64_t pitch) {
 
 static parts parts_from(const plan *call, int32_t first) {
   const fm_loss_problem *p = call->p;
-  const fm_indexer_problem *in = &p->indexer.in;
-  const int32_t count = (int32_t)fm_min(call->chunk, in->queries - first);
+  const fm_gradients *in = &p->indexer.base;
+  const int32_t count = (int32_t)fm_min(call->chunk, in->lists.queries - first);
   const fm_view scores = table_of(call->scores, call->pitch);
   const fm_view mass = table_of(call->mass, call->pitch);
+  fm_view attention_k = p->mass.k;
+  attention_k.stride[2] = 1; /* in case it came without G */
   const fm_indexer_backward_args b = {
       .struct_size = sizeof b,
       .q = rows_of(&in->q, first, count, in->heads, in->dim),
-      .k = rows_of(&in->k, 0, in->keys, in->dim, -1),
-      .weights = rows_of(&in->weights, first, count, in->heads, -1),
-      .starts = rows_of(&in->starts, first, count, -1, -1),
-      .ends = rows_of(&in->ends, first, count, -1, -1),
-      .indices = rows_of(&in->indices, first, count, p->indexer.columns, -1),
-      .grad_scores = rows_of(&scores, 0, count, p->indexer.columns, -1),
-      .grad_q = rows_of(&p->indexer.grad_q, first, count, in->heads, in->dim),
-      .grad_k = rows_of(&call->grad_k, 0, in->keys, in->dim, -1),
+      .k = rows_of(&in->k, 0, in->lists.keys, in->dim, -1),
+      .weights = rows_of(&p->indexer.weights, first, count, in->heads, -1),
+      .starts = rows_of(&in->lists.starts, first, count, -1, -1),
+      .ends = rows_of(&in->lists.ends, first, count, -1, -1),
+      .indices = rows_of(&in->lists.indices, first, count, in->lists.columns, -1),
+      .grad_scores = rows_of(&scores, 0, count, in->lists.columns, -1),
+      .grad_q = rows_of(&in->grad_q, first, count, in->heads, in->dim),
+      .grad_k = rows_of(&call->grad_k, 0, in->lists.keys, in->dim, -1),
       .grad_weights = rows_of(&p->indexer.grad_weights, first, count, in->heads, -1),
-      .deterministic = p->indexer.deterministic,
+      .deterministic = in->deterministic,
       .accumulate = first > 0};
-  return (parts){.scores = {.struct_size = sizeof(fm_indexer_scores_args),
-                            .q = b.q,
-                            .k = b.k,
-                            .weights = b.weights,
-                            .starts = b.starts,
-                            .ends = b.ends,
-                            .scores = b.grad_scores,
-                            .keep_outside = 1},
-                 .selected = {sizeof(fm_indexer_selected_args), b.q, b.k, b.weights, b.starts,
-                              b.ends, b.indices, b.grad_scores},
-                 .mass = {.struct_size = sizeof(fm_attention_mass_args),
-                          .q = rows_of(&p->attention_q, first, count, p->heads, p->dim),
-                          .k = rows_of(&p->attention_k, 0, in->keys, p->key_heads, p->dim),
-                          .lse = rows_of(&p->attention_lse, first, count, p->heads, -1),
-                          .starts = b.starts,
-                          .ends = b.ends,
-                          .indices = b.indices,
-                          .mass = rows_of(&mass, 0, count, p->indexer.columns, -1),
-                          .scale = p->scale},
-                 .divergence = {p, first, count, call->scores, call->mass, call->pitch},
-                 .backward = b};
+  return (parts){
+      .scores = {.struct_size = sizeof(fm_indexer_scores_args),
+                 .q = b.q,
+                 .k = b.k,
+                 .weights = b.weights,
+                 .starts = b.starts,
+                 .ends = b.ends,
+                 .scores = b.grad_scores,
+                 .keep_outside = 1},
+      .selected = {sizeof(fm_indexer_selected_args), b.q, b.k, b.weights, b.starts, b.ends,
+                   b.indices, b.grad_scores},
+      .mass = {.struct_size = sizeof(fm_attention_mass_args),
+               .q = rows_of(&p->mass.q, first, count, p->mass.heads, p->mass.dim),
+               .k = rows_of(&attention_k, 0, in->lists.keys, p->mass.groups, p->mass.dim),
+               .lse = rows_of(&p->mass.per_head, first, count, p->mass.heads, -1),
+               .starts = b.starts,
+               .ends = b.ends,
+               .indices = b.indices,
+               .mass = rows_of(&mass, 0, count, in->lists.columns, -1),
+               .scale = p->mass.scale},
+      .divergence = {p, first, count, call->scores, call->mass, call->pitch},
+      .backward = b};
 }
 
 static size_t workspace_of_parts(const plan *call, int32_t first) {
@@ -97,41 +100,43 @@ static size_t workspace_of_parts(const plan *call, int32_t first) {
   size_t scores = 0;
   size_t mass = 0;
   size_t backward = 0;
-  if (call->p->indexer.listed)
+  if (call->p->indexer.base.lists.listed)
     fm_indexer_selected_workspace(&part.selected, &call->context, &scores);
   else
     fm_indexer_scores_workspace(&part.scores, &call->context, &scores);
-  // MASS_WORKSPACE
+  fm_attention_mass_workspace(&part.mass, &call->context, &mass);
   if (call->p->has_gradients)
     fm_indexer_backward_workspace(&part.backward, &call->context, &backward);
   return (size_t)fm_max((int64_t)scores, fm_max((int64_t)mass, (int64_t)backward));
 }
 
 static bool has_own_sums(const plan *call) {
-  return call->p->indexer.grad_k.dtype == FM_BF16 && call->chunk < call->p->indexer.in.queries;
+  return call->p->indexer.base.grad_k.dtype == FM_BF16 &&
+         call->chunk < call->p->indexer.base.lists.queries;
 }
 
 static plan plan_of(const fm_loss_problem *p, const fm_exec *exec, fm_arena *arena) {
-  const fm_indexer_problem *in = &p->indexer.in;
+  const fm_gradients *in = &p->indexer.base;
   plan call = {.p = p,
-               .pitch = fm_round_up(fm_max(p->indexer.columns, 1), LINE_FLOATS),
-               .grad_k = p->indexer.grad_k,
+               .pitch = fm_round_up(fm_max(in->lists.columns, 1), LINE_FLOATS),
+               .grad_k = in->grad_k,
                .context = exec->context};
   const bool on_cpu = exec->context.device_type == FM_DEVICE_CPU;
   /* Two queries show the parts their strides, so that all whole chunks get the same kernels. */
   const int64_t fitting = fm_max((on_cpu ? CPU_CHUNK_SCORES : CHUNK_SCORES) / call.pitch, 2);
-  call.chunk = (int32_t)fm_clamp(in->queries, 1, fitting);
+  call.chunk = (int32_t)fm_clamp(in->lists.queries, 1, fitting);
   call.scores = fm_arena_take(arena, call.chunk * call.pitch, sizeof(float));
   call.mass = fm_arena_take(arena, call.chunk * call.pitch, sizeof(float));
-  if (has_own_sums(&call))
-    call.grad_k =
-        table_of(fm_arena_take(arena, (int64_t)in->keys * in->dim, sizeof(float)), in->dim);
+  if (has_own_sums(&call)) {
+    const fm_key_sums sums = fm_plan_key_sums(in, arena);
+    call.grad_k = table_of(sums.data, sums.pitch);
+  }
   call.context.struct_size = sizeof call.context;
   if (call.context.backend == FM_BACKEND_SM90)
     call.context.backend = FM_BACKEND_AUTO;
   const size_t whole = workspace_of_parts(&call, 0);
-  const size_t last =
-      workspace_of_parts(&call, (int32_t)fm_max(in->queries - 1, 0) / call.chunk * call.chunk);
+  const size_t last = workspace_of_parts(&call, (int32_t)fm_max(in->lists.queries - 1, 0) /
+                                                    call.chunk * call.chunk);
   call.context.workspace_bytes = whole > last ? whole : last;
   call.context.workspace = fm_arena_take(arena, (int64_t)call.context.workspace_bytes, 1);
   return call;
@@ -145,7 +150,9 @@ static size_t workspace(const void *problem, const fm_exec *exec) {
 
 static fm_status find_divergence(const fm_divergence_problem *problem, const fm_exec *exec) {
   static const fm_kernel *const kernels[] = {
-      &fm_divergence_reference,
+      FM_IF_GPU(fm_divergence_gpu)      //
+          FM_CPU_KERNELS(fm_divergence) //
+          & fm_divergence_reference,
       NULL,
   };
   const bool on_cpu = exec->context.device_type == FM_DEVICE_CPU;
@@ -156,45 +163,23 @@ static fm_status find_divergence(const fm_divergence_problem *problem, const fm_
   return problem->count ? (*kernel)->run(problem, exec) : FM_OK;
 }
 
-// MASS_BEGIN
-static void define_mass(const fm_divergence_problem *chunk) {
-  const fm_loss_problem *p = chunk->loss;
-  for (int32_t t = chunk->first; t < chunk->first + chunk->count; t++)
-    for (int32_t column = 0; column < p->indexer.columns; column++) {
-      const int32_t s = fm_indexer_key(&p->indexer, t, fm_indexer_range(&p->indexer.in, t), column);
-      double mass = 0;
-      for (int32_t a = 0; s >= 0 && a < p->heads; a++) {
-        const void *k = fm_at(&p->attention_k, s, a / (p->heads / p->key_heads));
-        const float lse = fm_f32_or(&p->attention_lse, t, a, 0);
-        double dot = 0;
-        for (int32_t e = 0; e < p->dim; e++)
-          dot += (double)fm_load_float(fm_at(&p->attention_q, t, a), FM_BF16, e) *
-                 fm_load_float(k, FM_BF16, e);
-        mass += lse == -INFINITY ? 0 : exp(p->scale * dot - lse);
-      }
-      ((float *)chunk->mass)[(t - chunk->first) * chunk->pitch + column] = (float)mass;
-    }
-}
-// MASS_END
-
 static fm_status run_chunk(const plan *call, int32_t first, const fm_exec *exec) {
   const parts part = parts_from(call, first);
-  FM_TRY(call->p->indexer.listed ? fm_indexer_selected(&part.selected, &call->context)
-                                 : fm_indexer_scores(&part.scores, &call->context));
-  define_mass(&part.divergence);
+  FM_TRY(call->p->indexer.base.lists.listed ? fm_indexer_selected(&part.selected, &call->context)
+                                            : fm_indexer_scores(&part.scores, &call->context));
+  FM_TRY(fm_attention_mass(&part.mass, &call->context));
   FM_TRY(find_divergence(&part.divergence, exec));
   return call->p->has_gradients ? fm_indexer_backward(&part.backward, &call->context) : FM_OK;
 }
 
 static fm_status round_sums(const plan *call, const fm_exec *exec) {
-  (void)exec;
-  const fm_indexer_train_problem *p = &call->p->indexer;
-  for (int32_t s = 0; s < p->in.keys; s++) {
-    const float *sums = fm_at(&call->grad_k, s, 0);
-    uint16_t *row = fm_at(&p->grad_k, s, 0);
-    for (int32_t d = 0; d < p->in.dim; d++)
-      row[d] = fm_float_to_bf16(sums[d]);
-  }
+  static const fm_kernel *const on_gpu[] = {FM_IF_GPU(fm_round_key_sums_gpu) NULL};
+  const fm_gradients *p = &call->p->indexer.base;
+  const fm_key_sums sums = {p->grad_k, call->grad_k.data, call->grad_k.stride[0], p->lists.keys,
+                            p->dim};
+  if (on_gpu[0] && exec->context.device_type != FM_DEVICE_CPU)
+    return on_gpu[0]->run(&sums, exec);
+  fm_round_key_sums(&sums, exec);
   return FM_OK;
 }
 
@@ -202,17 +187,24 @@ static fm_status run(const void *problem, const fm_exec *exec) {
   fm_arena arena = fm_arena_of(exec);
   const plan call = plan_of(problem, exec, &arena);
   /* Even without queries, since the first chunk clears grad_k. */
-  for (int64_t first = 0; first < fm_max(call.p->indexer.in.queries, 1); first += call.chunk)
+  for (int64_t first = 0; first < fm_max(call.p->indexer.base.lists.queries, 1);
+       first += call.chunk)
     FM_TRY(run_chunk(&call, (int32_t)first, exec));
   return has_own_sums(&call) ? round_sums(&call, exec) : FM_OK;
 }
 
-#define KERNEL(name, backend, objection) \
-  (&(const fm_kernel){"indexer_loss." name, backend, objection, workspace, run})
+#define KERNEL(name, backend) \
+  (&(const fm_kernel){"indexer_loss." name, backend, NULL, workspace, run})
 
 /* They differ in name only: each part chooses its own kernel. */
 static const fm_kernel *const kernels[] = {
-    KERNEL("reference", FM_BACKEND_REFERENCE, NULL),
+    KERNEL("sm90", FM_BACKEND_SM90),
+    KERNEL("gpu", FM_BACKEND_GPU),
+    KERNEL("avx512_bf16", FM_BACKEND_AVX512_BF16),
+    KERNEL("avx512", FM_BACKEND_AVX512),
+    KERNEL("avx2", FM_BACKEND_AVX2),
+    KERNEL("generic", FM_BACKEND_GENERIC),
+    KERNEL("reference", FM_BACKEND_REFERENCE),
     NULL,
 };
 static const fm_operation loss = {"fm_indexer_loss", fm_check_loss, kernels};

@@ -2,23 +2,23 @@
 #ifndef FM_TRAIN_LOSS_H
 #define FM_TRAIN_LOSS_H
 
-#include "train/indexer.h"
+#include "train/gradients.h"
+#include "train/head_sum.h"
 
 FM_BEGIN_C
 
 typedef struct fm_loss_problem {
-  fm_indexer_train_problem indexer; /* without grad_scores */
-  fm_view attention_q, attention_k, attention_lse, grad_loss, loss;
-  int32_t heads, key_heads, dim; /* A, G, E */
-  double scale;
+  fm_indexer_gradients indexer; /* without grad_scores */
+  fm_head_sum_problem mass;     /* only its inputs */
+  fm_view grad_loss, loss;
   bool has_gradients;
 } fm_loss_problem;
 
 fm_status fm_check_loss(const void *args, fm_checker *checker, void *problem);
 
 /* The step that compares the scores of `count` queries, at least one, with their mass. It writes
- * their losses and puts the scores' gradient in the scores' place. It touches only the columns of
- * fm_indexer_columns, where what is skipped has a score of -inf and no mass. */
+ * their losses and puts the scores' gradient in the scores' place. It touches only the columns that
+ * may have keys, where what is skipped has a score of -inf and no mass. */
 typedef struct fm_divergence_problem {
   const fm_loss_problem *loss;
   int32_t first, count;
@@ -39,11 +39,10 @@ typedef struct fm_divergence_row {
 FM_INLINE fm_divergence_row fm_divergence_row_of(const fm_loss_problem *loss,
                                                  const fm_divergence_problem *p, int32_t row) {
   const int32_t t = p->first + row;
-  const fm_range columns =
-      fm_indexer_columns(&loss->indexer, fm_indexer_range(&loss->indexer.in, t));
-  const int64_t offset = row * p->pitch + columns.start;
+  const fm_query_keys own = fm_keys_of(&loss->indexer.base.lists, t);
+  const int64_t offset = row * p->pitch + own.first_column;
   const fm_divergence_row share = {
-      p->scores + offset, p->mass + offset, columns.end - columns.start,
+      p->scores + offset, p->mass + offset, own.end_column - own.first_column,
       fm_f32_or(&loss->grad_loss, t, 0, 1.0f), (float *)fm_at(&loss->loss, t, 0)};
   return share;
 }

@@ -13,6 +13,7 @@
 #include "quant/fixture.h"
 #include "step/fixture.h"
 #include "topk/fixture.h"
+#include "train/fixture.h"
 
 const operation *const operations[] = {&quantize_op,
                                        &quantize_operand_op,
@@ -52,4 +53,10 @@ const operation *const operations[] = {&quantize_op,
                                        &swiglu_masked_op,
                                        &unpermute_op,
                                        &moe_layer_op,
+                                       &indexer_selected_op,
+                                       &indexer_backward_op,
+                                       &listed_backward_op,
+                                       &attention_mass_op,
+                                       &indexer_loss_op,
+                                       &attention_backward_op,
                                        NULL};

@@ -59,7 +59,7 @@ template <int DIM> struct wide_weigher {
         fm_wgmma_from_registers<FM_BF16>(dots, q[piece], key_piece, piece > 0);
       } else {
         const uint32_t rest = fm_shared_address(shared.scratch.q_rest[piece - REGISTER_PIECES]);
-        fm_wgmma_n64(dots, fm_matrix<PIECE_WIDTH>(rest).at(0), key_piece);
+        fm_wgmma_square<false, false>(dots, fm_matrix<PIECE_WIDTH>(rest).at(0), key_piece, true);
       }
     }
     fm_wgmma_commit();

@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #define OUT_TOLERANCE 4e-3
+#define F32_TOLERANCE 4e-6
 #define LSE_TOLERANCE 1e-4
 #define MOST_ORACLE_WORK 2e8 /* multiply-adds, past which heads are sampled */
 #define MOST_BLOCKS 160      /* more than a GPU has multiprocessors */
@@ -110,7 +111,8 @@ static void expect_per_head(const char *name, const fm_tensor *output, double *e
 static void expect_outputs(const fm_sparse_attention_args *args, expectation expected) {
   expect_per_head("lse", &args->lse, expected.lse, expected.out);
   expect_per_head("max_logits", &args->max_logits, expected.max_logits, expected.out);
-  expect_close_rows("out", &args->out, expected.out, OUT_TOLERANCE);
+  expect_close_rows("out", &args->out, expected.out,
+                    args->q.dtype == FM_F32 ? F32_TOLERANCE : OUT_TOLERANCE);
 }
 
 void describe_attention(const fm_sparse_attention_args *args, layout arrangement) {

@@ -26,9 +26,9 @@ static fm_tensor vector_at(void *data, fm_dtype dtype, int64_t count) {
 stored_row row_at(const fm_tensor *cache, int64_t slot) {
   const int64_t width = width_of(cache);
   char *row = (char *)cache->data + slot * width * (int64_t)fm_dtype_size(cache->dtype);
-  if (cache->dtype == FM_BF16)
+  if (cache->dtype != FM_U8)
     return (stored_row){vector_at(row, FM_E4M3, 0), vector_at(row, FM_F32, 0),
-                        vector_at(row, FM_BF16, width)};
+                        vector_at(row, cache->dtype, width)};
   if (width == V32_BYTES)
     return (stored_row){vector_at(row, FM_E4M3, 512), vector_at(row + 512, FM_F32, 4),
                         vector_at(row + 528, FM_BF16, TAIL)};
@@ -101,7 +101,7 @@ static void decode_row(stored_row row, uint16_t *values) {
 }
 
 fm_tensor decoded_rows(const fm_tensor *cache) {
-  if (!is_present(cache))
+  if (!is_present(cache) || cache->dtype == FM_F32)
     return *cache;
   const int64_t fp8_dim = width_of(cache) == V4_BYTES ? 512 : 576;
   const int64_t dim = cache->dtype == FM_BF16 ? width_of(cache) : fp8_dim;

@@ -179,3 +179,26 @@ TEST(attention_in_unequal_halves_merges_to_one_pass, 0) {
     expect_close_rows("out", &whole.out, merged, 6e-3); /* both sides are rounded */
   }
 }
+
+static fm_tensor normal_f32(const fm_tensor *like) {
+  const fm_tensor tensor = tensor_new(FM_F32, like->ndim, like->shape);
+  fill_normal(&tensor);
+  return tensor;
+}
+
+TEST(attention_in_f32, QUICK) {
+  const int widths[][2] = {{1, 1}, {33, 17}, {576, 512}, {1024, 1024}};
+  for (int i = 0; i < COUNT(widths); i++) {
+    fm_sparse_attention_args args =
+        sparse_args((sparse_shape){6, 90, 5 + 3 * i, widths[i][0], widths[i][1], 75});
+    args.q = normal_f32(&args.q);
+    args.kv = normal_f32(&args.kv);
+    args.out = normal_f32(&args.out);
+    if (i % 2) {
+      args.extra_kv = normal_f32(&args.kv);
+      args.extra_indices = tensor_copy(&args.indices);
+    }
+    add_masks_and_sink(&args);
+    check_attention(&args, (layout)i);
+  }
+}

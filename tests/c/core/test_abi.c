@@ -418,6 +418,68 @@ FROZEN_FIELD(fm_moe_parallel_layer_args, capacity, 24, 8);
 FROZEN_FIELD(fm_moe_parallel_layer_args, layer, 32, 8);
 FROZEN_FIELD(fm_moe_parallel_layer_args, max_rows, 40, 8);
 FROZEN_FIELD(fm_moe_parallel_layer_args, prereduce, 48, 8);
+
+FROZEN_TENSOR(fm_indexer_selected_args, q, 0);
+FROZEN_TENSOR(fm_indexer_selected_args, k, 1);
+FROZEN_TENSOR(fm_indexer_selected_args, weights, 2);
+FROZEN_TENSOR(fm_indexer_selected_args, starts, 3);
+FROZEN_TENSOR(fm_indexer_selected_args, ends, 4);
+FROZEN_TENSOR(fm_indexer_selected_args, indices, 5);
+FROZEN_TENSOR(fm_indexer_selected_args, scores, 6);
+
+FROZEN_TENSOR(fm_indexer_backward_args, q, 0);
+FROZEN_TENSOR(fm_indexer_backward_args, k, 1);
+FROZEN_TENSOR(fm_indexer_backward_args, weights, 2);
+FROZEN_TENSOR(fm_indexer_backward_args, starts, 3);
+FROZEN_TENSOR(fm_indexer_backward_args, ends, 4);
+FROZEN_TENSOR(fm_indexer_backward_args, indices, 5);
+FROZEN_TENSOR(fm_indexer_backward_args, grad_scores, 6);
+FROZEN_TENSOR(fm_indexer_backward_args, grad_q, 7);
+FROZEN_TENSOR(fm_indexer_backward_args, grad_k, 8);
+FROZEN_TENSOR(fm_indexer_backward_args, grad_weights, 9);
+FROZEN_FIELD(fm_indexer_backward_args, deterministic, 1528, 4);
+FROZEN_FIELD(fm_indexer_backward_args, accumulate, 1532, 4);
+
+FROZEN_TENSOR(fm_attention_mass_args, q, 0);
+FROZEN_TENSOR(fm_attention_mass_args, k, 1);
+FROZEN_TENSOR(fm_attention_mass_args, lse, 2);
+FROZEN_TENSOR(fm_attention_mass_args, starts, 3);
+FROZEN_TENSOR(fm_attention_mass_args, ends, 4);
+FROZEN_TENSOR(fm_attention_mass_args, indices, 5);
+FROZEN_TENSOR(fm_attention_mass_args, mass, 6);
+FROZEN_FIELD(fm_attention_mass_args, scale, 1072, 8);
+
+FROZEN_TENSOR(fm_indexer_loss_args, q, 0);
+FROZEN_TENSOR(fm_indexer_loss_args, k, 1);
+FROZEN_TENSOR(fm_indexer_loss_args, weights, 2);
+FROZEN_TENSOR(fm_indexer_loss_args, starts, 3);
+FROZEN_TENSOR(fm_indexer_loss_args, ends, 4);
+FROZEN_TENSOR(fm_indexer_loss_args, indices, 5);
+FROZEN_TENSOR(fm_indexer_loss_args, attention_q, 6);
+FROZEN_TENSOR(fm_indexer_loss_args, attention_k, 7);
+FROZEN_TENSOR(fm_indexer_loss_args, attention_lse, 8);
+FROZEN_TENSOR(fm_indexer_loss_args, grad_loss, 9);
+FROZEN_TENSOR(fm_indexer_loss_args, loss, 10);
+FROZEN_TENSOR(fm_indexer_loss_args, grad_q, 11);
+FROZEN_TENSOR(fm_indexer_loss_args, grad_k, 12);
+FROZEN_TENSOR(fm_indexer_loss_args, grad_weights, 13);
+FROZEN_FIELD(fm_indexer_loss_args, attention_scale, 2136, 8);
+FROZEN_FIELD(fm_indexer_loss_args, deterministic, 2144, 8);
+
+FROZEN_TENSOR(fm_sparse_attention_backward_args, q, 0);
+FROZEN_TENSOR(fm_sparse_attention_backward_args, kv, 1);
+FROZEN_TENSOR(fm_sparse_attention_backward_args, indices, 2);
+FROZEN_TENSOR(fm_sparse_attention_backward_args, lengths, 3);
+FROZEN_TENSOR(fm_sparse_attention_backward_args, sink, 4);
+FROZEN_TENSOR(fm_sparse_attention_backward_args, out, 5);
+FROZEN_TENSOR(fm_sparse_attention_backward_args, lse, 6);
+FROZEN_TENSOR(fm_sparse_attention_backward_args, grad_out, 7);
+FROZEN_TENSOR(fm_sparse_attention_backward_args, grad_lse, 8);
+FROZEN_TENSOR(fm_sparse_attention_backward_args, grad_q, 9);
+FROZEN_TENSOR(fm_sparse_attention_backward_args, grad_kv, 10);
+FROZEN_TENSOR(fm_sparse_attention_backward_args, grad_sink, 11);
+FROZEN_FIELD(fm_sparse_attention_backward_args, scale, 1832, 8);
+FROZEN_FIELD(fm_sparse_attention_backward_args, deterministic, 1840, 8);
 /* NOLINTEND(bugprone-sizeof-expression) */
 
 TEST(abi_version_matches_the_header, 0) {

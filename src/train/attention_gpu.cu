@@ -1,0 +1,55 @@
+/* Sparse attention's part in the portable backward pass. */
+#include "train/chunks.cuh"
+#include "train/head_factors.cuh"
+
+namespace {
+
+__global__ __launch_bounds__(FM_SQUARE_THREADS,
+                             3) void make_factors(const fm_attention_gradients p,
+                                                  const fm_chunk chunk,
+                                                  const fm_head_factors *all_heads) {
+  __shared__ fm_square_shared shared;
+  __shared__ fm_head_factors heads[FM_SQUARE];
+  const fm_factor_block block = {p.base, chunk};
+  if (!block.find_keys(shared))
+    return;
+  if (const int h = block.first_head + (int)threadIdx.x; threadIdx.x < FM_SQUARE)
+    heads[threadIdx.x] =
+        h < p.base.heads ? all_heads[(int64_t)block.t * p.base.heads + h] : fm_no_head_factors();
+  fm_square dots = block.dots(shared, p.base.q, p.base.dim);
+  fm_square value_dots = block.dots(shared, p.base.grad_out, p.base.value_dim);
+  dots.for_each([&](int tile, int i, float &dot) {
+    const fm_head_factors head = heads[fm_square::row(i)];
+    const float e = fm_backward_weight(dot, p.scale, head.lse);
+    float &value_dot = value_dots.tiles[tile].value[i];
+    const bool has_key = shared.keys[fm_square::column(tile, i)] >= 0;
+    dot = has_key ? e * p.scale * fmaf(head.gate, value_dot, head.offset) : 0;
+    value_dot = e * head.gate;
+  });
+  block.store(shared, 0, dots);
+  block.store(shared, 1, value_dots);
+}
+
+size_t workspace(const void *problem, const fm_exec *) {
+  const fm_attention_gradients &p = *(const fm_attention_gradients *)problem;
+  fm_arena arena = {};
+  fm_plan_head_factors(p, &arena);
+  fm_plan_chunks(p.base, &arena);
+  return fm_arena_bytes(&arena);
+}
+
+fm_status run(const void *problem, const fm_exec *exec) {
+  const fm_attention_gradients &p = *(const fm_attention_gradients *)problem;
+  fm_arena arena = fm_arena_of(exec);
+  fm_head_factors *heads = fm_plan_head_factors(p, &arena);
+  FM_TRY(fm_make_head_factors(p, heads, exec));
+  return fm_run_chunks(p.base, fm_plan_chunks(p.base, &arena), exec, [&](const fm_chunk &chunk) {
+    return fm_launch(make_factors, chunk.factor_grid(p.base), exec, p, chunk,
+                     (const fm_head_factors *)heads);
+  });
+}
+
+} // namespace
+
+const fm_kernel fm_sparse_attention_backward_gpu = {"sparse_attention_backward.gpu", FM_BACKEND_GPU,
+                                                    nullptr, workspace, run};

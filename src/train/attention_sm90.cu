@@ -1,0 +1,289 @@
+/* Sparse attention's backward on Hopper. A block keeps 64 heads of one query in shared memory, and
+ * takes their list 64 keys at a time. One warpgroup finds the dots while another finds the value
+ * dots. Then three, each with every third panel of 64 dimensions, add to grad_q in their registers
+ * and make the keys' terms, while a fourth gathers the next keys.
+ *
+ * Bound by the atomic additions of those terms. So that they hit in L2, every block takes its keys
+ * band by band, and the blocks that run together are then at work on the same few bands. */
+#include "gpu/launch.cuh"
+#include "train/head_factors.cuh"
+#include "train/sm90/attention_feed.cuh"
+
+namespace {
+
+constexpr int THREADS = MULTIPLIERS + FM_WARPGROUP;
+constexpr int OWN_PANELS = MOST_PANELS / GROUPS;
+constexpr int BAND_KEYS = 2048, MOST_BANDS = 16;
+constexpr int64_t ROW_BYTES = 640 << 20; /* lists of 2048 for a block on every multiprocessor */
+/* Named barriers, after the warpgroups' own. */
+constexpr int FACTORS_FREE = 5, SLOPES_READY = 6, FACTORS_READY = 7;
+
+using square = float[ROWS / 2];
+
+FM_DEVICE int own_row() { return fm_wave_index() % 4 * FM_TILE + fm_lane() / 4; }
+
+/* This lane's part in moving a warp's 16 x 16 piece of a panel. */
+FM_DEVICE int piece_offset(int piece) {
+  return (int)fm_swizzle<WIDTH>((fm_wave_index() % 4 * FM_TILE + fm_lane() % 16) * WIDTH +
+                                fm_lane() / 16 * 16) ^
+         piece * 32;
+}
+
+FM_DEVICE void store_piece(panel &to, int piece, const float *values) {
+  fm_store_matrices(fm_shared_address(to) + piece_offset(piece), fm_pack_piece(values));
+}
+
+/* A transposed operand has a row for each term of the sum. */
+template <bool TRANSPOSED_LEFT, bool TRANSPOSED_RIGHT>
+FM_DEVICE void multiply(square &sum, const panel &left, const panel &right, bool accumulate) {
+  const fm_matrix<WIDTH> a(fm_shared_address(left));
+  const fm_matrix<WIDTH> b(fm_shared_address(right));
+#pragma unroll
+  for (int k = 0; k < ROWS; k += FM_TILE)
+    fm_wgmma_square<TRANSPOSED_LEFT, TRANSPOSED_RIGHT>(sum, a.at(k * (TRANSPOSED_LEFT ? WIDTH : 2)),
+                                                       b.at(k * (TRANSPOSED_RIGHT ? WIDTH : 2)),
+                                                       accumulate || k);
+}
+
+template <int PANELS> FM_DEVICE void find_dots(square &dots, const panel *heads, const panel *kv) {
+  fm_wgmma_begin();
+#pragma unroll
+  for (int i = 0; i < PANELS; i++)
+    multiply<false, false>(dots, heads[i], kv[i], i > 0);
+  fm_wgmma_commit();
+  fm_wgmma_wait(dots);
+}
+
+/* The two numbers that a group needs of each of this lane's heads. */
+struct own_heads {
+  float gate[2], shift[2]; /* lse, or in the group of the value dots, the offset */
+
+  __device__ __forceinline__ own_heads(const job &work, const head_tile &heads, int group) {
+#pragma unroll
+    for (int r = 0; r < 2; r++) {
+      const int h = heads.first_head + own_row() + 8 * r;
+      const fm_head_factors factors = h < work.p.base.heads
+                                          ? work.factors[(int64_t)heads.t * work.p.base.heads + h]
+                                          : fm_no_head_factors();
+      gate[r] = factors.gate;
+      shift[r] = group ? factors.offset : factors.lse;
+    }
+  }
+};
+
+/* Leaves a / e in the place of a. */
+FM_DEVICE void make_slopes(shared_layout &shared, const own_heads &heads, float scale) {
+  square dots;
+  find_dots<VALUE_PANELS>(dots, shared.grad_out, shared.kv);
+#pragma unroll
+  for (int i = 0; i < ROWS / 2; i++)
+    dots[i] = scale * fmaf(heads.gate[i / 2 % 2], dots[i], heads.shift[i / 2 % 2]);
+  fm_named_wait(FACTORS_FREE, MULTIPLIERS);
+#pragma unroll
+  for (int piece = 0; piece < ROWS / FM_TILE; piece++)
+    store_piece(shared.a, piece, &dots[8 * piece]);
+  fm_named_arrive(SLOPES_READY, 2 * FM_WARPGROUP);
+}
+
+template <int PANELS>
+FM_DEVICE void make_factors(shared_layout &shared, const own_heads &heads, float scale) {
+  square e;
+  find_dots<PANELS>(e, shared.q, shared.kv);
+  fm_named_arrive(FACTORS_FREE, MULTIPLIERS);
+#pragma unroll
+  for (int i = 0; i < ROWS / 2; i++)
+    e[i] = fm_backward_weight(e[i], scale, heads.shift[i / 2 % 2]);
+  fm_named_wait(SLOPES_READY, 2 * FM_WARPGROUP);
+#pragma unroll
+  for (int piece = 0; piece < ROWS / FM_TILE; piece++) {
+    fm_tile_operand a = fm_load_matrices<false>(shared.a + piece_offset(piece));
+    fm_tile_operand p;
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      const float *own = &e[8 * piece + 2 * i];
+      a.pairs[i] = fm_pack_bf16(own[0] * fm_float_of(a.pairs[i] << 16),
+                                own[1] * fm_float_of(a.pairs[i] & 0xffff0000));
+      p.pairs[i] = fm_pack_bf16(own[0] * heads.gate[i % 2], own[1] * heads.gate[i % 2]);
+    }
+    fm_store_matrices(fm_shared_address(shared.a) + piece_offset(piece), a);
+    fm_store_matrices(fm_shared_address(shared.p) + piece_offset(piece), p);
+  }
+  fm_fence_async_proxy();
+}
+
+/* Neighbouring lanes trade pairs, so that each has runs of four. */
+template <bool DETERMINISTIC>
+FM_DEVICE void send_terms(const job &work, shared_layout &shared, int place, int index,
+                          const square &terms) {
+  const bool odd = fm_lane() % 2;
+#pragma unroll
+  for (int r = 0; r < 2; r++) {
+    const int entry = place + own_row() + 8 * r;
+    const int32_t key = shared.key(entry);
+    float *row = DETERMINISTIC ? work.rows.row((int64_t)blockIdx.x * work.row_pitch + entry)
+                               : fm_sums_of_key(&work.sums, key);
+    row += index * ROWS + (odd ? 8 : 0) + fm_lane() % 4 / 2 * 4;
+#pragma unroll
+    for (int piece = 0; piece < ROWS / FM_TILE; piece++) {
+      const float *own = &terms[8 * piece + 2 * r];
+      const float x = fm_from_lane_xor(odd ? own[0] : own[4], 1);
+      const float y = fm_from_lane_xor(odd ? own[1] : own[5], 1);
+      const float4 run = {odd ? x : own[0], odd ? y : own[1], odd ? own[4] : x, odd ? own[5] : y};
+      if (DETERMINISTIC)
+        __stcs((float4 *)(row + piece * FM_TILE), run);
+      else if (key >= 0)
+        fm_accumulate(row + piece * FM_TILE, run);
+    }
+  }
+}
+
+template <int PANELS, bool DETERMINISTIC>
+FM_DEVICE void make_terms(const job &work, shared_layout &shared, int place, int group) {
+#pragma unroll 1
+  for (int index = group; index < PANELS; index += GROUPS) {
+    square terms;
+    fm_wgmma_begin();
+    multiply<true, true>(terms, shared.a, shared.q[index], false);
+    fm_wgmma_commit();
+    if (index < VALUE_PANELS) {
+      fm_wgmma_wait(terms);
+      fm_wgmma_begin();
+      multiply<true, true>(terms, shared.p, shared.grad_out[index], true);
+      fm_wgmma_commit();
+    }
+    fm_wgmma_wait(terms);
+    send_terms<DETERMINISTIC>(work, shared, place, index, terms);
+  }
+}
+
+template <int PANELS>
+FM_DEVICE void store_grad_q(const fm_gradients &p, const head_tile &heads, int group,
+                            const square (&grad_q)[OWN_PANELS]) {
+#pragma unroll
+  for (int r = 0; r < 2; r++) {
+    const int h = heads.first_head + own_row() + 8 * r;
+    uint32_t *pairs = (uint32_t *)fm_at(&p.grad_q, heads.t, h) + group * ROWS / 2 + fm_lane() % 4;
+#pragma unroll
+    for (int j = 0; j < OWN_PANELS; j++)
+      if (h < p.heads && group + j * GROUPS < PANELS)
+#pragma unroll
+        for (int i = 0; i < ROWS / 8; i++)
+          pairs[j * GROUPS * ROWS / 2 + 4 * i] =
+              fm_pack_bf16(grad_q[j][4 * i + 2 * r], grad_q[j][4 * i + 2 * r + 1]);
+  }
+}
+
+template <int PANELS, bool DETERMINISTIC>
+FM_DEVICE void walk(const job &work, shared_layout &shared, int group) {
+  const own_heads heads(work, head_tile(work), group);
+  square grad_q[OWN_PANELS] = {};
+  for (int place = 0;; place += ROWS) {
+    shared.kv_full.wait(place / ROWS % 2);
+    if (fm_uniform(shared.key(place)) < 0)
+      break;
+    fm_fence_async_proxy();
+    if (group == 0)
+      make_factors<PANELS>(shared, heads, work.p.scale);
+    else if (group == 1)
+      make_slopes(shared, heads, work.p.scale);
+    else
+      fm_named_arrive(FACTORS_FREE, MULTIPLIERS);
+    fm_named_wait(FACTORS_READY, MULTIPLIERS);
+    fm_wgmma_begin();
+#pragma unroll
+    for (int j = 0; j < OWN_PANELS; j++) /* a panel past the last is never stored */
+      multiply<false, true>(grad_q[j], shared.a, shared.kv[group + j * GROUPS], true);
+    fm_wgmma_commit();
+#pragma unroll
+    for (square &sum : grad_q)
+      fm_wgmma_wait(sum);
+    shared.kv_free.arrive();
+    make_terms<PANELS, DETERMINISTIC>(work, shared, place, group);
+  }
+  store_grad_q<PANELS>(work.p.base, head_tile(work), group, grad_q);
+}
+
+template <int PANELS, bool DETERMINISTIC>
+__global__ __launch_bounds__(THREADS, 1) void find_gradients(const __grid_constant__ job work) {
+  shared_layout &shared = fm_shared<shared_layout>();
+  if (threadIdx.x == 0) {
+    shared.kv_full.init(2 * FM_WARPGROUP);
+    shared.kv_free.init(MULTIPLIERS);
+  }
+  __syncthreads();
+  if (const int group = fm_warpgroup_index(); group == GROUPS) {
+    fm_yield_registers<32>();
+    feed<PANELS>(work, shared);
+  } else {
+    fm_take_registers<160>();
+    walk<PANELS, DETERMINISTIC>(work, shared, group);
+  }
+}
+
+struct plan {
+  job work = {};
+  int64_t blocks, blocks_at_once;
+
+  plan(const void *problem, const fm_exec *exec, fm_arena *arena) {
+    work.p = *(const fm_attention_gradients *)problem;
+    const fm_gradients &p = work.p.base;
+    work.factors = fm_plan_head_factors(work.p, arena);
+    work.sums = fm_plan_key_sums(&p, arena);
+    work.head_tiles = (int)fm_ceil_div(p.heads, ROWS);
+    work.band = (int)fm_max(BAND_KEYS, fm_ceil_div(p.lists.keys, MOST_BANDS));
+    blocks = (int64_t)p.lists.queries * work.head_tiles;
+    blocks_at_once = INT32_MAX;
+    if (!p.deterministic)
+      return;
+    work.row_pitch = (int)fm_round_up(fm_max(p.lists.columns, 1), ROWS);
+    blocks_at_once = fm_max(fm_key_rows_that_fit(ROW_BYTES, p.dim) / work.row_pitch, 1);
+    if (blocks_at_once > exec->gpu_processors)
+      blocks_at_once -= blocks_at_once % exec->gpu_processors;
+    work.rows = fm_plan_key_rows(fm_min(blocks_at_once, blocks) * work.row_pitch, p.dim, arena);
+  }
+};
+
+const char *objection(const void *problem) {
+  const fm_gradients &p = *(const fm_gradients *)problem;
+  if ((p.dim != 512 && p.dim != 576) || p.value_dim != VALUE_PANELS * ROWS)
+    return "D of 512 or 576 and value_dim of 512";
+  const bool aligned = fm_rows_aligned(&p.q, 2, 16) && fm_rows_aligned(&p.k, 1, 16) &&
+                       fm_rows_aligned(&p.grad_out, 2, 16) && fm_rows_aligned(&p.grad_q, 2, 16) &&
+                       fm_rows_aligned(&p.grad_k, 1, 16);
+  return aligned ? nullptr : "the rows of q, kv and the three gradients aligned to 16 bytes";
+}
+
+size_t workspace(const void *problem, const fm_exec *exec) {
+  fm_arena arena = {};
+  const plan counting(problem, exec, &arena);
+  return fm_arena_bytes(&arena);
+}
+
+template <int PANELS> auto kernel_for(bool deterministic) {
+  return deterministic ? find_gradients<PANELS, true> : find_gradients<PANELS, false>;
+}
+
+fm_status run(const void *problem, const fm_exec *exec) {
+  static_assert(sizeof(shared_layout) <= FM_SM90_SHARED_BYTES);
+  fm_arena arena = fm_arena_of(exec);
+  auto [work, blocks, blocks_at_once] = plan(problem, exec, &arena);
+  const fm_gradients &p = work.p.base;
+  const auto kernel = p.dim == 512 ? kernel_for<VALUE_PANELS>(p.deterministic)
+                                   : kernel_for<MOST_PANELS>(p.deterministic);
+  if (getenv("BAND"))
+    work.band = atoi(getenv("BAND")); // EXPERIMENT
+  FM_TRY(fm_make_head_factors(work.p, work.factors, exec));
+  FM_TRY(fm_clear_key_sums(work.sums, exec));
+  for (; work.first_block < blocks; work.first_block += blocks_at_once) {
+    const int64_t count = fm_min(blocks_at_once, blocks - work.first_block);
+    FM_TRY(fm_launch(kernel, {(unsigned)count, THREADS, sizeof(shared_layout)}, exec, work));
+    if (p.deterministic)
+      FM_TRY(fm_add_key_rows(work.sums, work.rows, count * work.row_pitch, exec));
+  }
+  return fm_finish_key_sums(work.sums, exec);
+}
+
+} // namespace
+
+const fm_kernel fm_sparse_attention_backward_sm90 = {"sparse_attention_backward.sm90",
+                                                     FM_BACKEND_SM90, objection, workspace, run};

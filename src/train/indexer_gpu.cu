@@ -1,0 +1,91 @@
+/* The indexer's part in the portable backward pass. Each square leaves its share of grad_weights,
+ * and a second kernel adds those up in order. */
+#include "train/chunks.cuh"
+#include "train/grad_weights.cuh"
+
+namespace {
+
+constexpr int SUM_THREADS = 256;
+
+struct plan {
+  fm_chunk_plan chunks;
+  float *shares;  /* [square, query, head] */
+  float *carried; /* [query, head], from one slab to the next */
+};
+
+__global__ __launch_bounds__(FM_SQUARE_THREADS, 4) void make_factors(const fm_indexer_gradients p,
+                                                                     const fm_chunk chunk,
+                                                                     float *shares) {
+  __shared__ fm_square_shared shared;
+  __shared__ float grads[FM_SQUARE], weights[FM_SQUARE], totals[FM_SQUARE];
+  const fm_factor_block block = {p.base, chunk};
+  const int own = (int)threadIdx.x;
+  const bool has_head = own < FM_SQUARE && block.first_head + own < p.base.heads;
+  float *share =
+      &shares[(blockIdx.x * gridDim.y + blockIdx.y) * p.base.heads + block.first_head + own];
+  if (!block.find_keys(shared)) {
+    if (has_head)
+      *share = 0;
+    return;
+  }
+  if (own < FM_SQUARE) {
+    grads[own] = shared.keys[own] < 0 ? 0 : fm_grad_score(&p, block.t, block.first_column + own);
+    weights[own] = fm_head_weight(&p, block.t, block.first_head + own);
+  }
+  fm_square square = block.dots(shared, p.base.q, p.base.dim);
+  fm_tile_sum grad_weights = {};
+  square.for_each([&](int tile, int i, float &z) {
+    const int j = fm_square::column(tile, i);
+    grad_weights.value[i] += shared.keys[j] < 0 ? 0 : grads[j] * fm_relu(z);
+    z = z > 0 ? grads[j] * weights[fm_square::row(i)] : 0;
+  });
+  fm_tile_store_row_sums(grad_weights, &totals[fm_wave_index() * FM_TILE]);
+  block.store(shared, 0, square);
+  if (has_head)
+    *share = totals[own];
+}
+
+__global__ __launch_bounds__(SUM_THREADS) void sum_shares(const fm_indexer_gradients p,
+                                                          const fm_chunk chunk, const plan work) {
+  const int count = chunk.queries * p.base.heads;
+  const int at = (int)(blockIdx.x * SUM_THREADS + threadIdx.x);
+  if (at >= count)
+    return;
+  float sum = chunk.first_column ? work.carried[at] : 0;
+#pragma unroll 16
+  for (int square = 0; square < chunk.columns / FM_SQUARE; square++)
+    sum += work.shares[square * count + at];
+  work.carried[at] = sum;
+  if (chunk.is_last_slab)
+    fm_store_grad_weight(p, chunk.first_query + at / p.base.heads, at % p.base.heads, sum);
+}
+
+plan plan_of(const fm_gradients &p, fm_arena *arena) {
+  const fm_chunk_plan chunks = fm_plan_chunks(p, arena);
+  const int64_t rows = (int64_t)chunks.largest.queries * p.heads;
+  float *shares =
+      (float *)fm_arena_take(arena, rows * (chunks.largest.pitch / FM_SQUARE), sizeof(float));
+  return {chunks, shares, (float *)fm_arena_take(arena, rows, sizeof(float))};
+}
+
+size_t workspace(const void *problem, const fm_exec *) {
+  fm_arena arena = {};
+  plan_of(*(const fm_gradients *)problem, &arena);
+  return fm_arena_bytes(&arena);
+}
+
+fm_status run(const void *problem, const fm_exec *exec) {
+  const fm_indexer_gradients &p = *(const fm_indexer_gradients *)problem;
+  fm_arena arena = fm_arena_of(exec);
+  const plan work = plan_of(p.base, &arena);
+  return fm_run_chunks(p.base, work.chunks, exec, [&](const fm_chunk &chunk) {
+    FM_TRY(fm_launch(make_factors, chunk.factor_grid(p.base), exec, p, chunk, work.shares));
+    const int64_t blocks = fm_ceil_div((int64_t)chunk.queries * p.base.heads, SUM_THREADS);
+    return fm_launch(sum_shares, {(unsigned)blocks, SUM_THREADS, 0}, exec, p, chunk, work);
+  });
+}
+
+} // namespace
+
+const fm_kernel fm_indexer_backward_gpu = {"indexer_backward.gpu", FM_BACKEND_GPU, nullptr,
+                                           workspace, run};

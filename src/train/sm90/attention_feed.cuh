@@ -1,0 +1,141 @@
+/* The shared memory of the Hopper attention's backward, and the warpgroup that fills it. */
+#ifndef FM_TRAIN_SM90_ATTENTION_FEED_CUH
+#define FM_TRAIN_SM90_ATTENTION_FEED_CUH
+
+#include "gpu/lanes.cuh"
+#include "sm90/copy.cuh"
+#include "sm90/wgmma.cuh"
+#include "train/key_sums.cuh"
+
+namespace {
+
+constexpr int ROWS = 64;  /* heads of a block, and keys of a step */
+constexpr int GROUPS = 3; /* that multiply */
+constexpr int MULTIPLIERS = GROUPS * FM_WARPGROUP;
+constexpr int WIDTH = 128; /* bytes in a row of a swizzled panel */
+constexpr int VALUE_PANELS = 8;
+constexpr int MOST_PANELS = 9;
+constexpr int SCAN_DEPTH = 4; /* entries for each lane at a time */
+/* The keys of two steps are in use while those of the next are listed. */
+constexpr int QUEUE = 512;
+static_assert(QUEUE >= 3 * ROWS + SCAN_DEPTH * FM_WAVE + ROWS);
+
+using panel = uint8_t[ROWS * WIDTH];
+
+struct shared_layout {
+  panel q[MOST_PANELS], grad_out[VALUE_PANELS], kv[MOST_PANELS];
+  panel a, p;           /* [head, key] */
+  int32_t queue[QUEUE]; /* -1 pads the last step, and starts the one that ends the walk */
+  fm_mbarrier kv_full, kv_free;
+
+  __device__ __forceinline__ int32_t &key(int place) { return queue[place % QUEUE]; }
+};
+
+struct job {
+  fm_attention_gradients p;
+  fm_head_factors *factors;
+  fm_key_sums sums;
+  fm_key_rows rows; /* if deterministic: `row_pitch` for each block */
+  int row_pitch;
+  int band; /* keys, which a block takes one band after another */
+  int head_tiles;
+  int64_t first_block;
+};
+
+struct head_tile {
+  int t, first_head;
+
+  __device__ __forceinline__ explicit head_tile(const job &work)
+      : t((int)fm_quotient(work.first_block + blockIdx.x, work.head_tiles)),
+        first_head((int)(work.first_block + blockIdx.x - (int64_t)t * work.head_tiles) * ROWS) {}
+};
+
+/* One warp, which reads the list once for each band and queues that band's keys. */
+struct lister {
+  fm_query_keys own;
+  int column = 0, queued = 0;
+
+  __device__ __forceinline__ lister(const job &work, int t)
+      : own(fm_keys_of(&work.p.base.lists, t)) {
+    own.end = min(work.band, own.end);
+  }
+
+  __device__ __forceinline__ void queue_up_to(int wanted, const job &work, shared_layout &shared) {
+    const fm_key_lists &lists = work.p.base.lists;
+    while (queued < wanted && own.start < own.end) {
+      int32_t keys[SCAN_DEPTH];
+#pragma unroll
+      for (int i = 0; i < SCAN_DEPTH; i++)
+        keys[i] = fm_key_in(&lists, own, column + i * FM_WAVE + fm_lane());
+#pragma unroll
+      for (const int32_t key : keys) {
+        const fm_lane_mask found = fm_ballot(key >= 0);
+        if (key >= 0)
+          shared.key(queued + fm_lanes_before(found)) = key;
+        queued += fm_count_lanes(found);
+      }
+      column += SCAN_DEPTH * FM_WAVE;
+      if (column >= own.end_column) {
+        column = 0;
+        own.start = own.end;
+        own.end += min(work.band, lists.keys - own.end);
+      }
+    }
+    for (int place = queued + fm_lane(); place < wanted; place += FM_WAVE)
+      shared.key(place) = -1;
+    queued = max(queued, wanted);
+  }
+};
+
+/* row_at(i) may be NULL for zeros. */
+template <int PANELS, class RowAt>
+FM_DEVICE void copy_rows(panel *to, const void *any_row, RowAt row_at) {
+  const int thread = (int)threadIdx.x % FM_WARPGROUP;
+#pragma unroll 1
+  for (int i = thread / 8; i < ROWS; i += FM_WARPGROUP / 8) {
+    const char *row = (const char *)row_at(i);
+    const char *from = (row ? row : (const char *)any_row) + thread % 8 * 16;
+    const uint32_t line = fm_swizzle<WIDTH>(fm_shared_address(to) + i * WIDTH + thread % 8 * 16);
+#pragma unroll
+    for (int j = 0; j < PANELS; j++)
+      fm_copy_16(line + j * sizeof(panel), from + j * WIDTH, row);
+  }
+}
+
+template <int PANELS> FM_DEVICE void feed(const job &work, shared_layout &shared) {
+  const fm_gradients &p = work.p.base;
+  const head_tile heads(work);
+  const auto head_of = [&](const fm_view &x, int h) {
+    return heads.first_head + h < p.heads ? fm_at(&x, heads.t, heads.first_head + h) : nullptr;
+  };
+  copy_rows<PANELS>(shared.q, p.q.data, [&](int h) { return head_of(p.q, h); });
+  copy_rows<VALUE_PANELS>(shared.grad_out, p.q.data, [&](int h) { return head_of(p.grad_out, h); });
+  const fm_warpgroup group = {GROUPS};
+  int32_t *row_keys = work.rows.keys + (int64_t)blockIdx.x * work.row_pitch;
+  lister list(work, heads.t);
+  int place = 0;
+  for (;; place += ROWS) {
+    if (group.thread() < FM_WAVE)
+      list.queue_up_to(place + ROWS, work, shared);
+    group.sync();
+    shared.kv_free.wait((place / ROWS + 1) % 2);
+    const bool has_keys = shared.key(place) >= 0;
+    if (has_keys)
+      copy_rows<PANELS>(shared.kv, p.q.data, [&](int j) {
+        return shared.key(place + j) < 0 ? nullptr : fm_at(&p.k, shared.key(place + j), 0);
+      });
+    shared.kv_full.arrive_after_copies();
+    shared.kv_full.arrive(); /* which publishes the queue */
+    if (!has_keys)
+      break;
+    if (work.rows.keys && group.thread() < ROWS)
+      row_keys[place + group.thread()] = shared.key(place + group.thread());
+  }
+  for (place += group.thread(); place < work.row_pitch; place += FM_WARPGROUP)
+    row_keys[place] = -1;
+  fm_wait_for_copies();
+}
+
+} // namespace
+
+#endif

@@ -1,0 +1,133 @@
+/* The pass for grad_k. A warpgroup holds 64 keys, and the stages bring 64 heads of each query that
+ * has some of the block's keys. Several blocks deal out the queries, and leave partial sums. */
+#ifndef FM_TRAIN_SM90_INDEXER_KEYS_CUH
+#define FM_TRAIN_SM90_INDEXER_KEYS_CUH
+
+#include "gpu/lanes.cuh"
+#include "gpu/launch.cuh"
+#include "train/sm90/indexer_stages.cuh"
+
+namespace {
+
+constexpr int BLOCK_KEYS = GROUPS * ROWS;
+
+struct query_note {
+  column_pairs weights;
+  uint32_t grads[GROUPS][ROWS]; /* each in bf16, twice */
+  int start, end;               /* an empty range ends the walk */
+};
+
+using keys_shared = ring_layout<query_note>;
+
+FM_DEVICE int block_first_key() { return (int)blockIdx.x * BLOCK_KEYS; }
+
+FM_DEVICE void bring_heads(const job &work, keys_shared &shared, int step, int t, int first_head,
+                           int start, int end) {
+  float2 grads[GROUPS];
+#pragma unroll
+  for (int i = 0; i < GROUPS; i++) {
+    const int first_key = block_first_key() + i * ROWS;
+    grads[i] = load_grads(work.p, t, first_key, key_span::of(start, end, first_key));
+  }
+  const int h = first_head + 2 * fm_lane();
+  const float2 weights =
+      make_float2(fm_head_weight(&work.p, t, h), fm_head_weight(&work.p, t, h + 1));
+  shared.fill(step, &work.q_map, first_head, t, [&](query_note &note) {
+    note.weights.store(weights.x, weights.y);
+#pragma unroll
+    for (int i = 0; i < GROUPS; i++)
+      *(uint2 *)&note.grads[i][2 * fm_lane()] =
+          make_uint2(fm_pack_bf16(grads[i].x, grads[i].x), fm_pack_bf16(grads[i].y, grads[i].y));
+    if (fm_lane() == 0) {
+      note.start = start;
+      note.end = end;
+    }
+  });
+}
+
+/* Every warp looks at all ranges, a wave's worth at a time, and so counts the same steps. */
+FM_DEVICE void bring_queries(const job &work, keys_shared &shared) {
+  const fm_key_lists &lists = work.p.base.lists;
+  const int own_turn = fm_wave_index() % FILLERS;
+  int step = 0; /* only its low bits count */
+  for (int first = (int)blockIdx.y; first < lists.queries; first += FM_WAVE * work.splits) {
+    const int t = first + fm_lane() * work.splits;
+    const fm_query_keys own = t < lists.queries ? fm_keys_of(&lists, t) : fm_query_keys{};
+    for (fm_lane_mask left = fm_ballot(fm_may_have_keys(own, block_first_key(), BLOCK_KEYS)); left;
+         left &= left - 1)
+      for (int h = 0; h < work.p.base.heads; h += ROWS, step = (step + 1) % (2 * STAGES))
+        if (const int lane = fm_first_lane(left); step % FILLERS == own_turn)
+          bring_heads(work, shared, step, first + lane * work.splits, h,
+                      fm_from_lane(own.start, lane), fm_from_lane(own.end, lane));
+  }
+  if (step % FILLERS == own_turn)
+    shared.fill(step, nullptr, 0, 0, [](query_note &note) {
+      if (fm_lane() == 0)
+        note.start = note.end = 0;
+    });
+}
+
+/* Zeros in place of a pair's infinities and NaNs. */
+FM_DEVICE uint32_t finite_part(uint32_t pair) {
+  return pair & __vcmpne2(pair & 0x7f807f80, 0x7f807f80);
+}
+
+FM_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  uint32_t product;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  return product;
+}
+
+FM_DEVICE void sum_queries(const job &work, keys_shared &shared, int group) {
+  const fm_gradients &p = work.p.base;
+  const int first_key = block_first_key() + group * ROWS;
+  const held_rows k([&](int j) {
+    return first_key + j < p.lists.keys ? fm_at(&p.k, first_key + j, 0) : nullptr;
+  });
+  float sum[DIM / 2] = {};
+  for (fm_ring<STAGES> ring;; ring.advance()) {
+    shared.full[ring.slot].wait(ring.parity);
+    const query_note &note = shared.notes[ring.slot];
+    const int end = fm_uniform(note.end);
+    if (end == 0)
+      break;
+    if (const key_span span = key_span::of(fm_uniform(note.start), end, first_key);
+        !span.is_empty()) {
+      const tile *q = &shared.tiles[ring.slot];
+      if (!span.is_whole())
+        q = shared.cleaned(*q, group, [](int, uint4 x) {
+          return make_uint4(finite_part(x.x), finite_part(x.y), finite_part(x.z), finite_part(x.w));
+        });
+      add_product(sum, k, *q, [&](int r, int i) {
+        const int j = own_row() + 8 * r;
+        return multiply_pairs(note.grads[group][j], note.weights.own(i)) & (span.has(j) ? ~0u : 0);
+      });
+    }
+    shared.empty[ring.slot].arrive();
+  }
+#pragma unroll
+  for (int r = 0; r < 2; r++) {
+    const int key = first_key + own_row() + 8 * r;
+    float2 *row = (float2 *)&work.partials[((int64_t)blockIdx.y * p.lists.keys + key) * DIM];
+    if (key < p.lists.keys)
+#pragma unroll
+      for (int i = 0; i < DIM / 8; i++)
+        row[4 * i + fm_lane() % 4] = make_float2(sum[4 * i + 2 * r], sum[4 * i + 2 * r + 1]);
+  }
+}
+
+__global__ __launch_bounds__(THREADS, 1) void find_grad_k(const __grid_constant__ job work) {
+  keys_shared &shared = fm_shared<keys_shared>();
+  shared.init();
+  if (const int group = fm_warpgroup_index(); group == GROUPS) {
+    fm_yield_registers<FILLER_REGISTERS>();
+    bring_queries(work, shared);
+  } else {
+    fm_take_registers<GROUP_REGISTERS>();
+    sum_queries(work, shared, group);
+  }
+}
+
+} // namespace
+
+#endif
