@@ -7,6 +7,9 @@ Every operation views its arrays without copying, returns the same kind, and tak
     threads  CPU threads; OpenMP's default if None
 """
 
+from importlib import import_module
+from types import ModuleType
+
 from fulmen import _native
 from fulmen._attention import merge_attention, sparse_attention, sparse_attention_backward
 from fulmen._basic import add, matmul, softmax
@@ -93,3 +96,10 @@ __all__ = [
     "topk_logprobs",
 ]
 __version__ = _native.version()
+
+
+def __getattr__(name: str) -> ModuleType:
+    """These import their frameworks, and so wait until they are asked for."""
+    if name in ("flax", "jax", "torch", "transformers"):
+        return import_module(f"fulmen.{name}")
+    raise AttributeError(f"module 'fulmen' has no attribute {name!r}")

@@ -10,7 +10,8 @@ from fulmen._gradients import gradient_field, is_deterministic
 
 def attention_fields(q: object, value_dim: int, out: object, lse: object) -> tuple[object, object]:
     rows: Shape = shape_of(q)[:-1]
-    return (out, BF16, (*rows, integer("value_dim", value_dim, 1))), (lse, F32, rows)
+    dtype = F32 if dtype_of("q", q) == F32 else BF16
+    return (out, dtype, (*rows, integer("value_dim", value_dim, 1))), (lse, F32, rows)
 
 
 def sparse_attention(
@@ -33,11 +34,11 @@ def sparse_attention(
 ) -> tuple[Array, Array]:
     """Attends from each query to the rows of `kv` that its list names.
 
-    Returns (out, lse): bfloat16 [T, H, value_dim], and float32 [T, H] in natural log without the
+    Returns (out, lse): [T, H, value_dim] like q, and float32 [T, H] in natural log without the
     sink. An empty list gives 0 and -inf. Any T may be B, next_n instead; the results follow q.
 
     Args:
-        q: bfloat16 [T, H, D].
+        q: bfloat16 [T, H, D]; or float32, with a float32 matrix as `kv`, which is exact but slow.
         kv: bfloat16 [S, D], a cache of `kv_cache_shape`, or FlashMLA's [pages, page_size, 1,
             bytes]. A row is a key, and its first `value_dim` elements are the value.
         indices: int32 [T, n], each a row, or page * page_size + offset. One outside `kv` is

@@ -25,24 +25,35 @@ class Plan:
 
 
 class _Planned(BaseException):
-    """Carries a plan out of the function that was about to run."""
+    """Carries a checked call out of the function that was about to make it."""
 
-    def __init__(self, found: Plan) -> None:
-        self.plan = found
+    def __init__(self, found: Plan, operation: str, fields: tuple[object, ...]) -> None:
+        self.plan, self.operation, self.fields = found, operation, fields
+
+
+def _planned(operation: Callable[..., object], /, *args: object, **kwargs: object) -> _Planned:
+    token = _planning.set(True)
+    try:
+        operation(*args, **kwargs)
+    except _Planned as planned:
+        return planned.with_traceback(None)
+    finally:
+        _planning.reset(token)
+    raise TypeError(f"operation: expected one of Fulmen's, got {operation!r}")
 
 
 def plan(
     operation: Callable[Arguments, object], /, *args: Arguments.args, **kwargs: Arguments.kwargs
 ) -> Plan:
     """Checks the call `operation(*args, **kwargs)` and says what it would do, without doing it."""
-    token = _planning.set(True)
-    try:
-        operation(*args, **kwargs)
-    except _Planned as planned:
-        return planned.plan
-    finally:
-        _planning.reset(token)
-    raise TypeError(f"operation: expected one of Fulmen's, got {operation!r}")
+    return _planned(operation, *args, **kwargs).plan
+
+
+def intercept(operation: Callable[..., object], /, **kwargs: object) -> tuple[str, dict[str, Any]]:
+    """Checks a call, and returns the C operation and the fields that it would have passed."""
+    planned = _planned(operation, **kwargs)
+    names = _native.field_names(_native.OPERATIONS[planned.operation])
+    return planned.operation, dict(zip(names, planned.fields, strict=True))
 
 
 def call(operation: str, backend: str, threads: int | None, *fields: object) -> Any:
@@ -57,7 +68,9 @@ def call(operation: str, backend: str, threads: int | None, *fields: object) -> 
         count = 1
     number = _native.OPERATIONS[operation]
     if _planning.get():
-        raise _Planned(Plan(*_native.plan(number, backend_number, count, *fields)))
+        raise _Planned(
+            Plan(*_native.plan(number, backend_number, count, *fields)), operation, fields
+        )
     return _native.run(number, backend_number, count, *fields)
 
 

@@ -97,7 +97,11 @@ def indexer_loss_gradients(
     """
     given_loss, *given = split_out(out, "loss", "grad_q", "grad_k", "grad_weights")
     inputs = (q, k, weights, starts, ends, indices, attention_q, attention_k, attention_lse)
-    options = (real("attention_scale", attention_scale), grad_loss, is_deterministic(q, deterministic))
+    options = (
+        real("attention_scale", attention_scale),
+        grad_loss,
+        is_deterministic(q, deterministic),
+    )
     outputs = ((given_loss, F32, shape_of(q)[:1]), *indexer_gradient_fields(q, k, weights, *given))
     loss, grad_q, grad_k, grad_weights = call(
         "indexer_loss", backend, threads, *inputs, *options, *outputs

@@ -2,6 +2,7 @@
 #include "call.h"
 #include "group.h"
 #include "operations.h"
+#include "xla.h"
 
 static PyObject *version(PyObject *module, PyObject *unused) {
   (void)module, (void)unused;
@@ -27,6 +28,23 @@ static const char *operation_name(int32_t index) {
   return index < operation_count ? operations[index].name : NULL;
 }
 
+static PyObject *field_names(PyObject *module, PyObject *values) {
+  (void)module;
+  int index = 0;
+  if (!PyArg_ParseTuple(values, "i", &index))
+    return NULL;
+  if (index < 0 || index >= operation_count)
+    return PyErr_Format(PyExc_ValueError, "expected an operation, got %d", index);
+  PyObject *names = PyList_New(0);
+  for (const field *f = operations[index].fields; names && f->name; f++) {
+    PyObject *name = PyUnicode_FromString(f->name);
+    if (!name || PyList_Append(names, name) < 0)
+      Py_CLEAR(names);
+    Py_XDECREF(name);
+  }
+  return names;
+}
+
 /* Adds a dictionary from each name to its number. */
 static bool add_numbering(PyObject *module, const char *title, const char *(*name_of)(int32_t)) {
   PyObject *numbers = PyDict_New();
@@ -44,6 +62,7 @@ static bool add_numbering(PyObject *module, const char *title, const char *(*nam
 static PyMethodDef methods[] = {
     {"run", (PyCFunction)(void (*)(void))call_run, METH_FASTCALL, NULL},
     {"plan", (PyCFunction)(void (*)(void))call_plan, METH_FASTCALL, NULL},
+    {"field_names", field_names, METH_VARARGS, NULL},
     {"version", version, METH_NOARGS, NULL},
     {"device_count", device_count, METH_VARARGS, NULL},
     {"objection", objection, METH_VARARGS, NULL},
@@ -59,7 +78,8 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "fulmen._nativ
 
 PyMODINIT_FUNC PyInit__native(void) {
   PyObject *module = PyModule_Create(&definition);
-  if (module && !(arrays_init() && add_numbering(module, "BACKENDS", fm_backend_name) &&
+  if (module && !(arrays_init() && xla_add_handlers(module) &&
+                  add_numbering(module, "BACKENDS", fm_backend_name) &&
                   add_numbering(module, "DTYPES", fm_dtype_name) &&
                   add_numbering(module, "OPERATIONS", operation_name) &&
                   PyModule_AddIntConstant(module, "CPU", FM_DEVICE_CPU) == 0 &&

@@ -5,6 +5,7 @@ Software Foundation and under its licence, as the interpreter ships it. `pytest 
 differences.
 """
 
+import re
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ import torch
 
 import fulmen
 from fulmen._bench import oracle
-from support import BF16, FP8
+from support import BF16, FP8, ROOT, python
 
 transformers = pytest.importorskip("transformers")
 hub = pytest.importorskip("huggingface_hub")
@@ -115,3 +116,15 @@ def test_logits_and_perplexity_hold(pretrained, device, mode):
     assert 0 < error <= most_error  # 0 would mean that our attention never ran
     assert divergence <= most_divergence
     assert abs(ours / own - 1) <= most_change
+
+
+def test_a_distilled_indexer_beats_a_sliding_window(tmp_path):
+    pytest.importorskip("matplotlib")
+    sizes = ["--layer=3", "--length=256", "--sequences=16", "--steps=300", "--topk=32"]
+    plot = tmp_path / "mass.png"
+    printed = python(
+        ROOT / "examples/distil_indexer.py", *sizes, "--model", model_folder(), "--plot", plot
+    )
+    best, indexer, _, window = map(float, re.findall(r"([\d.]+)%", printed))
+    assert best >= indexer > window
+    assert plot.read_bytes().startswith(b"\x89PNG")

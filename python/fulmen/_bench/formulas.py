@@ -28,7 +28,9 @@ def _counted(
     if indices is None:
         return in_range(like, starts, ends)
     first = 0 if starts is None else starts.clamp(min=0)[:, None]
-    return (indices >= first) & (indices < (keys if ends is None else ends.clamp(max=keys)[:, None]))
+    return (indices >= first) & (
+        indices < (keys if ends is None else ends.clamp(max=keys)[:, None])
+    )
 
 
 def scores(
@@ -69,7 +71,9 @@ def attention(
 def attention_logits(q: Tensor, k: Tensor, scale: float, indices: Tensor | None = None) -> Tensor:
     """[T, A, S], or [T, A, n]."""
     k = k if k.ndim == 3 else k[:, None]
-    keys, formula = (k, "tgae,sge->tgas") if indices is None else (_listed(k, indices), "tgae,tsge->tgas")
+    keys, formula = (
+        (k, "tgae,sge->tgas") if indices is None else (_listed(k, indices), "tgae,tsge->tgas")
+    )
     return torch.einsum(formula, scale * q.unflatten(1, (k.shape[1], -1)), keys).flatten(1, 2)
 
 

@@ -207,7 +207,12 @@ class IndexerLoss:
         lists = inputs.get("indices", positions.expand(self.queries, -1))
         scale = self.attention_dim**-0.5
         _, lse = fulmen.sparse_attention(
-            q, k, lists, scale=scale, value_dim=min(VALUE_DIM, k.shape[1]), lengths=inputs.get("ends")
+            q,
+            k,
+            lists,
+            scale=scale,
+            value_dim=min(VALUE_DIM, k.shape[1]),
+            lengths=inputs.get("ends"),
         )
         teacher = {"q": q, "k": k, "lse": lse, "scale": scale}
         return inputs | {f"attention_{name}": value for name, value in teacher.items()}

@@ -1,0 +1,64 @@
+"""The operators' backward formulas."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fulmen.torch._library import ops
+
+Gradients = tuple[Tensor | None, ...]
+
+
+def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _scores_backward(ctx: Any, grad_scores: Tensor) -> Gradients:
+    return *ops.indexer_backward(*ctx.saved_tensors, grad_scores), None, None, None
+
+
+def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.save_for_backward(*inputs[:5], *output)
+    ctx.scale = inputs[5]
+
+
+def _attention_backward(ctx: Any, grad_output: Tensor, grad_lse: Tensor) -> Gradients:
+    q, kv, indices, sink, lengths, output, lse = ctx.saved_tensors
+    grad_q, grad_kv, grad_sink = ops.sparse_attention_backward(
+        q, kv, indices, sink, lengths, ctx.scale, output, lse, grad_output, grad_lse
+    )
+    return grad_q, grad_kv, None, None if sink is None else grad_sink, None, None, None
+
+
+def _save_gradients(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*output[1:])
+
+
+@torch.autograd.function.once_differentiable
+def _loss_backward(ctx: Any, factor: Tensor, *unused: None) -> Gradients:
+    *of_indexer, of_query_weights = (gradient * factor for gradient in ctx.saved_tensors)
+    return *of_indexer, *[None] * 7, of_query_weights
+
+
+def _refuse(ctx: Any, *gradients: Tensor) -> Gradients:
+    raise NotImplementedError("Fulmen has no derivative of this operator")
+
+
+def _save_nothing(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    pass
+
+
+def register() -> None:
+    formulas: dict[str, tuple[Any, Any]] = {
+        "indexer_scores": (_scores_backward, _save_inputs),
+        "sparse_attention": (_attention_backward, _save_attention),
+        "indexer_loss_gradients": (_loss_backward, _save_gradients),
+    }
+    without = ("indexer_backward", "sparse_attention_backward", "attention_mass", "indexer_loss")
+    for name, (backward, save) in (
+        formulas | dict.fromkeys(without, (_refuse, _save_nothing))
+    ).items():
+        torch.library.register_autograd(f"fulmen::{name}", backward, setup_context=save)

@@ -1,0 +1,174 @@
+"""The operators in `torch.ops.fulmen`, each on one sequence, with their shapes and gradients."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fulmen
+
+Function = Callable[..., Any]
+
+_library = torch.library.Library("fulmen", "DEF")
+ops = torch.ops.fulmen
+NAMES: list[str] = []
+
+INDEXER = "Tensor q, Tensor k, Tensor weights"
+KEYS = "Tensor? starts, Tensor? ends, Tensor? indices"
+TEACHER = "Tensor attention_q, Tensor attention_k, Tensor attention_lse, float attention_scale"
+LISTS = "Tensor q, Tensor kv, Tensor indices, Tensor? sink, Tensor? lengths, float scale"
+
+
+def _operator(schema: str, fake: Function) -> Callable[[Function], Function]:
+    """Not `custom_op`, whose checks cost several times as much as the rest of a call."""
+
+    def register(function: Function) -> Function:
+        name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        NAMES.append(name)
+        _library.impl(name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"fulmen::{name}", fake, lib=_library)
+        return function
+
+    return register
+
+
+def _like(*tensors: Tensor) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape) for x in tensors)
+
+
+def _floats(like: Tensor, *shape: int) -> Tensor:
+    return like.new_empty(shape, dtype=torch.float32)
+
+
+def _fake_columns(
+    q: Tensor, k: Tensor, _: Tensor, starts: Any, ends: Any, indices: Tensor | None, *rest: Any
+) -> Tensor:
+    return _floats(q, q.shape[0], k.shape[0] if indices is None else indices.shape[1])
+
+
+@_operator(f"indexer_scores({INDEXER}, {KEYS}) -> Tensor", _fake_columns)
+def _indexer_scores(
+    q: Tensor, k: Tensor, weights: Tensor, starts: Any, ends: Any, indices: Any
+) -> Tensor:
+    if indices is None:
+        return fulmen.indexer_scores(q, k, weights, starts=starts, ends=ends)
+    return fulmen.indexer_selected(q, k, weights, indices, starts=starts, ends=ends)
+
+
+@_operator(
+    f"indexer_backward({INDEXER}, {KEYS}, Tensor grad_scores) -> (Tensor, Tensor, Tensor)",
+    lambda q, k, weights, *_: _like(q, k, weights),
+)
+def _indexer_backward(
+    q: Tensor, k: Tensor, weights: Tensor, starts: Any, ends: Any, indices: Any, grad_scores: Tensor
+) -> tuple[Tensor, ...]:
+    return fulmen.indexer_backward(
+        q, k, weights, _dense_rows(grad_scores), starts=starts, ends=ends, indices=indices
+    )
+
+
+@_operator(
+    f"indexer_topk({INDEXER}, int topk, Tensor? q_scale, Tensor? k_scale, Tensor? starts, "
+    "Tensor? ends, bool sorted) -> Tensor",
+    lambda q, k, weights, topk, *_: q.new_empty((q.shape[0], topk), dtype=torch.int32),
+)
+def _indexer_topk(
+    q: Tensor,
+    k: Tensor,
+    weights: Tensor,
+    topk: int,
+    q_scale: Any,
+    k_scale: Any,
+    starts: Any,
+    ends: Any,
+    sorted: bool,
+) -> Tensor:
+    return fulmen.indexer_topk(
+        q,
+        k,
+        weights,
+        topk,
+        q_scale=q_scale,
+        k_scale=k_scale,
+        starts=starts,
+        ends=ends,
+        sorted=sorted,
+    )
+
+
+@_operator(
+    f"attention_mass(Tensor q, Tensor k, Tensor lse, {KEYS}, float scale) -> Tensor", _fake_columns
+)
+def _attention_mass(
+    q: Tensor, k: Tensor, lse: Tensor, starts: Any, ends: Any, indices: Any, scale: float
+) -> Tensor:
+    return fulmen.attention_mass(q, k, lse, scale=scale, starts=starts, ends=ends, indices=indices)
+
+
+@_operator(
+    f"indexer_loss({INDEXER}, {KEYS}, {TEACHER}) -> Tensor", lambda q, *_: _floats(q, q.shape[0])
+)
+def _indexer_loss(
+    q: Tensor, k: Tensor, weights: Tensor, starts: Any, ends: Any, indices: Any, *teacher: Any
+) -> Any:
+    keys = {"starts": starts, "ends": ends, "indices": indices}
+    return fulmen.indexer_loss(q, k, weights, *teacher[:3], attention_scale=teacher[3], **keys)
+
+
+@_operator(
+    f"indexer_loss_gradients({INDEXER}, {KEYS}, {TEACHER}, Tensor query_weights) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    lambda q, k, weights, *_: (_floats(q), *_like(q, k, weights), _floats(q, q.shape[0])),
+)
+def _indexer_loss_gradients(
+    q: Tensor, k: Tensor, weights: Tensor, starts: Any, ends: Any, indices: Any, *rest: Any
+) -> tuple[Tensor, ...]:
+    """The weighted sum, and its gradients in q, k, the weights and the query weights."""
+    *teacher, scale, query_weights = rest
+    options = {"starts": starts, "ends": ends, "indices": indices, "grad_loss": query_weights}
+    losses, *gradients = fulmen.indexer_loss_gradients(
+        q, k, weights, *teacher, attention_scale=scale, **options
+    )
+    return (losses * query_weights).sum(), *gradients, losses
+
+
+@_operator(
+    f"sparse_attention({LISTS}, int value_dim) -> (Tensor, Tensor)",
+    lambda q, *rest: (q.new_empty((*q.shape[:-1], rest[-1])), _floats(q, *q.shape[:-1])),
+)
+def _sparse_attention(
+    q: Tensor, kv: Tensor, indices: Tensor, sink: Any, lengths: Any, scale: float, value_dim: int
+) -> tuple[Tensor, Tensor]:
+    return fulmen.sparse_attention(
+        q, kv, indices, scale=scale, value_dim=value_dim, sink=sink, lengths=lengths
+    )
+
+
+@_operator(
+    f"sparse_attention_backward({LISTS}, Tensor output, Tensor lse, Tensor grad_output, "
+    "Tensor grad_lse) -> (Tensor, Tensor, Tensor)",
+    lambda q, kv, indices, sink, *_: (*_like(q, kv), _floats(q, 0 if sink is None else q.shape[1])),
+)
+def _sparse_attention_backward(
+    q: Tensor, kv: Tensor, indices: Tensor, sink: Any, lengths: Any, scale: float, *saved: Tensor
+) -> tuple[Tensor, ...]:
+    output, lse, grad_output, grad_lse = saved
+    grad_q, grad_kv, grad_sink = fulmen.sparse_attention_backward(
+        q,
+        kv,
+        indices,
+        output,
+        lse,
+        _dense_rows(grad_output),
+        scale=scale,
+        sink=sink,
+        lengths=lengths,
+        grad_lse=grad_lse,
+    )
+    return grad_q, grad_kv, _floats(q, 0) if grad_sink is None else grad_sink
+
+
+def _dense_rows(gradient: Tensor) -> Tensor:
+    """Autograd may expand or transpose a gradient."""
+    return gradient if gradient.stride(-1) == 1 else gradient.contiguous()
