@@ -1,8 +1,8 @@
 """Teach an indexer to follow one attention layer of a pretrained model, and plot what it finds.
 
 The model is SmolLM2-135M (Hugging Face, Apache 2.0), or any other of the Llama family. The text is
-the Python Language Reference, copyright the Python Software Foundation, as the interpreter ships it.
-This needs `pip install '.[examples]'`.
+the Python Language Reference, copyright the Python Software Foundation, as the interpreter ships
+it. This needs `pip install '.[examples]'`.
 """
 
 import argparse

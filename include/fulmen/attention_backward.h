@@ -25,10 +25,12 @@ extern "C" {
  * operands may count as zero. The workspace does not grow with T x n.
  *
  * Without `deterministic`, a GPU may add up grad_kv in any order, so that its last bits vary from
- * call to call.
+ * call to call. With it, the workspace is up to 640 MiB larger.
  *
  * The last dimension of q, kv, out and their gradients has stride 1.
- * Limits: T, S and n at most 2^30, H at most 4096, D from 1 to 1024, V from 1 to D. */
+ * Limits: T, S and n at most 2^30, H at most 4096, D from 1 to 1024, V from 1 to D.
+ * FM_BACKEND_SM90 takes D of 512 or 576 with V of 512, with the rows of q, kv, grad_out, grad_q and
+ * grad_kv starting on 16-byte boundaries. */
 typedef struct fm_sparse_attention_backward_args {
   size_t struct_size;
   fm_tensor q;           /* bf16 [T, H, D] */

@@ -5,7 +5,7 @@
  * heads, where G divides A, and head a reads key head a / (A / G).
  *
  * The last dimension of every q and k, and of their gradients, has stride 1.
- * Limits: T, S and n at most 2^30, A at most 4096, E from 1 to 1024. */
+ * Limits: T, S and n at most 2^30, A from 1 to 4096, E from 1 to 1024. */
 #ifndef FULMEN_INDEXER_LOSS_H
 #define FULMEN_INDEXER_LOSS_H
 

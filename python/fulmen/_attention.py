@@ -10,7 +10,7 @@ from fulmen._gradients import gradient_field, is_deterministic
 
 def attention_fields(q: object, value_dim: int, out: object, lse: object) -> tuple[object, object]:
     rows: Shape = shape_of(q)[:-1]
-    dtype = F32 if dtype_of("q", q) == F32 else BF16
+    dtype = F32 if getattr(q, "itemsize", 0) == 4 else BF16
     return (out, dtype, (*rows, integer("value_dim", value_dim, 1))), (lse, F32, rows)
 
 
@@ -51,12 +51,27 @@ def sparse_attention(
         batch_invariant: give a query the same bits in any batch, at a cost when queries are few.
         max_logits: float32 [T, H], which receives the largest logits.
     """
-    first: tuple[object, ...] = (without_head(kv, "kv"), indices, lengths)
-    extra: tuple[object, ...] = (without_head(extra_kv, "extra_kv"), extra_indices, extra_lengths)
-    inputs = (q, *first, *extra, sink, real("scale", scale), bool(batch_invariant))
-    outputs = attention_fields(q, value_dim, *split_out(out, "out", "lse"))
-    largest = None if max_logits is None else (max_logits, F32, shape_of(q)[:-1])
-    results = call("sparse_attention", backend, threads, *inputs, *outputs, largest)
+    given_out, given_lse = (None, None) if out is None else split_out(out, "out", "lse")
+    out_field, lse_field = attention_fields(q, value_dim, given_out, given_lse)
+    # One flat call, since tuples of fields would add a microsecond to every step of decoding.
+    results = call(
+        "sparse_attention",
+        backend,
+        threads,
+        q,
+        without_head(kv, "kv"),
+        indices,
+        lengths,
+        None if extra_kv is None else without_head(extra_kv, "extra_kv"),
+        extra_indices,
+        extra_lengths,
+        sink,
+        real("scale", scale),
+        bool(batch_invariant),
+        out_field,
+        lse_field,
+        None if max_logits is None else (max_logits, F32, shape_of(q)[:-1]),
+    )
     return results[0], results[1]
 
 

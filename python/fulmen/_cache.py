@@ -45,8 +45,7 @@ def kv_cache_shape(
 def without_head(cache: Any, name: str = "cache") -> Any:
     """A view of [pages, page_size, 1, bytes], the shape in DeepGEMM and FlashMLA, as C takes it;
     anything else unchanged."""
-    shape = shape_of(cache)
-    if len(shape) != 4 or shape[2] != 1:
+    if getattr(cache, "ndim", 0) != 4 or shape_of(cache)[2:3] != (1,):
         return cache
     framework_of(name, cache)  # refuses what is no array
     return cache.squeeze(2)

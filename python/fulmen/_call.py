@@ -11,6 +11,7 @@ from fulmen._arguments import choice, integer
 
 Arguments = ParamSpec("Arguments")
 
+_AUTO = "auto"  # the very object that is every operation's default
 _MAX_THREADS = 1024
 _planning = ContextVar("planning", default=False)
 _forked = False
@@ -62,7 +63,7 @@ def call(operation: str, backend: str, threads: int | None, *fields: object) -> 
     An output field is None if it is not wanted, or else (the caller's array or None, dtype, shape).
     A fourth item of True zeroes a new array, for a call that may leave some of it unwritten.
     """
-    backend_number = choice("backend", backend, _native.BACKENDS)
+    backend_number = 0 if backend is _AUTO else choice("backend", backend, _native.BACKENDS)
     count = 0 if threads is None else integer("threads", threads, 1, _MAX_THREADS)
     if _forked:
         count = 1

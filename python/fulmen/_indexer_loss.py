@@ -60,8 +60,13 @@ def indexer_loss(
     range, or with `indices` those of its list, as in `indexer_selected`. One with no keys has a
     loss of 0. Nothing of size T x S is allocated.
     """
-    student = (q, k, weights, starts, ends, indices)
-    teacher = (attention_q, attention_k, attention_lse, real("attention_scale", attention_scale))
+    student: tuple[object, ...] = (q, k, weights, starts, ends, indices)
+    teacher: tuple[object, ...] = (
+        attention_q,
+        attention_k,
+        attention_lse,
+        real("attention_scale", attention_scale),
+    )
     loss = (out, F32, shape_of(q)[:1])
     fields = (*student, *teacher, None, False, loss, None, None, None)
     result: Array = call("indexer_loss", backend, threads, *fields)

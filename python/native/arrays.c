@@ -141,14 +141,15 @@ static bool check_device(array_home *home, const char *name, PyObject *array, DL
                                        home->first_name, home->first));
 }
 
-static bool view_by_exchange(array_home *home, const char *name, PyObject *array, fm_tensor *view) {
-  /* The exchange ignores both gradients and lazy negation. */
+/* The exchange ignores both gradients and lazy negation. */
+static bool check_plain(const array_home *home, const char *name, PyObject *array) {
   const bool plain = is_false(PyObject_GetAttr(array, requires_grad_name)) &&
                      is_false(PyObject_CallMethodObjArgs(array, is_neg_name, NULL));
-  if (!plain && (PyErr_Occurred() ||
-                 !succeeded(PyObject_CallMethod(home->framework, "check", "sO", name, array))))
-    return false;
+  return plain || (!PyErr_Occurred() &&
+                   succeeded(PyObject_CallMethod(home->framework, "check", "sO", name, array)));
+}
 
+static bool view_by_exchange(array_home *home, const char *name, PyObject *array, fm_tensor *view) {
   DLTensor tensor;
   if (home->exchange->dltensor_from_py_object_no_sync(array, &tensor) == 0 &&
       (tensor.device.device_type == kDLCPU || tensor.device.device_type == kDLCUDA))
@@ -168,8 +169,8 @@ static bool view_by_exchange(array_home *home, const char *name, PyObject *array
   return check_device(home, name, array, tensor.device);
 }
 
-bool array_view(array_home *home, const char *name, PyObject *array, bool written,
-                fm_tensor *view) {
+static bool view_array(array_home *home, const char *name, PyObject *array, bool written,
+                       bool is_new, fm_tensor *view) {
   PyObject *framework = framework_of(name, array);
   if (!framework || (!home->first && !settle_in(home, name, array, framework)))
     return false;
@@ -180,14 +181,25 @@ bool array_view(array_home *home, const char *name, PyObject *array, bool writte
   }
   /* Without the flag, a broadcast scalar's zero strides would mean row-major. */
   *view = (fm_tensor){.flags = FM_TENSOR_EXACT_STRIDES};
-  return home->exchange ? view_by_exchange(home, name, array, view)
-                        : view_by_description(home, name, array, written, view);
+  if (!home->exchange)
+    return view_by_description(home, name, array, written, view);
+  return (is_new || check_plain(home, name, array)) && view_by_exchange(home, name, array, view);
+}
+
+bool array_view(array_home *home, const char *name, PyObject *array, bool written,
+                fm_tensor *view) {
+  return view_array(home, name, array, written, false, view);
 }
 
 /* DLPack's allocator is faster, but record_stream silently ignores the tensors that it gives. */
-PyObject *array_allocate(const array_home *home, PyObject *dtype, PyObject *shape, bool zeroed) {
+PyObject *array_allocate(array_home *home, const char *name, PyObject *dtype, PyObject *shape,
+                         bool zeroed, fm_tensor *view) {
   PyObject *method = zeroed ? zeros_name : empty_name;
-  return PyObject_CallMethodObjArgs(home->framework, method, home->first, dtype, shape, NULL);
+  PyObject *array =
+      PyObject_CallMethodObjArgs(home->framework, method, home->first, dtype, shape, NULL);
+  if (array && !view_array(home, name, array, true, true, view))
+    Py_CLEAR(array);
+  return array;
 }
 
 bool array_mark_written(const array_home *home, PyObject *array) {

@@ -29,8 +29,9 @@ bool array_view(array_home *home, const char *name, PyObject *array, bool writte
 /* Sets the view's ndim and shape from a tuple of integers. */
 bool array_read_shape(const char *name, PyObject *shape, fm_tensor *view);
 
-/* A new array from the framework's allocator; `dtype` is an fm_dtype. */
-PyObject *array_allocate(const array_home *home, PyObject *dtype, PyObject *shape, bool zeroed);
+/* A new array from the framework's allocator, and its view; `dtype` is an fm_dtype. */
+PyObject *array_allocate(array_home *home, const char *name, PyObject *dtype, PyObject *shape,
+                         bool zeroed, fm_tensor *view);
 
 /* Tells the framework that an array of the caller's was modified. */
 bool array_mark_written(const array_home *home, PyObject *array);

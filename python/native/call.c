@@ -119,10 +119,8 @@ static bool prepare(call *c, PyObject *const *values, Py_ssize_t count) {
 }
 
 static PyObject *allocate(call *c, const output *out) {
-  PyObject *array = array_allocate(&c->home, out->dtype, out->shape, out->zeroed == Py_True);
-  if (array && !array_view(&c->home, out->name, array, true, out->view))
-    Py_CLEAR(array);
-  return array;
+  return array_allocate(&c->home, out->name, out->dtype, out->shape, out->zeroed == Py_True,
+                        out->view);
 }
 
 static PyObject *gather_outputs(call *c) {

@@ -13,7 +13,7 @@ namespace {
 
 constexpr int THREADS = MULTIPLIERS + FM_WARPGROUP;
 constexpr int OWN_PANELS = MOST_PANELS / GROUPS;
-constexpr int BAND_KEYS = 2048, MOST_BANDS = 16;
+constexpr int BAND_KEYS = 4096, MOST_BANDS = 12;
 constexpr int64_t ROW_BYTES = 640 << 20; /* lists of 2048 for a block on every multiprocessor */
 /* Named barriers, after the warpgroups' own. */
 constexpr int FACTORS_FREE = 5, SLOPES_READY = 6, FACTORS_READY = 7;
@@ -270,8 +270,6 @@ fm_status run(const void *problem, const fm_exec *exec) {
   const fm_gradients &p = work.p.base;
   const auto kernel = p.dim == 512 ? kernel_for<VALUE_PANELS>(p.deterministic)
                                    : kernel_for<MOST_PANELS>(p.deterministic);
-  if (getenv("BAND"))
-    work.band = atoi(getenv("BAND")); // EXPERIMENT
   FM_TRY(fm_make_head_factors(work.p, work.factors, exec));
   FM_TRY(fm_clear_key_sums(work.sums, exec));
   for (; work.first_block < blocks; work.first_block += blocks_at_once) {

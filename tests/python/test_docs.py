@@ -7,8 +7,10 @@ import pytest
 from support import ROOT
 
 
-@pytest.mark.parametrize("page", ["python.md", "models.md"])
+@pytest.mark.parametrize("page", ["python.md", "models.md", "training.md"])
 def test_the_examples_run(page):
+    if page == "training.md":
+        pytest.importorskip("flax")
     text = (ROOT / "docs" / page).read_text("utf-8")
     names = {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), names)

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import fulmen
 from fulmen._bench import oracle
@@ -156,11 +157,12 @@ def test_the_patch_runs_fulmen_and_keeps_the_weights(kind):
     model, patched = pair(kind, "cpu")
     assert fulmen.transformers.patch(patched) is patched
     torch.testing.assert_close(patched.state_dict(), model.state_dict(), rtol=0, atol=0)
-    with torch.profiler.profile() as profile:
+    ours = {torch.ops.fulmen.indexer_topk, torch.ops.fulmen.sparse_attention}
+    with FlopCounterMode(
+        display=False, custom_mapping=dict.fromkeys(ours, lambda *_, **__: 1)
+    ) as seen:
         copy.deepcopy(patched)(**batch("cpu", None))
-    assert {"fulmen::indexer_topk", "fulmen::sparse_attention"} <= {
-        e.name for e in profile.events()
-    }
+    assert ours <= seen.get_flop_counts()["Global"].keys()
 
 
 def test_what_it_cannot_do_is_refused_by_name():

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import fulmen
 import fulmen.torch as ft
@@ -94,7 +95,7 @@ def operator_calls(device):
     return {
         "indexer_scores": [*student[:3], None, None, None],
         "indexer_backward": [*still, ones[:, :50]],
-        "indexer_topk": [*student[:3], 9, None, None, *student[3:5], True],
+        "indexer_topk": [*still[:3], 9, None, None, *student[3:5], True],
         "attention_mass": [*teacher[:3], *student[3:], teacher[3]],
         "indexer_loss": [*still, *teacher],
         "indexer_loss_gradients": [*student, *teacher, ones[:, 0]],
@@ -113,7 +114,7 @@ def _deterministic():
 @pytest.mark.usefixtures("_deterministic")
 def test_every_operator_passes_opcheck(device):
     calls = operator_calls(device)
-    assert set(calls) == set(ft._library.NAMES)
+    assert set(calls) == set(ft._library.IMPLEMENTATIONS)
     for name, arguments in calls.items():
         assert set(torch.library.opcheck(getattr(ops, name).default, arguments).values()) == {
             "SUCCESS"
@@ -201,7 +202,7 @@ def test_what_has_no_derivative_says_so():
     with pytest.raises(NotImplementedError, match="no derivative"):
         first.sum().backward()
     exact = leaves(attention_case() | {"q": normal(5, 8, 576), "kv": normal(90, 576)}, "cpu", "q")
-    with pytest.raises(ValueError, match="q: expected bf16"):
+    with pytest.raises(ValueError, match="q: expected dtype bf16"):
         ft.sparse_attention(**exact)[0].sum().backward()
     with pytest.raises(ValueError, match="requires grad"):
         fulmen.indexer_scores(**own)
@@ -214,3 +215,14 @@ def test_forward_mode_is_refused():
         torch.autograd.forward_ad.dual_level(),
     ):
         ft.indexer_scores(**x | {"q": torch.autograd.forward_ad.make_dual(x["q"], x["q"])})
+
+
+def test_tracers_and_transforms_see_the_operators():
+    x = student_of(indexer_case())
+    arguments = x["q"], x["k"], x["weights"]
+    traced = make_fx(lambda *inputs: ft.indexer_scores(*inputs))(*arguments)
+    assert "fulmen.indexer_scores" in traced.code
+    mapped = torch.vmap(ft.indexer_scores, (0, None, None))(x["q"][None], *arguments[1:])
+    assert same_bits(mapped[0], ft.indexer_scores(*arguments))
+    assert ft.indexer_topk(*on("meta", arguments), 5).shape == (7, 5)
+    assert not ft.indexer_topk(x["q"].requires_grad_(), *arguments[1:], 5).requires_grad

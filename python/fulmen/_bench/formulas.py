@@ -18,7 +18,8 @@ SHARED = ("k", "kv", "sink", "attention_k")
 
 
 def _listed(k: Tensor, indices: Tensor) -> Tensor:
-    return k.index_select(0, indices.clamp(0, len(k) - 1).flatten()).unflatten(0, indices.shape)
+    rows = k.index_select(0, indices.clamp(0, len(k) - 1).flatten())
+    return rows.view(*indices.shape, *k.shape[1:])
 
 
 def _counted(

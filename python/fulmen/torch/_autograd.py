@@ -57,7 +57,13 @@ def register() -> None:
         "sparse_attention": (_attention_backward, _save_attention),
         "indexer_loss_gradients": (_loss_backward, _save_gradients),
     }
-    without = ("indexer_backward", "sparse_attention_backward", "attention_mass", "indexer_loss")
+    without = (
+        "indexer_backward",
+        "sparse_attention_backward",
+        "attention_mass",
+        "indexer_loss",
+        "indexer_topk",
+    )
     for name, (backward, save) in (
         formulas | dict.fromkeys(without, (_refuse, _save_nothing))
     ).items():

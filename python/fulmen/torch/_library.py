@@ -12,7 +12,7 @@ Function = Callable[..., Any]
 
 _library = torch.library.Library("fulmen", "DEF")
 ops = torch.ops.fulmen
-NAMES: list[str] = []
+IMPLEMENTATIONS: dict[str, Function] = {}
 
 INDEXER = "Tensor q, Tensor k, Tensor weights"
 KEYS = "Tensor? starts, Tensor? ends, Tensor? indices"
@@ -25,7 +25,7 @@ def _operator(schema: str, fake: Function) -> Callable[[Function], Function]:
 
     def register(function: Function) -> Function:
         name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-        NAMES.append(name)
+        IMPLEMENTATIONS[name] = function
         _library.impl(name, function, "CompositeExplicitAutograd")
         torch.library.register_fake(f"fulmen::{name}", fake, lib=_library)
         return function

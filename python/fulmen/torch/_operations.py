@@ -4,9 +4,33 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch._C import _any_requires_grad, _are_functorch_transforms_active, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+from torch.overrides import has_torch_function
 
-from fulmen.torch._library import ops
+from fulmen.torch._library import IMPLEMENTATIONS, ops
+
+
+def _run(name: str, *arguments: Any) -> Any:
+    """A trip through the dispatcher and back costs more than all the rest of a call, so it is made
+    only if something may be watching."""
+    if is_compiling():
+        return getattr(ops, name).default(*arguments)
+    if forward_ad._current_level >= 0:
+        tensors = (x for x in arguments if isinstance(x, Tensor))
+        if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+            raise NotImplementedError(f"{name}: Fulmen has no forward-mode derivatives")
+    watched = (
+        type(arguments[0]) is not Tensor
+        or arguments[0].is_meta
+        or (is_grad_enabled() and _any_requires_grad(*arguments))
+        or _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
+        or has_torch_function(arguments)
+    )
+    return (getattr(ops, name).default if watched else IMPLEMENTATIONS[name])(*arguments)
 
 
 def _each_sequence(function: Callable[..., Any], q: Tensor, *rest: Any, **options: Any) -> Any:
@@ -46,7 +70,7 @@ def indexer_scores(
         return _each_sequence(
             indexer_scores, q, k, weights, starts=starts, ends=ends, indices=indices
         )
-    return ops.indexer_scores.default(q, k, weights, starts, ends, indices)
+    return _run("indexer_scores", q, k, weights, starts, ends, indices)
 
 
 def indexer_topk(
@@ -65,7 +89,7 @@ def indexer_topk(
     if q.ndim > 3:
         options = {"q_scale": q_scale, "k_scale": k_scale, "starts": starts, "ends": ends}
         return _each_sequence(indexer_topk, q, k, weights, topk, **options, sorted=sorted)
-    return ops.indexer_topk.default(q, k, weights, topk, q_scale, k_scale, starts, ends, sorted)
+    return _run("indexer_topk", q, k, weights, topk, q_scale, k_scale, starts, ends, sorted)
 
 
 def sparse_attention(
@@ -82,7 +106,7 @@ def sparse_attention(
     if q.ndim > 3:
         options = {"scale": scale, "value_dim": value_dim, "sink": sink, "lengths": lengths}
         return _each_sequence(sparse_attention, q, kv, indices, **options)
-    return ops.sparse_attention.default(q, kv, indices, sink, lengths, scale, value_dim)
+    return _run("sparse_attention", q, kv, indices, sink, lengths, scale, value_dim)
 
 
 def attention_mass(
@@ -100,8 +124,8 @@ def attention_mass(
         return _each_sequence(
             attention_mass, q, k, lse, scale=scale, starts=starts, ends=ends, indices=indices
         )
-    return ops.attention_mass.default(
-        q.detach(), k.detach(), lse.detach(), starts, ends, indices, scale
+    return _run(
+        "attention_mass", q.detach(), k.detach(), lse.detach(), starts, ends, indices, scale
     )
 
 
@@ -140,6 +164,6 @@ def indexer_loss(
             indexer_loss, q, k, weights, *teacher, attention_scale=attention_scale, **options
         ).sum()
     inputs = (q, k, weights, starts, ends, indices, *teacher, attention_scale)
-    if torch.is_grad_enabled():
-        return ops.indexer_loss_gradients.default(*inputs, query_weights)[0]
-    return (ops.indexer_loss.default(*inputs) * query_weights).sum()
+    if is_grad_enabled():
+        return _run("indexer_loss_gradients", *inputs, query_weights)[0]
+    return (_run("indexer_loss", *inputs) * query_weights).sum()

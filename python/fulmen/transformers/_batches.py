@@ -33,8 +33,8 @@ def _offsets(keys: Tensor) -> Tensor:
 
 
 def token_counts(cumulative: Tensor, queries: int) -> tuple[Tensor, Tensor]:
-    """From transformers' running count of real tokens, each query's range among those, [B, T]. It is
-    empty for padding, and a jump in the count starts a packed sequence."""
+    """From transformers' running count of real tokens, each query's range among those, [B, T]. It
+    is empty for padding, and a jump in the count starts a packed sequence."""
     counts = torch.atleast_2d(cumulative)[:, -(queries + 1) :]
     steps = counts.diff(dim=1)
     ends = counts[:, 1:].masked_fill(steps == 0, 0)
@@ -49,8 +49,9 @@ def select(
         q, k = _in_parts(q.float(), 0), _in_parts(k.float(), 1)
     offsets = _offsets(k)
     starts, ends = ((x.clamp(0, k.shape[1]) + offsets).int().flatten() for x in (starts, ends))
-    flat = (x.flatten(0, 1) for x in (q, k, weights))
-    chosen = fulmen.torch.indexer_topk(*flat, topk, starts=starts, ends=ends)
+    chosen = fulmen.torch.indexer_topk(
+        q.flatten(0, 1), k.flatten(0, 1), weights.flatten(0, 1), topk, starts=starts, ends=ends
+    )
     positions: Tensor = chosen.unflatten(0, q.shape[:2]) - offsets[..., None]
     return positions.clamp_(min=-1)
 

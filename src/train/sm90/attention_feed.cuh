@@ -15,7 +15,7 @@ constexpr int MULTIPLIERS = GROUPS * FM_WARPGROUP;
 constexpr int WIDTH = 128; /* bytes in a row of a swizzled panel */
 constexpr int VALUE_PANELS = 8;
 constexpr int MOST_PANELS = 9;
-constexpr int SCAN_DEPTH = 4; /* entries for each lane at a time */
+constexpr int SCAN_DEPTH = 8; /* entries for each lane at a time */
 /* The keys of two steps are in use while those of the next are listed. */
 constexpr int QUEUE = 512;
 static_assert(QUEUE >= 3 * ROWS + SCAN_DEPTH * FM_WAVE + ROWS);

@@ -12,9 +12,11 @@ namespace {
 constexpr int BLOCK_KEYS = GROUPS * ROWS;
 
 struct query_note {
-  column_pairs weights;
-  uint32_t grads[GROUPS][ROWS]; /* each in bf16, twice */
-  int start, end;               /* an empty range ends the walk */
+  /* Lane l brings pair l. Those of a lane's columns of z lie together, and in banks of their own.
+   */
+  alignas(16) float2 weights[4][10];
+  float grads[GROUPS][ROWS];
+  int start, end; /* an empty range ends the walk */
 };
 
 using keys_shared = ring_layout<query_note>;
@@ -33,11 +35,10 @@ FM_DEVICE void bring_heads(const job &work, keys_shared &shared, int step, int t
   const float2 weights =
       make_float2(fm_head_weight(&work.p, t, h), fm_head_weight(&work.p, t, h + 1));
   shared.fill(step, &work.q_map, first_head, t, [&](query_note &note) {
-    note.weights.store(weights.x, weights.y);
+    note.weights[fm_lane() % 4][fm_lane() / 4] = weights;
 #pragma unroll
     for (int i = 0; i < GROUPS; i++)
-      *(uint2 *)&note.grads[i][2 * fm_lane()] =
-          make_uint2(fm_pack_bf16(grads[i].x, grads[i].x), fm_pack_bf16(grads[i].y, grads[i].y));
+      *(float2 *)&note.grads[i][2 * fm_lane()] = grads[i];
     if (fm_lane() == 0) {
       note.start = start;
       note.end = end;
@@ -72,12 +73,6 @@ FM_DEVICE uint32_t finite_part(uint32_t pair) {
   return pair & __vcmpne2(pair & 0x7f807f80, 0x7f807f80);
 }
 
-FM_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
-  uint32_t product;
-  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
-  return product;
-}
-
 FM_DEVICE void sum_queries(const job &work, keys_shared &shared, int group) {
   const fm_gradients &p = work.p.base;
   const int first_key = block_first_key() + group * ROWS;
@@ -100,7 +95,9 @@ FM_DEVICE void sum_queries(const job &work, keys_shared &shared, int group) {
         });
       add_product(sum, k, *q, [&](int r, int i) {
         const int j = own_row() + 8 * r;
-        return multiply_pairs(note.grads[group][j], note.weights.own(i)) & (span.has(j) ? ~0u : 0);
+        const float g = note.grads[group][j];
+        const float2 w = note.weights[fm_lane() % 4][i];
+        return fm_pack_bf16(g * w.x, g * w.y) & (span.has(j) ? ~0u : 0);
       });
     }
     shared.empty[ring.slot].arrive();

@@ -10,6 +10,17 @@
 
 namespace {
 
+/* 64 numbers in bf16, ordered so that those of a lane's columns of z lie together. */
+struct column_pairs {
+  alignas(16) uint32_t pairs[4][8];
+
+  /* Lane l brings numbers 2l and 2l + 1. */
+  __device__ __forceinline__ void store(float first, float second) {
+    pairs[fm_lane() % 4][fm_lane() / 4] = fm_pack_bf16(first, second);
+  }
+  __device__ __forceinline__ uint32_t own(int i) const { return pairs[fm_lane() % 4][i]; }
+};
+
 using queries_shared = ring_layout<column_pairs[GROUPS]>;
 
 /* A group's share of the block's work, whose range is empty past the last query. */

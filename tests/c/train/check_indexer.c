@@ -48,7 +48,7 @@ static gradients true_gradients(const fm_indexer_backward_args *args, const doub
       if (z <= 0)
         continue;
       sums.weights.values[row] += g * z;
-      sums.weights.typical[t] = fmax(sums.weights.typical[t], fabs(g * z));
+      sums.weights.typical[t] = hypot(sums.weights.typical[t], g * z / sqrt((double)heads));
       add_to_run(sums.q, row, dim, g * get(&args->weights, row), k + s * dim, dim);
       add_to_run(sums.k, s, dim, g * get(&args->weights, row), q + row * dim, dim);
     }
