@@ -10,10 +10,10 @@ typedef struct plan {
   size_t workspace_bytes;
 } plan;
 
-static const fm_kernel *choose_kernel(const fm_operation *operation, const void *problem,
-                                      const fm_exec *exec) {
+const fm_kernel *fm_choose_kernel(const fm_kernel *const *kernels, const void *problem,
+                                  const fm_exec *exec) {
   const char *objection = "a kernel, and this operation has none for it";
-  for (const fm_kernel *const *kernel = operation->kernels; *kernel; kernel++) {
+  for (const fm_kernel *const *kernel = kernels; *kernel; kernel++) {
     if (!(exec->backends >> (*kernel)->backend & 1))
       continue;
     objection = (*kernel)->objection ? (*kernel)->objection(problem) : NULL;
@@ -31,7 +31,7 @@ static fm_status make_plan(const fm_operation *operation, const void *args,
   out->checker.needs_data = needs_data;
   out->checker.count = 0;
   FM_TRY(operation->check(args, &out->checker, problem));
-  out->kernel = choose_kernel(operation, problem, &out->exec);
+  out->kernel = fm_choose_kernel(operation->kernels, problem, &out->exec);
   if (!out->kernel)
     return FM_UNSUPPORTED;
   out->writes = false;

@@ -34,7 +34,24 @@ fm_status fm_dispatch_workspace(const fm_operation *operation, const void *args,
 fm_status fm_dispatch_kernel(const fm_operation *operation, const void *args,
                              const fm_context *context, void *problem, const char **name);
 
+/* The first that `exec` can run and that does not object; or NULL, with the error set. */
+const fm_kernel *fm_choose_kernel(const fm_kernel *const *kernels, const void *problem,
+                                  const fm_exec *exec);
+
 FM_END_C
+
+/* The kernel table of an operation whose steps choose their own kernels. */
+#define FM_COMPOSED_KERNEL(name, backend, objection, workspace, run) \
+  (&(const fm_kernel){name, backend, objection, workspace, run})
+#define FM_COMPOSED_KERNELS(stem, objection_on_sm90, ...)                              \
+  {FM_COMPOSED_KERNEL(stem ".sm90", FM_BACKEND_SM90, objection_on_sm90, __VA_ARGS__),  \
+   FM_COMPOSED_KERNEL(stem ".gpu", FM_BACKEND_GPU, NULL, __VA_ARGS__),                 \
+   FM_COMPOSED_KERNEL(stem ".avx512_bf16", FM_BACKEND_AVX512_BF16, NULL, __VA_ARGS__), \
+   FM_COMPOSED_KERNEL(stem ".avx512", FM_BACKEND_AVX512, NULL, __VA_ARGS__),           \
+   FM_COMPOSED_KERNEL(stem ".avx2", FM_BACKEND_AVX2, NULL, __VA_ARGS__),               \
+   FM_COMPOSED_KERNEL(stem ".generic", FM_BACKEND_GENERIC, NULL, __VA_ARGS__),         \
+   FM_COMPOSED_KERNEL(stem ".reference", FM_BACKEND_REFERENCE, NULL, __VA_ARGS__),     \
+   NULL}
 
 /* Entries of a kernel table that only some builds have. */
 #ifdef FM_WITH_CUDA

@@ -92,20 +92,8 @@ static const char *objection_on_sm90(const void *problem) {
   return objection;
 }
 
-#define KERNEL(name, backend, objection) \
-  (&(const fm_kernel){"moe_layer." name, backend, objection, workspace, run})
-
-/* They differ in name only: each step chooses its own kernel. */
-static const fm_kernel *const kernels[] = {
-    KERNEL("sm90", FM_BACKEND_SM90, objection_on_sm90),
-    KERNEL("gpu", FM_BACKEND_GPU, NULL),
-    KERNEL("avx512_bf16", FM_BACKEND_AVX512_BF16, NULL),
-    KERNEL("avx512", FM_BACKEND_AVX512, NULL),
-    KERNEL("avx2", FM_BACKEND_AVX2, NULL),
-    KERNEL("generic", FM_BACKEND_GENERIC, NULL),
-    KERNEL("reference", FM_BACKEND_REFERENCE, NULL),
-    NULL,
-};
+static const fm_kernel *const kernels[] =
+    FM_COMPOSED_KERNELS("moe_layer", objection_on_sm90, workspace, run);
 static const fm_operation layer = {"fm_moe_layer", check, kernels};
 
 fm_status fm_moe_layer(const fm_moe_layer_args *args, const fm_context *context) {

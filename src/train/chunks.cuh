@@ -86,8 +86,8 @@ static fm_status fm_run_chunks(const fm_gradients &p, const fm_chunk_plan &plan,
   fm_chunk chunk = plan.largest;
   for (; p.heads && chunk.first_query < p.lists.queries; chunk.first_query += chunk.queries)
     for (chunk.first_column = 0; chunk.first_column < columns; chunk.first_column += chunk.pitch) {
-      chunk.queries = min(chunk.queries, p.lists.queries - chunk.first_query);
-      chunk.columns = min(chunk.pitch, columns - chunk.first_column);
+      chunk.queries = (int32_t)fm_min(chunk.queries, p.lists.queries - chunk.first_query);
+      chunk.columns = (int32_t)fm_min(chunk.pitch, columns - chunk.first_column);
       chunk.is_last_slab = chunk.first_column + chunk.pitch >= columns;
       FM_TRY(make_factors(chunk));
       FM_TRY(fm_multiply_factors(p, plan, chunk, exec));

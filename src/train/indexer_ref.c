@@ -46,6 +46,8 @@ static fm_status run(const void *problem, const fm_exec *exec) {
   const fm_gradients *p = problem;
   fm_arena arena = fm_arena_of(exec);
   const sums sum = take_sums(p, &arena);
+  if (!sum.grad_q || !sum.grad_k)
+    __builtin_unreachable(); /* a running call has its workspace */
   for (int64_t s = 0; s < p->lists.keys; s++)
     for (int32_t d = 0; d < p->dim; d++)
       sum.grad_k[s * p->dim + d] = p->accumulate ? ((const float *)fm_at(&p->grad_k, s, 0))[d] : 0;

@@ -193,20 +193,7 @@ static fm_status run(const void *problem, const fm_exec *exec) {
   return has_own_sums(&call) ? round_sums(&call, exec) : FM_OK;
 }
 
-#define KERNEL(name, backend) \
-  (&(const fm_kernel){"indexer_loss." name, backend, NULL, workspace, run})
-
-/* They differ in name only: each part chooses its own kernel. */
-static const fm_kernel *const kernels[] = {
-    KERNEL("sm90", FM_BACKEND_SM90),
-    KERNEL("gpu", FM_BACKEND_GPU),
-    KERNEL("avx512_bf16", FM_BACKEND_AVX512_BF16),
-    KERNEL("avx512", FM_BACKEND_AVX512),
-    KERNEL("avx2", FM_BACKEND_AVX2),
-    KERNEL("generic", FM_BACKEND_GENERIC),
-    KERNEL("reference", FM_BACKEND_REFERENCE),
-    NULL,
-};
+static const fm_kernel *const kernels[] = FM_COMPOSED_KERNELS("indexer_loss", NULL, workspace, run);
 static const fm_operation loss = {"fm_indexer_loss", fm_check_loss, kernels};
 
 fm_status fm_indexer_loss(const fm_indexer_loss_args *args, const fm_context *context) {

@@ -14,7 +14,7 @@ typedef struct fm_loss_problem {
   bool has_gradients;
 } fm_loss_problem;
 
-fm_status fm_check_loss(const void *args, fm_checker *checker, void *problem);
+fm_status fm_check_loss(const void *given, fm_checker *checker, void *problem);
 
 /* The step that compares the scores of `count` queries, at least one, with their mass. It writes
  * their losses and puts the scores' gradient in the scores' place. It touches only the columns that
