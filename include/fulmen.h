@@ -7,7 +7,10 @@
 #include "fulmen/attention_backward.h"
 #include "fulmen/basic.h"
 #include "fulmen/compress.h"
+#include "fulmen/contract.h"
+#include "fulmen/conv.h"
 #include "fulmen/core.h"
+#include "fulmen/epilogue.h"
 #include "fulmen/exchange.h"
 #include "fulmen/gemm.h"
 #include "fulmen/gemm_pack.h"
@@ -24,6 +27,7 @@
 #include "fulmen/paged_indexer.h"
 #include "fulmen/prepare.h"
 #include "fulmen/quant.h"
+#include "fulmen/reduce.h"
 #include "fulmen/step.h"
 #include "fulmen/topk.h"
 

@@ -52,7 +52,8 @@ enum {
   FM_U8 = 6,        /* raw bytes: cache pages, packed FP4 and its scales */
   FM_E5M2 = 7,      /* OCP FP8: the upper byte of an f16, largest value 57344 */
   FM_E4M3_FNUZ = 8, /* AMD's FP8: one zero, one NaN, no infinities, largest value 240 */
-  FM_E5M2_FNUZ = 9  /* likewise, largest value 57344 */
+  FM_E5M2_FNUZ = 9, /* likewise, largest value 57344 */
+  FM_I8 = 10
 };
 
 #define FM_MAX_DIMS 8

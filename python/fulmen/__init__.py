@@ -16,8 +16,11 @@ from fulmen._basic import add, matmul, softmax
 from fulmen._cache import indexer_cache_shape, kv_cache_shape
 from fulmen._call import Plan, plan
 from fulmen._compress import compress
+from fulmen._contract import chained_matmul, contract
+from fulmen._conv import grouped_conv
 from fulmen._dense import flash_attention, paged_append, paged_attention
 from fulmen._devices import backends
+from fulmen._epilogue import Epilogue
 from fulmen._exchange import Dispatched, Round, all_to_all, moe_combine, moe_dispatch
 from fulmen._gemm import Chunks, gemm
 from fulmen._group import Group, GroupConfig
@@ -33,6 +36,7 @@ from fulmen._paged_indexer import paged_indexer_scores, paged_indexer_topk
 from fulmen._parallel_layer import LayerRound, moe_parallel_layer
 from fulmen._prepare import indexer_prepare_k, indexer_prepare_q
 from fulmen._quant import convert_fp8, dequantize, quantize, quantize_operand
+from fulmen._reduce import reduce
 from fulmen._route import moe_route
 from fulmen._step import recent_slots, sparse_step
 from fulmen._topk import argsort, topk, topk_logprobs
@@ -40,6 +44,7 @@ from fulmen._topk import argsort, topk, topk_logprobs
 __all__ = [
     "Chunks",
     "Dispatched",
+    "Epilogue",
     "Group",
     "GroupConfig",
     "GroupError",
@@ -52,11 +57,14 @@ __all__ = [
     "argsort",
     "attention_mass",
     "backends",
+    "chained_matmul",
     "compress",
+    "contract",
     "convert_fp8",
     "dequantize",
     "flash_attention",
     "gemm",
+    "grouped_conv",
     "indexer_backward",
     "indexer_cache_shape",
     "indexer_loss",
@@ -87,6 +95,7 @@ __all__ = [
     "quantize",
     "quantize_operand",
     "recent_slots",
+    "reduce",
     "softmax",
     "sparse_attention",
     "sparse_attention_backward",

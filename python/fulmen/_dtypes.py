@@ -11,6 +11,7 @@ U8 = DTYPES["u8"]
 E5M2 = DTYPES["e5m2"]
 E4M3_FNUZ = DTYPES["e4m3fnuz"]
 E5M2_FNUZ = DTYPES["e5m2fnuz"]
+I8 = DTYPES["i8"]
 
 # NumPy (with ml_dtypes) and PyTorch spell them alike.
 NAMES = {
@@ -23,6 +24,7 @@ NAMES = {
     E5M2: "float8_e5m2",
     E4M3_FNUZ: "float8_e4m3fnuz",
     E5M2_FNUZ: "float8_e5m2fnuz",
+    I8: "int8",
 }
 # These count as bytes. Only PyTorch has the second: ml_dtypes gives each FP4 element a whole byte.
 UE8M0_NAME = "float8_e8m0fnu"

@@ -75,6 +75,8 @@ static bool read_field(call *c, const field *f, PyObject *value) {
   case FIELD_DOUBLE:
     *(double *)member = PyFloat_AsDouble(value);
     break;
+  case FIELD_TEXT:
+    return PyArg_Parse(value, "s", (const char **)member);
   case FIELD_GROUP:
     *(fm_group **)member = PyLong_AsVoidPtr(value);
     break;

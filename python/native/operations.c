@@ -19,13 +19,14 @@
     #op, sizeof(fm_##op##_args), op##_run, op##_workspace, op##_kernel, { __VA_ARGS__ } \
   }
 
-#define KIND_OF(value)        \
-  _Generic((value),           \
-      fm_tensor: FIELD_INPUT, \
-      int32_t: FIELD_INT32,   \
-      uint32_t: FIELD_INT32,  \
-      int64_t: FIELD_INT64,   \
-      double: FIELD_DOUBLE,   \
+#define KIND_OF(value)          \
+  _Generic((value),             \
+      fm_tensor: FIELD_INPUT,   \
+      int32_t: FIELD_INT32,     \
+      uint32_t: FIELD_INT32,    \
+      int64_t: FIELD_INT64,     \
+      double: FIELD_DOUBLE,     \
+      const char *: FIELD_TEXT, \
       fm_group *: FIELD_GROUP)
 #define IN(op, name) {#name, offsetof(fm_##op##_args, name), KIND_OF(((fm_##op##_args *)0)->name)}
 #define OUT(op, name) {#name, offsetof(fm_##op##_args, name), FIELD_OUTPUT}
@@ -34,6 +35,15 @@
 #define BLOCK(op, name) IN(op, name.block_rows), IN(op, name.block_k)
 #define OPERAND(op, name) \
   IN(op, name.values), IN(op, name.scales), BLOCK(op, name), IN(op, name.layout)
+#define EPILOGUE(op, name)                                                                       \
+  IN(op, name.input_scale), IN(op, name.weight_scale), IN(op, name.addend), IN(op, name.bias),   \
+      IN(op, name.multiplier), IN(op, name.out_scale), IN(op, name.scale),                       \
+      IN(op, name.addend_scale), IN(op, name.alpha), IN(op, name.beta), IN(op, name.activation), \
+      IN(op, name.invert_scales)
+#define SPATIAL(name) \
+  IN(grouped_conv, name[0]), IN(grouped_conv, name[1]), IN(grouped_conv, name[2])
+#define REDUCTIONS(op, name) \
+  OUT(op, name.sum), OUT(op, name.mean), OUT(op, name.max), OUT(op, name.min), OUT(op, name.squares)
 /* NOLINTEND(bugprone-macro-parentheses) */
 #define GATING(op) IN(op, limit), IN(op, alpha), IN(op, up_offset), IN(op, interleaved)
 #define INDEXER_INPUTS(op)                                                                 \
@@ -59,11 +69,14 @@ ADAPTERS(add)
 ADAPTERS(all_to_all)
 ADAPTERS(argsort)
 ADAPTERS(attention_mass)
+ADAPTERS(chained_matmul)
 ADAPTERS(compress)
+ADAPTERS(contract)
 ADAPTERS(convert_fp8)
 ADAPTERS(dequantize)
 ADAPTERS(gemm)
 ADAPTERS(gemm_pack)
+ADAPTERS(grouped_conv)
 ADAPTERS(indexer_backward)
 ADAPTERS(indexer_loss)
 ADAPTERS(indexer_prepare_k)
@@ -88,6 +101,7 @@ ADAPTERS(plain_matmul)
 ADAPTERS(quantize)
 ADAPTERS(quantize_operand)
 ADAPTERS(recent_slots)
+ADAPTERS(reduce)
 ADAPTERS(softmax)
 ADAPTERS(sparse_attention)
 ADAPTERS(sparse_attention_backward)
@@ -127,11 +141,18 @@ const operation operations[] = {
     OPERATION(argsort, IN(argsort, x), IN(argsort, descending), OUT(argsort, indices)),
     OPERATION(attention_mass, IN(attention_mass, q), IN(attention_mass, k), IN(attention_mass, lse),
               QUERY_KEYS(attention_mass), IN(attention_mass, scale), OUT(attention_mass, mass)),
+    OPERATION(chained_matmul, IN(chained_matmul, a), IN(chained_matmul, b), IN(chained_matmul, c),
+              EPILOGUE(chained_matmul, hidden_epilogue), EPILOGUE(chained_matmul, epilogue),
+              OUT(chained_matmul, out)),
     OPERATION(compress, IN(compress, x), IN(compress, gate), IN(compress, bias),
               IN(compress, norm_weight), IN(compress, cos), IN(compress, sin),
               IN(compress, positions), IN(compress, sequences), IN(compress, slots),
               IN(compress, epsilon), IN(compress, overlap), OUT(compress, state),
               OUT(compress, out)),
+    OPERATION(contract, IN(contract, a), IN(contract, b), IN(contract, a_addend),
+              IN(contract, a_multiplier), IN(contract, b_addend), IN(contract, b_multiplier),
+              IN(contract, equation), EPILOGUE(contract, epilogue), OUT(contract, out),
+              REDUCTIONS(contract, rows)),
     OPERATION(convert_fp8, IN(convert_fp8, x), IN(convert_fp8, scales), IN(convert_fp8, saturate),
               OUT(convert_fp8, out), OUT(convert_fp8, out_scales)),
     OPERATION(dequantize, OPERAND(dequantize, x), OUT(dequantize, out)),
@@ -143,6 +164,9 @@ const operation operations[] = {
     OPERATION(gemm_pack, OPERAND(gemm_pack, weights), BLOCK(gemm_pack, packed),
               IN(gemm_pack, packed.layout), OUT(gemm_pack, packed.values),
               OUT(gemm_pack, packed.scales)),
+    OPERATION(grouped_conv, IN(grouped_conv, x), IN(grouped_conv, weight), IN(grouped_conv, groups),
+              SPATIAL(stride), SPATIAL(padding), SPATIAL(dilation),
+              EPILOGUE(grouped_conv, epilogue), OUT(grouped_conv, out)),
     OPERATION(indexer_backward, TRAINED_INDEXER(indexer_backward),
               IN(indexer_backward, grad_scores), IN(indexer_backward, deterministic),
               IN(indexer_backward, accumulate), INDEXER_GRADIENTS(indexer_backward)),
@@ -223,6 +247,7 @@ const operation operations[] = {
     OPERATION(recent_slots, IN(recent_slots, positions), IN(recent_slots, block_table),
               IN(recent_slots, sequences), IN(recent_slots, page_size), IN(recent_slots, ratio),
               OUT(recent_slots, indices), OUT(recent_slots, lengths), OUT(recent_slots, slots)),
+    OPERATION(reduce, IN(reduce, x), IN(reduce, axes), REDUCTIONS(reduce, out)),
     OPERATION(softmax, IN(softmax, x), IN(softmax, lengths), IN(softmax, log), OUT(softmax, out)),
     OPERATION(sparse_attention, IN(sparse_attention, q), IN(sparse_attention, kv),
               IN(sparse_attention, indices), IN(sparse_attention, lengths),

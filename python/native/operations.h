@@ -12,7 +12,8 @@ typedef enum field_kind {
   FIELD_INT32,
   FIELD_INT64,
   FIELD_DOUBLE,
-  FIELD_GROUP
+  FIELD_GROUP,
+  FIELD_TEXT
 } field_kind;
 
 typedef struct field {
@@ -34,11 +35,14 @@ typedef union any_args {
   fm_all_to_all_args all_to_all;
   fm_argsort_args argsort;
   fm_attention_mass_args attention_mass;
+  fm_chained_matmul_args chained_matmul;
   fm_compress_args compress;
+  fm_contract_args contract;
   fm_convert_fp8_args convert_fp8;
   fm_dequantize_args dequantize;
   fm_gemm_args gemm;
   fm_gemm_pack_args gemm_pack;
+  fm_grouped_conv_args grouped_conv;
   fm_indexer_backward_args indexer_backward;
   fm_indexer_loss_args indexer_loss;
   fm_indexer_prepare_k_args indexer_prepare_k;
@@ -63,6 +67,7 @@ typedef union any_args {
   fm_quantize_args quantize;
   fm_quantize_operand_args quantize_operand;
   fm_recent_slots_args recent_slots;
+  fm_reduce_args reduce;
   fm_softmax_args softmax;
   fm_sparse_attention_args sparse_attention;
   fm_sparse_attention_backward_args sparse_attention_backward;

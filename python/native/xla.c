@@ -92,7 +92,7 @@ static bool read_field(xla_call *c, const field *f) {
     return true;
   }
   const bool is_input = f->kind == FIELD_INPUT;
-  if (f->kind == FIELD_GROUP || integer < 0 ||
+  if ((!is_input && f->kind != FIELD_OUTPUT) || integer < 0 ||
       integer >= (is_input ? c->frame->args.size : c->frame->rets.size))
     return false;
   c->buffers[f - c->operation->fields] =

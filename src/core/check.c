@@ -141,19 +141,20 @@ static fm_status fold_rows(fm_tensor *tensor, const char *name, fm_dim *rows) {
   return FM_OK;
 }
 
-/* Fills in the view's strides and refuses a tensor that no address space could hold. */
-static fm_status resolve_strides(const fm_tensor *tensor, fm_view *view) {
+/* Fills in `strides` and refuses a tensor that no address space could hold. */
+static fm_status resolve_strides(const fm_tensor *tensor, int64_t *strides) {
   const bool given = has_strides(tensor);
+  const double size = (double)fm_dtype_size(tensor->dtype);
   double elements = 1;
   double reach = 1;
   int64_t dense_stride = 1;
   for (int d = tensor->ndim - 1; d >= 0; d--) {
     if (tensor->shape[d] == 1)
       continue;
-    view->stride[d] = given ? tensor->strides[d] : dense_stride;
+    strides[d] = given ? tensor->strides[d] : dense_stride;
     elements *= (double)tensor->shape[d];
-    reach += fabs((double)view->stride[d]) * (double)(tensor->shape[d] - 1);
-    if (elements > MAX_SPAN_BYTES || reach * view->element_size > MAX_SPAN_BYTES)
+    reach += fabs((double)strides[d]) * (double)(tensor->shape[d] - 1);
+    if (elements > MAX_SPAN_BYTES || reach * size > MAX_SPAN_BYTES)
       return fm_fail(FM_UNSUPPORTED, "expected at most 2^56 bytes, got shape %s with strides %s",
                      list_text(tensor->shape, tensor->ndim).chars,
                      list_text(tensor->strides, tensor->ndim).chars);
@@ -163,71 +164,80 @@ static fm_status resolve_strides(const fm_tensor *tensor, fm_view *view) {
 }
 
 /* Elements are distinct if each stride steps past all that the smaller strides reach. */
-static bool may_overlap_itself(const fm_tensor *tensor, const fm_view *view) {
+static bool may_overlap_itself(const fm_tensor *tensor, const int64_t *strides) {
   for (int d = 0; d < tensor->ndim; d++) {
     int64_t reach = 0;
     for (int e = 0; e < tensor->ndim; e++)
-      if (e != d && llabs(view->stride[e]) <= llabs(view->stride[d]))
-        reach += llabs(view->stride[e]) * (tensor->shape[e] - 1);
-    if (tensor->shape[d] > 1 && llabs(view->stride[d]) <= reach)
+      if (e != d && llabs(strides[e]) <= llabs(strides[d]))
+        reach += llabs(strides[e]) * (tensor->shape[e] - 1);
+    if (tensor->shape[d] > 1 && llabs(strides[d]) <= reach)
       return true;
   }
   return false;
 }
 
-static fm_span span_of(const fm_tensor *tensor, const fm_tensor_rule *rule, const fm_view *view) {
+static fm_span span_of(const fm_tensor *tensor, const fm_tensor_rule *rule,
+                       const int64_t *strides) {
   int64_t first = 0;
   int64_t last = 0;
   int64_t elements = 1;
   for (int d = 0; d < tensor->ndim; d++) {
-    const int64_t reach = view->stride[d] * (tensor->shape[d] - 1);
+    const int64_t reach = strides[d] * (tensor->shape[d] - 1);
     first += fm_min(reach, 0);
     last += fm_max(reach, 0);
     elements *= tensor->shape[d];
   }
-  const uintptr_t base = (uintptr_t)view->data;
+  const int64_t size = (int64_t)fm_dtype_size(tensor->dtype);
+  const uintptr_t base = (uintptr_t)tensor->data;
   return (fm_span){.name = rule->name,
-                   .begin = base + (uintptr_t)(first * view->element_size),
-                   .end = base + (uintptr_t)((last + 1) * view->element_size),
+                   .begin = base + (uintptr_t)(first * size),
+                   .end = base + (uintptr_t)((last + 1) * size),
                    .written = rule->flags & FM_OUTPUT,
                    .gapless = last - first < elements};
 }
 
 static fm_status check_layout(fm_checker *checker, const fm_tensor *tensor,
-                              const fm_tensor_rule *rule, fm_view *view) {
+                              const fm_tensor_rule *rule, int64_t *strides) {
   if (is_empty(tensor))
     return FM_OK;
-  view->data = tensor->data;
+  const int size = (int)fm_dtype_size(tensor->dtype);
   if (!tensor->data && checker->needs_data)
     return fm_fail(FM_INVALID_ARGUMENT, "expected data, got NULL");
-  if ((uintptr_t)tensor->data % fm_dtype_size(tensor->dtype))
-    return fm_fail(FM_INVALID_ARGUMENT, "expected data aligned to %d bytes, got address %p",
-                   view->element_size, tensor->data);
-  FM_TRY(resolve_strides(tensor, view));
-  const int last = tensor->ndim - 1;
-  if (rule->flags & FM_DENSE_ROWS && tensor->shape[last] > 1 && view->stride[last] != 1)
+  if ((uintptr_t)tensor->data % size)
+    return fm_fail(FM_INVALID_ARGUMENT, "expected data aligned to %d bytes, got address %p", size,
+                   tensor->data);
+  FM_TRY(resolve_strides(tensor, strides));
+  const int last = (int)fm_max(tensor->ndim - 1, 0);
+  if (rule->flags & FM_DENSE_ROWS && tensor->shape[last] > 1 && strides[last] != 1)
     return fm_fail(FM_INVALID_ARGUMENT,
                    "expected a contiguous last dimension (stride 1), got strides %s",
                    list_text(tensor->strides, tensor->ndim).chars);
-  if (rule->flags & FM_OUTPUT && may_overlap_itself(tensor, view))
+  if (rule->flags & FM_OUTPUT && may_overlap_itself(tensor, strides))
     return fm_fail(FM_INVALID_ARGUMENT,
                    "expected an output that does not overlap itself, got shape %s with strides %s",
                    list_text(tensor->shape, tensor->ndim).chars,
                    list_text(tensor->strides, tensor->ndim).chars);
-  checker->spans[checker->count++] = span_of(tensor, rule, view);
+  checker->spans[checker->count++] = span_of(tensor, rule, strides);
   return FM_OK;
+}
+
+static fm_status check_kind(const fm_tensor_rule *rule) {
+  const fm_tensor *tensor = rule->tensor;
+  if (!fm_is_given(tensor))
+    return rule->flags & FM_OPTIONAL ? FM_OK
+                                     : fm_fail(FM_INVALID_ARGUMENT, "expected a tensor, got none");
+  if (tensor->flags & ~(uint64_t)FM_TENSOR_EXACT_STRIDES)
+    return fm_fail(FM_UNSUPPORTED, "expected FM_TENSOR_ flags, got %#" PRIx64, tensor->flags);
+  return check_dtype(tensor, rule);
 }
 
 static fm_status check_tensor(fm_checker *checker, const fm_tensor_rule *rule) {
   const fm_tensor *tensor = rule->tensor;
   fm_view *view = rule->view;
   *view = (fm_view){.dtype = tensor->dtype, .element_size = (int32_t)fm_dtype_size(tensor->dtype)};
+  FM_TRY(check_kind(rule));
   if (!fm_is_given(tensor))
-    return rule->flags & FM_OPTIONAL ? FM_OK
-                                     : fm_fail(FM_INVALID_ARGUMENT, "expected a tensor, got none");
-  if (tensor->flags & ~(uint64_t)FM_TENSOR_EXACT_STRIDES)
-    return fm_fail(FM_UNSUPPORTED, "expected FM_TENSOR_ flags, got %#" PRIx64, tensor->flags);
-  FM_TRY(check_dtype(tensor, rule));
+    return FM_OK;
   fm_tensor folded;
   if (rule->flags & FM_SPLIT_ROWS && tensor->ndim == ndim_of(rule) + 1) {
     folded = *tensor;
@@ -235,13 +245,51 @@ static fm_status check_tensor(fm_checker *checker, const fm_tensor_rule *rule) {
     tensor = &folded;
   }
   FM_TRY(check_shape(tensor, rule->tensor, rule));
-  return check_layout(checker, tensor, rule, view);
+  view->data = is_empty(tensor) ? NULL : tensor->data;
+  return check_layout(checker, tensor, rule, view->stride);
 }
 
 fm_status fm_check_tensors(fm_checker *checker, const fm_tensor_rule *rules, size_t count) {
   for (size_t i = 0; i < count; i++)
     FM_TRY(fm_blame(check_tensor(checker, &rules[i]), rules[i].name));
   return FM_OK;
+}
+
+static fm_status check_any_shape(fm_checker *checker, const fm_tensor_rule *rule,
+                                 fm_tensor *checked) {
+  const fm_tensor *tensor = rule->tensor;
+  *checked = (fm_tensor){.dtype = tensor->dtype, .ndim = tensor->ndim};
+  FM_TRY(check_kind(rule));
+  if (!fm_is_given(tensor))
+    return FM_OK;
+  const int least = rule->flags & FM_MAY_BE_SCALAR ? 0 : 1;
+  if (tensor->ndim < least || tensor->ndim > FM_MAX_DIMS)
+    return fm_fail(FM_INVALID_ARGUMENT, "expected %d to %d dimensions, got %d", least, FM_MAX_DIMS,
+                   tensor->ndim);
+  for (int d = 0; d < tensor->ndim; d++) {
+    checked->shape[d] = tensor->shape[d];
+    if (tensor->shape[d] < 0)
+      return fm_fail(FM_INVALID_ARGUMENT, "expected sizes of 0 or more, got shape %s",
+                     list_text(tensor->shape, tensor->ndim).chars);
+  }
+  checked->data = is_empty(tensor) ? NULL : tensor->data;
+  return check_layout(checker, tensor, rule, checked->strides);
+}
+
+fm_status fm_check_any_shape(fm_checker *checker, const char *name, const fm_tensor *tensor,
+                             uint32_t dtypes, uint32_t flags, fm_tensor *checked) {
+  const fm_tensor_rule rule = {.name = name, .tensor = tensor, .dtypes = dtypes, .flags = flags};
+  return fm_blame(check_any_shape(checker, &rule, checked), name);
+}
+
+bool fm_same_shape(const fm_tensor *a, const fm_tensor *b) {
+  return a->ndim == b->ndim && memcmp(a->shape, b->shape, a->ndim * sizeof *a->shape) == 0;
+}
+
+fm_status fm_refuse_shape(const char *name, const char *what, const fm_tensor *like,
+                          const fm_tensor *got) {
+  return fm_fail(FM_INVALID_ARGUMENT, "%s: expected %s %s, got %s", name, what,
+                 list_text(like->shape, like->ndim).chars, list_text(got->shape, got->ndim).chars);
 }
 
 static fm_status check_workspace(fm_checker *checker, const fm_context *context, size_t bytes) {

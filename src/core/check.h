@@ -24,8 +24,9 @@ typedef struct fm_dim {
 enum {
   FM_OPTIONAL = 1,
   FM_OUTPUT = 2,
-  FM_DENSE_ROWS = 4, /* the last dimension has stride 1 */
-  FM_SPLIT_ROWS = 8  /* the first dimension may come as two that step through memory as one */
+  FM_DENSE_ROWS = 4,    /* the last dimension has stride 1 */
+  FM_SPLIT_ROWS = 8,    /* the first dimension may come as two that step through memory as one */
+  FM_MAY_BE_SCALAR = 16 /* for fm_check_any_shape */
 };
 
 #define FM_TYPE(dtype) (1u << ((dtype) & 31))
@@ -60,6 +61,17 @@ static inline bool fm_is_given(const fm_tensor *tensor) {
 }
 
 fm_status fm_check_tensors(fm_checker *checker, const fm_tensor_rule *rules, size_t count);
+
+/* For a tensor of up to FM_MAX_DIMS dimensions, whose sizes the caller checks. `checked` has the
+ * data and strides that a view would have. */
+fm_status fm_check_any_shape(fm_checker *checker, const char *name, const fm_tensor *tensor,
+                             uint32_t dtypes, uint32_t flags, fm_tensor *checked);
+
+bool fm_same_shape(const fm_tensor *a, const fm_tensor *b);
+
+/* "`name`: expected `what` [like's shape], got [its own]". */
+fm_status fm_refuse_shape(const char *name, const char *what, const fm_tensor *like,
+                          const fm_tensor *got);
 
 /* Checks the workspace, then that all memory is on the device and no output overlaps anything. */
 fm_status fm_check_memory(fm_checker *checker, const fm_exec *exec, size_t workspace_bytes);

@@ -132,18 +132,23 @@ FM_DEVICE void fm_wgmma_transposed_right(float (&sum)[VALUES], const fm_tile_ope
 #undef FM_ISSUE
 }
 
-/* sum[64 x 64] (+)= a b in bf16. A transposed a is stored [16 x 64], and so is a transposed b. */
-template <bool TRANSPOSED_A, bool TRANSPOSED_B>
+/* sum[64 x 64] (+)= a b in FM_BF16 or FM_F16. A transposed a is stored [16 x 64], and so is a
+ * transposed b. */
+template <bool TRANSPOSED_A, bool TRANSPOSED_B, fm_dtype TYPE = FM_BF16>
 FM_DEVICE void fm_wgmma_square(float (&sum)[32], uint64_t a, uint64_t b, bool accumulate) {
-#define FM_ISSUE(mode, add)                                                         \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" FM_NAMES_32 \
-               "}, %32, %33, " add ", 1, 1, %34, %35;"                              \
-               : FM_SUM_32(mode, 0)                                                 \
+#define FM_ISSUE(type, mode, add)                                                           \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" FM_NAMES_32 \
+               "}, %32, %33, " add ", 1, 1, %34, %35;"                                      \
+               : FM_SUM_32(mode, 0)                                                         \
                : "l"(a), "l"(b), "n"((int)TRANSPOSED_A), "n"((int)TRANSPOSED_B))
-  if (accumulate)
-    FM_ISSUE("+f", "1");
+  if (TYPE == FM_BF16 && accumulate)
+    FM_ISSUE("bf16", "+f", "1");
+  else if (TYPE == FM_BF16)
+    FM_ISSUE("bf16", "=f", "0");
+  else if (accumulate)
+    FM_ISSUE("f16", "+f", "1");
   else
-    FM_ISSUE("=f", "0");
+    FM_ISSUE("f16", "=f", "0");
 #undef FM_ISSUE
 }
 

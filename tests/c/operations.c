@@ -12,6 +12,7 @@
 #include "prepare/fixture.h"
 #include "quant/fixture.h"
 #include "step/fixture.h"
+#include "tensor/fixture.h"
 #include "topk/fixture.h"
 #include "train/fixture.h"
 
@@ -59,4 +60,8 @@ const operation *const operations[] = {&quantize_op,
                                        &attention_mass_op,
                                        &indexer_loss_op,
                                        &attention_backward_op,
+                                       &grouped_conv_op,
+                                       &contract_op,
+                                       &chained_matmul_op,
+                                       &reduce_op,
                                        NULL};

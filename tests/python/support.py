@@ -311,6 +311,15 @@ def check_attention(got, expected, tolerance=ATTENTION_TOLERANCE, dtype=BF16):
 
 # Valid arguments for each operation, by its name.
 EXAMPLES = {
+    "grouped_conv": lambda: {"x": normal(2, 5, 6, 8), "weight": normal(6, 3, 3, 4), "groups": 2},
+    "contract": lambda: {
+        "equation": "gmk,gkn->gnm",
+        "a": normal(2, 5, 8),
+        "b": normal(2, 8, 6),
+        "row_reductions": ("max",),
+    },
+    "chained_matmul": lambda: {"a": normal(2, 5, 8), "b": normal(2, 8, 6), "c": normal(2, 6, 3)},
+    "reduce": lambda: {"x": normal(4, 5, 30), "reductions": ("min", "max"), "axes": (0, 2)},
     "indexer_scores": indexer_inputs,
     "indexer_topk": lambda: indexer_inputs() | {"topk": 7, "return_values": True},
     "indexer_selected": lambda: trained_indexer_inputs(listed=20),

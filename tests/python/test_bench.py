@@ -26,6 +26,7 @@ from fulmen._bench.paged_indexer import PagedIndexer
 from fulmen._bench.prepare import PrepareK, PrepareQ
 from fulmen._bench.quant import ConvertFp8, Dequantize, Quantize, QuantizeOperand
 from fulmen._bench.step import SparseStep
+from fulmen._bench.tensor import Chain, Contract, Conv, Reduce
 from fulmen._bench.topk import Argsort, TopK, TopKLogprobs
 from fulmen._bench.training import PASSES, AttentionBackward, IndexerLoss, TrainedIndexer
 from fulmen._cli import main
@@ -84,6 +85,11 @@ TINY = {
     "rows.logprobs": TopKLogprobs(5, 300, 8),
     "rows.argsort": Argsort(5, 300),
     **{f"train.{passes}": TrainedIndexer(passes, 9, 100, 8, 32, listed=30) for passes in PASSES},
+    "conv.fused": Conv(2, (6, 5), 8, 64, groups=2, fused=True),
+    "conv.int8": Conv(2, (4, 4, 4), 8, 16, stride=2, dtype="int8"),
+    "contract.fused": Contract("gmk,gnk->gmn", (2, 16, 9, 64), fused=True),
+    "contract.chain": Chain(2, 9, 32, 24),
+    "reduce": Reduce((4, 9, 20), (0, 2)),
     "train.dense": TrainedIndexer("backward", 9, 100, 8, 32, deterministic=True),
     "train.attention": AttentionBackward(SparseAttention(4, listed=30, queries=9, keys=100)),
     "train.loss.dense": IndexerLoss(9, 100, None, 8, 32, 4, 64),

@@ -17,11 +17,13 @@ from fulmen._bench.paged_indexer import PagedIndexer
 from fulmen._bench.prepare import PrepareK, PrepareQ
 from fulmen._bench.quant import ConvertFp8, Dequantize, Quantize, QuantizeOperand
 from fulmen._bench.step import SparseStep
+from fulmen._bench.tensor import Chain, Contract, Conv, Reduce
 from fulmen._bench.topk import Argsort, TopK, TopKLogprobs
 from fulmen._bench.training import PASSES, AttentionBackward, IndexerLoss, TrainedIndexer
 from fulmen._bench.workload import Case, Pattern
 
 K = 1024
+RESNET_STAGES = ((56, 64), (28, 128), (14, 256), (7, 512))
 PATTERNS: tuple[Pattern, ...] = ("rising", "falling", "tied", "clustered")
 HARD_PATTERNS: tuple[Pattern, ...] = ("rising", "tied", "clustered")
 CACHES = ("bf16", "fp8")
@@ -220,6 +222,27 @@ GPU: dict[str, Case] = {
     "train.attention.deterministic": AttentionBackward(SparseAttention(64), deterministic=True),
     "train.loss.dense": IndexerLoss(),
     "train.loss.listed": IndexerLoss(keys=32 * K, listed=2048),
+    "conv.plain.stem": Conv(64, (224, 224), 3, 64, taps=7, stride=2),
+    **{f"conv.plain.c{c}": Conv(128, (size, size), c, c) for size, c in RESNET_STAGES},
+    "conv.plain.pointwise": Conv(128, (28, 28), 512, 128, taps=1),
+    "conv.plain.strided": Conv(128, (56, 56), 128, 256, stride=2, dtype="f16"),
+    "conv.plain.groups4": Conv(128, (28, 28), 256, 256, groups=4),
+    "conv.plain.groups32": Conv(128, (14, 14), 512, 512, groups=32),
+    "conv.plain.depthwise": Conv(64, (56, 56), 128, 128, groups=128),
+    "conv.plain.3d": Conv(8, (16, 28, 28), 128, 128),
+    **{f"conv.plain.{t}": Conv(128, (14, 14), 256, 256, dtype=t) for t in ("f32", "fp8", "int8")},
+    "conv.fused.c128": Conv(128, (28, 28), 128, 128, fused=True),
+    "conv.fused.pointwise": Conv(128, (28, 28), 128, 512, taps=1, fused=True),
+    "contract.plain.batched": Contract("gmk,gnk->gmn", (16, 1024, 1024, 1024)),
+    "contract.plain.transposed": Contract("gmk,gkn->gmn", (4, 2048, 2048, 2048)),
+    "contract.plain.permuted": Contract("gabjk,gcdjk->gacbd", (32, 64, 32, 64, 4, 16, 64)),
+    "contract.fused.inputs": Contract("gmk,gnk->gmn", (1, 1024, 8192, 4096), fused=True),
+    "contract.fused.chain": Chain(32, 1024, 128, 1024),
+    "reduce.short": Reduce((1 << 22, 64), (1,)),
+    "reduce.rows": Reduce((1 << 15, 8192), (1,)),
+    "reduce.long": Reduce((4, 1 << 26), (1,)),
+    "reduce.columns": Reduce((1 << 16, 4096), (0,)),
+    "reduce.channels": Reduce((128, 256, 64, 64), (0, 2, 3), "f32"),
 }
 
 CPU: dict[str, Case] = {
@@ -259,6 +282,12 @@ CPU: dict[str, Case] = {
     "train.attention.t32": AttentionBackward(SparseAttention(64, queries=32)),
     "train.loss.t32.dense": IndexerLoss(queries=32),
     "train.loss.t32.listed": IndexerLoss(queries=32, keys=32 * K, listed=2048),
+    "conv.plain.n4.f32": Conv(4, (28, 28), 128, 128, dtype="f32"),
+    "conv.plain.n4.depthwise": Conv(4, (56, 56), 128, 128, groups=128, dtype="f32"),
+    "conv.fused.n4": Conv(4, (28, 28), 128, 128, fused=True),
+    "contract.plain.g4": Contract("gmk,gnk->gmn", (4, 512, 512, 512)),
+    "reduce.rows.f32": Reduce((4096, 4096), (1,), "f32"),
+    "reduce.columns.f32": Reduce((4096, 4096), (0,), "f32"),
 }
 
 

@@ -480,6 +480,71 @@ FROZEN_TENSOR(fm_sparse_attention_backward_args, grad_kv, 10);
 FROZEN_TENSOR(fm_sparse_attention_backward_args, grad_sink, 11);
 FROZEN_FIELD(fm_sparse_attention_backward_args, scale, 1832, 8);
 FROZEN_FIELD(fm_sparse_attention_backward_args, deterministic, 1840, 8);
+FROZEN(FM_I8 == 10);
+FROZEN(FM_ACTIVATION_NONE == 0);
+FROZEN(FM_ACTIVATION_RELU == 1);
+FROZEN(FM_ACTIVATION_LEAKY_RELU == 2);
+FROZEN(FM_ACTIVATION_CLIP == 3);
+FROZEN(FM_ACTIVATION_ABS == 4);
+FROZEN(FM_ACTIVATION_SIGMOID == 5);
+FROZEN(FM_ACTIVATION_SILU == 6);
+FROZEN(FM_ACTIVATION_GELU == 7);
+FROZEN(FM_ACTIVATION_TANH == 8);
+FROZEN(FM_ACTIVATION_SOFTPLUS == 9);
+FROZEN(FM_ACTIVATION_ELU == 10);
+FROZEN(FM_ACTIVATION_POWER == 11);
+FROZEN_FIELD(fm_epilogue, input_scale, 0, 152);
+FROZEN_FIELD(fm_epilogue, weight_scale, 152, 152);
+FROZEN_FIELD(fm_epilogue, addend, 304, 152);
+FROZEN_FIELD(fm_epilogue, bias, 456, 152);
+FROZEN_FIELD(fm_epilogue, multiplier, 608, 152);
+FROZEN_FIELD(fm_epilogue, out_scale, 760, 152);
+FROZEN_FIELD(fm_epilogue, scale, 912, 8);
+FROZEN_FIELD(fm_epilogue, addend_scale, 920, 8);
+FROZEN_FIELD(fm_epilogue, alpha, 928, 8);
+FROZEN_FIELD(fm_epilogue, beta, 936, 8);
+FROZEN_FIELD(fm_epilogue, activation, 944, 4);
+FROZEN_FIELD(fm_epilogue, invert_scales, 948, 4);
+FROZEN(sizeof(fm_epilogue) == 952);
+
+FROZEN_FIELD(fm_reductions, sum, 0, 152);
+FROZEN_FIELD(fm_reductions, mean, 152, 152);
+FROZEN_FIELD(fm_reductions, max, 304, 152);
+FROZEN_FIELD(fm_reductions, min, 456, 152);
+FROZEN_FIELD(fm_reductions, squares, 608, 152);
+FROZEN(sizeof(fm_reductions) == 760);
+
+FROZEN_FIELD(fm_reduce_args, x, 8, 152);
+FROZEN_FIELD(fm_reduce_args, out, 160, 760);
+FROZEN_FIELD(fm_reduce_args, axes, 920, 8);
+
+FROZEN_FIELD(fm_grouped_conv_args, x, 8, 152);
+FROZEN_FIELD(fm_grouped_conv_args, weight, 160, 152);
+FROZEN_FIELD(fm_grouped_conv_args, out, 312, 152);
+FROZEN_FIELD(fm_grouped_conv_args, epilogue, 464, 952);
+FROZEN_FIELD(fm_grouped_conv_args, groups, 1416, 8);
+FROZEN_FIELD(fm_grouped_conv_args, stride, 1424, 24);
+FROZEN_FIELD(fm_grouped_conv_args, padding, 1448, 24);
+FROZEN_FIELD(fm_grouped_conv_args, dilation, 1472, 24);
+
+FROZEN_FIELD(fm_contract_args, a, 8, 152);
+FROZEN_FIELD(fm_contract_args, b, 160, 152);
+FROZEN_FIELD(fm_contract_args, out, 312, 152);
+FROZEN_FIELD(fm_contract_args, a_addend, 464, 152);
+FROZEN_FIELD(fm_contract_args, a_multiplier, 616, 152);
+FROZEN_FIELD(fm_contract_args, b_addend, 768, 152);
+FROZEN_FIELD(fm_contract_args, b_multiplier, 920, 152);
+FROZEN_FIELD(fm_contract_args, epilogue, 1072, 952);
+FROZEN_FIELD(fm_contract_args, rows, 2024, 760);
+FROZEN_FIELD(fm_contract_args, equation, 2784, 8);
+
+FROZEN_FIELD(fm_chained_matmul_args, a, 8, 152);
+FROZEN_FIELD(fm_chained_matmul_args, b, 160, 152);
+FROZEN_FIELD(fm_chained_matmul_args, c, 312, 152);
+FROZEN_FIELD(fm_chained_matmul_args, out, 464, 152);
+FROZEN_FIELD(fm_chained_matmul_args, hidden_epilogue, 616, 952);
+FROZEN_FIELD(fm_chained_matmul_args, epilogue, 1568, 952);
+
 /* NOLINTEND(bugprone-sizeof-expression) */
 
 TEST(abi_version_matches_the_header, 0) {

@@ -66,6 +66,8 @@ double get(const fm_tensor *tensor, int64_t index) {
     return ((int32_t *)tensor->data)[index];
   case FM_U8:
     return ((uint8_t *)tensor->data)[index];
+  case FM_I8:
+    return ((int8_t *)tensor->data)[index];
   case FM_BF16:
   case FM_F16:
     return minifloat_decode(tensor->dtype, ((uint16_t *)tensor->data)[index]);
@@ -83,6 +85,8 @@ void set(const fm_tensor *tensor, int64_t index, double value) {
     ((float *)tensor->data)[index] = (float)value;
   else if (tensor->dtype == FM_I32)
     ((int32_t *)tensor->data)[index] = (int32_t)value;
+  else if (tensor->dtype == FM_I8)
+    ((int8_t *)tensor->data)[index] = (int8_t)rint(fmin(fmax(value, INT8_MIN), INT8_MAX));
   else if (tensor->dtype == FM_U8)
     ((uint8_t *)tensor->data)[index] = (uint8_t)value;
   else if (tensor->dtype == FM_BF16 || tensor->dtype == FM_F16)

@@ -1,0 +1,32 @@
+/* A product as the GPU kernels take it. Both operands have the type of the products, stand alone,
+ * and lie in aligned runs of FM_TERM_RUN along the depth, or if depthwise along the columns.
+ * Without a window, the depth is one mode. The right operand's always steps as one. */
+#ifndef FM_TENSOR_JOB_CUH
+#define FM_TENSOR_JOB_CUH
+
+#include "core/arena.h"
+#include "tensor/modes.cuh"
+#include "tensor/product.h"
+
+constexpr int FM_TERM_RUN = 8;
+constexpr int FM_RESULT_RUN = 4; /* columns that a thread finishes together */
+
+struct fm_product_job {
+  fm_tensor_product p;
+  fm_divided_modes modes;
+  int32_t batch, rows, columns, depth;
+  uint32_t in_runs; /* a bit for each of out and the epilogue's tensors that lies in aligned runs */
+
+  /* For blocks of `height` x `width`. */
+  unsigned blocks(int height, int width) const {
+    return (unsigned)(batch * fm_ceil_div(rows, height) * fm_ceil_div(columns, width));
+  }
+};
+
+/* The workspace of all those kernels, and the job, for which it launches any copies needed. */
+size_t fm_product_job_workspace(const void *problem, const fm_exec *exec);
+fm_status fm_prepare_product_job(const void *problem, const fm_exec *exec, fm_product_job *job);
+
+fm_status fm_run_depthwise(const fm_product_job &job, const fm_exec *exec);
+
+#endif

@@ -1,0 +1,255 @@
+/* The right operand is packed into panels once. A task is then a block of out, whose sums stay in
+ * L2 while it packs its rows of the left operand a slice at a time. Bound by the multiply-add
+ * units, or where columns are few by the packing. Depthwise, a task is some rows, with channels as
+ * lanes. */
+#include "cpu/matmul.h"
+#include "cpu/parallel.h"
+#include "tensor/epilogue_cpu.h"
+
+enum {
+  BLOCK_ROWS = 16 * FM_TILE_ROWS,
+  BLOCK_PANELS = 512 / FM_PANEL_WIDTH,
+  STEP = 192 * FM_WORD_DEPTH,
+  VECTOR_TERMS = FM_LANES * FM_WORD_DEPTH,
+  LINE = STEP + 2 * VECTOR_TERMS /* room for a slice of one row */
+};
+
+typedef struct job {
+  const fm_tensor_product *p;
+  int64_t batch, rows, columns, depth;
+  int64_t panels, row_blocks, column_blocks;
+  fm_word *right; /* [batch, panels], or depthwise floats of [taps, columns] */
+  fm_shares shares;
+  float ones[FM_PANEL_WIDTH];
+} job;
+
+static void widen_window(float *to, const fm_tensor_product *p, const fm_stretch_of_group *terms,
+                         int64_t row, int64_t base) {
+  const fm_strided *x = &p->tensors[FM_LEFT];
+  const int64_t channels = fm_inner_size(&p->modes, FM_DEPTH);
+  const int64_t step = fm_inner_stride(&p->modes, FM_DEPTH, x);
+  int64_t tap = fm_quotient(terms->first, channels);
+  int64_t channel = terms->first - tap * channels;
+  for (int64_t done = 0; done < terms->count; tap++, channel = 0) {
+    const int64_t length = fm_min(channels - channel, terms->count - done);
+    int64_t offset = 0;
+    if (fm_locate_tap(p, row, tap, &offset))
+      fm_widen_run(to + done, x, base + offset + channel * step, step, length);
+    else
+      memset(to + done, 0, length * sizeof *to);
+    done += length;
+  }
+}
+
+static fm_vec rounded(fm_dtype type, fm_vec x) {
+  fm_spare spare;
+  fm_vec_store_whole(type, &spare, x);
+  return fm_vec_load_as(type, &spare, 0, FM_LANES);
+}
+
+/* Packs terms k and on of a row of the left operand, or of a column of the right one. */
+static void pack_line(fm_word *to, const job *work, int operand, int64_t batch, int64_t line,
+                      int64_t k) {
+  const fm_tensor_product *p = work->p;
+  const fm_stretch_of_group terms = {&p->modes, FM_DEPTH, k, fm_min(work->depth - k, STEP)};
+  const fm_strided *x = &p->tensors[operand];
+  float parts[3][LINE];
+  for (int i = 0; i < 3; i++) {
+    if (i && !x[i].data)
+      continue;
+    const int64_t base =
+        fm_offset_in(&p->modes, FM_BATCH, &x[i], batch) +
+        fm_offset_in(&p->modes, operand == FM_LEFT ? FM_ROWS : FM_COLUMNS, &x[i], line);
+    if (operand == FM_LEFT && p->window.exists)
+      widen_window(parts[i], p, &terms, line, base);
+    else
+      fm_widen_stretch(parts[i], &terms, &x[i], base);
+    memset(parts[i] + terms.count, 0, VECTOR_TERMS * sizeof(float));
+  }
+  for (int64_t i = 0; i < fm_round_up(terms.count, VECTOR_TERMS); i += FM_LANES) {
+    fm_vec value = fm_vec_load(parts[0] + i);
+    if (x[1].data)
+      value += fm_vec_load(parts[1] + i);
+    if (x[2].data)
+      value *= fm_vec_load(parts[2] + i);
+    fm_words_store_terms(to, i, x[1].data || x[2].data ? rounded(p->type, value) : value);
+  }
+}
+
+static fm_word *panel_of(const job *work, int64_t batch, int64_t panel, int64_t k) {
+  return work->right + (batch * work->panels + panel) * fm_panel_words(work->depth) +
+         k / FM_WORD_DEPTH * FM_PANEL_WIDTH;
+}
+
+static void pack_panel(const void *any, int64_t task, int64_t worker) {
+  (void)worker;
+  enum { WORDS = STEP / FM_WORD_DEPTH };
+  const job *work = any;
+  const int64_t batch = task / work->panels;
+  const int64_t panel = task % work->panels;
+  for (int64_t k = 0; k < work->depth; k += STEP)
+    for (int64_t lane = 0; lane < fm_panel_vectors(work->columns, panel) * FM_LANES;
+         lane += FM_LANES) {
+      fm_word lines[FM_LANES][WORDS];
+      for (int64_t i = 0; i < FM_LANES; i++)
+        if (panel * FM_PANEL_WIDTH + lane + i < work->columns)
+          pack_line(lines[i], work, FM_RIGHT, batch, panel * FM_PANEL_WIDTH + lane + i, k);
+        else
+          memset(lines[i], 0, sizeof lines[i]);
+      for (int64_t word = 0; word < fm_words_for(fm_min(work->depth - k, STEP)); word += FM_LANES) {
+        fm_vec square[FM_LANES];
+        fm_vec_load_columns(square, &lines[0][word], WORDS);
+        for (int64_t i = 0; i < FM_LANES; i++)
+          fm_vec_store(panel_of(work, batch, panel, k) + (word + i) * FM_PANEL_WIDTH + lane,
+                       square[i]);
+      }
+    }
+}
+
+typedef struct scratch {
+  fm_word *left;
+  float *sums;
+} scratch;
+
+static scratch take_scratch(fm_arena *arena) {
+  fm_word *left =
+      fm_arena_take(arena, BLOCK_ROWS * fm_packed_stride(fm_words_for(STEP)), sizeof(fm_word));
+  return (scratch){left, fm_arena_take(arena, (int64_t)BLOCK_PANELS * BLOCK_ROWS * FM_PANEL_WIDTH,
+                                       sizeof(float))};
+}
+
+static void multiply_block(const void *any, int64_t task, int64_t worker) {
+  const job *work = any;
+  fm_arena share = fm_share(work->shares, worker);
+  const scratch s = take_scratch(&share);
+  const int64_t row = task % work->row_blocks * BLOCK_ROWS;
+  const int64_t first_panel = task / work->row_blocks % work->column_blocks * BLOCK_PANELS;
+  const int64_t batch = task / work->row_blocks / work->column_blocks;
+  const int64_t panels = fm_min(work->panels - first_panel, BLOCK_PANELS);
+  const int64_t size = (int64_t)BLOCK_ROWS * FM_PANEL_WIDTH;
+  fm_product product = {.a = s.left,
+                        .a_row_stride = fm_packed_stride(fm_words_for(STEP)),
+                        .a_depth_stride = 1,
+                        .rows = fm_min(work->rows - row, BLOCK_ROWS)};
+  if (work->depth == 0)
+    memset(s.sums, 0, panels * size * sizeof(float));
+  for (int64_t k = 0; k < work->depth; k += STEP, product.carry = work->ones) {
+    for (int64_t i = 0; i < product.rows; i++)
+      pack_line(s.left + i * product.a_row_stride, work, FM_LEFT, batch, row + i, k);
+    product.depth = fm_words_for(fm_min(work->depth - k, STEP));
+    for (int64_t j = 0; j < panels; j++) {
+      product.c = s.sums + j * size;
+      product.b = panel_of(work, batch, first_panel + j, k);
+      product.vectors = fm_panel_vectors(work->columns, first_panel + j);
+      fm_matmul(&product);
+    }
+  }
+  for (int64_t i = 0; i < product.rows; i++)
+    for (int64_t j = 0; j < panels; j++) {
+      const int64_t column = (first_panel + j) * FM_PANEL_WIDTH;
+      fm_finish_row(work->p, batch, row + i, column, fm_min(work->columns - column, FM_PANEL_WIDTH),
+                    s.sums + j * size + i * FM_PANEL_WIDTH);
+    }
+}
+
+static float *taps_of(const job *work, int64_t tap) {
+  return work->right + tap * (work->columns + FM_LANES);
+}
+
+static void pack_tap(const void *any, int64_t tap, int64_t worker) {
+  (void)worker;
+  const job *work = any;
+  const fm_modes *modes = &work->p->modes;
+  const fm_strided *weight = &work->p->tensors[FM_RIGHT];
+  memset(taps_of(work, tap) + work->columns, 0, sizeof(fm_vec));
+  fm_widen_run(taps_of(work, tap), weight, fm_offset_in(modes, FM_DEPTH, weight, tap),
+               fm_inner_stride(modes, FM_COLUMNS, weight), work->columns);
+}
+
+static void filter_channels(const job *work, int64_t row, int64_t column, int64_t count) {
+  const fm_tensor_product *p = work->p;
+  const fm_strided *x = &p->tensors[FM_LEFT];
+  const int64_t base = fm_result_offset(&p->modes, x, 0, row, column);
+  float sums[FM_FINISHED_COLUMNS] = {0};
+  float values[FM_FINISHED_COLUMNS + FM_LANES] = {0};
+  for (int64_t tap = 0; tap < work->depth; tap++) {
+    int64_t offset = 0;
+    if (fm_locate_tap(p, row, tap, &offset))
+      fm_widen_run(values, x, base + offset, fm_inner_stride(&p->modes, FM_COLUMNS, x), count);
+    else
+      memset(values, 0, count * sizeof *values);
+    for (int64_t i = 0; i < count; i += FM_LANES)
+      fm_vec_store(sums + i,
+                   fm_vec_fma(fm_vec_load(values + i), fm_vec_load(taps_of(work, tap) + column + i),
+                              fm_vec_load(sums + i)));
+  }
+  fm_finish_row(p, 0, row, column, count, sums);
+}
+
+static void filter_rows(const void *any, int64_t task, int64_t worker) {
+  (void)worker;
+  const job *work = any;
+  for (int64_t row = task * BLOCK_ROWS; row < fm_min((task + 1) * BLOCK_ROWS, work->rows); row++)
+    for (int64_t column = 0; column < work->columns; column += FM_FINISHED_COLUMNS)
+      filter_channels(work, row, column, fm_min(work->columns - column, FM_FINISHED_COLUMNS));
+}
+
+static job plan(const fm_tensor_product *p, const fm_exec *exec, fm_arena *arena) {
+  job work = {.p = p,
+              .batch = fm_group_size(&p->modes, FM_BATCH),
+              .rows = fm_group_size(&p->modes, FM_ROWS),
+              .columns = fm_group_size(&p->modes, FM_COLUMNS),
+              .depth = fm_group_size(&p->modes, FM_DEPTH)};
+  work.panels = fm_ceil_div(work.columns, FM_PANEL_WIDTH);
+  work.row_blocks = fm_ceil_div(work.rows, BLOCK_ROWS);
+  work.column_blocks = fm_ceil_div(work.panels, BLOCK_PANELS);
+  if (p->depthwise) {
+    work.right = fm_arena_take(arena, work.depth * (work.columns + FM_LANES), sizeof(float));
+    return work;
+  }
+  work.right =
+      fm_arena_take(arena, work.batch * work.panels * fm_panel_words(work.depth), sizeof(fm_word));
+  fm_arena one = {0};
+  take_scratch(&one);
+  work.shares = fm_take_shares(
+      arena, fm_workers(exec, work.batch * work.row_blocks * work.column_blocks), &one);
+  return work;
+}
+
+/* Words of two bf16 cannot hold the other types, so those take the plain AVX-512 kernel. */
+static const fm_kernel *stand_in(const fm_tensor_product *p) {
+#ifdef FM_ISA_AVX512_BF16
+  return p->type == FM_BF16 ? NULL : &fm_tensor_product_avx512;
+#else
+  (void)p;
+  return NULL;
+#endif
+}
+
+static size_t workspace(const void *problem, const fm_exec *exec) {
+  if (stand_in(problem))
+    return stand_in(problem)->workspace(problem, exec);
+  fm_arena arena = {0};
+  plan(problem, exec, &arena);
+  return fm_arena_bytes(&arena);
+}
+
+static fm_status run(const void *problem, const fm_exec *exec) {
+  if (stand_in(problem))
+    return stand_in(problem)->run(problem, exec);
+  fm_arena arena = fm_arena_of(exec);
+  job work = plan(problem, exec, &arena);
+  for (int i = 0; i < FM_PANEL_WIDTH; i++)
+    work.ones[i] = 1;
+  if (work.p->depthwise) {
+    fm_parallel_for(exec, work.depth, pack_tap, &work);
+    fm_parallel_for(exec, work.row_blocks, filter_rows, &work);
+  } else {
+    fm_parallel_for(exec, work.batch * work.panels, pack_panel, &work);
+    fm_parallel_for(exec, work.batch * work.row_blocks * work.column_blocks, multiply_block, &work);
+  }
+  return FM_OK;
+}
+
+const fm_kernel FM_ISA_SYMBOL(fm_tensor_product) = {FM_ISA_KERNEL_NAME("tensor_product"),
+                                                    FM_ISA_BACKEND, NULL, workspace, run};

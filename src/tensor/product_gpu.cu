@@ -1,0 +1,92 @@
+/* Products of tensors on any GPU: the main loop of gpu/product.cuh, with a loader that gathers
+ * lines. Bound by shared-memory bandwidth on tensor cores, and by the multiply-add units in f32. */
+#include "basic/matmul_fma.cuh"
+#include "gpu/launch.cuh"
+#include "gpu/product_tiles.cuh"
+#include "tensor/epilogue.cuh"
+#include "tensor/lines.cuh"
+
+namespace {
+
+using place = fm_product_block<FM_MATMUL_BLOCK, FM_MATMUL_BLOCK>;
+using panel = fm_tile_panel<FM_MATMUL_BLOCK, 32, true>;
+template <fm_dtype TYPE>
+using block_of = std::conditional_t<TYPE == FM_F32, fm_fma_block<true, true>,
+                                    fm_tile_block<TYPE, panel, panel, 2>>;
+
+template <fm_dtype TYPE, int OPERAND> struct loader {
+  using element = typename fm_lane_codes<TYPE, 4>::element;
+  using slice = fm_slice<element, block_of<TYPE>::THREADS, block_of<TYPE>::DEPTH, true>;
+
+  const fm_product_job &job;
+  fm_lines<element, OPERAND, slice::PACKETS> lines;
+  typename slice::packet packets[slice::PACKETS] = {};
+
+  __device__ __forceinline__ loader(const fm_product_job &job, int batch, int first)
+      : job(job), lines(job, batch, first + slice::line(0), slice::APART) {}
+
+  __device__ __forceinline__ void fetch(int k, int) {
+    lines.at_term(job, k + slice::place(), [&](int i, const element *from, bool inside) {
+      packets[i] = {};
+      if (inside)
+        packets[i] = *(const typename slice::packet *)from;
+    });
+  }
+
+  template <class Panel> __device__ __forceinline__ void deposit(Panel &to) const {
+#pragma unroll
+    for (int i = 0; i < slice::PACKETS; i++)
+      to.put(slice::line(i), slice::place(), packets[i]);
+  }
+};
+
+template <fm_dtype TYPE> struct shared_layout {
+  fm_product_shared<block_of<TYPE>> product;
+  fm_result_offsets<place> offsets;
+};
+
+/* One copy, where a block's drain would make dozens. */
+__device__ __noinline__ void finish_run(const fm_product_job &job,
+                                        const fm_result_offsets<place> &offsets, place at, int row,
+                                        int column, float4 sums) {
+  fm_result_runs<place, 1>{job, offsets, row, 0, column, {{{sums.x, sums.y, sums.z, sums.w}}}}
+      .finish(at);
+}
+
+template <fm_dtype TYPE>
+__global__ __launch_bounds__(block_of<TYPE>::THREADS,
+                             2) void multiply(const __grid_constant__ fm_product_job job) {
+  auto &shared = fm_shared<shared_layout<TYPE>>();
+  const place at(job);
+  shared.offsets.fill(job, at);
+  loader<TYPE, FM_LEFT> left(job, at.batch, at.row);
+  loader<TYPE, FM_RIGHT> right(job, at.batch, at.column);
+  block_of<TYPE> block;
+  fm_multiply_block(shared.product, block, left, right, 0, job.depth,
+                    [&](int row, int column, float4 sums) {
+                      finish_run(job, shared.offsets, at, row, column, sums);
+                    });
+}
+
+template <fm_dtype TYPE> fm_status launch(const fm_product_job &job, const fm_exec *exec) {
+  static_assert(sizeof(shared_layout<TYPE>) <= FM_PORTABLE_SHARED_BYTES);
+  return fm_launch(multiply<TYPE>,
+                   {job.blocks(place::ROWS, place::COLUMNS), block_of<TYPE>::THREADS,
+                    sizeof(shared_layout<TYPE>)},
+                   exec, job);
+}
+
+fm_status run(const void *problem, const fm_exec *exec) {
+  fm_product_job job;
+  FM_TRY(fm_prepare_product_job(problem, exec, &job));
+  if (job.p.depthwise)
+    return fm_run_depthwise(job, exec);
+  if (job.p.type == FM_F32)
+    return launch<FM_F32>(job, exec);
+  return job.p.type == FM_BF16 ? launch<FM_BF16>(job, exec) : launch<FM_F16>(job, exec);
+}
+
+} // namespace
+
+const fm_kernel fm_tensor_product_gpu = {"tensor_product.gpu", FM_BACKEND_GPU, nullptr,
+                                         fm_product_job_workspace, run};
