@@ -5,7 +5,7 @@
 
 #include <fulmen/contract.h>
 
-enum { PIECE_BYTES = 24 << 20, LEAST_ROWS = 256, ROW_ALIGNMENT = 8 };
+enum { PIECE_BYTES = 32 << 20, LEAST_ROWS = 256, ROW_ALIGNMENT = 8 };
 /* Each product has one mode in each group, with the group's number. */
 static const int left_modes[] = {FM_BATCH, FM_ROWS, FM_DEPTH};
 static const int right_modes[] = {FM_BATCH, FM_DEPTH, FM_COLUMNS};

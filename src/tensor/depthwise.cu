@@ -16,8 +16,12 @@ __global__ __launch_bounds__(THREADS, 2) void filter(const __grid_constant__ fm_
   using codes = fm_lane_codes<TYPE, FM_RESULT_RUN>;
   using element = typename codes::element;
   __shared__ fm_result_offsets<place> offsets;
+  __shared__ fm_spot all_lines[place::ROWS];
+  fm_await_predecessor();
   const place at(job);
   offsets.fill(job, at);
+  if (threadIdx.x < place::ROWS)
+    all_lines[threadIdx.x] = fm_line_spot<element>(job, true, 0, at.row + (int)threadIdx.x);
   __syncthreads();
   fm_result_runs<place, POSITIONS> sums = {
       job, offsets, (int)threadIdx.x / ACROSS, APART, (int)threadIdx.x % ACROSS * FM_RESULT_RUN,
@@ -25,15 +29,20 @@ __global__ __launch_bounds__(THREADS, 2) void filter(const __grid_constant__ fm_
   const int channel = at.column + sums.column;
   if (channel >= job.columns)
     return;
-  const fm_lines<element, FM_LEFT, POSITIONS> lines(job, 0, at.row + sums.row, APART);
+  fm_spot lines[POSITIONS];
+#pragma unroll
+  for (int i = 0; i < POSITIONS; i++)
+    lines[i] = all_lines[sums.row + i * APART];
   const element *weights = (const element *)job.p.tensors[FM_RIGHT].data + channel;
 #pragma unroll 1
   for (int tap = 0; tap < job.depth; tap++, weights += fm_round_up(job.columns, FM_TERM_RUN)) {
     codes x[POSITIONS] = {};
-    lines.at_tap(job, tap, channel, [&](int i, const element *from, bool inside) {
-      if (inside)
-        x[i] = codes::template load<true>(from, 0, FM_RESULT_RUN);
-    });
+    const fm_spot term = fm_term_spot<element>(job, tap);
+    const int64_t bytes = term.address + channel * (int64_t)sizeof(element);
+#pragma unroll
+    for (int i = 0; i < POSITIONS; i++)
+      if (lines[i].is_inside(job, term))
+        x[i] = *lines[i].template plus<codes>(bytes);
     const fm_result_run weight = codes::template load<true>(weights, 0, FM_RESULT_RUN).widen();
 #pragma unroll
     for (int i = 0; i < POSITIONS; i++)
@@ -49,5 +58,5 @@ __global__ __launch_bounds__(THREADS, 2) void filter(const __grid_constant__ fm_
 fm_status fm_run_depthwise(const fm_product_job &job, const fm_exec *exec) {
   const auto narrow = job.p.type == FM_BF16 ? filter<FM_BF16> : filter<FM_F16>;
   return fm_launch(job.p.type == FM_F32 ? filter<FM_F32> : narrow,
-                   {job.blocks(place::ROWS, place::COLUMNS), THREADS, 0}, exec, job);
+                   {job.blocks(place::ROWS, place::COLUMNS), THREADS, 0, true}, exec, job);
 }

@@ -3,13 +3,12 @@
 #ifndef FM_TENSOR_EPILOGUE_CUH
 #define FM_TENSOR_EPILOGUE_CUH
 
-#include "basic/run.cuh"
 #include "tensor/element.cuh"
 #include "tensor/job.cuh"
 
-#include <type_traits>
-
 using fm_result_run = fm_lane_floats<FM_RESULT_RUN>;
+
+FM_DEVICE int fm_lowest_tensor(uint32_t tensors) { return __ffs((int)tensors) - 1; }
 
 /* Where a block's rows and columns are in out and in the epilogue's tensors. */
 template <class Block> struct fm_result_offsets {
@@ -19,10 +18,10 @@ template <class Block> struct fm_result_offsets {
   /* A barrier must follow. Rows and columns past the last repeat it. */
   __device__ __forceinline__ void fill(const fm_product_job &job, const Block &block) {
 #pragma unroll 1
-    for (int tensor = 0; tensor < TENSORS; tensor++) {
+    for (uint32_t left = job.given; left; left &= left - 1) {
+      const int tensor = fm_lowest_tensor(left) - FM_OUT;
       const fm_strided &x = job.p.tensors[FM_OUT + tensor];
-      for (int i = (int)threadIdx.x; x.data && i < Block::ROWS + Block::COLUMNS;
-           i += (int)blockDim.x)
+      for (int i = (int)threadIdx.x; i < Block::ROWS + Block::COLUMNS; i += (int)blockDim.x)
         if (i < Block::ROWS)
           rows[tensor][i] = job.modes.offset(FM_BATCH, x, block.batch) +
                             job.modes.offset(FM_ROWS, x, min(block.row + i, job.rows - 1));
@@ -32,16 +31,6 @@ template <class Block> struct fm_result_offsets {
     }
   }
 };
-
-/* Calls function(element) with a value of an unsigned type as wide as the dtype. */
-template <class Function> FM_DEVICE void fm_with_width(fm_dtype dtype, Function function) {
-  if (dtype == FM_F32)
-    function(uint32_t{});
-  else if (dtype == FM_BF16 || dtype == FM_F16)
-    function(uint16_t{});
-  else
-    function(uint8_t{});
-}
 
 static __device__ __noinline__ fm_result_run fm_activate_run(fm_activator f, fm_result_run run) {
 #pragma unroll
@@ -68,12 +57,15 @@ template <class Block, int COUNT> struct fm_result_runs {
   __device__ __forceinline__ void finish(const Block &block) {
     if (block.column + column >= job.columns)
       return;
-    for_values([&](int, int, float &y) { y *= job.p.scale; });
+    if (job.p.scale != 1)
+      for_values([&](int, int, float &y) { y *= job.p.scale; });
 #pragma unroll 1
-    for (int tensor = FM_INPUT_SCALE; tensor < FM_PRODUCT_TENSORS; tensor++) {
+    for (uint32_t left = job.given >> FM_INPUT_SCALE | 1 << (FM_MULTIPLIER - FM_INPUT_SCALE); left;
+         left &= left - 1) {
+      const int tensor = FM_INPUT_SCALE + fm_lowest_tensor(left);
       if (tensor == FM_MULTIPLIER)
         activate();
-      if (job.p.tensors[tensor].data)
+      if (job.given >> tensor & 1)
         apply(tensor);
     }
     fm_with_width(job.p.tensors[FM_OUT].dtype, [&](auto element) {
@@ -82,7 +74,7 @@ template <class Block, int COUNT> struct fm_result_runs {
   }
 
 private:
-  template <class Element> using packet = fm_packet<sizeof(Element), Element>;
+  template <class Element> using packet = fm_element_packet<Element, FM_RESULT_RUN>;
 
   template <class Function> __device__ __forceinline__ void for_values(Function function) {
 #pragma unroll
@@ -109,7 +101,6 @@ private:
 
   template <class Element>
   __device__ __forceinline__ void load(int tensor, fm_result_run (&values)[COUNT]) {
-    constexpr int PER_WORD = packet<Element>::PER_WORD;
     packet<Element> codes[COUNT] = {};
     if (job.in_runs >> tensor & 1) {
 #pragma unroll
@@ -117,22 +108,19 @@ private:
         codes[i] = *(const packet<Element> *)address<Element>(tensor, i, 0);
     } else {
       for_values([&](int i, int j, float) {
-        codes[i].word[j / PER_WORD] |= (uint32_t)*address<Element>(tensor, i, j)
-                                       << j % PER_WORD * (32 / PER_WORD);
+        fm_put_element(codes[i], j, *address<Element>(tensor, i, j));
       });
     }
-    const fm_dtype dtype = job.p.tensors[tensor].dtype;
+    const auto widen = [&](fm_dtype dtype) {
 #pragma unroll
-    for (int i = 0; i < COUNT; i++)
-      if constexpr (PER_WORD == 1)
-        values[i] = fm_lane_codes<FM_F32, FM_RESULT_RUN>{codes[i]}.widen();
-      else if constexpr (PER_WORD == 2)
-        values[i] = dtype == FM_BF16 ? fm_lane_codes<FM_BF16, FM_RESULT_RUN>{codes[i]}.widen()
-                                     : fm_lane_codes<FM_F16, FM_RESULT_RUN>{codes[i]}.widen();
-      else
-#pragma unroll
-        for (int j = 0; j < FM_RESULT_RUN; j++)
-          values[i].at[j] = fm_widen_byte(dtype, (uint8_t)(codes[i].word[0] >> 8 * j));
+      for (int i = 0; i < COUNT; i++)
+        values[i] = fm_widen_elements<FM_RESULT_RUN>(dtype, codes[i]);
+    };
+    /* One branch for all runs, where the compiler would work out both types of each. */
+    if (sizeof(Element) == 2 && job.p.tensors[tensor].dtype == FM_BF16)
+      widen(FM_BF16);
+    else
+      widen(sizeof(Element) == 2 ? FM_F16 : job.p.tensors[tensor].dtype);
   }
 
   __device__ __forceinline__ void apply(int tensor) {

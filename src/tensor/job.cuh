@@ -15,7 +15,10 @@ struct fm_product_job {
   fm_tensor_product p;
   fm_divided_modes modes;
   int32_t batch, rows, columns, depth;
-  uint32_t in_runs; /* a bit for each of out and the epilogue's tensors that lies in aligned runs */
+  /* A bit for each of out and the epilogue's tensors: that it is given, and that it lies in aligned
+   * runs of FM_RESULT_RUN. */
+  uint32_t given, in_runs;
+  bool is_plain; /* out is the sums in the type of the products, in aligned runs of FM_TERM_RUN */
 
   /* For blocks of `height` x `width`. */
   unsigned blocks(int height, int width) const {

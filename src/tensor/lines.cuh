@@ -1,4 +1,4 @@
-/* Where a block of a product is, and where a thread's lines of an operand are. */
+/* Where a block of a product is, and where its operands' elements are. */
 #ifndef FM_TENSOR_LINES_CUH
 #define FM_TENSOR_LINES_CUH
 
@@ -23,76 +23,64 @@ template <int HEIGHT, int WIDTH> struct fm_product_block {
   }
 };
 
-/* COUNT rows of the left operand or columns of the right one. Those past the last repeat it. */
-template <class Element, int OPERAND, int COUNT> struct fm_lines {
-  const Element *start[COUNT];
-  int32_t corner[COUNT][3]; /* of the window */
+/* An element is at the sum of two of these: its line's, which is a row of the left operand or a
+ * column of the right one, and its term's. Without a window, x counts as one position. */
+struct fm_spot {
+  int64_t address; /* in bytes */
+  uint32_t position[3];
 
-  FM_DEVICE bool has_window(const fm_product_job &job) {
-    return OPERAND == FM_LEFT && job.p.window.exists;
+  __device__ __forceinline__ bool is_inside(const fm_product_job &job, const fm_spot &term) const {
+    bool inside = true;
+#pragma unroll
+    for (int d = 0; d < 3; d++)
+      inside &= position[d] + term.position[d] < (uint32_t)job.p.window.size[d];
+    return inside;
   }
 
-  __device__ __forceinline__ fm_lines(const fm_product_job &job, int batch, int first, int apart) {
-    const fm_strided &x = job.p.tensors[OPERAND];
-    const fm_window &window = job.p.window;
-    const Element *base = (const Element *)x.data + job.modes.offset(FM_BATCH, x, batch);
-#pragma unroll
-    for (int i = 0; i < COUNT; i++) {
-      int64_t line = min(first + i * apart, (OPERAND == FM_LEFT ? job.rows : job.columns) - 1);
-      int64_t offset = 0;
-      if (has_window(job)) {
-#pragma unroll
-        for (int d = 2; d >= 0; d--) {
-          corner[i][d] =
-              (int32_t)job.modes.size[FM_POSITION_MODE + d].split(line) * window.stride[d] -
-              window.padding[d];
-          offset += corner[i][d] * window.pitch[d];
-        }
-        offset += line * x.stride[FM_IMAGE_MODE];
-      } else {
-        offset = job.modes.offset(OPERAND == FM_LEFT ? FM_ROWS : FM_COLUMNS, x, line);
-      }
-      start[i] = base + offset;
-    }
-  }
-
-  /* Calls use(i, address, is_inside) for each line's element `channel` under a filter tap. */
-  template <class Use>
-  __device__ __forceinline__ void at_tap(const fm_product_job &job, int64_t tap, int64_t channel,
-                                         Use use) const {
-    const fm_window &window = job.p.window;
-    int32_t shift[3];
-#pragma unroll
-    for (int d = 2; d >= 0; d--) {
-      shift[d] =
-          (int32_t)(d ? job.modes.size[FM_TAP_MODE + d].split(tap) : tap) * window.dilation[d];
-      channel += shift[d] * window.pitch[d];
-    }
-#pragma unroll
-    for (int i = 0; i < COUNT; i++) {
-      bool inside = true;
-#pragma unroll
-      for (int d = 0; d < 3; d++)
-        inside &= (uint32_t)(corner[i][d] + shift[d]) < (uint32_t)window.size[d];
-      use(i, start[i] + channel, inside);
-    }
-  }
-
-  /* The same for term k, which is outside if it is past the depth. */
-  template <class Use>
-  __device__ __forceinline__ void at_term(const fm_product_job &job, int k, Use use) const {
-    if (has_window(job)) {
-      int64_t tap = k;
-      const int64_t channel = job.modes.size[FM_CHANNEL_MODE].split(tap);
-      at_tap(job, tap, channel, [&](int i, const Element *from, bool inside) {
-        use(i, from, inside && k < job.depth);
-      });
-    } else {
-#pragma unroll
-      for (int i = 0; i < COUNT; i++)
-        use(i, start[i] + k, k < job.depth);
-    }
+  template <class T> __device__ __forceinline__ const T *plus(int64_t bytes) const {
+    return (const T *)__cvta_global_to_generic(address + bytes);
   }
 };
+
+/* Lines past the last repeat it. */
+template <class Element>
+FM_DEVICE fm_spot fm_line_spot(const fm_product_job &job, bool is_left, int batch, int line) {
+  const fm_strided &x = job.p.tensors[is_left ? FM_LEFT : FM_RIGHT];
+  const fm_window &window = job.p.window;
+  line = min(line, (is_left ? job.rows : job.columns) - 1);
+  int64_t offset = job.modes.offset(FM_BATCH, x, batch);
+  fm_spot spot = {};
+  if (is_left && window.exists) {
+#pragma unroll
+    for (int d = 2; d >= 0; d--) {
+      const int32_t corner =
+          job.modes.size[FM_POSITION_MODE + d].split(line) * window.stride[d] - window.padding[d];
+      spot.position[d] = corner;
+      offset += corner * window.pitch[d];
+    }
+    offset += line * x.stride[FM_IMAGE_MODE];
+  } else {
+    offset += job.modes.offset(is_left ? FM_ROWS : FM_COLUMNS, x, line);
+  }
+  spot.address = (int64_t)x.data + offset * (int64_t)sizeof(Element);
+  return spot;
+}
+
+/* Of the left operand. A term past the depth is outside. */
+template <class Element> FM_DEVICE fm_spot fm_term_spot(const fm_product_job &job, int k) {
+  const fm_window &window = job.p.window;
+  fm_spot spot = {k, {k < job.depth ? 0 : 1u << 31}};
+  if (window.exists && k < job.depth) {
+    spot.address = job.modes.size[FM_CHANNEL_MODE].split(k);
+#pragma unroll
+    for (int d = 2; d >= 0; d--) {
+      const int32_t shift = (d ? job.modes.size[FM_TAP_MODE + d].split(k) : k) * window.dilation[d];
+      spot.position[d] = shift;
+      spot.address += shift * window.pitch[d];
+    }
+  }
+  spot.address *= (int64_t)sizeof(Element);
+  return spot;
+}
 
 #endif

@@ -19,18 +19,25 @@ template <fm_dtype TYPE, int OPERAND> struct loader {
   using slice = fm_slice<element, block_of<TYPE>::THREADS, block_of<TYPE>::DEPTH, true>;
 
   const fm_product_job &job;
-  fm_lines<element, OPERAND, slice::PACKETS> lines;
+  fm_spot lines[slice::PACKETS];
   typename slice::packet packets[slice::PACKETS] = {};
 
-  __device__ __forceinline__ loader(const fm_product_job &job, int batch, int first)
-      : job(job), lines(job, batch, first + slice::line(0), slice::APART) {}
+  __device__ __forceinline__ loader(const fm_product_job &job, int batch, int first) : job(job) {
+#pragma unroll
+    for (int i = 0; i < slice::PACKETS; i++)
+      lines[i] = fm_line_spot<element>(job, OPERAND == FM_LEFT, batch, first + slice::line(i));
+  }
 
-  __device__ __forceinline__ void fetch(int k, int) {
-    lines.at_term(job, k + slice::place(), [&](int i, const element *from, bool inside) {
+  __device__ __forceinline__ void fetch(int first, int) {
+    const int k = first + slice::place();
+    const fm_spot term = OPERAND == FM_LEFT ? fm_term_spot<element>(job, k)
+                                            : fm_spot{k * (int64_t)sizeof(element), {}};
+#pragma unroll
+    for (int i = 0; i < slice::PACKETS; i++) {
       packets[i] = {};
-      if (inside)
-        packets[i] = *(const typename slice::packet *)from;
-    });
+      if (OPERAND == FM_LEFT ? lines[i].is_inside(job, term) : k < job.depth)
+        packets[i] = *lines[i].template plus<typename slice::packet>(term.address);
+    }
   }
 
   template <class Panel> __device__ __forceinline__ void deposit(Panel &to) const {

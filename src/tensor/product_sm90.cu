@@ -1,6 +1,7 @@
 /* Products of tensors on Hopper. A block has 128 rows, half for each of two warpgroups, and all its
- * threads gather lines into a ring of three stages. Two blocks share a multiprocessor, so that one
- * multiplies while the other waits, starts or finishes. Bound by shared-memory bandwidth. */
+ * threads gather lines into a ring of stages. Two blocks share a multiprocessor, so that one
+ * multiplies while the other waits, starts or finishes. Instructions are scarce, so one thread
+ * works out each address for all. Bound by shared-memory bandwidth. */
 #include "gpu/launch.cuh"
 #include "sm90/copy.cuh"
 #include "sm90/wgmma.cuh"
@@ -10,40 +11,63 @@
 namespace {
 
 constexpr int THREADS = 2 * FM_WARPGROUP;
-constexpr int ROWS = 128, STAGES = 3;
+constexpr int ROWS = 128;
 constexpr int WIDTH = 128, DEPTH = WIDTH / 2; /* of a line of a stage, in bytes and in terms */
 constexpr int PER_LINE = DEPTH / FM_TERM_RUN, APART = THREADS / PER_LINE;
 constexpr int FINISHED_ROWS = 8; /* by a thread at a time */
 
-template <int COLUMNS> union shared_layout {
-  uint8_t stages[STAGES][ROWS + COLUMNS][WIDTH];
-  struct {
+constexpr int TABLE_TERMS = 8 * DEPTH;
+
+template <int COLUMNS> struct shared_layout {
+  static constexpr int STAGES = COLUMNS == 64 ? 4 : 3;
+  union {
+    uint8_t stages[STAGES][ROWS + COLUMNS][WIDTH];
     float sums[ROWS][COLUMNS + 8];
-    fm_result_offsets<fm_product_block<ROWS, COLUMNS>> offsets;
-  } results;
+    uint16_t rounded_sums[ROWS][COLUMNS + 8];
+  };
+  fm_spot terms[2 * TABLE_TERMS / FM_TERM_RUN]; /* one half is read while the other is written */
+  fm_result_offsets<fm_product_block<ROWS, COLUMNS>> offsets;
+
+  /* They are read before that stage is first filled. */
+  __device__ __forceinline__ fm_spot *lines() { return (fm_spot *)stages[STAGES - 1]; }
+
+  __device__ __forceinline__ void list_terms(const fm_product_job &job, int first) {
+    if (threadIdx.x < TABLE_TERMS / FM_TERM_RUN)
+      terms[first % (2 * TABLE_TERMS) / FM_TERM_RUN + threadIdx.x] =
+          fm_term_spot<uint16_t>(job, first + (int)threadIdx.x * FM_TERM_RUN);
+  }
 };
 
 template <int COLUMNS> struct gatherer {
-  fm_lines<uint16_t, FM_LEFT, ROWS / APART> left;
-  fm_lines<uint16_t, FM_RIGHT, COLUMNS / APART> right;
+  fm_spot left[ROWS / APART];
+  const char *right[COLUMNS / APART];
 
-  FM_DEVICE int line() { return (int)threadIdx.x / PER_LINE; }
-  FM_DEVICE int term() { return (int)threadIdx.x % PER_LINE * FM_TERM_RUN; }
+  FM_DEVICE int line() { return (int)(threadIdx.x / PER_LINE); }
+  FM_DEVICE int run() { return (int)(threadIdx.x % PER_LINE); }
 
-  __device__ __forceinline__ gatherer(const fm_product_job &job,
-                                      const fm_product_block<ROWS, COLUMNS> &at)
-      : left(job, at.batch, at.row + line(), APART),
-        right(job, at.batch, at.column + line(), APART) {}
+  __device__ __forceinline__ explicit gatherer(const fm_spot *lines) {
+#pragma unroll
+    for (int i = 0; i < ROWS / APART; i++)
+      left[i] = lines[line() + i * APART];
+#pragma unroll
+    for (int i = 0; i < COLUMNS / APART; i++)
+      right[i] = lines[ROWS + line() + i * APART].plus<char>(run() * 16);
+  }
 
-  __device__ __forceinline__ void fill(const fm_product_job &job, const void *stage, int k) const {
-    const uint32_t to = fm_shared_address(stage) + fm_swizzle<WIDTH>(line() * WIDTH + 2 * term());
-    if (k < job.depth) {
-      left.at_term(job, k + term(), [&](int i, const void *from, bool inside) {
-        fm_copy_16(to + i * APART * WIDTH, from, inside);
-      });
-      right.at_term(job, k + term(), [&](int i, const void *from, bool inside) {
-        fm_copy_16(to + (ROWS + i * APART) * WIDTH, from, inside);
-      });
+  __device__ __forceinline__ void fill(const fm_product_job &job, shared_layout<COLUMNS> &shared,
+                                       int stage, unsigned k) const {
+    const uint32_t to =
+        fm_shared_address(shared.stages[stage]) + fm_swizzle<WIDTH>(line() * WIDTH + run() * 16);
+    if ((int)k < job.depth) {
+      const fm_spot term = shared.terms[k % (2 * TABLE_TERMS) / FM_TERM_RUN + run()];
+#pragma unroll
+      for (int i = 0; i < ROWS / APART; i++)
+        fm_copy_16(to + i * APART * WIDTH, left[i].plus<char>(term.address),
+                   left[i].is_inside(job, term));
+#pragma unroll
+      for (int i = 0; i < COLUMNS / APART; i++)
+        fm_copy_16(to + (ROWS + i * APART) * WIDTH, right[i] + 2 * k,
+                   (int)k + run() * FM_TERM_RUN < job.depth);
     }
     fm_commit_copies();
   }
@@ -63,40 +87,90 @@ FM_DEVICE void start_stage(float (&sums)[VALUES], const void *stage) {
   fm_wgmma_commit();
 }
 
+template <fm_dtype TYPE, int COLUMNS>
+FM_DEVICE void store_plainly(const fm_product_job &job, shared_layout<COLUMNS> &shared,
+                             const fm_product_block<ROWS, COLUMNS> &at,
+                             const float (&sums)[COLUMNS / 2]) {
+  constexpr int ACROSS = COLUMNS / FM_TERM_RUN;
+  const int top = fm_wave_index() * FM_TILE;
+#pragma unroll
+  for (int piece = 0; piece < COLUMNS / FM_TILE; piece++) {
+    fm_tile_operand rounded;
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+      rounded.pairs[i] = fm_narrow_pair(TYPE, sums[8 * piece + 2 * i], sums[8 * piece + 2 * i + 1]);
+    fm_store_matrices(
+        fm_shared_address(
+            &shared.rounded_sums[top + fm_lane() % 16][piece * FM_TILE + fm_lane() / 16 * 8]),
+        rounded);
+  }
+  fm_wave_sync();
+  const int column = fm_lane() % ACROSS * FM_TERM_RUN;
+  uint16_t *out = (uint16_t *)job.p.tensors[FM_OUT].data + shared.offsets.columns[0][column];
+#pragma unroll
+  for (int i = 0; i < FM_TILE; i += FM_WAVE / ACROSS)
+    if (const int row = top + i + fm_lane() / ACROSS;
+        at.row + row < job.rows && at.column + column < job.columns)
+      *(uint4 *)&out[shared.offsets.rows[0][row]] =
+          *(const uint4 *)&shared.rounded_sums[row][column];
+}
+
 template <int COLUMNS>
 FM_DEVICE void finish(const fm_product_job &job, shared_layout<COLUMNS> &shared,
-                      const float (&sums)[COLUMNS / 2]) {
-  using place = fm_product_block<ROWS, COLUMNS>;
-  constexpr int ACROSS = COLUMNS / FM_RESULT_RUN, DOWN = THREADS / ACROSS;
-  const place at(job);
-  __syncthreads();
+                      const fm_product_block<ROWS, COLUMNS> &at, const float (&sums)[COLUMNS / 2]) {
+  constexpr int ACROSS = COLUMNS / FM_RESULT_RUN, DOWN = FM_WAVE / ACROSS;
+  const int top = fm_wave_index() * FM_TILE;
 #pragma unroll
   for (int i = 0; i < COLUMNS / 2; i += 2)
-    *(float2 *)&shared.results
-         .sums[fm_wave_index() * FM_TILE + fm_tile_row(i % 4)][i / 4 * 8 + fm_tile_column(0)] =
+    *(float2 *)&shared.sums[top + fm_tile_row(i % 4)][i / 4 * 8 + fm_tile_column(0)] =
         make_float2(sums[i], sums[i + 1]);
-  shared.results.offsets.fill(job, at);
-  __syncthreads();
+  fm_wave_sync();
 #pragma unroll 1
-  for (int row = (int)threadIdx.x / ACROSS; row < ROWS; row += DOWN * FINISHED_ROWS) {
-    fm_result_runs<place, FINISHED_ROWS> results = {
-        job, shared.results.offsets, row, DOWN, (int)threadIdx.x % ACROSS * FM_RESULT_RUN, {}};
+  for (int row = top + fm_lane() / ACROSS; row < top + FM_TILE; row += DOWN * FINISHED_ROWS) {
+    fm_result_runs<fm_product_block<ROWS, COLUMNS>, FINISHED_ROWS> results = {
+        job, shared.offsets, row, DOWN, fm_lane() % ACROSS * FM_RESULT_RUN, {}};
 #pragma unroll
     for (int i = 0; i < FINISHED_ROWS; i++) {
-      const float4 run = *(const float4 *)&shared.results.sums[row + i * DOWN][results.column];
+      const float4 run = *(const float4 *)&shared.sums[row + i * DOWN][results.column];
       results.runs[i] = {{run.x, run.y, run.z, run.w}};
     }
     results.finish(at);
   }
 }
 
+/* Asks for the start and the middle of each row of the addend, which is as large as out. */
+template <int COLUMNS>
+FM_DEVICE void prefetch_addend(const fm_product_job &job, const shared_layout<COLUMNS> &shared) {
+  constexpr int TENSOR = FM_ADDEND - FM_OUT;
+  const fm_strided &addend = job.p.tensors[FM_ADDEND];
+  if (job.in_runs >> FM_ADDEND & 1)
+    fm_with_width(addend.dtype, [&](auto element) {
+      fm_prefetch((const decltype(element) *)addend.data +
+                  shared.offsets.rows[TENSOR][threadIdx.x / 2] +
+                  shared.offsets.columns[TENSOR][threadIdx.x % 2 * COLUMNS / 2]);
+    });
+}
+
 template <fm_dtype TYPE, int COLUMNS>
 __global__ __launch_bounds__(THREADS, 2) void multiply(const __grid_constant__ fm_product_job job) {
+  constexpr int STAGES = shared_layout<COLUMNS>::STAGES;
   auto &shared = fm_shared<shared_layout<COLUMNS>>();
-  const gatherer<COLUMNS> lines(job, fm_product_block<ROWS, COLUMNS>(job));
+  const fm_product_block<ROWS, COLUMNS> at(job);
+  const int thread = (int)threadIdx.x;
+  if (thread < ROWS + COLUMNS)
+    shared.lines()[thread] = fm_line_spot<uint16_t>(
+        job, thread < ROWS, at.batch, thread < ROWS ? at.row + thread : at.column + thread - ROWS);
+  shared.list_terms(job, 0);
+  __syncthreads();
+  const gatherer<COLUMNS> lines(shared.lines());
+  fm_await_predecessor();
 #pragma unroll 1
   for (int stage = 0; stage < STAGES - 1; stage++)
-    lines.fill(job, shared.stages[stage], stage * DEPTH);
+    lines.fill(job, shared, stage, stage * DEPTH);
+  shared.offsets.fill(job, at);
+  __syncthreads();
+  prefetch_addend(job, shared);
+
   float sums[COLUMNS / 2] = {};
   fm_ring<STAGES> ring;
   for (int k = 0; k < job.depth; k += DEPTH, ring.advance()) {
@@ -104,16 +178,22 @@ __global__ __launch_bounds__(THREADS, 2) void multiply(const __grid_constant__ f
     fm_fence_async_proxy();
     __syncthreads();
     start_stage<TYPE>(sums, shared.stages[ring.slot]);
-    lines.fill(job, shared.stages[ring.slot ? ring.slot - 1 : STAGES - 1],
-               k + (STAGES - 1) * DEPTH);
+    lines.fill(job, shared, ring.slot ? ring.slot - 1 : STAGES - 1, k + (STAGES - 1) * DEPTH);
+    if (k % TABLE_TERMS == 0 && k + TABLE_TERMS < job.depth)
+      shared.list_terms(job, k + TABLE_TERMS);
     fm_wgmma_wait(sums);
   }
-  finish<COLUMNS>(job, shared, sums);
+  __syncthreads();
+  if (job.is_plain)
+    store_plainly<TYPE>(job, shared, at, sums);
+  else
+    finish(job, shared, at, sums);
 }
 
 template <int COLUMNS> fm_status launch(const fm_product_job &job, const fm_exec *exec) {
   return fm_launch(job.p.type == FM_BF16 ? multiply<FM_BF16, COLUMNS> : multiply<FM_F16, COLUMNS>,
-                   {job.blocks(ROWS, COLUMNS), THREADS, sizeof(shared_layout<COLUMNS>)}, exec, job);
+                   {job.blocks(ROWS, COLUMNS), THREADS, sizeof(shared_layout<COLUMNS>), true}, exec,
+                   job);
 }
 
 fm_status run(const void *problem, const fm_exec *exec) {

@@ -12,7 +12,9 @@ namespace {
 
 constexpr int THREADS = 256;
 constexpr int IN_FLIGHT = 4;
-constexpr int BLOCKS_PER_PROCESSOR = 4;
+/* Several results take more registers. */
+template <bool ONE_RESULT> constexpr int BLOCKS_PER_PROCESSOR = ONE_RESULT ? 5 : 3;
+constexpr int LONG = 32 * IN_FLIGHT;  /* runs of terms, past which a team's joining would show */
 constexpr int LONGEST_WALK = 1 << 12; /* of a thread, which bounds the rounding of its sums */
 
 /* Results and terms are counted in runs. */
@@ -30,7 +32,7 @@ FM_DEVICE void store(const job &work, int64_t result, fm_summary summary) {
 #pragma unroll
   for (int i = 0; i < FM_SOURCE; i++)
     if (const fm_strided &out = work.p.tensors[i]; out.data)
-      ((float *)out.data)[work.modes.offset(FM_KEPT, out, result)] = values[i];
+      ((float *)out.data)[work.modes.offset(FM_KEPT, out, (int32_t)result)] = values[i];
 }
 
 /* Leaves it with member 0 of `size`, who are `apart` threads from each other. */
@@ -78,8 +80,8 @@ template <fm_dtype TYPE, int RUN> struct loaded_run {
 
 /* RESULTS is 1 or RUN. */
 template <fm_dtype TYPE, int RUN, int RESULTS>
-__global__
-__launch_bounds__(THREADS, BLOCKS_PER_PROCESSOR) void summarize(const __grid_constant__ job work) {
+__global__ __launch_bounds__(THREADS, BLOCKS_PER_PROCESSOR<RESULTS == 1>) void summarize(
+    const __grid_constant__ job work) {
   using run = loaded_run<TYPE, RUN>;
   const fm_strided &x = work.p.tensors[FM_SOURCE];
   const int team = 1 << work.team_bits;
@@ -90,9 +92,16 @@ __launch_bounds__(THREADS, BLOCKS_PER_PROCESSOR) void summarize(const __grid_con
       ((int64_t)blockIdx.x * teams + (work.p.along_terms ? thread / team : thread % teams)) *
       RESULTS;
   const bool exists = result < work.p.results;
-  const auto *base = (const typename run::element *)x.data + work.modes.offset(FM_KEPT, x, result);
-  const auto address = [&](int64_t term) {
-    return base + work.modes.offset(FM_REDUCED, x, term * (RUN / RESULTS));
+  const auto *base =
+      (const typename run::element *)x.data + work.modes.offset(FM_KEPT, x, (int32_t)result);
+  const int64_t inner_stride = fm_inner_stride(&work.p.modes, FM_REDUCED, &x);
+  const bool has_one_mode = work.modes.first[FM_REDUCED + 1] - work.modes.first[FM_REDUCED] <= 1;
+  const auto address = [&](int64_t runs) {
+    const int64_t term = runs * (RUN / RESULTS);
+    if (has_one_mode)
+      return base + term * inner_stride;
+    return base + (work.p.terms <= INT32_MAX ? work.modes.offset(FM_REDUCED, x, (int32_t)term)
+                                             : work.modes.offset(FM_REDUCED, x, term));
   };
 
   fm_summary summaries[RESULTS];
@@ -100,17 +109,24 @@ __launch_bounds__(THREADS, BLOCKS_PER_PROCESSOR) void summarize(const __grid_con
   for (fm_summary &summary : summaries)
     summary = fm_summary_of_nothing();
   const int64_t step = (int64_t)team * work.splits;
-  for (int64_t term = (int64_t)blockIdx.y * team + member; exists && term < work.terms;
-       term += IN_FLIGHT * step) {
+  int64_t term = exists ? (int64_t)blockIdx.y * team + member : work.terms;
+  for (; term + (IN_FLIGHT - 1) * step < work.terms; term += IN_FLIGHT * step) {
+    const typename run::element *from[IN_FLIGHT];
     run runs[IN_FLIGHT];
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; i++)
-      if (term + i * step < work.terms)
-        runs[i].load(address(term + i * step));
+      from[i] = address(term + i * step);
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; i++)
-      if (term + i * step < work.terms)
-        runs[i].add_to(summaries);
+      runs[i].load(from[i]);
+#pragma unroll
+    for (const run &loaded : runs)
+      loaded.add_to(summaries);
+  }
+  for (; term < work.terms; term += step) {
+    run last;
+    last.load(address(term));
+    last.add_to(summaries);
   }
 
 #pragma unroll
@@ -156,12 +172,15 @@ job plan(const void *problem, const fm_exec *exec, fm_arena *arena) {
     work.run = run;
   (p.along_terms ? work.terms : work.results) /= work.run;
 
-  const int64_t resident = (int64_t)BLOCKS_PER_PROCESSOR * exec->gpu_processors;
+  const int64_t resident =
+      (int64_t)(p.along_terms ? BLOCKS_PER_PROCESSOR<true>
+                              : BLOCKS_PER_PROCESSOR<false>)*exec->gpu_processors;
   /* Along the results, a team only makes up for too few of them. */
   const int64_t needed = fm_ceil_div(resident * THREADS, work.results);
   const int most = p.along_terms ? THREADS : THREADS >> bits_of_team(work.results, 16);
-  const int64_t wanted = p.along_terms ? fm_max(needed, FM_WAVE) : needed;
-  work.team_bits = bits_of_team(fm_min(wanted, work.terms / IN_FLIGHT), most);
+  const int64_t wanted = p.along_terms ? THREADS : needed;
+  work.team_bits = bits_of_team(
+      fm_min(wanted, work.terms / (work.terms > LONG ? 4 * IN_FLIGHT : IN_FLIGHT)), most);
   const int64_t walk = work.terms >> work.team_bits;
   const int64_t filling =
       fm_min(resident / blocks_for(work.results, work.team_bits), walk / (2 * (int64_t)IN_FLIGHT));

@@ -238,7 +238,7 @@ def test_empty_products(backend):
     assert sums.tolist() == [0, 0, 0]
 
 
-@pytest.mark.parametrize("sizes", [(3, 17, 5, 33, 9), (9, 700, 1, 4096, 1), (2, 3300, 1, 4096, 2)])
+@pytest.mark.parametrize("sizes", [(3, 17, 5, 33, 9), (7, 700, 1, 4096, 1), (1, 4300, 1, 4096, 2)])
 def test_chained_products(backend, sizes):
     """The last two take several pieces of the batch, and of the rows."""
     batch, m, k, n, o = sizes
