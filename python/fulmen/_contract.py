@@ -44,15 +44,16 @@ def contract(
     """
     if not isinstance(equation, str):
         raise TypeError(f"equation: expected a string, got {type(equation).__name__}")
-    equation, rows = equation.replace(" ", ""), Reductions("row_reductions", row_reductions)
-    shape = _result_shape(equation, a, b)
+    equation = equation.replace(" ", "")
+    rows: Reductions = Reductions("row_reductions", row_reductions)
+    shape: Shape = _result_shape(equation, a, b)
     given, *given_rows = split_out(out, "result", *row_reductions) if row_reductions else (out,)
-    inputs = (a, b, a_addend, a_multiplier, b_addend, b_multiplier, equation)
-    outputs = (
+    inputs: tuple[object, ...] = (a, b, a_addend, a_multiplier, b_addend, b_multiplier, equation)
+    outputs: tuple[object, ...] = (
         result_field(given, shape, a=a, b=b),
         *rows.fields(given_rows, (*shape[:-1], 1), shape[:-1]),
     )
-    written = call(
+    written: Any = call(
         "contract", backend, threads, *inputs, *epilogue_fields("epilogue", epilogue), *outputs
     )
     return (

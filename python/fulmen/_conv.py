@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fulmen._arguments import integer, shape_of
 from fulmen._call import call
 from fulmen._epilogue import Epilogue, epilogue_fields, result_field
-from fulmen._frameworks import Array
+from fulmen._frameworks import Array, Shape
 
 MOST_SPATIAL = 3
 
@@ -39,20 +39,21 @@ def grouped_conv(
         x: [N, spatial..., C].
         weight: [K, spatial..., C / groups].
     """
-    sizes, taps = shape_of(x), shape_of(weight)
+    sizes: Shape = shape_of(x)
+    taps: Shape = shape_of(weight)
     spatial = min(max(len(sizes) - 2, 1), MOST_SPATIAL)
-    steps = (
+    steps: tuple[list[int], ...] = (
         _steps("stride", stride, spatial, 1),
         _steps("padding", padding, spatial, 0),
         _steps("dilation", dilation, spatial, 1),
     )
     # C names what is wrong with a shape that this gets wrong.
-    positions = [
+    positions: list[int] = [
         max((size + 2 * pad - apart * (count - 1) - 1) // step + 1, 0)
         for size, count, step, pad, apart in zip(sizes[1:], taps[1:], *steps, strict=False)
     ]
-    numbers = [value for values in steps for value in [*values, 0, 0][:MOST_SPATIAL]]
-    inputs = (
+    numbers: list[int] = [value for values in steps for value in [*values, 0, 0][:MOST_SPATIAL]]
+    inputs: tuple[object, ...] = (
         x,
         weight,
         integer("groups", groups, 1),

@@ -7,7 +7,7 @@ import pytest
 from support import ROOT
 
 
-@pytest.mark.parametrize("page", ["python.md", "models.md", "training.md"])
+@pytest.mark.parametrize("page", ["python.md", "models.md", "tensors.md", "training.md"])
 def test_the_examples_run(page):
     if page == "training.md":
         pytest.importorskip("flax")
