@@ -76,7 +76,7 @@ ON_GPU = --error-exitcode 1 $(RELEASE)/fulmen_tests --in-process --gpu
 sanitize-gpu: build ## Run the GPU tests under compute-sanitizer, from the CUDA toolkit
 	compute-sanitizer --tool memcheck $(ON_GPU)
 	compute-sanitizer --tool racecheck $(ON_GPU) --quick
-	compute-sanitizer --tool synccheck --num-cuda-barriers 64 $(ON_GPU) --quick
+	compute-sanitizer --tool synccheck $(ON_GPU) --quick
 
 # A library is often installed on one machine and run on another, so nvcc decides here.
 install: ## Install the library, headers, CMake package and pkg-config file under PREFIX

@@ -52,7 +52,9 @@ def grouped_conv(
         max((size + 2 * pad - apart * (count - 1) - 1) // step + 1, 0)
         for size, count, step, pad, apart in zip(sizes[1:], taps[1:], *steps, strict=False)
     ]
-    numbers: list[int] = [value for values in steps for value in [*values, 0, 0][:MOST_SPATIAL]]
+    numbers: list[int] = [
+        (each + [0] * MOST_SPATIAL)[d] for each in steps for d in range(MOST_SPATIAL)
+    ]
     inputs: tuple[object, ...] = (
         x,
         weight,

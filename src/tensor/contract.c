@@ -148,8 +148,8 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
     return fm_fail(FM_INVALID_ARGUMENT,
                    "out: expected f32, bf16 or f16 with row reductions, got %s",
                    fm_dtype_name(out->dtype));
-  static const char *const names[] = {"rows.sum", "rows.mean", "rows.max", "rows.min",
-                                      "rows.squares"};
+  static const char *const names[] = {"rows.sum", "rows.mean",    "rows.max",
+                                      "rows.min", "rows.squares", "reducing out"};
   return fm_check_reductions(checker, names, &args.rows, out, (int64_t)1 << (out->ndim - 1),
                              &c->rows);
 }

@@ -42,7 +42,7 @@ fm_status fm_check_reductions(fm_checker *checker, const char *const *names,
     FM_TRY(fm_check_any_shape(checker, names[i], given[i], FM_TYPE(FM_F32), FM_OUTPUT | FM_OPTIONAL,
                               &checked));
     if (fm_is_given(given[i]) && !fm_same_shape(&checked, &reduced))
-      return fm_refuse_shape(names[i], "shape", &reduced, &checked);
+      return fm_blame(fm_refuse_shape(names[i], "shape", &reduced, &checked), names[FM_SOURCE]);
     p->tensors[i] = fm_strided_from(&checked, mode_of, x->ndim);
   }
   p->tensors[FM_SOURCE] = fm_strided_from(x, mode_of, x->ndim);
@@ -57,7 +57,8 @@ fm_status fm_check_reductions(fm_checker *checker, const char *const *names,
 }
 
 static fm_status check(const void *given, fm_checker *checker, void *problem) {
-  static const char *const names[] = {"out.sum", "out.mean", "out.max", "out.min", "out.squares"};
+  static const char *const names[] = {"out.sum", "out.mean",    "out.max",
+                                      "out.min", "out.squares", "reducing x"};
   fm_reduce_args args;
   FM_TRY(fm_read_struct("args", given, &args, sizeof args, FM_SIZE_THROUGH(fm_reduce_args, axes)));
   fm_tensor x;

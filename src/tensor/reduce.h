@@ -48,7 +48,7 @@ void fm_store_summary(const fm_reduce_problem *p, int64_t result, fm_summary sum
 
 bool fm_wants_reductions(const fm_reductions *out);
 
-/* Fills in the problem, given a checked x and the five outputs' names. */
+/* Fills in the problem, given a checked x and the names of the five outputs and of the step. */
 fm_status fm_check_reductions(fm_checker *checker, const char *const *names,
                               const fm_reductions *out, const fm_tensor *x, int64_t axes,
                               fm_reduce_problem *p);

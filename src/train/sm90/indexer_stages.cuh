@@ -43,10 +43,12 @@ template <class Note> struct ring_layout {
 
   /* The whole block calls this. */
   __device__ __forceinline__ void init() {
-    if (threadIdx.x < STAGES) {
-      full[threadIdx.x].init(FM_WAVE + 1);
-      empty[threadIdx.x].init(GROUPS * FM_WARPGROUP);
-    }
+    if (threadIdx.x == 0)
+#pragma unroll
+      for (int slot = 0; slot < STAGES; slot++) {
+        full[slot].init(FM_WAVE + 1);
+        empty[slot].init(GROUPS * FM_WARPGROUP);
+      }
     fm_fence_async_proxy();
     __syncthreads();
   }
