@@ -1,12 +1,13 @@
-/* The right operand is packed into panels once. A task is then a block of out, whose sums stay in
- * L2 while it packs its rows of the left operand a slice at a time. Bound by the multiply-add
- * units, or where columns are few by the packing. Depthwise, a task is some rows, with channels as
- * lanes. */
+/* The right operand is packed into panels once, some of the batch at a time. A task is then a block
+ * of out, whose sums stay in L2 while it packs its rows of the left operand a slice at a time.
+ * Bound by the multiply-add units, or where columns are few by the packing. Depthwise, a task is
+ * some rows, with channels as lanes. */
 #include "cpu/matmul.h"
 #include "cpu/parallel.h"
 #include "tensor/epilogue_cpu.h"
 
 enum {
+  TURN_WORDS = 1 << 22,
   BLOCK_ROWS = 16 * FM_TILE_ROWS,
   BLOCK_PANELS = 512 / FM_PANEL_WIDTH,
   STEP = 192 * FM_WORD_DEPTH,
@@ -18,7 +19,8 @@ typedef struct job {
   const fm_tensor_product *p;
   int64_t batch, rows, columns, depth;
   int64_t panels, row_blocks, column_blocks;
-  fm_word *right; /* [batch, panels], or depthwise floats of [taps, columns] */
+  int64_t turn, first_batch; /* so much of the batch is packed at a time */
+  fm_word *right;            /* [turn, panels], or depthwise floats of [taps, columns] */
   fm_shares shares;
   float ones[FM_PANEL_WIDTH];
 } job;
@@ -77,7 +79,8 @@ static void pack_line(fm_word *to, const job *work, int operand, int64_t batch, 
 }
 
 static fm_word *panel_of(const job *work, int64_t batch, int64_t panel, int64_t k) {
-  return work->right + (batch * work->panels + panel) * fm_panel_words(work->depth) +
+  return work->right +
+         ((batch - work->first_batch) * work->panels + panel) * fm_panel_words(work->depth) +
          k / FM_WORD_DEPTH * FM_PANEL_WIDTH;
 }
 
@@ -85,7 +88,7 @@ static void pack_panel(const void *any, int64_t task, int64_t worker) {
   (void)worker;
   enum { WORDS = STEP / FM_WORD_DEPTH };
   const job *work = any;
-  const int64_t batch = task / work->panels;
+  const int64_t batch = work->first_batch + task / work->panels;
   const int64_t panel = task % work->panels;
   for (int64_t k = 0; k < work->depth; k += STEP)
     for (int64_t lane = 0; lane < fm_panel_vectors(work->columns, panel) * FM_LANES;
@@ -124,7 +127,7 @@ static void multiply_block(const void *any, int64_t task, int64_t worker) {
   const scratch s = take_scratch(&share);
   const int64_t row = task % work->row_blocks * BLOCK_ROWS;
   const int64_t first_panel = task / work->row_blocks % work->column_blocks * BLOCK_PANELS;
-  const int64_t batch = task / work->row_blocks / work->column_blocks;
+  const int64_t batch = work->first_batch + task / work->row_blocks / work->column_blocks;
   const int64_t panels = fm_min(work->panels - first_panel, BLOCK_PANELS);
   const int64_t size = (int64_t)BLOCK_ROWS * FM_PANEL_WIDTH;
   fm_product product = {.a = s.left,
@@ -207,12 +210,13 @@ static job plan(const fm_tensor_product *p, const fm_exec *exec, fm_arena *arena
     work.right = fm_arena_take(arena, work.depth * (work.columns + FM_LANES), sizeof(float));
     return work;
   }
-  work.right =
-      fm_arena_take(arena, work.batch * work.panels * fm_panel_words(work.depth), sizeof(fm_word));
+  const int64_t words = work.panels * fm_panel_words(work.depth);
+  work.turn = fm_clamp(TURN_WORDS / fm_max(words, 1), 1, work.batch);
+  work.right = fm_arena_take(arena, work.turn * words, sizeof(fm_word));
   fm_arena one = {0};
   take_scratch(&one);
   work.shares = fm_take_shares(
-      arena, fm_workers(exec, work.batch * work.row_blocks * work.column_blocks), &one);
+      arena, fm_workers(exec, work.turn * work.row_blocks * work.column_blocks), &one);
   return work;
 }
 
@@ -244,9 +248,12 @@ static fm_status run(const void *problem, const fm_exec *exec) {
   if (work.p->depthwise) {
     fm_parallel_for(exec, work.depth, pack_tap, &work);
     fm_parallel_for(exec, work.row_blocks, filter_rows, &work);
-  } else {
-    fm_parallel_for(exec, work.batch * work.panels, pack_panel, &work);
-    fm_parallel_for(exec, work.batch * work.row_blocks * work.column_blocks, multiply_block, &work);
+    return FM_OK;
+  }
+  for (; work.first_batch < work.batch; work.first_batch += work.turn) {
+    const int64_t count = fm_min(work.turn, work.batch - work.first_batch);
+    fm_parallel_for(exec, count * work.panels, pack_panel, &work);
+    fm_parallel_for(exec, count * work.row_blocks * work.column_blocks, multiply_block, &work);
   }
   return FM_OK;
 }

@@ -218,6 +218,12 @@ def test_a_nan_stays_in_its_group_and_its_window(portable_backend, channels):
     )
 
 
+def test_a_large_batch_of_dot_products_needs_little_memory(backend):
+    a, b = torch.randint(-3, 4, (2, 140000, 8)).to(backend.device, BF16)
+    assert same_bits(fulmen.contract("gk,gk->g", a, b, backend=backend.name), (a * b).sum(dim=1))
+    assert fulmen.plan(fulmen.contract, "gk,gk->g", a, b, threads=2).workspace_bytes < 32 << 20
+
+
 def test_empty_products(backend):
     def ones(*shape):
         return torch.ones(shape, dtype=BF16, device=backend.device)
