@@ -19,7 +19,9 @@
 extern "C" {
 #endif
 
-/* The scores of listed keys: scores[t, j] = score[t, indices[t, j]], or -inf if that is skipped. */
+/* The scores of listed keys: scores[t, j] = score[t, indices[t, j]], or -inf if that is skipped.
+ * FM_BACKEND_SM90 takes H up to 128 and D of 128, 512 or 576, with the rows of q and k starting on
+ * 16-byte boundaries. */
 typedef struct fm_indexer_selected_args {
   size_t struct_size;
   fm_tensor q;       /* bf16 [T, H, D] */

@@ -19,7 +19,9 @@ extern "C" {
  *
  *   mass[t, s] = sum_a exp(scale * q[t, a] . k[s, a / (A / G)] - lse[t, a])
  *
- * It is 0 for what is not one of the query's keys. A head whose lse is -inf adds nothing. */
+ * It is 0 for what is not one of the query's keys. A head whose lse is -inf adds nothing.
+ * FM_BACKEND_SM90 takes G of 1, A up to 128 and E of 128, 512 or 576, with the rows of q and k
+ * starting on 16-byte boundaries. */
 typedef struct fm_attention_mass_args {
   size_t struct_size;
   fm_tensor q;       /* bf16 [T, A, E] */

@@ -1,16 +1,9 @@
 /* A block takes a square of one query's columns. Their keys are the rows of a product whose columns
  * are the heads. Bound by bringing both from L2. */
-#include "train/head_sum.h"
+#include "train/head_sum.cuh"
 #include "train/square.cuh"
 
 namespace {
-
-template <bool IS_MASS>
-FM_DEVICE float term(const fm_head_sum_problem &p, float z, float per_head) {
-  if constexpr (IS_MASS)
-    return per_head == -INFINITY ? 0 : fm_exp2(fmaf(z, p.scale, -per_head) * FM_LOG2_E);
-  return per_head * fm_relu(z);
-}
 
 template <bool IS_MASS>
 FM_DEVICE void add_heads(const fm_head_sum_problem &p, fm_square_shared &shared, int64_t t,
@@ -27,7 +20,7 @@ FM_DEVICE void add_heads(const fm_head_sum_problem &p, fm_square_shared &shared,
   __syncthreads();
   dots.for_each([&](int tile, int i, float z) {
     if (const int h = fm_square::column(tile, i); h < count)
-      sums.value[i] += term<IS_MASS>(p, z, per_head[h]);
+      sums.value[i] += fm_head_term<IS_MASS>(p, z, per_head[h]);
   });
 }
 

@@ -18,10 +18,10 @@ def test_the_indexers_gradients(backend, listed):
     check_gradients(got, formulas.scores, inputs, INDEXER_INPUTS, [grad_scores])
 
 
-def test_the_scores_of_listed_keys(portable_backend):
+def test_the_scores_of_listed_keys(backend):
     inputs = student_of(indexer_case(100))
     expected = formulas.scores(**formulas.widened(inputs))
-    assert oracle.row_error(portable_backend(fulmen.indexer_selected, **inputs), expected) <= 1e-5
+    assert oracle.row_error(backend(fulmen.indexer_selected, **inputs), expected) <= 1e-5
 
 
 @pytest.mark.parametrize("listed", [None, 100])

@@ -8,8 +8,8 @@
   FIELD(type, grad_q, OUTPUT | DENSE_ROWS), FIELD(type, grad_k, OUTPUT | DENSE_ROWS), \
       FIELD(type, grad_weights, OUTPUT)
 
-static const train_shape listed_shape = {7, 90, 5, 24, 70};
-static const teacher_shape grouped_teacher = {6, 2, 16};
+static const train_shape listed_shape = {7, 90, 5, 128, 70};
+static const teacher_shape teacher = {6, 1, 128};
 
 static void *selected_example(void) {
   const fm_indexer_backward_args of = backward_args(listed_shape, ANY_RANGES);
@@ -17,9 +17,26 @@ static void *selected_example(void) {
   return scope_copy(&args, sizeof args);
 }
 
+static bool sm90_sums(const fm_tensor *q, const fm_tensor *k) {
+  const int64_t dim = q->shape[2];
+  return q->shape[1] <= 128 && (dim == 128 || dim == 512 || dim == 576) &&
+         (k->ndim == 2 || k->shape[1] == 1) && rows_are_aligned(q, 16) && rows_are_aligned(k, 16);
+}
+
+static bool sm90_takes_selected(const void *any) {
+  const fm_indexer_selected_args *args = any;
+  return sm90_sums(&args->q, &args->k);
+}
+
+static bool sm90_takes_mass(const void *any) {
+  const fm_attention_mass_args *args = any;
+  return sm90_sums(&args->q, &args->k);
+}
+
 WRAP_ENTRY_POINTS(fm_indexer_selected)
 const operation indexer_selected_op = {
     ENTRY_POINTS(fm_indexer_selected),
+    .sm90_takes = sm90_takes_selected,
     .example = selected_example,
     .fields = {TRAINED_INDEXER(fm_indexer_selected_args, OWN_ROWS),
                FIELD(fm_indexer_selected_args, indices, 0),
@@ -66,7 +83,7 @@ const operation listed_backward_op = {
 };
 
 static void *loss_example(void) {
-  const fm_indexer_loss_args args = loss_args(listed_shape, ANY_RANGES, grouped_teacher);
+  const fm_indexer_loss_args args = loss_args(listed_shape, ANY_RANGES, teacher);
   return scope_copy(&args, sizeof args);
 }
 
@@ -78,6 +95,7 @@ static void *mass_example(void) {
 WRAP_ENTRY_POINTS(fm_attention_mass)
 const operation attention_mass_op = {
     ENTRY_POINTS(fm_attention_mass),
+    .sm90_takes = sm90_takes_mass,
     .example = mass_example,
     .fields = {FIELD(fm_attention_mass_args, q, DENSE_ROWS),
                FIELD(fm_attention_mass_args, k, DENSE_ROWS | OWN_ROWS),

@@ -33,6 +33,16 @@ TEST(train_loss_at_every_length, 0) {
   check((train_shape){0, 30, 3, 16, NO_LIST}, NO_RANGES, (teacher_shape){2, 0, 8}, DENSE);
 }
 
+/* An odd number of queries, several slabs of columns, and both halves of the heads. */
+TEST(train_loss_with_the_teachers_of_models, 0) {
+  const teacher_shape teachers[] = {{3, 0, 128}, {128, 1, 128}, {64, 0, 576}, {65, 0, 512}};
+  for (int i = 0; i < 2 * COUNT(teachers); i++) {
+    const int keys = i < 2 ? 8300 : 330;
+    check((train_shape){7, keys, 2, 128, i % 2 ? keys - 9 : NO_LIST}, ANY_RANGES, teachers[i / 2],
+          DENSE);
+  }
+}
+
 /* Narrow ranges keep the work small. */
 static void check_chunks(int queries, int keys) {
   const fm_indexer_loss_args args =
