@@ -55,8 +55,9 @@ FM_API fm_status fm_indexer_selected_kernel(const fm_indexer_selected_args *args
  * Without `deterministic`, a GPU may add up grad_k in any order, so that its last bits vary from
  * call to call.
  *
- * FM_BACKEND_SM90 takes D of 128 without indices, at least one query and one key, the rows of q and
- * k in rising order on 16-byte boundaries, and those of their gradients on 8-byte ones. */
+ * FM_BACKEND_SM90 takes D of 128, with the rows of q, k and their gradients starting on 16-byte
+ * boundaries. Without indices it also needs a query, a key, and strides of q and k that are not
+ * negative. */
 typedef struct fm_indexer_backward_args {
   size_t struct_size;
   fm_tensor q; /* these five are as in fm_indexer_selected_args */

@@ -18,42 +18,6 @@ constexpr int64_t ROW_BYTES = 640 << 20; /* lists of 2048 for a block on every m
 /* Named barriers, after the warpgroups' own. */
 constexpr int FACTORS_FREE = 5, SLOPES_READY = 6, FACTORS_READY = 7;
 
-using square = float[ROWS / 2];
-
-FM_DEVICE int own_row() { return fm_wave_index() % 4 * FM_TILE + fm_lane() / 4; }
-
-/* This lane's part in moving a warp's 16 x 16 piece of a panel. */
-FM_DEVICE int piece_offset(int piece) {
-  return (int)fm_swizzle<WIDTH>((fm_wave_index() % 4 * FM_TILE + fm_lane() % 16) * WIDTH +
-                                fm_lane() / 16 * 16) ^
-         piece * 32;
-}
-
-FM_DEVICE void store_piece(panel &to, int piece, const float *values) {
-  fm_store_matrices(fm_shared_address(to) + piece_offset(piece), fm_pack_piece(values));
-}
-
-/* A transposed operand has a row for each term of the sum. */
-template <bool TRANSPOSED_LEFT, bool TRANSPOSED_RIGHT>
-FM_DEVICE void multiply(square &sum, const panel &left, const panel &right, bool accumulate) {
-  const fm_matrix<WIDTH> a(fm_shared_address(left));
-  const fm_matrix<WIDTH> b(fm_shared_address(right));
-#pragma unroll
-  for (int k = 0; k < ROWS; k += FM_TILE)
-    fm_wgmma_square<TRANSPOSED_LEFT, TRANSPOSED_RIGHT>(sum, a.at(k * (TRANSPOSED_LEFT ? WIDTH : 2)),
-                                                       b.at(k * (TRANSPOSED_RIGHT ? WIDTH : 2)),
-                                                       accumulate || k);
-}
-
-template <int PANELS> FM_DEVICE void find_dots(square &dots, const panel *heads, const panel *kv) {
-  fm_wgmma_begin();
-#pragma unroll
-  for (int i = 0; i < PANELS; i++)
-    multiply<false, false>(dots, heads[i], kv[i], i > 0);
-  fm_wgmma_commit();
-  fm_wgmma_wait(dots);
-}
-
 /* The two numbers that a group needs of each of this lane's heads. */
 struct own_heads {
   float gate[2], shift[2]; /* lse, or in the group of the value dots, the offset */
@@ -111,32 +75,6 @@ FM_DEVICE void make_factors(shared_layout &shared, const own_heads &heads, float
   fm_fence_async_proxy();
 }
 
-/* Neighbouring lanes trade pairs, so that each has runs of four. */
-template <bool DETERMINISTIC>
-FM_DEVICE void send_terms(const job &work, shared_layout &shared, int place, int index,
-                          const square &terms) {
-  const bool odd = fm_lane() % 2;
-#pragma unroll
-  for (int r = 0; r < 2; r++) {
-    const int entry = place + own_row() + 8 * r;
-    const int32_t key = shared.key(entry);
-    float *row = DETERMINISTIC ? work.rows.row((int64_t)blockIdx.x * work.row_pitch + entry)
-                               : fm_sums_of_key(&work.sums, key);
-    row += index * ROWS + (odd ? 8 : 0) + fm_lane() % 4 / 2 * 4;
-#pragma unroll
-    for (int piece = 0; piece < ROWS / FM_TILE; piece++) {
-      const float *own = &terms[8 * piece + 2 * r];
-      const float x = fm_from_lane_xor(odd ? own[0] : own[4], 1);
-      const float y = fm_from_lane_xor(odd ? own[1] : own[5], 1);
-      const float4 run = {odd ? x : own[0], odd ? y : own[1], odd ? own[4] : x, odd ? own[5] : y};
-      if (DETERMINISTIC)
-        __stcs((float4 *)(row + piece * FM_TILE), run);
-      else if (key >= 0)
-        fm_accumulate(row + piece * FM_TILE, run);
-    }
-  }
-}
-
 template <int PANELS, bool DETERMINISTIC>
 FM_DEVICE void make_terms(const job &work, shared_layout &shared, int place, int group) {
 #pragma unroll 1
@@ -152,7 +90,7 @@ FM_DEVICE void make_terms(const job &work, shared_layout &shared, int place, int
       fm_wgmma_commit();
     }
     fm_wgmma_wait(terms);
-    send_terms<DETERMINISTIC>(work, shared, place, index, terms);
+    send_terms<DETERMINISTIC>(work, &shared.key(place), place, index, terms);
   }
 }
 
@@ -220,28 +158,14 @@ __global__ __launch_bounds__(THREADS, 1) void find_gradients(const __grid_consta
   }
 }
 
-struct plan {
+job plan(const void *problem, const fm_exec *exec, fm_arena *arena) {
   job work = {};
-  int64_t blocks, blocks_at_once;
-
-  plan(const void *problem, const fm_exec *exec, fm_arena *arena) {
-    work.p = *(const fm_attention_gradients *)problem;
-    const fm_gradients &p = work.p.base;
-    work.factors = fm_plan_head_factors(work.p, arena);
-    work.sums = fm_plan_key_sums(&p, arena);
-    work.head_tiles = (int)fm_ceil_div(p.heads, ROWS);
-    work.band = (int)fm_max(BAND_KEYS, fm_ceil_div(p.lists.keys, MOST_BANDS));
-    blocks = (int64_t)p.lists.queries * work.head_tiles;
-    blocks_at_once = INT32_MAX;
-    if (!p.deterministic)
-      return;
-    work.row_pitch = (int)fm_round_up(fm_max(p.lists.columns, 1), ROWS);
-    blocks_at_once = fm_max(fm_key_rows_that_fit(ROW_BYTES, p.dim) / work.row_pitch, 1);
-    if (blocks_at_once > exec->gpu_processors)
-      blocks_at_once -= blocks_at_once % exec->gpu_processors;
-    work.rows = fm_plan_key_rows(fm_min(blocks_at_once, blocks) * work.row_pitch, p.dim, arena);
-  }
-};
+  work.p = *(const fm_attention_gradients *)problem;
+  work.factors = fm_plan_head_factors(work.p, arena);
+  work.band = (int)fm_max(BAND_KEYS, fm_ceil_div(work.p.base.lists.keys, MOST_BANDS));
+  work.plan(work.p.base, ROW_BYTES, exec, arena);
+  return work;
+}
 
 const char *objection(const void *problem) {
   const fm_gradients &p = *(const fm_gradients *)problem;
@@ -255,7 +179,7 @@ const char *objection(const void *problem) {
 
 size_t workspace(const void *problem, const fm_exec *exec) {
   fm_arena arena = {};
-  const plan counting(problem, exec, &arena);
+  plan(problem, exec, &arena);
   return fm_arena_bytes(&arena);
 }
 
@@ -266,19 +190,12 @@ template <int PANELS> auto kernel_for(bool deterministic) {
 fm_status run(const void *problem, const fm_exec *exec) {
   static_assert(sizeof(shared_layout) <= FM_SM90_SHARED_BYTES);
   fm_arena arena = fm_arena_of(exec);
-  auto [work, blocks, blocks_at_once] = plan(problem, exec, &arena);
+  const job work = plan(problem, exec, &arena);
   const fm_gradients &p = work.p.base;
   const auto kernel = p.dim == 512 ? kernel_for<VALUE_PANELS>(p.deterministic)
                                    : kernel_for<MOST_PANELS>(p.deterministic);
   FM_TRY(fm_make_head_factors(work.p, work.factors, exec));
-  FM_TRY(fm_clear_key_sums(work.sums, exec));
-  for (; work.first_block < blocks; work.first_block += blocks_at_once) {
-    const int64_t count = fm_min(blocks_at_once, blocks - work.first_block);
-    FM_TRY(fm_launch(kernel, {(unsigned)count, THREADS, sizeof(shared_layout)}, exec, work));
-    if (p.deterministic)
-      FM_TRY(fm_add_key_rows(work.sums, work.rows, count * work.row_pitch, exec));
-  }
-  return fm_finish_key_sums(work.sums, exec);
+  return run_blocks(kernel, THREADS, sizeof(shared_layout), work, exec);
 }
 
 } // namespace

@@ -69,7 +69,7 @@ FM_INLINE fm_head_factors fm_head_factors_of(const fm_attention_gradients *p, in
 }
 
 extern const fm_kernel fm_indexer_backward_reference, fm_indexer_backward_gpu,
-    fm_indexer_backward_sm90;
+    fm_indexer_backward_sm90, fm_listed_indexer_backward_sm90;
 extern const fm_kernel fm_sparse_attention_backward_reference, fm_sparse_attention_backward_gpu,
     fm_sparse_attention_backward_sm90;
 FM_DECLARE_CPU_KERNELS(fm_indexer_backward);

@@ -26,9 +26,10 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
 }
 
 static const fm_kernel *const kernels[] = {
-    FM_IF_SM90(fm_indexer_backward_sm90)    //
-        FM_IF_GPU(fm_indexer_backward_gpu)  //
-        FM_CPU_KERNELS(fm_indexer_backward) //
+    FM_IF_SM90(fm_listed_indexer_backward_sm90) //
+        FM_IF_SM90(fm_indexer_backward_sm90)    //
+        FM_IF_GPU(fm_indexer_backward_gpu)      //
+        FM_CPU_KERNELS(fm_indexer_backward)     //
         & fm_indexer_backward_reference,
     NULL,
 };

@@ -1,7 +1,7 @@
 /* The indexer's part in the portable backward pass. Each square leaves its share of grad_weights,
  * and a second kernel adds those up in order. */
 #include "train/chunks.cuh"
-#include "train/grad_weights.cuh"
+#include "train/store.cuh"
 
 namespace {
 

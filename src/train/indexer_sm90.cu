@@ -18,17 +18,14 @@ __global__ __launch_bounds__(SUM_THREADS) void sum_partials(const fm_gradients p
   const int64_t at = ((int64_t)blockIdx.x * SUM_THREADS + threadIdx.x) * 2;
   if (at >= count)
     return;
-  void *row = fm_at(&p.grad_k, at / DIM, 0);
+  const void *row = fm_at(&p.grad_k, at / DIM, 0);
   float2 sum = p.accumulate ? ((const float2 *)row)[at % DIM / 2] : float2{};
 #pragma unroll 8
   for (int split = 0; split < splits; split++) {
     const float2 term = *(const float2 *)&partials[split * count + at];
     sum = make_float2(sum.x + term.x, sum.y + term.y);
   }
-  if (p.grad_k.dtype == FM_F32)
-    ((float2 *)row)[at % DIM / 2] = sum;
-  else
-    ((uint32_t *)row)[at % DIM / 2] = fm_pack_bf16(sum.x, sum.y);
+  fm_store_gradient_pair(p.grad_k, at / DIM, 0, (int)(at % DIM / 2), sum);
 }
 
 int64_t query_blocks(const fm_gradients &p) {
@@ -58,15 +55,17 @@ fm_status map_tiles(const fm_view &x, int64_t queries, int64_t query_stride, int
 
 const char *objection(const void *problem) {
   const fm_gradients &p = *(const fm_gradients *)problem;
-  if (p.lists.listed || p.dim != DIM)
-    return "D of 128, and no indices";
+  if (p.lists.listed)
+    return "with indices, D of 128 and the rows of q, k and their gradients aligned to 16 bytes";
+  if (p.dim != DIM)
+    return "D of 128";
   if (!p.lists.queries || !p.lists.keys || query_blocks(p) > INT32_MAX)
     return "at least one query and one key, and T * H under 2^38";
   if (!fm_can_map_rows(p.q, 2) || !fm_can_map_rows(p.k))
     return "the rows of q and k aligned to 16 bytes, in rising order";
-  return fm_rows_aligned(&p.grad_q, 2, 8) && fm_rows_aligned(&p.grad_k, 1, 8)
+  return fm_rows_aligned(&p.grad_q, 2, 16) && fm_rows_aligned(&p.grad_k, 1, 16)
              ? nullptr
-             : "the rows of grad_q and grad_k aligned to 8 bytes";
+             : "the rows of grad_q and grad_k aligned to 16 bytes";
 }
 
 size_t workspace(const void *problem, const fm_exec *exec) {

@@ -13,8 +13,7 @@ from training import attention_case, check_gradients, indexer_case, student_of
 @pytest.mark.parametrize("listed", [None, 100])
 def test_the_indexers_gradients(backend, listed):
     inputs, grad_scores = student_of(indexer_case(listed)), normal(7, listed or 200).abs()
-    run = backend.portable if listed else backend
-    got = run(fulmen.indexer_backward, **inputs, grad_scores=grad_scores)
+    got = backend(fulmen.indexer_backward, **inputs, grad_scores=grad_scores)
     check_gradients(got, formulas.scores, inputs, INDEXER_INPUTS, [grad_scores])
 
 

@@ -3,24 +3,18 @@
 #define FM_TRAIN_SM90_ATTENTION_FEED_CUH
 
 #include "gpu/lanes.cuh"
-#include "sm90/copy.cuh"
-#include "sm90/wgmma.cuh"
-#include "train/key_sums.cuh"
+#include "train/sm90/listed.cuh"
 
 namespace {
 
-constexpr int ROWS = 64;  /* heads of a block, and keys of a step */
 constexpr int GROUPS = 3; /* that multiply */
 constexpr int MULTIPLIERS = GROUPS * FM_WARPGROUP;
-constexpr int WIDTH = 128; /* bytes in a row of a swizzled panel */
 constexpr int VALUE_PANELS = 8;
 constexpr int MOST_PANELS = 9;
 constexpr int SCAN_DEPTH = 8; /* entries for each lane at a time */
 /* The keys of two steps are in use while those of the next are listed. */
 constexpr int QUEUE = 512;
 static_assert(QUEUE >= 3 * ROWS + SCAN_DEPTH * FM_WAVE + ROWS);
-
-using panel = uint8_t[ROWS * WIDTH];
 
 struct shared_layout {
   panel q[MOST_PANELS], grad_out[VALUE_PANELS], kv[MOST_PANELS];
@@ -31,23 +25,10 @@ struct shared_layout {
   __device__ __forceinline__ int32_t &key(int place) { return queue[place % QUEUE]; }
 };
 
-struct job {
+struct job : term_sink {
   fm_attention_gradients p;
   fm_head_factors *factors;
-  fm_key_sums sums;
-  fm_key_rows rows; /* if deterministic: `row_pitch` for each block */
-  int row_pitch;
   int band; /* keys, which a block takes one band after another */
-  int head_tiles;
-  int64_t first_block;
-};
-
-struct head_tile {
-  int t, first_head;
-
-  __device__ __forceinline__ explicit head_tile(const job &work)
-      : t((int)fm_quotient(work.first_block + blockIdx.x, work.head_tiles)),
-        first_head((int)(work.first_block + blockIdx.x - (int64_t)t * work.head_tiles) * ROWS) {}
 };
 
 /* One warp, which reads the list once for each band and queues that band's keys. */
@@ -86,21 +67,6 @@ struct lister {
     queued = max(queued, wanted);
   }
 };
-
-/* row_at(i) may be NULL for zeros. */
-template <int PANELS, class RowAt>
-FM_DEVICE void copy_rows(panel *to, const void *any_row, RowAt row_at) {
-  const int thread = (int)threadIdx.x % FM_WARPGROUP;
-#pragma unroll 1
-  for (int i = thread / 8; i < ROWS; i += FM_WARPGROUP / 8) {
-    const char *row = (const char *)row_at(i);
-    const char *from = (row ? row : (const char *)any_row) + thread % 8 * 16;
-    const uint32_t line = fm_swizzle<WIDTH>(fm_shared_address(to) + i * WIDTH + thread % 8 * 16);
-#pragma unroll
-    for (int j = 0; j < PANELS; j++)
-      fm_copy_16(line + j * sizeof(panel), from + j * WIDTH, row);
-  }
-}
 
 template <int PANELS> FM_DEVICE void feed(const job &work, shared_layout &shared) {
   const fm_gradients &p = work.p.base;

@@ -5,8 +5,8 @@
 
 #include "gpu/launch.cuh"
 #include "gpu/packet.cuh"
-#include "train/grad_weights.cuh"
 #include "train/sm90/indexer_stages.cuh"
+#include "train/store.cuh"
 
 namespace {
 
@@ -93,15 +93,10 @@ FM_DEVICE void store_head(const fm_indexer_gradients &p, const head_tile &heads,
   if (fm_lane() % 4 == 0)
     fm_store_grad_weight(p, heads.t, h, has_keys ? dot : 0);
   const float weight = has_keys ? fm_head_weight(&p, heads.t, h) : 0;
-  void *row = fm_at(&p.base.grad_q, heads.t, h);
 #pragma unroll
-  for (int i = 0; i < DIM / 8; i++) {
-    const float2 x = make_float2(weight * u[4 * i + 2 * r], weight * u[4 * i + 2 * r + 1]);
-    if (p.base.grad_q.dtype == FM_F32)
-      ((float2 *)row)[4 * i + fm_lane() % 4] = x;
-    else
-      ((uint32_t *)row)[4 * i + fm_lane() % 4] = fm_pack_bf16(x.x, x.y);
-  }
+  for (int i = 0; i < DIM / 8; i++)
+    fm_store_gradient_pair(p.base.grad_q, heads.t, h, 4 * i + fm_lane() % 4,
+                           make_float2(weight * u[4 * i + 2 * r], weight * u[4 * i + 2 * r + 1]));
 }
 
 FM_DEVICE void sum_keys(const job &work, queries_shared &shared, key_walk walk, int group) {

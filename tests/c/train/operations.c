@@ -47,10 +47,11 @@ static bool rises(const fm_tensor *x) { return x->strides[0] >= 0 && x->strides[
 
 static bool sm90_takes_indexer(const void *any) {
   const fm_indexer_backward_args *args = any;
-  return !is_present(&args->indices) && args->q.shape[2] == 128 && args->q.shape[0] &&
-         args->k.shape[0] && rows_are_aligned(&args->q, 16) && rows_are_aligned(&args->k, 16) &&
-         rises(&args->q) && rises(&args->k) && rows_are_aligned(&args->grad_q, 8) &&
-         rows_are_aligned(&args->grad_k, 8);
+  const bool can_be_mapped =
+      args->q.shape[0] && args->k.shape[0] && rises(&args->q) && rises(&args->k);
+  return (is_present(&args->indices) || can_be_mapped) && args->q.shape[2] == 128 &&
+         rows_are_aligned(&args->q, 16) && rows_are_aligned(&args->k, 16) &&
+         rows_are_aligned(&args->grad_q, 16) && rows_are_aligned(&args->grad_k, 16);
 }
 
 static void *backward_example(void) {
@@ -78,6 +79,7 @@ const operation indexer_backward_op = {
 };
 const operation listed_backward_op = {
     ENTRY_POINTS(fm_indexer_backward),
+    .sm90_takes = sm90_takes_indexer,
     .example = listed_example,
     .fields = {BACKWARD_FIELDS, FIELD(fm_indexer_backward_args, indices, OPTIONAL)},
 };

@@ -53,7 +53,7 @@ TEST(train_indexer_with_many_queries, 0) {
 TEST(train_indexer_in_large_cases, GPU_ONLY) {
   check((train_shape){40000, 70, 1, 128, NO_LIST}, ANY_RANGES, DENSE);
   check((train_shape){20, 110000, 1, 128, NO_LIST}, ANY_RANGES, DENSE);
-  check((train_shape){120, 500, 1, 128, 4200}, ANY_RANGES, DENSE);
+  check((train_shape){150, 500, 1, 128, 4200}, ANY_RANGES, DENSE);
 }
 
 TEST(train_indexer_in_every_layout, 0) {

@@ -1,0 +1,143 @@
+/* What Hopper's two backward passes over lists share. A block has 64 heads of one query, takes its
+ * keys 64 at a time, and sends their terms to the key sums. */
+#ifndef FM_TRAIN_SM90_LISTED_CUH
+#define FM_TRAIN_SM90_LISTED_CUH
+
+#include "gpu/launch.cuh"
+#include "sm90/copy.cuh"
+#include "sm90/wgmma.cuh"
+#include "train/key_sums.cuh"
+
+namespace {
+
+constexpr int ROWS = 64;   /* heads of a block, and keys of a step */
+constexpr int WIDTH = 128; /* bytes in a row of a swizzled panel */
+
+using panel = uint8_t[ROWS * WIDTH];
+using square = float[ROWS / 2];
+
+FM_DEVICE int own_row() { return fm_wave_index() % 4 * FM_TILE + fm_lane() / 4; }
+
+/* This lane's part in moving a warp's 16 x 16 piece of a panel. */
+FM_DEVICE int piece_offset(int piece) {
+  return (int)fm_swizzle<WIDTH>((fm_wave_index() % 4 * FM_TILE + fm_lane() % 16) * WIDTH +
+                                fm_lane() / 16 * 16) ^
+         piece * 32;
+}
+
+FM_DEVICE void store_piece(panel &to, int piece, const float *values) {
+  fm_store_matrices(fm_shared_address(to) + piece_offset(piece), fm_pack_piece(values));
+}
+
+/* A transposed operand has a row for each term of the sum. */
+template <bool TRANSPOSED_LEFT, bool TRANSPOSED_RIGHT>
+FM_DEVICE void multiply(square &sum, const panel &left, const panel &right, bool accumulate) {
+  const fm_matrix<WIDTH> a(fm_shared_address(left));
+  const fm_matrix<WIDTH> b(fm_shared_address(right));
+#pragma unroll
+  for (int k = 0; k < ROWS; k += FM_TILE)
+    fm_wgmma_square<TRANSPOSED_LEFT, TRANSPOSED_RIGHT>(sum, a.at(k * (TRANSPOSED_LEFT ? WIDTH : 2)),
+                                                       b.at(k * (TRANSPOSED_RIGHT ? WIDTH : 2)),
+                                                       accumulate || k);
+}
+
+template <int PANELS> FM_DEVICE void find_dots(square &dots, const panel *heads, const panel *kv) {
+  fm_wgmma_begin();
+#pragma unroll
+  for (int i = 0; i < PANELS; i++)
+    multiply<false, false>(dots, heads[i], kv[i], i > 0);
+  fm_wgmma_commit();
+  fm_wgmma_wait(dots);
+}
+
+/* row_at(i) may be NULL for zeros. */
+template <int PANELS, class RowAt>
+FM_DEVICE void copy_rows(panel *to, const void *any_row, RowAt row_at) {
+  const int thread = (int)threadIdx.x % FM_WARPGROUP;
+#pragma unroll 1
+  for (int i = thread / 8; i < ROWS; i += FM_WARPGROUP / 8) {
+    const char *row = (const char *)row_at(i);
+    const char *from = (row ? row : (const char *)any_row) + thread % 8 * 16;
+    const uint32_t line = fm_swizzle<WIDTH>(fm_shared_address(to) + i * WIDTH + thread % 8 * 16);
+#pragma unroll
+    for (int j = 0; j < PANELS; j++)
+      fm_copy_16(line + j * sizeof(panel), from + j * WIDTH, row);
+  }
+}
+
+/* The blocks of a launch, and where their terms go. */
+struct term_sink {
+  fm_key_sums sums;
+  fm_key_rows rows; /* if deterministic: `row_pitch` for each block */
+  int row_pitch, head_tiles;
+  int64_t first_block, blocks, blocks_at_once;
+
+  /* Of a zeroed one. `row_bytes` is what it may spend on rows. */
+  void plan(const fm_gradients &p, int64_t row_bytes, const fm_exec *exec, fm_arena *arena) {
+    sums = fm_plan_key_sums(&p, arena);
+    head_tiles = (int)fm_ceil_div(p.heads, ROWS);
+    blocks = (int64_t)p.lists.queries * head_tiles;
+    blocks_at_once = INT32_MAX;
+    if (!p.deterministic)
+      return;
+    row_pitch = (int)fm_round_up(fm_max(p.lists.columns, 1), ROWS);
+    blocks_at_once = fm_max(fm_key_rows_that_fit(row_bytes, p.dim) / row_pitch, 1);
+    if (blocks_at_once > exec->gpu_processors)
+      blocks_at_once -= blocks_at_once % exec->gpu_processors;
+    rows = fm_plan_key_rows(fm_min(blocks_at_once, blocks) * row_pitch, p.dim, arena);
+  }
+};
+
+/* A Job is a term_sink with a problem `p`. */
+template <class Job>
+fm_status run_blocks(void (*kernel)(Job), int threads, size_t shared_bytes, Job work,
+                     const fm_exec *exec) {
+  if (!work.p.base.accumulate)
+    FM_TRY(fm_clear_key_sums(work.sums, exec));
+  for (; work.first_block < work.blocks; work.first_block += work.blocks_at_once) {
+    const int64_t count = fm_min(work.blocks_at_once, work.blocks - work.first_block);
+    FM_TRY(fm_launch(kernel, {(unsigned)count, threads, shared_bytes}, exec, work));
+    if (work.p.base.deterministic)
+      FM_TRY(fm_add_key_rows(work.sums, work.rows, count * work.row_pitch, exec));
+  }
+  return fm_finish_key_sums(work.sums, exec);
+}
+
+struct head_tile {
+  int t, first_head;
+
+  __device__ __forceinline__ explicit head_tile(const term_sink &work)
+      : t((int)fm_quotient(work.first_block + blockIdx.x, work.head_tiles)),
+        first_head((int)(work.first_block + blockIdx.x - (int64_t)t * work.head_tiles) * ROWS) {}
+};
+
+/* One panel of the terms of the keys at `place` and on. Neighbouring lanes trade pairs, so that
+ * each has runs of four. */
+template <bool DETERMINISTIC>
+FM_DEVICE void send_terms(const term_sink &work, const int32_t *keys, int place, int index,
+                          const square &terms) {
+  const bool odd = fm_lane() % 2;
+#pragma unroll
+  for (int r = 0; r < 2; r++) {
+    const int entry = place + own_row() + 8 * r;
+    const int32_t key = keys[own_row() + 8 * r];
+    float *row = DETERMINISTIC ? work.rows.row((int64_t)blockIdx.x * work.row_pitch + entry)
+                               : fm_sums_of_key(&work.sums, key);
+    row += index * ROWS + (odd ? 8 : 0) + fm_lane() % 4 / 2 * 4;
+#pragma unroll
+    for (int piece = 0; piece < ROWS / FM_TILE; piece++) {
+      const float *own = &terms[8 * piece + 2 * r];
+      const float x = fm_from_lane_xor(odd ? own[0] : own[4], 1);
+      const float y = fm_from_lane_xor(odd ? own[1] : own[5], 1);
+      const float4 run = {odd ? x : own[0], odd ? y : own[1], odd ? own[4] : x, odd ? own[5] : y};
+      if (DETERMINISTIC)
+        __stcs((float4 *)(row + piece * FM_TILE), run);
+      else if (key >= 0)
+        fm_accumulate(row + piece * FM_TILE, run);
+    }
+  }
+}
+
+} // namespace
+
+#endif
