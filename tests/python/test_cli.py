@@ -98,7 +98,7 @@ def refusal(tmp_path, capsys):
         ({"ends": torch.arange(5)}, [], "ends: got I64"),
         ({"kv": normal(89, 576, dtype=BF16)}, [], "kv: expected S = 90 from index_k, got 89"),
         ({"q": normal(4, 8, 576, dtype=BF16)}, [], "q: expected T = 5 from index_q, got 4"),
-        ({"q": normal(5, 8, 576)}, [], " q: expected dtype bf16, got f32"),
+        ({"q": normal(5, 8, 576)}, [], " kv: expected dtype f32, got bf16"),
         ({"index_q": normal()}, [], "index_q: expected 3 dimensions"),
         ({"index_k": normal(90, 64, dtype=BF16)}, [], "index_k: expected shape [S, D] with D = 32"),
         ({}, ["--causal"], "--causal: the file already holds ends"),
