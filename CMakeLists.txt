@@ -9,8 +9,10 @@ set(soversion 0)
 
 set(FULMEN_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF or AUTO (if nvcc 12.5 or later is found)")
 set(FULMEN_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "Targets of the portable GPU kernels")
+option(FULMEN_HIP "Build the kernels for AMD's GPUs instead, those of CMAKE_HIP_ARCHITECTURES" OFF)
 option(FULMEN_PYTHON "Build the Python extension (pip turns this on)" OFF)
 set(FULMEN_BUILT_LIBRARY "" CACHE FILEPATH "A libfulmen.so of these sources, for pip to package as it is")
+set(FULMEN_EMULATE "" CACHE STRING "AMD targets for which the tests also run in an emulator, on x86-64")
 option(FULMEN_WERROR "Treat warnings as errors" OFF)
 option(FULMEN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
@@ -19,6 +21,7 @@ if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES AND PROJECT_IS_TOP_LEV
 endif()
 
 include(GNUInstallDirs)
+include(cmake/Amd.cmake)
 include(cmake/Toolchain.cmake)
 if(FULMEN_BUILT_LIBRARY)
   file(REAL_PATH ${FULMEN_BUILT_LIBRARY} built_file)

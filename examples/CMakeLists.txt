@@ -1,8 +1,8 @@
 add_library(example_support OBJECT check.c machine.c)
 target_link_libraries(example_support PUBLIC fulmen::fulmen m)
-if(FULMEN_WITH_CUDA)
-  target_compile_definitions(example_support PRIVATE FM_WITH_CUDA)
-  target_link_libraries(example_support PUBLIC CUDA::cudart_static)
+if(TARGET gpu_runtime)
+  target_compile_definitions(example_support PRIVATE WITH_GPU)
+  target_link_libraries(example_support PUBLIC gpu_runtime)
 endif()
 
 foreach(example main_job decode_loop)

@@ -133,7 +133,7 @@ static void append_prompts(int batch, int32_t *lengths, const memory *m, fm_cont
 int main(void) {
   fm_context context = {.struct_size = sizeof context, .device_type = choose_device()};
   context.stream = device_stream();
-  const bool on_gpu = context.device_type == FM_DEVICE_CUDA;
+  const bool on_gpu = context.device_type != FM_DEVICE_CPU;
   const int batch = on_gpu ? MAX_BATCH : 2;
   const memory m = new_memory(batch);
   int32_t lengths[MAX_BATCH];

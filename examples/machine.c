@@ -11,7 +11,7 @@ static _Noreturn void die(const char *why) {
   exit(EXIT_FAILURE);
 }
 
-#ifdef FM_WITH_CUDA
+#ifdef WITH_GPU
 #include <cuda_runtime_api.h>
 static void require_cuda(cudaError_t error) {
   if (error != cudaSuccess)
@@ -19,7 +19,7 @@ static void require_cuda(cudaError_t error) {
 }
 #define CUDA(call) require_cuda(call)
 #else
-#define CUDA(call) die("this example was built without CUDA")
+#define CUDA(call) die("this example was built for no GPU")
 #endif
 
 static bool use_gpu;
@@ -37,11 +37,13 @@ void require(fm_status status) {
 }
 
 fm_device_type choose_device(void) {
-  const fm_context gpu = {.struct_size = sizeof gpu, .device_type = FM_DEVICE_CUDA};
+  const fm_context gpu = {.struct_size = sizeof gpu, .device_type = fm_gpu_type()};
+  if (gpu.device_type == FM_DEVICE_CPU)
+    return FM_DEVICE_CPU;
   use_gpu = fm_context_check(&gpu) == FM_OK;
-  if (!use_gpu && fm_device_count(FM_DEVICE_CUDA) > 0)
+  if (!use_gpu && fm_device_count(gpu.device_type) > 0)
     printf("Not using the GPU: %s\n", fm_last_error());
-  return use_gpu ? FM_DEVICE_CUDA : FM_DEVICE_CPU;
+  return use_gpu ? gpu.device_type : FM_DEVICE_CPU;
 }
 
 double milliseconds_when_idle(void) {
@@ -60,7 +62,7 @@ void *device_stream(void) {
 
 recording record(void (*work)(const void *data), const void *data) {
   recording recorded = {work, data, NULL};
-#ifdef FM_WITH_CUDA
+#ifdef WITH_GPU
   if (use_gpu) {
     cudaGraph_t graph = NULL;
     cudaGraphExec_t executable = NULL;

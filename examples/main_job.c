@@ -32,9 +32,9 @@ static fm_quantize_args quantization_of(fm_tensor x) {
 
 int main(void) {
   fm_context context = {.struct_size = sizeof context, .device_type = choose_device()};
-  const int64_t queries = context.device_type == FM_DEVICE_CUDA ? 4096 : 32;
+  const int64_t queries = context.device_type != FM_DEVICE_CPU ? 4096 : 32;
   printf("%d queries at the end of %d tokens attend to %d keys each, on the %s\n", (int)queries,
-         CONTEXT, TOPK, context.device_type == FM_DEVICE_CUDA ? "GPU" : "CPU");
+         CONTEXT, TOPK, context.device_type != FM_DEVICE_CPU ? "GPU" : "CPU");
 
   const fm_quantize_args q =
       quantization_of(randomized(TENSOR(FM_BF16, queries, INDEX_HEADS, INDEX_DIM)));

@@ -1,11 +1,14 @@
 # A file's suffix says how it is built: *_cpu.c once for each instruction set, *_sm90.cu for
-# Hopper, other *.cu for every GPU, and other *.c once.
+# Hopper, other *.cu for every GPU, and other *.c once. The emulator builds these lists again.
 file(GLOB host_sources CONFIGURE_DEPENDS */*.c)
 file(GLOB vector_sources CONFIGURE_DEPENDS */*_cpu.c)
 file(GLOB gpu_sources CONFIGURE_DEPENDS */*.cu)
 file(GLOB sm90_sources CONFIGURE_DEPENDS */*_sm90.cu sm90/*.cu)
 list(REMOVE_ITEM host_sources ${vector_sources} ${CMAKE_CURRENT_SOURCE_DIR}/gpu/device_none.c)
 list(REMOVE_ITEM gpu_sources "" ${sm90_sources})
+
+set_property(GLOBAL PROPERTY fulmen_host_sources ${host_sources})
+set_property(GLOBAL PROPERTY fulmen_gpu_sources ${gpu_sources})
 
 include_directories(. ../include)
 
@@ -26,6 +29,7 @@ function(add_instruction_set isa)
   target_compile_options(fulmen_${isa} PRIVATE -fno-math-errno ${ARGN})
   target_link_libraries(fulmen_${isa} PRIVATE OpenMP::OpenMP_C)
   target_sources(fulmen PRIVATE $<TARGET_OBJECTS:fulmen_${isa}>)
+  set_property(GLOBAL APPEND PROPERTY fulmen_vector_objects $<TARGET_OBJECTS:fulmen_${isa}>)
 endfunction()
 
 add_instruction_set(generic)
@@ -41,8 +45,20 @@ if(FULMEN_WITH_CUDA)
   add_library(fulmen_sm90 OBJECT ${sm90_sources})
   set_target_properties(fulmen_sm90 PROPERTIES CUDA_ARCHITECTURES OFF)
   target_compile_options(fulmen_sm90 PRIVATE -gencode=arch=compute_90a,code=sm_90a)
-  target_sources(fulmen PRIVATE ${gpu_sources} $<TARGET_OBJECTS:fulmen_sm90>)
+  target_sources(fulmen PRIVATE ${gpu_sources} gpu/nvidia/runtime.cu $<TARGET_OBJECTS:fulmen_sm90>)
   target_compile_definitions(fulmen PRIVATE FM_WITH_CUDA)
+elseif(FULMEN_HIP)
+  list(APPEND gpu_sources gpu/amd/runtime.cu)
+  set_source_files_properties(${gpu_sources} PROPERTIES LANGUAGE HIP)
+  add_library(fulmen_hip OBJECT ${gpu_sources})
+  compile_for_amd(fulmen_hip ${CMAKE_HIP_ARCHITECTURES})
+  # Loops over a number of lanes ask to be unrolled, for the callers whose number is a constant.
+  target_compile_options(fulmen_hip PRIVATE -Wno-pass-failed)
+  target_sources(fulmen PRIVATE $<TARGET_OBJECTS:fulmen_hip>)
+  target_compile_definitions(fulmen PRIVATE FM_WITH_HIP)
+  # OpenMP is that of the C compiler, so that one links.
+  set_target_properties(fulmen PROPERTIES LINKER_LANGUAGE C INSTALL_RPATH_USE_LINK_PATH ON)
+  target_link_libraries(fulmen PRIVATE ${FULMEN_HIP_LIBRARY} stdc++)
 else()
   target_sources(fulmen PRIVATE gpu/device_none.c)
 endif()

@@ -77,7 +77,7 @@ typedef struct fm_tensor {
 } fm_tensor;
 
 typedef int32_t fm_device_type;
-enum { FM_DEVICE_CPU = 0, FM_DEVICE_CUDA = 1 };
+enum { FM_DEVICE_CPU = 0, FM_DEVICE_CUDA = 1, FM_DEVICE_HIP = 2 /* AMD's GPUs */ };
 
 typedef int32_t fm_backend;
 enum {
@@ -87,7 +87,7 @@ enum {
   FM_BACKEND_AVX2 = 3,        /* with FMA and F16C */
   FM_BACKEND_AVX512 = 4,      /* F, BW, DQ and VL */
   FM_BACKEND_AVX512_BF16 = 5, /* the same, with bf16 dot products */
-  FM_BACKEND_GPU = 6,         /* portable tensor-core kernels: Ampere and later, every shape */
+  FM_BACKEND_GPU = 6,         /* portable tensor-core kernels: Ampere on, and AMD; every shape */
   FM_BACKEND_SM90 = 7         /* Hopper kernels, for the shapes that each operation lists */
 };
 
@@ -98,7 +98,7 @@ typedef struct fm_context {
   size_t struct_size;
   fm_device_type device_type;
   int32_t device_index; /* the GPU's ordinal; the thread's current device is left as it was */
-  void *stream;         /* cudaStream_t; NULL is the legacy default stream */
+  void *stream;         /* cudaStream_t or hipStream_t; NULL is the legacy default stream */
   fm_backend backend;   /* forces one; a call that it cannot take is FM_UNSUPPORTED */
   int32_t threads;      /* CPU threads, at most 1024; 0 is OpenMP's default. Sizes the workspace. */
   void *workspace;      /* on the device, FM_WORKSPACE_ALIGNMENT-aligned; needs no clearing */
@@ -121,7 +121,10 @@ FM_API const char *fm_backend_name(fm_backend backend);
 /* Bytes in one element; 0 for an unknown value. */
 FM_API size_t fm_dtype_size(fm_dtype dtype);
 
-/* 1 for the CPU. For GPUs, 0 if the build has no GPU code or the machine has no driver. */
+/* The one kind of GPU that this build has code for, or FM_DEVICE_CPU if it has none. */
+FM_API fm_device_type fm_gpu_type(void);
+
+/* 1 for the CPU. For GPUs, 0 if the build has no code for them or the machine has no driver. */
 FM_API int32_t fm_device_count(fm_device_type type);
 
 /* FM_OK if the context's device exists and can run the context's back end. Otherwise

@@ -6,8 +6,8 @@ from fulmen import _native
 def backends() -> dict[str, list[str]]:
     """Each device ("cpu", "cuda:0", ...) with the back ends that it can run, slowest first."""
     devices = {"cpu": (_native.CPU, 0)}
-    for index in range(_native.device_count(_native.CUDA)):
-        devices[f"cuda:{index}"] = (_native.CUDA, index)
+    for index in range(_native.device_count(_native.GPU)):
+        devices[f"cuda:{index}"] = (_native.GPU, index)
     return {
         name: [
             backend
@@ -20,5 +20,5 @@ def backends() -> dict[str, list[str]]:
 
 def why_no_gpu() -> str | None:
     """Why the first GPU cannot be used, or None if it can."""
-    objection = _native.objection(_native.CUDA, 0, _native.BACKENDS["auto"])
+    objection = _native.objection(_native.GPU, 0, _native.BACKENDS["auto"])
     return objection and objection.split(": ", 1)[-1]

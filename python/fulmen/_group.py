@@ -102,7 +102,7 @@ class Group:
         self.config, self.rank, self.ranks, self.device = config, rank, ranks, _device_name(device)
         self.local_experts = (config.experts or ranks) // ranks
         index = self.device.partition(":")[2]
-        self._place = (_native.CUDA, int(index)) if index else (_native.CPU, 0)
+        self._place = (_native.GPU, int(index)) if index else (_native.CPU, 0)
         self._lock = threading.Lock()
         self._messenger: Messenger | None = None
         self._address = 0

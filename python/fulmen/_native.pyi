@@ -7,7 +7,7 @@ OPERATIONS: dict[str, int]
 XLA_HANDLERS: dict[str, object]
 
 CPU: int
-CUDA: int
+GPU: int
 
 def run(operation: int, backend: int, threads: int, /, *fields: object) -> Any: ...
 def plan(operation: int, backend: int, threads: int, /, *fields: object) -> tuple[str, int]: ...

@@ -129,9 +129,15 @@ static fm_dtype dtype_of(DLDataType type) {
   return FM_DTYPE_NONE;
 }
 
+static bool is_gpu(DLDevice device) {
+  return device.device_type == kDLCUDA || device.device_type == kDLROCM;
+}
+
 static bool check_device(array_home *home, const char *name, PyObject *array, DLDevice device) {
-  const fm_device_type type = device.device_type == kDLCUDA ? FM_DEVICE_CUDA : FM_DEVICE_CPU;
-  const int32_t index = type == FM_DEVICE_CUDA ? device.device_id : 0;
+  const fm_device_type type = !is_gpu(device)                 ? FM_DEVICE_CPU
+                              : device.device_type == kDLROCM ? FM_DEVICE_HIP
+                                                              : FM_DEVICE_CUDA;
+  const int32_t index = is_gpu(device) ? device.device_id : 0;
   if (array == home->first) {
     home->device_type = type;
     home->device_index = index;
@@ -153,7 +159,7 @@ static bool check_plain(const array_home *home, const char *name, PyObject *arra
 static bool view_by_exchange(array_home *home, const char *name, PyObject *array, fm_tensor *view) {
   DLTensor tensor;
   if (home->exchange->dltensor_from_py_object_no_sync(array, &tensor) == 0 &&
-      (tensor.device.device_type == kDLCPU || tensor.device.device_type == kDLCUDA))
+      (tensor.device.device_type == kDLCPU || is_gpu(tensor.device)))
     view->dtype = dtype_of(tensor.dtype);
   if (view->dtype == FM_DTYPE_NONE) {
     PyErr_Clear(); /* PyTorch's own message is a C++ backtrace */
@@ -210,6 +216,7 @@ bool array_mark_written(const array_home *home, PyObject *array) {
 bool array_fill_context(const array_home *home, fm_context *context) {
   context->device_type = home->device_type;
   context->device_index = home->device_index;
+  const DLDeviceType gpu = home->device_type == FM_DEVICE_HIP ? kDLROCM : kDLCUDA;
   return home->device_type == FM_DEVICE_CPU ||
-         home->exchange->current_work_stream(kDLCUDA, home->device_index, &context->stream) == 0;
+         home->exchange->current_work_stream(gpu, home->device_index, &context->stream) == 0;
 }

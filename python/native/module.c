@@ -77,13 +77,15 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "fulmen._nativ
                                  .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__native(void) {
+  /* A build for no GPU gives its reasons as one for CUDA's would. */
+  const fm_device_type gpu = fm_gpu_type() == FM_DEVICE_HIP ? FM_DEVICE_HIP : FM_DEVICE_CUDA;
   PyObject *module = PyModule_Create(&definition);
   if (module && !(arrays_init() && xla_add_handlers(module) &&
                   add_numbering(module, "BACKENDS", fm_backend_name) &&
                   add_numbering(module, "DTYPES", fm_dtype_name) &&
                   add_numbering(module, "OPERATIONS", operation_name) &&
                   PyModule_AddIntConstant(module, "CPU", FM_DEVICE_CPU) == 0 &&
-                  PyModule_AddIntConstant(module, "CUDA", FM_DEVICE_CUDA) == 0))
+                  PyModule_AddIntConstant(module, "GPU", gpu) == 0))
     Py_CLEAR(module);
   return module;
 }

@@ -229,13 +229,16 @@ static XLA_FFI_Error *handle(const XLA_FFI_CallFrame *frame, fm_device_type devi
 
 static XLA_FFI_Error *on_cpu(XLA_FFI_CallFrame *frame) { return handle(frame, FM_DEVICE_CPU); }
 static XLA_FFI_Error *on_cuda(XLA_FFI_CallFrame *frame) { return handle(frame, FM_DEVICE_CUDA); }
+static XLA_FFI_Error *on_rocm(XLA_FFI_CallFrame *frame) { return handle(frame, FM_DEVICE_HIP); }
 
 static PyObject *capsule_of(XLA_FFI_Handler *handler) {
   return PyCapsule_New(__extension__(void *) handler, NULL, NULL);
 }
 
 static PyObject *handlers(void) {
-  return Py_BuildValue("{sNsN}", "cpu", capsule_of(on_cpu), "CUDA", capsule_of(on_cuda));
+  const bool amd = fm_gpu_type() == FM_DEVICE_HIP;
+  return Py_BuildValue("{sNsN}", "cpu", capsule_of(on_cpu), amd ? "ROCM" : "CUDA",
+                       capsule_of(amd ? on_rocm : on_cuda));
 }
 
 #else

@@ -13,20 +13,75 @@ FM_DEVICE fm_kv_packet fm_widen_codes(uint32_t first_four, uint32_t last_four, f
   fm_kv_packet wide;
 #pragma unroll
   for (int i = 0; i < 4; i++) {
-    const uint32_t pair = fm_e4m3_pair_to_f16((i < 2 ? first_four : last_four) >> i % 2 * 16);
+    const uint32_t pair = fm_widen_pair((i < 2 ? first_four : last_four) >> i % 2 * 16);
     wide.word[i] = fm_pack_bf16(fm_widen_f16((uint16_t)pair) * scale,
                                 fm_widen_f16((uint16_t)(pair >> 16)) * scale);
   }
   return wide;
 }
 
-/* fm_kv_element from `first`, a multiple of 8, on; zeros past the row's end. */
-FM_DEVICE fm_kv_packet fm_kv_load_packet(const fm_kv_cache &cache, fm_kv_row row, int first) {
-  const int codes = fm_kv_codes(&cache);
-  if (first >= codes)
-    return fm_kv_packet::load(fm_kv_tail(&cache, row) + (first - codes), cache.dim - first);
-  const uint32_t *words = (const uint32_t *)(row.data + first);
-  return fm_widen_codes(words[0], words[1], fm_kv_scale(&cache, row, first));
-}
+/* One row on its way to shared memory, as LANES neighbouring threads hold it. Nothing is converted
+ * until it is deposited, so fetching does not wait. */
+template <int DIMS, int LANES> class fm_fetched_kv_row {
+  static constexpr int APART = LANES * FM_KV_PACKET;
+  static constexpr int PACKETS = (DIMS + APART - 1) / APART;
+
+  fm_kv_packet held[PACKETS]; /* bf16, or else two words of codes and their scale as stored */
+
+  FM_DEVICE int first() { return (int)(threadIdx.x % LANES) * FM_KV_PACKET; }
+
+public:
+  /* Zeros past `dim`, and for a NULL row. */
+  __device__ __forceinline__ void fetch(const uint16_t *row, int dim) {
+    const int left = row ? dim - first() : 0;
+    if (((uintptr_t)row % 16 | dim % FM_KV_PACKET) == 0)
+#pragma unroll
+      for (int i = 0; i < PACKETS; i++)
+        held[i] = i * APART < left ? held->template load<true>(row + first() + i * APART, 0)
+                                   : fm_kv_packet{};
+    else
+#pragma unroll
+      for (int i = 0; i < PACKETS; i++)
+        held[i] = held->load(row + first() + i * APART, left - i * APART);
+  }
+
+  /* Zeros for a slot that the cache lacks. */
+  __device__ __forceinline__ void fetch(const fm_kv_cache &cache, int32_t slot) {
+    const fm_kv_row row = fm_kv_has_slot(&cache, slot) ? fm_kv_locate(&cache, slot) : fm_kv_row{};
+    if (cache.format == FM_KV_BF16 || !row.data)
+      return fetch((const uint16_t *)row.data, cache.dim);
+    const int codes = fm_kv_codes(&cache);
+#pragma unroll
+    for (int i = 0, at = first(); i < PACKETS; i++, at += APART) {
+      const uint32_t *words = (const uint32_t *)(row.data + at);
+      if (at >= codes)
+        held[i] = held->load(fm_kv_tail(&cache, row) + (at - codes), cache.dim - at);
+      else if (cache.format == FM_KV_V32)
+        held[i] = {{words[0], words[1], ((const uint32_t *)row.scales)[at / FM_V32_BLOCK]}};
+      else
+        held[i] = {{words[0], words[1], row.scales[at / FM_V4_BLOCK]}};
+    }
+  }
+
+  __device__ __forceinline__ void deposit(uint16_t *row) const {
+#pragma unroll
+    for (int i = 0, at = first(); i < PACKETS; i++, at += APART)
+      if ((i + 1) * APART <= DIMS || at < DIMS)
+        held[i].template store<true>(row + at, FM_KV_PACKET);
+  }
+
+  /* As fm_kv_element has them. */
+  __device__ __forceinline__ void deposit(const fm_kv_cache &cache, uint16_t *row) {
+    if (cache.format != FM_KV_BF16)
+#pragma unroll
+      for (int i = 0, at = first(); i < PACKETS; i++, at += APART)
+        if (const uint32_t *words = held[i].word; at < fm_kv_codes(&cache))
+          held[i] =
+              fm_widen_codes(words[0], words[1],
+                             cache.format == FM_KV_V32 ? fm_float_of(words[2])
+                                                       : fm_ue8m0_to_float((uint8_t)words[2]));
+    deposit(row);
+  }
+};
 
 #endif

@@ -69,4 +69,5 @@ fm_status run(const void *problem, const fm_exec *exec) {
 
 } // namespace
 
-const fm_kernel fm_kv_gather_gpu = {"kv_gather.gpu", FM_BACKEND_GPU, nullptr, nullptr, run};
+FM_HOST_DATA const fm_kernel fm_kv_gather_gpu = {"kv_gather.gpu", FM_BACKEND_GPU, nullptr, nullptr,
+                                                 run};

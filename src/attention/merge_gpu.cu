@@ -89,5 +89,5 @@ fm_status run(const void *problem, const fm_exec *exec) {
 
 } // namespace
 
-const fm_kernel fm_merge_attention_gpu = {"merge_attention.gpu", FM_BACKEND_GPU, nullptr, nullptr,
-                                          run};
+FM_HOST_DATA const fm_kernel fm_merge_attention_gpu = {"merge_attention.gpu", FM_BACKEND_GPU,
+                                                       nullptr, nullptr, run};

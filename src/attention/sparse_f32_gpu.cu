@@ -99,5 +99,5 @@ fm_status run(const void *problem, const fm_exec *exec) {
 
 } // namespace
 
-const fm_kernel fm_sparse_attention_f32_gpu = {"sparse_attention_f32.gpu", FM_BACKEND_GPU, nullptr,
-                                               nullptr, run};
+FM_HOST_DATA const fm_kernel fm_sparse_attention_f32_gpu = {"sparse_attention_f32.gpu",
+                                                            FM_BACKEND_GPU, nullptr, nullptr, run};

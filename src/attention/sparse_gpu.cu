@@ -1,41 +1,45 @@
 /* Sparse attention on any GPU, for every shape. A block of eight waves has a tile of up to 64
- * heads, and gathers each query's rows a few at a time. For the logits, waves divide the heads
- * and the dimensions, with q in registers; for the output, they divide the value's columns.
- * Bound by the gather, which nothing overlaps. */
+ * heads, and takes each query's rows 16 at a time. For the logits, waves divide the heads and the
+ * dimensions, with q in registers; for the output, they divide the value's columns. Meanwhile the
+ * next rows are in flight, and the entries after those. Bound by reading operands from shared
+ * memory, and by the softmax between the two products. */
 #include "attention/cache.cuh"
 #include "attention/softmax.cuh"
 #include "gpu/launch.cuh"
-#include "gpu/stage.cuh"
+#include "gpu/tile.cuh"
 
 namespace {
 
 constexpr int WAVES = 8;
 constexpr int THREADS = WAVES * FM_WAVE;
+constexpr int KEYS = FM_TILE;
+constexpr int ROW_THREADS = THREADS / KEYS;
 
-template <int HEADS_, int KEYS_, int DIMS_, int VALUE_DIMS> struct tiling {
-  static constexpr int HEADS = HEADS_, KEYS = KEYS_, DIMS = DIMS_;
+template <int HEADS_, int DIMS, int VALUE_DIMS, int STAGES_> struct tiling {
+  static constexpr int HEADS = HEADS_, STAGES = STAGES_;
   static constexpr int HEAD_TILES = HEADS / FM_TILE;
   static constexpr int DIM_PARTS = WAVES / HEAD_TILES;
   static constexpr int DIM_TILES = DIMS / DIM_PARTS / FM_TILE; /* a wave's */
   static constexpr int VALUE_TILES = VALUE_DIMS / WAVES / FM_TILE;
   static constexpr int PITCH = DIMS + FM_TILE_PADDING;
   static constexpr int WEIGHT_PITCH = KEYS + FM_TILE_PADDING;
+  using fetched_row = fm_fetched_kv_row<DIMS, ROW_THREADS>;
 
-  struct shared_layout {
-    uint16_t rows[KEYS * PITCH];
+  struct alignas(16) shared_layout {
+    uint16_t rows[STAGES][KEYS * PITCH];
     uint16_t weights[HEADS * WEIGHT_PITCH];
-    float dots[DIM_PARTS][HEADS][KEYS + 4];
+    float dots[DIM_PARTS][HEADS][KEYS + 8];
     float factors[HEADS];
-    fm_kv_row kv_rows[2][KEYS]; /* NULL if masked */
+    int present[STAGES][KEYS];
     fm_stretch stretch;
     int wave_steps[WAVES];
   };
   static_assert(sizeof(shared_layout) <= FM_PORTABLE_SHARED_BYTES);
 };
 
-using model_tiling = tiling<64, 32, 576, 512>;
-using few_heads_tiling = tiling<16, 32, 640, 512>;
-using wide_tiling = tiling<16, 16, FM_KV_MAX_DIM, FM_KV_MAX_DIM>;
+using model_tiling = tiling<64, 576, 512, 2>;
+using few_heads_tiling = tiling<16, 640, 512, 2>;
+using wide_tiling = tiling<16, FM_KV_MAX_DIM, FM_KV_MAX_DIM, 1>;
 
 template <class T> struct block_state {
   fm_tile_operand q[T::DIM_TILES];
@@ -52,91 +56,116 @@ template <class T> FM_DEVICE int own_column(int tile) {
   return (fm_wave_index() * T::VALUE_TILES + tile) * FM_TILE;
 }
 
+FM_DEVICE int own_row() { return (int)(threadIdx.x / ROW_THREADS); }
+
 template <class T>
 FM_DEVICE void load_q(const fm_sparse_problem &p, typename T::shared_layout &shared, int query,
-                      int first_head, block_state<T> &state) {
-  for (int staged = 0; staged < T::HEADS; staged += T::KEYS) {
-    fm_stage_rows<FM_BF16, THREADS, T::KEYS, T::DIMS>(shared.rows, p.dim, [&](int row) {
-      const int head = first_head + staged + row;
-      return head < p.heads ? fm_at(&p.q, query, head) : nullptr;
-    });
+                      block_state<T> &state) {
+#pragma unroll 1
+  for (int tile = 0; tile < T::HEAD_TILES; tile++) {
+    const int head = (int)blockIdx.y * T::HEADS + tile * FM_TILE + own_row();
+    typename T::fetched_row row;
+    row.fetch(head < p.heads ? (const uint16_t *)fm_at(&p.q, query, head) : nullptr, p.dim);
+    row.deposit(&shared.rows[0][own_row() * T::PITCH]);
     __syncthreads();
-    const int row = own_head_tile<T>() * FM_TILE - staged;
-    if (0 <= row && row < T::KEYS)
+    if (tile == own_head_tile<T>())
 #pragma unroll
       for (int i = 0; i < T::DIM_TILES; i++)
-        state.q[i] = fm_tile_load_left(&shared.rows[row * T::PITCH + own_dim<T>(i)], T::PITCH);
+        state.q[i] = fm_tile_load_left(&shared.rows[0][own_dim<T>(i)], T::PITCH);
     __syncthreads();
   }
 }
 
-/* This thread's row in the piece's tile of keys number `tile`. */
-template <class T>
-FM_DEVICE fm_kv_row locate_row(const fm_sparse_problem &p, const fm_piece &piece, int tile) {
-  constexpr int PER_STEP = FM_STEP / T::KEYS;
-  const fm_step_start start(piece.lengths, tile / PER_STEP);
-  const fm_sparse_list &list = start.list ? p.lists[1] : p.lists[0];
-  const int entry = start.entry + tile % PER_STEP * T::KEYS + (int)threadIdx.x;
-  const int32_t slot = fm_sparse_slot(&list, piece.query, entry, start.length);
-  return slot < 0 ? fm_kv_row{} : fm_kv_locate(&list.cache, slot);
-}
+/* Brings this thread's row of one tile of keys after another. */
+template <class T> class gatherer {
+  static constexpr int PER_STEP = FM_STEP / KEYS;
+
+  const fm_sparse_problem &p;
+  const fm_piece &piece;
+  int32_t next_slot;
+  bool present = false;
+  typename T::fetched_row row;
+
+  __device__ __forceinline__ const fm_kv_cache &cache_of(int tile) const {
+    return p.lists[fm_step_start(piece.lengths, tile / PER_STEP).list].cache;
+  }
+
+  __device__ __forceinline__ int32_t slot_in(int tile) const {
+    const fm_step_start start(piece.lengths, tile / PER_STEP);
+    return fm_sparse_entry(&p.lists[start.list], piece.query,
+                           start.entry + tile % PER_STEP * KEYS + own_row(),
+                           tile < end() ? start.length : 0);
+  }
+
+  __device__ __forceinline__ void fetch(int tile) {
+    present = fm_kv_has_slot(&cache_of(tile), next_slot);
+    row.fetch(cache_of(tile), next_slot);
+    next_slot = slot_in(tile + 1);
+  }
+
+public:
+  __device__ __forceinline__ gatherer(const fm_sparse_problem &problem, const fm_piece &of)
+      : p(problem), piece(of), next_slot(slot_in(begin())) {
+    fetch(begin());
+  }
+
+  __device__ __forceinline__ int begin() const { return piece.step * PER_STEP; }
+  __device__ __forceinline__ int end() const { return piece.end_step * PER_STEP; }
+
+  /* Puts the tile in its stage, and asks for the next. */
+  __device__ __forceinline__ void deliver(int tile, typename T::shared_layout &shared) {
+    const int stage = tile & (T::STAGES - 1);
+    row.deposit(cache_of(tile), &shared.rows[stage][own_row() * T::PITCH]);
+    if (threadIdx.x % ROW_THREADS == 0)
+      shared.present[stage][own_row()] = present;
+    fetch(tile + 1);
+  }
+};
 
 template <class T>
-FM_DEVICE void stage_keys(const fm_kv_cache &cache, const fm_kv_row *kv_rows, uint16_t *to) {
-  if (cache.format == FM_KV_BF16)
-    return fm_stage_rows<FM_BF16, THREADS, T::KEYS, T::DIMS>(
-        to, cache.dim, [&](int row) { return kv_rows[row].data; });
-#pragma unroll 3
-  for (int at = (int)threadIdx.x * FM_KV_PACKET; at < T::KEYS * T::DIMS;
-       at += THREADS * FM_KV_PACKET) {
-    const fm_kv_row row = kv_rows[at / T::DIMS];
-    *(fm_kv_packet *)&to[at + at / T::DIMS * FM_TILE_PADDING] =
-        row.data ? fm_kv_load_packet(cache, row, at % T::DIMS) : fm_kv_packet{};
-  }
+FM_DEVICE void multiply_keys(typename T::shared_layout &shared, int stage,
+                             const block_state<T> &state) {
+  fm_tile_sum dots = {};
+#pragma unroll
+  for (int i = 0; i < T::DIM_TILES; i++)
+    fm_tile_multiply<FM_BF16>(dots, state.q[i],
+                              fm_tile_load_right(&shared.rows[stage][own_dim<T>(i)], T::PITCH));
+#pragma unroll
+  for (int v = 0; v < FM_TILE_VALUES; v++)
+    shared
+        .dots[own_dim_part<T>()][own_head_tile<T>() * FM_TILE + fm_tile_row(v)][fm_tile_column(v)] =
+        dots.value[v];
 }
 
+/* Returns whether the head's earlier sums have to be scaled. */
 template <class T>
-FM_DEVICE void multiply_keys(typename T::shared_layout &shared, const block_state<T> &state) {
-#pragma unroll 1
-  for (int key = 0; key < T::KEYS; key += FM_TILE) {
-    fm_tile_sum dots = {};
+FM_DEVICE bool weigh_keys(const fm_sparse_problem &p, typename T::shared_layout &shared, int stage,
+                          fm_online_softmax &softmax) {
+  static_assert(KEYS == 4 * FM_SOFTMAX_LANES);
+  const int head = (int)(threadIdx.x / FM_SOFTMAX_LANES);
+  const int first = (int)(threadIdx.x % FM_SOFTMAX_LANES) * 4;
+  float4 dots = {};
 #pragma unroll
-    for (int i = 0; i < T::DIM_TILES; i++)
-      fm_tile_multiply<FM_BF16>(
-          dots, state.q[i],
-          fm_tile_load_right(&shared.rows[key * T::PITCH + own_dim<T>(i)], T::PITCH));
-#pragma unroll
-    for (int v = 0; v < FM_TILE_VALUES; v++)
-      shared.dots[own_dim_part<T>()][own_head_tile<T>() * FM_TILE + fm_tile_row(v)]
-                 [key + fm_tile_column(v)] = dots.value[v];
+  for (int part = 0; part < T::DIM_PARTS; part++) {
+    const float4 more = *(const float4 *)&shared.dots[part][head][first];
+    dots = {dots.x + more.x, dots.y + more.y, dots.z + more.z, dots.w + more.w};
   }
-}
-
-template <class T>
-FM_DEVICE void weigh_keys(const fm_sparse_problem &p, typename T::shared_layout &shared,
-                          const fm_kv_row *kv_rows, fm_online_softmax &softmax) {
-  constexpr int OWN = T::KEYS / FM_SOFTMAX_LANES;
-  const int head = (int)threadIdx.x / FM_SOFTMAX_LANES;
-  const int first = (int)threadIdx.x % FM_SOFTMAX_LANES;
-  float logits[OWN];
-  float largest = -INFINITY;
-#pragma unroll
-  for (int i = 0; i < OWN; i++) {
-    const int key = first + i * FM_SOFTMAX_LANES;
-    float dot = 0;
-#pragma unroll
-    for (int part = 0; part < T::DIM_PARTS; part++)
-      dot += shared.dots[part][head][key];
-    logits[i] = kv_rows[key].data ? fm_rounded_product(dot, p.scale * FM_LOG2_E) : -INFINITY;
-    largest = fmaxf(largest, logits[i]);
-  }
-  const float correction = softmax.advance(fm_row_largest(largest));
+  const int4 present = *(const int4 *)&shared.present[stage][first];
+  const auto logit = [&](int exists, float dot) {
+    return exists ? fm_rounded_product(dot, p.scale * FM_LOG2_E) : -INFINITY;
+  };
+  float values[] = {logit(present.x, dots.x), logit(present.y, dots.y), logit(present.z, dots.z),
+                    logit(present.w, dots.w)};
+  const float largest = fmaxf(fmaxf(values[0], values[1]), fmaxf(values[2], values[3]));
+  const float correction = softmax.advance(fm_row_largest(softmax.hide_if_minor(largest)));
   if (first == 0)
     shared.factors[head] = correction;
 #pragma unroll
-  for (int i = 0; i < OWN; i++)
-    shared.weights[head * T::WEIGHT_PITCH + first + i * FM_SOFTMAX_LANES] =
-        (uint16_t)fm_pack_bf16(softmax.weigh(logits[i]), 0);
+  for (float &value : values)
+    value = softmax.weigh(value);
+  *(uint2 *)&shared.weights[head * T::WEIGHT_PITCH + first] =
+      make_uint2(fm_pack_bf16(values[0], values[1]), fm_pack_bf16(values[2], values[3]));
+  return correction != 1;
 }
 
 template <class T>
@@ -153,22 +182,19 @@ FM_DEVICE void scale_output(const typename T::shared_layout &shared, block_state
 }
 
 template <class T>
-FM_DEVICE void multiply_values(const typename T::shared_layout &shared, block_state<T> &state) {
-#pragma unroll 1
-  for (int key = 0; key < T::KEYS; key += FM_TILE) {
-    fm_tile_operand weights[T::HEAD_TILES];
+FM_DEVICE void multiply_values(const typename T::shared_layout &shared, int stage,
+                               block_state<T> &state) {
+  fm_tile_operand weights[T::HEAD_TILES];
+#pragma unroll
+  for (int h = 0; h < T::HEAD_TILES; h++)
+    weights[h] = fm_tile_load_left(&shared.weights[h * FM_TILE * T::WEIGHT_PITCH], T::WEIGHT_PITCH);
+#pragma unroll
+  for (int i = 0; i < T::VALUE_TILES; i++) {
+    const fm_tile_operand values =
+        fm_tile_load_right_transposed(&shared.rows[stage][own_column<T>(i)], T::PITCH);
 #pragma unroll
     for (int h = 0; h < T::HEAD_TILES; h++)
-      weights[h] =
-          fm_tile_load_left(&shared.weights[h * FM_TILE * T::WEIGHT_PITCH + key], T::WEIGHT_PITCH);
-#pragma unroll
-    for (int i = 0; i < T::VALUE_TILES; i++) {
-      const fm_tile_operand values =
-          fm_tile_load_right_transposed(&shared.rows[key * T::PITCH + own_column<T>(i)], T::PITCH);
-#pragma unroll
-      for (int h = 0; h < T::HEAD_TILES; h++)
-        fm_tile_multiply<FM_BF16>(state.out[h][i], weights[h], values);
-    }
+      fm_tile_multiply<FM_BF16>(state.out[h][i], weights[h], values);
   }
 }
 
@@ -199,31 +225,33 @@ FM_DEVICE void store_output(const fm_sparse_problem &p, const fm_split &split,
 template <class T>
 FM_DEVICE void attend_piece(const fm_sparse_problem &p, const fm_split &split,
                             const fm_piece &piece, typename T::shared_layout &shared) {
-  constexpr int PER_STEP = FM_STEP / T::KEYS;
   const int thread = (int)threadIdx.x;
   const bool weighs = thread < T::HEADS * FM_SOFTMAX_LANES;
   block_state<T> state = {};
-  if (thread < T::KEYS)
-    shared.kv_rows[0][thread] = locate_row<T>(p, piece, piece.step * PER_STEP);
-  load_q(p, shared, piece.query, (int)blockIdx.y * T::HEADS, state);
+  gatherer<T> rows(p, piece);
+  load_q(p, shared, piece.query, state);
+  rows.deliver(rows.begin(), shared);
+  __syncthreads();
 
-  for (int tile = piece.step * PER_STEP; tile < piece.end_step * PER_STEP; tile++) {
-    const fm_kv_row *kv_rows = shared.kv_rows[tile % 2];
-    if (thread < T::KEYS)
-      shared.kv_rows[1 - tile % 2][thread] = locate_row<T>(p, piece, tile + 1);
-    const bool is_extra = fm_step_start(piece.lengths, tile / PER_STEP).list;
-    stage_keys<T>(is_extra ? p.lists[1].cache : p.lists[0].cache, kv_rows, shared.rows);
+#pragma unroll 1
+  for (int tile = rows.begin(); tile < rows.end(); tile++) {
+    const int stage = tile & (T::STAGES - 1);
+    multiply_keys(shared, stage, state);
     __syncthreads();
-    multiply_keys(shared, state);
-    __syncthreads();
-    if (weighs)
-      weigh_keys<T>(p, shared, kv_rows, state.softmax);
-    __syncthreads();
-    scale_output(shared, state);
-    multiply_values(shared, state);
-    __syncthreads();
+    const bool rescales = weighs && weigh_keys<T>(p, shared, stage, state.softmax);
+    if constexpr (T::STAGES == 2)
+      rows.deliver(tile + 1, shared);
+    if (__syncthreads_or(rescales))
+      scale_output(shared, state);
+    multiply_values(shared, stage, state);
+    if constexpr (T::STAGES == 1) {
+      __syncthreads();
+      rows.deliver(tile + 1, shared);
+      __syncthreads();
+    }
   }
 
+  __syncthreads();
   if (weighs) {
     const int head = thread / FM_SOFTMAX_LANES;
     const float factor =
@@ -237,7 +265,8 @@ FM_DEVICE void attend_piece(const fm_sparse_problem &p, const fm_split &split,
 }
 
 template <class T>
-__global__ __launch_bounds__(THREADS) void attend(const fm_sparse_problem p, const fm_split split) {
+__global__ __launch_bounds__(THREADS) void attend(const __grid_constant__ fm_sparse_problem p,
+                                                  const __grid_constant__ fm_split split) {
   auto &shared = fm_shared<typename T::shared_layout>();
   fm_find_stretch<THREADS>(p, split, shared.stretch, shared.wave_steps);
   for (int query = shared.stretch.first_query; query <= shared.stretch.last_query;
@@ -281,5 +310,5 @@ fm_status run(const void *problem, const fm_exec *exec) {
 
 } // namespace
 
-const fm_kernel fm_sparse_attention_gpu = {"sparse_attention.gpu", FM_BACKEND_GPU, nullptr,
-                                           workspace, run};
+FM_HOST_DATA const fm_kernel fm_sparse_attention_gpu = {"sparse_attention.gpu", FM_BACKEND_GPU,
+                                                        nullptr, workspace, run};

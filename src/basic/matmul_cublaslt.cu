@@ -2,7 +2,7 @@
  * it. Its matrices are column-major, so it is asked for out's transpose. */
 #include "basic/matmul.h"
 
-#if __has_include(<cublasLt.h>)
+#if defined(FM_WITH_CUDA) && __has_include(<cublasLt.h>)
 
 #include <cublasLt.h>
 #include <dlfcn.h>
@@ -206,14 +206,14 @@ fm_status run(const void *problem, const fm_exec *exec) {
 
 } // namespace
 
-const fm_kernel fm_plain_matmul_cublaslt = {"plain_matmul.cublaslt", FM_BACKEND_GPU, objection,
-                                            workspace, run};
+FM_HOST_DATA const fm_kernel fm_plain_matmul_cublaslt = {"plain_matmul.cublaslt", FM_BACKEND_GPU,
+                                                         objection, workspace, run};
 
 #else
 
 static const char *objection(const void *) { return "a build with cuBLASLt's headers"; }
 
-const fm_kernel fm_plain_matmul_cublaslt = {"plain_matmul.cublaslt", FM_BACKEND_GPU, objection,
-                                            nullptr, nullptr};
+FM_HOST_DATA const fm_kernel fm_plain_matmul_cublaslt = {"plain_matmul.cublaslt", FM_BACKEND_GPU,
+                                                         objection, nullptr, nullptr};
 
 #endif

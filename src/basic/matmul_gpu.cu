@@ -116,4 +116,5 @@ fm_status run(const void *problem, const fm_exec *exec) {
 
 } // namespace
 
-const fm_kernel fm_plain_matmul_gpu = {"plain_matmul.gpu", FM_BACKEND_GPU, nullptr, workspace, run};
+FM_HOST_DATA const fm_kernel fm_plain_matmul_gpu = {"plain_matmul.gpu", FM_BACKEND_GPU, nullptr,
+                                                    workspace, run};

@@ -3,7 +3,7 @@
 #ifndef FM_BASIC_RUN_CUH
 #define FM_BASIC_RUN_CUH
 
-#include "gpu/pairs.cuh"
+#include "gpu/numeric.cuh"
 #include "quant/lane.cuh"
 
 template <int WORDS, class Element>

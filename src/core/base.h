@@ -11,6 +11,13 @@
 #define FM_INLINE static inline
 #endif
 
+/* For a constant that points to host functions, which HIP would otherwise put on the GPU too. */
+#ifdef __HIP_DEVICE_COMPILE__
+#define FM_HOST_DATA inline
+#else
+#define FM_HOST_DATA
+#endif
+
 #ifdef __cplusplus
 #define FM_BEGIN_C extern "C" {
 #define FM_END_C }

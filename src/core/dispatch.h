@@ -54,11 +54,14 @@ FM_END_C
    NULL}
 
 /* Entries of a kernel table that only some builds have. */
-#ifdef FM_WITH_CUDA
+#if defined(FM_WITH_CUDA) || defined(FM_WITH_HIP)
 #define FM_IF_GPU(kernel) &(kernel),
-#define FM_IF_SM90(kernel) &(kernel),
 #else
 #define FM_IF_GPU(kernel)
+#endif
+#ifdef FM_WITH_CUDA
+#define FM_IF_SM90(kernel) &(kernel),
+#else
 #define FM_IF_SM90(kernel)
 #endif
 

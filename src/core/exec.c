@@ -32,18 +32,27 @@ const char *fm_backend_name(fm_backend backend) {
 }
 
 int32_t fm_device_count(fm_device_type type) {
-  if (type == FM_DEVICE_CUDA)
-    return fm_gpu_count();
-  return type == FM_DEVICE_CPU;
+  if (type == FM_DEVICE_CPU)
+    return 1;
+  return type == fm_gpu_type() ? fm_gpu_count() : 0;
+}
+
+static fm_status open_gpu(fm_exec *exec) {
+  const fm_device_type type = exec->context.device_type;
+  if (type == fm_gpu_type())
+    return fm_gpu_describe(exec);
+  return fm_fail(FM_UNSUPPORTED, "context.device_type: this build of Fulmen has no %s",
+                 type == FM_DEVICE_HIP ? "HIP code; build it again with FULMEN_HIP=ON"
+                                       : "CUDA code; build it again with nvcc on the PATH");
 }
 
 static fm_status open_device(fm_exec *exec) {
   fm_context *context = &exec->context;
-  if (context->device_type == FM_DEVICE_CUDA)
-    return fm_gpu_describe(exec);
+  if (context->device_type == FM_DEVICE_CUDA || context->device_type == FM_DEVICE_HIP)
+    return open_gpu(exec);
   if (context->device_type != FM_DEVICE_CPU)
     return fm_fail(FM_INVALID_ARGUMENT,
-                   "context.device_type: expected FM_DEVICE_CPU or FM_DEVICE_CUDA, got %d",
+                   "context.device_type: expected FM_DEVICE_CPU, _CUDA or _HIP, got %d",
                    context->device_type);
   if (context->device_index != 0)
     return fm_fail(FM_INVALID_ARGUMENT, "context.device_index: expected 0 on the CPU, got %d",

@@ -3,7 +3,7 @@
  * a decode step, and otherwise by memory bandwidth. */
 #include "dense/append.h"
 #include "gpu/launch.cuh"
-#include "gpu/pairs.cuh"
+#include "gpu/numeric.cuh"
 #include "quant/lane.cuh"
 
 namespace {
@@ -171,5 +171,5 @@ fm_status run(const void *problem, const fm_exec *exec) {
 
 } // namespace
 
-const fm_kernel fm_paged_append_gpu = {"paged_append.gpu", FM_BACKEND_GPU, nullptr,
-                                       fm_append_ledger_bytes, run};
+FM_HOST_DATA const fm_kernel fm_paged_append_gpu = {"paged_append.gpu", FM_BACKEND_GPU, nullptr,
+                                                    fm_append_ledger_bytes, run};

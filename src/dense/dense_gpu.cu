@@ -12,7 +12,7 @@
 #include "dense/fetch.cuh"
 #include "dense/work.cuh"
 #include "gpu/launch.cuh"
-#include "gpu/tile_rows.cuh"
+#include "gpu/tile.cuh"
 
 #include <float.h>
 
@@ -524,5 +524,5 @@ fm_status run(const void *problem, const fm_exec *exec) {
 
 } // namespace
 
-const fm_kernel fm_paged_attention_gpu = {"paged_attention.gpu", FM_BACKEND_GPU, nullptr, workspace,
-                                          run};
+FM_HOST_DATA const fm_kernel fm_paged_attention_gpu = {"paged_attention.gpu", FM_BACKEND_GPU,
+                                                       nullptr, workspace, run};

@@ -3,7 +3,6 @@
 #ifndef FM_DENSE_FETCH_CUH
 #define FM_DENSE_FETCH_CUH
 
-#include "gpu/read_once.cuh"
 #include "gpu/tile.cuh"
 #include "gpu/widen.cuh"
 
@@ -46,7 +45,7 @@ template <bool E4M3, int THREADS, int ROWS, int WIDTH, bool ALONE = false> struc
 #pragma unroll
       for (int across = 0; across < ACROSS; across++)
         held[down][across] = ALONE && LANES == 8 ? fm_read_once(from + packet(across))
-                                                 : __ldg(from + packet(across));
+                                                 : fm_read_only(from + packet(across));
     }
   }
 

@@ -1,7 +1,7 @@
 /* Counting dense attention's units, and merging its parts. Both are bound by latency. */
 #include "dense/work.cuh"
 #include "gpu/launch.cuh"
-#include "gpu/pairs.cuh"
+#include "gpu/numeric.cuh"
 #include "quant/lane.cuh"
 
 namespace {

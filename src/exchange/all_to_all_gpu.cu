@@ -169,4 +169,5 @@ fm_status fm_load_all_to_all_kernels() {
   return fm_load_kernels(claim, send<true>, send<false>, receive<true>, receive<false>);
 }
 
-const fm_kernel fm_all_to_all_gpu = {"all_to_all.gpu", FM_BACKEND_GPU, nullptr, nullptr, run};
+FM_HOST_DATA const fm_kernel fm_all_to_all_gpu = {"all_to_all.gpu", FM_BACKEND_GPU, nullptr,
+                                                  nullptr, run};

@@ -254,4 +254,5 @@ fm_status fm_load_combine_kernels() {
   return fm_load_kernels(claim);
 }
 
-const fm_kernel fm_moe_combine_gpu = {"moe_combine.gpu", FM_BACKEND_GPU, nullptr, nullptr, run};
+FM_HOST_DATA const fm_kernel fm_moe_combine_gpu = {"moe_combine.gpu", FM_BACKEND_GPU, nullptr,
+                                                   nullptr, run};

@@ -246,4 +246,5 @@ fm_status fm_load_dispatch_kernels() {
                          receive<true>, receive<false>);
 }
 
-const fm_kernel fm_moe_dispatch_gpu = {"moe_dispatch.gpu", FM_BACKEND_GPU, nullptr, nullptr, run};
+FM_HOST_DATA const fm_kernel fm_moe_dispatch_gpu = {"moe_dispatch.gpu", FM_BACKEND_GPU, nullptr,
+                                                    nullptr, run};

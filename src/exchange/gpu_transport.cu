@@ -36,7 +36,7 @@ fm_status make_block(fm_group *group) {
   shared_block *block = (shared_block *)calloc(1, sizeof *block);
   if (!block)
     return out_of_memory();
-  const cudaError_t error = cudaMalloc(&block->memory, group->block_bytes);
+  const cudaError_t error = fm_gpu_allocate_for_peers(&block->memory, group->block_bytes);
   if (error != cudaSuccess) {
     free(block);
     return fm_cuda_status(error, "allocate the group's memory");
@@ -105,7 +105,8 @@ fm_status map_block(fm_group *group, const fm_address &address) {
   if (error == cudaSuccess)
     return FM_OK;
   return fm_fail(FM_DEVICE_ERROR,
-                 "CUDA could not map the memory of rank %d: %s. If it cannot be shared, give each "
+                 FM_RUNTIME
+                 " could not map the memory of rank %d: %s. If it cannot be shared, give each "
                  "rank its own `machine`, and `nccl`",
                  address.rank, cudaGetErrorString(error));
 }
@@ -184,14 +185,14 @@ fm_status release(const void *given, const fm_exec *) {
   fm_gpu_rank &rank = fm_gpu_rank_of(group);
   if (rank.nccl && !fm_nccl_close(group))
     return FM_OK;
-  cudaDeviceSynchronize(); /* the rank's kernels may be queued on any stream */
+  (void)cudaDeviceSynchronize(); /* the rank's kernels may be queued on any stream */
   for (int r = 0; r < group->mail.ranks; r++)
     if (rank.imports[r])
-      cudaIpcCloseMemHandle(group->peers[r].out);
+      (void)cudaIpcCloseMemHandle(group->peers[r].out);
     else if (rank.shares[r] && leave_block(group->peers[r].out))
-      cudaFree(group->peers[r].out);
-  cudaFree(rank.scratch);
-  cudaFreeHost(rank.desk.host_failure);
+      (void)cudaFree(group->peers[r].out);
+  (void)cudaFree(rank.scratch);
+  (void)cudaFreeHost(rank.desk.host_failure);
   return FM_OK;
 }
 
@@ -203,4 +204,4 @@ void close_rank(fm_group *group) {
 
 } // namespace
 
-const fm_transport fm_gpu_transport = {open_rank, connect_rank, finish, close_rank};
+FM_HOST_DATA const fm_transport fm_gpu_transport = {open_rank, connect_rank, finish, close_rank};

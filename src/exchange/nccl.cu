@@ -11,6 +11,13 @@
 
 namespace {
 
+/* RCCL has the same functions, under the same names. */
+#ifdef FM_WITH_HIP
+constexpr char NCCL_FILE[] = "librccl.so.1";
+#else
+constexpr char NCCL_FILE[] = "libnccl.so.2";
+#endif
+
 /* From nccl.h, where they have not changed since version 2.14. */
 enum { NCCL_SUCCESS = 0, NCCL_IN_PROGRESS = 7, NCCL_BYTES = 1 };
 
@@ -100,7 +107,7 @@ fm_exec on_stream(const fm_group *group, cudaStream_t stream) {
 }
 
 fm_status find_library(library &calls) {
-  void *loaded = dlopen("libnccl.so.2", RTLD_LAZY | RTLD_NOLOAD);
+  void *loaded = dlopen(NCCL_FILE, RTLD_LAZY | RTLD_NOLOAD);
   const auto find = [&](auto &function, const char *name) {
     function =
         (std::remove_reference_t<decltype(function)>)dlsym(loaded ? loaded : RTLD_DEFAULT, name);
@@ -113,7 +120,7 @@ fm_status find_library(library &calls) {
       find(calls.recv, "ncclRecv") && find(calls.async_error, "ncclCommGetAsyncError") &&
       find(calls.error_string, "ncclGetErrorString"))
     return FM_OK;
-  return fm_fail(FM_UNSUPPORTED, "nccl: expected libnccl.so.2 to be loaded in this process");
+  return fm_fail(FM_UNSUPPORTED, "nccl: expected %s to be loaded in this process", NCCL_FILE);
 }
 
 fm_status nccl_status(const library &calls, int result, const char *action) {
@@ -313,11 +320,11 @@ bool fm_nccl_close(fm_group *group) {
     return false;
   for (cudaEvent_t event : {nccl.packed, nccl.landed})
     if (event)
-      cudaEventDestroy(event);
+      (void)cudaEventDestroy(event);
   for (cudaStream_t stream : {nccl.carrier, nccl.witness})
     if (stream)
-      cudaStreamDestroy(stream);
-  cudaFreeHost(nccl.shared);
+      (void)cudaStreamDestroy(stream);
+  (void)cudaFreeHost(nccl.shared);
   free(&nccl);
   return true;
 }

@@ -168,4 +168,4 @@ fm_status run(const void *problem, const fm_exec *exec) {
 
 } // namespace
 
-const fm_kernel fm_gemm_gpu = {"gemm.gpu", FM_BACKEND_GPU, nullptr, workspace, run};
+FM_HOST_DATA const fm_kernel fm_gemm_gpu = {"gemm.gpu", FM_BACKEND_GPU, nullptr, workspace, run};

@@ -48,4 +48,5 @@ fm_status run(const void *problem, const fm_exec *exec) {
 
 } // namespace
 
-const fm_kernel fm_gemm_pack_gpu = {"gemm_pack.gpu", FM_BACKEND_GPU, nullptr, nullptr, run};
+FM_HOST_DATA const fm_kernel fm_gemm_pack_gpu = {"gemm_pack.gpu", FM_BACKEND_GPU, nullptr, nullptr,
+                                                 run};

@@ -3,9 +3,10 @@
 #include "gpu/device.h"
 
 static fm_status refuse(void) {
-  return fm_fail(FM_UNSUPPORTED, "context.device_type: this build of Fulmen has no CUDA code; "
-                                 "build it again with nvcc on the PATH");
+  return fm_fail(FM_UNSUPPORTED, "context.device_type: this build of Fulmen has no GPU code");
 }
+
+fm_device_type fm_gpu_type(void) { return FM_DEVICE_CPU; }
 
 int fm_gpu_count(void) { return 0; }
 

@@ -3,7 +3,11 @@
 #define FM_GPU_LAUNCH_CUH
 
 #include "core/exec.h"
-#include "gpu/wave.cuh"
+#include "gpu/memory.cuh"
+
+#ifndef FM_KERNEL_HANDLE
+#define FM_KERNEL_HANDLE(kernel) ((const void *)(kernel))
+#endif
 
 /* All that AMD GPUs give a block, and so all that a portable kernel may use. */
 constexpr size_t FM_PORTABLE_SHARED_BYTES = 64 << 10;
@@ -25,21 +29,7 @@ template <class... Arguments>
 static fm_status fm_launch(void (*kernel)(Arguments...), fm_grid grid, const fm_exec *exec,
                            const Arguments &...arguments) {
   const void *addresses[] = {&arguments...};
-  return fm_launch_untyped((const void *)kernel, grid, exec, addresses);
-}
-
-/* Lets an early starter behind this kernel start, and if this is one, waits until the kernel ahead
- * of it has ended. Comes before any access to what that one touches. */
-FM_DEVICE void fm_await_predecessor() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-/* The block's dynamic shared memory, aligned for any swizzle in a kernel that has no other. */
-template <class Layout> FM_DEVICE Layout &fm_shared() {
-  extern __shared__ __align__(1024) unsigned char fm_shared_bytes[];
-  return *(Layout *)fm_shared_bytes;
+  return fm_launch_untyped(FM_KERNEL_HANDLE(kernel), grid, exec, addresses);
 }
 
 #endif

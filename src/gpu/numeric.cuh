@@ -1,73 +1,82 @@
-/* Arithmetic and conversions that GPUs spell differently. */
+/* Arithmetic and conversions that GPUs spell differently. Pairs hold their first element in the
+ * low bits. */
 #ifndef FM_GPU_NUMERIC_CUH
 #define FM_GPU_NUMERIC_CUH
 
-#include "core/dtype.h"
+#include "core/fp8.h"
 #include "gpu/wave.cuh"
-
-#include <cuda_fp8.h>
 
 constexpr float FM_LOG2_E = 1.4426950408889634f;
 constexpr float FM_LN_2 = 0.6931471805599453f;
 
 /* Unlike fmaxf, keeps a NaN. */
-FM_DEVICE float fm_max_or_nan(float a, float b) {
-  float larger;
-  asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
-  return larger;
-}
+FM_DEVICE float fm_max_or_nan(float a, float b);
 
 FM_DEVICE float fm_relu(float x) { return fm_max_or_nan(x, 0); }
 
 /* Turns the infinities into NaN, which fmaxf passes over and e4m3 can hold. */
 FM_DEVICE float fm_finite_or_nan(float x) { return fmaf(x, 0.0f, x); }
 
-/* The bits of x * sign, with one zero, +0, and one NaN, 0x7fffffff: all that NVIDIA's fma makes. */
-FM_DEVICE uint32_t fm_canonical_bits(float x, float sign) {
-  uint32_t bits;
-  asm("fma.rn.f32 %0, %1, %2, 0f00000000;" : "=r"(bits) : "f"(x), "f"(sign));
-  return bits;
-}
+/* The bits of a product or a sum, with one NaN, 0x7fffffff. */
+FM_DEVICE uint32_t fm_result_bits(float x);
+
+/* The bits of x * sign, with that NaN and one zero, +0. */
+FM_DEVICE uint32_t fm_canonical_bits(float x, float sign);
 
 /* Has the values computed here: the compiler may not move their making or their use across. */
-template <int N> FM_DEVICE void fm_pin(float (&values)[N]) {
-#pragma unroll
-  for (float &value : values)
-    asm volatile("" : "+f"(value)::"memory");
-}
+template <int N> FM_DEVICE void fm_pin(float (&values)[N]);
 
-FM_DEVICE float fm_exp2(float x) {
-  float y;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
-}
+/* One instruction each, good to an ulp or two. A subnormal result is 0. */
+FM_DEVICE float fm_exp2(float x);
+FM_DEVICE float fm_fast_reciprocal(float x);
 
 /* A product that the compiler will not fuse with a following sum. */
-FM_DEVICE float fm_rounded_product(float a, float b) { return __fmul_rn(a, b); }
+FM_DEVICE float fm_rounded_product(float a, float b);
 
-FM_DEVICE float fm_fma_round_down(float a, float b, float c) { return __fmaf_rd(a, b, c); }
+/* For a whole c: floor(a * b) + c if that is from 2^23 to 2^24, and otherwise about that. */
+FM_DEVICE float fm_fma_round_down(float a, float b, float c);
 
-/* Pairs hold their first element in the low bits. */
-FM_DEVICE uint32_t fm_pack_bf16(float first, float second) {
-  uint32_t pair;
-  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
-  return pair;
+/* For each bf16 or f16 element of two pairs, the larger magnitude, or NaN if either is. The signs
+ * of the result are unspecified. */
+template <fm_dtype TYPE> FM_DEVICE uint32_t fm_larger_in_pairs(uint32_t a, uint32_t b);
+
+/* Byte i of the result is the one of low's and high's eight that nibble i of `numbers` names. */
+FM_DEVICE uint32_t fm_pick_bytes(uint32_t low, uint32_t high, uint32_t numbers);
+
+FM_DEVICE uint32_t fm_pack_bf16(float first, float second);
+FM_DEVICE uint32_t fm_pack_f16(float first, float second);
+
+FM_DEVICE uint32_t fm_narrow_pair(fm_dtype dtype, float first, float second) {
+  return dtype == FM_BF16 ? fm_pack_bf16(first, second) : fm_pack_f16(first, second);
 }
 
-/* Finite values saturate. */
-FM_DEVICE uint32_t fm_pack_e4m3(float first, float second) {
-#if __CUDA_ARCH__ >= 890
-  return __nv_cvt_float2_to_fp8x2(make_float2(first, second), __NV_SATFINITE, __NV_E4M3);
+/* Of values that are finite, and then saturate, or NaN. */
+FM_DEVICE uint32_t fm_pack_e4m3(float first, float second);
+
+/* fm_float_to_fp8 of two products, which do not overflow f32. */
+template <fm_dtype TYPE> FM_DEVICE uint32_t fm_pack_fp8(float first, float second, float factor);
+
+FM_DEVICE float fm_widen_f16(uint16_t code);
+
+/* A pair of f16 from a word's lower or upper two e4m3 codes. */
+FM_DEVICE uint32_t fm_widen_pair(uint32_t codes);
+FM_DEVICE uint32_t fm_widen_upper_pair(uint32_t codes);
+
+/* A pair of bf16 or f16 from a pair of int4 codes, which are value + 8. */
+template <fm_dtype TYPE> FM_DEVICE uint32_t fm_widen_int4_pair(uint32_t codes);
+
+/* For GPUs that cannot convert e4m3. Moved into f16's fields, a code stands for 2^-8 of its value;
+ * only NaN's carries into the top bit. */
+FM_DEVICE uint32_t fm_e4m3_in_f16_fields(uint32_t codes) {
+  const uint32_t spread = fm_pick_bytes(codes, 0, 0x1404);
+  const uint32_t magnitudes = spread >> 1 & 0x3f803f80;
+  return (spread & 0x80008000) | magnitudes | ((magnitudes + 0x00800080) & 0x40004000);
+}
+
+#ifdef FM_WITH_HIP
+#include "gpu/amd/numeric.cuh"
 #else
-  return fm_float_to_e4m3(first) | fm_float_to_e4m3(second) << 8;
+#include "gpu/nvidia/numeric.cuh"
 #endif
-}
-
-FM_DEVICE float fm_widen_f16(uint16_t code) { return __half2float(__ushort_as_half(code)); }
-
-FM_DEVICE uint32_t fm_e4m3_pair_to_f16(uint32_t pair) {
-  const __half2_raw wide = __nv_cvt_fp8x2_to_halfraw2((__nv_fp8x2_storage_t)pair, __NV_E4M3);
-  return wide.x | (uint32_t)wide.y << 16;
-}
 
 #endif

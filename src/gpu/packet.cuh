@@ -2,7 +2,7 @@
 #ifndef FM_GPU_PACKET_CUH
 #define FM_GPU_PACKET_CUH
 
-#include "gpu/wave.cuh"
+#include "gpu/memory.cuh"
 
 template <int WORDS, class Element> struct alignas(WORDS < 4 ? 4 * WORDS : 16) fm_packet {
   static constexpr int PER_WORD = 4 / sizeof(Element);
@@ -36,17 +36,5 @@ template <int WORDS, class Element> struct alignas(WORDS < 4 ? 4 * WORDS : 16) f
           to[i] = (Element)(word[i / PER_WORD] >> i % PER_WORD * (32 / PER_WORD));
   }
 };
-
-constexpr int FM_LINE_BYTES = 128;
-
-/* Says that a line's contents are dead, so that the cache need not write them back. */
-FM_DEVICE void fm_discard_line(void *line) {
-  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
-}
-
-/* Asks for a line that some block will soon read. */
-FM_DEVICE void fm_prefetch(const void *address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
 
 #endif

@@ -34,7 +34,7 @@ FM_DEVICE void fm_stage_rows(uint16_t *to, int width, RowAt row_at) {
       if constexpr (STORED == FM_E4M3)
 #pragma unroll
         for (int pair = 0; pair < 4; pair++)
-          wide[i].word[pair] = fm_e4m3_pair_to_f16(narrow[i].word[pair / 2] >> pair % 2 * 16);
+          wide[i].word[pair] = fm_widen_pair(narrow[i].word[pair / 2] >> pair % 2 * 16);
       if (at < ROWS * COLUMNS)
         *(fm_packet<4, uint16_t> *)&to[at + at / COLUMNS * FM_TILE_PADDING] = wide[i];
     }

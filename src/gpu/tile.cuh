@@ -1,5 +1,5 @@
 /* The matrix tile: a wave multiplies 16 x 16 matrices of bf16 or f16 into fp32 on tensor cores.
- * Which lane holds which element is this file's secret. */
+ * Which lane holds which element is each vendor's secret. */
 #ifndef FM_GPU_TILE_CUH
 #define FM_GPU_TILE_CUH
 
@@ -11,7 +11,7 @@ constexpr int FM_TILE_VALUES = FM_TILE * FM_TILE / FM_WAVE;
 constexpr int FM_TILE_PADDING = 8;
 
 struct fm_tile_operand {
-  uint32_t pairs[4];
+  uint32_t pairs[FM_TILE_VALUES / 2];
 };
 
 struct fm_tile_sum {
@@ -19,74 +19,53 @@ struct fm_tile_sum {
 };
 
 /* Where value i of this lane's fm_tile_sum stands. */
-FM_DEVICE int fm_tile_row(int i) { return fm_lane() / 4 + (i & 2) * 4; }
-FM_DEVICE int fm_tile_column(int i) { return fm_lane() % 4 * 2 + (i & 1) + (i & 4) * 2; }
+FM_DEVICE int fm_tile_row(int i);
+FM_DEVICE int fm_tile_column(int i);
 
-template <bool TRANSPOSE> FM_DEVICE fm_tile_operand fm_load_matrices(const void *lane_row) {
-  const uint32_t address = (uint32_t)__cvta_generic_to_shared(lane_row);
-  fm_tile_operand m;
-  if constexpr (TRANSPOSE)
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(m.pairs[0]), "=r"(m.pairs[1]), "=r"(m.pairs[2]), "=r"(m.pairs[3])
-                 : "r"(address)
-                 : "memory");
-  else
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(m.pairs[0]), "=r"(m.pairs[1]), "=r"(m.pairs[2]), "=r"(m.pairs[3])
-                 : "r"(address)
-                 : "memory");
-  return m;
-}
+/* A lane has values in FM_TILE_OWN_ROWS rows. These say which of them holds value i, where own row
+ * `own` stands in the tile, and what the lane's values in it add up to. */
+FM_DEVICE int fm_tile_owner(int i);
+FM_DEVICE int fm_tile_own_row(int own);
+FM_DEVICE float fm_tile_lane_sum(const fm_tile_sum &tile, int own);
+
+/* Over the lanes that share this one's rows, of which one leads. */
+template <class Combine> FM_DEVICE float fm_tile_row_reduce(float value, Combine combine);
+FM_DEVICE bool fm_tile_leads_rows();
 
 /* Operands come from shared memory whose rows are `pitch` elements apart and 16-byte aligned.
  * The left one is stored [row][k] and the right one [column][k], or the other way if transposed. */
-FM_DEVICE fm_tile_operand fm_tile_load_left(const uint16_t *corner, int pitch) {
-  return fm_load_matrices<false>(&corner[fm_lane() % 16 * pitch + fm_lane() / 16 * 8]);
-}
-FM_DEVICE fm_tile_operand fm_tile_load_left_transposed(const uint16_t *corner, int pitch) {
-  const int lane = fm_lane();
-  return fm_load_matrices<true>(&corner[(lane % 8 + lane / 16 * 8) * pitch + (lane & 8)]);
-}
-FM_DEVICE fm_tile_operand fm_tile_load_right(const uint16_t *corner, int pitch) {
-  const int lane = fm_lane();
-  return fm_load_matrices<false>(&corner[(lane % 8 + lane / 16 * 8) * pitch + (lane & 8)]);
-}
-FM_DEVICE fm_tile_operand fm_tile_load_right_transposed(const uint16_t *corner, int pitch) {
-  return fm_load_matrices<true>(&corner[fm_lane() % 16 * pitch + fm_lane() / 16 * 8]);
-}
-
-#define FM_MMA(type)                                                    \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "    \
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                  \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+FM_DEVICE fm_tile_operand fm_tile_load_left(const uint16_t *corner, int pitch);
+FM_DEVICE fm_tile_operand fm_tile_load_left_transposed(const uint16_t *corner, int pitch);
+FM_DEVICE fm_tile_operand fm_tile_load_right(const uint16_t *corner, int pitch);
+FM_DEVICE fm_tile_operand fm_tile_load_right_transposed(const uint16_t *corner, int pitch);
 
 /* sum += left * right, both FM_BF16 or both FM_F16. */
 template <fm_dtype TYPE>
 FM_DEVICE void fm_tile_multiply(fm_tile_sum &sum, const fm_tile_operand &left,
-                                const fm_tile_operand &right) {
-#pragma unroll
-  for (int half = 0; half < 2; half++) {
-    float *d = &sum.value[4 * half];
-    const uint32_t *a = left.pairs;
-    const uint32_t *b = &right.pairs[2 * half];
-    if constexpr (TYPE == FM_BF16)
-      FM_MMA("bf16");
-    else
-      FM_MMA("f16");
-  }
-}
+                                const fm_tile_operand &right);
 
-#undef FM_MMA
+#ifdef FM_WITH_HIP
+#include "gpu/amd/tile.cuh"
+#else
+#include "gpu/nvidia/tile.cuh"
+#endif
+
+/* Rounds sums to the left operand of another product. */
+template <fm_dtype TYPE> FM_DEVICE fm_tile_operand fm_tile_as_left(const fm_tile_sum &tile) {
+  fm_tile_operand left;
+#pragma unroll
+  for (int i = 0; i < FM_TILE_VALUES / 2; i++)
+    left.pairs[i] = fm_narrow_pair(TYPE, tile.value[2 * i], tile.value[2 * i + 1]);
+  return left;
+}
 
 /* Writes the sums of the tile's 16 rows to totals[0 : 16]. */
 FM_DEVICE void fm_tile_store_row_sums(const fm_tile_sum &tile, float *totals) {
 #pragma unroll
-  for (int i = 0; i < 4; i += 2) {
-    const float *v = tile.value;
-    const float total = fm_wave_reduce((v[i] + v[i + 1]) + (v[i + 4] + v[i + 5]), fm_plus{}, 4);
-    if (fm_lane() % 4 == 0)
-      totals[fm_tile_row(i)] = total;
+  for (int own = 0; own < FM_TILE_OWN_ROWS; own++) {
+    const float total = fm_tile_row_reduce(fm_tile_lane_sum(tile, own), fm_plus{});
+    if (fm_tile_leads_rows())
+      totals[fm_tile_own_row(own)] = total;
   }
 }
 

@@ -5,40 +5,36 @@
 
 #include "core/base.h"
 
+#include <type_traits>
+
 #define FM_DEVICE static __device__ __forceinline__
 
+#ifdef FM_WITH_HIP
+constexpr int FM_WAVE = FM_HIP_WAVE;
+#else
 constexpr int FM_WAVE = 32;
-typedef uint32_t fm_lane_mask; /* a bit for each lane */
+#endif
+using fm_lane_mask = std::conditional_t<FM_WAVE == 64, uint64_t, uint32_t>; /* a bit for each */
 
 FM_DEVICE int fm_lane() { return (int)(threadIdx.x % FM_WAVE); }
 FM_DEVICE int fm_wave_index() { return (int)(threadIdx.x / FM_WAVE); }
 
 /* Every lane of the wave must reach these together. */
-template <class T> FM_DEVICE T fm_from_lane(T value, int lane) {
-  return __shfl_sync(~0u, value, lane);
-}
-template <class T> FM_DEVICE T fm_from_lane_xor(T value, int mask) {
-  return __shfl_xor_sync(~0u, value, mask);
-}
-FM_DEVICE void fm_wave_sync() { __syncwarp(); } /* also orders their memory accesses */
-FM_DEVICE bool fm_wave_any(bool condition) { return __any_sync(~0u, condition); }
+template <class T> FM_DEVICE T fm_from_lane(T value, int lane);
+template <class T> FM_DEVICE T fm_from_lane_xor(T value, int mask);
+FM_DEVICE void fm_wave_sync(); /* also orders their memory accesses */
+FM_DEVICE bool fm_wave_any(bool condition);
+FM_DEVICE fm_lane_mask fm_ballot(bool condition);
+FM_DEVICE fm_lane_mask fm_lanes_with(int value); /* that have this lane's value */
+FM_DEVICE int fm_wave_sum(int value);
+FM_DEVICE uint32_t fm_wave_min(uint32_t value);
+FM_DEVICE uint32_t fm_wave_max(uint32_t value);
+FM_DEVICE int fm_wave_scan(int value); /* the sum over this lane and those before it */
 
-FM_DEVICE fm_lane_mask fm_ballot(bool condition) { return __ballot_sync(~0u, condition); }
-FM_DEVICE int fm_wave_count(bool condition) { return __popc(fm_ballot(condition)); }
-
-FM_DEVICE int fm_wave_sum(int value) { return __reduce_add_sync(~0u, value); }
-FM_DEVICE uint32_t fm_wave_min(uint32_t value) { return __reduce_min_sync(~0u, value); }
-FM_DEVICE uint32_t fm_wave_max(uint32_t value) { return __reduce_max_sync(~0u, value); }
-
-/* The sum over this lane and those before it. */
-FM_DEVICE int fm_wave_scan(int value) {
-#pragma unroll
-  for (int distance = 1; distance < FM_WAVE; distance *= 2) {
-    const int before = __shfl_up_sync(~0u, value, distance);
-    value += fm_lane() >= distance ? before : 0;
-  }
-  return value;
+FM_DEVICE int fm_count_lanes(fm_lane_mask lanes) {
+  return (int)(FM_WAVE == 64 ? __popcll(lanes) : __popc((uint32_t)lanes));
 }
+FM_DEVICE int fm_wave_count(bool condition) { return fm_count_lanes(fm_ballot(condition)); }
 
 struct fm_plus {
   template <class T> __device__ T operator()(T a, T b) const { return a + b; }
@@ -59,13 +55,11 @@ FM_DEVICE T fm_wave_reduce(T value, Combine combine, int lanes = FM_WAVE) {
   return value;
 }
 
-/* Sets bits of a word in shared memory if `wanted`. The compiler would branch around an atomic. */
-FM_DEVICE void fm_set_bits_if(bool wanted, uint32_t *word, uint32_t bits) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p red.shared.or.b32 [%1], %2; }" ::"r"(
-                   (uint32_t)wanted),
-               "r"((uint32_t)__cvta_generic_to_shared(word)), "r"(bits)
-               : "memory");
-}
+#ifdef FM_WITH_HIP
+#include "gpu/amd/wave.cuh"
+#else
+#include "gpu/nvidia/wave.cuh"
+#endif
 
 /* A group is whole waves with a barrier of their own. This one is the block. */
 template <int THREADS> struct fm_block {

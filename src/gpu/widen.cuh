@@ -2,8 +2,8 @@
 #ifndef FM_GPU_WIDEN_CUH
 #define FM_GPU_WIDEN_CUH
 
+#include "gpu/numeric.cuh"
 #include "gpu/packet.cuh"
-#include "gpu/pairs.cuh"
 
 using fm_eight_wide = fm_packet<4, uint16_t>;
 
@@ -15,27 +15,14 @@ template <fm_dtype TYPE> FM_DEVICE fm_eight_wide fm_from_f16(fm_eight_wide wide)
   return wide;
 }
 
-/* fm_widen_pair of the upper two codes. Spelled this way, it takes no shift. */
-FM_DEVICE uint32_t fm_widen_upper_pair(uint32_t codes) {
-#if __CUDA_ARCH__ >= 890
-  uint32_t pair;
-  asm("{ .reg .b16 lower, upper; mov.b32 {lower, upper}, %1; cvt.rn.f16x2.e4m3x2 %0, upper; }"
-      : "=r"(pair)
-      : "r"(codes));
-  return pair;
-#else
-  return fm_widen_pair(codes >> 16);
-#endif
-}
-
 template <fm_dtype TYPE> FM_DEVICE fm_eight_wide fm_widen_e4m3(uint32_t first, uint32_t second) {
   return fm_from_f16<TYPE>({{fm_widen_pair(first), fm_widen_upper_pair(first),
                              fm_widen_pair(second), fm_widen_upper_pair(second)}});
 }
 
 template <fm_dtype TYPE> FM_DEVICE fm_eight_wide fm_widen_e5m2(uint32_t first, uint32_t second) {
-  return fm_from_f16<TYPE>({{__byte_perm(first, 0, 0x1404), __byte_perm(first, 0, 0x3424),
-                             __byte_perm(second, 0, 0x1404), __byte_perm(second, 0, 0x3424)}});
+  return fm_from_f16<TYPE>({{fm_pick_bytes(first, 0, 0x1404), fm_pick_bytes(first, 0, 0x3424),
+                             fm_pick_bytes(second, 0, 0x1404), fm_pick_bytes(second, 0, 0x3424)}});
 }
 
 /* A byte permutation looks four nibbles up in a table of eight bytes. */
@@ -44,32 +31,23 @@ template <fm_dtype TYPE> FM_DEVICE fm_eight_wide fm_widen_e2m1(uint32_t codes) {
 #pragma unroll
   for (int half = 0; half < 2; half++) {
     const uint32_t magnitudes = (codes & 0x77777777) >> 16 * half;
-    const uint32_t signs = __byte_perm(0x8000, 0, (codes >> 3 & 0x11111111) >> 16 * half);
+    const uint32_t signs = fm_pick_bytes(0x8000, 0, (codes >> 3 & 0x11111111) >> 16 * half);
     const uint32_t high =
-        signs | (TYPE == FM_F16 ? __byte_perm(0x3e3c3800, 0x46444240, magnitudes)
-                                : __byte_perm(0x3f3f3f00, 0x40404040, magnitudes));
-    const uint32_t low = TYPE == FM_F16 ? 0 : __byte_perm(0xc0800000, 0xc0804000, magnitudes);
-    wide.word[2 * half] = __byte_perm(low, high, 0x5140);
-    wide.word[2 * half + 1] = __byte_perm(low, high, 0x7362);
+        signs | (TYPE == FM_F16 ? fm_pick_bytes(0x3e3c3800, 0x46444240, magnitudes)
+                                : fm_pick_bytes(0x3f3f3f00, 0x40404040, magnitudes));
+    const uint32_t low = TYPE == FM_F16 ? 0 : fm_pick_bytes(0xc0800000, 0xc0804000, magnitudes);
+    wide.word[2 * half] = fm_pick_bytes(low, high, 0x5140);
+    wide.word[2 * half + 1] = fm_pick_bytes(low, high, 0x7362);
   }
   return wide;
 }
 
-/* Codes are value + 8. They become the last bits of 1024 or 128, whose last bit is worth 1. */
 template <fm_dtype TYPE> FM_DEVICE fm_eight_wide fm_widen_int4(uint32_t codes) {
   fm_eight_wide wide;
 #pragma unroll
-  for (int i = 0; i < 4; i++) {
-    const uint32_t nibbles = __byte_perm(codes, codes >> 4, 0x400 + 0x101 * i) & 0x000f000f;
-    if constexpr (TYPE == FM_F16)
-      asm("fma.rn.f16x2 %0, %1, %2, %3;"
-          : "=r"(wide.word[i])
-          : "r"(nibbles | 0x64006400), "r"(0x3c003c00), "r"(0xe408e408));
-    else
-      asm("fma.rn.bf16x2 %0, %1, %2, %3;"
-          : "=r"(wide.word[i])
-          : "r"(nibbles | 0x43004300), "r"(0x3f803f80), "r"(0xc308c308));
-  }
+  for (int i = 0; i < 4; i++)
+    wide.word[i] =
+        fm_widen_int4_pair<TYPE>(fm_pick_bytes(codes, codes >> 4, 0x400 + 0x101 * i) & 0x000f000f);
   return wide;
 }
 

@@ -1,6 +1,6 @@
-/* The indexer on any GPU, for every shape. A block takes 8 queries and walks their keys 128 at a
- * time. Bound by staging q through shared memory. */
-#include "indexer/lists.cuh"
+/* The indexer on any GPU, for the shapes that prefill_gpu.cu leaves. A block takes 8 queries and
+ * walks their keys 128 at a time. Bound by staging q through shared memory. */
+#include "indexer/prefill_gpu.cuh"
 #include "indexer/tiles.cuh"
 
 namespace {
@@ -83,23 +83,29 @@ fm_status launch(const fm_indexer_problem &p, const fm_indexer_pass &pass, dim3 
                    {blocks, THREADS, sizeof(shared_layout)}, exec, p, pass);
 }
 
-constexpr fm_indexer_tiling TILING = {QUERIES, RESIDENT, launch};
+fm_indexer_tiling tiling_for(const fm_indexer_problem &p) {
+  return fm_suits_prefill_tiling(p) ? fm_prefill_tiling
+                                    : fm_indexer_tiling{QUERIES, RESIDENT, launch};
+}
 
 fm_status run_scores(const void *problem, const fm_exec *exec) {
-  return fm_indexer_run_scores(*(const fm_indexer_problem *)problem, TILING, exec);
+  const fm_indexer_problem &p = *(const fm_indexer_problem *)problem;
+  return fm_indexer_run_scores(p, tiling_for(p), exec);
 }
 
 size_t topk_workspace(const void *problem, const fm_exec *exec) {
-  return fm_indexer_topk_bytes(*(const fm_indexer_problem *)problem, TILING, exec);
+  const fm_indexer_problem &p = *(const fm_indexer_problem *)problem;
+  return fm_indexer_topk_bytes(p, tiling_for(p), exec);
 }
 
 fm_status run_topk(const void *problem, const fm_exec *exec) {
-  return fm_indexer_run_topk(*(const fm_indexer_problem *)problem, TILING, exec);
+  const fm_indexer_problem &p = *(const fm_indexer_problem *)problem;
+  return fm_indexer_run_topk(p, tiling_for(p), exec);
 }
 
 } // namespace
 
-const fm_kernel fm_indexer_scores_gpu = {"indexer_scores.gpu", FM_BACKEND_GPU, nullptr, nullptr,
-                                         run_scores};
-const fm_kernel fm_indexer_topk_gpu = {"indexer_topk.gpu", FM_BACKEND_GPU, nullptr, topk_workspace,
-                                       run_topk};
+FM_HOST_DATA const fm_kernel fm_indexer_scores_gpu = {"indexer_scores.gpu", FM_BACKEND_GPU, nullptr,
+                                                      nullptr, run_scores};
+FM_HOST_DATA const fm_kernel fm_indexer_topk_gpu = {"indexer_topk.gpu", FM_BACKEND_GPU, nullptr,
+                                                    topk_workspace, run_topk};

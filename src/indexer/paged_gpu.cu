@@ -103,7 +103,7 @@ fm_status run_topk(const void *problem, const fm_exec *exec) {
 
 } // namespace
 
-const fm_kernel fm_paged_indexer_scores_gpu = {"paged_indexer_scores.gpu", FM_BACKEND_GPU, nullptr,
-                                               nullptr, run_scores};
-const fm_kernel fm_paged_indexer_topk_gpu = {"paged_indexer_topk.gpu", FM_BACKEND_GPU, nullptr,
-                                             fm_paged_topk_workspace, run_topk};
+FM_HOST_DATA const fm_kernel fm_paged_indexer_scores_gpu = {
+    "paged_indexer_scores.gpu", FM_BACKEND_GPU, nullptr, nullptr, run_scores};
+FM_HOST_DATA const fm_kernel fm_paged_indexer_topk_gpu = {
+    "paged_indexer_topk.gpu", FM_BACKEND_GPU, nullptr, fm_paged_topk_workspace, run_topk};

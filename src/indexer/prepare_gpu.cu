@@ -126,5 +126,5 @@ fm_status run(const void *problem, const fm_exec *exec) {
 
 } // namespace
 
-const fm_kernel fm_indexer_prepare_gpu = {"indexer_prepare.gpu", FM_BACKEND_GPU, nullptr, nullptr,
-                                          run};
+FM_HOST_DATA const fm_kernel fm_indexer_prepare_gpu = {"indexer_prepare.gpu", FM_BACKEND_GPU,
+                                                       nullptr, nullptr, run};

@@ -58,7 +58,7 @@ template <class Team> struct vector : Team {
   template <class Across, class Within>
   __device__ __forceinline__ void for_each_distance(Across across, Within within) const {
     int mask = 1;
-#pragma unroll(Team::ALIGNED ? 2 : 1)
+#pragma unroll 1 + Team::ALIGNED
     for (; mask < gap / RUN; mask *= 2)
       across(mask);
 #pragma unroll

@@ -4,7 +4,6 @@
 #define FM_MOE_GATE_CUH
 
 #include "gpu/numeric.cuh"
-#include "gpu/reciprocal.cuh"
 #include "moe/swiglu.h"
 
 /* Changes nothing if the limit is infinite. */

@@ -6,6 +6,7 @@
  *
  * Then a wave reads a piece of a token once, quantizes it if asked to, and writes it to each of the
  * token's rows. Bound by memory bandwidth. */
+#include "gpu/lanes.cuh"
 #include "moe/block.cuh"
 #include "moe/permute.h"
 
@@ -94,7 +95,7 @@ __global__ __launch_bounds__(THREADS) void number_rows(const fm_permute_problem 
     const int choice = first + (int)threadIdx.x;
     const int group = group_of<FLAT>(p, choice, end);
     const fm_lane_mask alike = lanes_alike(group + 1, p.groups);
-    const int ahead = __popcll(alike & ((fm_lane_mask{1} << fm_lane()) - 1));
+    const int ahead = fm_lanes_before(alike);
     int row = -1;
     /* The waves take their rows in turn. */
 #pragma unroll 1
@@ -188,4 +189,5 @@ fm_status run(const void *problem, const fm_exec *exec) {
 
 } // namespace
 
-const fm_kernel fm_moe_permute_gpu = {"moe_permute.gpu", FM_BACKEND_GPU, nullptr, nullptr, run};
+FM_HOST_DATA const fm_kernel fm_moe_permute_gpu = {"moe_permute.gpu", FM_BACKEND_GPU, nullptr,
+                                                   nullptr, run};

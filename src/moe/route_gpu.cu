@@ -118,4 +118,5 @@ fm_status run(const void *problem, const fm_exec *exec) {
 
 } // namespace
 
-const fm_kernel fm_moe_route_gpu = {"moe_route.gpu", FM_BACKEND_GPU, nullptr, nullptr, run};
+FM_HOST_DATA const fm_kernel fm_moe_route_gpu = {"moe_route.gpu", FM_BACKEND_GPU, nullptr, nullptr,
+                                                 run};

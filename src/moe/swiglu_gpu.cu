@@ -71,4 +71,4 @@ fm_status run(const void *problem, const fm_exec *exec) {
 
 } // namespace
 
-const fm_kernel fm_swiglu_gpu = {"swiglu.gpu", FM_BACKEND_GPU, nullptr, nullptr, run};
+FM_HOST_DATA const fm_kernel fm_swiglu_gpu = {"swiglu.gpu", FM_BACKEND_GPU, nullptr, nullptr, run};

@@ -93,4 +93,5 @@ fm_status run(const void *problem, const fm_exec *exec) {
 
 } // namespace
 
-const fm_kernel fm_moe_unpermute_gpu = {"moe_unpermute.gpu", FM_BACKEND_GPU, nullptr, nullptr, run};
+FM_HOST_DATA const fm_kernel fm_moe_unpermute_gpu = {"moe_unpermute.gpu", FM_BACKEND_GPU, nullptr,
+                                                     nullptr, run};

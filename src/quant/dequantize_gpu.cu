@@ -3,7 +3,7 @@
  * bandwidth. Rows that do not come in such aligned pieces go an element at a time. */
 #include "gpu/divisor.cuh"
 #include "gpu/launch.cuh"
-#include "gpu/pairs.cuh"
+#include "gpu/numeric.cuh"
 #include "quant/dequantize.h"
 #include "quant/lane.cuh"
 
@@ -80,7 +80,7 @@ FM_DEVICE fm_lane_floats<ROWS> load_scales(const fm_gemm_operand &x,
 template <int N, class Element> FM_DEVICE void store(fm_dtype dtype, void *to, Element element) {
   if constexpr (N == 1) {
     if (dtype == FM_F32)
-      *(float *)to = element(0);
+      *(uint32_t *)to = fm_result_bits(element(0));
     else
       *(uint16_t *)to = (uint16_t)fm_narrow_pair(dtype, element(0), 0);
   } else {
@@ -88,7 +88,7 @@ template <int N, class Element> FM_DEVICE void store(fm_dtype dtype, void *to, E
 #pragma unroll
     for (int j = 0; j < 4; j++)
       if constexpr (N == 4)
-        words.word[j] = fm_bits_of(element(j));
+        words.word[j] = fm_result_bits(element(j));
       else
         words.word[j] = fm_narrow_pair(dtype, element(2 * j), element(2 * j + 1));
     words.store<true>((uint8_t *)to, 0);
@@ -166,4 +166,5 @@ fm_status run(const void *problem, const fm_exec *exec) {
 
 } // namespace
 
-const fm_kernel fm_dequantize_gpu = {"dequantize.gpu", FM_BACKEND_GPU, nullptr, nullptr, run};
+FM_HOST_DATA const fm_kernel fm_dequantize_gpu = {"dequantize.gpu", FM_BACKEND_GPU, nullptr,
+                                                  nullptr, run};

@@ -2,12 +2,20 @@
 #ifndef FM_QUANT_ENCODE_CUH
 #define FM_QUANT_ENCODE_CUH
 
-#include "gpu/narrow.cuh"
+#include "gpu/numeric.cuh"
 #include "quant/blocks.h"
 #include "quant/lane.cuh"
 
 constexpr int FM_QUANTIZE_RUN = 16;
 using fm_run_floats = fm_lane_floats<FM_QUANTIZE_RUN>;
+
+/* For each element of two words, the larger magnitude with any sign, or NaN if either is. */
+template <fm_dtype TYPE> FM_DEVICE uint32_t fm_larger_magnitudes(uint32_t a, uint32_t b) {
+  if constexpr (TYPE == FM_F32)
+    return fm_bits_of(fm_max_or_nan(fabsf(fm_float_of(a)), fabsf(fm_float_of(b))));
+  else
+    return fm_larger_in_pairs<TYPE>(a, b);
+}
 
 /* Compares the words as stored, and looks at single elements only if one is not finite. */
 template <int RUNS, fm_dtype TYPE>

@@ -59,4 +59,5 @@ fm_status run(const void *problem, const fm_exec *exec) {
 
 } // namespace
 
-const fm_kernel fm_fnuz_gpu = {"convert_fp8.gpu", FM_BACKEND_GPU, nullptr, nullptr, run};
+FM_HOST_DATA const fm_kernel fm_fnuz_gpu = {"convert_fp8.gpu", FM_BACKEND_GPU, nullptr, nullptr,
+                                            run};

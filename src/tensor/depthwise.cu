@@ -12,7 +12,8 @@ constexpr int ACROSS = 16, APART = THREADS / ACROSS;
 using place = fm_product_block<APART * POSITIONS, ACROSS * FM_RESULT_RUN>;
 
 template <fm_dtype TYPE>
-__global__ __launch_bounds__(THREADS, 2) void filter(const __grid_constant__ fm_product_job job) {
+__global__ __launch_bounds__(THREADS, 2) void filter(const __grid_constant__ fm_product_job given) {
+  const fm_product_job &job = fm_in_place(given);
   using codes = fm_lane_codes<TYPE, FM_RESULT_RUN>;
   using element = typename codes::element;
   __shared__ fm_result_offsets<place> offsets;

@@ -2,6 +2,7 @@
 #ifndef FM_TENSOR_LINES_CUH
 #define FM_TENSOR_LINES_CUH
 
+#include "gpu/memory.cuh"
 #include "gpu/product.cuh"
 #include "tensor/job.cuh"
 
@@ -38,7 +39,7 @@ struct fm_spot {
   }
 
   template <class T> __device__ __forceinline__ const T *plus(int64_t bytes) const {
-    return (const T *)__cvta_global_to_generic(address + bytes);
+    return (const T *)fm_global_pointer(address + bytes);
   }
 };
 

@@ -62,7 +62,8 @@ __device__ __noinline__ void finish_run(const fm_product_job &job,
 
 template <fm_dtype TYPE>
 __global__ __launch_bounds__(block_of<TYPE>::THREADS,
-                             2) void multiply(const __grid_constant__ fm_product_job job) {
+                             2) void multiply(const __grid_constant__ fm_product_job given) {
+  const fm_product_job &job = fm_in_place(given);
   auto &shared = fm_shared<shared_layout<TYPE>>();
   const place at(job);
   shared.offsets.fill(job, at);
@@ -95,5 +96,5 @@ fm_status run(const void *problem, const fm_exec *exec) {
 
 } // namespace
 
-const fm_kernel fm_tensor_product_gpu = {"tensor_product.gpu", FM_BACKEND_GPU, nullptr,
-                                         fm_product_job_workspace, run};
+FM_HOST_DATA const fm_kernel fm_tensor_product_gpu = {"tensor_product.gpu", FM_BACKEND_GPU, nullptr,
+                                                      fm_product_job_workspace, run};

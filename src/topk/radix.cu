@@ -167,7 +167,7 @@ FM_DEVICE kept_bits mark_kept(const uint32_t (&keys)[T::OWN], typename T::shared
   const int ties_before = min((int)(before >> 16), bar.ties);
   if (ties_before == bar.ties)
     tied = 0;
-  while (__popc(tied) > bar.ties - ties_before)
+  while ((int)__popc(tied) > bar.ties - ties_before)
     tied ^= 0x80000000 >> __clz((int)tied);
   const int ties = min((int)(totals >> 16), bar.ties);
   bar.ties -= ties;

@@ -88,7 +88,8 @@ fm_status fm_run_levels(const fm_topk_job &job, const fm_exec *exec, fm_arena *a
   return FM_OK;
 }
 
-const fm_kernel fm_topk_gpu = {"topk.gpu", FM_BACKEND_GPU, nullptr, workspace, run};
-const fm_kernel fm_topk_logprobs_gpu = {"topk_logprobs.gpu", FM_BACKEND_GPU, nullptr, workspace,
-                                        run};
-const fm_kernel fm_argsort_gpu = {"argsort.gpu", FM_BACKEND_GPU, nullptr, workspace, run};
+FM_HOST_DATA const fm_kernel fm_topk_gpu = {"topk.gpu", FM_BACKEND_GPU, nullptr, workspace, run};
+FM_HOST_DATA const fm_kernel fm_topk_logprobs_gpu = {"topk_logprobs.gpu", FM_BACKEND_GPU, nullptr,
+                                                     workspace, run};
+FM_HOST_DATA const fm_kernel fm_argsort_gpu = {"argsort.gpu", FM_BACKEND_GPU, nullptr, workspace,
+                                               run};

@@ -51,5 +51,5 @@ fm_status run(const void *problem, const fm_exec *exec) {
 
 } // namespace
 
-const fm_kernel fm_sparse_attention_backward_gpu = {"sparse_attention_backward.gpu", FM_BACKEND_GPU,
-                                                    nullptr, workspace, run};
+FM_HOST_DATA const fm_kernel fm_sparse_attention_backward_gpu = {
+    "sparse_attention_backward.gpu", FM_BACKEND_GPU, nullptr, workspace, run};

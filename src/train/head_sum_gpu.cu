@@ -59,7 +59,7 @@ fm_status run(const void *problem, const fm_exec *exec) {
 
 } // namespace
 
-const fm_kernel fm_indexer_selected_gpu = {"indexer_selected.gpu", FM_BACKEND_GPU, nullptr, nullptr,
-                                           run};
-const fm_kernel fm_attention_mass_gpu = {"attention_mass.gpu", FM_BACKEND_GPU, nullptr, nullptr,
-                                         run};
+FM_HOST_DATA const fm_kernel fm_indexer_selected_gpu = {"indexer_selected.gpu", FM_BACKEND_GPU,
+                                                        nullptr, nullptr, run};
+FM_HOST_DATA const fm_kernel fm_attention_mass_gpu = {"attention_mass.gpu", FM_BACKEND_GPU, nullptr,
+                                                      nullptr, run};

@@ -131,8 +131,8 @@ fm_status round_sums(const void *sums, const fm_exec *exec) {
 
 } // namespace
 
-const fm_kernel fm_round_key_sums_gpu = {"round_key_sums.gpu", FM_BACKEND_GPU, nullptr, nullptr,
-                                         round_sums};
+FM_HOST_DATA const fm_kernel fm_round_key_sums_gpu = {"round_key_sums.gpu", FM_BACKEND_GPU, nullptr,
+                                                      nullptr, round_sums};
 
 fm_status fm_clear_key_sums(const fm_key_sums &sums, const fm_exec *exec) {
   return launch_sweep<false>(sums, exec);

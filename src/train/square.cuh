@@ -5,7 +5,7 @@
 
 #include "gpu/launch.cuh"
 #include "gpu/packet.cuh"
-#include "gpu/tile_rows.cuh"
+#include "gpu/tile.cuh"
 #include "train/keys.h"
 
 constexpr int FM_SQUARE = 64;

@@ -2,7 +2,7 @@
 #ifndef FM_TRAIN_STORE_CUH
 #define FM_TRAIN_STORE_CUH
 
-#include "gpu/pairs.cuh"
+#include "gpu/numeric.cuh"
 #include "train/gradients.h"
 
 FM_DEVICE void fm_store_grad_weight(const fm_indexer_gradients &p, int64_t t, int h, float value) {

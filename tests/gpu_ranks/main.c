@@ -50,7 +50,7 @@ void be_killed(void) {
 static int run_rank(void) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   alarm(MOST_SECONDS);
-  const fm_context gpu = {sizeof gpu, .device_type = FM_DEVICE_CUDA};
+  const fm_context gpu = {sizeof gpu, .device_type = fm_gpu_type()};
   if (fm_context_check(&gpu) != FM_OK) {
     if (own_rank == 0)
       printf("skipping the processes on a GPU: %s\n", fm_last_error());

@@ -11,7 +11,8 @@ typedef struct unique_id {
 } unique_id;
 
 static void *find(const char *name) {
-  void *library = dlopen("libnccl.so.2", RTLD_LAZY);
+  void *library =
+      dlopen(fm_gpu_type() == FM_DEVICE_HIP ? "librccl.so.1" : "libnccl.so.2", RTLD_LAZY);
   return library ? dlsym(library, name) : NULL;
 }
 

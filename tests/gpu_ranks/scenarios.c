@@ -16,7 +16,7 @@ static const transport ipc = {"CUDA IPC", RANKS, false}, nccl = {"NCCL", 1, fals
                        counted = {"NCCL with counts first", 1, true},
                        mixed = {"CUDA IPC and NCCL", 2, false};
 
-static fm_context context = {sizeof context, .device_type = FM_DEVICE_CUDA};
+static fm_context context = {.struct_size = sizeof context};
 static trip *wide, *narrow;
 static bool nccl_has_lost_a_process; /* and so may not know which */
 
@@ -156,6 +156,7 @@ static void kill_a_rank(void *communicator) {
 }
 
 void run_scenarios(void) {
+  context.device_type = fm_gpu_type();
   REQUIRE(cudaStreamCreateWithFlags((cudaStream_t *)&context.stream, cudaStreamNonBlocking) ==
           cudaSuccess);
   wide = trip_new(MOST_TOKENS, true);

@@ -29,7 +29,8 @@ def results_name(device: str) -> str:
 
 
 def has_fp8_matmul(device: str) -> bool:
-    return device != "cpu" and torch.cuda.get_device_capability(device) >= (8, 9)
+    on_nvidia = device != "cpu" and not torch.version.hip
+    return on_nvidia and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
 def measure_ceiling(ceiling: str, device: str, timer: Timer) -> float:

@@ -46,7 +46,8 @@ class Runner:
             torch.cuda.set_device(device)
         self._timer: Timer = CpuTimer() if device == "cpu" else GpuTimer(device)
         self._ceilings: dict[str, float] = {}
-        cuda = "" if device == "cpu" else f"; CUDA {torch.version.cuda}"
+        runtime = f"HIP {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+        cuda = "" if device == "cpu" else f"; {runtime}"
         self._origin = {
             "hardware": machine.describe(device),
             "software": f"Fulmen {fulmen.__version__}; PyTorch {torch.__version__}{cuda}",

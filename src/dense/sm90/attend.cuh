@@ -4,7 +4,7 @@
 
 #include "attention/softmax.cuh"
 #include "dense/sm90/tasks.cuh"
-#include "gpu/pairs.cuh"
+#include "gpu/numeric.cuh"
 
 #include <float.h>
 

@@ -48,10 +48,9 @@ template <fm_dtype TYPE> FM_DEVICE void widen_rows(uint8_t *tile) {
       const auto [low, high] = codes[panel];
       *(fm_kv_packet
             *)&tile[panel * PANEL_BYTES + fm_swizzle<WIDTH>(row * WIDTH + fm_lane() % 8 * 16)] =
-          TYPE == FM_BF16
-              ? fm_widen_codes(low, high, 1)
-              : fm_kv_packet{{fm_e4m3_pair_to_f16(low), fm_e4m3_pair_to_f16(low >> 16),
-                              fm_e4m3_pair_to_f16(high), fm_e4m3_pair_to_f16(high >> 16)}};
+          TYPE == FM_BF16 ? fm_widen_codes(low, high, 1)
+                          : fm_kv_packet{{fm_widen_pair(low), fm_widen_pair(low >> 16),
+                                          fm_widen_pair(high), fm_widen_pair(high >> 16)}};
     }
   }
 }

@@ -2,9 +2,9 @@
 #ifndef FM_EXCHANGE_GPU_DESK_CUH
 #define FM_EXCHANGE_GPU_DESK_CUH
 
-#include "core/status.h"
 #include "exchange/exchange.h"
 #include "gpu/launch.cuh"
+#include "gpu/runtime.cuh"
 
 /* A dispatch numbers its choices in at most this many runs, or one for each rank. */
 constexpr int FM_MOST_RUNS = 256;
@@ -34,12 +34,6 @@ struct fm_gpu_rank {
 
 static inline fm_gpu_rank &fm_gpu_rank_of(const fm_group *group) {
   return *(fm_gpu_rank *)group->own;
-}
-
-static inline fm_status fm_cuda_status(cudaError_t error, const char *action) {
-  if (error == cudaSuccess)
-    return FM_OK;
-  return fm_fail(FM_DEVICE_ERROR, "CUDA could not %s: %s", action, cudaGetErrorString(error));
 }
 
 /* CUDA loads a kernel at its first launch, and may wait for running kernels to do so. One of those

@@ -15,14 +15,15 @@
 /* Each block of a send ends with a fence, so there are only as many as can run at once. */
 constexpr int FM_SEND_RESIDENT = 4;
 
-/* The round that a kernel is part of, and whether the rank had failed before it. */
+/* The round that a kernel is part of, and whether the rank had failed before it. The kernel may
+ * fail meanwhile, so a whole wave finds that together. */
 struct fm_turn {
   uint64_t n;
   bool failed;
 
   FM_DEVICE fm_turn of_receive(const fm_mail &mail) {
     const fm_progress *progress = fm_progress_of(&mail);
-    return {progress->round, progress->failure != 0};
+    return {progress->round, fm_wave_any(progress->failure != 0)};
   }
 
   FM_DEVICE fm_turn of_send(const fm_mail &mail) {

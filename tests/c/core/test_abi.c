@@ -16,7 +16,7 @@ FROZEN(FM_DTYPE_NONE == 0 && FM_F32 == 1 && FM_BF16 == 2 && FM_F16 == 3);
 FROZEN(FM_E4M3 == 4 && FM_I32 == 5);
 FROZEN(FM_U8 == 6 && FM_E5M2 == 7);
 FROZEN(FM_E4M3_FNUZ == 8 && FM_E5M2_FNUZ == 9);
-FROZEN(FM_DEVICE_CPU == 0 && FM_DEVICE_CUDA == 1);
+FROZEN(FM_DEVICE_CPU == 0 && FM_DEVICE_CUDA == 1 && FM_DEVICE_HIP == 2);
 FROZEN(FM_BACKEND_AUTO == 0 && FM_BACKEND_REFERENCE == 1 && FM_BACKEND_GENERIC == 2);
 FROZEN(FM_BACKEND_AVX2 == 3 && FM_BACKEND_AVX512 == 4 && FM_BACKEND_AVX512_BF16 == 5);
 FROZEN(FM_BACKEND_GPU == 6 && FM_BACKEND_SM90 == 7);
@@ -566,10 +566,13 @@ TEST(abi_names_known_values_only, 0) {
 }
 
 TEST(abi_says_which_devices_exist, 0) {
-  const fm_context gpu = {.struct_size = sizeof gpu, .device_type = FM_DEVICE_CUDA};
   EXPECT(fm_device_count(FM_DEVICE_CPU) == 1);
   EXPECT_OK(fm_context_check(NULL));
-  EXPECT(fm_device_count(FM_DEVICE_CUDA) > 0 || fm_context_check(&gpu) == FM_UNSUPPORTED);
+  for (fm_device_type type = FM_DEVICE_CUDA; type <= FM_DEVICE_HIP; type++) {
+    const fm_context gpu = {.struct_size = sizeof gpu, .device_type = type};
+    EXPECT(type == fm_gpu_type() || fm_device_count(type) == 0);
+    EXPECT(fm_device_count(type) > 0 || fm_context_check(&gpu) == FM_UNSUPPORTED);
+  }
 }
 
 static void *provoke_another_error(void *unused) {

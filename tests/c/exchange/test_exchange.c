@@ -60,7 +60,7 @@ static const struct {
 
 /* On a GPU, each tensor of the FAR layout takes gigabytes of real memory. */
 static layout affordable(layout arrangement) {
-  return arrangement == FAR && fm_device_count(FM_DEVICE_CUDA) ? PADDED : arrangement;
+  return arrangement == FAR && fm_device_count(gpu_type()) ? PADDED : arrangement;
 }
 
 TEST(exchange_dispatch_orders_rows_by_expert_source_and_token, QUICK) {

@@ -11,6 +11,7 @@ static const char usage[] =
     "  --backend NAME     only this back end, which must be present; may be repeated\n"
     "  --gpu              only the GPU back ends, of which one must be present\n"
     "  --quick            only the small tests, for slow tools such as racecheck\n"
+    "  --most-work COUNT  leave out larger cases, and the tests that are too large for a CPU\n"
     "  --list             print the tests' names and run nothing\n"
     "  --timeout SECONDS  fail a case that hangs for this long (default 120)\n"
     "  --in-process       no worker process and no timeout, for debuggers and compute-sanitizer\n";
@@ -63,6 +64,8 @@ int main(int argc, char **argv) {
       chosen.backends |= 1u << backend_named(argv[++i]);
     else if (strcmp(argv[i], "--timeout") == 0 && i + 1 < argc)
       chosen.timeout = (unsigned)strtoul(argv[++i], NULL, 10);
+    else if (strcmp(argv[i], "--most-work") == 0 && i + 1 < argc)
+      chosen.most_work = strtod(argv[++i], NULL);
     else if (strcmp(argv[i], "--in-process") == 0)
       chosen.in_process = true;
     else if (strcmp(argv[i], "--gpu") == 0)

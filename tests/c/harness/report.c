@@ -66,6 +66,11 @@ void report_end(const test *current, double seconds) {
   }
   if (now->outcomes[NO_BACKEND].failures) {
     now->failed++;
+  } else if (now->too_large && !backends) {
+    printf(" skipped: too large");
+    now->skipped++;
+  } else if (now->too_large) {
+    printf("; skipped %d cases as too large", now->too_large);
   } else if (!now->outcomes[NO_BACKEND].ran && !backends) {
     printf(" skipped: needs a %s back end", current->flags & CPU_ONLY ? "CPU" : "GPU");
     now->skipped++;

@@ -27,9 +27,13 @@ static bool is_gpu(fm_backend backend) {
   return backend == FM_BACKEND_GPU || backend == FM_BACKEND_SM90;
 }
 
+fm_device_type gpu_type(void) {
+  return fm_gpu_type() == FM_DEVICE_CPU ? FM_DEVICE_CUDA : fm_gpu_type();
+}
+
 static fm_context context_of(fm_backend backend) {
   return (fm_context){.struct_size = sizeof(fm_context),
-                      .device_type = is_gpu(backend) ? FM_DEVICE_CUDA : FM_DEVICE_CPU,
+                      .device_type = is_gpu(backend) ? gpu_type() : FM_DEVICE_CPU,
                       .backend = backend};
 }
 
@@ -46,6 +50,10 @@ bool next_backend(double work) {
     scope_end(pass_scope);
   random_seed(pass_seed);
 
+  if (settings.most_work && work > settings.most_work) {
+    now->too_large++;
+    return false;
+  }
   for (now->backend++; fm_backend_name(now->backend); now->backend++) {
     const bool too_slow = now->backend == FM_BACKEND_REFERENCE && work > MOST_REFERENCE_WORK;
     if (eligible >> now->backend & 1 && !too_slow) {
@@ -81,6 +89,10 @@ static void run_test(const test *current) {
     if (!(current->flags & (is_gpu(backend) ? CPU_ONLY : GPU_ONLY)) &&
         !now->outcomes[backend].failures)
       eligible |= now->present & 1u << backend;
+
+  now->too_large = settings.most_work && (current->flags & (GPU_ONLY | QUICK)) == GPU_ONLY;
+  if (now->too_large)
+    eligible = 0;
 
   const double start = omp_get_wtime();
   report_begin(current);

@@ -33,6 +33,9 @@ bool next_backend(double work);
 fm_context backend_context(void);
 bool backend_is_gpu(void);
 
+/* The build's kind of GPU, and CUDA in a build that has none. */
+fm_device_type gpu_type(void);
+
 /* A failure's report names the case, such as its shape, and then the variant within it. */
 PRINTF_LIKE(1) void describe_case(const char *format, ...);
 PRINTF_LIKE(1) void describe_variant(const char *format, ...);

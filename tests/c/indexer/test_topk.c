@@ -122,6 +122,13 @@ TEST(topk_of_every_distribution, 0) {
   check_every_distribution((indexer_shape){FM_E4M3, 4, 32768, 1, 32}, 2048);
 }
 
+/* The portable back end has a kernel of its own for these, whose lists fill at different times. */
+TEST(topk_of_long_rows_under_many_heads, 0) {
+  check_distribution((indexer_shape){FM_E4M3, 9, 24000, 20, 32}, 100, named("rising"));
+  check_distribution((indexer_shape){FM_BF16, 9, 24000, 20, 32}, 100, named("mostly NaN"));
+  check_ragged((indexer_shape){FM_E4M3, 13, 24000, 50, 32}, (topk_case){.topk = 700});
+}
+
 /* Fewer numbers than k, so that NaN is selected. */
 TEST(topk_ranks_nan_last, 0) {
   check_distribution((indexer_shape){FM_BF16, 4, 4096, 2, 32}, 512, named("mostly NaN"));
@@ -178,6 +185,7 @@ TEST(topk_of_a_million_keys, GPU_ONLY) {
 
 TEST(topk_of_every_distribution_in_a_large_batch, GPU_ONLY) {
   check_every_distribution((indexer_shape){FM_E4M3, 1200, 24000, 33, 32}, 512);
+  check_every_distribution((indexer_shape){FM_E4M3, 1050, 16000, 32, 32}, 512);
 }
 
 TEST(topk_of_large_batches, GPU_ONLY) {

@@ -1,0 +1,29 @@
+/* gpu/wave.cuh on NVIDIA's GPUs. */
+#ifndef FM_GPU_NVIDIA_WAVE_CUH
+#define FM_GPU_NVIDIA_WAVE_CUH
+
+template <class T> FM_DEVICE T fm_from_lane(T value, int lane) {
+  return __shfl_sync(~0u, value, lane);
+}
+template <class T> FM_DEVICE T fm_from_lane_xor(T value, int mask) {
+  return __shfl_xor_sync(~0u, value, mask);
+}
+FM_DEVICE void fm_wave_sync() { __syncwarp(); }
+FM_DEVICE bool fm_wave_any(bool condition) { return __any_sync(~0u, condition); }
+FM_DEVICE fm_lane_mask fm_ballot(bool condition) { return __ballot_sync(~0u, condition); }
+FM_DEVICE fm_lane_mask fm_lanes_with(int value) { return __match_any_sync(~0u, value); }
+
+FM_DEVICE int fm_wave_sum(int value) { return __reduce_add_sync(~0u, value); }
+FM_DEVICE uint32_t fm_wave_min(uint32_t value) { return __reduce_min_sync(~0u, value); }
+FM_DEVICE uint32_t fm_wave_max(uint32_t value) { return __reduce_max_sync(~0u, value); }
+
+FM_DEVICE int fm_wave_scan(int value) {
+#pragma unroll
+  for (int distance = 1; distance < FM_WAVE; distance *= 2) {
+    const int before = __shfl_up_sync(~0u, value, distance);
+    value += fm_lane() >= distance ? before : 0;
+  }
+  return value;
+}
+
+#endif

@@ -1,0 +1,237 @@
+/* The indexer on any GPU, for many queries of the models' shapes. Each of a block's eight waves
+ * keeps all of one query in registers. Keys pass through two stages of shared memory, and the next
+ * are in flight while those are multiplied. Bound by the tensor cores.
+ *
+ * The sums are in the order of indexer/tiles.cuh, so both kernels give the same bits. */
+#include "indexer/prefill_gpu.cuh"
+
+#include "gpu/lanes.cuh"
+#include "gpu/stage.cuh"
+#include "gpu/widen.cuh"
+
+namespace {
+
+constexpr int QUERIES = 8;
+constexpr int THREADS = QUERIES * FM_WAVE;
+constexpr int KEYS = 64, DIMS = 128;
+constexpr int DIM_TILES = DIMS / FM_TILE;
+constexpr int PITCH = DIMS + FM_TILE_PADDING;
+constexpr int RUN = 8; /* elements that a thread fetches together */
+
+struct shared_layout {
+  uint16_t stages[2][KEYS * PITCH]; /* also q, on its way to the registers */
+  float sums[QUERIES][KEYS];        /* also the heads' weights */
+  fm_select_scratch scratch;
+  uint64_t thresholds[QUERIES];
+  int32_t counts[QUERIES];
+};
+static_assert(sizeof(shared_layout) <= FM_PORTABLE_SHARED_BYTES);
+
+/* A thread's share of KEYS rows. */
+template <fm_dtype TYPE> struct fetched_rows {
+  using element = std::conditional_t<TYPE == FM_E4M3, uint8_t, uint16_t>;
+  using packet = fm_packet<RUN * sizeof(element) / 4, element>;
+  static constexpr int APART = THREADS * RUN / DIMS;
+
+  packet held[KEYS / APART];
+
+  FM_DEVICE int row() { return (int)(threadIdx.x / (DIMS / RUN)); }
+  FM_DEVICE int column() { return (int)(threadIdx.x % (DIMS / RUN)) * RUN; }
+
+  /* Zeros past `rows` and past `dim`. */
+  __device__ __forceinline__ void fetch(const void *first, int64_t stride, int rows, int dim) {
+    const element *from = (const element *)first + row() * stride + column();
+    const int left = column() < dim ? rows - row() : 0;
+#pragma unroll
+    for (int i = 0; i < KEYS / APART; i++, from += APART * stride)
+      held[i] = i * APART < left ? packet::template load<true>(from, RUN) : packet{};
+  }
+
+  __device__ __forceinline__ void deposit(uint16_t *stage) const {
+    uint16_t *to = &stage[row() * PITCH + column()];
+#pragma unroll
+    for (int i = 0; i < KEYS / APART; i++, to += APART * PITCH)
+      if constexpr (TYPE == FM_E4M3)
+        fm_widen_e4m3<FM_F16>(held[i].word[0], held[i].word[1]).template store<true>(to, RUN);
+      else
+        held[i].template store<true>(to, RUN);
+  }
+};
+
+template <fm_dtype TYPE, int HEAD_TILES> struct held_query {
+  fm_tile_operand q[HEAD_TILES][DIM_TILES] = {};
+  fm_tile_sum weights[HEAD_TILES];
+
+  /* By the block, which has `count` queries from `first` on. Ends with a barrier. */
+  __device__ __forceinline__ held_query(const fm_indexer_problem &p, int first, int count,
+                                        shared_layout &shared) {
+    const int wave = fm_wave_index();
+    for (int head = fm_lane(); head < HEAD_TILES * FM_TILE; head += FM_WAVE)
+      shared.sums[wave][head] =
+          wave < count && head < p.heads ? fm_indexer_weight(&p, first + wave, head) : 0;
+#pragma unroll 1
+    for (int i = 0; i < count; i++) {
+      fetched_rows<TYPE> heads;
+      heads.fetch(fm_at(&p.q, first + i, 0), p.q.stride[1], p.heads, p.dim);
+      heads.deposit(shared.stages[i % 2]);
+      __syncthreads();
+      if (i == wave)
+#pragma unroll
+        for (int at = 0; at < HEAD_TILES * DIM_TILES; at++)
+          q[at / DIM_TILES][at % DIM_TILES] = fm_tile_load_right(
+              &shared.stages[i % 2][(at / DIM_TILES * PITCH + at % DIM_TILES) * FM_TILE], PITCH);
+    }
+#pragma unroll
+    for (int h = 0; h < HEAD_TILES; h++)
+#pragma unroll
+      for (int v = 0; v < FM_TILE_VALUES; v++)
+        weights[h].value[v] = shared.sums[wave][h * FM_TILE + fm_tile_column(v)];
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ void sum_heads(const uint16_t *keys, float *totals) const {
+    fm_tile_sum dots[HEAD_TILES] = {};
+#pragma unroll
+    for (int d = 0; d < DIM_TILES; d++) {
+      const fm_tile_operand left = fm_tile_load_left(&keys[d * FM_TILE], PITCH);
+#pragma unroll
+      for (int h = 0; h < HEAD_TILES; h++)
+        fm_tile_multiply<FM_OPERAND_TYPE<TYPE>>(dots[h], left, q[h][d]);
+    }
+    fm_tile_sum sums = {};
+#pragma unroll
+    for (int h = 0; h < HEAD_TILES; h++)
+#pragma unroll
+      for (int v = 0; v < FM_TILE_VALUES; v++)
+        sums.value[v] = fmaf(weights[h].value[v], fm_relu(dots[h].value[v]), sums.value[v]);
+    fm_tile_store_row_sums(sums, totals);
+  }
+};
+
+template <fm_dtype TYPE, int HEAD_TILES> struct scorer {
+  const fm_indexer_problem &p;
+  const fm_indexer_pass &pass;
+  shared_layout &shared = fm_shared<shared_layout>();
+  const int first_query = fm_block_first_query(pass, QUERIES);
+  const int query = first_query + fm_wave_index();
+  const fm_range lane_range = fm_pass_range(p, pass, first_query + fm_lane() % QUERIES);
+  fm_key_walk<KEYS, true> walk = {};
+
+  /* The next tile that any of the queries sees, or -1. */
+  __device__ __forceinline__ int next_tile() {
+    for (;;)
+      if (const int first_key = walk.next();
+          first_key < 0 || fm_wave_any(fm_meets_range(lane_range, first_key, KEYS)))
+        return first_key;
+  }
+
+  __device__ __forceinline__ fetched_rows<TYPE> fetch_keys(int first_key) const {
+    fetched_rows<TYPE> keys;
+    keys.fetch(fm_at(&p.k, first_key, 0), p.k.stride[0], first_key < 0 ? 0 : p.keys - first_key,
+               p.dim);
+    return keys;
+  }
+
+  /* By a wave, for its query. `count` is the length of its list. */
+  __device__ __forceinline__ void score_tile(const held_query<TYPE, HEAD_TILES> &own,
+                                             const uint16_t *stage, int first_key, fm_range range,
+                                             int &count) const {
+    constexpr int OWN = KEYS / FM_WAVE;
+    float scales[OWN];
+#pragma unroll
+    for (int i = 0, key = first_key + fm_lane(); i < OWN; i++, key += FM_WAVE)
+      scales[i] = fm_in_range(range, key) ? fm_f32_or(&p.k_scale, key, 0, 1.0f) : 0;
+    float *sums = shared.sums[fm_wave_index()];
+#pragma unroll 1
+    for (int key = 0; key < KEYS; key += FM_TILE)
+      own.sum_heads(&stage[key * PITCH], &sums[key]);
+    fm_wave_sync();
+    const fm_score_filter filter(shared.thresholds[fm_wave_index()], first_key);
+#pragma unroll
+    for (int i = 0, key = first_key + fm_lane(); i < OWN; i++, key += FM_WAVE) {
+      const float value = fm_scaled_score(sums[key - first_key], scales[i]);
+      const bool wanted = fm_in_range(range, key) && filter.passes(value);
+      const fm_lane_mask takers = fm_ballot(wanted);
+      if (wanted && pass.entries)
+        fm_list_of(pass, query)[count + fm_lanes_before(takers)] = {value, key};
+      else if (wanted)
+        ((float *)fm_at(&p.scores, query, 0))[key] = value;
+      count += fm_count_lanes(takers);
+    }
+  }
+
+  __device__ __forceinline__ bool is_full(int count) const {
+    return pass.entries && count + KEYS > pass.capacity;
+  }
+
+  /* Returns the tile at which a list was full, or -1. Ends with a barrier. */
+  __device__ __forceinline__ int score_from(int first_key) {
+    const held_query<TYPE, HEAD_TILES> own(p, first_query,
+                                           min(pass.end_query - first_query, QUERIES), shared);
+    const fm_range range = fm_pass_range(p, pass, query);
+    int count = shared.counts[fm_wave_index()];
+    fetch_keys(first_key).deposit(shared.stages[0]);
+#pragma unroll 1
+    for (int stage = 0; !__syncthreads_or(is_full(count)) && first_key >= 0; stage ^= 1) {
+      const int following = next_tile();
+      const fetched_rows<TYPE> keys = fetch_keys(following);
+      if (fm_meets_range(range, first_key, KEYS))
+        score_tile(own, shared.stages[stage], first_key, range, count);
+      keys.deposit(shared.stages[stage ^ 1]);
+      first_key = following;
+    }
+    if (fm_lane() == 0)
+      shared.counts[fm_wave_index()] = count;
+    __syncthreads();
+    return first_key;
+  }
+
+  /* This needs the registers, so q is loaded again after it. Lists that are nearly full go too, or
+   * each would stop the block in turn. */
+  __device__ __forceinline__ void make_room() const {
+    const int k = fm_indexer_most_selected(&p);
+#pragma unroll 1
+    for (int row = 0; row < QUERIES; row++)
+      if (is_full(shared.counts[row] + FM_LIST_HEADROOM / 4))
+        fm_compact_candidates(fm_block<THREADS>{}, fm_list_of(pass, first_query + row),
+                              &shared.counts[row], &shared.thresholds[row], k, shared.scratch);
+  }
+};
+
+template <fm_dtype TYPE, int HEAD_TILES>
+__global__ __launch_bounds__(THREADS) void score(const __grid_constant__ fm_indexer_problem p,
+                                                 const __grid_constant__ fm_indexer_pass pass) {
+  scorer<TYPE, HEAD_TILES> block = {p, pass};
+  if (fm_lane() == 0) {
+    block.shared.thresholds[fm_wave_index()] = 0;
+    block.shared.counts[fm_wave_index()] = 0;
+  }
+  if (!pass.entries && !p.keep_outside)
+    fm_fill_outside(p, block.first_query, QUERIES);
+  block.walk.start(block.lane_range);
+  for (int key = block.next_tile(); key >= 0 && (key = block.score_from(key)) >= 0;)
+    block.make_room();
+  if (pass.entries && fm_lane() == 0 && block.query < pass.end_query)
+    pass.counts[fm_list_index(pass, block.query)] = block.shared.counts[fm_wave_index()];
+}
+
+int head_tiles(const fm_indexer_problem &p) { return (int)fm_ceil_div(p.heads, FM_TILE); }
+
+fm_status launch(const fm_indexer_problem &p, const fm_indexer_pass &pass, dim3 blocks,
+                 const fm_exec *exec) {
+  const auto of_fp8 = head_tiles(p) == 2 ? score<FM_E4M3, 2> : score<FM_E4M3, 4>;
+  const auto of_bf16 = head_tiles(p) == 2 ? score<FM_BF16, 2> : score<FM_BF16, 4>;
+  return fm_launch(p.q.dtype == FM_E4M3 ? of_fp8 : of_bf16,
+                   {blocks, THREADS, sizeof(shared_layout)}, exec, p, pass);
+}
+
+} // namespace
+
+FM_HOST_DATA const fm_indexer_tiling fm_prefill_tiling = {QUERIES, 1, launch};
+
+bool fm_suits_prefill_tiling(const fm_indexer_problem &p) {
+  const int64_t run_bytes = RUN * p.q.element_size;
+  return p.queries >= QUERIES / 2 && (head_tiles(p) == 2 || head_tiles(p) == 4) && p.dim <= DIMS &&
+         p.dim % RUN == 0 && fm_rows_aligned(&p.q, 2, run_bytes) &&
+         fm_rows_aligned(&p.k, 1, run_bytes);
+}
