@@ -3,7 +3,7 @@
 usage: python tools/check_amd_code.py BUILD_FOLDER TARGET...
 
 Every kernel that multiplies matrices has to use the target's matrix instructions, and no kernel
-may spill vector registers to memory or keep anything else there.
+may spill vector registers to memory or have more than a small stack.
 """
 
 import re
@@ -14,6 +14,9 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+# More than this is a copy of the kernel's arguments, or an array that was meant for registers.
+MOST_STACK_BYTES = 256
 
 # For each source file, the kernels that multiply. Those of fp32 have `ILi1E` in their names.
 MULTIPLYING = {
@@ -74,9 +77,10 @@ def faults_of(kernels: list[Kernel], target: str) -> Iterator[str]:
     for kernel in kernels:
         if kernel.usage["wavefront_size"] != wave:
             yield f"{kernel.name} is not for waves of {wave}"
-        if scratch := kernel.usage["private_segment_fixed_size"]:
-            spilled = kernel.usage["vgpr_spill_count"]
-            yield f"{kernel.source}: {kernel.name} keeps {scratch} bytes in memory ({spilled} spills)"
+        if spilled := kernel.usage["vgpr_spill_count"]:
+            yield f"{kernel.source}: {kernel.name} spills {spilled} registers"
+        if (stack := kernel.usage["private_segment_fixed_size"]) > MOST_STACK_BYTES:
+            yield f"{kernel.source}: {kernel.name} has a stack of {stack} bytes"
 
 
 def main(build: str, *targets: str) -> int:

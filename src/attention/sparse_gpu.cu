@@ -1,4 +1,4 @@
-/* Sparse attention on any GPU, for every shape. A block of eight waves has a tile of up to 64
+/* Sparse attention on any GPU, for every shape. A block has a tile of up to 64
  * heads, and takes each query's rows 16 at a time. For the logits, waves divide the heads and the
  * dimensions, with q in registers; for the output, they divide the value's columns. Meanwhile the
  * next rows are in flight, and the entries after those. Bound by reading operands from shared
@@ -10,13 +10,12 @@
 
 namespace {
 
-constexpr int WAVES = 8;
-constexpr int THREADS = WAVES * FM_WAVE;
 constexpr int KEYS = FM_TILE;
-constexpr int ROW_THREADS = THREADS / KEYS;
+constexpr int MANY_WAVES = FM_SHORT_OF_REGISTERS ? 16 : 8;
 
-template <int HEADS_, int DIMS, int VALUE_DIMS, int STAGES_> struct tiling {
+template <int HEADS_, int DIMS, int VALUE_DIMS, int STAGES_, int WAVES> struct tiling {
   static constexpr int HEADS = HEADS_, STAGES = STAGES_;
+  static constexpr int THREADS = WAVES * FM_WAVE, ROW_THREADS = THREADS / KEYS;
   static constexpr int HEAD_TILES = HEADS / FM_TILE;
   static constexpr int DIM_PARTS = WAVES / HEAD_TILES;
   static constexpr int DIM_TILES = DIMS / DIM_PARTS / FM_TILE; /* a wave's */
@@ -28,7 +27,7 @@ template <int HEADS_, int DIMS, int VALUE_DIMS, int STAGES_> struct tiling {
   struct alignas(16) shared_layout {
     uint16_t rows[STAGES][KEYS * PITCH];
     uint16_t weights[HEADS * WEIGHT_PITCH];
-    float dots[DIM_PARTS][HEADS][KEYS + 8];
+    float dots[DIM_PARTS][HEADS][KEYS + 4];
     float factors[HEADS];
     int present[STAGES][KEYS];
     fm_stretch stretch;
@@ -37,9 +36,9 @@ template <int HEADS_, int DIMS, int VALUE_DIMS, int STAGES_> struct tiling {
   static_assert(sizeof(shared_layout) <= FM_PORTABLE_SHARED_BYTES);
 };
 
-using model_tiling = tiling<64, 576, 512, 2>;
-using few_heads_tiling = tiling<16, 640, 512, 2>;
-using wide_tiling = tiling<16, FM_KV_MAX_DIM, FM_KV_MAX_DIM, 1>;
+using model_tiling = tiling<64, 576, 512, 2, MANY_WAVES>;
+using few_heads_tiling = tiling<16, 640, 512, 2, 8>;
+using wide_tiling = tiling<16, FM_KV_MAX_DIM, FM_KV_MAX_DIM, 1, MANY_WAVES>;
 
 template <class T> struct block_state {
   fm_tile_operand q[T::DIM_TILES];
@@ -56,17 +55,17 @@ template <class T> FM_DEVICE int own_column(int tile) {
   return (fm_wave_index() * T::VALUE_TILES + tile) * FM_TILE;
 }
 
-FM_DEVICE int own_row() { return (int)(threadIdx.x / ROW_THREADS); }
+template <class T> FM_DEVICE int own_row() { return (int)(threadIdx.x / T::ROW_THREADS); }
 
 template <class T>
 FM_DEVICE void load_q(const fm_sparse_problem &p, typename T::shared_layout &shared, int query,
                       block_state<T> &state) {
 #pragma unroll 1
   for (int tile = 0; tile < T::HEAD_TILES; tile++) {
-    const int head = (int)blockIdx.y * T::HEADS + tile * FM_TILE + own_row();
+    const int head = (int)blockIdx.y * T::HEADS + tile * FM_TILE + own_row<T>();
     typename T::fetched_row row;
     row.fetch(head < p.heads ? (const uint16_t *)fm_at(&p.q, query, head) : nullptr, p.dim);
-    row.deposit(&shared.rows[0][own_row() * T::PITCH]);
+    row.deposit(&shared.rows[0][own_row<T>() * T::PITCH]);
     __syncthreads();
     if (tile == own_head_tile<T>())
 #pragma unroll
@@ -93,7 +92,7 @@ template <class T> class gatherer {
   __device__ __forceinline__ int32_t slot_in(int tile) const {
     const fm_step_start start(piece.lengths, tile / PER_STEP);
     return fm_sparse_entry(&p.lists[start.list], piece.query,
-                           start.entry + tile % PER_STEP * KEYS + own_row(),
+                           start.entry + tile % PER_STEP * KEYS + own_row<T>(),
                            tile < end() ? start.length : 0);
   }
 
@@ -115,9 +114,9 @@ public:
   /* Puts the tile in its stage, and asks for the next. */
   __device__ __forceinline__ void deliver(int tile, typename T::shared_layout &shared) {
     const int stage = tile & (T::STAGES - 1);
-    row.deposit(cache_of(tile), &shared.rows[stage][own_row() * T::PITCH]);
-    if (threadIdx.x % ROW_THREADS == 0)
-      shared.present[stage][own_row()] = present;
+    row.deposit(cache_of(tile), &shared.rows[stage][own_row<T>() * T::PITCH]);
+    if (threadIdx.x % T::ROW_THREADS == 0)
+      shared.present[stage][own_row<T>()] = present;
     fetch(tile + 1);
   }
 };
@@ -265,10 +264,10 @@ FM_DEVICE void attend_piece(const fm_sparse_problem &p, const fm_split &split,
 }
 
 template <class T>
-__global__ __launch_bounds__(THREADS) void attend(const __grid_constant__ fm_sparse_problem p,
-                                                  const __grid_constant__ fm_split split) {
+__global__ __launch_bounds__(T::THREADS) void attend(const __grid_constant__ fm_sparse_problem p,
+                                                     const __grid_constant__ fm_split split) {
   auto &shared = fm_shared<typename T::shared_layout>();
-  fm_find_stretch<THREADS>(p, split, shared.stretch, shared.wave_steps);
+  fm_find_stretch<T::THREADS>(p, split, shared.stretch, shared.wave_steps);
   for (int query = shared.stretch.first_query; query <= shared.stretch.last_query;
        query = fm_next_query(split, query))
     attend_piece<T>(p, split, fm_piece(p, split, shared.stretch, query), shared);
@@ -276,12 +275,12 @@ __global__ __launch_bounds__(THREADS) void attend(const __grid_constant__ fm_spa
 
 struct variant {
   void (*kernel)(fm_sparse_problem, fm_split);
-  int heads;
+  int threads, heads;
   size_t shared_bytes;
 };
 
 template <class T> variant variant_of() {
-  return {attend<T>, T::HEADS, sizeof(typename T::shared_layout)};
+  return {attend<T>, T::THREADS, T::HEADS, sizeof(typename T::shared_layout)};
 }
 
 variant choose(const fm_sparse_problem &p) {
@@ -304,7 +303,8 @@ fm_status run(const void *problem, const fm_exec *exec) {
   fm_split split = fm_plan_split(p, chosen.heads, exec->gpu_processors, FM_F32, &arena);
   if (!split.cuts_queries)
     split.workers = p.queries; /* the GPU then balances uneven lists itself */
-  FM_TRY(fm_launch(chosen.kernel, {split.grid(p), THREADS, chosen.shared_bytes}, exec, p, split));
+  FM_TRY(fm_launch(chosen.kernel, {split.grid(p), chosen.threads, chosen.shared_bytes}, exec, p,
+                   split));
   return fm_merge_parts(p, split, exec);
 }
 

@@ -43,13 +43,17 @@ struct addressing {
   bool q_aligned, caches_aligned; /* whether all rows can be read 16 bytes at a time */
 };
 
-/* SCALED is for e4m3 caches, which are multiplied as f16. The other two types share a kernel. */
-template <bool SCALED_, int DIM_, bool DECODE> struct tiling {
-  static constexpr bool SCALED = SCALED_;
+/* bf16 and f16 share a kernel, unless the branch between them would cost registers. */
+enum cache_type { EITHER_WIDE, ONLY_BF16, ONLY_F16, E4M3 };
+
+/* SCALED is for e4m3 caches, which are multiplied as f16. */
+template <cache_type CACHE, int DIM_, bool DECODE> struct tiling {
+  static constexpr bool SCALED = CACHE == E4M3;
   static constexpr int DIM = DIM_, VALUE_DIM = DIM == 192 ? 128 : DIM;
   static constexpr int ROWS = DECODE ? FM_DECODE_ROWS : 64;
   static constexpr int THREADS = ROWS / FM_TILE * FM_WAVE;
-  static constexpr int KEYS = DIM == 64 ? 64 : (DIM == 256 ? 16 : 32) * (DECODE ? 1 : 2);
+  static constexpr bool SHORT_STEPS = DECODE || (FM_SHORT_OF_REGISTERS && DIM == 256);
+  static constexpr int KEYS = DIM == 64 ? 64 : (DIM == 256 ? 16 : 32) * (SHORT_STEPS ? 1 : 2);
   /* Blocks on a processor. e4m3 rows are shorter, so more of them have to be in flight. */
   static constexpr int RESIDENT = !DECODE ? 2 : SCALED && DIM <= 128 ? 12 : 8;
   static constexpr int KEY_TILES = KEYS / FM_TILE, VALUE_TILES = VALUE_DIM / FM_TILE;
@@ -66,7 +70,9 @@ template <bool SCALED_, int DIM_, bool DECODE> struct tiling {
   };
   static_assert(sizeof(shared_layout) <= FM_PORTABLE_SHARED_BYTES);
 
-  FM_DEVICE bool multiplies_f16(const fm_dense_problem &p) { return SCALED || p.k.dtype == FM_F16; }
+  FM_DEVICE bool multiplies_f16(const fm_dense_problem &p) {
+    return CACHE == EITHER_WIDE ? p.k.dtype == FM_F16 : CACHE != ONLY_BF16;
+  }
 };
 
 /* Of one of a lane's rows. */
@@ -157,9 +163,9 @@ template <class T> FM_DEVICE void convert_q(typename T::shared_layout &shared) {
     shared.q_units[row] = fm_float_of(exponent << 23);
 }
 
-template <class T, bool E4M3>
+template <class T, bool IS_E4M3>
 FM_DEVICE void stage_q(typename T::shared_layout &shared, bool aligned) {
-  fm_fetched_rows<E4M3, T::THREADS, T::ROWS, T::DIM> q;
+  fm_fetched_rows<IS_E4M3, T::THREADS, T::ROWS, T::DIM> q;
   q.fetch(shared.q_rows, aligned);
   q.deposit(shared.q, shared.q_rows, aligned);
 }
@@ -469,16 +475,21 @@ template <class T> variant variant_of() {
   return {attend<T>, T::THREADS, T::ROWS, T::KEYS, T::RESIDENT, sizeof(typename T::shared_layout)};
 }
 
-template <bool SCALED, bool DECODE> variant choose_by_size(int dim) {
-  return dim == 64    ? variant_of<tiling<SCALED, 64, DECODE>>()
-         : dim == 128 ? variant_of<tiling<SCALED, 128, DECODE>>()
-         : dim == 192 ? variant_of<tiling<SCALED, 192, DECODE>>()
-                      : variant_of<tiling<SCALED, 256, DECODE>>();
+template <cache_type CACHE, bool DECODE> variant choose_by_size(int dim) {
+  return dim == 64    ? variant_of<tiling<CACHE, 64, DECODE>>()
+         : dim == 128 ? variant_of<tiling<CACHE, 128, DECODE>>()
+         : dim == 192 ? variant_of<tiling<CACHE, 192, DECODE>>()
+                      : variant_of<tiling<CACHE, 256, DECODE>>();
 }
 
 template <bool DECODE> variant choose_by_type(const fm_dense_problem &p) {
-  return p.k.dtype == FM_E4M3 ? choose_by_size<true, DECODE>(p.dim)
-                              : choose_by_size<false, DECODE>(p.dim);
+  if (p.k.dtype == FM_E4M3)
+    return choose_by_size<E4M3, DECODE>(p.dim);
+  if constexpr (FM_SHORT_OF_REGISTERS)
+    return p.k.dtype == FM_F16 ? choose_by_size<ONLY_F16, DECODE>(p.dim)
+                               : choose_by_size<ONLY_BF16, DECODE>(p.dim);
+  else
+    return choose_by_size<EITHER_WIDE, DECODE>(p.dim);
 }
 
 variant choose(const fm_dense_problem &p) {

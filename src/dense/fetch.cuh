@@ -22,6 +22,8 @@ template <bool E4M3, int THREADS, int ROWS, int WIDTH, bool ALONE = false> struc
   static constexpr int DOWN = ROWS * LANES / THREADS;
   static_assert(ACROSS * LANES * PACKET == WIDTH && DOWN * THREADS == ROWS * LANES);
 
+  static constexpr bool HOLDS = !FM_SHORT_OF_REGISTERS;
+
   uint4 held[DOWN][ACROSS];
 
   /* Four lanes' widened e4m3 falls on every other bank, so the next four take the next row. */
@@ -32,10 +34,10 @@ template <bool E4M3, int THREADS, int ROWS, int WIDTH, bool ALONE = false> struc
   FM_DEVICE int row(int down) { return (int)(seat() / LANES) + down * (THREADS / LANES); }
   FM_DEVICE int packet(int across) { return (int)(seat() % LANES) + across * LANES; }
 
-  /* Unless all rows are 16-byte `aligned`, `deposit` has to read them. L1 is of use if a load takes
-   * only half of a line. */
+  /* Unless it HOLDS them and all are 16-byte `aligned`, `deposit` has to read the rows. L1 is of
+   * use if a load takes only half of a line. */
   __device__ __forceinline__ void fetch(const char *const *rows, bool aligned) {
-    if (!aligned) {
+    if (!HOLDS || !aligned) {
       *this = {}; /* or the old values would hold their registers */
       return;
     }
@@ -58,7 +60,9 @@ template <bool E4M3, int THREADS, int ROWS, int WIDTH, bool ALONE = false> struc
     for (int down = 0; down < DOWN; down++)
 #pragma unroll
       for (int across = 0; across < ACROSS; across++)
-        store((uint4 *)&to[row(down) * PITCH + packet(across) * PACKET], held[down][across]);
+        store((uint4 *)&to[row(down) * PITCH + packet(across) * PACKET],
+              HOLDS ? held[down][across]
+                    : fm_read_only((const uint4 *)rows[row(down)] + packet(across)));
   }
 
 private:

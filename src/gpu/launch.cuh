@@ -9,8 +9,8 @@
 #define FM_KERNEL_HANDLE(kernel) ((const void *)(kernel))
 #endif
 
-/* All that AMD GPUs give a block, and so all that a portable kernel may use. */
-constexpr size_t FM_PORTABLE_SHARED_BYTES = 64 << 10;
+/* All that a portable kernel may use: AMD's 64 KiB, less what a barrier that votes takes there. */
+constexpr size_t FM_PORTABLE_SHARED_BYTES = 63 << 10;
 
 struct fm_grid {
   dim3 blocks;

@@ -44,6 +44,8 @@ template <fm_dtype TYPE>
 FM_DEVICE void fm_tile_multiply(fm_tile_sum &sum, const fm_tile_operand &left,
                                 const fm_tile_operand &right);
 
+/* These also say, by FM_SHORT_OF_REGISTERS, whether a kernel that fills a lane's registers on
+ * NVIDIA's GPUs has to hold less. */
 #ifdef FM_WITH_HIP
 #include "gpu/amd/tile.cuh"
 #else

@@ -17,7 +17,7 @@ constexpr int FM_WAVE = 32;
 using fm_lane_mask = std::conditional_t<FM_WAVE == 64, uint64_t, uint32_t>; /* a bit for each */
 
 FM_DEVICE int fm_lane() { return (int)(threadIdx.x % FM_WAVE); }
-FM_DEVICE int fm_wave_index() { return (int)(threadIdx.x / FM_WAVE); }
+FM_DEVICE int fm_wave_index();
 
 /* Every lane of the wave must reach these together. */
 template <class T> FM_DEVICE T fm_from_lane(T value, int lane);

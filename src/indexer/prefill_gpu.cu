@@ -13,14 +13,15 @@ namespace {
 
 constexpr int QUERIES = 8;
 constexpr int THREADS = QUERIES * FM_WAVE;
-constexpr int KEYS = 64, DIMS = 128;
+constexpr int KEYS = 64, MOST_HEADS = KEYS, DIMS = 128;
 constexpr int DIM_TILES = DIMS / FM_TILE;
 constexpr int PITCH = DIMS + FM_TILE_PADDING;
 constexpr int RUN = 8; /* elements that a thread fetches together */
 
 struct shared_layout {
   uint16_t stages[2][KEYS * PITCH]; /* also q, on its way to the registers */
-  float sums[QUERIES][KEYS];        /* also the heads' weights */
+  float sums[QUERIES][KEYS];
+  alignas(16) float weights[QUERIES][MOST_HEADS];
   fm_select_scratch scratch;
   uint64_t thresholds[QUERIES];
   int32_t counts[QUERIES];
@@ -62,12 +63,16 @@ template <fm_dtype TYPE, int HEAD_TILES> struct held_query {
   fm_tile_operand q[HEAD_TILES][DIM_TILES] = {};
   fm_tile_sum weights[HEAD_TILES];
 
+  FM_DEVICE float weight_of(int h, int v) {
+    return fm_shared<shared_layout>().weights[fm_wave_index()][h * FM_TILE + fm_tile_column(v)];
+  }
+
   /* By the block, which has `count` queries from `first` on. Ends with a barrier. */
   __device__ __forceinline__ held_query(const fm_indexer_problem &p, int first, int count,
                                         shared_layout &shared) {
     const int wave = fm_wave_index();
     for (int head = fm_lane(); head < HEAD_TILES * FM_TILE; head += FM_WAVE)
-      shared.sums[wave][head] =
+      shared.weights[wave][head] =
           wave < count && head < p.heads ? fm_indexer_weight(&p, first + wave, head) : 0;
 #pragma unroll 1
     for (int i = 0; i < count; i++) {
@@ -85,7 +90,7 @@ template <fm_dtype TYPE, int HEAD_TILES> struct held_query {
     for (int h = 0; h < HEAD_TILES; h++)
 #pragma unroll
       for (int v = 0; v < FM_TILE_VALUES; v++)
-        weights[h].value[v] = shared.sums[wave][h * FM_TILE + fm_tile_column(v)];
+        weights[h].value[v] = weight_of(h, v);
     __syncthreads();
   }
 
@@ -103,7 +108,8 @@ template <fm_dtype TYPE, int HEAD_TILES> struct held_query {
     for (int h = 0; h < HEAD_TILES; h++)
 #pragma unroll
       for (int v = 0; v < FM_TILE_VALUES; v++)
-        sums.value[v] = fmaf(weights[h].value[v], fm_relu(dots[h].value[v]), sums.value[v]);
+        sums.value[v] = fmaf(FM_SHORT_OF_REGISTERS ? weight_of(h, v) : weights[h].value[v],
+                             fm_relu(dots[h].value[v]), sums.value[v]);
     fm_tile_store_row_sums(sums, totals);
   }
 };
@@ -175,9 +181,12 @@ template <fm_dtype TYPE, int HEAD_TILES> struct scorer {
     for (int stage = 0; !__syncthreads_or(is_full(count)) && first_key >= 0; stage ^= 1) {
       const int following = next_tile();
       const fetched_rows<TYPE> keys = fetch_keys(following);
+      if constexpr (FM_SHORT_OF_REGISTERS)
+        keys.deposit(shared.stages[stage ^ 1]);
       if (fm_meets_range(range, first_key, KEYS))
         score_tile(own, shared.stages[stage], first_key, range, count);
-      keys.deposit(shared.stages[stage ^ 1]);
+      if constexpr (!FM_SHORT_OF_REGISTERS)
+        keys.deposit(shared.stages[stage ^ 1]);
       first_key = following;
     }
     if (fm_lane() == 0)

@@ -5,6 +5,7 @@
 #define FM_GPU_AMD_TILE_CUH
 
 constexpr int FM_TILE_OWN_ROWS = 1;
+constexpr bool FM_SHORT_OF_REGISTERS = FM_WAVE == 32;
 
 namespace fm_amd {
 
@@ -127,6 +128,8 @@ FM_DEVICE void fm_tile_multiply(fm_tile_sum &sum, const fm_tile_operand &left,
                                 const fm_tile_operand &right) {
   sum = __builtin_bit_cast(fm_tile_sum,
                            fm_amd::multiply<TYPE>(right, left, fm_amd::as_vector<float>(sum)));
+  if constexpr (FM_SHORT_OF_REGISTERS) /* or all later operands would be loaded first */
+    __builtin_amdgcn_sched_barrier(0);
 }
 
 #endif

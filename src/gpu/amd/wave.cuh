@@ -74,6 +74,14 @@ template <class T, class Combine> FM_DEVICE T reduce_to_scalar(T value, Combine 
 
 } // namespace fm_amd
 
+FM_DEVICE int fm_wave_index() {
+#ifdef __HIP_DEVICE_COMPILE__ /* which would not see that it is a scalar */
+  return __builtin_amdgcn_readfirstlane((int)(threadIdx.x / FM_WAVE));
+#else
+  return (int)(threadIdx.x / FM_WAVE);
+#endif
+}
+
 template <class T> FM_DEVICE T fm_from_lane(T value, int lane) {
   return fm_amd::by_words(value, [lane](int word) -> int {
     return FM_IS_CONSTANT(lane) ? __builtin_amdgcn_readlane(word, lane)

@@ -3,6 +3,7 @@
 #define FM_GPU_NVIDIA_TILE_CUH
 
 constexpr int FM_TILE_OWN_ROWS = 2;
+constexpr bool FM_SHORT_OF_REGISTERS = false;
 
 FM_DEVICE int fm_tile_owner(int i) { return i / 2 % 2; }
 FM_DEVICE int fm_tile_own_row(int own) { return fm_tile_row(2 * own); }

@@ -2,6 +2,8 @@
 #ifndef FM_GPU_NVIDIA_WAVE_CUH
 #define FM_GPU_NVIDIA_WAVE_CUH
 
+FM_DEVICE int fm_wave_index() { return (int)(threadIdx.x / FM_WAVE); }
+
 template <class T> FM_DEVICE T fm_from_lane(T value, int lane) {
   return __shfl_sync(~0u, value, lane);
 }

@@ -1,5 +1,7 @@
 #include "fixture.h"
 
+#include <string.h>
+
 static const fm_dtype dtypes[] = {FM_E4M3, FM_BF16};
 static const int head_counts[] = {1, 7, 16, 32, 33, 64, 96, 128, 130};
 static const int dims[] = {32, 64, 128, 1, 17, 100, 200};
@@ -44,6 +46,21 @@ TEST(scores_at_the_limits_of_heads_and_width, 0) {
   for (int i = 0; i < COUNT(dtypes); i++) {
     check_integers((indexer_shape){dtypes[i], 2, 70, 4096, 32});
     check_integers((indexer_shape){dtypes[i], 2, 70, 3, 4096});
+  }
+}
+
+/* The portable back end takes a single query by another kernel. */
+TEST(scores_of_a_query_are_the_same_alone, 0) {
+  for (int i = 0; i < 2 * COUNT(dtypes); i++) {
+    const indexer_inputs all =
+        normal_inputs((indexer_shape){dtypes[i / 2], 11, 300, 32 << i % 2, 128});
+    const int64_t last = 10;
+    const indexer_inputs alone = take_queries(&all, &last, 1);
+    const fm_indexer_scores_args of_all = scores_args(&all), of_one = scores_args(&alone);
+    FOR_EACH_BACKEND(indexer_work(&all))
+      if (run(&indexer_scores_op, &of_all, DENSE) && run(&indexer_scores_op, &of_one, DENSE))
+        EXPECT(memcmp((float *)of_all.scores.data + last * 300, of_one.scores.data,
+                      byte_count(&of_one.scores)) == 0);
   }
 }
 

@@ -12,6 +12,7 @@ int __builtin_amdgcn_readlane(int word, int lane);
 int __builtin_amdgcn_readfirstlane(int word);
 void __builtin_amdgcn_wave_barrier();
 inline void __builtin_amdgcn_fence(int, const char *) {}
+inline void __builtin_amdgcn_sched_barrier(int) {}
 void __builtin_amdgcn_s_sleep(int);
 
 uint32_t __builtin_amdgcn_perm(uint32_t high, uint32_t low, uint32_t selectors);
