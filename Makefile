@@ -6,21 +6,29 @@ MAKEFLAGS += --no-print-directory
 
 # The CUDA kernels take minutes to compile, so by default only a machine with a GPU builds them.
 CUDA ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),AUTO,OFF)
+HIP ?= OFF
+# The kernels' targets, such as '89-real;120' or gfx942. Empty is CMake's choice.
+GPUS ?=
+EMULATE ?= gfx942 gfx1100 gfx1201
 WERROR ?= OFF
 PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
 BUILD ?= build
 VENV ?= .venv
 
-FLAVOR := $(if $(filter OFF,$(CUDA)),cpu,cuda)
+FLAVOR := $(if $(filter ON,$(HIP)),hip,$(if $(filter OFF,$(CUDA)),cpu,cuda))
+TARGETS := $(if $(filter ON,$(HIP)),CMAKE_HIP_ARCHITECTURES,FULMEN_CUDA_ARCHITECTURES)
+FOR_GPUS := -DFULMEN_HIP=$(HIP) $(if $(GPUS),'-D$(TARGETS)=$(GPUS)')
 RELEASE := $(BUILD)/$(FLAVOR)
 CONFIGURE := cmake -S . --log-level=WARNING -DFULMEN_WERROR=$(WERROR)
+FROM_BUILT_LIBRARY := --config-settings=cmake.define.FULMEN_CUDA=OFF \
+  --config-settings=cmake.define.FULMEN_BUILT_LIBRARY=$(abspath $(RELEASE))/libfulmen.so
 DEV_TOOLS := $(VENV)/dev-tools-installed
-SOURCES = $(shell find include src tests examples bench python -type f \
-                       \( -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' \) | sort)
+SOURCES = $(shell find include src tests examples bench python .ci -type f \
+                       \( -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \) | sort)
 
-.PHONY: build help setup run test test-c test-python lint format sanitize sanitize-gpu install \
-        clean configure package
+.PHONY: build help setup run test test-c test-python test-emulated check-gpu lint format sanitize \
+        sanitize-gpu install clean configure package
 .NOTPARALLEL:
 
 build: configure ## Build the library, the tests and the examples
@@ -28,7 +36,7 @@ build: configure ## Build the library, the tests and the examples
 
 help: ## List the commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
-	@echo 'Settings: CUDA=ON|OFF|AUTO, WERROR=ON, JOBS=N, PREFIX=DIR, PYTHON=PROGRAM'
+	@echo 'Settings: CUDA=ON|OFF|AUTO, HIP=ON, GPUS=TARGETS, WERROR=ON, JOBS=N, PREFIX=DIR, PYTHON=PROGRAM'
 
 setup: package ## Install the system packages, and a .venv with Fulmen and the development tools
 	@tools/provide test
@@ -37,7 +45,7 @@ run: configure ## Build and run the main job, on the GPU if there is one
 	@cmake --build $(RELEASE) -j $(JOBS) --target main_job
 	$(RELEASE)/main_job
 
-test: test-c test-python ## Run every test that this machine can
+test: test-c test-python ## Run the tests on every back end that this machine has
 
 test-c: ## Only the C tests, the examples and the install test
 	@tools/provide test
@@ -48,6 +56,21 @@ test-python: package ## Only the Python tests
 	@tools/provide test
 	$(VENV)/bin/python -m pytest
 
+test-emulated: configure ## Run the C tests on the kernels for AMD's GPUs, in an emulator
+	@tools/provide test
+	$(CONFIGURE) -B $(RELEASE) '-DFULMEN_EMULATE=$(EMULATE)'
+	cmake --build $(RELEASE) -j $(JOBS) --target $(addprefix fulmen_tests_,$(EMULATE))
+	cd $(RELEASE) && ctest -C emulated -R '^emulated' -j $(JOBS) --verbose --no-tests=error
+
+# PyTorch's wheels bring a GPU runtime of their own, which has to be the first to load.
+check-gpu: build ## Test and time all kernels on the GPU; the benchmark needs PYTHON to have PyTorch
+	$(RELEASE)/fulmen_tests --gpu
+	$(RELEASE)/fulmen_gpu_ranks
+	$(RELEASE)/main_job
+	$(PYTHON) -m pip install --quiet --upgrade --target $(RELEASE)/site $(FROM_BUILT_LIBRARY) .
+	PYTHONPATH=$(RELEASE)/site $(PYTHON) -c 'import torch, runpy; runpy.run_module("fulmen", None, "__main__")' \
+	  bench --device cuda -o $(RELEASE)
+
 lint: $(DEV_TOOLS) ## Check formatting, clang-tidy, ruff and mypy
 	@tools/provide test
 	@$(VENV)/bin/clang-format --dry-run --Werror $(SOURCES)
@@ -57,7 +80,7 @@ lint: $(DEV_TOOLS) ## Check formatting, clang-tidy, ruff and mypy
 	$(CONFIGURE) -B $(BUILD)/lint -DFULMEN_CUDA=OFF -DFULMEN_PYTHON=ON \
 	  -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
 	@echo clang-tidy
-	@printf '%s\n' $(filter %.c %.cu,$(SOURCES)) | \
+	@printf '%s\n' $(filter %.c %.cu %.cpp,$(SOURCES)) | \
 	  xargs -n 1 -P $(JOBS) tools/tidy $(VENV)/bin/clang-tidy $(BUILD)/lint
 
 format: $(DEV_TOOLS) ## Format the C, CUDA and Python code
@@ -81,7 +104,7 @@ sanitize-gpu: build ## Run the GPU tests under compute-sanitizer, from the CUDA 
 # A library is often installed on one machine and run on another, so nvcc decides here.
 install: ## Install the library, headers, CMake package and pkg-config file under PREFIX
 	@tools/provide build
-	$(CONFIGURE) -B $(BUILD)/install -DFULMEN_TESTS=OFF -DFULMEN_EXAMPLES=OFF \
+	$(CONFIGURE) -B $(BUILD)/install -DFULMEN_TESTS=OFF -DFULMEN_EXAMPLES=OFF $(FOR_GPUS) \
 	  -DFULMEN_CUDA=$(if $(filter file,$(origin CUDA)),AUTO,$(CUDA)) -DCMAKE_INSTALL_PREFIX=$(PREFIX)
 	cmake --build $(BUILD)/install -j $(JOBS)
 	cmake --install $(BUILD)/install
@@ -91,7 +114,7 @@ clean: ## Remove what was built, but keep .venv
 
 configure:
 	@tools/provide build $(filter cuda,$(FLAVOR))
-	@$(CONFIGURE) -B $(RELEASE) -DFULMEN_CUDA=$(CUDA)
+	@$(CONFIGURE) -B $(RELEASE) -DFULMEN_CUDA=$(CUDA) $(FOR_GPUS)
 
 # pip installs an extra only with its package, so that one comes uncompiled and goes again.
 $(DEV_TOOLS): pyproject.toml
@@ -107,5 +130,4 @@ package: $(DEV_TOOLS) configure
 	cmake --build $(RELEASE) -j $(JOBS) --target fulmen
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(VENV)/bin/python -m pip install --quiet --no-deps \
 	  --no-build-isolation --force-reinstall --config-settings=build-dir=$(RELEASE)-python \
-	  --config-settings=cmake.define.FULMEN_CUDA=OFF \
-	  --config-settings=cmake.define.FULMEN_BUILT_LIBRARY=$(abspath $(RELEASE))/libfulmen.so .
+	  $(FROM_BUILT_LIBRARY) .

@@ -29,7 +29,7 @@ set_target_properties(fulmen_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT
 add_test(NAME kernels COMMAND fulmen_tests)
 
 if(FULMEN_EMULATE)
-  add_subdirectory(emulator)
+  add_subdirectory(emulator EXCLUDE_FROM_ALL)
 endif()
 
 if(TARGET gpu_runtime)

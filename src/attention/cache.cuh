@@ -21,7 +21,7 @@ FM_DEVICE fm_kv_packet fm_widen_codes(uint32_t first_four, uint32_t last_four, f
 }
 
 /* One row on its way to shared memory, as LANES neighbouring threads hold it. Nothing is converted
- * until it is deposited, so fetching does not wait. */
+ * on fetching, so that does not wait. */
 template <int DIMS, int LANES> class fm_fetched_kv_row {
   static constexpr int APART = LANES * FM_KV_PACKET;
   static constexpr int PACKETS = (DIMS + APART - 1) / APART;
@@ -31,25 +31,19 @@ template <int DIMS, int LANES> class fm_fetched_kv_row {
   FM_DEVICE int first() { return (int)(threadIdx.x % LANES) * FM_KV_PACKET; }
 
 public:
-  /* Zeros past `dim`, and for a NULL row. */
-  __device__ __forceinline__ void fetch(const uint16_t *row, int dim) {
+  /* Of bf16, with zeros past `dim` and for a NULL row. WHOLE vouches for aligned packets. */
+  template <bool WHOLE> __device__ __forceinline__ void fetch(const void *row, int dim) {
+    const uint16_t *from = (const uint16_t *)fm_global_pointer(fm_global_address(row)) + first();
     const int left = row ? dim - first() : 0;
-    if (((uintptr_t)row % 16 | dim % FM_KV_PACKET) == 0)
 #pragma unroll
-      for (int i = 0; i < PACKETS; i++)
-        held[i] = i * APART < left ? held->template load<true>(row + first() + i * APART, 0)
-                                   : fm_kv_packet{};
-    else
-#pragma unroll
-      for (int i = 0; i < PACKETS; i++)
-        held[i] = held->load(row + first() + i * APART, left - i * APART);
+    for (int i = 0; i < PACKETS; i++)
+      held[i] = i * APART < left ? held->template load<WHOLE>(from + i * APART, left - i * APART)
+                                 : fm_kv_packet{};
   }
 
-  /* Zeros for a slot that the cache lacks. */
-  __device__ __forceinline__ void fetch(const fm_kv_cache &cache, int32_t slot) {
-    const fm_kv_row row = fm_kv_has_slot(&cache, slot) ? fm_kv_locate(&cache, slot) : fm_kv_row{};
+  __device__ __forceinline__ void fetch(const fm_kv_cache &cache, fm_kv_row row) {
     if (cache.format == FM_KV_BF16 || !row.data)
-      return fetch((const uint16_t *)row.data, cache.dim);
+      return fetch<false>(row.data, cache.dim);
     const int codes = fm_kv_codes(&cache);
 #pragma unroll
     for (int i = 0, at = first(); i < PACKETS; i++, at += APART) {
@@ -70,8 +64,8 @@ public:
         held[i].template store<true>(row + at, FM_KV_PACKET);
   }
 
-  /* As fm_kv_element has them. */
-  __device__ __forceinline__ void deposit(const fm_kv_cache &cache, uint16_t *row) {
+  /* Turns codes into what fm_kv_element gives. */
+  __device__ __forceinline__ void widen(const fm_kv_cache &cache) {
     if (cache.format != FM_KV_BF16)
 #pragma unroll
       for (int i = 0, at = first(); i < PACKETS; i++, at += APART)
@@ -80,7 +74,6 @@ public:
               fm_widen_codes(words[0], words[1],
                              cache.format == FM_KV_V32 ? fm_float_of(words[2])
                                                        : fm_ue8m0_to_float((uint8_t)words[2]));
-    deposit(row);
   }
 };
 

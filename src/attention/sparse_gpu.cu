@@ -1,7 +1,7 @@
 /* Sparse attention on any GPU, for every shape. A block has a tile of up to 64
  * heads, and takes each query's rows 16 at a time. For the logits, waves divide the heads and the
  * dimensions, with q in registers; for the output, they divide the value's columns. Meanwhile the
- * next rows are in flight, and the entries after those. Bound by reading operands from shared
+ * next rows are in flight, and the next step's are looked up. Bound by reading operands from shared
  * memory, and by the softmax between the two products. */
 #include "attention/cache.cuh"
 #include "attention/softmax.cuh"
@@ -10,15 +10,16 @@
 
 namespace {
 
-constexpr int KEYS = FM_TILE;
+constexpr int KEYS = FM_TILE, PER_STEP = FM_STEP / KEYS;
 constexpr int MANY_WAVES = FM_SHORT_OF_REGISTERS ? 16 : 8;
 
 template <int HEADS_, int DIMS, int VALUE_DIMS, int STAGES_, int WAVES> struct tiling {
   static constexpr int HEADS = HEADS_, STAGES = STAGES_;
   static constexpr int THREADS = WAVES * FM_WAVE, ROW_THREADS = THREADS / KEYS;
   static constexpr int HEAD_TILES = HEADS / FM_TILE;
-  static constexpr int DIM_PARTS = WAVES / HEAD_TILES;
-  static constexpr int DIM_TILES = DIMS / DIM_PARTS / FM_TILE; /* a wave's */
+  static constexpr int DIM_PARTS = HEAD_TILES > 1 ? 4 : WAVES, HEAD_PARTS = WAVES / DIM_PARTS;
+  /* A wave's. */
+  static constexpr int Q_TILES = HEAD_TILES / HEAD_PARTS, DIM_TILES = DIMS / DIM_PARTS / FM_TILE;
   static constexpr int VALUE_TILES = VALUE_DIMS / WAVES / FM_TILE;
   static constexpr int PITCH = DIMS + FM_TILE_PADDING;
   static constexpr int WEIGHT_PITCH = KEYS + FM_TILE_PADDING;
@@ -27,9 +28,10 @@ template <int HEADS_, int DIMS, int VALUE_DIMS, int STAGES_, int WAVES> struct t
   struct alignas(16) shared_layout {
     uint16_t rows[STAGES][KEYS * PITCH];
     uint16_t weights[HEADS * WEIGHT_PITCH];
-    float dots[DIM_PARTS][HEADS][KEYS + 4];
+    float dots[DIM_PARTS][HEADS][KEYS]; /* by dot_column */
     float factors[HEADS];
-    int present[STAGES][KEYS];
+    int present[2][FM_STEP]; /* these two are of a step and the next */
+    fm_kv_row located[2][FM_STEP];
     fm_stretch stretch;
     int wave_steps[WAVES];
   };
@@ -41,13 +43,15 @@ using few_heads_tiling = tiling<16, 640, 512, 2, 8>;
 using wide_tiling = tiling<16, FM_KV_MAX_DIM, FM_KV_MAX_DIM, 1, MANY_WAVES>;
 
 template <class T> struct block_state {
-  fm_tile_operand q[T::DIM_TILES];
+  fm_tile_operand q[T::Q_TILES][T::DIM_TILES];
   fm_tile_sum out[T::HEAD_TILES][T::VALUE_TILES];
   fm_online_softmax softmax;
 };
 
-template <class T> FM_DEVICE int own_head_tile() { return fm_wave_index() % T::HEAD_TILES; }
-template <class T> FM_DEVICE int own_dim_part() { return fm_wave_index() / T::HEAD_TILES; }
+template <class T> FM_DEVICE int own_head_tile(int i) {
+  return fm_wave_index() % T::HEAD_PARTS * T::Q_TILES + i;
+}
+template <class T> FM_DEVICE int own_dim_part() { return fm_wave_index() / T::HEAD_PARTS; }
 template <class T> FM_DEVICE int own_dim(int tile) {
   return (own_dim_part<T>() * T::DIM_TILES + tile) * FM_TILE;
 }
@@ -64,108 +68,132 @@ FM_DEVICE void load_q(const fm_sparse_problem &p, typename T::shared_layout &sha
   for (int tile = 0; tile < T::HEAD_TILES; tile++) {
     const int head = (int)blockIdx.y * T::HEADS + tile * FM_TILE + own_row<T>();
     typename T::fetched_row row;
-    row.fetch(head < p.heads ? (const uint16_t *)fm_at(&p.q, query, head) : nullptr, p.dim);
+    row.template fetch<false>(head < p.heads ? fm_at(&p.q, query, head) : nullptr, p.dim);
     row.deposit(&shared.rows[0][own_row<T>() * T::PITCH]);
     __syncthreads();
-    if (tile == own_head_tile<T>())
 #pragma unroll
-      for (int i = 0; i < T::DIM_TILES; i++)
-        state.q[i] = fm_tile_load_left(&shared.rows[0][own_dim<T>(i)], T::PITCH);
+    for (int h = 0; h < T::Q_TILES; h++)
+      if (tile == own_head_tile<T>(h))
+#pragma unroll
+        for (int i = 0; i < T::DIM_TILES; i++)
+          state.q[h][i] = fm_tile_load_left(&shared.rows[0][own_dim<T>(i)], T::PITCH);
     __syncthreads();
   }
 }
 
-/* Brings this thread's row of one tile of keys after another. */
-template <class T> class gatherer {
-  static constexpr int PER_STEP = FM_STEP / KEYS;
-
+/* Brings this thread's row of one tile of keys after another. `plain` says that all rows are bf16
+ * in aligned packets. */
+template <class T> struct gatherer {
   const fm_sparse_problem &p;
   const fm_piece &piece;
-  int32_t next_slot;
-  bool present = false;
-  typename T::fetched_row row;
+  const bool plain;
+  typename T::shared_layout &shared;
+  int32_t next_slot = slot_in(piece.step);
+  typename T::fetched_row row = {};
 
-  __device__ __forceinline__ const fm_kv_cache &cache_of(int tile) const {
-    return p.lists[fm_step_start(piece.lengths, tile / PER_STEP).list].cache;
+  __device__ __forceinline__ const fm_kv_cache &cache_in(int step) const {
+    return p.lists[fm_step_start(piece.lengths, step).list].cache;
   }
 
-  __device__ __forceinline__ int32_t slot_in(int tile) const {
-    const fm_step_start start(piece.lengths, tile / PER_STEP);
-    return fm_sparse_entry(&p.lists[start.list], piece.query,
-                           start.entry + tile % PER_STEP * KEYS + own_row<T>(),
-                           tile < end() ? start.length : 0);
+  __device__ __forceinline__ int32_t slot_in(int step) const {
+    const fm_step_start start(piece.lengths, step);
+    return fm_sparse_entry(&p.lists[start.list], piece.query, start.entry + (int)threadIdx.x,
+                           step < piece.end_step && threadIdx.x < FM_STEP ? start.length : 0);
   }
 
-  __device__ __forceinline__ void fetch(int tile) {
-    present = fm_kv_has_slot(&cache_of(tile), next_slot);
-    row.fetch(cache_of(tile), next_slot);
-    next_slot = slot_in(tile + 1);
+  /* For each step in turn, a barrier ahead of its first fetch. */
+  __device__ __forceinline__ void locate(int step) {
+    if (threadIdx.x >= FM_STEP)
+      return;
+    const bool present = fm_kv_has_slot(&cache_in(step), next_slot);
+    shared.present[step % 2][threadIdx.x] = present;
+    shared.located[step % 2][threadIdx.x] =
+        present ? fm_kv_locate(&cache_in(step), next_slot) : fm_kv_row{};
+    next_slot = slot_in(step + 1);
   }
 
-public:
-  __device__ __forceinline__ gatherer(const fm_sparse_problem &problem, const fm_piece &of)
-      : p(problem), piece(of), next_slot(slot_in(begin())) {
-    fetch(begin());
+  __device__ __forceinline__ fm_kv_row row_in(unsigned tile) const {
+    return shared.located[tile / PER_STEP % 2][tile % PER_STEP * KEYS + own_row<T>()];
   }
 
-  __device__ __forceinline__ int begin() const { return piece.step * PER_STEP; }
-  __device__ __forceinline__ int end() const { return piece.end_step * PER_STEP; }
-
-  /* Puts the tile in its stage, and asks for the next. */
-  __device__ __forceinline__ void deliver(int tile, typename T::shared_layout &shared) {
-    const int stage = tile & (T::STAGES - 1);
-    row.deposit(cache_of(tile), &shared.rows[stage][own_row<T>() * T::PITCH]);
-    if (threadIdx.x % T::ROW_THREADS == 0)
-      shared.present[stage][own_row<T>()] = present;
-    fetch(tile + 1);
+  /* Puts the tile, which has been fetched, in its stage, and fetches the next. */
+  __device__ __forceinline__ void deliver(unsigned tile) {
+    const fm_kv_row next = row_in(tile + 1);
+    uint16_t *to = &shared.rows[tile % T::STAGES][own_row<T>() * T::PITCH];
+    if (plain) {
+      row.deposit(to);
+      row.template fetch<true>(next.data, p.dim);
+    } else {
+      row.widen(cache_in(tile / PER_STEP));
+      row.deposit(to);
+      row.fetch(cache_in((tile + 1) / PER_STEP), next);
+    }
   }
 };
+
+/* Swapping the halves of every other two heads spreads a tile's stores over the banks. */
+FM_DEVICE int dot_column(int head, int key) { return key ^ (head & 2) * 4; }
 
 template <class T>
 FM_DEVICE void multiply_keys(typename T::shared_layout &shared, int stage,
                              const block_state<T> &state) {
-  fm_tile_sum dots = {};
+  fm_tile_sum dots[T::Q_TILES] = {};
 #pragma unroll
-  for (int i = 0; i < T::DIM_TILES; i++)
-    fm_tile_multiply<FM_BF16>(dots, state.q[i],
-                              fm_tile_load_right(&shared.rows[stage][own_dim<T>(i)], T::PITCH));
+  for (int i = 0; i < T::DIM_TILES; i++) {
+    const fm_tile_operand keys = fm_tile_load_right(&shared.rows[stage][own_dim<T>(i)], T::PITCH);
 #pragma unroll
-  for (int v = 0; v < FM_TILE_VALUES; v++)
-    shared
-        .dots[own_dim_part<T>()][own_head_tile<T>() * FM_TILE + fm_tile_row(v)][fm_tile_column(v)] =
-        dots.value[v];
+    for (int h = 0; h < T::Q_TILES; h++)
+      fm_tile_multiply<FM_BF16>(dots[h], state.q[h][i], keys);
+  }
+#pragma unroll
+  for (int h = 0; h < T::Q_TILES; h++)
+#pragma unroll
+    for (int v = 0; v < FM_TILE_VALUES; v += 2)
+      *(float2 *)&shared.dots[own_dim_part<T>()][own_head_tile<T>(h) * FM_TILE + fm_tile_row(v)]
+                             [dot_column(fm_tile_row(v), fm_tile_column(v))] = {
+          dots[h].value[v], dots[h].value[v + 1]};
 }
 
-/* Returns whether the head's earlier sums have to be scaled. */
-template <class T>
-FM_DEVICE bool weigh_keys(const fm_sparse_problem &p, typename T::shared_layout &shared, int stage,
-                          fm_online_softmax &softmax) {
+/* Four keys' logits for one head. */
+template <class T> struct own_logits {
   static_assert(KEYS == 4 * FM_SOFTMAX_LANES);
-  const int head = (int)(threadIdx.x / FM_SOFTMAX_LANES);
-  const int first = (int)(threadIdx.x % FM_SOFTMAX_LANES) * 4;
-  float4 dots = {};
+  float values[4];
+
+  FM_DEVICE int head() { return (int)(threadIdx.x / FM_SOFTMAX_LANES); }
+  FM_DEVICE int first() { return (int)(threadIdx.x % FM_SOFTMAX_LANES) * 4; }
+
+  FM_DEVICE own_logits read(const fm_sparse_problem &p, const typename T::shared_layout &shared,
+                            unsigned tile) {
+    float4 dots = *(const float4 *)&shared.dots[0][head()][dot_column(head(), first())];
 #pragma unroll
-  for (int part = 0; part < T::DIM_PARTS; part++) {
-    const float4 more = *(const float4 *)&shared.dots[part][head][first];
-    dots = {dots.x + more.x, dots.y + more.y, dots.z + more.z, dots.w + more.w};
+    for (int part = 1; part < T::DIM_PARTS; part++) {
+      const float4 more = *(const float4 *)&shared.dots[part][head()][dot_column(head(), first())];
+      dots = {dots.x + more.x, dots.y + more.y, dots.z + more.z, dots.w + more.w};
+    }
+    const int4 present =
+        *(const int4 *)&shared.present[tile / PER_STEP % 2][tile % PER_STEP * KEYS + first()];
+    const auto logit = [&](int exists, float dot) {
+      return exists ? fm_rounded_product(dot, p.scale * FM_LOG2_E) : -INFINITY;
+    };
+    return {{logit(present.x, dots.x), logit(present.y, dots.y), logit(present.z, dots.z),
+             logit(present.w, dots.w)}};
   }
-  const int4 present = *(const int4 *)&shared.present[stage][first];
-  const auto logit = [&](int exists, float dot) {
-    return exists ? fm_rounded_product(dot, p.scale * FM_LOG2_E) : -INFINITY;
-  };
-  float values[] = {logit(present.x, dots.x), logit(present.y, dots.y), logit(present.z, dots.z),
-                    logit(present.w, dots.w)};
-  const float largest = fmaxf(fmaxf(values[0], values[1]), fmaxf(values[2], values[3]));
-  const float correction = softmax.advance(fm_row_largest(softmax.hide_if_minor(largest)));
-  if (first == 0)
-    shared.factors[head] = correction;
+
+  /* Returns whether the head's earlier sums have to be scaled. */
+  __device__ __forceinline__ bool weigh(typename T::shared_layout &shared,
+                                        fm_online_softmax &softmax) {
+    const float largest = fmaxf(fmaxf(values[0], values[1]), fmaxf(values[2], values[3]));
+    const float correction = softmax.advance(fm_row_largest(softmax.hide_if_minor(largest)));
+    if (first() == 0)
+      shared.factors[head()] = correction;
 #pragma unroll
-  for (float &value : values)
-    value = softmax.weigh(value);
-  *(uint2 *)&shared.weights[head * T::WEIGHT_PITCH + first] =
-      make_uint2(fm_pack_bf16(values[0], values[1]), fm_pack_bf16(values[2], values[3]));
-  return correction != 1;
-}
+    for (float &value : values)
+      value = softmax.weigh(value);
+    *(uint2 *)&shared.weights[head() * T::WEIGHT_PITCH + first()] =
+        make_uint2(fm_pack_bf16(values[0], values[1]), fm_pack_bf16(values[2], values[3]));
+    return correction != 1;
+  }
+};
 
 template <class T>
 FM_DEVICE void scale_output(const typename T::shared_layout &shared, block_state<T> &state) {
@@ -204,48 +232,55 @@ FM_DEVICE void store_output(const fm_sparse_problem &p, const fm_split &split,
 #pragma unroll
   for (int h = 0; h < T::HEAD_TILES; h++)
 #pragma unroll
-    for (int v = 0; v < FM_TILE_VALUES; v++) {
+    for (int v = 0; v < FM_TILE_VALUES; v += 2) {
       const int head = h * FM_TILE + fm_tile_row(v);
       char *row = to.first + head * to.pitch;
 #pragma unroll
       for (int i = 0; i < T::VALUE_TILES; i++) {
         const int column = own_column<T>(i) + fm_tile_column(v);
-        const float value = state.out[h][i].value[v];
-        if (head >= to.heads || column >= p.value_dim)
-          continue;
+        const int count = head < to.heads ? p.value_dim - column : 0;
+        const float *pair = &state.out[h][i].value[v];
         if (piece.part < 0)
-          ((uint16_t *)row)[column] = (uint16_t)fm_pack_bf16(value, 0);
-        else
-          ((float *)row)[column] = value;
+          fm_packet<1, uint16_t>{{fm_pack_bf16(pair[0], pair[1])}}.store((uint16_t *)row + column,
+                                                                         count);
+        else if (count > 0) /* a part's rows are whole lines */
+          *(float2 *)((float *)row + column) = {pair[0], pair[1]};
       }
     }
 }
 
 template <class T>
 FM_DEVICE void attend_piece(const fm_sparse_problem &p, const fm_split &split,
-                            const fm_piece &piece, typename T::shared_layout &shared) {
+                            const fm_piece &piece, bool plain, typename T::shared_layout &shared) {
   const int thread = (int)threadIdx.x;
-  const bool weighs = thread < T::HEADS * FM_SOFTMAX_LANES;
+  constexpr int WEIGHERS = T::HEADS * FM_SOFTMAX_LANES;
+  const bool weighs = WEIGHERS == T::THREADS || thread < WEIGHERS;
   block_state<T> state = {};
-  gatherer<T> rows(p, piece);
+  gatherer<T> rows = {p, piece, plain, shared};
+  rows.locate(piece.step);
   load_q(p, shared, piece.query, state);
-  rows.deliver(rows.begin(), shared);
+  const unsigned first_tile = piece.step * PER_STEP, end_tile = piece.end_step * PER_STEP;
+  rows.row.fetch(rows.cache_in(piece.step), rows.row_in(first_tile));
+  rows.deliver(first_tile);
   __syncthreads();
 
 #pragma unroll 1
-  for (int tile = rows.begin(); tile < rows.end(); tile++) {
-    const int stage = tile & (T::STAGES - 1);
+  for (unsigned tile = first_tile; tile < end_tile; tile++) {
+    const int stage = (int)(tile % T::STAGES);
     multiply_keys(shared, stage, state);
     __syncthreads();
-    const bool rescales = weighs && weigh_keys<T>(p, shared, stage, state.softmax);
+    own_logits<T> logits = weighs ? own_logits<T>::read(p, shared, tile) : own_logits<T>{};
     if constexpr (T::STAGES == 2)
-      rows.deliver(tile + 1, shared);
+      rows.deliver(tile + 1);
+    const bool rescales = weighs && logits.weigh(shared, state.softmax);
+    if (tile % PER_STEP == 0)
+      rows.locate((int)(tile / PER_STEP) + 1);
     if (__syncthreads_or(rescales))
       scale_output(shared, state);
     multiply_values(shared, stage, state);
     if constexpr (T::STAGES == 1) {
       __syncthreads();
-      rows.deliver(tile + 1, shared);
+      rows.deliver(tile + 1);
       __syncthreads();
     }
   }
@@ -265,16 +300,17 @@ FM_DEVICE void attend_piece(const fm_sparse_problem &p, const fm_split &split,
 
 template <class T>
 __global__ __launch_bounds__(T::THREADS) void attend(const __grid_constant__ fm_sparse_problem p,
-                                                     const __grid_constant__ fm_split split) {
+                                                     const __grid_constant__ fm_split split,
+                                                     const bool plain) {
   auto &shared = fm_shared<typename T::shared_layout>();
   fm_find_stretch<T::THREADS>(p, split, shared.stretch, shared.wave_steps);
   for (int query = shared.stretch.first_query; query <= shared.stretch.last_query;
        query = fm_next_query(split, query))
-    attend_piece<T>(p, split, fm_piece(p, split, shared.stretch, query), shared);
+    attend_piece<T>(p, split, fm_piece(p, split, shared.stretch, query), plain, shared);
 }
 
 struct variant {
-  void (*kernel)(fm_sparse_problem, fm_split);
+  void (*kernel)(fm_sparse_problem, fm_split, bool);
   int threads, heads;
   size_t shared_bytes;
 };
@@ -287,6 +323,12 @@ variant choose(const fm_sparse_problem &p) {
   if (p.dim > 576 || p.value_dim > 512)
     return variant_of<wide_tiling>();
   return p.heads <= 32 ? variant_of<few_heads_tiling>() : variant_of<model_tiling>();
+}
+
+bool is_plain(const fm_sparse_list &list) {
+  const fm_kv_cache &cache = list.cache;
+  return cache.format == FM_KV_BF16 && cache.dim % FM_KV_PACKET == 0 &&
+         fm_kv_rows_aligned(&cache, 16);
 }
 
 size_t workspace(const void *problem, const fm_exec *exec) {
@@ -304,7 +346,7 @@ fm_status run(const void *problem, const fm_exec *exec) {
   if (!split.cuts_queries)
     split.workers = p.queries; /* the GPU then balances uneven lists itself */
   FM_TRY(fm_launch(chosen.kernel, {split.grid(p), chosen.threads, chosen.shared_bytes}, exec, p,
-                   split));
+                   split, is_plain(p.lists[0]) && is_plain(p.lists[1])));
   return fm_merge_parts(p, split, exec);
 }
 

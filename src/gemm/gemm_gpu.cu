@@ -1,4 +1,4 @@
-/* The block-scaled matrix product on any GPU. Persistent blocks of four waves take tiles of 64 or
+/* The block-scaled matrix product on any GPU. Persistent blocks take tiles of 64 or
  * 32 rows by 128 columns, and walk K in slices of 64 with the main loop of gpu/product.cuh. Loaders
  * widen every format exactly to f16, or to bf16 if either operand is that, and each slice's fp32
  * sums are then scaled. A tile whose rows take several groups is multiplied once for each. If tiles
@@ -23,8 +23,9 @@ struct sources {
 };
 
 template <fm_dtype TYPE, int ROWS> struct tiling {
-  using block = fm_tile_block<TYPE, fm_scaled_panel<ROWS, FM_GEMM_SLICE>,
-                              fm_scaled_panel<COLUMNS, FM_GEMM_SLICE>, 1>;
+  using block =
+      fm_tile_block<TYPE, fm_scaled_panel<ROWS, FM_GEMM_SLICE>,
+                    fm_scaled_panel<COLUMNS, FM_GEMM_SLICE>, 1, FM_SHORT_OF_REGISTERS ? 8 : 4>;
   using a_loader = fm_gemm_loader<TYPE, ROWS, block::WAVES>;
   using b_loader = fm_gemm_loader<TYPE, COLUMNS, block::WAVES>;
   using shared_layout = fm_product_shared<block>;

@@ -37,8 +37,9 @@ template <int SIZE, int DEPTH> struct fm_scaled_panel : fm_tile_panel<SIZE, DEPT
 };
 
 /* The waves stand in WAVES_DOWN rows, and each has DOWN x ACROSS tiles of the block. */
-template <fm_dtype TYPE, class Left, class Right, int WAVES_DOWN> struct fm_tile_block {
-  static constexpr int WAVES = 4, WAVES_ACROSS = WAVES / WAVES_DOWN;
+template <fm_dtype TYPE, class Left, class Right, int WAVES_DOWN, int WAVES_ = 4>
+struct fm_tile_block {
+  static constexpr int WAVES = WAVES_, WAVES_ACROSS = WAVES / WAVES_DOWN;
   static constexpr int THREADS = WAVES * FM_WAVE;
   static constexpr int ROWS = Left::SIZE, COLUMNS = Right::SIZE, DEPTH = Left::DEPTH;
   static constexpr int HEIGHT = ROWS / WAVES_DOWN, WIDTH = COLUMNS / WAVES_ACROSS;
@@ -63,7 +64,8 @@ template <fm_dtype TYPE, class Left, class Right, int WAVES_DOWN> struct fm_tile
       for (int k = 0; k < DEPTH; k += FM_TILE)
         multiply<1>(from, k, sums, [](int) {});
     } else if (halves) {
-#pragma unroll
+      [[maybe_unused]] constexpr int TOGETHER = FM_SHORT_OF_REGISTERS ? 1 : 2;
+#pragma unroll TOGETHER
       for (int half = 0; half < 2; half++)
         add_scaled<DEPTH / 2>(from, half);
     } else {

@@ -44,7 +44,8 @@ FM_DEVICE void fm_stage_rows(uint16_t *to, int width, RowAt row_at) {
 /* The same in bf16, from element_at(row, column). */
 template <int THREADS, int ROWS, int COLUMNS, class ElementAt>
 FM_DEVICE void fm_stage_elements(uint16_t *to, ElementAt element_at) {
-#pragma unroll 4
+  [[maybe_unused]] constexpr int IN_FLIGHT = FM_SHORT_OF_REGISTERS ? 1 : 4;
+#pragma unroll IN_FLIGHT
   for (int at = 2 * (int)threadIdx.x; at < ROWS * COLUMNS; at += 2 * THREADS)
     *(uint32_t *)&to[at + at / COLUMNS * FM_TILE_PADDING] = fm_pack_bf16(
         element_at(at / COLUMNS, at % COLUMNS), element_at(at / COLUMNS, at % COLUMNS + 1));

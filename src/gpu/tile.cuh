@@ -18,7 +18,7 @@ struct fm_tile_sum {
   float value[FM_TILE_VALUES];
 };
 
-/* Where value i of this lane's fm_tile_sum stands. */
+/* Where value i of this lane's fm_tile_sum stands. An even one has the next to its right. */
 FM_DEVICE int fm_tile_row(int i);
 FM_DEVICE int fm_tile_column(int i);
 
@@ -28,9 +28,10 @@ FM_DEVICE int fm_tile_owner(int i);
 FM_DEVICE int fm_tile_own_row(int own);
 FM_DEVICE float fm_tile_lane_sum(const fm_tile_sum &tile, int own);
 
-/* Over the lanes that share this one's rows, of which one leads. */
+/* Over the FM_TILE_ROW_LANES lanes that share this one's rows, by pairs of neighbouring seats. */
 template <class Combine> FM_DEVICE float fm_tile_row_reduce(float value, Combine combine);
-FM_DEVICE bool fm_tile_leads_rows();
+FM_DEVICE int fm_tile_seat();
+FM_DEVICE bool fm_tile_leads_rows() { return fm_tile_seat() == 0; }
 
 /* Operands come from shared memory whose rows are `pitch` elements apart and 16-byte aligned.
  * The left one is stored [row][k] and the right one [column][k], or the other way if transposed. */
@@ -52,6 +53,8 @@ FM_DEVICE void fm_tile_multiply(fm_tile_sum &sum, const fm_tile_operand &left,
 #include "gpu/nvidia/tile.cuh"
 #endif
 
+constexpr int FM_TILE_ROW_LANES = FM_WAVE * FM_TILE_OWN_ROWS / FM_TILE;
+
 /* Rounds sums to the left operand of another product. */
 template <fm_dtype TYPE> FM_DEVICE fm_tile_operand fm_tile_as_left(const fm_tile_sum &tile) {
   fm_tile_operand left;
@@ -69,6 +72,24 @@ FM_DEVICE void fm_tile_store_row_sums(const fm_tile_sum &tile, float *totals) {
     if (fm_tile_leads_rows())
       totals[fm_tile_own_row(own)] = total;
   }
+}
+
+/* The same sum of a row in two steps, which meet in shared memory and so wait for no other lane. */
+struct alignas(4 * FM_TILE_ROW_LANES) fm_tile_row_parts {
+  float of_seat[FM_TILE_ROW_LANES];
+
+  __device__ __forceinline__ float total() const {
+    const float pair = of_seat[0] + of_seat[1];
+    return FM_TILE_ROW_LANES == 2
+               ? pair
+               : pair + (of_seat[FM_TILE_ROW_LANES - 2] + of_seat[FM_TILE_ROW_LANES - 1]);
+  }
+};
+
+FM_DEVICE void fm_tile_store_row_parts(const fm_tile_sum &tile, fm_tile_row_parts *rows) {
+#pragma unroll
+  for (int own = 0; own < FM_TILE_OWN_ROWS; own++)
+    rows[fm_tile_own_row(own)].of_seat[fm_tile_seat()] = fm_tile_lane_sum(tile, own);
 }
 
 #endif

@@ -1,4 +1,4 @@
-/* The indexer on any GPU, for many queries of the models' shapes. Each of a block's eight waves
+/* The indexer on any GPU, for many queries of the models' shapes. Each of a block's waves
  * keeps all of one query in registers. Keys pass through two stages of shared memory, and the next
  * are in flight while those are multiplied. Bound by the tensor cores.
  *
@@ -11,16 +11,21 @@
 
 namespace {
 
-constexpr int QUERIES = 8;
+/* With waves of 32, two blocks share a processor, and one multiplies while the other keeps lists.
+ */
+constexpr int RESIDENT = 64 / FM_WAVE;
+constexpr int QUERIES = 8 / RESIDENT;
+constexpr int LEAST_QUERIES = 4; /* fewer leave too many waves idle */
 constexpr int THREADS = QUERIES * FM_WAVE;
 constexpr int KEYS = 64, MOST_HEADS = KEYS, DIMS = 128;
+constexpr int SPAN = 4 * KEYS; /* that are taken in order */
 constexpr int DIM_TILES = DIMS / FM_TILE;
 constexpr int PITCH = DIMS + FM_TILE_PADDING;
 constexpr int RUN = 8; /* elements that a thread fetches together */
 
 struct shared_layout {
   uint16_t stages[2][KEYS * PITCH]; /* also q, on its way to the registers */
-  float sums[QUERIES][KEYS];
+  fm_tile_row_parts sums[QUERIES][KEYS];
   alignas(16) float weights[QUERIES][MOST_HEADS];
   fm_select_scratch scratch;
   uint64_t thresholds[QUERIES];
@@ -32,30 +37,45 @@ static_assert(sizeof(shared_layout) <= FM_PORTABLE_SHARED_BYTES);
 template <fm_dtype TYPE> struct fetched_rows {
   using element = std::conditional_t<TYPE == FM_E4M3, uint8_t, uint16_t>;
   using packet = fm_packet<RUN * sizeof(element) / 4, element>;
-  static constexpr int APART = THREADS * RUN / DIMS;
+  static constexpr int LANES = 8; /* that share a row */
+  static constexpr int APART = THREADS / LANES, DOWN = KEYS / APART, ACROSS = DIMS / LANES / RUN;
 
-  packet held[KEYS / APART];
+  packet held[DOWN][ACROSS];
 
-  FM_DEVICE int row() { return (int)(threadIdx.x / (DIMS / RUN)); }
-  FM_DEVICE int column() { return (int)(threadIdx.x % (DIMS / RUN)) * RUN; }
+  FM_DEVICE int row() { return (int)(threadIdx.x / LANES); }
+  FM_DEVICE int column() { return (int)(threadIdx.x % LANES) * RUN; }
 
   /* Zeros past `rows` and past `dim`. */
-  __device__ __forceinline__ void fetch(const void *first, int64_t stride, int rows, int dim) {
-    const element *from = (const element *)first + row() * stride + column();
-    const int left = column() < dim ? rows - row() : 0;
+  __device__ __forceinline__ void fetch(const void *data, int64_t offset, int64_t stride, int rows,
+                                        int dim) {
+    const element *from = (const element *)data + offset + (row() * stride + column());
+    const auto load = [&](bool whole) {
 #pragma unroll
-    for (int i = 0; i < KEYS / APART; i++, from += APART * stride)
-      held[i] = i * APART < left ? packet::template load<true>(from, RUN) : packet{};
+      for (int i = 0; i < DOWN; i++)
+#pragma unroll
+        for (int j = 0, at = 0; j < ACROSS; j++, at += LANES * RUN)
+          held[i][j] = whole || (row() + i * APART < rows && column() + at < dim)
+                           ? packet::template load<true>(from + i * APART * stride + at, RUN)
+                           : packet{};
+    };
+    if (rows >= KEYS && dim == DIMS)
+      load(true);
+    else
+      load(false);
   }
 
   __device__ __forceinline__ void deposit(uint16_t *stage) const {
-    uint16_t *to = &stage[row() * PITCH + column()];
 #pragma unroll
-    for (int i = 0; i < KEYS / APART; i++, to += APART * PITCH)
-      if constexpr (TYPE == FM_E4M3)
-        fm_widen_e4m3<FM_F16>(held[i].word[0], held[i].word[1]).template store<true>(to, RUN);
-      else
-        held[i].template store<true>(to, RUN);
+    for (int i = 0; i < DOWN; i++)
+#pragma unroll
+      for (int j = 0; j < ACROSS; j++) {
+        uint16_t *to = &stage[(row() + i * APART) * PITCH + column() + j * LANES * RUN];
+        const packet &run = held[i][j];
+        if constexpr (TYPE == FM_E4M3)
+          fm_widen_e4m3<FM_F16>(run.word[0], run.word[1]).template store<true>(to, RUN);
+        else
+          run.template store<true>(to, RUN);
+      }
   }
 };
 
@@ -77,7 +97,7 @@ template <fm_dtype TYPE, int HEAD_TILES> struct held_query {
 #pragma unroll 1
     for (int i = 0; i < count; i++) {
       fetched_rows<TYPE> heads;
-      heads.fetch(fm_at(&p.q, first + i, 0), p.q.stride[1], p.heads, p.dim);
+      heads.fetch(p.q.data, (first + i) * p.q.stride[0], p.q.stride[1], p.heads, p.dim);
       heads.deposit(shared.stages[i % 2]);
       __syncthreads();
       if (i == wave)
@@ -94,7 +114,7 @@ template <fm_dtype TYPE, int HEAD_TILES> struct held_query {
     __syncthreads();
   }
 
-  __device__ __forceinline__ void sum_heads(const uint16_t *keys, float *totals) const {
+  __device__ __forceinline__ void sum_heads(const uint16_t *keys, fm_tile_row_parts *totals) const {
     fm_tile_sum dots[HEAD_TILES] = {};
 #pragma unroll
     for (int d = 0; d < DIM_TILES; d++) {
@@ -110,7 +130,25 @@ template <fm_dtype TYPE, int HEAD_TILES> struct held_query {
       for (int v = 0; v < FM_TILE_VALUES; v++)
         sums.value[v] = fmaf(FM_SHORT_OF_REGISTERS ? weight_of(h, v) : weights[h].value[v],
                              fm_relu(dots[h].value[v]), sums.value[v]);
-    fm_tile_store_row_sums(sums, totals);
+    fm_tile_store_row_parts(sums, totals);
+  }
+};
+
+/* Where a wave's scores go: to its query's row, or those that pass a threshold to its list. */
+struct outlet {
+  fm_range range;
+  void *to;
+  int count;
+
+  __device__ __forceinline__ void put(bool selects, fm_score_filter filter, int key, float score) {
+    const bool wanted = fm_in_range(range, key) & filter.passes(score);
+    const fm_lane_mask takers = fm_ballot(wanted);
+    fm_candidate *entry = (fm_candidate *)to + (uint32_t)(count + fm_lanes_before(takers));
+    if (wanted & selects)
+      *entry = {score, key};
+    if (wanted & !selects)
+      ((float *)to)[(uint32_t)key] = score;
+    count += fm_count_lanes(takers);
   }
 };
 
@@ -121,76 +159,78 @@ template <fm_dtype TYPE, int HEAD_TILES> struct scorer {
   const int first_query = fm_block_first_query(pass, QUERIES);
   const int query = first_query + fm_wave_index();
   const fm_range lane_range = fm_pass_range(p, pass, first_query + fm_lane() % QUERIES);
-  fm_key_walk<KEYS, true> walk = {};
+  fm_key_walk<SPAN, true> walk = {};
 
-  /* The next tile that any of the queries sees, or -1. */
-  __device__ __forceinline__ int next_tile() {
+  /* The next span that any of the queries sees, or -1. */
+  __device__ __forceinline__ int next_span() {
     for (;;)
       if (const int first_key = walk.next();
-          first_key < 0 || fm_wave_any(fm_meets_range(lane_range, first_key, KEYS)))
+          first_key < 0 || fm_wave_any(fm_meets_range(lane_range, first_key, SPAN)))
         return first_key;
   }
 
   __device__ __forceinline__ fetched_rows<TYPE> fetch_keys(int first_key) const {
     fetched_rows<TYPE> keys;
-    keys.fetch(fm_at(&p.k, first_key, 0), p.k.stride[0], first_key < 0 ? 0 : p.keys - first_key,
-               p.dim);
+    keys.fetch(p.k.data, first_key * p.k.stride[0], p.k.stride[0],
+               first_key < 0 ? 0 : p.keys - first_key, p.dim);
     return keys;
   }
 
-  /* By a wave, for its query. `count` is the length of its list. */
+  /* By a wave, for its query. */
   __device__ __forceinline__ void score_tile(const held_query<TYPE, HEAD_TILES> &own,
-                                             const uint16_t *stage, int first_key, fm_range range,
-                                             int &count) const {
+                                             const uint16_t *stage, int first_key,
+                                             outlet &out) const {
     constexpr int OWN = KEYS / FM_WAVE;
+    const int own_key = first_key + fm_lane();
+    const float *scale = (const float *)p.k_scale.data + own_key * p.k_scale.stride[0];
     float scales[OWN];
 #pragma unroll
-    for (int i = 0, key = first_key + fm_lane(); i < OWN; i++, key += FM_WAVE)
-      scales[i] = fm_in_range(range, key) ? fm_f32_or(&p.k_scale, key, 0, 1.0f) : 0;
-    float *sums = shared.sums[fm_wave_index()];
-#pragma unroll 1
+    for (int i = 0; i < OWN; i++, scale += FM_WAVE * p.k_scale.stride[0])
+      scales[i] = p.k_scale.data && own_key + i * FM_WAVE < p.keys ? *scale : 1;
+    const fm_score_filter filter(shared.thresholds[fm_wave_index()], first_key);
+    fm_tile_row_parts *sums = shared.sums[fm_wave_index()];
+    [[maybe_unused]] constexpr int TOGETHER = FM_SHORT_OF_REGISTERS ? 1 : KEYS / FM_TILE;
+#pragma unroll TOGETHER
     for (int key = 0; key < KEYS; key += FM_TILE)
       own.sum_heads(&stage[key * PITCH], &sums[key]);
     fm_wave_sync();
-    const fm_score_filter filter(shared.thresholds[fm_wave_index()], first_key);
 #pragma unroll
-    for (int i = 0, key = first_key + fm_lane(); i < OWN; i++, key += FM_WAVE) {
-      const float value = fm_scaled_score(sums[key - first_key], scales[i]);
-      const bool wanted = fm_in_range(range, key) && filter.passes(value);
-      const fm_lane_mask takers = fm_ballot(wanted);
-      if (wanted && pass.entries)
-        fm_list_of(pass, query)[count + fm_lanes_before(takers)] = {value, key};
-      else if (wanted)
-        ((float *)fm_at(&p.scores, query, 0))[key] = value;
-      count += fm_count_lanes(takers);
-    }
+    for (int i = 0; i < OWN; i++)
+      out.put(pass.entries, filter, own_key + i * FM_WAVE,
+              fm_scaled_score(fm_tile_row_parts(sums[fm_lane() + i * FM_WAVE]).total(), scales[i]));
   }
 
   __device__ __forceinline__ bool is_full(int count) const {
-    return pass.entries && count + KEYS > pass.capacity;
+    return pass.entries && count + SPAN > pass.capacity;
   }
 
-  /* Returns the tile at which a list was full, or -1. Ends with a barrier. */
+  /* Returns the span at which a list was full, or -1. Ends with a barrier. */
   __device__ __forceinline__ int score_from(int first_key) {
     const held_query<TYPE, HEAD_TILES> own(p, first_query,
                                            min(pass.end_query - first_query, QUERIES), shared);
-    const fm_range range = fm_pass_range(p, pass, query);
-    int count = shared.counts[fm_wave_index()];
+    outlet out = {fm_pass_range(p, pass, query),
+                  pass.entries ? fm_list_of(pass, query) : fm_at(&p.scores, query, 0),
+                  shared.counts[fm_wave_index()]};
     fetch_keys(first_key).deposit(shared.stages[0]);
 #pragma unroll 1
-    for (int stage = 0; !__syncthreads_or(is_full(count)) && first_key >= 0; stage ^= 1) {
-      const int following = next_tile();
-      const fetched_rows<TYPE> keys = fetch_keys(following);
-      if constexpr (FM_SHORT_OF_REGISTERS)
-        keys.deposit(shared.stages[stage ^ 1]);
-      if (fm_meets_range(range, first_key, KEYS))
-        score_tile(own, shared.stages[stage], first_key, range, count);
-      if constexpr (!FM_SHORT_OF_REGISTERS)
-        keys.deposit(shared.stages[stage ^ 1]);
-      first_key = following;
-    }
+    while (!__syncthreads_or(is_full(out.count)) && first_key >= 0)
+#pragma unroll 1
+      for (int step = 0; step < SPAN / KEYS; step++) {
+        const bool is_last = step == SPAN / KEYS - 1;
+        const int following = is_last ? next_span() : first_key + KEYS;
+        const fetched_rows<TYPE> keys = fetch_keys(following);
+        if constexpr (FM_SHORT_OF_REGISTERS)
+          keys.deposit(shared.stages[~step & 1]);
+        if (fm_meets_range(out.range, first_key, KEYS))
+          score_tile(own, shared.stages[step & 1], first_key, out);
+        if constexpr (!FM_SHORT_OF_REGISTERS)
+          keys.deposit(shared.stages[~step & 1]);
+        first_key = following;
+        if (!is_last)
+          __syncthreads();
+      }
     if (fm_lane() == 0)
-      shared.counts[fm_wave_index()] = count;
+      shared.counts[fm_wave_index()] = out.count;
     __syncthreads();
     return first_key;
   }
@@ -218,7 +258,7 @@ __global__ __launch_bounds__(THREADS) void score(const __grid_constant__ fm_inde
   if (!pass.entries && !p.keep_outside)
     fm_fill_outside(p, block.first_query, QUERIES);
   block.walk.start(block.lane_range);
-  for (int key = block.next_tile(); key >= 0 && (key = block.score_from(key)) >= 0;)
+  for (int key = block.next_span(); key >= 0 && (key = block.score_from(key)) >= 0;)
     block.make_room();
   if (pass.entries && fm_lane() == 0 && block.query < pass.end_query)
     pass.counts[fm_list_index(pass, block.query)] = block.shared.counts[fm_wave_index()];
@@ -236,11 +276,11 @@ fm_status launch(const fm_indexer_problem &p, const fm_indexer_pass &pass, dim3 
 
 } // namespace
 
-FM_HOST_DATA const fm_indexer_tiling fm_prefill_tiling = {QUERIES, 1, launch};
+FM_HOST_DATA const fm_indexer_tiling fm_prefill_tiling = {QUERIES, RESIDENT, launch};
 
 bool fm_suits_prefill_tiling(const fm_indexer_problem &p) {
   const int64_t run_bytes = RUN * p.q.element_size;
-  return p.queries >= QUERIES / 2 && (head_tiles(p) == 2 || head_tiles(p) == 4) && p.dim <= DIMS &&
-         p.dim % RUN == 0 && fm_rows_aligned(&p.q, 2, run_bytes) &&
+  return p.queries >= LEAST_QUERIES && (head_tiles(p) == 2 || head_tiles(p) == 4) &&
+         p.dim <= DIMS && p.dim % RUN == 0 && fm_rows_aligned(&p.q, 2, run_bytes) &&
          fm_rows_aligned(&p.k, 1, run_bytes);
 }

@@ -17,7 +17,15 @@ target_link_libraries(emulated_host PRIVATE OpenMP::OpenMP_C)
 # What a GPU would not forgive, or would get wrong only with waves of 64.
 set(checks -fsanitize=alignment,bounds,shift-exponent -fno-sanitize-recover=all)
 
-foreach(gpu IN LISTS FULMEN_EMULATE)
+# These have few multiply-adds, but so many threads that they would take most of the time.
+set(slow attention_splits_among_empty_lists calls_may_run_concurrently calls_use_64_bit_offsets
+         exchange_keeps_ten_thousand moe_route_scores_every_bf16_logit select_at_short_boundaries
+         topk_for_every_k topk_of_every_distribution topk_writes_every_one
+         train_indexer_with_many_queries)
+list(TRANSFORM slow PREPEND "--except;")
+
+string(REPLACE " " ";" gpus "${FULMEN_EMULATE}")
+foreach(gpu IN LISTS gpus)
   string(REGEX REPLACE "^gfx(1.).*" "GFX\\1" family ${gpu})
   add_library(kernels_${gpu} OBJECT ${gpu_sources})
   add_executable(fulmen_tests_${gpu} fibers.cpp instructions.cpp runtime.cpp ${vector_objects})
@@ -32,4 +40,6 @@ foreach(gpu IN LISTS FULMEN_EMULATE)
                                                     test_helpers ${CMAKE_DL_LIBS})
   set_target_properties(fulmen_tests_${gpu} PROPERTIES RUNTIME_OUTPUT_DIRECTORY
                                                        ${PROJECT_BINARY_DIR})
+  add_test(NAME emulated_${gpu} CONFIGURATIONS emulated
+           COMMAND fulmen_tests_${gpu} --gpu --most-work 2e7 ${slow})
 endforeach()

@@ -93,7 +93,7 @@ FM_DEVICE int fm_tile_row(int) { return fm_lane() % FM_TILE; }
 FM_DEVICE int fm_tile_column(int i) { return fm_amd::first_term() + i; }
 FM_DEVICE int fm_tile_owner(int) { return 0; }
 FM_DEVICE int fm_tile_own_row(int) { return fm_tile_row(0); }
-FM_DEVICE bool fm_tile_leads_rows() { return fm_lane() < FM_TILE; }
+FM_DEVICE int fm_tile_seat() { return fm_lane() / FM_TILE; }
 
 FM_DEVICE float fm_tile_lane_sum(const fm_tile_sum &tile, int) {
   float sum = tile.value[0] + tile.value[1];

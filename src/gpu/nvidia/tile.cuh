@@ -7,7 +7,7 @@ constexpr bool FM_SHORT_OF_REGISTERS = false;
 
 FM_DEVICE int fm_tile_owner(int i) { return i / 2 % 2; }
 FM_DEVICE int fm_tile_own_row(int own) { return fm_tile_row(2 * own); }
-FM_DEVICE bool fm_tile_leads_rows() { return fm_lane() % 4 == 0; }
+FM_DEVICE int fm_tile_seat() { return fm_lane() % 4; }
 
 template <class Combine> FM_DEVICE float fm_tile_row_reduce(float value, Combine combine) {
   return fm_wave_reduce(value, combine, 4);

@@ -11,7 +11,8 @@ static const char usage[] =
     "  --backend NAME     only this back end, which must be present; may be repeated\n"
     "  --gpu              only the GPU back ends, of which one must be present\n"
     "  --quick            only the small tests, for slow tools such as racecheck\n"
-    "  --most-work COUNT  leave out larger cases, and the tests that are too large for a CPU\n"
+    "  --most-work COUNT  of the other tests, only the cases of up to so many multiply-adds\n"
+    "  --except PREFIX    not these tests; may be repeated\n"
     "  --list             print the tests' names and run nothing\n"
     "  --timeout SECONDS  fail a case that hangs for this long (default 120)\n"
     "  --in-process       no worker process and no timeout, for debuggers and compute-sanitizer\n";
@@ -55,7 +56,7 @@ int main(int argc, char **argv) {
   qsort(tests, (size_t)test_count, sizeof *tests, by_name);
 
   options chosen = {.timeout = 120};
-  bool matched[MAX_TESTS] = {false};
+  bool matched[MAX_TESTS] = {false}, excepted[MAX_TESTS] = {false};
   bool filtered = false, quick = false, list = false;
   for (int i = 1; i < argc; i++) {
     if (strcmp(argv[i], "--help") == 0)
@@ -66,6 +67,8 @@ int main(int argc, char **argv) {
       chosen.timeout = (unsigned)strtoul(argv[++i], NULL, 10);
     else if (strcmp(argv[i], "--most-work") == 0 && i + 1 < argc)
       chosen.most_work = strtod(argv[++i], NULL);
+    else if (strcmp(argv[i], "--except") == 0 && i + 1 < argc)
+      mark_matches(argv[++i], excepted);
     else if (strcmp(argv[i], "--in-process") == 0)
       chosen.in_process = true;
     else if (strcmp(argv[i], "--gpu") == 0)
@@ -82,7 +85,7 @@ int main(int argc, char **argv) {
 
   int count = 0;
   for (int i = 0; i < test_count; i++)
-    if ((matched[i] || !filtered) && (tests[i].flags & QUICK || !quick))
+    if ((matched[i] || !filtered) && !excepted[i] && (tests[i].flags & QUICK || !quick))
       tests[count++] = tests[i];
   if (!list)
     return run_tests(tests, count, chosen);

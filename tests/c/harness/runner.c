@@ -20,6 +20,7 @@
 progress *now;
 static options settings;
 static uint32_t eligible; /* the back ends that the current test visits */
+static double most_work;  /* of its cases, or 0 */
 static scope pass_scope;
 static uint64_t pass_seed;
 
@@ -50,7 +51,7 @@ bool next_backend(double work) {
     scope_end(pass_scope);
   random_seed(pass_seed);
 
-  if (settings.most_work && work > settings.most_work) {
+  if (most_work && work > most_work) {
     now->too_large++;
     return false;
   }
@@ -90,7 +91,8 @@ static void run_test(const test *current) {
         !now->outcomes[backend].failures)
       eligible |= now->present & 1u << backend;
 
-  now->too_large = settings.most_work && (current->flags & (GPU_ONLY | QUICK)) == GPU_ONLY;
+  most_work = current->flags & QUICK ? 0 : settings.most_work;
+  now->too_large = most_work && current->flags & GPU_ONLY;
   if (now->too_large)
     eligible = 0;
 

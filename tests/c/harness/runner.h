@@ -18,7 +18,7 @@ typedef struct test {
 typedef struct options {
   uint32_t backends; /* a bit for each one asked for; 0 is all that are present */
   unsigned timeout;  /* seconds that one back end may spend on one case; 0 is no limit */
-  double most_work;  /* of a case that is to run; 0 is no limit */
+  double most_work;  /* of a case, unless its test is QUICK; 0 is no limit */
   bool gpu_only, in_process;
 } options;
 
