@@ -1,6 +1,6 @@
 /* The block-scaled matrix product on any GPU. Persistent blocks take tiles of 64 or
  * 32 rows by 128 columns, and walk K in slices of 64 with the main loop of gpu/product.cuh. Loaders
- * widen every format exactly to f16, or to bf16 if either operand is that, and each slice's fp32
+ * widen every format exactly to f16, or to bf16 if either operand needs it, and each slice's fp32
  * sums are then scaled. A tile whose rows take several groups is multiplied once for each. If tiles
  * are too few to fill the GPU, K is split, and a second kernel adds the parts in order.
  * Bound by instructions: those that load, widen and scale outnumber the multiplications by eight.
@@ -143,8 +143,13 @@ template <fm_dtype TYPE> auto planner_for(const fm_gemm_problem &p) {
                                      : &plan_with<tiling<TYPE, MANY_ROWS>>;
 }
 
+/* e5m2's least values are subnormal in f16, which gfx90a multiplies as zero. */
+bool needs_bf16(fm_gemm_format format) {
+  return format == FM_GEMM_BF16 || (FM_WAVE == 64 && format == FM_GEMM_E5M2);
+}
+
 plan plan_of(const fm_gemm_problem &p, const fm_exec *exec, fm_arena *arena) {
-  const bool any_bf16 = p.a.format == FM_GEMM_BF16 || p.b.format == FM_GEMM_BF16;
+  const bool any_bf16 = needs_bf16(p.a.format) || needs_bf16(p.b.format);
   return (any_bf16 ? planner_for<FM_BF16>(p) : planner_for<FM_F16>(p))(p, exec, arena);
 }
 

@@ -141,7 +141,8 @@ struct outlet {
   int count;
 
   __device__ __forceinline__ void put(bool selects, fm_score_filter filter, int key, float score) {
-    const bool wanted = fm_in_range(range, key) & filter.passes(score);
+    const bool seen = fm_in_range(range, key);
+    const bool wanted = seen & filter.passes(score);
     const fm_lane_mask takers = fm_ballot(wanted);
     fm_candidate *entry = (fm_candidate *)to + (uint32_t)(count + fm_lanes_before(takers));
     if (wanted & selects)
