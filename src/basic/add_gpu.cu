@@ -8,11 +8,18 @@ namespace {
 
 constexpr int THREADS = 256;
 
+/* Blocks that a processor holds. */
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+constexpr int MOST_RESIDENT = 8;
+#else
+constexpr int MOST_RESIDENT = 6;
+#endif
+
 /* FLAT tensors are one contiguous row, which spares the index arithmetic. */
 template <fm_dtype TYPE, int RUN, bool FLAT>
-__global__ __launch_bounds__(THREADS, FLAT ? 8 : 4) void add(const fm_add_problem p,
-                                                             const int64_t runs_per_row,
-                                                             const int64_t runs) {
+__global__ __launch_bounds__(THREADS, FLAT ? MOST_RESIDENT : 4) void add(const fm_add_problem p,
+                                                                         const int64_t runs_per_row,
+                                                                         const int64_t runs) {
   using codes = fm_lane_codes<TYPE, RUN>;
   using element = typename codes::element;
   const int64_t run = (int64_t)blockIdx.x * THREADS + threadIdx.x;
