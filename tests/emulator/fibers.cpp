@@ -8,7 +8,7 @@
 #include <string.h>
 #include <thread>
 
-/* swapcontext makes a system call, which takes fifty times as long. */
+/* swapcontext makes a system call at every switch. */
 extern "C" void switch_stacks(void **leaving, void *entering);
 asm(R"(.pushsection .text
 switch_stacks:
@@ -106,7 +106,8 @@ void run_thread() {
   running->yield();
 }
 
-void run_block(block &b, int threads) {
+void run_block(block &b) {
+  const int threads = b.of->threads;
   memset(dynamic_shared(), 0xff, b.of->shared_bytes);
   b.wave_count = (threads + WAVE - 1) / WAVE;
   for (int thread = 0; thread < threads; thread++) {
@@ -129,7 +130,7 @@ void run_remaining(grid &all) {
     const uint64_t number = all.started++;
     blockIdx =
         dim3(number % gridDim.x, number / gridDim.x % gridDim.y, number / gridDim.x / gridDim.y);
-    run_block(*running, all.threads);
+    run_block(*running);
   }
 }
 

@@ -1,5 +1,4 @@
-/* What the instructions do, after AMD's manuals for each instruction set and its Matrix Instruction
- * Calculator. */
+/* What the instructions do. No AMD GPU has confirmed it. */
 #include "fibers.h"
 
 #include <chrono>

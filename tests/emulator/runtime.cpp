@@ -1,4 +1,5 @@
 /* HIP's host interface: memory, streams and graphs. */
+#include "core/base.h"
 #include "fibers.h"
 
 #include <map>
@@ -22,8 +23,6 @@ struct allocation {
 
 std::mutex allocations_lock;
 std::map<const char *, allocation, std::greater<>> allocations;
-
-size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
 hipError_t allocate(void **memory, size_t bytes, hipMemoryType type) {
   char *made = map_guarded(bytes);
@@ -63,16 +62,16 @@ struct emulated_stream {
 };
 
 char *emulator::map_guarded(size_t bytes) {
-  const size_t usable = round_up(bytes, PAGE);
+  const size_t usable = fm_round_up(bytes, PAGE);
   char *pages = (char *)mmap(nullptr, usable + 2 * PAGE, PROT_NONE,
                              MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (pages == MAP_FAILED || mprotect(pages + PAGE, usable, PROT_READ | PROT_WRITE))
     return nullptr;
-  return pages + PAGE + usable - round_up(bytes, 16);
+  return pages + PAGE + usable - fm_round_up(bytes, 16);
 }
 
 void emulator::unmap_guarded(char *memory, size_t bytes) {
-  munmap(memory - (uintptr_t)memory % PAGE - PAGE, round_up(bytes, PAGE) + 2 * PAGE);
+  munmap(memory - (uintptr_t)memory % PAGE - PAGE, fm_round_up(bytes, PAGE) + 2 * PAGE);
 }
 
 hipError_t emulated_answer(hipError_t answer, ...) { return answer; }

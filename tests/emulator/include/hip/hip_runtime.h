@@ -73,8 +73,6 @@ two<int> barrier(bool vote);
 template <class A, class B>
 using alike = std::enable_if_t<std::is_same_v<decltype(+A{}), decltype(+B{})>, decltype(+A{})>;
 
-template <class T> T replace(T *place, T value) { return std::exchange(*place, value); }
-
 } // namespace emulator
 
 using int2 = emulator::two<int>;
@@ -100,13 +98,13 @@ template <class A, class B> emulator::alike<A, B> max(A a, B b) { return a > b ?
 template <> inline float min(float a, float b) { return fminf(a, b); }
 template <> inline float max(float a, float b) { return fmaxf(a, b); }
 
-template <class T> T atomicAdd(T *to, std::decay_t<T> x) { return emulator::replace(to, *to + x); }
-template <class T> T atomicOr(T *to, std::decay_t<T> x) { return emulator::replace(to, *to | x); }
-template <class T> T atomicExch(T *to, std::decay_t<T> x) { return emulator::replace(to, x); }
-template <class T> T atomicMin(T *to, T x) { return emulator::replace(to, min(*to, x)); }
-template <class T> T atomicMax(T *to, T x) { return emulator::replace(to, max(*to, x)); }
+template <class T> T atomicAdd(T *to, std::decay_t<T> x) { return std::exchange(*to, *to + x); }
+template <class T> T atomicOr(T *to, std::decay_t<T> x) { return std::exchange(*to, *to | x); }
+template <class T> T atomicExch(T *to, std::decay_t<T> x) { return std::exchange(*to, x); }
+template <class T> T atomicMin(T *to, T x) { return std::exchange(*to, min(*to, x)); }
+template <class T> T atomicMax(T *to, T x) { return std::exchange(*to, max(*to, x)); }
 template <class T> T atomicCAS(T *to, std::decay_t<T> expected, std::decay_t<T> x) {
-  return emulator::replace(to, *to == expected ? x : *to);
+  return std::exchange(*to, *to == expected ? x : *to);
 }
 
 /* HIP's counts are unsigned, where CUDA's are int. */
