@@ -7,7 +7,7 @@ project(fulmen VERSION ${version} LANGUAGES C
         DESCRIPTION "Kernels for sparse-attention mixture-of-experts models")
 set(soversion 0)
 
-set(FULMEN_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF or AUTO (if nvcc 12.5 or later is found)")
+set(FULMEN_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF or AUTO (if nvcc 12.6 or later is found)")
 set(FULMEN_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "Targets of the portable GPU kernels")
 option(FULMEN_HIP "Build the kernels for AMD's GPUs instead, those of CMAKE_HIP_ARCHITECTURES" OFF)
 option(FULMEN_PYTHON "Build the Python extension (pip turns this on)" OFF)

@@ -42,16 +42,16 @@ typedef struct fm_sparse_attention_args {
   size_t struct_size;
   fm_tensor q;       /* bf16 or f32 [T, H, D] */
   fm_tensor kv;      /* q's dtype [S, D], or a cache */
-  fm_tensor indices; /* i32 [T, n] */
-  fm_tensor lengths; /* optional i32 [T]; n if absent */
-  fm_tensor sink;    /* optional f32 [H], not scaled; -inf if absent */
+  fm_tensor indices; /* int [T, n] */
+  fm_tensor lengths; /* optional int [T]; n if absent */
+  fm_tensor sink;    /* optional float [H], not scaled; -inf if absent */
   fm_tensor out;     /* output, q's dtype [T, H, V] */
   fm_tensor lse;     /* optional output, f32 [T, H]: natural log, without the sink */
   /* Required, finite and not zero. It has no default because these models do not use D^-1/2. */
   double scale;
   fm_tensor extra_kv;      /* optional, with a format and page size of its own */
-  fm_tensor extra_indices; /* i32 [T, any n], given if and only if extra_kv is */
-  fm_tensor extra_lengths; /* optional i32 [T] */
+  fm_tensor extra_indices; /* int [T, any n], given if and only if extra_kv is */
+  fm_tensor extra_lengths; /* optional int [T] */
   int64_t batch_invariant; /* nonzero for the promise above */
   /* Optional output, f32 [T, H]: the largest logit; -inf or NaN where lse is. */
   fm_tensor max_logits;

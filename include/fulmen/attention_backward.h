@@ -27,21 +27,22 @@ extern "C" {
  * Without `deterministic`, a GPU may add up grad_kv in any order, so that its last bits vary from
  * call to call. With it, the workspace is up to 640 MiB larger.
  *
- * The last dimension of q, kv, out and their gradients has stride 1.
+ * Where a shape starts with T, it may start with B, n instead, as in paged_indexer.h. The last
+ * dimension of q, kv, out and their gradients has stride 1.
  * Limits: T, S and n at most 2^30, H at most 4096, D from 1 to 1024, V from 1 to D.
- * FM_BACKEND_SM90 takes D of 512 or 576 with V of 512, with the rows of q, kv, grad_out, grad_q and
- * grad_kv starting on 16-byte boundaries. */
+ * FM_BACKEND_SM90 takes D of 512 or 576 with V of 512 and n up to 2^20, with the rows of q, kv,
+ * grad_out, grad_q and grad_kv starting on 16-byte boundaries. */
 typedef struct fm_sparse_attention_backward_args {
   size_t struct_size;
   fm_tensor q;           /* bf16 [T, H, D] */
   fm_tensor kv;          /* bf16 [S, D] */
-  fm_tensor indices;     /* i32 [T, n] */
-  fm_tensor lengths;     /* optional i32 [T]; n if absent */
-  fm_tensor sink;        /* optional f32 [H]; -inf if absent */
+  fm_tensor indices;     /* int [T, n] */
+  fm_tensor lengths;     /* optional int [T]; n if absent */
+  fm_tensor sink;        /* optional float [H]; -inf if absent */
   fm_tensor out;         /* bf16 [T, H, V] */
   fm_tensor lse;         /* f32 [T, H] */
   fm_tensor grad_out;    /* bf16 [T, H, V] */
-  fm_tensor grad_lse;    /* optional f32 [T, H]; 0 if absent */
+  fm_tensor grad_lse;    /* optional float [T, H]; 0 if absent */
   fm_tensor grad_q;      /* output, bf16 [T, H, D] */
   fm_tensor grad_kv;     /* output, bf16 or f32 [S, D] */
   fm_tensor grad_sink;   /* optional output, f32 [H]; needs sink */

@@ -23,8 +23,8 @@ extern "C" {
  * The last dimension of x and of out has stride 1. Limits: R and N at most 2^30. */
 typedef struct fm_softmax_args {
   size_t struct_size;
-  fm_tensor x;       /* f32, bf16 or f16 [R, N] */
-  fm_tensor lengths; /* optional i32 [R]; N if absent */
+  fm_tensor x;       /* float [R, N] */
+  fm_tensor lengths; /* optional int [R]; N if absent */
   fm_tensor out;     /* output, x's dtype or f32 [R, N] */
   int64_t log;       /* nonzero gives the log-softmax */
 } fm_softmax_args;
@@ -42,7 +42,7 @@ FM_API fm_status fm_softmax_kernel(const fm_softmax_args *args, const fm_context
  * give it strides of 0. */
 typedef struct fm_add_args {
   size_t struct_size;
-  fm_tensor a;   /* f32, bf16 or f16 */
+  fm_tensor a;   /* float */
   fm_tensor b;   /* a's dtype */
   fm_tensor out; /* output, a's dtype */
 } fm_add_args;
@@ -67,9 +67,10 @@ FM_API fm_status fm_add_kernel(const fm_add_args *args, const fm_context *contex
  *
  * With FM_BACKEND_AUTO, an NVIDIA GPU runs "plain_matmul.cublaslt" if M * N * K is at least 2^22,
  * all three tensors have contiguous rows or columns that start and end on 16-byte boundaries,
- * `batch_invariant` is not set, and the dynamic loader finds the libcublasLt of the CUDA version
- * that Fulmen was built with. The rules above hold, but the bits can change with cuBLASLt's
- * version. Should it have no kernel for a call, Fulmen's own runs.
+ * K is at most 2^18 for an f32 out, 2^16 for bf16 or 2^14 for f16, `batch_invariant` is not set,
+ * and the dynamic loader finds the libcublasLt of the CUDA version that Fulmen was built with. The
+ * rules above hold, but the bits can change with cuBLASLt's version. Should it have no kernel for a
+ * call, Fulmen's own runs.
  *
  * Such calls are the one exception to never allocating: the first, or its query, loads the library,
  * and the first on each GPU makes a cuBLASLt handle, whose host and device memory is kept for good.
@@ -77,11 +78,11 @@ FM_API fm_status fm_add_kernel(const fm_add_args *args, const fm_context *contex
  * Forcing FM_BACKEND_GPU avoids all of this. */
 typedef struct fm_plain_matmul_args {
   size_t struct_size;
-  fm_tensor a;   /* f32, bf16 or f16 [M, K] */
+  fm_tensor a;   /* float [M, K] */
   fm_tensor b;   /* a's dtype [K, N] */
   fm_tensor out; /* output, a's dtype or f32 [M, N] */
   /* Nonzero makes an element's bits depend only on its row of a and its column of b, on one back
-   * end. A GPU then does not split K, which it does to fill itself when M and N are small. */
+   * end. A GPU then splits K only by its length, and not to fill itself when M and N are small. */
   int64_t batch_invariant;
 } fm_plain_matmul_args;
 

@@ -9,8 +9,8 @@
  *   entry     = RoPE(pooled / sqrt(mean(pooled^2) + epsilon) * norm_weight)
  *
  * RoPE takes row e * ratio of cos and sin, and turns the last R elements in neighbouring pairs,
- * (a, b) -> (a cos - b sin, b cos + a sin). An entry whose row is outside the tables becomes zero.
- * Sums are in fp32.
+ * (a, b) -> (a cos - b sin, b cos + a sin). An entry whose row is outside the tables becomes NaN,
+ * and a call is refused if its shapes tell that there is one. Sums are in fp32.
  *
  * Without `overlap` (HCA), C = D and an entry spans W = ratio positions. With it (CSA and its
  * indexer), C = 2 D and W = 2 ratio: the softmax runs over column D + d of window e together with
@@ -47,18 +47,18 @@ extern "C" {
 
 typedef struct fm_compress_args {
   size_t struct_size;
-  fm_tensor x;           /* f32, bf16 or f16 [T, C] */
+  fm_tensor x;           /* float [T, C] */
   fm_tensor gate;        /* [T, C], of x's dtype */
-  fm_tensor bias;        /* f32, bf16 or f16 [ratio, C] */
-  fm_tensor norm_weight; /* optional f32, bf16 or f16 [D] */
-  fm_tensor cos;         /* optional f32 [P, R / 2]; without it there is no RoPE */
-  fm_tensor sin;         /* f32 [P, R / 2], given if and only if cos is */
-  fm_tensor positions;   /* optional i32 [T]; if absent, every sequence starts at 0 */
-  /* Optional i32 [T], which needs positions: each token's row of state. If absent, there are B
+  fm_tensor bias;        /* float [ratio, C] */
+  fm_tensor norm_weight; /* optional float [D] */
+  fm_tensor cos;         /* optional float [P, R / 2]; without it there is no RoPE */
+  fm_tensor sin;         /* cos's dtype and shape, given if and only if cos is */
+  fm_tensor positions;   /* optional int [T]; if absent, every sequence starts at 0 */
+  /* Optional int [T], which needs positions: each token's row of state. If absent, there are B
    * sequences of T / B tokens, with B from state, or else from a shape [B, n, ...], or else 1. */
   fm_tensor sequences;
   fm_tensor state; /* optional, read and written: [B, ring, 2 C] of x's dtype, ring at least W */
-  fm_tensor slots; /* i32 [T]; optional for B = 1 without sequences, where entry e goes to slot e */
+  fm_tensor slots; /* int [T]; optional for B = 1 without sequences: entry e then takes slot e */
   fm_tensor out;   /* output: f32 [S, D], or a matrix or cache of kv_cache.h */
   double epsilon;  /* at least 0; 0 means 1e-6 */
   int64_t overlap; /* nonzero for overlapping windows */

@@ -14,7 +14,12 @@
  * The caller owns all memory. Calls are thread-safe and never allocate, print or abort. GPU calls
  * only enqueue work on the context's stream, and a CUDA graph can capture them. A refused call
  * writes nothing. The same call on the same back end gives the same bits every time, unless it has
- * a `deterministic` field that is not set. */
+ * a `deterministic` field that is not set.
+ *
+ * In the description of a tensor, "int" is i32 or i64, and "float" is f32, bf16 or f16. An i64 that
+ * int32 cannot hold is out of range like any other value past its limit, and never wraps.
+ *
+ * A long sum is added up in parts, so no accuracy that is stated depends on its length. */
 #ifndef FULMEN_CORE_H
 #define FULMEN_CORE_H
 
@@ -38,7 +43,8 @@ enum {
   FM_INVALID_ARGUMENT = 1,    /* the call is wrong on every back end */
   FM_UNSUPPORTED = 2,         /* past a limit, or not on this build, machine or back end */
   FM_WORKSPACE_TOO_SMALL = 3, /* ask fm_x_workspace */
-  FM_DEVICE_ERROR = 4         /* the GPU runtime failed */
+  FM_DEVICE_ERROR = 4,        /* the GPU runtime failed */
+  FM_INTERRUPTED = 8          /* by the context's `interrupted`; group.h has those in between */
 };
 
 typedef int32_t fm_dtype;
@@ -53,7 +59,8 @@ enum {
   FM_E5M2 = 7,      /* OCP FP8: the upper byte of an f16, largest value 57344 */
   FM_E4M3_FNUZ = 8, /* AMD's FP8: one zero, one NaN, no infinities, largest value 240 */
   FM_E5M2_FNUZ = 9, /* likewise, largest value 57344 */
-  FM_I8 = 10
+  FM_I8 = 10,
+  FM_I64 = 11
 };
 
 #define FM_MAX_DIMS 8
@@ -65,8 +72,8 @@ enum {
 
 /* A view of memory on the context's device. A zeroed fm_tensor is an absent optional argument.
  * `data` is aligned to the element's size, and may be NULL if the tensor is empty. Inputs may
- * have any strides unless an operation says otherwise. An output must not overlap itself, another
- * argument or the workspace. */
+ * have any strides unless an operation says otherwise. An output that overlaps itself, another
+ * argument or the workspace is refused; views that interleave, as a cache's halves do, are not. */
 typedef struct fm_tensor {
   void *data;
   fm_dtype dtype;
@@ -103,6 +110,10 @@ typedef struct fm_context {
   int32_t threads;      /* CPU threads, at most 1024; 0 is OpenMP's default. Sizes the workspace. */
   void *workspace;      /* on the device, FM_WORKSPACE_ALIGNMENT-aligned; needs no clearing */
   size_t workspace_bytes;
+  /* Optional. A CPU call asks this about ten times a second, on the calling thread. After a nonzero
+   * answer it soon returns FM_INTERRUPTED, with its outputs partly written. */
+  int32_t (*interrupted)(void *user);
+  void *user;
 } fm_context;
 
 /* The loaded library's version, as "major.minor.patch". */

@@ -1,4 +1,4 @@
-/* Exchanges between the R ranks of a group, each of which serves G experts:
+/* Exchanges between the R ranks of a group, each of which serves G of its `experts`:
  *
  *   route -> dispatch -> fm_gemm -> swiglu -> fm_gemm -> combine
  *
@@ -50,7 +50,7 @@ typedef struct fm_all_to_all_args {
   int64_t capacity;     /* C; 0 means the group's max_tokens */
   fm_tensor x;          /* [T, D], of any dtype */
   fm_tensor x_scales;   /* optional f32 or u8 [T, S] */
-  fm_tensor counts;     /* i32 [R, n], such as the rows for each expert */
+  fm_tensor counts;     /* int [R, n], such as the rows for each expert */
   fm_tensor out;        /* output, x's dtype [M, D] */
   fm_tensor out_scales; /* with x_scales: output [M, S] */
   fm_tensor out_counts; /* output, i32 [R, n] */
@@ -76,8 +76,8 @@ FM_API fm_status fm_all_to_all_kernel(const fm_all_to_all_args *args, const fm_c
  *
  * If a token's ids are distinct, M = R * C is always enough for low latency, and
  * R * C * min(k, G) + G * (alignment - 1) in normal mode. With `scatter`, the sender says which row
- * each choice gets instead; counts and ends stay as they were, and if two choices name one row, its
- * contents are unspecified.
+ * each choice gets instead; counts and ends stay as they were, and two choices must not name one
+ * row.
  *
  * It is FM_OVERFLOW if T is more than C, or a row, padding included, falls outside out or out[g].
  * Limits: G * M, or M in normal mode, at most 2^30. */
@@ -88,9 +88,9 @@ typedef struct fm_moe_dispatch_args {
   int64_t capacity;       /* C; 0 means the group's max_tokens */
   fm_tensor x;            /* [T, D], of any dtype */
   fm_tensor x_scales;     /* optional f32 or u8 [T, S] */
-  fm_tensor ids;          /* i32 [T, k] */
-  fm_tensor weights;      /* optional f32 [T, k], for a combine that pre-reduces */
-  fm_tensor scatter;      /* optional i32 [T, k] */
+  fm_tensor ids;          /* int [T, k] */
+  fm_tensor weights;      /* optional float [T, k], for a combine that pre-reduces */
+  fm_tensor scatter;      /* optional int [T, k] */
   fm_tensor out;          /* output, x's dtype or e4m3 [M, D] or [G, M, D] */
   fm_tensor out_scales;   /* with x_scales, or f32 to quantize: output [M, S] or [G, M, S] */
   fm_tensor out_weights;  /* with weights: output, f32 [R, C, k] */
@@ -98,10 +98,11 @@ typedef struct fm_moe_dispatch_args {
   fm_tensor group_counts; /* output, i32 [G]: each expert's rows, without padding */
   fm_tensor group_ends;   /* optional output in normal mode, i32 [G] */
   int64_t alignment;      /* in normal mode, as in fm_moe_permute; 0 means 1 */
-  /* Nonzero sends a bf16 x as e4m3, with the bits that fm_quantize gives with a block_size of 128.
-   * Then x_scales is absent and S is ceil(D / 128). */
+  /* Nonzero sends a bf16 or f16 x as e4m3, with the bits that fm_quantize gives with a block_size
+   * of 128. Then x_scales is absent and S is ceil(D / 128). */
   int64_t quantize;
   int64_t power_of_two; /* as in fm_quantize */
+  fm_tensor ticket;     /* optional output, i32 [1]: names this dispatch to its combine */
 } fm_moe_dispatch_args;
 
 FM_API fm_status fm_moe_dispatch(const fm_moe_dispatch_args *args, const fm_context *context);
@@ -115,8 +116,9 @@ FM_API fm_status fm_moe_dispatch_kernel(const fm_moe_dispatch_args *args, const 
  *
  *   out[t] = 0 + weights[t, 0] * y[t, 0] + ... + weights[t, k - 1] * y[t, k - 1] + addend[t]
  *
- * An id outside [0, E) is left out, whatever its weight. ids and rows are those of one dispatch,
- * which need not be the latest; if they are not, the sums are unspecified, though in bounds.
+ * An id outside [0, E) is left out, whatever its weight. On all ranks, ids, rows and
+ * ticket are those of one dispatch, which need not be the latest. Otherwise it is FM_MISMATCH. Only
+ * the ticket tells two dispatches apart that sent every choice to the same rank.
  *
  * With `prereduce`, each rank first sums its own terms of a token in that way, under row_weights,
  * and sends one row, rounded to x's dtype. The token adds those in the order of each rank's first
@@ -129,14 +131,15 @@ typedef struct fm_moe_combine_args {
   size_t struct_size;
   fm_group *group;
   int64_t phases;        /* FM_PHASE_* */
-  fm_tensor x;           /* bf16 or f32 [M, D], or [G, M / G, D] if those two step as one */
-  fm_tensor rows;        /* i32 [R, C, k] */
-  fm_tensor row_weights; /* optional with prereduce, f32 [R, C, k]: the dispatch's out_weights */
-  fm_tensor ids;         /* i32 [T, k]; this and the next two are read by the receive */
-  fm_tensor weights;     /* optional without prereduce, f32 [T, k]; absent weights are 1 */
-  fm_tensor addend;      /* optional bf16 or f32 [T, D] */
-  fm_tensor out;         /* output, bf16 or f32 [T, D] */
+  fm_tensor x;           /* float [M, D], or [G, M / G, D] if those two step as one */
+  fm_tensor rows;        /* int [R, C, k] */
+  fm_tensor row_weights; /* optional with prereduce, float [R, C, k]: the dispatch's out_weights */
+  fm_tensor ids;         /* int [T, k]; this and the next two are read by the receive */
+  fm_tensor weights;     /* optional without prereduce, float [T, k]; absent weights are 1 */
+  fm_tensor addend;      /* optional float [T, D] */
+  fm_tensor out;         /* output, float [T, D] */
   int64_t prereduce;
+  fm_tensor ticket; /* optional: the dispatch's, from all ranks or none */
 } fm_moe_combine_args;
 
 FM_API fm_status fm_moe_combine(const fm_moe_combine_args *args, const fm_context *context);

@@ -30,9 +30,9 @@ enum {
 
 /* A matrix of R rows of K elements, or G such matrices. The dtype of `values` gives the format:
  *
- *   e4m3, e5m2, bf16   [R, K]
- *   u8                 [R, K / 2]: FP4 (e2m1), even k in the low nibble
- *   i32                [R, K / 8]: int4 as value + 8, from the lowest nibble up
+ *   e4m3, e5m2, bf16, f16   [R, K]
+ *   u8                      [R, K / 2]: FP4 (e2m1), even k in the low nibble
+ *   i32                     [R, K / 8]: int4 as value + 8, from the lowest nibble up
  *
  * So K is even if either operand is FP4, and a multiple of 8 with int4; otherwise it is free. The
  * last dimension has stride 1. Scales may have any strides, so either order. A u8 scale is ue8m0:
@@ -45,25 +45,28 @@ enum {
  *   MXFP4            1            32 */
 typedef struct fm_operand {
   fm_tensor values;
-  /* Optional f32, bf16, f16 or u8 [ceil(R / block_rows), ceil(K / block_k)], after G if `values`
-   * has it; "all" counts as one block. Without scales, both block sizes must be 0. */
+  /* Optional float or u8 [ceil(R / block_rows), ceil(K / block_k)], after G if `values`
+   * has it; "all" counts as one block, whose dimension may be left out. So a tensor's one scale may
+   * be [] or [1], and then serves all G. Without scales, both block sizes must be 0. */
   fm_tensor scales;
   int64_t block_rows; /* rows that share a scale; 0 is all */
   int64_t block_k;    /* elements of a row that share a scale, a multiple of 32; 0 is all */
   int64_t layout;     /* FM_LAYOUT_* */
 } fm_operand;
 
-/* a is e4m3, e5m2, bf16 or FP4, and b any format. With G matrices in b, and in bias, one of three
- * tensors says which of them a row of a takes:
+/* a is in any format but int4, and b in any, except that bf16 and f16 do not mix. a, out and
+ * row_groups may start with B, n instead of M, as in paged_indexer.h, unless there are
+ * group_counts. With G matrices in b, and in bias, one of three tensors says which of them a row of
+ * a takes:
  *
  *   row_groups     row m takes row_groups[m]
  *   group_ends     the rows from group_ends[g - 1], or 0, to group_ends[g] - 1 take g
  *   group_counts   a and out have G too, and the first group_counts[g] rows of a[g] take g
  *
- * A row that takes none, as one with an id of -1 or any other out of range, is not written, and its
- * values and scales influence nothing. Counts and ends are clamped to [0, M]. If group_ends
- * decreases anywhere, all results are unspecified, though in bounds. Ids may come in any order, but
- * a GPU is fastest if they change only at multiples of 128 rows, apart from padding.
+ * A row that takes none, as one with an id of -1 or any other out of range, is not written unless
+ * `zero_skipped`, and its values and scales influence nothing. Counts and ends are clamped to
+ * [0, M], and an end counts as the largest so far. Ids may come in any order, but a GPU is fastest
+ * if they change only at multiples of 128 rows, apart from padding.
  *
  * When M is small, K may be split over the device, in a fixed order, so a result's last bits depend
  * on M and on the groups' sizes. With `batch_invariant`, on one back end they depend only on its
@@ -76,14 +79,15 @@ typedef struct fm_operand {
  * best a multiple of 256 rows. The bits are those of a call without signals. Every chunk must be
  * signalled, by a writer that waits neither for results nor for room on the GPU, which the call may
  * fill: a copy engine, another device or the host. A wait that times out stores 1 + its chunk in
- * late_chunk. While that is not 0 nothing waits and the results are unspecified, so the caller
- * clears it beforehand, like the signals, and reads it afterwards.
+ * late_chunk. While that is not 0 nothing waits and all results are NaN, so the caller
+ * clears it beforehand, like the signals. The first use of a stream or a kernel can wait for the
+ * GPU, so the writer's comes before this call.
  *
  * The last dimension of out has stride 1. Limits: G * M, G * N and K are at most 2^30, and G at
  * most 65536.
  *
- * FM_BACKEND_SM90 takes e4m3 by e4m3, and e4m3 or bf16 by MXFP4, in either layout, for K from 1 and
- * N and K up to 2^29, with the rows of a and b on 16-byte boundaries and in ascending order in
+ * FM_BACKEND_SM90 takes e4m3 by e4m3, and e4m3 or bf16 by MXFP4, in either layout, for K from 1 to
+ * 2^17 and N up to 2^29, with the rows of a and b on 16-byte boundaries and in ascending order in
  * memory. The scales of a, and of an e4m3 b, are not f16, and their block sizes are 0 or powers of
  * two: from 128 up for block_k and b's block_rows. b may also have one f32 or bf16 scale per row.
  * Its FP8 tensor cores keep about 14 bits of the sum of each 128 products. */
@@ -91,11 +95,11 @@ typedef struct fm_gemm_args {
   size_t struct_size;
   fm_operand a;           /* [M, K], or [G, M, K] with group_counts */
   fm_operand b;           /* [N, K] or [G, N, K] */
-  fm_tensor bias;         /* optional f32 or bf16 [N] or [G, N] */
-  fm_tensor row_groups;   /* optional i32 [M] */
-  fm_tensor group_ends;   /* optional i32 [G] */
-  fm_tensor group_counts; /* optional i32 [G] */
-  fm_tensor out;          /* output, bf16 or f32 [M, N], or [G, M, N] with group_counts */
+  fm_tensor bias;         /* optional float [N] or [G, N] */
+  fm_tensor row_groups;   /* optional int [M] */
+  fm_tensor group_ends;   /* optional int [G] */
+  fm_tensor group_counts; /* optional int [G] */
+  fm_tensor out;          /* output, float [M, N], or [G, M, N] with group_counts */
   /* How many rows a group usually has, which guides the choice of tiles; 0 means M with
    * group_counts, and otherwise M / G. */
   int64_t expected_rows;
@@ -104,8 +108,9 @@ typedef struct fm_gemm_args {
   fm_tensor chunk_signals; /* optional i32 [ceil(rows of a / chunk_rows)] */
   fm_tensor late_chunk;    /* with chunk_signals: input and output, i32 [1] */
   int64_t chunk_rows;
-  int64_t first_chunk; /* 0 with groups */
-  double timeout;      /* of each wait, in seconds, at most 10^6; 0 means 60 */
+  int64_t first_chunk;  /* 0 with groups */
+  double timeout;       /* of each wait, in seconds, at most 10^6; 0 means 60 */
+  int64_t zero_skipped; /* nonzero writes zeros to the rows that take no matrix */
 } fm_gemm_args;
 
 FM_API fm_status fm_gemm(const fm_gemm_args *args, const fm_context *context);

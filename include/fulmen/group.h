@@ -5,8 +5,9 @@
  *   fm_group_connect   on each rank
  *
  * Ranks on one machine, in one process or several, write into each other's memory. Between machines
- * GPU ranks use the caller's NCCL communicator, and CPU ranks the caller's messenger; group_mpi.h
- * makes a whole group from an MPI communicator. The library links to neither NCCL nor MPI.
+ * GPU ranks use the caller's communicator of NCCL 2.18 or later, and CPU ranks the caller's
+ * messenger; group_mpi.h makes a whole group from an MPI communicator. The library links to neither
+ * NCCL nor MPI.
  *
  * Unlike an operation, these functions allocate and may synchronize the device. One thread at a
  * time uses a rank's fm_group, and on a GPU its calls must be ordered, as on one stream. */
@@ -23,7 +24,7 @@ extern "C" {
 enum {
   FM_TIMEOUT = 5,  /* a rank did not send in time, or cannot be reached any more */
   FM_OVERFLOW = 6, /* a rank had more rows than there was room for */
-  FM_MISMATCH = 7  /* a rank made another call, or gave other sizes */
+  FM_MISMATCH = 7  /* a rank made another call, gave other sizes, or combined another dispatch */
 };
 
 typedef struct fm_group fm_group;
@@ -58,7 +59,7 @@ typedef struct fm_group_args {
   size_t struct_size;
   int64_t rank;          /* from 0 to R - 1 */
   int64_t ranks;         /* R */
-  int64_t experts;       /* E, a multiple of R; 0 means R */
+  int64_t experts;       /* E, a multiple of R; only fm_all_to_all works with 0 */
   int64_t max_tokens;    /* the largest capacity of any call */
   int64_t max_choices;   /* the largest k; 0 means 1 */
   int64_t max_row_bytes; /* the widest row with its scales: 2 H for a layer */
@@ -86,15 +87,17 @@ FM_API fm_status fm_group_create(const fm_group_args *args, const fm_context *co
                                  fm_group **group, fm_group_address *address);
 
 /* Takes all R addresses in the order of the ranks, and refuses ranks that disagree. It waits for no
- * peer, except that NCCL sets up its connections here. The peers must not be destroyed yet. */
+ * peer, except that NCCL sets up its connections here, within the timeout. The peers must not be
+ * destroyed yet. */
 FM_API fm_status fm_group_connect(fm_group *group, const fm_group_address *addresses);
 
 /* FM_OK, or how the group first failed, and then *rank (optional) and fm_last_error() name the rank
  * at fault; otherwise *rank is -1. With a context, it first waits for that context's stream, which
  * is the bounded way to do so under NCCL. With NULL, it tells what is known by now.
- * NCCL has no timeout of its own: when the group's has passed, this revokes the communicator. An
- * NCCL without ncclCommRevoke leaves the stream stuck until the caller aborts the communicator.
- * If NCCL was missing several peers' messages, as it is once a connection breaks, *rank is -1.
+ * NCCL has no timeout of its own: when the group's has passed, this revokes the communicator. Under
+ * an NCCL without ncclCommRevoke, the group splits off a communicator of its own, and aborts that.
+ * If NCCL was missing several peers' messages, as it is once a connection breaks, *rank is -1, as
+ * it is if ranks combined different dispatches.
  *
  * A failure is final. The call that meets it, and each later one, gives counts of 0, rows of -1 and
  * sums of NaN, and passes the failure on, so that the peers do not wait. On the CPU those calls
@@ -102,8 +105,8 @@ FM_API fm_status fm_group_connect(fm_group *group, const fm_group_address *addre
 FM_API fm_status fm_group_status(fm_group *group, const fm_context *context, int32_t *rank);
 
 /* Takes NULL, and a group in any state. On the CPU it waits for no peer. On a GPU it waits for the
- * device, as fm_group_status does. CUDA wants a peer process done with this rank's memory first, so
- * have healthy GPU ranks meet at a barrier. */
+ * device, as fm_group_status does. Memory that a peer process still maps after a second is freed
+ * later, when this process next makes or destroys a group. */
 FM_API void fm_group_destroy(fm_group *group);
 
 #ifdef __cplusplus

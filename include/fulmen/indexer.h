@@ -4,13 +4,14 @@
  *
  * for starts[t] <= s < ends[t]. Both bounds are clamped to [0, S]; a start at or past its end is
  * an empty range. Keys outside a query's range never influence its result, and a query's result
- * never depends on the other queries. A NaN operand makes its scores NaN. A score with an infinite
- * operand is unspecified. Subnormal bf16 operands may count as zero.
+ * never depends on the other queries. A NaN operand makes its scores NaN. One with an infinite
+ * operand is what IEEE arithmetic gives, or NaN. Subnormal bf16 operands may count as zero.
  *
  * The last dimension of q and of k has stride 1.
  * Limits: T and S at most 2^30, H and D from 1 to 4096, topk at most 2^24.
  * FM_BACKEND_SM90 takes D of 32, 64 or 128 and H up to 128, with the rows of q and of k starting
- * on 16-byte boundaries and k's rows in ascending order in memory. */
+ * on 16-byte boundaries and k's rows in ascending order in memory. It widens a 16-bit k_scale
+ * first, with a further launch and 4 S bytes of workspace. */
 #ifndef FULMEN_INDEXER_H
 #define FULMEN_INDEXER_H
 
@@ -25,11 +26,11 @@ typedef struct fm_indexer_scores_args {
   size_t struct_size;
   fm_tensor q;       /* e4m3 or bf16 [T, H, D] */
   fm_tensor k;       /* q's dtype [S, D] */
-  fm_tensor weights; /* f32, bf16 or f16 [T, H]; may be negative */
-  fm_tensor q_scale; /* optional f32 [T, H]; 1 if absent */
-  fm_tensor k_scale; /* optional f32 [S]; 1 if absent */
-  fm_tensor starts;  /* optional i32 [T]; 0 if absent */
-  fm_tensor ends;    /* optional i32 [T]; S if absent */
+  fm_tensor weights; /* float [T, H]; may be negative */
+  fm_tensor q_scale; /* optional float [T, H]; 1 if absent */
+  fm_tensor k_scale; /* optional float [S]; 1 if absent */
+  fm_tensor starts;  /* optional int [T]; 0 if absent */
+  fm_tensor ends;    /* optional int [T]; S if absent */
   fm_tensor scores;  /* output, f32 [T, S] with a last stride of 1 */
   /* Scores outside a query's range are set to -inf; nonzero leaves that memory untouched. */
   int64_t keep_outside;
@@ -47,8 +48,8 @@ FM_API fm_status fm_indexer_scores_kernel(const fm_indexer_scores_args *args,
  * scores rank first, a tie goes to the lower position, and NaN ranks below -inf. A query with
  * fewer than topk keys in range is padded with index -1 and value -inf.
  *
- * The workspace does not grow with S once S reaches topk. On a GPU it is at most 256 MiB for any
- * T while topk is at most 2^22. */
+ * Apart from that widened k_scale, the workspace does not grow with S once S reaches topk. On a GPU
+ * it is at most 256 MiB for any T while topk is at most 2^22. */
 typedef struct fm_indexer_topk_args {
   size_t struct_size;
   fm_tensor q; /* these seven are as in fm_indexer_scores_args */

@@ -26,10 +26,10 @@ typedef struct fm_indexer_selected_args {
   size_t struct_size;
   fm_tensor q;       /* bf16 [T, H, D] */
   fm_tensor k;       /* bf16 [S, D] */
-  fm_tensor weights; /* f32, bf16 or f16 [T, H] */
-  fm_tensor starts;  /* optional i32 [T]; 0 if absent */
-  fm_tensor ends;    /* optional i32 [T]; S if absent */
-  fm_tensor indices; /* i32 [T, n]: positions in k */
+  fm_tensor weights; /* float [T, H] */
+  fm_tensor starts;  /* optional int [T]; 0 if absent */
+  fm_tensor ends;    /* optional int [T]; S if absent */
+  fm_tensor indices; /* int [T, n]: positions in k */
   fm_tensor scores;  /* output, f32 [T, n] */
 } fm_indexer_selected_args;
 
@@ -55,9 +55,9 @@ FM_API fm_status fm_indexer_selected_kernel(const fm_indexer_selected_args *args
  * Without `deterministic`, a GPU may add up grad_k in any order, so that its last bits vary from
  * call to call.
  *
- * FM_BACKEND_SM90 takes D of 128, with the rows of q, k and their gradients starting on 16-byte
- * boundaries. Without indices it also needs a query, a key, and strides of q and k that are not
- * negative. */
+ * FM_BACKEND_SM90 takes D of 128 and n, or without indices S, up to 2^20, with the rows of q, k and
+ * their gradients starting on 16-byte boundaries. Without indices it also needs a query, a key, and
+ * strides of q and k that are not negative. */
 typedef struct fm_indexer_backward_args {
   size_t struct_size;
   fm_tensor q; /* these five are as in fm_indexer_selected_args */
@@ -65,11 +65,11 @@ typedef struct fm_indexer_backward_args {
   fm_tensor weights;
   fm_tensor starts;
   fm_tensor ends;
-  fm_tensor indices;      /* optional i32 [T, n] */
+  fm_tensor indices;      /* optional int [T, n] */
   fm_tensor grad_scores;  /* f32 or bf16 [T, S], or [T, n] with indices */
   fm_tensor grad_q;       /* output, bf16 or f32 [T, H, D] */
   fm_tensor grad_k;       /* output, bf16 or f32 [S, D] */
-  fm_tensor grad_weights; /* output, f32, bf16 or f16 [T, H] */
+  fm_tensor grad_weights; /* output, float [T, H] */
   int32_t deterministic;  /* nonzero gives the same bits every time */
   int32_t accumulate;     /* nonzero adds to what grad_k holds, which must then be f32 */
 } fm_indexer_backward_args;

@@ -27,9 +27,9 @@ typedef struct fm_attention_mass_args {
   fm_tensor q;       /* bf16 [T, A, E] */
   fm_tensor k;       /* bf16 [S, G, E], or [S, E] if G is 1 */
   fm_tensor lse;     /* f32 [T, A]: natural log */
-  fm_tensor starts;  /* optional i32 [T]; 0 if absent */
-  fm_tensor ends;    /* optional i32 [T]; S if absent */
-  fm_tensor indices; /* optional i32 [T, n] */
+  fm_tensor starts;  /* optional int [T]; 0 if absent */
+  fm_tensor ends;    /* optional int [T]; S if absent */
+  fm_tensor indices; /* optional int [T, n] */
   fm_tensor mass;    /* output, f32 [T, S], or [T, n] with indices, with a last stride of 1 */
   double scale;      /* required, finite and not zero */
 } fm_attention_mass_args;
@@ -58,7 +58,7 @@ typedef struct fm_indexer_loss_args {
   fm_tensor attention_q; /* these three are q, k and lse of fm_attention_mass_args */
   fm_tensor attention_k;
   fm_tensor attention_lse;
-  fm_tensor grad_loss; /* optional f32 [T]; 1 if absent */
+  fm_tensor grad_loss; /* optional float [T]; 1 if absent */
   fm_tensor loss;      /* output, f32 [T] */
   fm_tensor grad_q;    /* optional outputs, as in fm_indexer_backward_args */
   fm_tensor grad_k;

@@ -37,9 +37,9 @@ extern "C" {
  * A magnitude above 3.29e38 may round to 2^128, and then reads back as an infinity. */
 typedef struct fm_kv_append_args {
   size_t struct_size;
-  fm_tensor x;     /* f32, bf16 or f16 [T, D], or [T, D - R] with a tail; not of width 0 */
+  fm_tensor x;     /* float [T, D], or [T, D - R] with a tail; not of width 0 */
   fm_tensor tail;  /* optional [T, R] of x's dtype, for any R: the RoPE part, say */
-  fm_tensor slots; /* i32 [T] */
+  fm_tensor slots; /* int [T] */
   fm_tensor cache; /* output */
 } fm_kv_append_args;
 
@@ -54,7 +54,7 @@ FM_API fm_status fm_kv_append_kernel(const fm_kv_append_args *args, const fm_con
 typedef struct fm_kv_gather_args {
   size_t struct_size;
   fm_tensor cache;
-  fm_tensor slots; /* i32 [N] */
+  fm_tensor slots; /* int [N] */
   fm_tensor out;   /* output, bf16 [N, D] */
 } fm_kv_gather_args;
 

@@ -22,14 +22,15 @@ extern "C" {
  * Sums are in fp32, in the order of p. On one back end a head's bits depend only on its own sink
  * and parts, not on the batch. No back end needs a workspace.
  *
- * The last dimension of parts and of out has stride 1.
+ * out and lse may start with B, n instead of T. The last dimension of parts and of out has
+ * stride 1.
  * Limits: P and T at most 2^30, H at most 4096, V from 1 to 65536. */
 typedef struct fm_merge_attention_args {
   size_t struct_size;
-  fm_tensor parts;     /* bf16 or f32 [P, T, H, V] */
+  fm_tensor parts;     /* float [P, T, H, V] */
   fm_tensor parts_lse; /* f32 [P, T, H]: natural log */
-  fm_tensor sink;      /* optional f32 [H]; -inf if absent */
-  fm_tensor out;       /* output, bf16 or f32 [T, H, V] */
+  fm_tensor sink;      /* optional float [H]; -inf if absent */
+  fm_tensor out;       /* output, float [T, H, V] */
   fm_tensor lse;       /* optional output, f32 [T, H]: without the sink */
 } fm_merge_attention_args;
 

@@ -36,14 +36,15 @@ enum {
  * the repeat of an id, after adding its weight to the first.
  *
  * Every back end gives the same ids and the same weights, apart from the bits of a NaN, and none
- * needs a workspace. The last dimension of logits has stride 1.
+ * needs a workspace. Where a shape starts with T, it may start with B, n instead, as in
+ * paged_indexer.h. The last dimension of logits has stride 1.
  * Limits: T and V at most 2^30, E at most 4096, k at most 256. */
 typedef struct fm_moe_route_args {
   size_t struct_size;
-  fm_tensor logits;     /* f32, bf16 or f16 [T, E] */
-  fm_tensor bias;       /* optional f32 [E] */
-  fm_tensor table;      /* optional i32 [V, k] */
-  fm_tensor tokens;     /* with a table, i32 [T] */
+  fm_tensor logits;     /* float [T, E] */
+  fm_tensor bias;       /* optional float [E] */
+  fm_tensor table;      /* optional int [V, k] */
+  fm_tensor tokens;     /* with a table, int [T] */
   fm_tensor weights;    /* output, f32 [T, k] */
   fm_tensor ids;        /* output, i32 [T, k] */
   int64_t score;        /* FM_SCORE_* */
@@ -68,15 +69,15 @@ FM_API fm_status fm_moe_route_kernel(const fm_moe_route_args *args, const fm_con
  * time. With an alignment, each expert's rows are padded to a multiple of it, and group_ends
  * includes the padding. Rows that no choice has, padding among them, are not written.
  *
- * If x is bf16 and out is e4m3, a token is quantized on the way, to the bits that fm_quantize gives
- * with a block_size of 128. Then x_scales is absent and S is ceil(D / 128). Without x and out, only
- * the rows are numbered. Every back end gives the same bits.
+ * If x is bf16 or f16 and out is e4m3, a token is quantized on the way, to the bits that
+ * fm_quantize gives with a block_size of 128. Then x_scales is absent and S is ceil(D / 128).
+ * Without x and out, only the rows are numbered. Every back end gives the same bits.
  *
  * The last dimension of x and of out has stride 1. Scales may have any strides.
  * Limits: M and D at most 2^30, G at most 4096. */
 typedef struct fm_moe_permute_args {
   size_t struct_size;
-  fm_tensor ids;      /* i32 [T, k] */
+  fm_tensor ids;      /* int [T, k] */
   fm_tensor x;        /* optional [T, D], of any dtype but i32 */
   fm_tensor x_scales; /* optional f32 or u8 [T, S] */
   /* With x: output, x's dtype or e4m3 [M, D], where M is at least T * k + G * (alignment - 1). */
@@ -107,17 +108,17 @@ FM_API fm_status fm_moe_permute_kernel(const fm_moe_permute_args *args, const fm
  *   gpt-oss       7       1.702   1           yes
  *
  * An e4m3 out is those fp32 values quantized as fm_quantize does with a block_size of 128. Rows
- * from the last of group_ends on, or from group_counts[g] on in x[g], are neither read nor written;
- * both are clamped to [0, M]. On one back end a row's bits depend on no other row. No back end
- * needs a workspace.
+ * from the largest of group_ends on, or from group_counts[g] on in x[g], are neither read nor
+ * written; both are clamped to [0, M]. On one back end a row's bits depend on no other row. No back
+ * end needs a workspace.
  *
  * The last dimension of x and of out has stride 1. Limits: G * M and 2 I at most 2^30. */
 typedef struct fm_swiglu_args {
   size_t struct_size;
-  fm_tensor x;            /* bf16 [M, 2 I] or [G, M, 2 I] */
-  fm_tensor group_ends;   /* optional i32 [any], if x has no G */
-  fm_tensor group_counts; /* optional i32 [G] */
-  fm_tensor out;          /* output, bf16 or e4m3 [M, I] or [G, M, I] */
+  fm_tensor x;            /* float [M, 2 I] or [G, M, 2 I] */
+  fm_tensor group_ends;   /* optional int [any], if x has no G */
+  fm_tensor group_counts; /* optional int [G] */
+  fm_tensor out;          /* output, float or e4m3 [M, I] or [G, M, I] */
   fm_tensor scales;       /* with e4m3: output, f32, shaped as out with ceil(I / 128) for I */
   double limit;           /* positive; 0 means none */
   double alpha;           /* positive; 0 means 1 */
@@ -142,11 +143,11 @@ FM_API fm_status fm_swiglu_kernel(const fm_swiglu_args *args, const fm_context *
  * The last dimension of x, addend and out has stride 1. Limits: T, k, M and D at most 2^30. */
 typedef struct fm_moe_unpermute_args {
   size_t struct_size;
-  fm_tensor x;       /* bf16 or f32 [M, D], or [G, M / G, D] if those two step as one */
-  fm_tensor rows;    /* i32 [T, k] */
-  fm_tensor weights; /* optional f32 [T, k]; 1 if absent */
-  fm_tensor addend;  /* optional bf16 or f32 [T, D], such as the shared expert's output */
-  fm_tensor out;     /* output, bf16 or f32 [T, D] */
+  fm_tensor x;       /* float [M, D], or [G, M / G, D] if those two step as one */
+  fm_tensor rows;    /* int [T, k] */
+  fm_tensor weights; /* optional float [T, k]; 1 if absent */
+  fm_tensor addend;  /* optional float [T, D], such as the shared expert's output */
+  fm_tensor out;     /* output, float [T, D] */
 } fm_moe_unpermute_args;
 
 FM_API fm_status fm_moe_unpermute(const fm_moe_unpermute_args *args, const fm_context *context);

@@ -14,11 +14,12 @@ extern "C" {
 #endif
 
 /* The steps are fm_moe_permute, fm_gemm, fm_swiglu, fm_gemm and fm_moe_unpermute, and those calls'
- * rules and limits hold. Both products are rounded to bf16. FP8 activations are e4m3 with an f32
- * scale for each 128 elements of a row. With `batch_invariant`, on one back end a token's bits
- * depend on no other token.
+ * rules and limits hold. Both products are rounded to bf16, or to f16 if the activations are. FP8
+ * activations are e4m3 with an f32 scale for each 128 elements of a row. With `batch_invariant`, on
+ * one back end a token's bits depend on no other token.
  *
  * The workspace holds T * k rows, wherever the ids send them, and so no token is ever dropped.
+ * Where a shape starts with T, it may start with B, n instead, as in paged_indexer.h.
  *
  * A forced back end runs the products; FM_BACKEND_SM90 leaves the other steps to FM_BACKEND_GPU.
  * Otherwise each step takes its fastest kernel, and fm_moe_layer_kernel names the lower of the two
@@ -27,18 +28,18 @@ extern "C" {
  * multiple of 128, and an expert usually gets over 50 rows. */
 typedef struct fm_moe_layer_args {
   size_t struct_size;
-  fm_tensor x;            /* bf16 or e4m3 [T, H] */
-  fm_tensor x_scales;     /* with e4m3, f32 [T, ceil(H / 128)] */
-  fm_tensor ids;          /* i32 [T, k] */
-  fm_tensor weights;      /* f32 [T, k] */
+  fm_tensor x;            /* bf16, f16 or e4m3 [T, H] */
+  fm_tensor x_scales;     /* with e4m3, f32 or u8 [T, ceil(H / 128)] */
+  fm_tensor ids;          /* int [T, k] */
+  fm_tensor weights;      /* float [T, k] */
   fm_operand gate_up;     /* [G, 2 I, H], in any format of fm_gemm's b */
   fm_operand down;        /* [G, H, I], likewise */
-  fm_tensor gate_up_bias; /* optional f32 or bf16 [G, 2 I] */
-  fm_tensor down_bias;    /* optional f32 or bf16 [G, H] */
-  fm_tensor addend;       /* optional bf16 or f32 [T, H] */
-  fm_tensor out;          /* output, bf16 or f32 [T, H] */
-  /* The dtype that enters both products: FM_E4M3, or FM_BF16 if x is bf16. 0 means FM_E4M3 if x or
-   * gate_up is FP8, and otherwise FM_BF16. */
+  fm_tensor gate_up_bias; /* optional float [G, 2 I] */
+  fm_tensor down_bias;    /* optional float [G, H] */
+  fm_tensor addend;       /* optional float [T, H] */
+  fm_tensor out;          /* output, float [T, H] */
+  /* The dtype that enters both products: FM_E4M3, or that of x. 0 means FM_E4M3 if x or
+   * gate_up is FP8, and otherwise the latter. */
   int64_t activations;
   int64_t power_of_two; /* as in fm_quantize, for the activations */
   int64_t intermediate; /* I; 0 takes it from gate_up, if that is in FM_LAYOUT_PLAIN */

@@ -13,18 +13,19 @@
  * one for each head of k and of v. What the new elements need is the least power of two that,
  * times 448, reaches their largest finite magnitude.
  *
- *   - If the call writes the page's row 0, the page starts afresh with that scale, whatever its old
- *     scale and bytes. So neither caches nor scales need clearing.
- *   - Otherwise the scale only rises. When it does, the rows before the first one written are
- *     multiplied by old scale / new scale, which between powers of two is exact but for underflow.
- *
- * So from one call to the next, a page must fill from row 0 upward. A call may go back over rows,
- * as after rejected drafts, but any row past its first that it does not write loses its meaning.
+ *   - A page's first live_rows[page] rows keep their meaning, unless the call writes them. Writes
+ *     may come in any order, as a ring buffer's do.
+ *   - If no such row stays, the page starts afresh with that scale, whatever its old scale and
+ *     bytes. So neither caches nor scales need clearing.
+ *   - If all stay, the scale only rises. Otherwise it may also fall, as far as those that stay
+ *     allow. They are multiplied by old scale / new scale, which between powers of two is exact but
+ *     for underflow.
  *
  * Scales lie between 2^-100 and 2^120; one that is read outside that range counts as the nearer
  * bound, and NaN as the lower. A magnitude above 3.29e38 may round to 2^128 in e4m3, and then reads
  * back as an infinity. No other byte is written, and every back end gives the same bits. Only
- * maintained scales need a workspace: 4 bytes a page, and about 16 for each head of each token.
+ * maintained scales need a workspace: 4 bytes for each row of the cache, 8 for each page, and about
+ * 16 for each head of each token.
  *
  * Where a shape starts with T, it may start with two dimensions that step through memory as one,
  * such as B, n. The last dimension of k, v and the caches has stride 1.
@@ -41,15 +42,18 @@ extern "C" {
 
 typedef struct fm_paged_append_args {
   size_t struct_size;
-  fm_tensor k;       /* f32, bf16 or f16 [T, Hkv, D] */
+  fm_tensor k;       /* float [T, Hkv, D] */
   fm_tensor v;       /* [T, Hkv, V] of k's dtype */
-  fm_tensor slots;   /* i32 [T] */
+  fm_tensor slots;   /* int [T] */
   fm_tensor k_cache; /* output, bf16, f16 or e4m3 [pages, page_size, Hkv, D] */
   fm_tensor v_cache; /* output, [pages, page_size, Hkv, V] of k_cache's dtype */
-  /* Optional f32 [pages, Hkv, 2], of k and of v, for e4m3 caches. Read and written. */
+  /* Optional [pages, Hkv, 2], of k and of v, for e4m3 caches: f32, or if they are fixed, float. */
   fm_tensor kv_scales;
   /* If nonzero, kv_scales is only read, so strides of 0 may broadcast one scale a tensor. */
   int64_t fixed_scales;
+  /* int [pages]: how many leading rows of each page matter before this call, clamped to
+   * [0, page_size]. Maintained scales need it unless page_size is 1. It is only read. */
+  fm_tensor live_rows;
 } fm_paged_append_args;
 
 FM_API fm_status fm_paged_append(const fm_paged_append_args *args, const fm_context *context);

@@ -26,10 +26,8 @@
  *                 is a plain batch; L is kv_lengths[b], or all that those pages hold
  *
  * Offsets and lengths are clamped to their ranges, and a page number out of range masks its keys.
- * If q_offsets decreases anywhere, all results are unspecified, though in bounds. Nothing past
- * a sequence's length or in a masked page influences a result, and page numbers past a length are
- * not read. A key within the length that a query does not see is another matter: if its value is
- * not finite, the query's output may be NaN.
+ * An entry of q_offsets counts as the largest so far. A key that a query does not see never
+ * influences its result, whatever bits it holds, and page numbers past a length are not read.
  *
  * q, k and v are all bf16, all f16 or all e4m3; or k and v are e4m3 under a bf16 or f16 q. out is
  * of q's dtype, or either of bf16 and f16 for an e4m3 q. Scales are finite and at least 0. For one
@@ -67,18 +65,18 @@ typedef struct fm_paged_attention_args {
   fm_tensor q; /* [T, Hq, D] */
   fm_tensor k; /* [pages, page_size, Hkv, D], where Hkv divides Hq */
   fm_tensor v; /* [pages, page_size, Hkv, V] */
-  /* Optional i32 [B + 1]. If absent, each sequence has T / B queries, with B from the tensors
+  /* Optional int [B + 1]. If absent, each sequence has T / B queries, with B from the tensors
    * below, or else from a shape [B, n, ...], or else 1. */
   fm_tensor q_offsets;
-  fm_tensor block_table;       /* optional i32 [B, max_pages] */
-  fm_tensor kv_lengths;        /* i32 [B]; needed by a table, optional with none of these */
-  fm_tensor page_indptr;       /* optional i32 [B + 1]; these three come together */
-  fm_tensor page_indices;      /* i32 [any] */
-  fm_tensor last_page_lengths; /* i32 [B] */
-  fm_tensor kv_offsets;        /* optional i32 [B + 1] */
-  fm_tensor q_scale;           /* optional f32 [1], for an e4m3 q */
-  fm_tensor kv_scales;         /* optional f32 [pages, Hkv, 2], of k and of v, if they are e4m3 */
-  fm_tensor sink;              /* optional f32 [Hq], not scaled */
+  fm_tensor block_table;       /* optional int [B, max_pages] */
+  fm_tensor kv_lengths;        /* int [B]; needed by a table, optional with none of these */
+  fm_tensor page_indptr;       /* optional int [B + 1]; these three come together */
+  fm_tensor page_indices;      /* int [any] */
+  fm_tensor last_page_lengths; /* int [B] */
+  fm_tensor kv_offsets;        /* optional int [B + 1] */
+  fm_tensor q_scale;           /* optional float [1] or [], for an e4m3 q */
+  fm_tensor kv_scales;         /* optional float [pages, Hkv, 2], of k and of v, if they are e4m3 */
+  fm_tensor sink;              /* optional float [Hq], not scaled */
   fm_tensor out;               /* output, [T, Hq, V] */
   fm_tensor lse;               /* optional output, f32 [T, Hq]: natural log, without the sink */
   double scale;                /* positive and finite; 0 means D^-1/2 */

@@ -39,11 +39,11 @@ typedef struct fm_paged_indexer_scores_args {
   size_t struct_size;
   fm_tensor q; /* [T, H, D] */
   fm_tensor cache;
-  fm_tensor weights;     /* f32, bf16 or f16 [T, H] */
-  fm_tensor q_scale;     /* optional f32 [T, H], or the scales that an FP4 q requires */
-  fm_tensor block_table; /* i32 [B, max_pages] */
-  fm_tensor lengths;     /* i32 [T] */
-  /* Optional i32 [T]: each query's row of block_table. If absent, B divides T and each sequence has
+  fm_tensor weights;     /* float [T, H] */
+  fm_tensor q_scale;     /* optional float [T, H], or the scales that an FP4 q requires */
+  fm_tensor block_table; /* int [B, max_pages] */
+  fm_tensor lengths;     /* int [T] */
+  /* Optional int [T]: each query's row of block_table. If absent, B divides T and each sequence has
    * T / B consecutive queries. Neighbouring queries of one sequence share their reads of it. */
   fm_tensor sequences;
   fm_tensor scores; /* output, f32 [T, S], for any S up to 2^30 */

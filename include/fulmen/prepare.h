@@ -10,10 +10,12 @@
  * max(largest |x|, 1e-4) * (1 / 6), or NaN over zero codes if any of them is not finite. Elements
  * round to the nearest e2m1, ties to even. paged_indexer.h gives the byte layouts.
  *
- * A token whose position is outside the tables becomes zero; `positions` needs them. Every back end
- * gives the same bits, and none needs a workspace.
+ * A token at a negative position is padding, and becomes zero. One past the tables becomes NaN, and
+ * without `positions` such a call is refused. `positions` needs the tables. Every back end gives
+ * the same bits, and none needs a workspace.
  *
- * The last dimension of x, out, cos and sin has stride 1.
+ * Where a shape starts with T, it may start with B, n instead, as in paged_indexer.h; RoPE then
+ * needs `positions`. The last dimension of x, out, cos and sin has stride 1.
  * Limits: D of 32, 64, 128 or 256; R a power of two from 16 to D; T at most 2^30, H at most 4096.
  */
 #ifndef FULMEN_PREPARE_H
@@ -38,12 +40,12 @@ enum {
 /* The dtype of `out` chooses the format. The results are the indexer's q and q_scale. */
 typedef struct fm_indexer_prepare_q_args {
   size_t struct_size;
-  fm_tensor x;           /* f32, bf16 or f16 [T, H, D] */
-  fm_tensor norm_weight; /* optional f32, bf16 or f16 [D]; needs a norm */
+  fm_tensor x;           /* float [T, H, D] */
+  fm_tensor norm_weight; /* optional float [D]; needs a norm */
   fm_tensor norm_bias;   /* the same */
-  fm_tensor cos;         /* optional f32 [P, R / 2]; without it there is no RoPE */
-  fm_tensor sin;         /* f32 [P, R / 2], given if and only if cos is */
-  fm_tensor positions;   /* optional i32 [T]: each token's row of cos and sin; t if absent */
+  fm_tensor cos;         /* optional float [P, R / 2]; without it there is no RoPE */
+  fm_tensor sin;         /* cos's dtype and shape, given if and only if cos is */
+  fm_tensor positions;   /* optional int [T]: each token's row of cos and sin; t if absent */
   fm_tensor out;         /* output: e4m3 or bf16 [T, H, D], or FP4 as u8 [T, H, D / 2] */
   fm_tensor scales; /* output: f32 [T, H] for e4m3, u8 [T, H, D / 32] for FP4, absent for bf16 */
   double epsilon;   /* of the norm, at least 0; 0 means 1e-6 */
@@ -62,16 +64,16 @@ FM_API fm_status fm_indexer_prepare_q_kernel(const fm_indexer_prepare_q_args *ar
  * format. A slot outside the cache, such as -1, is skipped. Two tokens must not name one slot. */
 typedef struct fm_indexer_prepare_k_args {
   size_t struct_size;
-  fm_tensor x;           /* f32, bf16 or f16 [T, D] */
-  fm_tensor norm_weight; /* optional f32, bf16 or f16 [D]; needs a norm */
+  fm_tensor x;           /* float [T, D] */
+  fm_tensor norm_weight; /* optional float [D]; needs a norm */
   fm_tensor norm_bias;   /* the same */
-  fm_tensor cos;         /* optional f32 [P, R / 2]; without it there is no RoPE */
-  fm_tensor sin;         /* f32 [P, R / 2], given if and only if cos is */
-  fm_tensor positions;   /* optional i32 [T]: each token's row of cos and sin; t if absent */
+  fm_tensor cos;         /* optional float [P, R / 2]; without it there is no RoPE */
+  fm_tensor sin;         /* cos's dtype and shape, given if and only if cos is */
+  fm_tensor positions;   /* optional int [T]: each token's row of cos and sin; t if absent */
   fm_tensor out;         /* output, as for q but without H */
   fm_tensor scales;      /* the same */
   fm_tensor cache;       /* output, in place of those two: pages as in paged_indexer.h */
-  fm_tensor slots;       /* i32 [T], given if and only if cache is */
+  fm_tensor slots;       /* int [T], given if and only if cache is */
   double epsilon;        /* of the norm, at least 0; 0 means 1e-6 */
   fm_norm norm;
   uint32_t flags; /* FM_PREPARE_* */

@@ -20,7 +20,7 @@ extern "C" {
  * The last dimension of x and of out has stride 1. Limits: D from 1 to 2^30. */
 typedef struct fm_quantize_args {
   size_t struct_size;
-  fm_tensor x;   /* f32, bf16 or f16 [..., D], with 1 to 4 dimensions */
+  fm_tensor x;   /* float [..., D], with 1 to 4 dimensions */
   fm_tensor out; /* e4m3 [..., D] */
   /* f32 [...] if block_size is 0, otherwise [..., ceil(D / block_size)] */
   fm_tensor scales;
@@ -54,8 +54,8 @@ FM_API fm_status fm_quantize_kernel(const fm_quantize_args *args, const fm_conte
  * 1. Limits: G, R and K are at most 2^30. */
 typedef struct fm_quantize_operand_args {
   size_t struct_size;
-  fm_tensor x;    /* f32, bf16 or f16 [R, K] or [G, R, K] */
-  fm_operand out; /* output: any format but bf16, with scales, in FM_LAYOUT_PLAIN */
+  fm_tensor x;    /* float [R, K] or [G, R, K] */
+  fm_operand out; /* output: any format but bf16 and f16, with scales, in FM_LAYOUT_PLAIN */
   int64_t
       power_of_two;  /* nonzero rounds each scale up to a power of two, as u8 scales always are */
   double least_amax; /* from 2^-100 to 2^100; 0 means 1e-4 */
@@ -75,7 +75,7 @@ FM_API fm_status fm_quantize_operand_kernel(const fm_quantize_operand_args *args
 typedef struct fm_dequantize_args {
   size_t struct_size;
   fm_operand x;  /* any format, in FM_LAYOUT_PLAIN */
-  fm_tensor out; /* output, f32, bf16 or f16 [R, K] or [G, R, K] */
+  fm_tensor out; /* output, float [R, K] or [G, R, K] */
 } fm_dequantize_args;
 
 FM_API fm_status fm_dequantize(const fm_dequantize_args *args, const fm_context *context);
@@ -86,19 +86,14 @@ FM_API fm_status fm_dequantize_kernel(const fm_dequantize_args *args, const fm_c
 
 /* Converts e4m3 or e5m2 to its FNUZ counterpart, or back. The same bits mean half as much in FNUZ.
  *
- * With scales, as checkpoints are converted, the values keep their bits and the scales are doubled
- * on the way to FNUZ and halved on the way back, which loses nothing. A scale whose dtype cannot
- * hold the result exactly becomes NaN. Without scales, the values keep their meaning, rounded to
- * nearest even; only FNUZ's two least binades need rounding.
+ * With scales, on the way to FNUZ, the values keep their bits and the scales are doubled, which
+ * loses nothing. A scale whose dtype cannot hold that becomes NaN. Otherwise the values keep their
+ * meaning and any scales are copied. From FNUZ, values in its two least binades (under 2^-6 in
+ * e4m3, 2^-14 in e5m2) are then rounded to nearest even, and every other is exact.
  *
- * Either way -0 becomes +0 in FNUZ, and NaN and the infinities become NaN: 0x80 in FNUZ, otherwise
- * 0x7f. These magnitudes do not fit, and become NaN too unless `saturate` is set:
- *
- *   from        with scales       without
- *   e4m3        none              past 240
- *   e5m2        none              none
- *   e4m3fnuz    240               none
- *   e5m2fnuz    32768 and more    none
+ * -0 becomes +0 in FNUZ, and NaN and the infinities become NaN: 0x80 in FNUZ, otherwise
+ * 0x7f. Only an e4m3 past 240 without scales does not fit. It becomes NaN too unless `saturate` is
+ * set.
  *
  * The last dimension of x and of out has stride 1. No back end needs a workspace. Limits: the last
  * dimension of each tensor is at most 2^30. */
@@ -106,7 +101,7 @@ typedef struct fm_convert_fp8_args {
   size_t struct_size;
   fm_tensor x;          /* any FP8, with 1 to 4 dimensions */
   fm_tensor out;        /* output of the same shape, in the counterpart of x's dtype */
-  fm_tensor scales;     /* optional f32, bf16, f16 or u8 (ue8m0), any shape of 0 to 4 dimensions */
+  fm_tensor scales;     /* optional float or u8 (ue8m0), any shape of 0 to 4 dimensions */
   fm_tensor out_scales; /* output of the same shape and dtype, if there are scales */
   int64_t saturate;     /* nonzero gives what does not fit the largest magnitude that does */
 } fm_convert_fp8_args;

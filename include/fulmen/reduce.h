@@ -24,7 +24,7 @@ typedef struct fm_reductions {
  * Limits: 1 to 8 dimensions, and at most 2^30 elements in an output. */
 typedef struct fm_reduce_args {
   size_t struct_size;
-  fm_tensor x;       /* f32, bf16 or f16 */
+  fm_tensor x;       /* float */
   fm_reductions out; /* at least one */
   int64_t axes;      /* bit d reduces dimension d */
 } fm_reduce_args;

@@ -26,9 +26,9 @@ extern "C" {
  * Limits: T, n, ratio and max_pages * page_size at most 2^30. */
 typedef struct fm_recent_slots_args {
   size_t struct_size;
-  fm_tensor positions;   /* i32 [T] */
-  fm_tensor block_table; /* i32 [B, max_pages] */
-  fm_tensor sequences;   /* optional i32 [T]: each token's row of block_table */
+  fm_tensor positions;   /* int [T] */
+  fm_tensor block_table; /* int [B, max_pages] */
+  fm_tensor sequences;   /* optional int [T]: each token's row of block_table */
   /* Optional output, i32 [T, n]: the slots of the last n entries seen, oldest first, then -1. */
   fm_tensor indices;
   /* Optional output, i32 [T]: how many entries are seen, even if that is more than n. It serves as
@@ -69,20 +69,20 @@ FM_API fm_status fm_recent_slots_kernel(const fm_recent_slots_args *args, const 
 typedef struct fm_sparse_step_args {
   size_t struct_size;
   fm_tensor q;         /* bf16 [T, H, D] */
-  fm_tensor positions; /* i32 [T] */
-  fm_tensor sequences; /* optional i32 [T]: each query's row of both tables */
+  fm_tensor positions; /* int [T] */
+  fm_tensor sequences; /* optional int [T]: each query's row of both tables */
 
   fm_tensor kv;          /* a cache of kv_cache.h */
-  fm_tensor block_table; /* i32 [B, max_pages], of kv and index_cache */
+  fm_tensor block_table; /* int [B, max_pages], of kv and index_cache */
 
   /* The q, q_scale, weights and cache of fm_paged_indexer_topk. The cache has kv's number of pages
    * and page size. */
   fm_tensor index_q, index_q_scale, index_weights, index_cache;
 
   fm_tensor window_kv;          /* a cache of kv_cache.h with a row a token */
-  fm_tensor window_block_table; /* i32 [B, any max_pages] */
+  fm_tensor window_block_table; /* int [B, any max_pages] */
 
-  fm_tensor sink; /* optional f32 [H] */
+  fm_tensor sink; /* optional float [H] */
   fm_tensor out;  /* output, bf16 [T, H, V] */
   fm_tensor lse;  /* optional output, f32 [T, H] */
   /* Optional output, i32 [T, topk]: the slots that the indexer chose, by position, then -1. */

@@ -19,8 +19,8 @@ extern "C" {
  * `smallest` is set. Values are copied bit for bit. */
 typedef struct fm_topk_args {
   size_t struct_size;
-  fm_tensor x;       /* f32, bf16 or f16 [R, N] */
-  fm_tensor lengths; /* optional i32 [R]; N if absent */
+  fm_tensor x;       /* float [R, N] */
+  fm_tensor lengths; /* optional int [R]; N if absent */
   fm_tensor values;  /* optional output, x's dtype [R, k] */
   fm_tensor indices; /* output, i32 [R, k] */
   int32_t sorted;    /* nonzero orders a row by rank, not by ascending index */
@@ -43,9 +43,9 @@ FM_API fm_status fm_topk_kernel(const fm_topk_args *args, const fm_context *cont
  * Padding is index -1 and -inf. A row's bits never depend on the other rows. */
 typedef struct fm_topk_logprobs_args {
   size_t struct_size;
-  fm_tensor logits;  /* f32, bf16 or f16 [R, N] */
-  fm_tensor lengths; /* optional i32 [R]; N if absent */
-  /* Optional f32 [R]. One outside [2^-64, 2^64], as a greedy request's 0 is, gives way to
+  fm_tensor logits;  /* float [R, N] */
+  fm_tensor lengths; /* optional int [R]; N if absent */
+  /* Optional float [R]. One outside [2^-64, 2^64], as a greedy request's 0 is, gives way to
    * `temperature`. */
   fm_tensor temperatures;
   fm_tensor logprobs; /* output, f32 [R, k] */
@@ -64,7 +64,7 @@ FM_API fm_status fm_topk_logprobs_kernel(const fm_topk_logprobs_args *args,
 /* The stable order of each row. */
 typedef struct fm_argsort_args {
   size_t struct_size;
-  fm_tensor x;        /* f32, bf16 or f16 [R, N] */
+  fm_tensor x;        /* float [R, N] */
   fm_tensor indices;  /* output, i32 [R, N] */
   int64_t descending; /* nonzero puts the largest first */
 } fm_argsort_args;

@@ -16,7 +16,7 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   const fm_tensor_rule rules[] = {
       {"x", &args.x, &p->x, FM_WIDE_FLOATS, rows, {&t, &front}},
       {"tail", &args.tail, &p->tail, FM_TYPE(args.x.dtype), FM_OPTIONAL | rows, {&t, &r}},
-      {"slots", &args.slots, &p->slots, FM_TYPE(FM_I32), FM_SPLIT_ROWS, {&t}},
+      {"slots", &args.slots, &p->slots, FM_INDICES, FM_SPLIT_ROWS, {&t}},
   };
   FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
   fm_dim d = {.name = "D", .size = front.size + r.size, .source = has_tail ? "x and tail" : "x"};

@@ -15,7 +15,7 @@ typedef struct fm_append_problem {
 } fm_append_problem;
 
 FM_INLINE int32_t fm_append_slot(const fm_append_problem *p, int64_t t) {
-  return ((const int32_t *)p->slots.data)[t * p->slots.stride[0]];
+  return fm_index_at(&p->slots, t, 0);
 }
 
 /* Element d of row t. */

@@ -17,38 +17,40 @@ template <fm_dtype TYPE>
 __global__ __launch_bounds__(THREADS) void append_runs(const fm_append_problem p) {
   using codes = fm_lane_codes<TYPE, RUN>;
   using element = typename codes::element;
-  const int64_t t = (int64_t)blockIdx.x * WAVES + fm_wave_index();
-  if (t >= p.tokens)
+  const uint32_t t = blockIdx.x * WAVES + fm_wave_index();
+  if (t >= (uint32_t)p.tokens)
     return;
-  const int32_t slot = fm_append_slot(&p, t);
-  const element *x = (const element *)p.x.data + t * p.x.stride[0];
-  const element *tail = (const element *)p.tail.data + t * p.tail.stride[0];
+  const fm_pending_index slot = fm_request_index_at(&p.slots, t, 0, true);
+  const int first = fm_lane() * RUN;
+  const element *x = (const element *)p.x.data + t * p.x.stride[0] + first;
+  const element *tail =
+      (const element *)p.tail.data + t * p.tail.stride[0] + (first - p.tail_start);
   codes loaded[STEPS] = {};
 #pragma unroll
   for (int step = 0; step < STEPS; step++) {
-    const int first = step * STEP + fm_lane() * RUN;
-    if (first < p.cache.dim)
-      loaded[step] = codes::template load<true>(
-          first < p.tail_start ? x + first : tail + (first - p.tail_start), 0, RUN);
+    const element *row = first + step * STEP < p.tail_start ? x : tail;
+    if (first + step * STEP < p.cache.dim)
+      loaded[step] = codes::template load<true>(row, step * STEP, RUN);
   }
+  const fm_kv_row to = fm_kv_row_of(p.cache, fm_settle_index(slot));
 #pragma unroll
   for (int step = 0; step < STEPS; step++)
     if (step * STEP < p.cache.dim)
-      fm_kv_store_run(p.cache, slot, step * STEP + fm_lane() * RUN, loaded[step].widen());
+      fm_kv_store_run(p.cache, to, step * STEP + fm_lane() * RUN, loaded[step].widen());
 }
 
 __global__ __launch_bounds__(THREADS) void append_elements(const fm_append_problem p) {
   const int64_t t = (int64_t)blockIdx.x * WAVES + fm_wave_index();
   if (t >= p.tokens)
     return;
-  const int32_t slot = fm_append_slot(&p, t);
+  const fm_kv_row to = fm_kv_row_of(p.cache, fm_append_slot(&p, t));
   for (int base = 0; base < p.cache.dim; base += STEP) {
     const int first = base + fm_lane() * RUN;
     fm_lane_floats<RUN> x;
 #pragma unroll
     for (int i = 0; i < RUN; i++)
       x.at[i] = first + i < p.cache.dim ? fm_append_element(&p, t, first + i) : 0;
-    fm_kv_store_run(p.cache, slot, first, x);
+    fm_kv_store_run(p.cache, to, first, x);
   }
 }
 

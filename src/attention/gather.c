@@ -12,7 +12,7 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   FM_TRY(fm_check_kv_cache(checker, "cache", &args.cache, 0, &d, &p->cache, NULL));
   const uint32_t rows = FM_SPLIT_ROWS | FM_DENSE_ROWS;
   const fm_tensor_rule rules[] = {
-      {"slots", &args.slots, &p->slots, FM_TYPE(FM_I32), FM_SPLIT_ROWS, {&n}},
+      {"slots", &args.slots, &p->slots, FM_INDICES, FM_SPLIT_ROWS, {&n}},
       {"out", &args.out, &p->out, FM_TYPE(FM_BF16), FM_OUTPUT | rows, {&n, &d}},
   };
   FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));

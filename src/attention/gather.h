@@ -15,7 +15,7 @@ typedef struct fm_gather_problem {
 
 /* The slot of row i, or -1 if it is masked. */
 FM_INLINE int32_t fm_gather_slot(const fm_gather_problem *p, int64_t i) {
-  const int32_t slot = ((const int32_t *)p->slots.data)[i * p->slots.stride[0]];
+  const int32_t slot = fm_index_at(&p->slots, i, 0);
   return fm_kv_has_slot(&p->cache, slot) ? slot : -1;
 }
 

@@ -4,7 +4,7 @@
 static fm_status run(const void *problem, const fm_exec *exec) {
   (void)exec;
   const fm_gather_problem *p = problem;
-  for (int64_t i = 0; i < p->rows; i++) {
+  for (int64_t i = 0; i < p->rows; i++, fm_checkpoint()) {
     const int32_t slot = fm_gather_slot(p, i);
     uint16_t *out = fm_at(&p->out, i, 0);
     for (int32_t d = 0; d < p->cache.dim; d++)

@@ -12,13 +12,17 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   fm_dim h = FM_DIM("H", 0, 4096);
   fm_dim v = FM_DIM("V", 1, 65536);
   const uint32_t f32 = FM_TYPE(FM_F32);
-  const uint32_t either = f32 | FM_TYPE(FM_BF16);
   const fm_tensor_rule rules[] = {
-      {"parts", &args.parts, &p->parts, either, FM_DENSE_ROWS, {&parts, &t, &h, &v}},
+      {"parts", &args.parts, &p->parts, FM_WIDE_FLOATS, FM_DENSE_ROWS, {&parts, &t, &h, &v}},
       {"parts_lse", &args.parts_lse, &p->parts_lse, f32, 0, {&parts, &t, &h}},
-      {"sink", &args.sink, &p->sink, f32, FM_OPTIONAL, {&h}},
-      {"out", &args.out, &p->out, either, FM_OUTPUT | FM_DENSE_ROWS, {&t, &h, &v}},
-      {"lse", &args.lse, &p->lse, f32, FM_OUTPUT | FM_OPTIONAL, {&t, &h}},
+      {"sink", &args.sink, &p->sink, FM_WIDE_FLOATS, FM_OPTIONAL, {&h}},
+      {"out",
+       &args.out,
+       &p->out,
+       FM_WIDE_FLOATS,
+       FM_OUTPUT | FM_DENSE_ROWS | FM_SPLIT_ROWS,
+       {&t, &h, &v}},
+      {"lse", &args.lse, &p->lse, f32, FM_OUTPUT | FM_OPTIONAL | FM_SPLIT_ROWS, {&t, &h}},
   };
   FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
   p->part_count = (int32_t)parts.size;

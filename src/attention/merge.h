@@ -25,20 +25,38 @@ FM_INLINE float fm_merge_part_lse(const fm_merge_problem *p, int64_t part, int64
   return lse == INFINITY ? -INFINITY : lse;
 }
 
+FM_INLINE void fm_merge_checkpoint(int64_t part) {
+#if defined(__CUDACC__) || defined(__HIPCC__)
+  (void)part;
+#else
+  fm_checkpoint_at(part);
+#endif
+}
+
 /* A head's softmax over its parts and its sink, in fp32. */
 typedef struct fm_merge_softmax {
   float largest, total, factor;
 } fm_merge_softmax;
 
-FM_INLINE fm_merge_softmax fm_merge_softmax_of(const fm_merge_problem *p, int64_t t, int64_t h) {
+FM_INLINE bool fm_merge_is_long(const fm_merge_problem *p) {
+  return p->part_count > FM_LONGEST_CHAIN;
+}
+
+FM_INLINE fm_merge_softmax fm_merge_softmax_of(const fm_merge_problem *p, int64_t t, int64_t h,
+                                               bool is_long) {
   /* Finite, so that empty parts and an absent sink weigh 0 and not NaN. */
   fm_merge_softmax softmax = {-FLT_MAX, 0, 0};
-  for (int32_t part = 0; part < p->part_count; part++)
+  for (int32_t part = 0; part < p->part_count; part++, fm_merge_checkpoint(part))
     softmax.largest = fmaxf(softmax.largest, fm_merge_part_lse(p, part, t, h));
-  for (int32_t part = 0; part < p->part_count; part++)
-    softmax.total += expf(fm_merge_part_lse(p, part, t, h) - softmax.largest);
+  float sum = 0;
+  for (int32_t part = 0; part < p->part_count; part++, fm_merge_checkpoint(part)) {
+    sum += expf(fm_merge_part_lse(p, part, t, h) - softmax.largest);
+    if (is_long)
+      fm_carry(&softmax.total, &sum);
+  }
+  softmax.total += sum;
   softmax.factor =
-      1 / (softmax.total + expf(fm_f32_or(&p->sink, h, 0, -INFINITY) - softmax.largest));
+      1 / (softmax.total + expf(fm_float_or(&p->sink, h, 0, -INFINITY) - softmax.largest));
   return softmax;
 }
 

@@ -1,8 +1,9 @@
 /* A task is a run of heads, numbered across queries. A stretch of one head's sums stays in L1 while
  * its parts stream past. Bound by memory bandwidth. */
 #include "attention/merge.h"
-#include "cpu/convert.h"
+#include "basic/run_cpu.h"
 #include "cpu/parallel.h"
+#include "cpu/totals.h"
 
 enum { STRETCH = 1024, TASK_ELEMENTS = 1 << 16 };
 
@@ -18,24 +19,27 @@ FM_FORCE_INLINE void add_part(fm_vec *sums, fm_dtype dtype, const void *row, int
 static void merge_stretch(const fm_merge_problem *p, int64_t t, int64_t h, fm_merge_softmax softmax,
                           int64_t begin, int64_t end) {
   fm_vec sums[STRETCH / FM_LANES];
+  double totals[STRETCH];
   memset(sums, 0, fm_ceil_div(end - begin, FM_LANES) * sizeof *sums);
   for (int64_t part = 0; part < p->part_count; part++) {
     const float lse = fm_merge_part_lse(p, part, t, h);
-    if (lse == -INFINITY)
-      continue;
     const void *row = fm_merge_part(p, part, t, h);
     const float weight = fm_merge_weight(softmax, lse);
-    if (p->parts.dtype == FM_BF16)
+    const fm_dtype dtype = lse == -INFINITY ? FM_DTYPE_NONE : p->parts.dtype;
+    if (dtype == FM_BF16)
       add_part(sums, FM_BF16, row, begin, end, weight);
-    else
+    else if (dtype == FM_F16)
+      add_part(sums, FM_F16, row, begin, end, weight);
+    else if (dtype == FM_F32)
       add_part(sums, FM_F32, row, begin, end, weight);
+    if (fm_merge_is_long(p)) {
+      fm_carry_chain(totals, (float *)sums, end - begin, part, p->part_count);
+      fm_checkpoint();
+    }
   }
   void *out = fm_at(&p->out, t, h);
-  if (p->out.dtype == FM_F32)
-    memcpy((float *)out + begin, sums, (end - begin) * sizeof(float));
-  else
-    for (int64_t d = begin, i = 0; d < end; d += FM_LANES, i++)
-      fm_vec_store_bf16((uint16_t *)out + d, sums[i], end - d);
+  for (int64_t d = begin, i = 0; d < end; d += FM_LANES, i++)
+    fm_run_store(p->out.dtype, out, 1, d, end - d, sums[i]);
 }
 
 static int64_t all_heads(const fm_merge_problem *p) { return (int64_t)p->queries * p->heads; }
@@ -52,7 +56,7 @@ static void merge_task(const void *problem, int64_t task, int64_t worker) {
   for (int64_t head = first; head < end; head++) {
     const int64_t t = fm_quotient(head, p->heads);
     const int64_t h = head - t * p->heads;
-    const fm_merge_softmax softmax = fm_merge_softmax_of(p, t, h);
+    const fm_merge_softmax softmax = fm_merge_softmax_of(p, t, h, fm_merge_is_long(p));
     fm_merge_store_lse(p, t, h, softmax);
     for (int64_t d = 0; d < p->value_dim; d += STRETCH)
       merge_stretch(p, t, h, softmax, d, fm_min(d + STRETCH, p->value_dim));

@@ -3,28 +3,25 @@
 
 static void merge_head(const fm_merge_problem *p, int64_t t, int64_t h) {
   double largest = -DBL_MAX;
-  for (int64_t part = 0; part < p->part_count; part++)
+  for (int64_t part = 0; part < p->part_count; part++, fm_checkpoint_at(part))
     largest = fmax(largest, fm_merge_part_lse(p, part, t, h));
   double total = 0;
-  for (int64_t part = 0; part < p->part_count; part++)
+  for (int64_t part = 0; part < p->part_count; part++, fm_checkpoint_at(part))
     total += exp(fm_merge_part_lse(p, part, t, h) - largest);
   if (p->lse.data)
     *(float *)fm_at(&p->lse, t, h) = (float)(largest + log(total));
 
-  const double divisor = total + exp(fm_f32_or(&p->sink, h, 0, -INFINITY) - largest);
+  const double divisor = total + exp(fm_float_or(&p->sink, h, 0, -INFINITY) - largest);
   void *out = fm_at(&p->out, t, h);
   for (int64_t d = 0; d < p->value_dim; d++) {
     double sum = 0;
-    for (int64_t part = 0; part < p->part_count; part++) {
+    for (int64_t part = 0; part < p->part_count; part++, fm_checkpoint_at(part)) {
       const float lse = fm_merge_part_lse(p, part, t, h);
       if (lse != -INFINITY)
         sum += exp(lse - largest) / divisor *
                fm_load_float(fm_merge_part(p, part, t, h), p->parts.dtype, d);
     }
-    if (p->out.dtype == FM_BF16)
-      ((uint16_t *)out)[d] = fm_float_to_bf16((float)sum);
-    else
-      ((float *)out)[d] = (float)sum;
+    fm_store_float(out, p->out.dtype, d, (float)sum);
   }
 }
 
@@ -32,7 +29,7 @@ static fm_status run(const void *problem, const fm_exec *exec) {
   (void)exec;
   const fm_merge_problem *p = problem;
   for (int64_t t = 0; t < p->queries; t++)
-    for (int64_t h = 0; h < p->heads; h++)
+    for (int64_t h = 0; h < p->heads; h++, fm_checkpoint())
       merge_head(p, t, h);
   return FM_OK;
 }

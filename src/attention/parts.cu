@@ -9,11 +9,14 @@ namespace {
 constexpr int THREADS = 128;
 constexpr int LANE_BYTES = 16;
 
-FM_DEVICE fm_spanning_query own_span(const fm_split &split) {
+template <bool SPARE_WORKERS>
+FM_DEVICE fm_spanning_query own_span(const fm_sparse_problem &p, const fm_split &split) {
   const int query = (int)blockIdx.z;
   if (!split.even_workers)
     return split.spanning[query];
-  return {query, query * split.even_workers, (query + 1) * split.even_workers - 1};
+  const int busy = SPARE_WORKERS ? (fm_query_steps(p, query) + FM_CHAIN_STEPS - 1) / FM_CHAIN_STEPS
+                                 : split.even_workers;
+  return {query, query * split.even_workers, query * split.even_workers + busy - 1};
 }
 
 template <int COLUMNS> struct running_sum {
@@ -131,7 +134,7 @@ template <fm_dtype TYPE, int SHARERS, int BATCH> struct lane_merger {
 
 /* Fetching the code takes as long as running it. So a kernel that can start beside the attention,
  * on idle processors, first runs through it on nothing. */
-template <fm_dtype TYPE, int SHARERS, int BATCH>
+template <fm_dtype TYPE, int SHARERS, int BATCH, bool SPARE_WORKERS>
 __global__ __launch_bounds__(THREADS, BATCH > 4 ? 4 : 8) void merge(
     const __grid_constant__ fm_sparse_problem p, const __grid_constant__ fm_split split,
     const bool has_time) {
@@ -141,21 +144,21 @@ __global__ __launch_bounds__(THREADS, BATCH > 4 ? 4 : 8) void merge(
     fm_spanning_query span = {0, 0, 1};
     if (!rehearsals) {
       fm_await_predecessor();
-      span = own_span(split);
+      span = own_span<SPARE_WORKERS>(p, split);
     }
     if (span.first_worker != span.last_worker)
       merger.run(p, span, rehearsals);
   }
 }
 
-template <fm_dtype TYPE, int SHARERS, int BATCH>
+template <fm_dtype TYPE, int SHARERS, int BATCH, bool SPARE_WORKERS = false>
 fm_status launch(const fm_sparse_problem &p, const fm_split &split, const fm_exec *exec) {
   const int64_t lanes = split.parts.stride[0] * split.parts.element_size / LANE_BYTES * SHARERS;
   const dim3 blocks((unsigned)fm_ceil_div(lanes, THREADS), split.grid(p).y,
                     (unsigned)fm_min(p.queries, split.workers));
   const bool has_time = 2 * split.workers * (int)blocks.y <= exec->gpu_processors;
-  return fm_launch(merge<TYPE, SHARERS, BATCH>, {blocks, THREADS, 0, true}, exec, p, split,
-                   has_time);
+  return fm_launch(merge<TYPE, SHARERS, BATCH, SPARE_WORKERS>, {blocks, THREADS, 0, true}, exec, p,
+                   split, has_time);
 }
 
 } // namespace
@@ -164,6 +167,9 @@ fm_status fm_merge_parts(const fm_sparse_problem &p, const fm_split &split, cons
   if (!split.cuts_queries)
     return FM_OK;
   const int64_t parts = split.workers / p.queries; /* of a typical query */
+  if (split.has_spare_workers)
+    return split.parts.dtype == FM_F32 ? launch<FM_F32, 1, 4, true>(p, split, exec)
+                                       : launch<FM_BF16, 1, 4, true>(p, split, exec);
   if (split.parts.dtype == FM_F32)
     return launch<FM_F32, 1, 4>(p, split, exec);
   return parts > 8   ? launch<FM_BF16, 4, 8>(p, split, exec)

@@ -26,10 +26,9 @@ static fm_status check_list(list_args in, fm_dtype q, fm_checker *checker, fm_di
   FM_TRY(q == FM_F32 ? check_f32_rows(in, checker, d, &list->cache)
                      : fm_check_kv_cache(checker, in.kv_name, in.kv, 0, d, &list->cache, NULL));
   fm_dim n = FM_DIM("n", 0, FM_MAX_ROWS);
-  const uint32_t i32 = FM_TYPE(FM_I32);
   const fm_tensor_rule rules[] = {
-      {in.indices_name, in.indices, &list->indices, i32, FM_SPLIT_ROWS, {t, &n}},
-      {in.lengths_name, in.lengths, &list->lengths, i32, FM_SPLIT_ROWS | FM_OPTIONAL, {t}},
+      {in.indices_name, in.indices, &list->indices, FM_INDICES, FM_SPLIT_ROWS, {t, &n}},
+      {in.lengths_name, in.lengths, &list->lengths, FM_INDICES, FM_SPLIT_ROWS | FM_OPTIONAL, {t}},
   };
   FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
   list->entries = (int32_t)n.size;
@@ -58,7 +57,7 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   if (fm_is_given(extra.kv) || fm_is_given(extra.indices) || fm_is_given(extra.lengths))
     FM_TRY(check_list(extra, args.q.dtype, checker, &t, &d, &p->lists[1]));
   const fm_tensor_rule rules[] = {
-      {"sink", &args.sink, &p->sink, f32, FM_OPTIONAL, {&h}},
+      {"sink", &args.sink, &p->sink, FM_WIDE_FLOATS, FM_OPTIONAL, {&h}},
       {"out", &args.out, &p->out, FM_TYPE(args.q.dtype), FM_OUTPUT | rows, {&t, &h, &v}},
       {"lse", &args.lse, &p->lse, f32, per_head, {&t, &h}},
       {"max_logits", &args.max_logits, &p->max_logits, f32, per_head, {&t, &h}},
@@ -75,9 +74,10 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
 }
 
 static const fm_kernel *const kernels[] = {
-    FM_IF_SM90(fm_sparse_attention_sm90)    //
-        FM_IF_GPU(fm_sparse_attention_gpu)  //
-        FM_CPU_KERNELS(fm_sparse_attention) //
+    FM_IF_SM90(fm_sparse_attention_sm90_usual) //
+        FM_IF_SM90(fm_sparse_attention_sm90)   //
+        FM_IF_GPU(fm_sparse_attention_gpu)     //
+        FM_CPU_KERNELS(fm_sparse_attention)    //
         & fm_sparse_attention_reference,
     NULL,
 };

@@ -29,16 +29,15 @@ FM_INLINE int32_t fm_sparse_length(const fm_sparse_list *list, int64_t t) {
   return (int32_t)fm_length_or(&list->lengths, t, list->entries, list->entries);
 }
 
-/* Entry j of query t's list, or -1 past its length. */
-FM_INLINE int32_t fm_sparse_entry(const fm_sparse_list *list, int64_t t, int32_t j,
-                                  int32_t length) {
-  const int64_t *stride = list->indices.stride;
-  return j < length ? ((const int32_t *)list->indices.data)[t * stride[0] + j * stride[1]] : -1;
+/* Entry j of query t's list, which is masked past its length. */
+FM_INLINE fm_pending_index fm_sparse_entry(const fm_sparse_list *list, int64_t t, int32_t j,
+                                           int32_t length) {
+  return fm_request_index_at(&list->indices, t, j, j < length);
 }
 
 /* The slot that the entry names, or -1 if it is masked. */
 FM_INLINE int32_t fm_sparse_slot(const fm_sparse_list *list, int64_t t, int32_t j, int32_t length) {
-  const int32_t slot = fm_sparse_entry(list, t, j, length);
+  const int32_t slot = fm_settle_index(fm_sparse_entry(list, t, j, length));
   return fm_kv_has_slot(&list->cache, slot) ? slot : -1;
 }
 
@@ -46,11 +45,11 @@ FM_INLINE int32_t fm_sparse_slot(const fm_sparse_list *list, int64_t t, int32_t 
 FM_INLINE float fm_sink_gate(const fm_view *sink, int64_t h, float lse) {
   if (lse == -INFINITY)
     return 0;
-  return sink->data ? 1.0f / (1.0f + expf(fm_f32_or(sink, h, 0, 0) - lse)) : 1.0f;
+  return sink->data ? 1.0f / (1.0f + expf(fm_float_or(sink, h, 0, 0) - lse)) : 1.0f;
 }
 
 extern const fm_kernel fm_sparse_attention_reference, fm_sparse_attention_gpu,
-    fm_sparse_attention_sm90;
+    fm_sparse_attention_sm90, fm_sparse_attention_sm90_usual;
 FM_DECLARE_CPU_KERNELS(fm_sparse_attention);
 
 FM_END_C

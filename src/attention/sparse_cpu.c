@@ -16,7 +16,7 @@ enum {
   /* Its probabilities stay in L1 beside the values, which the second product reads by columns. */
   KEY_TILE = 8 * FM_TILE_ROWS * FM_WORD_DEPTH,
   SEGMENT_TILES = 288 / KEY_TILE, /* enough work to hide a merge */
-  MAX_SEGMENTS = 16,              /* bounds the workspace; segments grow beyond it */
+  MAX_SEGMENTS = 16,              /* bounds the workspace; past it they grow, up to a chain */
   MAX_GROUP = 64,                 /* heads whose queries and sums fit in L2 beside a tile */
   MAX_PANELS = MAX_GROUP / FM_PANEL_WIDTH
 };
@@ -105,7 +105,8 @@ static scratch take_scratch(const sparse_job *job, fm_arena *arena) {
 }
 
 static int64_t segments_for(int64_t tiles) {
-  return fm_clamp(fm_ceil_div(tiles, SEGMENT_TILES), 1, MAX_SEGMENTS);
+  const int64_t usual = fm_clamp(fm_ceil_div(tiles, SEGMENT_TILES), 1, MAX_SEGMENTS);
+  return fm_max(usual, fm_ceil_div(tiles, FM_LONGEST_CHAIN));
 }
 
 /* To give every thread work, lists are split first. Only then do groups shrink, down to one vector
@@ -114,7 +115,8 @@ static sparse_job plan(const fm_sparse_problem *p, const fm_exec *exec, fm_arena
   const int64_t threads = exec->context.threads;
   const int64_t entries = (int64_t)p->lists[0].entries + p->lists[1].entries;
   const bool few = threads > 1 && p->queries * fm_ceil_div(p->heads, MAX_GROUP) < 2 * threads;
-  sparse_job job = {.p = p, .splits = few ? segments_for(fm_ceil_div(entries, KEY_TILE)) : 1};
+  const int64_t segments = segments_for(fm_ceil_div(entries, KEY_TILE));
+  sparse_job job = {.p = p, .splits = few && segments <= MAX_SEGMENTS ? segments : 1};
   const int64_t groups_wanted = fm_ceil_div(threads, p->queries * job.splits);
   const int64_t vectors = fm_ceil_div(p->heads, FM_LANES) / groups_wanted;
   job.group = fm_clamp(vectors * FM_LANES, FM_LANES, MAX_GROUP);
@@ -159,7 +161,7 @@ FM_FORCE_INLINE int32_t next_slot(cursor *at) {
 static int64_t skip_rows(cursor *at, int64_t most) {
   int64_t count = 0;
   while (count < most && next_slot(at) >= 0)
-    count++;
+    fm_checkpoint_at(count++);
   return count;
 }
 

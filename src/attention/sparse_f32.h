@@ -34,10 +34,23 @@ FM_INLINE float fm_softmax_admit(fm_running_softmax *softmax, float logit, float
   return weight;
 }
 
+/* A head's sums are carried after so many entries of a list. */
+enum { FM_SPARSE_F32_CHAIN = 4096 };
+
+/* Moves the softmax's total to `carried`, and returns what the carried sums must be multiplied by
+ * before they too take in the rest. */
+FM_INLINE float fm_softmax_carry(fm_running_softmax *carried, fm_running_softmax *softmax) {
+  const float factor = expf(carried->largest - softmax->largest);
+  carried->largest = softmax->largest;
+  carried->total *= factor;
+  fm_carry(&carried->total, &softmax->total);
+  return factor;
+}
+
 /* What turns head h's sums into its output. */
 FM_INLINE float fm_softmax_factor(const fm_sparse_problem *p, int64_t h,
                                   fm_running_softmax softmax) {
-  const float sink = expf(fm_f32_or(&p->sink, h, 0, -INFINITY) - softmax.largest);
+  const float sink = expf(fm_float_or(&p->sink, h, 0, -INFINITY) - softmax.largest);
   return softmax.total == 0 ? 0 : 1 / (softmax.total + sink);
 }
 

@@ -3,12 +3,14 @@
 #include "attention/sparse_f32.h"
 #include "cpu/convert.h"
 #include "cpu/parallel.h"
+#include "cpu/totals.h"
 
 enum { HEADS = 4, MOST_VECTORS = FM_KV_MAX_DIM / FM_LANES };
 
 typedef struct head_group {
   fm_vec q[HEADS][MOST_VECTORS], sums[HEADS][MOST_VECTORS];
-  fm_running_softmax softmax[HEADS];
+  float totals[HEADS][FM_KV_MAX_DIM];
+  fm_running_softmax softmax[HEADS], carried[HEADS];
 } head_group;
 
 /* The rest of the last vector is zeros. */
@@ -36,6 +38,16 @@ static void admit_row(const fm_sparse_problem *p, head_group *group, const float
   }
 }
 
+static void carry_sums(const fm_sparse_problem *p, head_group *group) {
+  for (int h = 0; h < HEADS; h++) {
+    const float factor = fm_softmax_carry(&group->carried[h], &group->softmax[h]);
+    for (int64_t d = 0; d < p->value_dim; d++)
+      group->totals[h][d] *= factor;
+    fm_carry_each(group->totals[h], (float *)group->sums[h], p->value_dim);
+  }
+  fm_checkpoint();
+}
+
 static void attend(const void *problem, int64_t task, int64_t worker) {
   (void)worker;
   const fm_sparse_problem *p = problem;
@@ -45,20 +57,23 @@ static void attend(const void *problem, int64_t task, int64_t worker) {
   head_group group = {0};
   for (int h = 0; h < HEADS; h++) {
     load_row(group.q[h], fm_at(&p->q, t, fm_min(first + h, p->heads - 1)), p->dim);
-    group.softmax[h] = fm_softmax_of_nothing();
+    group.softmax[h] = group.carried[h] = fm_softmax_of_nothing();
   }
   for (const fm_sparse_list *list = p->lists; list < p->lists + FM_SPARSE_LISTS; list++)
     for (int32_t j = 0, length = fm_sparse_length(list, t); j < length; j++) {
       const int32_t slot = fm_sparse_slot(list, t, j, length);
       if (slot >= 0)
         admit_row(p, &group, fm_sparse_f32_row(list, slot));
+      if (j && j % FM_SPARSE_F32_CHAIN == 0)
+        carry_sums(p, &group);
     }
+  carry_sums(p, &group);
   for (int h = 0; h < HEADS && first + h < p->heads; h++) {
-    const float factor = fm_softmax_factor(p, first + h, group.softmax[h]);
-    for (int64_t i = 0; i * FM_LANES < p->value_dim; i++)
-      group.sums[h][i] *= factor;
-    memcpy(fm_at(&p->out, t, first + h), group.sums[h], p->value_dim * sizeof(float));
-    fm_softmax_report(p, t, first + h, group.softmax[h]);
+    const float factor = fm_softmax_factor(p, first + h, group.carried[h]);
+    float *out = fm_at(&p->out, t, first + h);
+    for (int64_t d = 0; d < p->value_dim; d++)
+      out[d] = group.totals[h][d] * factor;
+    fm_softmax_report(p, t, first + h, group.carried[h]);
   }
 }
 

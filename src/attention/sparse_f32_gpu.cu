@@ -28,8 +28,17 @@ template <int DIM> struct share {
 };
 
 template <int DIM> struct head {
-  share<DIM> q, sums;
-  fm_running_softmax softmax;
+  share<DIM> q, sums, totals;
+  fm_running_softmax softmax, carried;
+
+  __device__ __forceinline__ void carry_sums() {
+    const float factor = fm_softmax_carry(&carried, &softmax);
+#pragma unroll
+    for (int i = 0; i < share<DIM>::COUNT; i++) {
+      totals.at[i] *= factor;
+      fm_carry(&totals.at[i], &sums.at[i]);
+    }
+  }
 
   __device__ __forceinline__ void admit(const share<DIM> &row, float scale) {
     float dot = 0;
@@ -44,7 +53,7 @@ template <int DIM> struct head {
   }
 };
 
-template <int DIM, int HEADS>
+template <bool LONG, int DIM, int HEADS>
 FM_DEVICE void walk(const fm_sparse_problem &p, const fm_sparse_list &list, int64_t t,
                     head<DIM> (&heads)[HEADS]) {
   const int length = fm_sparse_length(&list, t);
@@ -52,6 +61,10 @@ FM_DEVICE void walk(const fm_sparse_problem &p, const fm_sparse_list &list, int6
   for (int j = 0; j < length; j++) {
     const int slot = next;
     next = fm_sparse_slot(&list, t, j + 1, length);
+    if (LONG && j && j % FM_SPARSE_F32_CHAIN == 0)
+#pragma unroll
+      for (int h = 0; h < HEADS; h++)
+        heads[h].carry_sums();
     if (slot < 0)
       continue;
     share<DIM> row;
@@ -62,7 +75,8 @@ FM_DEVICE void walk(const fm_sparse_problem &p, const fm_sparse_list &list, int6
   }
 }
 
-template <int DIM, int HEADS>
+/* Only LONG lists have more than a chain of entries. */
+template <int DIM, int HEADS, bool LONG>
 __global__ __launch_bounds__(WAVES *FM_WAVE) void attend(const fm_sparse_problem p) {
   const int first = ((int)blockIdx.y * WAVES + fm_wave_index()) * HEADS;
   const int64_t t = blockIdx.x;
@@ -72,28 +86,32 @@ __global__ __launch_bounds__(WAVES *FM_WAVE) void attend(const fm_sparse_problem
 #pragma unroll
   for (int h = 0; h < HEADS; h++) {
     heads[h].q.load((const float *)fm_at(&p.q, t, min(first + h, p.heads - 1)), p.dim);
-    heads[h].softmax = fm_softmax_of_nothing();
+    heads[h].softmax = heads[h].carried = fm_softmax_of_nothing();
   }
-  walk(p, p.lists[0], t, heads);
-  walk(p, p.lists[1], t, heads);
+  walk<LONG>(p, p.lists[0], t, heads);
+  walk<LONG>(p, p.lists[1], t, heads);
 #pragma unroll
   for (int h = 0; h < HEADS; h++) {
     if (first + h >= p.heads)
       break;
-    heads[h].sums.store((float *)fm_at(&p.out, t, first + h), p.value_dim,
-                        fm_softmax_factor(&p, first + h, heads[h].softmax));
+    heads[h].carry_sums();
+    heads[h].totals.store((float *)fm_at(&p.out, t, first + h), p.value_dim,
+                          fm_softmax_factor(&p, first + h, heads[h].carried));
     if (fm_lane() == 0)
-      fm_softmax_report(&p, t, first + h, heads[h].softmax);
+      fm_softmax_report(&p, t, first + h, heads[h].carried);
   }
 }
 
-template <int DIM, int HEADS> fm_status launch(const fm_sparse_problem &p, const fm_exec *exec) {
+template <int DIM, int HEADS, bool LONG = false>
+fm_status launch(const fm_sparse_problem &p, const fm_exec *exec) {
   const dim3 blocks(p.queries, (unsigned)fm_ceil_div(p.heads, (int64_t)WAVES * HEADS));
-  return fm_launch(attend<DIM, HEADS>, {blocks, WAVES * FM_WAVE, 0}, exec, p);
+  return fm_launch(attend<DIM, HEADS, LONG>, {blocks, WAVES * FM_WAVE, 0}, exec, p);
 }
 
 fm_status run(const void *problem, const fm_exec *exec) {
   const fm_sparse_problem &p = *(const fm_sparse_problem *)problem;
+  if (fm_max(p.lists[0].entries, p.lists[1].entries) > FM_SPARSE_F32_CHAIN)
+    return launch<FM_KV_MAX_DIM, 1, true>(p, exec);
   return p.dim <= FM_V32_DIM ? launch<FM_V32_DIM, 3>(p, exec) : launch<FM_KV_MAX_DIM, 2>(p, exec);
 }
 

@@ -88,14 +88,14 @@ template <class T> struct gatherer {
   const fm_piece &piece;
   const bool plain;
   typename T::shared_layout &shared;
-  int32_t next_slot = slot_in(piece.step);
+  fm_pending_index next_slot = slot_in(piece.step);
   typename T::fetched_row row = {};
 
   __device__ __forceinline__ const fm_kv_cache &cache_in(int step) const {
     return p.lists[fm_step_start(piece.lengths, step).list].cache;
   }
 
-  __device__ __forceinline__ int32_t slot_in(int step) const {
+  __device__ __forceinline__ fm_pending_index slot_in(int step) const {
     const fm_step_start start(piece.lengths, step);
     return fm_sparse_entry(&p.lists[start.list], piece.query, start.entry + (int)threadIdx.x,
                            step < piece.end_step && threadIdx.x < FM_STEP ? start.length : 0);
@@ -105,10 +105,11 @@ template <class T> struct gatherer {
   __device__ __forceinline__ void locate(int step) {
     if (threadIdx.x >= FM_STEP)
       return;
-    const bool present = fm_kv_has_slot(&cache_in(step), next_slot);
+    const int32_t slot = fm_settle_index(next_slot);
+    const bool present = fm_kv_has_slot(&cache_in(step), slot);
     shared.present[step % 2][threadIdx.x] = present;
     shared.located[step % 2][threadIdx.x] =
-        present ? fm_kv_locate(&cache_in(step), next_slot) : fm_kv_row{};
+        present ? fm_kv_locate(&cache_in(step), slot) : fm_kv_row{};
     next_slot = slot_in(step + 1);
   }
 
@@ -333,13 +334,10 @@ bool is_plain(const fm_sparse_list &list) {
 
 size_t workspace(const void *problem, const fm_exec *exec) {
   const fm_sparse_problem &p = *(const fm_sparse_problem *)problem;
-  fm_arena arena = {};
-  fm_plan_split(p, choose(p).heads, exec->gpu_processors, FM_F32, &arena);
-  return fm_arena_bytes(&arena);
+  return fm_split_workspace(p, choose(p).heads, exec->gpu_processors, FM_F32);
 }
 
-fm_status run(const void *problem, const fm_exec *exec) {
-  const fm_sparse_problem &p = *(const fm_sparse_problem *)problem;
+fm_status launch(const fm_sparse_problem &p, const fm_exec *exec) {
   const variant chosen = choose(p);
   fm_arena arena = fm_arena_of(exec);
   fm_split split = fm_plan_split(p, chosen.heads, exec->gpu_processors, FM_F32, &arena);
@@ -348,6 +346,11 @@ fm_status run(const void *problem, const fm_exec *exec) {
   FM_TRY(fm_launch(chosen.kernel, {split.grid(p), chosen.threads, chosen.shared_bytes}, exec, p,
                    split, is_plain(p.lists[0]) && is_plain(p.lists[1])));
   return fm_merge_parts(p, split, exec);
+}
+
+fm_status run(const void *problem, const fm_exec *exec) {
+  return fm_for_each_launch(*(const fm_sparse_problem *)problem,
+                            [&](const fm_sparse_problem &p) { return launch(p, exec); });
 }
 
 } // namespace

@@ -1,6 +1,5 @@
 /* The definition of sparse attention. */
 #include "attention/sparse_f32.h"
-#include "basic/store.h"
 
 /* Reads the row that an entry names, and returns false if it is masked. */
 static bool read_row(const fm_sparse_problem *p, const fm_sparse_list *list, int64_t t, int32_t j,
@@ -28,14 +27,14 @@ static void attend(const fm_sparse_problem *p, int64_t t, int64_t h) {
   double row[FM_KV_MAX_DIM] = {0};
   double largest = -INFINITY;
   for (const fm_sparse_list *list = p->lists; list < end; list++)
-    for (int32_t j = 0; j < fm_sparse_length(list, t); j++)
+    for (int32_t j = 0; j < fm_sparse_length(list, t); j++, fm_checkpoint_at(j))
       if (read_row(p, list, t, j, row))
         largest = fmax(largest, logit(p, t, h, row));
 
   double total = 0;
   double sum[FM_KV_MAX_DIM] = {0};
   for (const fm_sparse_list *list = p->lists; list < end; list++)
-    for (int32_t j = 0; j < fm_sparse_length(list, t); j++) {
+    for (int32_t j = 0; j < fm_sparse_length(list, t); j++, fm_checkpoint_at(j)) {
       if (!read_row(p, list, t, j, row))
         continue;
       const double weight = exp(logit(p, t, h, row) - largest);
@@ -45,7 +44,7 @@ static void attend(const fm_sparse_problem *p, int64_t t, int64_t h) {
     }
 
   const double lse = largest + log(total);
-  const double sink = fm_f32_or(&p->sink, h, 0, -INFINITY);
+  const double sink = fm_float_or(&p->sink, h, 0, -INFINITY);
   const double factor = total == 0 ? 0 : 1 / (total * (1 + exp(sink - lse)));
   void *out = fm_at(&p->out, t, h);
   for (int64_t d = 0; d < p->value_dim; d++)
@@ -60,7 +59,7 @@ static fm_status run(const void *problem, const fm_exec *exec) {
   (void)exec;
   const fm_sparse_problem *p = problem;
   for (int64_t t = 0; t < p->queries; t++)
-    for (int64_t h = 0; h < p->heads; h++)
+    for (int64_t h = 0; h < p->heads; h++, fm_checkpoint())
       attend(p, t, h);
   return FM_OK;
 }

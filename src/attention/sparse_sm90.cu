@@ -175,8 +175,7 @@ template <int DIM> fm_status launch_for_heads(const job &work, const fm_exec *ex
 
 int choose_tile(int heads) { return heads <= 8 ? 8 : heads <= 16 ? 16 : heads <= 32 ? 32 : 64; }
 
-job plan(const void *problem, const fm_exec *exec, fm_arena *arena) {
-  const fm_sparse_problem &p = *(const fm_sparse_problem *)problem;
+job plan(const fm_sparse_problem &p, const fm_exec *exec, fm_arena *arena) {
   const fm_sparse_list &list = p.lists[0];
   return {p, fm_plan_split(p, choose_tile(p.heads), exec->gpu_processors, FM_BF16, arena),
           (int64_t)p.queries * list.entries >= REREADS * list.cache.slots};
@@ -184,6 +183,12 @@ job plan(const void *problem, const fm_exec *exec, fm_arena *arena) {
 
 const char *objection(const void *problem) {
   const fm_sparse_problem &p = *(const fm_sparse_problem *)problem;
+  for (const fm_sparse_list &list : p.lists)
+    if (!fm_is_readable(&list.indices) || !fm_is_readable(&list.lengths) ||
+        !fm_is_readable(&p.sink))
+      return "the usual types";
+  if (!FM_ANY_TYPES && fm_most_steps(&p) > FM_CHAIN_STEPS)
+    return "lists of the usual length";
   if ((p.dim != 512 && p.dim != 576) || p.value_dim != VALUE_DIM)
     return "D of 512 or 576 and value_dim of 512";
   if (!fm_rows_aligned(&p.q, 2, 16))
@@ -196,19 +201,20 @@ const char *objection(const void *problem) {
 }
 
 size_t workspace(const void *problem, const fm_exec *exec) {
-  fm_arena arena = {};
-  plan(problem, exec, &arena);
-  return fm_arena_bytes(&arena);
+  const fm_sparse_problem &p = *(const fm_sparse_problem *)problem;
+  return fm_split_workspace(p, choose_tile(p.heads), exec->gpu_processors, FM_BF16);
 }
 
 fm_status run(const void *problem, const fm_exec *exec) {
-  fm_arena arena = fm_arena_of(exec);
-  const job work = plan(problem, exec, &arena);
-  FM_TRY(work.p.dim == 576 ? launch_for_heads<576>(work, exec) : launch_for_heads<512>(work, exec));
-  return fm_merge_parts(work.p, work.split, exec);
+  return fm_for_each_launch(*(const fm_sparse_problem *)problem, [&](const fm_sparse_problem &p) {
+    fm_arena arena = fm_arena_of(exec);
+    const job work = plan(p, exec, &arena);
+    FM_TRY(p.dim == 576 ? launch_for_heads<576>(work, exec) : launch_for_heads<512>(work, exec));
+    return fm_merge_parts(p, work.split, exec);
+  });
 }
 
 } // namespace
 
-const fm_kernel fm_sparse_attention_sm90 = {"sparse_attention.sm90", FM_BACKEND_SM90, objection,
-                                            workspace, run};
+const fm_kernel FM_TYPED_SYMBOL(fm_sparse_attention_sm90) = {
+    "sparse_attention.sm90", FM_BACKEND_SM90, objection, workspace, run};

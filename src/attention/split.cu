@@ -7,6 +7,7 @@ constexpr int MERGE_COST = 3;    /* in steps */
 constexpr int MAX_ROUNDS = 8;    /* with more queries than this for each worker, they even out */
 constexpr int MAX_WORKERS = 256; /* times MAX_STEPS fits 32 bits */
 constexpr int MAX_STEPS = 1 << 23;
+constexpr int CHAINS_AT_ONCE = 1024;
 
 bool is_ragged(const fm_sparse_problem &p) {
   return p.lists[0].lengths.dtype != FM_DTYPE_NONE || p.lists[1].lengths.dtype != FM_DTYPE_NONE;
@@ -30,6 +31,16 @@ int64_t aligned_workers(int64_t queries, int64_t workers) {
   return 10 * aligned >= 9 * workers ? aligned : workers;
 }
 
+void cut_into_stretches(const fm_sparse_problem &p, int64_t workers, fm_split &split) {
+  const int64_t steps = fm_most_steps(&p);
+  split.workers = (int32_t)fm_min(aligned_workers(p.queries, workers), p.queries * steps);
+  if (!is_ragged(p) && split.workers % p.queries == 0) {
+    split.even_steps = (int32_t)fm_ceil_div(steps, split.workers / p.queries);
+    split.even_workers = (int32_t)fm_ceil_div(steps, split.even_steps);
+    split.workers = split.even_workers * p.queries;
+  }
+}
+
 } // namespace
 
 fm_split fm_plan_split(const fm_sparse_problem &p, int tile_heads, int blocks, fm_dtype part_type,
@@ -39,15 +50,19 @@ fm_split fm_plan_split(const fm_sparse_problem &p, int tile_heads, int blocks, f
   fm_split split = {};
   split.tile_heads = tile_heads;
   split.workers = (int32_t)fm_min(workers, p.queries);
-  split.cuts_queries = should_cut(p, workers);
-  if (!split.cuts_queries)
-    return split;
   const int64_t steps = fm_most_steps(&p);
-  split.workers = (int32_t)fm_min(aligned_workers(p.queries, workers), p.queries * steps);
-  if (!is_ragged(p) && split.workers % p.queries == 0) {
-    split.even_steps = (int32_t)fm_ceil_div(steps, split.workers / p.queries);
-    split.even_workers = (int32_t)fm_ceil_div(steps, split.even_steps);
+  split.cuts_queries = should_cut(p, workers);
+  if (steps > FM_CHAIN_STEPS &&
+      (!split.cuts_queries || p.queries * steps > workers * FM_CHAIN_STEPS)) {
+    /* The cuts stand at fixed steps, so a query's bits are its own. */
+    split.cuts_queries = split.has_spare_workers = true;
+    split.even_steps = FM_CHAIN_STEPS;
+    split.even_workers = (int32_t)fm_ceil_div(steps, FM_CHAIN_STEPS);
     split.workers = split.even_workers * p.queries;
+  } else if (split.cuts_queries) {
+    cut_into_stretches(p, workers, split);
+  } else {
+    return split;
   }
 
   /* Rows are whole cache lines, which the merge can then discard. */
@@ -61,4 +76,39 @@ fm_split fm_plan_split(const fm_sparse_problem &p, int tile_heads, int blocks, f
   split.spanning =
       (fm_spanning_query *)fm_arena_take(arena, split.workers, sizeof(fm_spanning_query));
   return split;
+}
+
+int32_t fm_queries_at_once(const fm_sparse_problem &p) {
+  const int64_t chains = fm_ceil_div(fm_most_steps(&p), FM_CHAIN_STEPS);
+  return chains == 1 ? p.queries : (int32_t)fm_clamp(CHAINS_AT_ONCE / chains, 1, p.queries);
+}
+
+fm_sparse_problem fm_queries_from(const fm_sparse_problem &p, int32_t first) {
+  fm_sparse_problem rest = p;
+  rest.queries = (int32_t)fm_min(fm_queries_at_once(p), p.queries - first);
+  fm_view *const by_query[] = {&rest.q,
+                               &rest.out,
+                               &rest.lse,
+                               &rest.max_logits,
+                               &rest.lists[0].indices,
+                               &rest.lists[0].lengths,
+                               &rest.lists[1].indices,
+                               &rest.lists[1].lengths};
+  for (fm_view *view : by_query)
+    if (view->data)
+      view->data = fm_at(view, first, 0);
+  return rest;
+}
+
+size_t fm_split_workspace(const fm_sparse_problem &p, int tile_heads, int blocks,
+                          fm_dtype part_type) {
+  const int32_t count = fm_queries_at_once(p);
+  fm_arena first = {};
+  fm_arena last = {};
+  fm_plan_split(count == p.queries ? p : fm_queries_from(p, 0), tile_heads, blocks, part_type,
+                &first);
+  if (p.queries % count)
+    fm_plan_split(fm_queries_from(p, p.queries / count * count), tile_heads, blocks, part_type,
+                  &last);
+  return fm_arena_bytes(first.used > last.used ? &first : &last);
 }

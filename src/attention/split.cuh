@@ -10,6 +10,8 @@
 #include "gpu/wave.cuh"
 
 constexpr int FM_STEP = 64; /* entries of one list */
+/* The most steps in one sum of the tensor cores, which round toward zero. */
+constexpr int FM_CHAIN_STEPS = 2048;
 
 struct fm_spanning_query {
   int32_t query, first_worker, last_worker; /* no parts if the two are equal */
@@ -25,8 +27,10 @@ struct fm_split {
   bool cuts_queries;
   /* If nonzero, each query has this many workers, and each of them `even_steps` steps. */
   int32_t even_workers, even_steps;
-  fm_view parts;       /* f32 or bf16 [part, head of the tile, V]: sums, not yet divided */
-  fm_row_stats *stats; /* [part, head of the tile] */
+  bool
+      has_spare_workers; /* some of those may lie past their query's lists; not if FM_USUAL_TYPES */
+  fm_view parts;         /* f32 or bf16 [part, head of the tile, V]: sums, not yet divided */
+  fm_row_stats *stats;   /* [part, head of the tile] */
   /* Unless even: one for each query, or if there are fewer workers, for the last query of each. */
   fm_spanning_query *spanning;
 
@@ -55,6 +59,23 @@ FM_INLINE int64_t fm_most_steps(const fm_sparse_problem *p) {
 fm_split fm_plan_split(const fm_sparse_problem &p, int tile_heads, int blocks, fm_dtype part_type,
                        fm_arena *arena);
 
+/* How many queries go in a launch: all, unless their lists are so long that each leaves parts. */
+int32_t fm_queries_at_once(const fm_sparse_problem &p);
+/* The problem of the launch that starts with that query. */
+fm_sparse_problem fm_queries_from(const fm_sparse_problem &p, int32_t first);
+/* Of the plan of any launch. */
+size_t fm_split_workspace(const fm_sparse_problem &p, int tile_heads, int blocks,
+                          fm_dtype part_type);
+
+template <class Launch> fm_status fm_for_each_launch(const fm_sparse_problem &p, Launch launch) {
+  const int32_t count = fm_queries_at_once(p);
+  if (count == p.queries)
+    return launch(p);
+  for (int32_t first = 0; first < p.queries; first += count)
+    FM_TRY(launch(fm_queries_from(p, first)));
+  return FM_OK;
+}
+
 fm_status fm_merge_parts(const fm_sparse_problem &p, const fm_split &split, const fm_exec *exec);
 
 /* A worker's steps. */
@@ -74,7 +95,9 @@ FM_DEVICE void fm_find_stretch(const fm_sparse_problem &p, const fm_split &split
   if (threadIdx.x == 0 && split.even_workers) {
     const int query = (int)(worker / split.even_workers);
     const int first_step = ((int)worker - query * split.even_workers) * split.even_steps;
-    stretch = {query, first_step, query, first_step + split.even_steps};
+    const bool is_spare =
+        FM_ANY_TYPES && split.has_spare_workers && first_step >= fm_query_steps(p, query);
+    stretch = {query, first_step, is_spare ? -1 : query, first_step + split.even_steps};
   } else if (threadIdx.x == 0) {
     stretch = {(int)worker, 0, split.cuts_queries ? -1 : p.queries - 1, INT32_MAX};
   }

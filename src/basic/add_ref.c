@@ -1,13 +1,12 @@
 /* The definition of the element-wise sum. An f32 has over twice the precision of bf16 and f16, so
  * a sum that is rounded to it first still ends as the nearest one. */
 #include "basic/add.h"
-#include "basic/store.h"
 
 static fm_status run(const void *problem, const fm_exec *exec) {
   (void)exec;
   const fm_add_problem *p = problem;
   const fm_dtype dtype = p->out.dtype;
-  for (int64_t row = 0; row < fm_add_rows(p); row++)
+  for (int64_t row = 0; row < fm_add_rows(p); row++, fm_checkpoint())
     for (int64_t column = 0; column < p->shape[0]; column++) {
       const fm_add_offsets at = fm_add_locate(p, row, column);
       fm_store_float(p->out.data, dtype, at.out,

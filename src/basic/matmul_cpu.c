@@ -5,6 +5,7 @@
 #include "basic/run_cpu.h"
 #include "cpu/matmul.h"
 #include "cpu/parallel.h"
+#include "cpu/totals.h"
 
 enum {
   BLOCK_ROWS = 40 * FM_TILE_ROWS,
@@ -104,6 +105,7 @@ typedef struct job {
 typedef struct scratch {
   fm_word *left, *right;
   float *sums; /* panels of a block's rows */
+  double *totals;
 } scratch;
 
 static scratch take_scratch(const job *j, fm_arena *arena) {
@@ -115,6 +117,7 @@ static scratch take_scratch(const job *j, fm_arena *arena) {
   s.right =
       fm_arena_take(arena, j->columns / FM_PANEL_WIDTH * fm_panel_words(depth), sizeof(fm_word));
   s.sums = fm_arena_take(arena, j->rows * j->columns, sizeof(float));
+  s.totals = fm_take_totals(arena, j->rows * j->columns, fm_ceil_div(j->p->depth, STEP));
   return s;
 }
 
@@ -161,12 +164,13 @@ static void block_task(const void *any, int64_t task, int64_t worker) {
   float ones[FM_PANEL_WIDTH];
   for (int i = 0; i < FM_PANEL_WIDTH; i++)
     ones[i] = 1;
-  if (p->depth == 0)
+  if (p->depth == 0 || s.totals)
     memset(s.sums, 0, (size_t)(j->rows * j->columns) * sizeof *s.sums);
   for (int64_t k = 0; k < p->depth; k += STEP) {
     const int64_t depth = fm_min(p->depth - k, STEP);
     add_step(slice_of(p->left, row, rows, k, depth), slice_of(p->right, column, columns, k, depth),
              s, k ? ones : NULL);
+    fm_carry_chain(s.totals, s.sums, j->rows * j->columns, k / STEP, fm_ceil_div(p->depth, STEP));
   }
 
   fm_view out = p->out;
@@ -208,12 +212,7 @@ static job plan(const fm_matmul_problem *p, const fm_exec *exec, fm_arena *arena
 
 /* Words of two bf16 cannot hold the other types, so those take the plain AVX-512 kernel. */
 static const fm_kernel *stand_in(const fm_matmul_problem *p) {
-#ifdef FM_ISA_AVX512_BF16
-  return p->left.dtype == FM_BF16 ? NULL : &fm_plain_matmul_avx512;
-#else
-  (void)p;
-  return NULL;
-#endif
+  return FM_F32_WORDS_IF(p->left.dtype != FM_BF16, fm_plain_matmul);
 }
 
 static size_t workspace(const void *problem, const fm_exec *exec) {

@@ -4,6 +4,9 @@
 
 #if defined(FM_WITH_CUDA) && __has_include(<cublasLt.h>)
 
+#include "gpu/runtime.cuh"
+#include "gpu/split_k.cuh"
+
 #include <cublasLt.h>
 #include <dlfcn.h>
 #include <pthread.h>
@@ -16,6 +19,7 @@ constexpr uint32_t OPERAND_ALIGNMENT = 16;  /* without which it has only slow ke
 constexpr size_t SCRATCH_ALIGNMENT = 256;
 constexpr size_t SPLIT_SCRATCH = 32 << 20; /* what NVIDIA advises for Hopper */
 constexpr int MOST_DEVICES = 64;
+constexpr int MOST_PIECES = 64; /* of K, each a call */
 
 /* Descriptors are set up in place, as the header's own inline functions do, to spare the heap. */
 struct library {
@@ -147,6 +151,10 @@ const char *objection(const void *problem) {
     return "a call that is not batch-invariant";
   if ((double)p.rows * p.columns * p.depth < LEAST_PRODUCTS)
     return "a larger product";
+  /* Only an f32 out can take the sum a piece at a time. */
+  const int64_t pieces = fm_ceil_div(p.depth, fm_longest_product(p.out.dtype));
+  if (pieces > (p.out.dtype == FM_F32 ? MOST_PIECES : 1))
+    return "a shorter K";
   if (!m.left.fit() || !m.right.fit() || !m.out.fit() || !m.out.are_rows)
     return "contiguous rows or columns that start and end on 16-byte boundaries";
   return lt().complete ? nullptr : "cuBLASLt";
@@ -159,9 +167,10 @@ size_t workspace(const void *problem, const fm_exec *exec) {
   return ours ? fm_max(ours, SPLIT_SCRATCH) + SCRATCH_ALIGNMENT : 0;
 }
 
-fm_status multiply(const fm_matmul_problem &p, const fm_exec *exec) {
+/* Stores the product or adds it to out, if cuBLASLt has a kernel for that. */
+fm_status multiply_piece(const fm_matmul_problem &p, bool adds, size_t scratch_bytes,
+                         const fm_exec *exec, bool *has_kernel) {
   const matrices m(p);
-  const size_t scratch_bytes = fm_max(workspace(&p, exec), SCRATCH_ALIGNMENT) - SCRATCH_ALIGNMENT;
   cublasLtHandle_t handle = nullptr;
   cublasLtMatmulDescOpaque_t product;
   cublasLtMatrixLayoutOpaque_t a, b, out;
@@ -179,16 +188,31 @@ fm_status multiply(const fm_matmul_problem &p, const fm_exec *exec) {
       lt().MatmulAlgoGetHeuristic(handle, &product, &a, &b, &out, &out, &limits, 1, &best, &found);
   if (search != CUBLAS_STATUS_NOT_SUPPORTED)
     FM_TRY(checked(search, "choose a kernel"));
-  if (found == 0)
-    return fm_plain_matmul_gpu.run(&p, exec);
+  *has_kernel = found > 0;
+  if (!*has_kernel)
+    return FM_OK;
 
   char *scratch = scratch_bytes ? (char *)exec->context.workspace : nullptr;
   scratch += (0 - (uintptr_t)scratch) % SCRATCH_ALIGNMENT;
-  const float one = 1, zero = 0;
-  return checked(lt().Matmul(handle, &product, &one, p.right.data, &a, p.left.data, &b, &zero,
+  const float one = 1, beta = adds ? 1 : 0;
+  return checked(lt().Matmul(handle, &product, &one, p.right.data, &a, p.left.data, &b, &beta,
                              p.out.data, &out, p.out.data, &out, &best.algo, scratch, scratch_bytes,
                              (cudaStream_t)exec->context.stream),
                  "multiply");
+}
+
+fm_status multiply(const fm_matmul_problem &p, const fm_exec *exec) {
+  const size_t scratch_bytes = fm_max(workspace(&p, exec), SCRATCH_ALIGNMENT) - SCRATCH_ALIGNMENT;
+  const int longest = fm_longest_product(p.out.dtype);
+  bool has_kernel = true;
+  for (int first = 0; has_kernel && first < p.depth; first += longest) {
+    fm_matmul_problem piece = p;
+    piece.left.data = fm_at(&p.left, 0, first);
+    piece.right.data = fm_at(&p.right, 0, first);
+    piece.depth = (int32_t)fm_min(p.depth - first, longest);
+    FM_TRY(multiply_piece(piece, first > 0, scratch_bytes, exec, &has_kernel));
+  }
+  return has_kernel ? FM_OK : fm_plain_matmul_gpu.run(&p, exec);
 }
 
 /* Starting cuBLASLt may allocate, which ends a graph capture unless this thread vouches for it. */
@@ -196,9 +220,7 @@ fm_status run(const void *problem, const fm_exec *exec) {
   if (exec->context.device_index >= MOST_DEVICES)
     return fm_plain_matmul_gpu.run(problem, exec);
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-  const cudaError_t error = cudaThreadExchangeStreamCaptureMode(&mode);
-  if (error != cudaSuccess)
-    return fm_fail(FM_DEVICE_ERROR, "CUDA could not relax captures: %s", cudaGetErrorString(error));
+  FM_TRY(fm_cuda_status(cudaThreadExchangeStreamCaptureMode(&mode), "relax captures"));
   const fm_status status = multiply(*(const fm_matmul_problem *)problem, exec);
   cudaThreadExchangeStreamCaptureMode(&mode);
   return status;

@@ -1,6 +1,6 @@
 /* The plain matrix product on any GPU. A block has 128 x 128 of out and walks K in slices, loading
  * the next into registers while it multiplies one of two stages in shared memory. If out has too
- * few blocks to fill the GPU, K is split among more, and a second kernel adds their parts in order.
+ * few blocks to fill the GPU, or K is long, K is split.
  * Bound by shared-memory bandwidth on tensor cores, and by the multiply-add units in f32. */
 #include "basic/matmul.h"
 #include "basic/matmul_fma.cuh"
@@ -12,7 +12,6 @@ namespace {
 
 constexpr int BLOCKS_PER_PROCESSOR = 2;
 constexpr int TILE_DEPTH = 32; /* of a 16-bit slice, and a multiple of an f32 one's */
-constexpr int SUM_THREADS = 256;
 
 template <fm_dtype TYPE_, bool LEFT_ALONG_K, bool RIGHT_ALONG_K> struct tiling {
   static constexpr fm_dtype TYPE = TYPE_;
@@ -30,7 +29,7 @@ FM_INLINE unsigned blocks_over(int size) { return (unsigned)fm_ceil_div(size, FM
 template <class T>
 __global__ __launch_bounds__(T::block::THREADS,
                              BLOCKS_PER_PROCESSOR) void multiply(const fm_matmul_problem p,
-                                                                 const fm_depth_split split) {
+                                                                 const fm_split_k split) {
   __shared__ fm_product_shared<typename T::block> shared;
   fm_await_predecessor();
   const fm_block_corner<typename T::block> corner(blockIdx.x, blocks_over(p.rows),
@@ -40,7 +39,7 @@ __global__ __launch_bounds__(T::block::THREADS,
   typename T::block block;
   const auto store = [&](int row, int column, float4 run) {
     fm_view out = p.out;
-    if (split.parts > 1)
+    if (split.is_split())
       out = {split.own_sums(), {p.columns, 1}, FM_F32, sizeof(float)};
     void *data = fm_at(&out, corner.row, corner.column);
     const int64_t offset = row * out.stride[0] + column * out.stride[1];
@@ -51,29 +50,29 @@ __global__ __launch_bounds__(T::block::THREADS,
     else
       fm_run_store<T::TYPE>(data, offset, out.stride[1], count, sums);
   };
-  fm_multiply_block(shared, block, left, right, split.first(), split.end(p.depth), store);
+  fm_multiply_block(shared, block, left, right, split.first(), split.end(), store);
 }
 
-__global__ __launch_bounds__(SUM_THREADS) void add_parts(const fm_matmul_problem p,
-                                                         const fm_depth_split split) {
+__global__ __launch_bounds__(FM_ADDING_THREADS) void add_parts(const fm_matmul_problem p,
+                                                               const fm_split_k split) {
   fm_await_predecessor();
-  const int at = (int)(blockIdx.x * SUM_THREADS + threadIdx.x);
-  if (at >= split.elements)
+  const int64_t at = fm_own_element();
+  float sum = 0;
+  if (at >= split.elements || !split.add_up(at, sum))
     return;
-  const fm_lane_floats<2> sum = {{split.total(at)}};
-  void *out = fm_at(&p.out, at / p.columns, at % p.columns);
-  fm_with_dtype(p.out.dtype,
-                [&](auto type) { fm_run_store<decltype(type)::value>(out, 0, 1, 1, sum); });
+  const int64_t row = fm_quotient(at, p.columns);
+  fm_store_float(fm_at(&p.out, row, at - row * p.columns), p.out.dtype, 0, sum);
 }
 
 int64_t all_blocks(const fm_matmul_problem &p) {
   return (int64_t)blocks_over(p.rows) * blocks_over(p.columns);
 }
 
-fm_depth_split split_of(const fm_matmul_problem &p, const fm_exec *exec, fm_arena *arena) {
+fm_split_k split_of(const fm_matmul_problem &p, const fm_exec *exec, fm_arena *arena) {
   const int64_t parts =
       p.batch_invariant ? 1 : BLOCKS_PER_PROCESSOR * exec->gpu_processors / all_blocks(p);
-  return fm_split_depth(p.depth, TILE_DEPTH, parts, (int64_t)p.rows * p.columns, arena);
+  return fm_plan_split_k(p.depth, TILE_DEPTH, parts, fm_longest_product(p.out.dtype),
+                         (int64_t)p.rows * p.columns, arena);
 }
 
 size_t workspace(const void *problem, const fm_exec *exec) {
@@ -83,7 +82,7 @@ size_t workspace(const void *problem, const fm_exec *exec) {
 }
 
 template <class T>
-fm_status launch(const fm_matmul_problem &p, const fm_depth_split &split, const fm_exec *exec) {
+fm_status launch(const fm_matmul_problem &p, const fm_split_k &split, const fm_exec *exec) {
   const dim3 blocks((unsigned)all_blocks(p), split.parts);
   return fm_launch(multiply<T>, {blocks, T::block::THREADS, 0}, exec, p, split);
 }
@@ -106,12 +105,13 @@ fm_status run(const void *problem, const fm_exec *exec) {
       {launcher_for<false, false>(dtype), launcher_for<false, true>(dtype)},
       {launcher_for<true, false>(dtype), launcher_for<true, true>(dtype)}};
   fm_arena arena = fm_arena_of(exec);
-  const fm_depth_split split = split_of(p, exec, &arena);
-  FM_TRY(launchers[lies_along_k(p.left)][lies_along_k(p.right)](p, split, exec));
-  if (split.parts == 1)
-    return FM_OK;
-  const dim3 blocks((unsigned)fm_ceil_div(split.elements, SUM_THREADS));
-  return fm_launch(add_parts, {blocks, SUM_THREADS, 0, true}, exec, p, split);
+  return split_of(p, exec, &arena).for_each_round([&](const fm_split_k &round) -> fm_status {
+    FM_TRY(launchers[lies_along_k(p.left)][lies_along_k(p.right)](p, round, exec));
+    if (!round.is_split())
+      return FM_OK;
+    const dim3 blocks((unsigned)fm_ceil_div(round.elements, FM_ADDING_THREADS));
+    return fm_launch(add_parts, {blocks, FM_ADDING_THREADS, 0, true}, exec, p, round);
+  });
 }
 
 } // namespace

@@ -33,6 +33,27 @@ FM_DEVICE typename fm_lane_codes<TYPE, N>::packet fm_narrow(const fm_lane_floats
   return codes;
 }
 
+/* At most `count` neighbours from row[first] on, of any of the three dtypes. WHOLE vouches that all
+ * are there, and aligned. */
+template <bool WHOLE, int N>
+FM_DEVICE fm_lane_floats<N> fm_load_run(const void *row, fm_dtype dtype, int first, int count) {
+  fm_lane_floats<N> x;
+  fm_with_dtype(dtype, [&](auto type) {
+    x = fm_lane_codes<decltype(type)::value, N>::template load<WHOLE>(row, first, count).widen();
+  });
+  return x;
+}
+
+template <bool WHOLE, int N>
+FM_DEVICE void fm_store_run(void *row, fm_dtype dtype, int first, int count,
+                            const fm_lane_floats<N> &x) {
+  if (dtype == FM_F32)
+    fm_narrow<FM_F32>(x).template store<WHOLE>((uint32_t *)row + first, count);
+  else
+    (dtype == FM_BF16 ? fm_narrow<FM_BF16>(x) : fm_narrow<FM_F16>(x))
+        .template store<WHOLE>((uint16_t *)row + first, count);
+}
+
 /* `offset` is the run's place in `data`, in elements. */
 template <fm_dtype TYPE, int N>
 FM_DEVICE void fm_run_store(void *data, int64_t offset, int64_t step, int count,
@@ -49,16 +70,6 @@ FM_DEVICE void fm_run_store(void *data, int64_t offset, int64_t step, int count,
     for (int i = 0; i < N; i++, to += step)
       if (i < count)
         *to = (element)(codes.word[i / codes.PER_WORD] >> i % codes.PER_WORD * 16);
-}
-
-/* Calls `function` with a value whose type has the dtype as its constant `value`. */
-template <class Function> FM_DEVICE void fm_with_dtype(fm_dtype dtype, Function function) {
-  if (dtype == FM_F32)
-    function(std::integral_constant<fm_dtype, FM_F32>{});
-  else if (dtype == FM_BF16)
-    function(std::integral_constant<fm_dtype, FM_BF16>{});
-  else
-    function(std::integral_constant<fm_dtype, FM_F16>{});
 }
 
 #endif

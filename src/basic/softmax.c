@@ -11,7 +11,7 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   const uint32_t same_or_f32 = FM_TYPE(args.x.dtype) | FM_TYPE(FM_F32);
   const fm_tensor_rule rules[] = {
       {"x", &args.x, &p->x, FM_WIDE_FLOATS, FM_DENSE_ROWS, {&r, &n}},
-      {"lengths", &args.lengths, &p->lengths, FM_TYPE(FM_I32), FM_OPTIONAL, {&r}},
+      {"lengths", &args.lengths, &p->lengths, FM_INDICES, FM_OPTIONAL, {&r}},
       {"out", &args.out, &p->out, same_or_f32, FM_OUTPUT | FM_DENSE_ROWS, {&r, &n}},
   };
   FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));

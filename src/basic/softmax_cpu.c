@@ -117,9 +117,9 @@ static void softmax_row(const fm_softmax_problem *p, int64_t row) {
     write_block(p, head, values, whole);
     return;
   }
-  for (int64_t first = BLOCK; first < p->width; first += BLOCK)
+  for (int64_t first = BLOCK; first < p->width; first += BLOCK, fm_checkpoint())
     whole = join(whole, summarize(p, block_at(p, row, first), values));
-  for (int64_t first = 0; first < p->width; first += BLOCK)
+  for (int64_t first = 0; first < p->width; first += BLOCK, fm_checkpoint())
     reread_block(p, block_at(p, row, first), values, whole);
 }
 

@@ -8,16 +8,20 @@ static fm_status check_rows(const fm_compress_args *args, fm_checker *checker,
                             fm_compress_problem *p, fm_dim *t) {
   const int32_t windows = args->overlap ? 2 : 1;
   const uint32_t rows = FM_SPLIT_ROWS | FM_DENSE_ROWS;
-  const uint32_t i32 = FM_TYPE(FM_I32);
   fm_dim c = FM_DIM("C", 1, windows * FM_KV_MAX_DIM);
   fm_dim ratio = FM_DIM("ratio", 1, FM_COMPRESS_MAX_RATIO);
   const fm_tensor_rule rules[] = {
       {"x", &args->x, &p->x, FM_WIDE_FLOATS, rows, {t, &c}},
       {"gate", &args->gate, &p->gate, FM_TYPE(args->x.dtype), rows, {t, &c}},
       {"bias", &args->bias, &p->bias, FM_WIDE_FLOATS, FM_DENSE_ROWS, {&ratio, &c}},
-      {"positions", &args->positions, &p->positions, i32, FM_SPLIT_ROWS | FM_OPTIONAL, {t}},
-      {"sequences", &args->sequences, &p->batch.sequences, i32, FM_SPLIT_ROWS | FM_OPTIONAL, {t}},
-      {"slots", &args->slots, &p->slots, i32, FM_SPLIT_ROWS | FM_OPTIONAL, {t}},
+      {"positions", &args->positions, &p->positions, FM_INDICES, FM_SPLIT_ROWS | FM_OPTIONAL, {t}},
+      {"sequences",
+       &args->sequences,
+       &p->batch.sequences,
+       FM_INDICES,
+       FM_SPLIT_ROWS | FM_OPTIONAL,
+       {t}},
+      {"slots", &args->slots, &p->slots, FM_INDICES, FM_SPLIT_ROWS | FM_OPTIONAL, {t}},
   };
   FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
   if (c.size % windows)
@@ -55,6 +59,12 @@ static fm_status check_sequences(const fm_compress_args *args, fm_checker *check
   return FM_OK;
 }
 
+/* How many entries each sequence makes, if the shapes tell, and otherwise 0. */
+static int32_t known_entries(const fm_compress_problem *p) {
+  const bool known = p->tokens > 0 && p->positions.dtype == FM_DTYPE_NONE;
+  return known ? p->batch.queries_per_sequence / p->ratio : 0;
+}
+
 static fm_status check_rope(const fm_compress_args *args, fm_checker *checker,
                             fm_compress_problem *p) {
   if (!fm_is_given(&args->cos) && !fm_is_given(&args->sin))
@@ -62,14 +72,20 @@ static fm_status check_rope(const fm_compress_args *args, fm_checker *checker,
   fm_dim rows = FM_DIM("P", 0, INT32_MAX);
   fm_dim pairs = FM_DIM("R / 2", 1, INT32_MAX);
   const fm_tensor_rule rules[] = {
-      {"cos", &args->cos, &p->cos, FM_TYPE(FM_F32), FM_DENSE_ROWS, {&rows, &pairs}},
-      {"sin", &args->sin, &p->sin, FM_TYPE(FM_F32), FM_DENSE_ROWS, {&rows, &pairs}},
+      {"cos", &args->cos, &p->cos, FM_WIDE_FLOATS, FM_DENSE_ROWS, {&rows, &pairs}},
+      {"sin", &args->sin, &p->sin, FM_TYPE(args->cos.dtype), FM_DENSE_ROWS, {&rows, &pairs}},
   };
   FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
   if (2 * pairs.size > p->dim)
     return fm_fail(FM_INVALID_ARGUMENT,
                    "cos: expected shape [P, R / 2] with R at most D = %d, got R = %" PRId64, p->dim,
                    2 * pairs.size);
+  const int32_t last_row = (known_entries(p) - 1) * p->ratio;
+  if (last_row >= rows.size)
+    return fm_fail(FM_INVALID_ARGUMENT,
+                   "cos: expected a row for position %d, where the last window starts, got %" PRId64
+                   " rows",
+                   last_row, rows.size);
   p->table_rows = (int32_t)rows.size;
   p->rope_dim = 2 * (int32_t)pairs.size;
   return FM_OK;
@@ -106,7 +122,11 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
                                  FM_WIDE_FLOATS, FM_OPTIONAL,       {&d}};
   FM_TRY(fm_check_tensors(checker, &weight, 1));
   FM_TRY(check_rope(&args, checker, p));
-  return check_out(&args.out, checker, p, &d, output);
+  FM_TRY(check_out(&args.out, checker, p, &d, output));
+  if (!fm_is_given(&args.slots) && known_entries(p) > p->cache.slots)
+    return fm_fail(FM_INVALID_ARGUMENT, "out: expected room for %d entries, got %d",
+                   known_entries(p), p->cache.slots);
+  return FM_OK;
 }
 
 static const fm_kernel *const kernels[] = {

@@ -33,7 +33,7 @@ FM_INLINE fm_compress_entry fm_compress_entry_at(const fm_compress_problem *p, i
   fm_compress_entry entry = {t, fm_token_at(&p->batch, &p->positions, t), -1};
   if (entry.last.position >= 0 && entry.last.position % p->ratio == p->ratio - 1) {
     const int32_t slot =
-        p->slots.data ? *(const int32_t *)fm_at(&p->slots, t, 0) : entry.last.position / p->ratio;
+        p->slots.data ? fm_index_at(&p->slots, t, 0) : entry.last.position / p->ratio;
     entry.slot = fm_kv_has_slot(&p->cache, slot) ? slot : -1;
   }
   return entry;
@@ -101,7 +101,7 @@ static inline void fm_compress_save(const fm_compress_problem *p, int32_t t) {
   }
 }
 
-/* An entry's row of cos and sin, or -1 if the entry becomes zero. Without RoPE, none does. */
+/* An entry's row of cos and sin, or -1 if they lack it and the entry becomes NaN. */
 FM_INLINE int32_t fm_compress_angles(const fm_compress_problem *p, fm_compress_entry entry) {
   const int32_t first = entry.last.position + 1 - p->ratio;
   return !p->rope_dim || first < p->table_rows ? first : -1;

@@ -82,9 +82,11 @@ static void normalize(const compress_job *job, float *x) {
 }
 
 static void rotate(const fm_compress_problem *p, int32_t angles, float *restrict pairs) {
-  const float *cosines = fm_at(&p->cos, angles, 0);
-  const float *sines = fm_at(&p->sin, angles, 0);
-  for (int64_t i = 0; i < p->rope_dim / 2; i++) {
+  const int64_t count = p->rope_dim / 2;
+  float room[2][FM_KV_MAX_DIM / 2];
+  const float *cosines = fm_as_floats(p->cos.dtype, fm_at(&p->cos, angles, 0), count, room[0]);
+  const float *sines = fm_as_floats(p->sin.dtype, fm_at(&p->sin, angles, 0), count, room[1]);
+  for (int64_t i = 0; i < count; i++) {
     const float a = pairs[2 * i];
     const float b = pairs[2 * i + 1];
     pairs[2 * i] = a * cosines[i] - b * sines[i];
@@ -98,7 +100,8 @@ static void write_entry(const compress_job *job, fm_compress_entry entry, float 
   const size_t bytes = (size_t)p->dim * sizeof *x;
   const int32_t angles = fm_compress_angles(p, entry);
   if (angles < 0) {
-    memset(x, 0, bytes);
+    for (int32_t d = 0; d < p->dim; d++)
+      x[d] = NAN;
   } else {
     if (p->x.dtype == FM_F32)
       pool(p, FM_F32, entry, x);

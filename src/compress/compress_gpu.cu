@@ -179,8 +179,8 @@ FM_DEVICE float finish(const fm_compress_problem &p, const float *pooled, float 
   const int turned = d - (p.dim - p.rope_dim);
   if (turned < 0)
     return normalized(d);
-  const float cosine = fm_f32_or(&p.cos, angles, turned / 2, 1);
-  const float sine = fm_f32_or(&p.sin, angles, turned / 2, 0);
+  const float cosine = fm_float_or(&p.cos, angles, turned / 2, 1);
+  const float sine = fm_float_or(&p.sin, angles, turned / 2, 0);
   const bool second = turned % 2;
   return fmaf(normalized(d), cosine,
               fm_rounded_product(normalized(second ? d - 1 : d + 1), second ? sine : -sine));
@@ -198,9 +198,11 @@ FM_DEVICE void write_entry(const fm_compress_problem &p, const division &by, con
   run_of_floats x;
 #pragma unroll
   for (int i = 0; i < RUN; i++)
-    x.at[i] = angles >= 0 && first + i < p.dim ? finish(p, shared.pooled, r, angles, first + i) : 0;
+    x.at[i] = first + i >= p.dim ? 0
+              : angles < 0       ? NAN
+                                 : finish(p, shared.pooled, r, angles, first + i);
   if (!p.matrix.data) {
-    fm_kv_store_run(p.cache, entry.slot, first, x);
+    fm_kv_store_run(p.cache, fm_kv_row_of(p.cache, entry.slot), first, x);
     return;
   }
   fm_packet<RUN, uint32_t> words;

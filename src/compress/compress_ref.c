@@ -34,8 +34,8 @@ static void normalize(const fm_compress_problem *p, double *x) {
 static void rotate(const fm_compress_problem *p, int32_t angles, double *x) {
   for (int32_t i = 0; i < p->rope_dim / 2; i++) {
     double *pair = x + p->dim - p->rope_dim + 2 * i;
-    const double cosine = *(const float *)fm_at(&p->cos, angles, i);
-    const double sine = *(const float *)fm_at(&p->sin, angles, i);
+    const double cosine = fm_float_or(&p->cos, angles, i, 0);
+    const double sine = fm_float_or(&p->sin, angles, i, 0);
     const double a = pair[0];
     const double b = pair[1];
     pair[0] = a * cosine - b * sine;
@@ -57,7 +57,7 @@ static void write_entry(const fm_compress_problem *p, fm_compress_entry entry) {
   }
   float rounded[FM_KV_MAX_DIM] = {0};
   for (int32_t d = 0; d < p->dim; d++)
-    rounded[d] = (float)x[d];
+    rounded[d] = angles < 0 ? NAN : (float)x[d];
   if (p->matrix.data)
     memcpy(fm_at(&p->matrix, entry.slot, 0), rounded, (size_t)p->dim * sizeof(float));
   else
@@ -67,7 +67,7 @@ static void write_entry(const fm_compress_problem *p, fm_compress_entry entry) {
 static fm_status run(const void *problem, const fm_exec *exec) {
   (void)exec;
   const fm_compress_problem *p = problem;
-  for (int32_t t = 0; t < p->tokens; t++) {
+  for (int32_t t = 0; t < p->tokens; t++, fm_checkpoint()) {
     const fm_compress_entry entry = fm_compress_entry_at(p, t);
     if (entry.slot >= 0)
       write_entry(p, entry);

@@ -31,6 +31,18 @@
 /* The most queries, keys or list entries in a call: leaves int32 positions room for a tile more. */
 #define FM_MAX_ROWS ((int64_t)1 << 30)
 
+/* The most terms that are added to one fp32 sum in turn. Rounding then costs at most 2^-15 of it,
+ * so longer sums keep a total of such sums in a second place. */
+#define FM_LONGEST_CHAIN 1024
+
+/* Moves a sum to its total, but for what that would round away. */
+FM_INLINE void fm_carry(float *total, float *sum) {
+  const float before = *total;
+  *total = before + *sum;
+  const float rest = *sum - (*total - before);
+  *sum = __builtin_isfinite(rest) ? rest : 0;
+}
+
 FM_INLINE int64_t fm_min(int64_t a, int64_t b) { return a < b ? a : b; }
 FM_INLINE int64_t fm_max(int64_t a, int64_t b) { return a > b ? a : b; }
 FM_INLINE int64_t fm_clamp(int64_t x, int64_t low, int64_t high) {

@@ -15,9 +15,8 @@ typedef struct fm_token {
 /* Without `positions`, every sequence starts at 0. */
 FM_INLINE fm_token fm_token_at(const fm_page_table *table, const fm_view *positions, int32_t t) {
   const int32_t sequence = fm_sequence_of(table, t);
-  const int32_t position = positions->data
-                               ? ((const int32_t *)positions->data)[t * positions->stride[0]]
-                               : t % table->queries_per_sequence;
+  const int32_t position =
+      positions->data ? fm_index_at(positions, t, 0) : t % table->queries_per_sequence;
   const fm_token token = {sequence,
                           sequence >= 0 && position >= 0 && position < FM_MAX_ROWS ? position : -1};
   return token;

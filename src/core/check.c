@@ -105,8 +105,7 @@ static bool is_empty(const fm_tensor *tensor) {
   return false;
 }
 
-/* Makes one dimension, `rows`, of the first two. */
-static fm_status fold_rows(fm_tensor *tensor, const char *name, fm_dim *rows) {
+fm_status fm_fold_rows(fm_tensor *tensor, const char *name, fm_dim *rows) {
   const int64_t groups = tensor->shape[0];
   const int64_t each = tensor->shape[1];
   if (groups < 0 || each < 0)
@@ -176,24 +175,22 @@ static bool may_overlap_itself(const fm_tensor *tensor, const int64_t *strides) 
   return false;
 }
 
-static fm_span span_of(const fm_tensor *tensor, const fm_tensor_rule *rule,
-                       const int64_t *strides) {
-  int64_t first = 0;
-  int64_t last = 0;
-  int64_t elements = 1;
+static void find_span(const fm_tensor *tensor, const fm_tensor_rule *rule, const int64_t *strides,
+                      fm_span *span) {
+  span->name = rule->name;
+  span->written = rule->flags & FM_OUTPUT;
+  span->run_bytes = (int64_t)fm_dtype_size(tensor->dtype);
+  span->begin = (uintptr_t)tensor->data;
+  span->end = span->begin + (uintptr_t)span->run_bytes;
+  span->step_count = tensor->ndim;
   for (int d = 0; d < tensor->ndim; d++) {
-    const int64_t reach = strides[d] * (tensor->shape[d] - 1);
-    first += fm_min(reach, 0);
-    last += fm_max(reach, 0);
-    elements *= tensor->shape[d];
+    const int64_t bytes = strides[d] * span->run_bytes;
+    const int64_t most = tensor->shape[d] - 1;
+    span->begin += (uintptr_t)fm_min(bytes * most, 0);
+    span->end += (uintptr_t)fm_max(bytes * most, 0);
+    span->steps[d].bytes = llabs(bytes);
+    span->steps[d].most = most;
   }
-  const int64_t size = (int64_t)fm_dtype_size(tensor->dtype);
-  const uintptr_t base = (uintptr_t)tensor->data;
-  return (fm_span){.name = rule->name,
-                   .begin = base + (uintptr_t)(first * size),
-                   .end = base + (uintptr_t)((last + 1) * size),
-                   .written = rule->flags & FM_OUTPUT,
-                   .gapless = last - first < elements};
 }
 
 static fm_status check_layout(fm_checker *checker, const fm_tensor *tensor,
@@ -217,7 +214,7 @@ static fm_status check_layout(fm_checker *checker, const fm_tensor *tensor,
                    "expected an output that does not overlap itself, got shape %s with strides %s",
                    list_text(tensor->shape, tensor->ndim).chars,
                    list_text(tensor->strides, tensor->ndim).chars);
-  checker->spans[checker->count++] = span_of(tensor, rule, strides);
+  find_span(tensor, rule, strides, &checker->spans[checker->count++]);
   return FM_OK;
 }
 
@@ -241,7 +238,10 @@ static fm_status check_tensor(fm_checker *checker, const fm_tensor_rule *rule) {
   fm_tensor folded;
   if (rule->flags & FM_SPLIT_ROWS && tensor->ndim == ndim_of(rule) + 1) {
     folded = *tensor;
-    FM_TRY(fold_rows(&folded, rule->name, rule->dims[0]));
+    FM_TRY(fm_fold_rows(&folded, rule->name, rule->dims[0]));
+    tensor = &folded;
+  } else if (rule->flags & FM_MAY_BE_SCALAR && tensor->ndim == 0) {
+    folded = (fm_tensor){.data = tensor->data, .dtype = tensor->dtype, .ndim = 1, .shape = {1}};
     tensor = &folded;
   }
   FM_TRY(check_shape(tensor, rule->tensor, rule));
@@ -303,15 +303,13 @@ static fm_status check_workspace(fm_checker *checker, const fm_context *context,
     return fm_fail(FM_INVALID_ARGUMENT,
                    "workspace: expected it aligned to %d bytes, got address %p",
                    FM_WORKSPACE_ALIGNMENT, context->workspace);
-  checker->spans[checker->count++] = (fm_span){"workspace", base, base + bytes, true, true};
+  checker->spans[checker->count++] =
+      (fm_span){.name = "workspace", .begin = base, .end = base + bytes, .written = true};
   return FM_OK;
 }
 
-/* Tensors with gaps can interleave without sharing a byte, so only a sure overlap is refused. */
 static bool collide(const fm_span *a, const fm_span *b) {
-  const bool a_covers_b = a->gapless && (b->begin - a->begin < a->end - a->begin);
-  const bool b_covers_a = b->gapless && (a->begin - b->begin < b->end - b->begin);
-  return (a->written || b->written) && (a->begin == b->begin || a_covers_b || b_covers_a);
+  return (a->written || b->written) && fm_spans_meet(a, b);
 }
 
 fm_status fm_check_memory(fm_checker *checker, const fm_exec *exec, size_t workspace_bytes) {

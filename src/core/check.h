@@ -3,6 +3,7 @@
 #define FM_CORE_CHECK_H
 
 #include "core/exec.h"
+#include "core/overlap.h"
 #include "core/view.h"
 
 FM_BEGIN_C
@@ -26,11 +27,13 @@ enum {
   FM_OUTPUT = 2,
   FM_DENSE_ROWS = 4,    /* the last dimension has stride 1 */
   FM_SPLIT_ROWS = 8,    /* the first dimension may come as two that step through memory as one */
-  FM_MAY_BE_SCALAR = 16 /* for fm_check_any_shape */
+  FM_MAY_BE_SCALAR = 16 /* it may have no dimensions; a rule takes that for [1] */
 };
 
 #define FM_TYPE(dtype) (1u << ((dtype) & 31))
-#define FM_WIDE_FLOATS (FM_TYPE(FM_F32) | FM_TYPE(FM_BF16) | FM_TYPE(FM_F16))
+#define FM_INDICES (FM_TYPE(FM_I32) | FM_TYPE(FM_I64))
+#define FM_HALVES (FM_TYPE(FM_BF16) | FM_TYPE(FM_F16))
+#define FM_WIDE_FLOATS (FM_TYPE(FM_F32) | FM_HALVES)
 
 typedef struct fm_tensor_rule {
   const char *name;
@@ -40,14 +43,6 @@ typedef struct fm_tensor_rule {
   uint32_t flags;
   fm_dim *dims[FM_VIEW_DIMS]; /* as many as the tensor has */
 } fm_tensor_rule;
-
-/* The bytes that an argument spans. */
-typedef struct fm_span {
-  const char *name;
-  uintptr_t begin, end;
-  bool written;
-  bool gapless;
-} fm_span;
 
 /* The arguments checked so far. */
 typedef struct fm_checker {
@@ -66,6 +61,9 @@ fm_status fm_check_tensors(fm_checker *checker, const fm_tensor_rule *rules, siz
  * data and strides that a view would have. */
 fm_status fm_check_any_shape(fm_checker *checker, const char *name, const fm_tensor *tensor,
                              uint32_t dtypes, uint32_t flags, fm_tensor *checked);
+
+/* Makes one dimension, `rows`, of the first two, as FM_SPLIT_ROWS does. */
+fm_status fm_fold_rows(fm_tensor *tensor, const char *name, fm_dim *rows);
 
 bool fm_same_shape(const fm_tensor *a, const fm_tensor *b);
 

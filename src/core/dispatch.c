@@ -50,7 +50,7 @@ static fm_status run(const fm_operation *operation, const void *args, const fm_c
     return FM_OK;
   FM_TRY(fm_check_memory(&call.checker, &call.exec, call.workspace_bytes));
   if (call.exec.context.device_type == FM_DEVICE_CPU)
-    return call.kernel->run(problem, &call.exec);
+    return fm_run_watched(call.kernel->run, problem, &call.exec);
   return fm_gpu_run_on_device(call.kernel->run, problem, &call.exec);
 }
 

@@ -3,6 +3,7 @@
 #define FM_CORE_DISPATCH_H
 
 #include "core/check.h"
+#include "core/interrupt.h"
 #include "core/status.h"
 
 FM_BEGIN_C

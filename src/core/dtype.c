@@ -15,6 +15,7 @@ static const struct {
     [FM_E4M3_FNUZ] = {"e4m3fnuz", 1},
     [FM_E5M2_FNUZ] = {"e5m2fnuz", 1},
     [FM_I8] = {"i8", 1},
+    [FM_I64] = {"i64", 8},
 };
 
 const char *fm_dtype_name(fm_dtype dtype) {

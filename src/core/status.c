@@ -26,8 +26,8 @@ const char *fm_last_error(void) { return last_error; }
 
 const char *fm_status_name(fm_status status) {
   static const char *const names[] = {
-      "ok",           "invalid argument", "unsupported", "workspace too small",
-      "device error", "timeout",          "overflow",    "mismatch"};
+      "ok",      "invalid argument", "unsupported", "workspace too small", "device error",
+      "timeout", "overflow",         "mismatch",    "interrupted"};
   return (size_t)status < FM_COUNT(names) ? names[status] : NULL;
 }
 

@@ -19,16 +19,32 @@ FM_INLINE void *fm_at(const fm_view *view, int64_t i, int64_t j) {
   return (char *)view->data + (i * view->stride[0] + j * view->stride[1]) * view->element_size;
 }
 
-/* Element [i, j] of an optional f32 tensor. */
-FM_INLINE float fm_f32_or(const fm_view *view, int64_t i, int64_t j, float absent) {
-  return view->data ? ((const float *)view->data)[i * view->stride[0] + j * view->stride[1]]
+/* Element [i, j] of an optional tensor of f32, bf16 or f16. */
+FM_INLINE float fm_float_or(const fm_view *view, int64_t i, int64_t j, float absent) {
+  const fm_dtype dtype = FM_ANY_TYPES ? view->dtype : FM_F32;
+  return view->data ? fm_load_wide(view->data, dtype, i * view->stride[0] + j * view->stride[1])
                     : absent;
 }
 
-/* Element i of an optional i32 vector, clamped to [0, limit]. */
+/* Element [i, j] of a tensor of i32 or i64. */
+FM_INLINE int32_t fm_index_at(const fm_view *view, int64_t i, int64_t j) {
+  return fm_load_index(view->data, view->dtype, i * view->stride[0] + j * view->stride[1]);
+}
+
+FM_INLINE fm_pending_index fm_request_index_at(const fm_view *view, int64_t i, int64_t j,
+                                               bool wanted) {
+  return fm_request_index(view->data, view->dtype, i * view->stride[0] + j * view->stride[1],
+                          wanted);
+}
+
+/* Whether this build of a file can read indices or small floats of that view. */
+FM_INLINE bool fm_is_readable(const fm_view *view) {
+  return FM_ANY_TYPES || view->dtype == FM_DTYPE_NONE || view->element_size == 4;
+}
+
+/* Element i of an optional vector of i32 or i64, clamped to [0, limit]. */
 FM_INLINE int64_t fm_length_or(const fm_view *view, int64_t i, int64_t limit, int64_t absent) {
-  return view->data ? fm_clamp(((const int32_t *)view->data)[i * view->stride[0]], 0, limit)
-                    : absent;
+  return view->data ? fm_clamp(fm_index_at(view, i, 0), 0, limit) : absent;
 }
 
 /* Whether every row that the first `outer_dims` dimensions reach starts at a multiple of `bytes`.

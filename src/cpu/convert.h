@@ -49,6 +49,15 @@ FM_FORCE_INLINE fm_vec fm_vec_load_as(fm_dtype dtype, const void *row, int64_t o
   }
 }
 
+/* A row as floats: itself, or a copy in `room`, which has space for whole vectors. */
+FM_INLINE const float *fm_as_floats(fm_dtype dtype, const void *row, int64_t count, float *room) {
+  if (dtype == FM_F32)
+    return row;
+  for (int64_t i = 0; i < count; i += FM_LANES)
+    fm_vec_store(room + i, fm_vec_load_as(dtype, row, i, count - i));
+  return room;
+}
+
 FM_INLINE fm_uvec fm_vec_to_bf16(fm_vec x) {
   const fm_uvec bits = (fm_uvec)x;
   return fm_uvec_select(fm_vec_is_nan(x), (fm_uvec){0} + 0x7fff,

@@ -70,7 +70,8 @@ void fm_pack_panel(fm_word *panel, fm_rows rows);
 
 /* c[i, j] = c[i, j] * carry[j] + sum_k a[i, k] . b[k, j]
  *
- * Terms are added in the order of k, so an element's bits depend on its own operands alone. */
+ * Terms are added in the order of k, so an element's bits depend on its own operands alone. Their
+ * sum starts from zero, so that c rounds once however deep the product is. */
 typedef struct fm_product {
   float *c;         /* panel of `rows` rows */
   const fm_word *a; /* [i, k] is at i * a_row_stride + k * a_depth_stride */

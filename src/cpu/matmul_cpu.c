@@ -3,6 +3,8 @@
  * in L2, which streams them fast enough. Bound by the multiply-add units. */
 #include "cpu/matmul.h"
 
+#include "core/interrupt.h"
+
 enum { LINE_BYTES = 64 };
 
 typedef struct prefetcher {
@@ -35,14 +37,12 @@ FM_FORCE_INLINE void prefetch_some(prefetcher *ahead) {
 
 typedef fm_vec tile_row[FM_PANEL_VECTORS];
 
-FM_FORCE_INLINE void start_sums(tile_row sums, const float *c, const float *carry,
+FM_FORCE_INLINE void store_sums(const tile_row sums, float *c, const float *carry,
                                 int64_t vectors) {
   FM_UNROLL
-  for (int64_t j = 0; j < vectors; j++)
-    if (carry)
-      sums[j] = fm_vec_load(c + j * FM_LANES) * fm_vec_load(carry + j * FM_LANES);
-    else
-      sums[j] = (fm_vec){0};
+  for (int64_t j = 0; j < vectors; j++, c += FM_LANES)
+    fm_vec_store(c, carry ? fm_vec_fma(fm_vec_load(c), fm_vec_load(carry + j * FM_LANES), sums[j])
+                          : sums[j]);
 }
 
 FM_FORCE_INLINE void add_terms(tile_row sums, fm_word a, const fm_word *b, int64_t vectors) {
@@ -53,10 +53,7 @@ FM_FORCE_INLINE void add_terms(tile_row sums, fm_word a, const fm_word *b, int64
 
 /* Computes the product's first `rows` rows and leaves the others in `m`. */
 FM_FORCE_INLINE void multiply_tile(fm_product *m, int64_t rows, int64_t vectors) {
-  tile_row sums[FM_TILE_ROWS];
-  FM_UNROLL
-  for (int64_t i = 0; i < rows; i++)
-    start_sums(sums[i], m->c + i * FM_PANEL_WIDTH, m->carry, vectors);
+  tile_row sums[FM_TILE_ROWS] = {0};
   const fm_word *a = m->a;
   const fm_word *b = m->b;
   const fm_word *end = b + m->depth * FM_PANEL_WIDTH;
@@ -68,11 +65,8 @@ FM_FORCE_INLINE void multiply_tile(fm_product *m, int64_t rows, int64_t vectors)
     b += FM_PANEL_WIDTH;
   } while (b < end);
   FM_UNROLL
-  for (int64_t i = 0; i < rows; i++) {
-    FM_UNROLL
-    for (int64_t j = 0; j < vectors; j++)
-      fm_vec_store(m->c + i * FM_PANEL_WIDTH + j * FM_LANES, sums[i][j]);
-  }
+  for (int64_t i = 0; i < rows; i++)
+    store_sums(sums[i], m->c + i * FM_PANEL_WIDTH, m->carry, vectors);
   m->a += rows * m->a_row_stride;
   m->c += rows * FM_PANEL_WIDTH;
   m->rows -= rows;
@@ -89,6 +83,7 @@ FM_FORCE_INLINE void multiply(fm_product rest, int64_t vectors) {
 }
 
 void fm_matmul(const fm_product *product) {
+  fm_checkpoint();
   if (product->vectors == FM_PANEL_VECTORS)
     multiply(*product, FM_PANEL_VECTORS);
   else if (FM_PANEL_VECTORS > 3 && product->vectors == 3)

@@ -3,6 +3,7 @@
 #define FM_CPU_PARALLEL_H
 
 #include "core/arena.h"
+#include "core/interrupt.h"
 
 /* `worker` is below fm_workers(), and no two tasks have the same one at the same time. */
 typedef void fm_task(const void *job, int64_t task, int64_t worker);

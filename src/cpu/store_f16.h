@@ -2,7 +2,6 @@
 #ifndef FM_CPU_STORE_F16_H
 #define FM_CPU_STORE_F16_H
 
-#include "cpu/half.h"
 #include "cpu/vec.h"
 
 /* fm_float_to_f16 of each lane, but for a NaN's bits. */

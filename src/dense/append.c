@@ -41,16 +41,24 @@ static fm_status check_scales(const fm_paged_append_args *args, fm_checker *chec
                    fm_dtype_name(args->k_cache.dtype));
   p->maintains_scales = given && !args->fixed_scales && p->tokens > 0;
   fm_dim pair = {.name = "2", .size = 2, .source = "k and v"};
-  const fm_tensor_rule rule = {"kv_scales",
-                               &args->kv_scales,
-                               &p->kv_scales,
-                               FM_TYPE(FM_F32),
-                               FM_OPTIONAL | (p->maintains_scales ? FM_OUTPUT : 0),
-                               {&e->pages, &e->heads, &pair}};
-  FM_TRY(fm_check_tensors(checker, &rule, 1));
-  float *scales = p->kv_scales.data;
-  p->sides[0].scales = scales;
-  p->sides[1].scales = scales ? scales + p->kv_scales.stride[2] : NULL;
+  fm_view scales;
+  const fm_tensor_rule rules[] = {
+      {"kv_scales",
+       &args->kv_scales,
+       &scales,
+       args->fixed_scales ? FM_WIDE_FLOATS : FM_TYPE(FM_F32),
+       FM_OPTIONAL | (p->maintains_scales ? FM_OUTPUT : 0),
+       {&e->pages, &e->heads, &pair}},
+      {"live_rows", &args->live_rows, &p->live_rows, FM_INDICES, FM_OPTIONAL, {&e->pages}},
+  };
+  FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
+  if (given && !args->fixed_scales && p->page_size > 1 && !fm_is_given(&args->live_rows))
+    return fm_fail(FM_INVALID_ARGUMENT,
+                   "live_rows: expected a tensor [pages] with kv_scales that are not fixed, to say "
+                   "how many rows of each page must keep their values, got none");
+  p->sides[0].scales = p->sides[1].scales = scales;
+  if (scales.data)
+    p->sides[1].scales.data = (char *)scales.data + scales.stride[2] * scales.element_size;
   return FM_OK;
 }
 
@@ -72,7 +80,7 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   const fm_tensor_rule rules[] = {
       {"k", &args.k, &k->x, FM_WIDE_FLOATS, rows, {&t, &e.heads, &k_width}},
       {"v", &args.v, &v->x, FM_TYPE(args.k.dtype), rows, {&t, &e.heads, &v_width}},
-      {"slots", &args.slots, &p->slots, FM_TYPE(FM_I32), FM_SPLIT_ROWS, {&t}},
+      {"slots", &args.slots, &p->slots, FM_INDICES, FM_SPLIT_ROWS, {&t}},
   };
   FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
   if (t.size * e.heads.size > MAX_TOKEN_HEADS)

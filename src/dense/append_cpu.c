@@ -63,22 +63,46 @@ static void note_head(const job *j, int64_t t, fm_key_place place, int64_t head,
   }
   *fm_append_note(j->p, &j->ledger, t, head, which) =
       (fm_scale_note){fm_append_needed_scale(fm_vec_largest((fm_vec)amax)),
-                      fm_append_read_scale(j->p, side, place.page, head)};
+                      fm_append_read_scale(side, place.page, head)};
+}
+
+static void note_kept_rows(const fm_paged_append_problem *p, const fm_append_ledger *ledger,
+                           int32_t page) {
+  const int32_t live = fm_append_live_rows(p, page);
+  ledger->live_rows[ledger->owners[page]] = ~live;
+  for (int32_t i = 0; i < 2 * p->heads; i++) {
+    const fm_append_side *side = &p->sides[i % 2];
+    uint8_t largest = 0;
+    for (fm_key_place at = {page, 0}; at.number < live; at.number++) {
+      const uint8_t *codes = (const uint8_t *)fm_dense_row(&side->cache, at, i / 2);
+      const int32_t width = fm_append_replaces(p, ledger, at) ? 0 : side->width;
+      for (int32_t d = 0; d < width; d++) {
+        const uint8_t magnitude = fm_finite_e4m3_magnitude(codes[d]);
+        largest = magnitude > largest ? magnitude : largest;
+      }
+    }
+    fm_scale_note *note = fm_append_note(p, ledger, ledger->owners[page], i / 2, i % 2);
+    note->needed = fmaxf(note->needed, fm_append_kept_scale(largest, note->old));
+  }
 }
 
 static void pool_notes(const fm_paged_append_problem *p, const fm_append_ledger *ledger) {
   for (int32_t t = 0; t < p->tokens; t++) {
     const fm_key_place place = fm_append_place(p, t);
-    ledger->first_rows[t] = place.number;
-    if (place.page >= 0)
-      ledger->owners[place.page] = t;
+    if (place.page < 0)
+      continue;
+    ledger->owners[place.page] = t;
+    ledger->live_rows[t] = fm_append_live_rows(p, place.page);
+    if (place.number < ledger->live_rows[t])
+      ledger->replacers[place.page] = *fm_append_writer(p, ledger, place) = t;
   }
   for (int32_t t = 0; t < p->tokens; t++) {
     const fm_key_place place = fm_append_place(p, t);
     if (place.page < 0)
       continue;
     const int32_t owner = ledger->owners[place.page];
-    ledger->first_rows[owner] = (int32_t)fm_min(ledger->first_rows[owner], place.number);
+    if (place.number < fm_append_live_rows(p, place.page) && ledger->replacers[place.page] == t)
+      note_kept_rows(p, ledger, place.page);
     const fm_scale_note *own = fm_append_note(p, ledger, t, 0, 0);
     fm_scale_note *pooled = fm_append_note(p, ledger, owner, 0, 0);
     for (int32_t i = 0; i < 2 * p->heads; i++)
@@ -90,9 +114,10 @@ static void append_head(const job *j, int64_t t, fm_key_place place, int64_t hea
   const fm_append_side *side = &j->p->sides[which];
   const fm_append_plan plan = fm_plan_append(j->p, &j->ledger, t, place.page, head, which);
   if (plan.stores_scale)
-    *fm_append_scale_at(j->p, side, place.page, head) = plan.scale;
+    fm_append_store_scale(side, place.page, head, plan.scale);
   for (fm_key_place at = {place.page, 0}; at.number < plan.stale_rows; at.number++)
-    write_row(side, at, head, fm_dense_row(&side->cache, at, head), FM_E4M3, plan.ratio);
+    if (!plan.some_replaced || !fm_append_replaces(j->p, &j->ledger, at))
+      write_row(side, at, head, fm_dense_row(&side->cache, at, head), FM_E4M3, plan.ratio);
   write_row(side, place, head, fm_at(&side->x, t, head), side->x.dtype, 1 / plan.scale);
 }
 

@@ -70,15 +70,18 @@ FM_DEVICE run_floats decode(run_bytes codes) {
   return wide.widen();
 }
 
-FM_DEVICE void rescale(const fm_append_side &side, int page, int head, const fm_append_plan &plan) {
+FM_DEVICE void rescale(const fm_paged_append_problem &p, const fm_append_ledger &ledger,
+                       const fm_append_side &side, int page, int head, const fm_append_plan &plan) {
 #pragma unroll 1
   for (int number = 0; number < plan.stale_rows; number += STALE_BATCH)
 #pragma unroll 1
     for (int first = own_first_element(); first < side.width; first += LANES * RUN) {
       uint8_t *run = (uint8_t *)fm_dense_row(&side.cache, {page, number}, head) + first;
-      const auto count = [&](int i) {
-        return number + i < plan.stale_rows ? side.width - first : 0;
-      };
+      uint32_t stale = (1u << min(plan.stale_rows - number, STALE_BATCH)) - 1;
+#pragma unroll 1
+      for (int i = 0; plan.some_replaced && stale >> i; i++)
+        stale &= ~((uint32_t)fm_append_replaces(&p, &ledger, {page, number + i}) << i);
+      const auto count = [&](int i) { return stale >> i & 1 ? side.width - first : 0; };
       run_bytes codes[STALE_BATCH];
 #pragma unroll
       for (int i = 0; i < STALE_BATCH; i++)
@@ -95,6 +98,8 @@ __global__ __launch_bounds__(THREADS) void take_notes(const fm_paged_append_prob
   fm_await_predecessor();
   const own_head<LANES> own(p);
   const fm_append_side &side = p.sides[own.which];
+  const bool keeps_books = own.place.page >= 0 && own.head == 0 && own.which == 0;
+  const int live = keeps_books ? fm_append_live_rows(&p, own.place.page) : 0;
   float amax = 0;
   if (own.place.page >= 0)
     for_runs<TYPE>(fm_at(&side.x, own.t, own.head), side.width,
@@ -103,25 +108,62 @@ __global__ __launch_bounds__(THREADS) void take_notes(const fm_paged_append_prob
   if (own.place.page < 0 || own_first_element() > 0)
     return;
   *fm_append_note(&p, &ledger, own.t, own.head, own.which) = {
-      fm_append_needed_scale(amax), fm_append_read_scale(&p, &side, own.place.page, own.head)};
-  if (own.head == 0 && own.which == 0) {
-    atomicExch(&ledger.owners[own.place.page], (int32_t)own.t); /* any winner gives the same */
-    ledger.first_rows[own.t] = own.place.number;
+      fm_append_needed_scale(amax), fm_append_read_scale(&side, own.place.page, own.head)};
+  if (!keeps_books)
+    return;
+  /* Any winner gives the same. */
+  atomicExch(&ledger.owners[own.place.page], (int32_t)own.t);
+  ledger.live_rows[own.t] = live;
+  if (own.place.number < live) {
+    atomicExch(&ledger.replacers[own.place.page], (int32_t)own.t);
+    *fm_append_writer(&p, &ledger, own.place) = (int32_t)own.t;
   }
+}
+
+/* Among the codes of the live rows that are not replaced. */
+FM_DEVICE uint8_t largest_kept_code(const fm_paged_append_problem &p,
+                                    const fm_append_ledger &ledger, const own_head<1> &own,
+                                    int live) {
+  using packet = fm_packet<4, uint8_t>;
+  const fm_append_side &side = p.sides[own.which];
+  uint32_t largest = 0;
+#pragma unroll 1
+  for (fm_key_place at = {own.place.page, 0}; at.number < live; at.number++) {
+    const uint8_t *row = (const uint8_t *)fm_dense_row(&side.cache, at, own.head);
+    const int width = fm_append_replaces(&p, &ledger, at) ? 0 : side.width;
+#pragma unroll 2
+    for (int first = 0; first < width; first += (int)sizeof(packet)) {
+      const packet codes = packet::load(row + first, width - first);
+#pragma unroll
+      for (int i = 0; i < (int)sizeof codes; i++)
+        largest = max(largest, (uint32_t)fm_finite_e4m3_magnitude(codes.word[i / 4] >> i % 4 * 8));
+    }
+  }
+  return (uint8_t)largest;
 }
 
 __global__ __launch_bounds__(THREADS) void pool_notes(const fm_paged_append_problem p,
                                                       const fm_append_ledger ledger) {
-  fm_await_predecessor();
+  /* The first pass does not start early, so the caller's tensors are ready before it ends. */
   const own_head<1> own(p);
-  const int64_t owner = own.place.page < 0 ? own.t : ledger.owners[own.place.page];
-  if (owner == own.t)
+  const int live = own.place.page < 0 ? 0 : fm_append_live_rows(&p, own.place.page);
+  fm_await_predecessor();
+  if (own.place.page < 0)
     return;
+  const int64_t owner = ledger.owners[own.place.page];
+  const bool speaks_for_kept = own.place.number < live && ledger.replacers[own.place.page] == own.t;
+  if (owner == own.t && !speaks_for_kept)
+    return;
+  const fm_scale_note note = *fm_append_note(&p, &ledger, own.t, own.head, own.which);
+  float needed = note.needed;
+  if (speaks_for_kept) {
+    needed = fmaxf(needed, fm_append_kept_scale(largest_kept_code(p, ledger, own, live), note.old));
+    if (own.head == 0 && own.which == 0)
+      ledger.live_rows[owner] = ~live;
+  }
   /* Positive floats order as their bits do. */
   atomicMax((uint32_t *)&fm_append_note(&p, &ledger, owner, own.head, own.which)->needed,
-            fm_bits_of(fm_append_note(&p, &ledger, own.t, own.head, own.which)->needed));
-  if (own.head == 0 && own.which == 0)
-    atomicMin(&ledger.first_rows[owner], own.place.number);
+            fm_bits_of(needed));
 }
 
 template <fm_dtype TYPE>
@@ -140,8 +182,8 @@ __global__ __launch_bounds__(THREADS) void append(const fm_paged_append_problem 
     encode(side.cache.dtype, to, first, side.width, x, factor);
   });
   if (plan.stores_scale && own_first_element() == 0)
-    *fm_append_scale_at(&p, &side, own.place.page, own.head) = plan.scale;
-  rescale(side, own.place.page, own.head, plan);
+    fm_append_store_scale(&side, own.place.page, own.head, plan.scale);
+  rescale(p, ledger, side, own.place.page, own.head, plan);
 }
 
 int64_t blocks_for(const fm_paged_append_problem &p, int sharers) {

@@ -6,8 +6,6 @@
 
 typedef fm_paged_attention_args arguments;
 
-#define HALVES (FM_TYPE(FM_BF16) | FM_TYPE(FM_F16))
-
 static fm_status check_head_sizes(const fm_dense_problem *p) {
   const int32_t value_dim = p->dim == 192 ? 128 : p->dim;
   const bool known = p->dim % 64 == 0 && p->dim <= 256;
@@ -58,17 +56,27 @@ static fm_status check_operands(const arguments *args, fm_checker *checker, fm_d
   fm_dim page_size = FM_DIM("page_size", 0, FM_MAX_ROWS);
   fm_dim one = {.name = "1", .size = 1, .source = "its one scale"};
   fm_dim pair = {.name = "2", .size = 2, .source = "k and v"};
-  const uint32_t any = HALVES | FM_TYPE(FM_E4M3);
+  const uint32_t any = FM_HALVES | FM_TYPE(FM_E4M3);
   const uint32_t f32 = FM_TYPE(FM_F32);
   const uint32_t rows = FM_SPLIT_ROWS | FM_DENSE_ROWS;
   fm_tensor_rule rules[] = {
       {"q", &args->q, &p->q, any, rows, {t, &h, &d}},
       {"k", &args->k, &p->k, any, FM_DENSE_ROWS, {&pages, &page_size, &kv_h, &d}},
       {"v", &args->v, &p->v, any, FM_DENSE_ROWS, {&pages, &page_size, &kv_h, &v}},
-      {"q_scale", &args->q_scale, &p->q_scale, f32, FM_OPTIONAL, {&one}},
-      {"kv_scales", &args->kv_scales, &p->kv_scales, f32, FM_OPTIONAL, {&pages, &kv_h, &pair}},
-      {"sink", &args->sink, &p->sink, f32, FM_OPTIONAL, {&h}},
-      {"out", &args->out, &p->out, HALVES, FM_OUTPUT | rows, {t, &h, &v}},
+      {"q_scale",
+       &args->q_scale,
+       &p->q_scale,
+       FM_WIDE_FLOATS,
+       FM_OPTIONAL | FM_MAY_BE_SCALAR,
+       {&one}},
+      {"kv_scales",
+       &args->kv_scales,
+       &p->kv_scales,
+       FM_WIDE_FLOATS,
+       FM_OPTIONAL,
+       {&pages, &kv_h, &pair}},
+      {"sink", &args->sink, &p->sink, FM_WIDE_FLOATS, FM_OPTIONAL, {&h}},
+      {"out", &args->out, &p->out, FM_HALVES, FM_OUTPUT | rows, {t, &h, &v}},
       {"lse", &args->lse, &p->lse, f32, FM_OUTPUT | FM_OPTIONAL | FM_SPLIT_ROWS, {t, &h}},
   };
   if (flat) {
@@ -119,15 +127,14 @@ static fm_status check_tables(const arguments *args, fm_checker *checker, fm_dim
                               fm_dense_problem *p) {
   const bool lists = p->paging == FM_PAGES_BY_LISTS;
   const bool table = p->paging == FM_PAGES_BY_TABLE;
-  const uint32_t i32 = FM_TYPE(FM_I32);
   fm_dim ends = FM_DIM("B + 1", 1, FM_MAX_ROWS + 1);
   fm_dim most = FM_DIM(lists ? "entries" : "max_pages", 0, FM_MAX_ROWS);
   const fm_tensor_rule offsets[] = {
-      {"q_offsets", &args->q_offsets, &p->q_offsets, i32, FM_OPTIONAL, {&ends}},
+      {"q_offsets", &args->q_offsets, &p->q_offsets, FM_INDICES, FM_OPTIONAL, {&ends}},
       {lists ? "page_indptr" : "kv_offsets",
        lists ? &args->page_indptr : &args->kv_offsets,
        &p->key_offsets,
-       i32,
+       FM_INDICES,
        lists ? 0 : FM_OPTIONAL,
        {&ends}},
   };
@@ -135,12 +142,12 @@ static fm_status check_tables(const arguments *args, fm_checker *checker, fm_dim
   b->size = ends.size - 1;
   b->source = ends.source;
   const fm_tensor_rule of_lists[] = {
-      {"page_indices", &args->page_indices, &p->page_numbers, i32, 0, {&most}},
-      {"last_page_lengths", &args->last_page_lengths, &p->key_lengths, i32, 0, {b}},
+      {"page_indices", &args->page_indices, &p->page_numbers, FM_INDICES, 0, {&most}},
+      {"last_page_lengths", &args->last_page_lengths, &p->key_lengths, FM_INDICES, 0, {b}},
   };
   const fm_tensor_rule of_table[] = {
-      {"block_table", &args->block_table, &p->page_numbers, i32, FM_OPTIONAL, {b, &most}},
-      {"kv_lengths", &args->kv_lengths, &p->key_lengths, i32, table ? 0 : FM_OPTIONAL, {b}},
+      {"block_table", &args->block_table, &p->page_numbers, FM_INDICES, FM_OPTIONAL, {b, &most}},
+      {"kv_lengths", &args->kv_lengths, &p->key_lengths, FM_INDICES, table ? 0 : FM_OPTIONAL, {b}},
   };
   FM_TRY(fm_check_tensors(checker, lists ? of_lists : of_table, FM_COUNT(of_table)));
   p->most_pages = most.source ? (int32_t)most.size : p->pages;

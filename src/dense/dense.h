@@ -40,6 +40,12 @@ FM_INLINE int32_t fm_dense_sequence_count(const fm_dense_problem *p) {
   return p->sequences + (p->q_offsets.dtype == FM_DTYPE_NONE ? 0 : 2);
 }
 
+/* Kernels read q_offsets from a copy in their workspace, in which each is the largest so far. */
+FM_INLINE fm_view fm_dense_ordered_offsets(const fm_dense_problem *p, int32_t *copy) {
+  const fm_view ordered = {copy, {1, 0, 0, 0}, FM_I32, sizeof *copy};
+  return p->q_offsets.dtype == FM_DTYPE_NONE ? p->q_offsets : ordered;
+}
+
 /* All but `keys` and `origin`. */
 FM_INLINE fm_dense_sequence fm_dense_queries_of(const fm_dense_problem *p, int32_t b) {
   if (p->q_offsets.dtype == FM_DTYPE_NONE) {
@@ -80,21 +86,32 @@ typedef struct fm_key_place {
   int32_t page, number;
 } fm_key_place;
 
-/* Of key s, with a page of -1 past the length, and otherwise as the table has it. */
+/* Of key s, counted from the start of the sequence's entry 0. */
+FM_INLINE uint32_t fm_dense_key_offset(const fm_dense_problem *p, const fm_dense_sequence *sequence,
+                                       int32_t s) {
+  return (uint32_t)(p->paging == FM_PAGES_BY_OFFSETS ? sequence->origin + s : s);
+}
+
+/* As page_numbers, which is of `dtype`, has it. */
+FM_INLINE int32_t fm_dense_page(const fm_dense_problem *p, const fm_dense_sequence *sequence,
+                                int32_t entry, fm_dtype dtype) {
+  const int64_t *stride = p->page_numbers.stride;
+  if (p->paging == FM_PAGES_BY_TABLE)
+    return fm_load_index(p->page_numbers.data, dtype,
+                         sequence->number * stride[0] + entry * stride[1]);
+  if (p->paging == FM_PAGES_BY_LISTS)
+    return fm_load_index(p->page_numbers.data, dtype, (sequence->origin + entry) * stride[0]);
+  return p->paging == FM_PAGES_IN_ORDER ? sequence->origin + entry : entry;
+}
+
+/* Of key s, with a page of -1 past the length. */
 FM_INLINE fm_key_place fm_dense_place(const fm_dense_problem *p, const fm_dense_sequence *sequence,
                                       int32_t s) {
-  const uint32_t at = (uint32_t)(p->paging == FM_PAGES_BY_OFFSETS ? sequence->origin + s : s);
+  const uint32_t at = fm_dense_key_offset(p, sequence, s);
   const int32_t entry = (int32_t)(at / (uint32_t)p->page_size);
-  fm_key_place place = {-1, (int32_t)at - entry * p->page_size};
-  if (s >= sequence->keys)
-    return place;
-  const int32_t *numbers = (const int32_t *)p->page_numbers.data;
-  const int64_t *stride = p->page_numbers.stride;
-  place.page = p->paging == FM_PAGES_BY_TABLE
-                   ? numbers[sequence->number * stride[0] + entry * stride[1]]
-               : p->paging == FM_PAGES_BY_LISTS ? numbers[(sequence->origin + entry) * stride[0]]
-               : p->paging == FM_PAGES_IN_ORDER ? sequence->origin + entry
-                                                : entry;
+  const fm_key_place place = {
+      s < sequence->keys ? fm_dense_page(p, sequence, entry, p->page_numbers.dtype) : -1,
+      (int32_t)at - entry * p->page_size};
   return place;
 }
 
@@ -112,8 +129,9 @@ FM_INLINE const char *fm_dense_row(const fm_view *cache, fm_key_place place, int
 FM_INLINE float fm_dense_page_scale(const fm_dense_problem *p, int64_t page, int64_t kv_head,
                                     int which) {
   const fm_view *scales = &p->kv_scales;
-  return scales->data ? ((const float *)fm_at(scales, page, kv_head))[which * scales->stride[2]]
-                      : 1.0f;
+  return scales->data
+             ? fm_load_wide(fm_at(scales, page, kv_head), scales->dtype, which * scales->stride[2])
+             : 1.0f;
 }
 
 /* The keys from `begin` to `end` - 1, none if that is no range. */
@@ -129,6 +147,16 @@ FM_INLINE fm_key_range fm_dense_visible(const fm_dense_problem *p,
                               p->causal ? (int32_t)fm_clamp(through, 0, sequence->keys)
                                         : sequence->keys};
   return range;
+}
+
+/* Whether a query may not see a key of its sequence that the kernels load beside those it sees. */
+FM_INLINE bool fm_dense_may_hide_keys(const fm_dense_problem *p) {
+  return p->causal || p->window != INT32_MAX;
+}
+
+/* The most keys that a query can see. */
+FM_INLINE int64_t fm_dense_most_keys(const fm_dense_problem *p) {
+  return (int64_t)p->most_pages * p->page_size;
 }
 
 extern const fm_kernel fm_paged_attention_reference, fm_paged_attention_gpu,

@@ -6,15 +6,18 @@
  * Tiles start at fixed positions and an unseen key adds an exact zero, so a row's bits do not
  * depend on its block. Unless the call is batch-invariant, a sequence with few rows takes the
  * narrow products; and when panels are few, tasks split their keys and a second pass merges the
- * parts. The shapes decide both, and the thread count neither. */
+ * parts. The shapes decide both, and the thread count neither. A long walk starts afresh at each
+ * epoch, and merges those, so that no sum has a long chain. */
 #include "cpu/parallel.h"
 #include "cpu/store_f16.h"
+#include "dense/hidden_cpu.h"
 #include "dense/narrow_cpu.h"
 #include "dense/softmax_cpu.h"
 
 enum {
   MAX_PANELS = FM_LANES == 16 ? 4 : 8, /* whose queries and sums fit in L2 beside a tile */
   TASKS_WANTED = 64,
+  EPOCH = FM_LONGEST_CHAIN * FM_KEY_TILE,
   SPLIT_TILES = 480 / FM_KEY_TILE /* enough work to hide a merge */
 };
 
@@ -25,8 +28,9 @@ typedef struct dense_job {
   int64_t splits;        /* tasks in a block */
   int64_t blocks;        /* of one key head; until they are counted, a bound */
   int64_t *first_blocks; /* of each sequence */
-  fm_shares scratch;     /* one for each worker */
-  fm_shares parts;       /* with splits, one for each task */
+  int32_t *q_offsets;
+  fm_shares scratch; /* one for each worker */
+  fm_shares parts;   /* with splits, one for each task */
 } dense_job;
 
 /* Consecutive rows of a sequence, whose row r is head r % group of query r / group. */
@@ -40,6 +44,7 @@ typedef struct panel {
   block of;
   fm_word *q;
   fm_panel_softmax *state;
+  fm_panel_softmax *earlier;                            /* of the epochs before the state's */
   int32_t begins[FM_PANEL_WIDTH], ends[FM_PANEL_WIDTH]; /* the keys that each row sees */
 } panel;
 
@@ -48,11 +53,15 @@ typedef struct scratch {
   fm_packed_keys packed;
   float *scores; /* a panel of FM_KEY_TILE rows */
   fm_narrow *narrow;
+  fm_set_aside *aside;
 } scratch;
 
+static size_t state_bytes(const fm_dense_problem *p) {
+  return sizeof(fm_panel_softmax) + p->value_dim * sizeof(float[FM_PANEL_WIDTH]);
+}
+
 static fm_panel_softmax *take_state(const fm_dense_problem *p, fm_arena *arena) {
-  return fm_arena_take(arena, 1,
-                       sizeof(fm_panel_softmax) + p->value_dim * sizeof(float[FM_PANEL_WIDTH]));
+  return fm_arena_take(arena, 1, state_bytes(p));
 }
 
 static void take_scratch(const dense_job *job, fm_arena *arena, scratch *s) {
@@ -60,6 +69,7 @@ static void take_scratch(const dense_job *job, fm_arena *arena, scratch *s) {
   for (int64_t i = 0; i < job->panels; i++) {
     s->panels[i].q = fm_arena_take(arena, fm_panel_words(p->dim), sizeof(fm_word));
     s->panels[i].state = job->splits > 1 ? NULL : take_state(p, arena);
+    s->panels[i].earlier = fm_dense_most_keys(p) > EPOCH ? take_state(p, arena) : NULL;
   }
   fm_packed_keys *packed = &s->packed;
   packed->k_stride = fm_packed_stride(fm_words_for(p->dim));
@@ -68,6 +78,7 @@ static void take_scratch(const dense_job *job, fm_arena *arena, scratch *s) {
   packed->v = fm_arena_take(arena, fm_words_for(FM_KEY_TILE) * packed->v_stride, sizeof(fm_word));
   s->scores = fm_arena_take(arena, FM_KEY_TILE, sizeof(float[FM_PANEL_WIDTH]));
   s->narrow = fm_arena_take(arena, 1, sizeof *s->narrow);
+  s->aside = fm_arena_take(arena, 1, sizeof *s->aside);
 }
 
 static int64_t parts_for(int64_t tiles, int64_t most) {
@@ -79,7 +90,7 @@ static dense_job plan(const fm_dense_problem *p, const fm_exec *exec, fm_arena *
   const int64_t rows = p->queries * job.group;
   const int64_t likely_panels =
       fm_max(fm_ceil_div(rows, FM_PANEL_WIDTH), fm_min(p->sequences, p->queries)) * p->kv_heads;
-  const int64_t most_keys = fm_min((int64_t)p->most_pages * p->page_size, p->window);
+  const int64_t most_keys = fm_min(fm_dense_most_keys(p), p->window);
   job.splits =
       p->batch_invariant ? 1 : parts_for(most_keys / FM_KEY_TILE, TASKS_WANTED / likely_panels);
   job.panels =
@@ -87,6 +98,7 @@ static dense_job plan(const fm_dense_problem *p, const fm_exec *exec, fm_arena *
   job.blocks =
       rows / (job.panels * FM_PANEL_WIDTH) + fm_min(fm_dense_sequence_count(p), p->queries);
   job.first_blocks = fm_arena_take(arena, fm_dense_sequence_count(p), sizeof(int64_t));
+  job.q_offsets = fm_arena_take(arena, fm_dense_sequence_count(p), sizeof(int32_t));
 
   const int64_t tasks = job.blocks * p->kv_heads * job.splits;
   fm_arena one = {0};
@@ -100,13 +112,20 @@ static dense_job plan(const fm_dense_problem *p, const fm_exec *exec, fm_arena *
   return job;
 }
 
-/* Only q_offsets that decrease can ask for more blocks than the bound. */
+static fm_dense_problem with_ordered_offsets(const fm_dense_problem *p, int32_t *copy) {
+  for (int32_t b = 0, largest = 0; p->q_offsets.data && b <= p->sequences; b++)
+    copy[b] = largest = (int32_t)fm_max(largest, fm_length_or(&p->q_offsets, b, p->queries, 0));
+  fm_dense_problem ordered = *p;
+  ordered.q_offsets = fm_dense_ordered_offsets(p, copy);
+  return ordered;
+}
+
 static void count_blocks(dense_job *job) {
   int64_t blocks = 0;
   for (int32_t b = 0; b < fm_dense_sequence_count(job->p); b++) {
     const int64_t rows = fm_dense_queries_of(job->p, b).queries * job->group;
     job->first_blocks[b] = blocks;
-    blocks = fm_min(blocks + fm_ceil_div(rows, job->panels * FM_PANEL_WIDTH), job->blocks);
+    blocks += fm_ceil_div(rows, job->panels * FM_PANEL_WIDTH);
   }
   job->blocks = blocks;
 }
@@ -269,26 +288,62 @@ static void attend_narrow(const fm_dense_problem *p, const scratch *s, const fm_
   fm_narrow_add(p, s->narrow, tile, s->scores, carry);
 }
 
+static void add_set_aside(const fm_dense_problem *p, const scratch *s, const block *rows) {
+  for (int64_t i = 0; s->aside->count && i < rows->rows; i++)
+    if (is_narrow(p, rows))
+      fm_add_set_aside(p, s->aside, seen_by(p, rows, i), s->narrow->sums[i], 1);
+    else
+      fm_add_set_aside(p, s->aside, seen_by(p, rows, i),
+                       s->panels[i / FM_PANEL_WIDTH].state->sums + i % FM_PANEL_WIDTH,
+                       FM_PANEL_WIDTH);
+}
+
 /* `first` is where the tile that holds the first of the keys starts. */
 static void attend_keys(const fm_dense_problem *p, const scratch *s, const block *rows,
                         fm_key_range keys, int32_t first) {
   const bool narrow = is_narrow(p, rows);
   if (narrow)
     start_narrow(p, rows, s->narrow);
+  const fm_key_range seen_by_all = {seen_by(p, rows, rows->rows - 1).begin,
+                                    seen_by(p, rows, 0).end};
   fm_key_tile tiles[2];
   fm_locate_keys(p, &rows->sequence, rows->kv_head, keys, first, tiles);
   for (int turn = 0; tiles[turn].count > 0; turn ^= 1) {
-    const fm_key_tile *tile = &tiles[turn];
+    fm_key_tile *tile = &tiles[turn];
     fm_key_tile *next = &tiles[turn ^ 1];
     fm_locate_keys(p, &rows->sequence, rows->kv_head, keys, tile->first + FM_KEY_TILE, next);
+    fm_checkpoint();
+    fm_set_values_aside(p, seen_by_all, tile, s->aside);
     if (narrow)
       attend_narrow(p, s, tile, next);
     else
       attend_wide(p, s, rows, tile, next);
+    add_set_aside(p, s, rows);
   }
   for (int64_t i = 0; narrow && i < rows->rows; i++)
     for (int64_t d = 0; d < p->value_dim; d++)
       s->panels[0].state->sums[d * FM_PANEL_WIDTH + i] = s->narrow->sums[i][d];
+}
+
+/* As attend_keys, an epoch at a time. */
+static void attend_epochs(const fm_dense_problem *p, const scratch *s, const block *rows,
+                          fm_key_range keys, int32_t first) {
+  const int64_t panels = fm_ceil_div(rows->rows, FM_PANEL_WIDTH);
+  for (bool resumes = false;; resumes = true) {
+    const int32_t end = (int32_t)fm_min((first / EPOCH + 1) * (int64_t)EPOCH, keys.end);
+    attend_keys(p, s, rows, (fm_key_range){keys.begin, end}, first);
+    for (const panel *part = s->panels; part < s->panels + panels; part++) {
+      if (resumes)
+        fm_softmax_merge(p, part->state, part->earlier, part->of.rows);
+      if (end < keys.end) {
+        memcpy(part->earlier, part->state, state_bytes(p));
+        fm_softmax_clear(p, part->state, part->of.rows);
+      }
+    }
+    if (end == keys.end)
+      return;
+    first = end;
+  }
 }
 
 /* Writes a row's lse, and returns the factor that turns its sums into its output. */
@@ -304,7 +359,7 @@ static float finish_row(const fm_dense_problem *p, row_place at, const fm_panel_
     return state->unit[lane] / total;
   /* An lse past fp32's range is not the equal of an infinite sink. */
   const float excess =
-      fm_f32_or(&p->sink, at.h, 0, 0) - (isinf(lse) ? copysignf(FLT_MAX, lse) : lse);
+      fm_float_or(&p->sink, at.h, 0, 0) - (isinf(lse) ? copysignf(FLT_MAX, lse) : lse);
   return state->unit[lane] / (total * (1 + expf(excess)));
 }
 
@@ -322,7 +377,7 @@ static void finish_vector(const fm_dense_problem *p, const block *rows,
     fm_vec sums[FM_LANES];
     fm_vec_load_columns(sums, state->sums + d * FM_PANEL_WIDTH + lane, FM_PANEL_WIDTH);
     for (int64_t i = 0; i < count; i++) {
-      /* Unseen values leave NaN in an empty row if they are not finite, and set a zero's sign. */
+      /* Unseen values would set a zero's sign. */
       const fm_vec result = factors[i] == 0 ? (fm_vec){0} : sums[i] * factors[i] + 0.0f;
       if (p->out.dtype == FM_F16)
         fm_vec_store_f16(out[i] + d, result);
@@ -361,8 +416,8 @@ static void attend_task(const void *given, int64_t task, int64_t worker) {
     start_panel(p, &rows, panels, &s.panels[panels]);
   const int64_t first = (all.first_tile + all.tiles * split / all.parts) * FM_KEY_TILE;
   const int64_t end = (all.first_tile + all.tiles * (split + 1) / all.parts) * FM_KEY_TILE;
-  attend_keys(p, &s, &rows, (fm_key_range){all.keys.begin, (int32_t)fm_min(all.keys.end, end)},
-              (int32_t)first);
+  attend_epochs(p, &s, &rows, (fm_key_range){all.keys.begin, (int32_t)fm_min(all.keys.end, end)},
+                (int32_t)first);
   for (int64_t i = 0; all.parts == 1 && i < panels; i++)
     finish_panel(p, &s.panels[i].of, s.panels[i].state);
 }
@@ -382,12 +437,7 @@ static void merge_task(const void *given, int64_t task, int64_t worker) {
 
 /* The kernel that takes this one's place where its words cannot hold the queries. */
 static const fm_kernel *stand_in(const fm_dense_problem *p) {
-#if FM_WORD_DEPTH > 1
-  if (p->q.dtype == FM_F16)
-    return &fm_paged_attention_avx512;
-#endif
-  (void)p;
-  return NULL;
+  return FM_F32_WORDS_IF(p->q.dtype == FM_F16, fm_paged_attention);
 }
 
 static size_t workspace(const void *problem, const fm_exec *exec) {
@@ -407,6 +457,8 @@ static fm_status run(const void *problem, const fm_exec *exec) {
   if (!arena.base) /* the dispatcher has checked the workspace */
     __builtin_unreachable();
   dense_job job = plan(problem, exec, &arena);
+  const fm_dense_problem ordered = with_ordered_offsets(problem, job.q_offsets);
+  job.p = &ordered;
   count_blocks(&job);
   const int64_t blocks = job.blocks * job.p->kv_heads;
   fm_parallel_for(exec, blocks * job.splits, attend_task, &job);

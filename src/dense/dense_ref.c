@@ -1,5 +1,4 @@
 /* The definition of dense attention. */
-#include "cpu/half.h"
 #include "dense/dense.h"
 
 enum { MAX_DIM = 256 };
@@ -10,7 +9,7 @@ static double logit(const fm_dense_problem *p, const double *q, fm_key_place pla
   double dot = 0;
   for (int64_t d = 0; d < p->dim; d++)
     dot += q[d] * fm_load_float(key, p->k.dtype, d);
-  const double scaled = dot * p->scale * fm_f32_or(&p->q_scale, 0, 0, 1) *
+  const double scaled = dot * p->scale * fm_float_or(&p->q_scale, 0, 0, 1) *
                         fm_dense_page_scale(p, place.page, kv_head, 0);
   return p->soft_cap == 0 ? scaled : p->soft_cap * tanh(scaled / p->soft_cap);
 }
@@ -25,7 +24,7 @@ static void attend(const fm_dense_problem *p, const fm_dense_sequence *sequence,
     q[d] = fm_load_float(fm_at(&p->q, t, h), p->q.dtype, d);
 
   double largest = -INFINITY;
-  for (int32_t s = seen.begin; s < seen.end; s++) {
+  for (int32_t s = seen.begin; s < seen.end; s++, fm_checkpoint_at(s)) {
     const fm_key_place place = fm_dense_place(p, sequence, s);
     if (fm_dense_is_present(p, place))
       largest = fmax(largest, logit(p, q, place, kv_head));
@@ -33,7 +32,7 @@ static void attend(const fm_dense_problem *p, const fm_dense_sequence *sequence,
 
   double total = 0;
   double sum[MAX_DIM] = {0};
-  for (int32_t s = seen.begin; s < seen.end; s++) {
+  for (int32_t s = seen.begin; s < seen.end; s++, fm_checkpoint_at(s)) {
     const fm_key_place place = fm_dense_place(p, sequence, s);
     if (!fm_dense_is_present(p, place))
       continue;
@@ -46,13 +45,10 @@ static void attend(const fm_dense_problem *p, const fm_dense_sequence *sequence,
   }
 
   const double lse = largest + log(total);
-  const double sink = fm_f32_or(&p->sink, h, 0, -INFINITY);
+  const double sink = fm_float_or(&p->sink, h, 0, -INFINITY);
   const double factor = total == 0 ? 0 : 1 / (total * (1 + exp(sink - lse)));
-  uint16_t *out = fm_at(&p->out, t, h);
-  for (int64_t d = 0; d < p->value_dim; d++) {
-    const float result = (float)(sum[d] * factor);
-    out[d] = p->out.dtype == FM_F16 ? fm_float_to_f16(result) : fm_float_to_bf16(result);
-  }
+  for (int64_t d = 0; d < p->value_dim; d++)
+    fm_store_float(fm_at(&p->out, t, h), p->out.dtype, d, (float)(sum[d] * factor));
   if (p->lse.data)
     *(float *)fm_at(&p->lse, t, h) = (float)lse;
 }
@@ -60,10 +56,17 @@ static void attend(const fm_dense_problem *p, const fm_dense_sequence *sequence,
 static fm_status run(const void *problem, const fm_exec *exec) {
   (void)exec;
   const fm_dense_problem *p = problem;
+  int32_t taken = 0; /* the largest offset so far */
   for (int32_t b = 0; b < fm_dense_sequence_count(p); b++) {
-    const fm_dense_sequence sequence = fm_dense_sequence_at(p, b);
+    fm_dense_sequence sequence = fm_dense_sequence_at(p, b);
+    if (b != p->sequences) { /* that one holds the rows before the first offset */
+      const int32_t end = sequence.first_query + sequence.queries;
+      sequence.first_query = (int32_t)fm_max(sequence.first_query, taken);
+      taken = (int32_t)fm_max(taken, end);
+      sequence.queries = taken - sequence.first_query;
+    }
     for (int32_t i = 0; i < sequence.queries; i++)
-      for (int64_t h = 0; h < p->heads; h++)
+      for (int64_t h = 0; h < p->heads; h++, fm_checkpoint())
         attend(p, &sequence, i, h);
   }
   return FM_OK;

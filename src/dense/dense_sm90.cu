@@ -2,7 +2,10 @@
  * queries times the query heads of one key head. One warpgroup copies tiles of 128 keys and values
  * into a ring. Three more have 64 rows each, and make weights while the others multiply; two, if
  * values are 256 wide. With 16-bit operands it is bound by the tensor cores and by power, with FP8
- * probabilities by the instructions that make them, and otherwise by widening the cache. */
+ * probabilities by the instructions that make them, and otherwise by widening the cache.
+ *
+ * A hidden key's weight is 0, which a value that is not finite turns into NaN. If any result is
+ * not finite, the portable kernel goes over those again. */
 #include "core/arena.h"
 #include "dense/decode.h"
 #include "dense/sm90/fp8_attend.cuh"
@@ -11,28 +14,8 @@
 
 namespace {
 
-constexpr int COUNTERS = 256;
 constexpr int SECTION = 4;
 constexpr int LONG_KEYS = 4096;
-
-__global__ __launch_bounds__(COUNTERS) void count_tasks(const job work) {
-  __shared__ int partials[COUNTERS / FM_WAVE];
-  fm_await_predecessor();
-  const int sequences = fm_dense_sequence_count(&work.p);
-  if (threadIdx.x == 0)
-    *work.next_task = 0;
-  int64_t before = 0;
-  for (int first = 0; first <= sequences; first += COUNTERS) {
-    const int b = first + (int)threadIdx.x;
-    const int rows = b < sequences ? fm_dense_queries_of(&work.p, b).queries * work.group : 0;
-    const int earlier =
-        fm_group_scan(fm_block<COUNTERS>{}, (rows + work.task_rows - 1) / work.task_rows, partials);
-    if (b <= sequences)
-      work.tasks_before[b] = before + earlier;
-    before += fm_group_total(fm_block<COUNTERS>{}, partials);
-    __syncthreads();
-  }
-}
 
 template <class Layout, class Feeder, class Attender, int GROUPS>
 __global__ __launch_bounds__((1 + GROUPS) * FM_WARPGROUP,
@@ -137,10 +120,10 @@ void plan_addresses(job &work) {
   work.arrays[1] = array_of(p.v, 1, 2);
   if (p.pages > 0)
     work.scales = array_of(p.kv_scales, 2, 1); /* with k and v as a page's two keys */
-  work.paired_scales =
-      p.kv_scales.stride[2] == 1 && fm_rows_aligned(&p.kv_scales, 2, sizeof(float2));
+  work.paired_scales = p.kv_scales.dtype == FM_F32 && p.kv_scales.stride[2] == 1 &&
+                       fm_rows_aligned(&p.kv_scales, 2, sizeof(float2));
   const int64_t entry_stride = p.page_numbers.stride[p.paging == FM_PAGES_BY_TABLE];
-  work.entry_step = p.page_numbers.data ? entry_stride * (int64_t)sizeof(int32_t) : 1;
+  work.entry_step = p.page_numbers.data ? entry_stride * p.page_numbers.element_size : 1;
   work.tile_step = KEYS / p.page_size * work.entry_step;
   work.tile_rest = KEYS % p.page_size;
 
@@ -156,20 +139,28 @@ void plan_addresses(job &work) {
   work.key_units = (uint32_t)(keys.key_step / UNIT);
 }
 
-job plan(const void *problem, fm_arena *arena) {
-  const fm_dense_problem &p = *(const fm_dense_problem *)problem;
+struct plan {
+  fm_dense_work tasks, mending = {};
   job work = {};
-  work.p = p;
-  plan_addresses(work);
-  work.task_rows = choose_variant(p).groups * GROUP_ROWS;
-  work.group = p.heads / p.kv_heads;
-  work.per_group = (uint32_t)fm_ceil_div(1 << 26, fm_max(work.group, 1));
-  work.section = p.kv_heads % SECTION ? p.kv_heads : SECTION;
-  work.tasks_before =
-      (int64_t *)fm_arena_take(arena, fm_dense_sequence_count(&p) + 1, sizeof(int64_t));
-  work.next_task = (unsigned long long *)fm_arena_take(arena, 1, sizeof(unsigned long long));
-  return work;
-}
+
+  plan(const fm_dense_problem &p, const fm_exec *exec, fm_arena *arena)
+      : tasks(fm_plan_dense_tiles(p, choose_variant(p).groups * GROUP_ROWS, arena)) {
+    if (fm_dense_may_hide_keys(&p))
+      mending = fm_plan_dense_mending(p, exec, arena);
+    work.p = tasks.ordered(p);
+    plan_addresses(work);
+    work.group = tasks.group;
+    work.per_group = (uint32_t)fm_ceil_div(1 << 26, fm_max(work.group, 1));
+    work.section = p.kv_heads % SECTION ? p.kv_heads : SECTION;
+    work.tasks_before = tasks.starts;
+    work.next_task = tasks.counter;
+    work.spoiled = mending.counter;
+    if (fm_dense_most_keys(&p) > FM_DENSE_EPOCH)
+      work.earlier = (float *)fm_arena_take(
+          arena, (int64_t)exec->gpu_processors * EARLIER_THREADS * earlier_floats(p.value_dim / 2),
+          sizeof(float));
+  }
+};
 
 const char *objection(const void *problem) {
   const fm_dense_problem &p = *(const fm_dense_problem *)problem;
@@ -190,14 +181,14 @@ bool defers(const void *problem, const fm_exec *exec) {
       fm_max(fm_ceil_div((int64_t)p.queries * p.heads, choose_variant(p).groups * GROUP_ROWS),
              (int64_t)p.sequences * p.kv_heads);
   return fm_dense_is_decode(&p) || (!p.batch_invariant && 4 * tasks < exec->gpu_processors &&
-                                    (int64_t)p.most_pages * p.page_size > LONG_KEYS);
+                                    fm_dense_most_keys(&p) > LONG_KEYS);
 }
 
 size_t workspace(const void *problem, const fm_exec *exec) {
   if (defers(problem, exec))
     return fm_paged_attention_gpu.workspace(problem, exec);
   fm_arena arena = {};
-  plan(problem, &arena);
+  const plan counting(*(const fm_dense_problem *)problem, exec, &arena);
   return fm_arena_bytes(&arena);
 }
 
@@ -205,13 +196,15 @@ fm_status run(const void *problem, const fm_exec *exec) {
   if (defers(problem, exec))
     return fm_paged_attention_gpu.run(problem, exec);
   fm_arena arena = fm_arena_of(exec);
-  job work = plan(problem, &arena);
-  FM_TRY(map_caches(work));
-  const auto [kernel, groups, shared_bytes] = choose_variant(work.p);
-  FM_TRY(fm_launch(count_tasks, {1, COUNTERS, 0}, exec, work));
-  return fm_launch(kernel,
+  const fm_dense_problem &p = *(const fm_dense_problem *)problem;
+  plan call(p, exec, &arena);
+  FM_TRY(map_caches(call.work));
+  const auto [kernel, groups, shared_bytes] = choose_variant(p);
+  FM_TRY(fm_count_dense_work(p, call.tasks, exec, call.mending));
+  FM_TRY(fm_launch(kernel,
                    {dim3(exec->gpu_processors), (1 + groups) * FM_WARPGROUP, shared_bytes, true},
-                   exec, work);
+                   exec, call.work));
+  return call.work.spoiled ? fm_mend_dense(p, call.mending, exec) : FM_OK;
 }
 
 } // namespace

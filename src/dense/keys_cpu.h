@@ -26,7 +26,7 @@ static inline void fm_locate_keys(const fm_dense_problem *p, const fm_dense_sequ
                                   int64_t kv_head, fm_key_range wanted, int32_t first,
                                   fm_key_tile *tile) {
   static const uint16_t zeros[FM_DENSE_MAX_DIM];
-  const double factor = fm_f32_or(&p->q_scale, 0, 0, 1) *
+  const double factor = fm_float_or(&p->q_scale, 0, 0, 1) *
                         (p->soft_cap == 0 ? 1 : (double)p->scale / (double)p->soft_cap);
   tile->first = first;
   tile->count = (int32_t)fm_clamp(wanted.end - first, 0, FM_KEY_TILE);
@@ -42,8 +42,10 @@ static inline void fm_locate_keys(const fm_dense_problem *p, const fm_dense_sequ
     }
     const double k_factor = factor * fm_dense_page_scale(p, place.page, kv_head, 0);
     tile->positions[i] = first + i;
-    tile->k_factors[i] = k_factor > FLT_MAX ? FLT_MAX : (float)k_factor;
-    tile->v_scales[i] = fm_dense_page_scale(p, place.page, kv_head, 1);
+    const float v_scale = fm_dense_page_scale(p, place.page, kv_head, 1);
+    /* A bad scale of v spoils the score, which a mask can hide, and not the weight. */
+    tile->k_factors[i] = !isfinite(v_scale) ? NAN : k_factor > FLT_MAX ? FLT_MAX : (float)k_factor;
+    tile->v_scales[i] = isfinite(v_scale) ? v_scale : 0;
     tile->k[i] = fm_dense_row(&p->k, place, kv_head);
     tile->v[i] = fm_dense_row(&p->v, place, kv_head);
   }

@@ -12,11 +12,45 @@ constexpr int MERGE_WAVES = 4;
 constexpr int MERGE_COLUMNS = 4; /* a lane's */
 constexpr int MERGE_BATCH = 8;   /* parts in flight */
 
-/* One block, in which each thread has a run of sequences. */
-__global__ __launch_bounds__(COUNT_THREADS) void count_units(const fm_dense_problem p,
-                                                             const fm_dense_work work) {
+/* Gives each thread `own` combined with those of the threads before it. */
+template <class Combine> FM_DEVICE int64_t scan(int64_t own, Combine combine) {
   __shared__ int64_t through[COUNT_THREADS];
+  const int thread = (int)threadIdx.x;
+  for (int distance = 1; distance < COUNT_THREADS; distance *= 2) {
+    through[thread] = own;
+    __syncthreads();
+    own = thread >= distance ? combine(own, through[thread - distance]) : own;
+    __syncthreads();
+  }
+  return own;
+}
+
+FM_DEVICE void order_offsets(const fm_dense_problem &p, int32_t *copy) {
+  __shared__ int32_t carried;
+  int32_t largest = 0;
+  for (int first = 0; first <= p.sequences; first += COUNT_THREADS) {
+    const int b = first + (int)threadIdx.x;
+    const int64_t own = b <= p.sequences ? fm_length_or(&p.q_offsets, b, p.queries, 0) : 0;
+    largest =
+        (int32_t)scan(fm_max(own, largest), [](int64_t x, int64_t y) { return fm_max(x, y); });
+    if (b <= p.sequences)
+      copy[b] = largest;
+    if (threadIdx.x == COUNT_THREADS - 1)
+      carried = largest;
+    __syncthreads();
+    largest = carried;
+  }
+}
+
+/* A block for each work, in which each thread has a run of sequences. */
+__global__ __launch_bounds__(COUNT_THREADS) void count_units(fm_dense_problem p,
+                                                             const fm_dense_work first,
+                                                             const fm_dense_work second) {
   fm_await_predecessor();
+  const fm_dense_work work = blockIdx.x ? second : first;
+  if (p.q_offsets.data)
+    order_offsets(p, work.q_offsets);
+  p.q_offsets = fm_dense_ordered_offsets(&p, work.q_offsets);
   const int thread = (int)threadIdx.x;
   const int count = fm_dense_sequence_count(&p);
   const int each = (count + COUNT_THREADS - 1) / COUNT_THREADS;
@@ -29,17 +63,12 @@ __global__ __launch_bounds__(COUNT_THREADS) void count_units(const fm_dense_prob
     own += fm_quotient(rows + work.tile_rows - 1, work.tile_rows) *
            fm_dense_tile_cost(p, work, sequence);
   }
-  int64_t sum = own;
-  for (int distance = 1; distance < COUNT_THREADS; distance *= 2) {
-    through[thread] = sum;
-    __syncthreads();
-    sum += thread >= distance ? through[thread - distance] : 0;
-    __syncthreads();
-  }
+  const int64_t sum = scan(own, fm_plus{});
   for (int b = thread * each; b < end; b++)
     work.starts[b] += sum - own;
   if (thread == COUNT_THREADS - 1) {
     work.starts[count] = sum;
+    *work.counter = 0;
     *work.stretch =
         fm_max(fm_quotient(sum + work.workers - 1, work.workers), work.splits ? LEAST_STRETCH : 1);
   }
@@ -139,35 +168,50 @@ int64_t usual_rows(const fm_dense_problem &p) {
 
 } // namespace
 
-fm_dense_work fm_plan_dense_work(const fm_dense_problem &p, int tile_rows, int step_keys,
-                                 int blocks, fm_arena *arena) {
+fm_dense_work fm_plan_dense_tiles(const fm_dense_problem &p, int tile_rows, fm_arena *arena) {
   fm_dense_work work = {};
   work.group = p.heads / p.kv_heads;
   work.tile_rows = tile_rows;
-  work.step_keys = step_keys;
-  const int64_t rows = (int64_t)p.queries * work.group;
-  if (rows == 0)
-    return work;
+  work.workers = 1;
   const int64_t count = fm_dense_sequence_count(&p);
   work.starts = (int64_t *)fm_arena_take(arena, count + 1, sizeof(int64_t));
   work.stretch = (int64_t *)fm_arena_take(arena, 1, sizeof(int64_t));
+  work.q_offsets = (int32_t *)fm_arena_take(arena, count, sizeof(int32_t));
+  work.counter = (unsigned long long *)fm_arena_take(arena, 1, sizeof *work.counter);
+  return work;
+}
 
-  /* Offsets that decrease can make more tiles than this, and then stretches are longer. */
+fm_dense_work fm_plan_dense_work(const fm_dense_problem &p, int tile_rows, int step_keys,
+                                 int blocks, bool mends, fm_arena *arena) {
+  const int64_t rows = (int64_t)p.queries * (p.heads / p.kv_heads);
+  if (rows == 0)
+    return {};
+  fm_dense_work work = fm_plan_dense_tiles(p, tile_rows, arena);
+  work.step_keys = step_keys;
+  work.mends = mends;
+
   const bool ragged = p.q_offsets.dtype != FM_DTYPE_NONE;
   const int64_t even_tiles = fm_ceil_div(usual_rows(p), tile_rows) * fm_max(p.sequences, 1);
-  const int64_t tiles = fm_min(ragged ? rows / tile_rows + count : even_tiles, INT32_MAX);
-  const int64_t steps =
-      fm_ceil_div(fm_min((int64_t)p.most_pages * p.page_size, p.window), step_keys);
+  const int64_t tiles =
+      fm_min(ragged ? rows / tile_rows + fm_dense_sequence_count(&p) : even_tiles, INT32_MAX);
+  const int64_t steps = fm_ceil_div(fm_min(fm_dense_most_keys(&p), p.window), step_keys);
   const int64_t resident = blocks / p.kv_heads;
   /* With enough tiles of many rows, the GPU's own scheduling evens them out. */
-  work.splits = !p.batch_invariant && resident > 1 && steps > LEAST_STRETCH &&
+  work.splits = !mends && !p.batch_invariant && resident > 1 && steps > LEAST_STRETCH &&
                 (usual_rows(p) <= tile_rows || even_tiles < 2 * resident);
-  work.workers = (int32_t)tiles;
+  work.workers =
+      (int32_t)(work.splits ? fm_min(resident, fm_ceil_div(tiles * (steps + 1), LEAST_STRETCH))
+                : mends     ? fm_clamp(resident, 1, tiles)
+                            : tiles);
+  work.part_rows = (int32_t)fm_min(ragged ? rows : usual_rows(p), tile_rows);
+  if (fm_dense_most_keys(&p) > FM_DENSE_EPOCH)
+    work.earlier = (float *)fm_arena_take(arena,
+                                          (int64_t)work.workers * p.kv_heads * work.part_rows *
+                                              (p.value_dim + work.SCALE_FLOATS),
+                                          sizeof(float));
   if (!work.splits)
     return work;
 
-  work.workers = (int32_t)fm_min(resident, fm_ceil_div(tiles * (steps + 1), LEAST_STRETCH));
-  work.part_rows = (int32_t)fm_min(ragged ? rows : usual_rows(p), tile_rows);
   const int64_t part_rows = (int64_t)2 * work.workers * p.kv_heads * work.part_rows;
   work.parts = (float *)fm_arena_take(arena, part_rows * p.value_dim, sizeof(float));
   work.stats = (fm_dense_stats *)fm_arena_take(arena, part_rows, sizeof(fm_dense_stats));
@@ -176,8 +220,9 @@ fm_dense_work fm_plan_dense_work(const fm_dense_problem &p, int tile_rows, int s
 }
 
 fm_status fm_count_dense_work(const fm_dense_problem &p, const fm_dense_work &work,
-                              const fm_exec *exec) {
-  return fm_launch(count_units, {dim3(1), COUNT_THREADS, 0}, exec, p, work);
+                              const fm_exec *exec, const fm_dense_work &other) {
+  return fm_launch(count_units, {dim3(other.starts ? 2 : 1), COUNT_THREADS, 0}, exec, p, work,
+                   other);
 }
 
 fm_status fm_merge_dense_parts(const fm_dense_problem &p, const fm_dense_work &work,

@@ -3,14 +3,20 @@
  * A key head's rows are the pairs of a query and a head of its group, query by query, and each
  * sequence's rows are cut into tiles. A tile costs some units: one, or if keys are split, about one
  * for each step of keys. All units are laid end to end, and each of a key head's workers takes an
- * equal stretch. A tile that spans workers leaves parts in the workspace, which are then merged. */
+ * equal stretch. A tile that spans workers leaves parts in the workspace, which are then merged.
+ *
+ * A worker starts afresh at each epoch of keys and merges those, because tensor cores truncate and
+ * a longer sum would drift. */
 #ifndef FM_DENSE_WORK_CUH
 #define FM_DENSE_WORK_CUH
 
 #include "attention/sparse.h"
 #include "core/arena.h"
 #include "dense/dense.h"
-#include "gpu/wave.cuh"
+#include "gpu/numeric.cuh"
+#include "gpu/split_k.cuh"
+
+constexpr int FM_DENSE_EPOCH = fm_longest_product(FM_BF16);
 
 /* A tile's rows. */
 struct fm_dense_rows {
@@ -30,15 +36,36 @@ struct alignas(8) fm_dense_stats {
   float largest, total;
 };
 
+/* Of a row's sums over some keys: its weights are exp(logit - shift), in the kernel's own base, and
+ * the sums count in units of `unit`. */
+struct fm_dense_sums_scale {
+  float shift, total, unit;
+
+  /* Takes in an earlier epoch, and returns the factors for this one's sums and for that one's. A
+   * row that saw nothing in one keeps every bit of the other. */
+  __device__ __forceinline__ float2 join(fm_dense_sums_scale earlier, float to_log2) {
+    const float top = fmaxf(shift, earlier.shift);
+    const float kept = shift == top ? 1 : fm_exp2((shift - top) * to_log2);
+    const float taken = earlier.shift == top ? 1 : fm_exp2((earlier.shift - top) * to_log2);
+    const float2 units = {unit * kept, earlier.unit * taken};
+    *this = {top, total * kept + earlier.total * taken, fmaxf(units.x, units.y)};
+    return {units.x / unit, units.y / unit};
+  }
+};
+
 struct fm_dense_work {
   int32_t group; /* Hq / Hkv */
   int32_t tile_rows, step_keys;
   int32_t workers;
   bool splits;
-  int64_t *starts;  /* each sequence's first unit, then the total */
-  int64_t *stretch; /* a worker's units */
+  int64_t *starts;             /* each sequence's first unit, then the total */
+  int64_t *stretch;            /* a worker's units */
+  int32_t *q_offsets;          /* see fm_dense_ordered_offsets */
+  unsigned long long *counter; /* cleared with the counting, for a kernel that wants one */
+  bool mends; /* only replaces results that are not finite, and only if the counter was raised */
   int32_t part_rows;
-  float *parts;          /* [part, row, V]: outputs without the sink */
+  float *earlier; /* [worker, row, V] and a scale: the epochs so far, if there may be several */
+  float *parts;   /* [part, row, V]: outputs without the sink */
   fm_dense_stats *stats; /* [part, row] */
   fm_dense_span *spans;  /* [worker] */
 
@@ -50,6 +77,17 @@ struct fm_dense_work {
   __device__ __forceinline__ int kv_head() const { return (int)(splits ? blockIdx.x : blockIdx.y); }
   __device__ __forceinline__ int worker() const {
     return splits ? (int)blockIdx.y : workers - 1 - (int)blockIdx.x;
+  }
+
+  fm_dense_problem ordered(fm_dense_problem p) const {
+    p.q_offsets = fm_dense_ordered_offsets(&p, q_offsets);
+    return p;
+  }
+
+  static constexpr int SCALE_FLOATS = 4;
+  __device__ __forceinline__ float *earlier_row(int row, int value_dim) const {
+    return earlier + (((int64_t)kv_head() * workers + worker()) * part_rows + row) *
+                         (value_dim + SCALE_FLOATS);
   }
 
   /* A worker has at most two parts: the rest of one tile, and the beginning of another. */
@@ -65,13 +103,22 @@ struct fm_dense_work {
   }
 };
 
-/* For a GPU that holds `blocks` at once. */
-fm_dense_work fm_plan_dense_work(const fm_dense_problem &p, int tile_rows, int step_keys,
-                                 int blocks, fm_arena *arena);
+/* Only the tiles, with no workers. */
+fm_dense_work fm_plan_dense_tiles(const fm_dense_problem &p, int tile_rows, fm_arena *arena);
 
-/* The launches before and after that of the workers. */
+/* For a GPU that holds `blocks` at once. Work that `mends` has no more than that, and no splits. */
+fm_dense_work fm_plan_dense_work(const fm_dense_problem &p, int tile_rows, int step_keys,
+                                 int blocks, bool mends, fm_arena *arena);
+
+/* The portable kernel, behind one that lets a value which is not finite reach rows that do not see
+ * it. That one raises the work's counter if any result is not finite. */
+fm_dense_work fm_plan_dense_mending(const fm_dense_problem &p, const fm_exec *exec,
+                                    fm_arena *arena);
+fm_status fm_mend_dense(const fm_dense_problem &p, const fm_dense_work &work, const fm_exec *exec);
+
+/* The launches before and after that of the workers. The first can count `other` work too. */
 fm_status fm_count_dense_work(const fm_dense_problem &p, const fm_dense_work &work,
-                              const fm_exec *exec);
+                              const fm_exec *exec, const fm_dense_work &other = {});
 fm_status fm_merge_dense_parts(const fm_dense_problem &p, const fm_dense_work &work,
                                const fm_exec *exec);
 

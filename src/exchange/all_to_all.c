@@ -20,7 +20,7 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   const fm_tensor_rule rules[] = {
       {"x", &args.x, &p->x, FM_ANY_TYPE, FM_DENSE_ROWS, {&t, &d}},
       {"x_scales", &args.x_scales, &p->x_scales, FM_SCALE_TYPES, with_input, {&t, &s}},
-      {"counts", &args.counts, &p->counts, i32, 0, {&r, &n}},
+      {"counts", &args.counts, &p->counts, FM_INDICES, 0, {&r, &n}},
       {"out", &args.out, &p->out, FM_TYPE(args.x.dtype), output | FM_DENSE_ROWS, {&m, &d}},
       {"out_scales",
        &args.out_scales,

@@ -50,7 +50,7 @@ struct runs {
 };
 
 FM_DEVICE int count_of(const problem &p, int rank, int i) {
-  return max(*(const int32_t *)fm_at(&p.counts, rank, i), 0);
+  return max(fm_index_at(&p.counts, rank, i), 0);
 }
 
 /* Returns how many rows go out, which is 0 after a failure. */

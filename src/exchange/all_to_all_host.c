@@ -48,7 +48,7 @@ static bool send(fm_host_job *job) {
     int32_t *table = fm_table_to(mail, job->round, peer);
     int64_t run = 0;
     for (int32_t i = 0; i < e->choices; i++)
-      run += table[i] = (int32_t)fm_max(*count_at(&p->counts, peer, i), 0);
+      run += table[i] = (int32_t)fm_max(fm_index_at(&p->counts, peer, i), 0);
     if (run > e->capacity)
       return false;
     for (int64_t slot = 0; slot < run; slot++)

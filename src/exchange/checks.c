@@ -23,6 +23,21 @@ fm_status fm_begin_exchange(fm_group *group, int64_t phases, int64_t middle, int
   return FM_OK;
 }
 
+fm_status fm_check_has_experts(const fm_group *group) {
+  if (group->args.experts)
+    return FM_OK;
+  return fm_fail(FM_INVALID_ARGUMENT, "group: expected one that was given `experts`, which says "
+                                      "where each id goes, got one without");
+}
+
+fm_status fm_check_ticket(fm_checker *checker, const fm_tensor *ticket, uint32_t flags,
+                          fm_view *view) {
+  fm_dim one = FM_DIM("1", 1, 1);
+  const uint32_t types = flags & FM_OUTPUT ? FM_TYPE(FM_I32) : FM_INDICES;
+  const fm_tensor_rule rule = {"ticket", ticket, view, types, flags | FM_OPTIONAL, {&one}};
+  return fm_check_tensors(checker, &rule, 1);
+}
+
 /* A failed group takes calls in any order, since its caller may have given up on a round. */
 static fm_status check_turn(const fm_exchange *e) {
   const fm_group *group = e->group;
@@ -61,8 +76,8 @@ fm_status fm_end_exchange(fm_checker *checker, fm_cargo cargo, fm_exchange *e) {
 
   /* Every call writes the block, and so it runs even if it has no output. */
   const uintptr_t block = (uintptr_t)round->mail.block;
-  checker->spans[checker->count++] =
-      (fm_span){"group", block, block + e->group->block_bytes, true, true};
+  checker->spans[checker->count++] = (fm_span){
+      .name = "group", .begin = block, .end = block + e->group->block_bytes, .written = true};
   return checker->needs_data ? check_turn(e) : FM_OK;
 }
 
@@ -78,8 +93,12 @@ static fm_status check_device(const void *args, const fm_context *context) {
 fm_status fm_run_exchange(const fm_operation *operation, const void *args,
                           const fm_context *context, void *problem) {
   FM_TRY(fm_blame(check_device(args, context), operation->name));
-  FM_TRY(fm_dispatch_run(operation, args, context, problem));
+  const fm_status status = fm_dispatch_run(operation, args, context, problem);
   const fm_exchange *e = problem;
+  if (status == FM_INTERRUPTED && !*e->group->failure) /* the round cannot be taken up again */
+    fm_progress_of(&e->round.mail)->failure =
+        fm_failure_of(FM_FAILED_INTERRUPTED, e->round.mail.rank);
+  FM_TRY(status);
   e->group->open_round = e->phases & FM_PHASE_RECEIVE ? 0 : e->round.signature;
   return fm_blame(fm_group_report(e->group, NULL), operation->name);
 }

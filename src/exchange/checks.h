@@ -18,6 +18,12 @@ typedef struct fm_exchange_head {
 fm_status fm_begin_exchange(fm_group *group, int64_t phases, int64_t middle, int64_t capacity,
                             fm_exchange *e);
 
+/* Refuses a group that was made without `experts`. */
+fm_status fm_check_has_experts(const fm_group *group);
+
+fm_status fm_check_ticket(fm_checker *checker, const fm_tensor *ticket, uint32_t flags,
+                          fm_view *view);
+
 /* FM_OUTPUT, and FM_OPTIONAL unless the call has one of the phases that write the tensor. */
 static inline uint32_t fm_output_of(const fm_exchange *e, int32_t phases) {
   return FM_OUTPUT | (e->phases & phases ? 0 : FM_OPTIONAL);

@@ -7,6 +7,7 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   fm_combine_problem *p = problem;
   fm_exchange *e = &p->exchange;
   FM_TRY(fm_begin_exchange(args.group, args.phases, 0, 0, e));
+  FM_TRY(fm_check_has_experts(args.group));
   p->prereduces = args.prereduce != 0;
   if (fm_is_given(p->prereduces ? &args.weights : &args.row_weights))
     return fm_fail(FM_INVALID_ARGUMENT, "%s: expected none %s prereduce",
@@ -17,20 +18,23 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   fm_dim c = FM_DIM("C", 1, e->capacity);
   fm_dim k = FM_DIM("k", 1, e->group->args.max_choices);
   fm_dim t = FM_DIM("T", 0, FM_MAX_ROWS);
-  const uint32_t i32 = FM_TYPE(FM_I32);
-  const uint32_t f32 = FM_TYPE(FM_F32);
-  const uint32_t floats = f32 | FM_TYPE(FM_BF16);
   const uint32_t output = fm_output_of(e, FM_PHASE_RECEIVE);
   const fm_tensor_rule rules[] = {
-      {"x", &args.x, &p->x, floats, FM_DENSE_ROWS | FM_SPLIT_ROWS, {&m, &d}},
-      {"rows", &args.rows, &p->rows, i32, 0, {&r, &c, &k}},
-      {"row_weights", &args.row_weights, &p->row_weights, f32, FM_OPTIONAL, {&r, &c, &k}},
-      {"ids", &args.ids, &p->ids, i32, 0, {&t, &k}},
-      {"weights", &args.weights, &p->weights, f32, FM_OPTIONAL, {&t, &k}},
-      {"addend", &args.addend, &p->addend, floats, FM_DENSE_ROWS | FM_OPTIONAL, {&t, &d}},
-      {"out", &args.out, &p->out, floats, FM_DENSE_ROWS | output, {&t, &d}},
+      {"x", &args.x, &p->x, FM_WIDE_FLOATS, FM_DENSE_ROWS | FM_SPLIT_ROWS, {&m, &d}},
+      {"rows", &args.rows, &p->rows, FM_INDICES, 0, {&r, &c, &k}},
+      {"row_weights",
+       &args.row_weights,
+       &p->row_weights,
+       FM_WIDE_FLOATS,
+       FM_OPTIONAL,
+       {&r, &c, &k}},
+      {"ids", &args.ids, &p->ids, FM_INDICES, 0, {&t, &k}},
+      {"weights", &args.weights, &p->weights, FM_WIDE_FLOATS, FM_OPTIONAL, {&t, &k}},
+      {"addend", &args.addend, &p->addend, FM_WIDE_FLOATS, FM_DENSE_ROWS | FM_OPTIONAL, {&t, &d}},
+      {"out", &args.out, &p->out, FM_WIDE_FLOATS, FM_DENSE_ROWS | output, {&t, &d}},
   };
   FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
+  FM_TRY(fm_check_ticket(checker, &args.ticket, 0, &p->ticket));
   e->kind = FM_EXCHANGE_COMBINE;
   e->tokens = (int32_t)t.size;
   e->capacity = (int32_t)c.size;
@@ -41,7 +45,7 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   const fm_cargo cargo = {.values = args.x.dtype,
                           .slots = c.size * k.size,
                           .most_packed = c.size * each,
-                          .options = p->prereduces};
+                          .options = p->prereduces + 2 * fm_is_given(&args.ticket)};
   return fm_end_exchange(checker, cargo, e);
 }
 

@@ -47,21 +47,13 @@ template <fm_dtype TYPE, bool WHOLE, int STEPS, int IN_FLIGHT> struct summed_pie
 
   __device__ __forceinline__ void add_last(const void *row, fm_dtype dtype) {
     each_step([&](int step, int at) {
-      add_terms(step,
-                dtype == FM_F32
-                    ? fm_lane_codes<FM_F32, N>::template load<WHOLE>(row, at, width - at).widen()
-                    : fm_lane_codes<FM_BF16, N>::template load<WHOLE>(row, at, width - at).widen(),
-                1);
+      add_terms(step, fm_load_run<WHOLE, N>(row, dtype, at, width - at), 1);
     });
   }
 
   __device__ __forceinline__ void store(void *row, fm_dtype dtype) const {
-    each_step([&](int step, int at) {
-      if (dtype == FM_F32)
-        fm_narrow<FM_F32>(sums[step]).template store<WHOLE>((uint32_t *)row + at, width - at);
-      else
-        sums[step].to_bf16().template store<WHOLE>((uint16_t *)row + at, width - at);
-    });
+    each_step(
+        [&](int step, int at) { fm_store_run<WHOLE>(row, dtype, at, width - at, sums[step]); });
   }
 
   __device__ __forceinline__ void add_terms(int step, const fm_lane_floats<N> &x, float weight) {
@@ -94,8 +86,7 @@ struct guest {
 
   /* -1 if the choice has none. */
   __device__ __forceinline__ int row(const problem &p, const fm_desk &desk, int choice) const {
-    const int row =
-        choice < p.exchange.choices ? *(const int32_t *)fm_at3(&p.rows, source, token, choice) : -1;
+    const int row = choice < p.exchange.choices ? fm_combined_row(&p, source, token, choice) : -1;
     if (row < p.x_rows)
       return max(row, -1);
     fm_raise_own(p.exchange.round.mail, desk, FM_FAILED_SENDING);
@@ -143,9 +134,8 @@ FM_DEVICE void send_sum(const problem &p, const fm_desk &desk, uint64_t n, guest
   char *to = nullptr;
   for (int first = 0; first < p.exchange.choices; first += FM_WAVE) {
     const int choice = first + fm_lane();
-    const float weight = p.row_weights.data && choice < p.exchange.choices
-                             ? *(const float *)fm_at3(&p.row_weights, of.source, of.token, choice)
-                             : 1;
+    const float weight =
+        choice < p.exchange.choices ? fm_row_weight(&p, of.source, of.token, choice) : 1;
     const int row = of.row(p, desk, choice);
     if (const fm_lane_mask present = fm_ballot(row >= 0); present && !to)
       to = fm_row_to(&p.exchange.round, n, of.source, of.slot(p, first + fm_first_lane(present)));
@@ -153,6 +143,24 @@ FM_DEVICE void send_sum(const problem &p, const fm_desk &desk, uint64_t n, guest
   }
   if (to)
     piece.store(to, TYPE);
+}
+
+/* The grid's last waves start on this, since they have the fewest rows. */
+FM_DEVICE void add_to_balance(const problem &p, const fm_desk &desk) {
+  const int choices = p.exchange.choices;
+  const int count = p.exchange.round.mail.ranks * p.exchange.capacity * choices;
+  const int wave = (int)(fm_piece_step() - 1 - fm_first_piece());
+  if (wave * FM_WAVE >= count)
+    return;
+  uint32_t balance = wave == 0 && fm_lane() == 0 ? fm_balance_of_ticket(&p) : 0;
+#pragma unroll 1
+  for (int at = wave * FM_WAVE + fm_lane(); at < count; at += (int)fm_piece_step() * FM_WAVE) {
+    const guest of(p, at / choices);
+    balance += fm_balance_of_choice(&p, of.source, of.token, at % choices);
+  }
+  balance = fm_wave_reduce(balance, fm_plus{});
+  if (fm_lane() == 0)
+    atomicAdd(desk.balance, balance);
 }
 
 /* SUMS is the dtype to pre-reduce in, if any. */
@@ -163,6 +171,7 @@ __global__ __launch_bounds__(FM_PIECE_THREADS, FM_SEND_RESIDENT) void send(const
   fm_await_predecessor();
   const fm_turn turn = fm_turn::of_send(p.exchange.round.mail);
   fm_check_capacity(p.exchange, desk);
+  add_to_balance(p, desk);
   if (!turn.failed)
     cut.for_each([&](int number, int index) {
       if constexpr (SUMS == FM_DTYPE_NONE)
@@ -170,7 +179,7 @@ __global__ __launch_bounds__(FM_PIECE_THREADS, FM_SEND_RESIDENT) void send(const
       else
         send_sum<SUMS, WHOLE>(p, desk, turn.n, guest(p, number), index);
     });
-  fm_post_notices(p.exchange.round, desk, turn.n, [](int) { return 0; });
+  fm_post_notices<true>(p.exchange.round, desk, turn.n, [](int) { return 0; });
 }
 
 template <fm_dtype TYPE, bool WHOLE>
@@ -184,15 +193,15 @@ __global__ __launch_bounds__(FM_PIECE_THREADS, WHOLE ? 4 : 1) void receive(const
   fm_check_capacity(exchange, desk);
   cut.for_each([&](int token, int index) {
     const auto rank_of = [&](int choice) {
-      const int32_t id =
-          choice < exchange.choices ? *(const int32_t *)fm_at(&p.ids, token, choice) : -1;
+      const int32_t id = choice < exchange.choices ? fm_index_at(&p.ids, token, choice) : -1;
       return fm_rank_of_expert(&exchange.round.mail, id);
     };
     received_sum<TYPE, WHOLE> piece(p, index);
 #pragma unroll 1
     for (int first = 0; first < exchange.choices; first += FM_WAVE) {
       const int choice = first + fm_lane();
-      const float weight = choice < exchange.choices ? fm_f32_or(&p.weights, token, choice, 1) : 0;
+      const float weight =
+          choice < exchange.choices ? fm_float_or(&p.weights, token, choice, 1) : 0;
       const int peer = rank_of(choice);
       const bool came = p.prereduces ? fm_is_first_with(peer, first, rank_of) : peer >= 0;
       const int slot = token * exchange.choices + choice;
@@ -224,7 +233,9 @@ fm_status run_send(const problem &p, const fm_exec *exec) {
   const bool whole = fm_has_whole_packets(p.exchange, p.x, 1);
   const fm_cut cut = p.prereduces ? cut_for_sums(p.exchange, guests, SEND_STEPS)
                                   : fm_cut_for_copies(p.exchange, guests);
-  const auto of_sums = p.x.dtype == FM_F32 ? sender<FM_F32>(whole) : sender<FM_BF16>(whole);
+  const auto of_sums = p.x.dtype == FM_F32    ? sender<FM_F32>(whole)
+                       : p.x.dtype == FM_BF16 ? sender<FM_BF16>(whole)
+                                              : sender<FM_F16>(whole);
   return fm_send(claim, p.prereduces ? of_sums : sender<FM_DTYPE_NONE>(whole), p, cut, cut.total(),
                  exec);
 }
@@ -240,8 +251,10 @@ fm_status run(const void *any, const fm_exec *exec) {
   const bool whole =
       fm_has_whole_packets(exchange, p.out, 1) && fm_rows_aligned(&p.addend, 1, FM_PACKET_BYTES);
   const fm_cut cut = cut_for_sums(exchange, exchange.tokens, 1);
-  return fm_launch(p.x.dtype == FM_F32 ? receiver<FM_F32>(whole) : receiver<FM_BF16>(whole),
-                   cut.grid(), exec, p, fm_gpu_rank_of(exchange.group).desk, cut);
+  const auto kernel = p.x.dtype == FM_F32    ? receiver<FM_F32>(whole)
+                      : p.x.dtype == FM_BF16 ? receiver<FM_BF16>(whole)
+                                             : receiver<FM_F16>(whole);
+  return fm_launch(kernel, cut.grid(), exec, p, fm_gpu_rank_of(exchange.group).desk, cut);
 }
 
 } // namespace
@@ -249,8 +262,8 @@ fm_status run(const void *any, const fm_exec *exec) {
 fm_status fm_load_combine_kernels() {
   for (const bool whole : {false, true})
     FM_TRY(fm_load_kernels(sender<FM_DTYPE_NONE>(whole), sender<FM_BF16>(whole),
-                           sender<FM_F32>(whole), receiver<FM_BF16>(whole),
-                           receiver<FM_F32>(whole)));
+                           sender<FM_F16>(whole), sender<FM_F32>(whole), receiver<FM_BF16>(whole),
+                           receiver<FM_F16>(whole), receiver<FM_F32>(whole)));
   return fm_load_kernels(claim);
 }
 

@@ -1,9 +1,5 @@
 #include "exchange/host.h"
 
-static int32_t row_of(const fm_combine_problem *p, int64_t peer, int64_t token, int64_t choice) {
-  return *(const int32_t *)fm_at3(&p->rows, peer, token, choice);
-}
-
 static void add_term(fm_terms *terms, const void *row, float weight) {
   terms->rows[terms->count] = row;
   terms->weights[terms->count++] = weight;
@@ -13,9 +9,9 @@ static void send_rows(const fm_host_job *job, int64_t peer, int64_t token) {
   const fm_combine_problem *p = job->problem;
   const fm_exchange *e = &p->exchange;
   for (int32_t j = 0; j < e->choices; j++)
-    if (row_of(p, peer, token, j) >= 0)
+    if (fm_combined_row(p, peer, token, j) >= 0)
       fm_host_copy(job, fm_row_to(&e->round, job->round, peer, token * e->choices + j),
-                   fm_at(&p->x, row_of(p, peer, token, j), 0), e->round.value_bytes);
+                   fm_at(&p->x, fm_combined_row(p, peer, token, j), 0), e->round.value_bytes);
 }
 
 static void send_sum(const fm_host_job *job, int64_t peer, int64_t token) {
@@ -25,11 +21,11 @@ static void send_sum(const fm_host_job *job, int64_t peer, int64_t token) {
   fm_terms_begin(&terms, p->x.dtype);
   int64_t slot = 0;
   for (int32_t j = 0; j < e->choices; j++) {
-    if (row_of(p, peer, token, j) < 0)
+    if (fm_combined_row(p, peer, token, j) < 0)
       continue;
     slot = terms.count ? slot : token * e->choices + j;
-    add_term(&terms, fm_at(&p->x, row_of(p, peer, token, j), 0),
-             p->row_weights.data ? *(const float *)fm_at3(&p->row_weights, peer, token, j) : 1);
+    add_term(&terms, fm_at(&p->x, fm_combined_row(p, peer, token, j), 0),
+             fm_row_weight(p, peer, token, j));
   }
   if (terms.count)
     job->kernels->sum(&terms, e->width, p->x.dtype, fm_row_to(&e->round, job->round, peer, slot));
@@ -40,12 +36,14 @@ static bool send(fm_host_job *job) {
   const fm_exchange *e = &p->exchange;
   if (e->tokens > e->capacity)
     return false;
+  job->balance = fm_balance_of_ticket(p);
   int64_t rows = 0;
   int64_t tokens = 0; /* up to the last that has a row */
   for (int32_t peer = 0; peer < e->round.mail.ranks; peer++)
-    for (int64_t t = 0; t < e->capacity; t++)
+    for (int32_t t = 0; t < e->capacity; t++)
       for (int32_t j = 0, found = 0; j < e->choices; j++) {
-        const int32_t row = row_of(p, peer, t, j);
+        const int32_t row = fm_combined_row(p, peer, t, j);
+        job->balance += fm_balance_of_choice(p, peer, t, j);
         if (row < 0)
           continue;
         const bool travels = !p->prereduces || found++ == 0;
@@ -67,10 +65,10 @@ static void sum_token(const fm_host_job *job, int64_t part, int64_t token) {
   fm_terms_begin(&terms, p->x.dtype);
   int32_t peers[FM_MAX_CHOICES];
   for (int32_t j = 0; j < e->choices; j++) {
-    peers[j] = fm_rank_of_expert(&e->round.mail, *(const int32_t *)fm_at(&p->ids, token, j));
+    peers[j] = fm_rank_of_expert(&e->round.mail, fm_index_at(&p->ids, token, j));
     if (peers[j] >= 0 && (!p->prereduces || fm_host_find(peers, peers[j]) == j))
       add_term(&terms, fm_row_from(&e->round, job->round, peers[j], token * e->choices + j),
-               fm_f32_or(&p->weights, token, j, 1));
+               fm_float_or(&p->weights, token, j, 1));
   }
   if (p->addend.data) {
     terms.addend = fm_at(&p->addend, token, 0);
@@ -87,7 +85,7 @@ static bool receive(fm_host_job *job) {
   return true;
 }
 
-/* All bits set is a NaN in both dtypes. */
+/* All bits set is a NaN in every dtype. */
 static void blank(const fm_host_job *job) {
   const fm_combine_problem *p = job->problem;
   for (int64_t t = 0; t < p->exchange.tokens; t++)

@@ -17,9 +17,9 @@ static fm_status check_choices(fm_checker *checker, const fm_moe_dispatch_args *
   const uint32_t with_input = fm_is_given(&args->out_weights) ? 0 : FM_OPTIONAL;
   const uint32_t with_output = received | (weighs ? 0 : FM_OPTIONAL);
   const fm_tensor_rule rules[] = {
-      {"ids", &args->ids, &p->ids, i32, 0, {t, &k}},
-      {"weights", &args->weights, &p->weights, f32, with_input, {t, &k}},
-      {"scatter", &args->scatter, &p->scatter, i32, FM_OPTIONAL, {t, &k}},
+      {"ids", &args->ids, &p->ids, FM_INDICES, 0, {t, &k}},
+      {"weights", &args->weights, &p->weights, FM_WIDE_FLOATS, with_input, {t, &k}},
+      {"scatter", &args->scatter, &p->scatter, FM_INDICES, FM_OPTIONAL, {t, &k}},
       {"rows", &args->rows, &p->rows, i32, received, {&r, &c, &k}},
       {"out_weights", &args->out_weights, &p->out_weights, f32, with_output, {&r, &c, &k}},
       {"group_counts", &args->group_counts, &p->group_counts, i32, counted, {&g}},
@@ -59,7 +59,7 @@ static fm_status check_rows(fm_checker *checker, const fm_moe_dispatch_args *arg
     return fm_fail(FM_INVALID_ARGUMENT, "x_scales: expected none, as x is being quantized");
   fm_dim d = FM_DIM("D", 1, FM_MAX_ROWS);
   fm_dim s = FM_DIM("S", 1, FM_MAX_ROWS);
-  const uint32_t x_types = p->quantizes ? FM_TYPE(FM_BF16) : FM_ANY_TYPE;
+  const uint32_t x_types = p->quantizes ? FM_HALVES : FM_ANY_TYPE;
   const uint32_t with_input = fm_is_given(&args->out_scales) && !p->quantizes ? 0 : FM_OPTIONAL;
   const fm_tensor_rule inputs[] = {
       {"x", &args->x, &p->x, x_types, FM_DENSE_ROWS, {t, &d}},
@@ -95,6 +95,7 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   fm_dispatch_problem *p = problem;
   fm_exchange *e = &p->exchange;
   FM_TRY(fm_begin_exchange(args.group, args.phases, FM_PHASE_COUNT, args.capacity, e));
+  FM_TRY(fm_check_has_experts(args.group));
   FM_TRY(fm_check_count("alignment", args.alignment, 0, FM_MAX_ROWS));
   e->kind = FM_EXCHANGE_DISPATCH;
   p->alignment = (int32_t)fm_max(args.alignment, 1);
@@ -111,6 +112,7 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   fm_dim t = FM_DIM("T", 0, FM_MAX_ROWS);
   FM_TRY(check_rows(checker, &args, &t, cargo, p));
   FM_TRY(check_choices(checker, &args, &t, p));
+  FM_TRY(fm_check_ticket(checker, &args.ticket, FM_OUTPUT, &p->ticket));
   cargo.table_words = fm_max(p->weights_at, p->scatter_at) + (int64_t)e->capacity * e->choices;
   cargo.options = (p->weights_at != 0) + 2 * (p->scatter_at != 0);
   return fm_end_exchange(checker, cargo, e);

@@ -24,8 +24,8 @@ template <bool WHOLE> struct copied_piece : fm_piece<WHOLE> {
 constexpr int QUANTIZED_STEPS = 2;
 constexpr int QUANTIZED_STEP = FM_WAVE * FM_LANE_ACTIVATIONS;
 
-template <bool WHOLE> class quantized_piece {
-  using wide = fm_lane_codes<FM_BF16, FM_LANE_ACTIVATIONS>;
+template <fm_dtype TYPE, bool WHOLE> class quantized_piece {
+  using wide = fm_lane_codes<TYPE, FM_LANE_ACTIVATIONS>;
   int first;
   wide x[QUANTIZED_STEPS] = {};
   fm_lane_block blocks[QUANTIZED_STEPS];
@@ -36,7 +36,7 @@ public:
 #pragma unroll
     for (int i = 0, at = first; i < QUANTIZED_STEPS; i++, at += QUANTIZED_STEP)
       if (at < p.exchange.width)
-        x[i] = wide::load<WHOLE>(fm_at(&p.x, token, 0), at, p.exchange.width - at);
+        x[i] = wide::template load<WHOLE>(fm_at(&p.x, token, 0), at, p.exchange.width - at);
   }
 
   __device__ __forceinline__ void prepare(const problem &p) {
@@ -62,8 +62,7 @@ public:
  * earlier choice does. */
 FM_DEVICE int destination(const problem &p, int token, int first) {
   const auto rank_of = [&](int choice) {
-    const int32_t id =
-        choice < p.exchange.choices ? *(const int32_t *)fm_at(&p.ids, token, choice) : -1;
+    const int32_t id = choice < p.exchange.choices ? fm_index_at(&p.ids, token, choice) : -1;
     return fm_rank_of_expert(&p.exchange.round.mail, id);
   };
   const int rank = rank_of(first + fm_lane());
@@ -95,10 +94,10 @@ FM_DEVICE void send_tables(const problem &p, int tokens, uint64_t n) {
     const int at = stretch * FM_WAVE + fm_lane();
     const int token = at / p.exchange.choices;
     const int choice = at % p.exchange.choices;
-    const auto word_of = [&](const fm_view &view) {
-      return view.data && token < tokens ? *(const int32_t *)fm_at(&view, token, choice) : 0;
-    };
-    const int32_t id = word_of(p.ids), weight = word_of(p.weights), row = word_of(p.scatter);
+    const int loaded = min(token, tokens - 1);
+    const float weight = fm_float_or(&p.weights, loaded, choice, 0);
+    const int32_t row = p.scatter.data ? fm_index_at(&p.scatter, loaded, choice) : 0;
+    const int32_t id = fm_index_at(&p.ids, loaded, choice);
     const int peers = min(mail.ranks - team * TABLE_PEERS, TABLE_PEERS);
     int32_t *own =
         fm_lane() < peers ? fm_table_to(&mail, n, team * TABLE_PEERS + fm_lane()) : nullptr;
@@ -108,7 +107,7 @@ FM_DEVICE void send_tables(const problem &p, int tokens, uint64_t n) {
       if (token < tokens)
         word[0] = id;
       if (token < tokens && p.weights_at)
-        word[p.weights_at] = weight;
+        word[p.weights_at] = (int32_t)fm_bits_of(weight);
       if (token < tokens && p.scatter_at)
         word[p.scatter_at] = row;
     }
@@ -145,10 +144,13 @@ __global__ __launch_bounds__(FM_PIECE_THREADS, FM_SEND_RESIDENT) void send(const
 
 __global__ __launch_bounds__(FM_PIECE_THREADS) void number(const problem p, const fm_desk desk,
                                                            const fm_numbering numbering) {
-  const uint64_t n = fm_await_notices(p.exchange.round, desk);
+  const uint64_t n = fm_await_notices<false>(p.exchange.round, desk);
   numbering.count_run(p, desk, n);
-  if (fm_is_last_block(desk))
-    numbering.place_groups(p, desk, n);
+  if (!fm_is_last_block(desk))
+    return;
+  numbering.place_groups(p, desk, n);
+  if (threadIdx.x == 0)
+    fm_write_ticket(&p, n);
 }
 
 FM_DEVICE fm_row_place place_in_out(const problem &p, int row) {
@@ -199,6 +201,10 @@ __global__ __launch_bounds__(FM_PIECE_THREADS,
   });
 }
 
+template <fm_dtype TYPE> auto quantizer(bool whole) {
+  return whole ? send<quantized_piece<TYPE, true>> : send<quantized_piece<TYPE, false>>;
+}
+
 fm_status run_send(const problem &p, const fm_exec *exec) {
   const fm_exchange &exchange = p.exchange;
   const int tokens = exchange.tokens > exchange.capacity ? 0 : exchange.tokens;
@@ -208,7 +214,7 @@ fm_status run_send(const problem &p, const fm_exec *exec) {
   if (p.quantizes) {
     cut.pieces =
         (int)fm_max(fm_ceil_div(exchange.width, (int64_t)QUANTIZED_STEPS * QUANTIZED_STEP), 1);
-    kernel = whole ? send<quantized_piece<true>> : send<quantized_piece<false>>;
+    kernel = p.x.dtype == FM_BF16 ? quantizer<FM_BF16>(whole) : quantizer<FM_F16>(whole);
   }
   return fm_send(claim, kernel, p, cut, cut.total() + cut_tables(exchange, tokens).total(), exec);
 }
@@ -242,8 +248,9 @@ fm_status run(const void *any, const fm_exec *exec) {
 
 fm_status fm_load_dispatch_kernels() {
   return fm_load_kernels(claim, send<copied_piece<true>>, send<copied_piece<false>>,
-                         send<quantized_piece<true>>, send<quantized_piece<false>>, number,
-                         receive<true>, receive<false>);
+                         quantizer<FM_BF16>(true), quantizer<FM_BF16>(false),
+                         quantizer<FM_F16>(true), quantizer<FM_F16>(false), number, receive<true>,
+                         receive<false>);
 }
 
 FM_HOST_DATA const fm_kernel fm_moe_dispatch_gpu = {"moe_dispatch.gpu", FM_BACKEND_GPU, nullptr,

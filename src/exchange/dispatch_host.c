@@ -5,7 +5,7 @@
 #include "moe/permute.h"
 
 static int32_t id_of(const fm_dispatch_problem *p, int64_t token, int64_t choice) {
-  return *(const int32_t *)fm_at(&p->ids, token, choice);
+  return fm_index_at(&p->ids, token, choice);
 }
 
 /* Lists the ranks that a token goes to, each once. */
@@ -32,7 +32,7 @@ static void send_token(const fm_host_job *job, int64_t part, int64_t token) {
       continue;
     }
     row = (fm_host_row){slot, slot + round->scales_at, sizeof(float), sizeof(float)};
-    job->kernels->quantize(fm_at(&p->x, token, 0), p->exchange.width, p->power_of_two,
+    job->kernels->quantize(fm_at(&p->x, token, 0), p->x.dtype, p->exchange.width, p->power_of_two,
                            (uint8_t *)row.values, (float *)row.scales);
   }
 }
@@ -40,7 +40,8 @@ static void send_token(const fm_host_job *job, int64_t part, int64_t token) {
 static void write_table(const fm_exchange *e, const fm_view *from, int32_t *to) {
   for (int64_t t = 0; t < e->tokens; t++)
     for (int64_t j = 0; j < e->choices; j++)
-      memcpy(to++, (const int32_t *)from->data + t * from->stride[0] + j * from->stride[1], 4);
+      *to++ = FM_TYPE(from->dtype) & FM_INDICES ? fm_index_at(from, t, j)
+                                                : (int32_t)fm_bits_of(fm_float_or(from, t, j, 0));
 }
 
 static bool send(fm_host_job *job) {
@@ -153,6 +154,7 @@ static bool receive(fm_host_job *job) {
     }
   }
   const bool fits = place_experts(p, next);
+  fm_write_ticket(p, job->round);
   if (!(e->phases & FM_PHASE_RECEIVE))
     return true;
   if (!fits)
@@ -169,6 +171,7 @@ static void blank(const fm_host_job *job) {
   const fm_exchange *e = &p->exchange;
   int64_t none[FM_PERMUTE_MAX_GROUPS] = {0};
   place_experts(p, none);
+  fm_write_ticket(p, job->round);
   for (int32_t peer = 0; e->phases & FM_PHASE_RECEIVE && peer < e->round.mail.ranks; peer++)
     for (int64_t t = 0; t < e->capacity; t++)
       for (int64_t j = 0; j < e->choices; j++)

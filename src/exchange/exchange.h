@@ -30,7 +30,7 @@ typedef struct fm_all_to_all_problem {
 typedef struct fm_dispatch_problem {
   fm_exchange exchange;
   fm_view x, x_scales, ids, weights, scatter;
-  fm_view out, out_scales, out_weights, rows, group_counts, group_ends;
+  fm_view out, out_scales, out_weights, rows, group_counts, group_ends, ticket;
   int32_t out_rows, alignment; /* M */
   /* Where they start in a table, in words, or 0 without them. A view cannot tell if T is 0. */
   int32_t weights_at, scatter_at;
@@ -39,7 +39,7 @@ typedef struct fm_dispatch_problem {
 
 typedef struct fm_combine_problem {
   fm_exchange exchange;
-  fm_view x, rows, row_weights, ids, weights, addend, out;
+  fm_view x, rows, row_weights, ids, weights, addend, out, ticket;
   int32_t x_rows; /* M */
   bool prereduces;
 } fm_combine_problem;
@@ -59,6 +59,50 @@ FM_INLINE int32_t fm_local_expert(const fm_mail *mail, int32_t id) {
 /* The address of element [i, j, l]. */
 FM_INLINE void *fm_at3(const fm_view *view, int64_t i, int64_t j, int64_t l) {
   return (char *)fm_at(view, i, j) + l * view->stride[2] * view->element_size;
+}
+
+FM_INLINE int32_t fm_combined_row(const fm_combine_problem *p, int64_t peer, int64_t token,
+                                  int64_t choice) {
+  return fm_load_index(fm_at3(&p->rows, peer, token, choice), p->rows.dtype, 0);
+}
+
+FM_INLINE float fm_row_weight(const fm_combine_problem *p, int64_t peer, int64_t token,
+                              int64_t choice) {
+  const fm_view *weights = &p->row_weights;
+  return weights->data ? fm_load_wide(fm_at3(weights, peer, token, choice), weights->dtype, 0) : 1;
+}
+
+/* Of a slot on its way between two ranks, or of a rank's ticket. */
+FM_INLINE uint32_t fm_balance_term(int64_t from, int64_t to, uint32_t number) {
+  const uint64_t hash = fm_hash(fm_hash(0, (from * FM_MAX_RANKS + to) << 32 | number), 0);
+  return (uint32_t)(hash >> 32);
+}
+
+/* What choice j of token t of a peer adds to this rank's balance. For the rank's own tokens, that
+ * includes what it expects. */
+FM_INLINE uint32_t fm_balance_of_choice(const fm_combine_problem *p, int32_t peer, int32_t t,
+                                        int32_t j) {
+  const fm_mail *mail = &p->exchange.round.mail;
+  const uint32_t slot = (uint32_t)(t * p->exchange.choices + j);
+  const bool is_own = peer == mail->rank && t < p->exchange.tokens;
+  const int32_t id = is_own ? fm_index_at(&p->ids, t, j) : -1;
+  const bool gives = fm_combined_row(p, peer, t, j) >= 0;
+  const int32_t server = fm_rank_of_expert(mail, id);
+  return (gives ? fm_balance_term(mail->rank, peer, slot) : 0) -
+         (server >= 0 ? fm_balance_term(server, peer, slot) : 0);
+}
+
+/* Each rank gives its ticket to the next, and expects the same from the one before. */
+FM_INLINE uint32_t fm_balance_of_ticket(const fm_combine_problem *p) {
+  const fm_mail *mail = &p->exchange.round.mail;
+  const uint32_t ticket = p->ticket.data ? (uint32_t)fm_index_at(&p->ticket, 0, 0) : 0;
+  return fm_balance_term(FM_MAX_RANKS, (mail->rank + 1) % mail->ranks, ticket) -
+         fm_balance_term(FM_MAX_RANKS, mail->rank, ticket);
+}
+
+FM_INLINE void fm_write_ticket(const fm_dispatch_problem *p, uint64_t round) {
+  if (p->ticket.data)
+    *(int32_t *)p->ticket.data = (int32_t)(round & INT32_MAX);
 }
 
 extern const fm_kernel fm_all_to_all_reference, fm_all_to_all_gpu;

@@ -2,26 +2,32 @@
  * CUDA IPC between processes. */
 #include "core/arena.h"
 #include "exchange/gpu/nccl.cuh"
+#include "exchange/lease.h"
 #include "gpu/device.h"
 
+#include <chrono>
 #include <mutex>
 #include <string.h>
+#include <thread>
 
 namespace {
 
 struct handle {
   uint64_t serial; /* of the block, in its process */
+  fm_lease lease;
   cudaIpcMemHandle_t exported;
   cudaError_t export_error; /* which matters only to another process */
 };
 static_assert(sizeof(handle) <= FM_GROUP_HANDLE_BYTES);
 
-/* A block lives until the last rank of this process that may write to it is destroyed. */
+/* A block lives until the last rank of this process that may write to it is destroyed, and no other
+ * process maps it. */
 struct shared_block {
   shared_block *next;
   uint64_t serial;
   char *memory;
   int users;
+  fm_lease lease;
 };
 
 std::mutex blocks_lock;
@@ -32,7 +38,27 @@ fm_status out_of_memory() {
   return fm_fail(FM_UNSUPPORTED, "expected a little host memory, but there is none left");
 }
 
+/* Frees the blocks that nobody uses, and returns whether the one of that memory is still there only
+ * for other processes. */
+bool free_unused_blocks(const char *memory) {
+  const std::lock_guard<std::mutex> locked(blocks_lock);
+  bool lingers = false;
+  for (shared_block **link = &blocks; *link;) {
+    shared_block *block = *link;
+    if (block->users || !fm_end_lease(block->lease)) {
+      lingers |= block->memory == memory && !block->users;
+      link = &block->next;
+      continue;
+    }
+    *link = block->next;
+    (void)fm_handled(cudaFree(block->memory));
+    free(block);
+  }
+  return lingers;
+}
+
 fm_status make_block(fm_group *group) {
+  free_unused_blocks(nullptr);
   shared_block *block = (shared_block *)calloc(1, sizeof *block);
   if (!block)
     return out_of_memory();
@@ -45,10 +71,11 @@ fm_status make_block(fm_group *group) {
   fm_gpu_rank_of(group).shares[group->mail.rank] = true;
   handle made;
   memset(&made, 0, sizeof made);
-  made.export_error = cudaIpcGetMemHandle(&made.exported, block->memory);
+  made.export_error = fm_handled(cudaIpcGetMemHandle(&made.exported, block->memory));
+  made.lease = fm_offer_lease();
   const std::lock_guard<std::mutex> locked(blocks_lock);
   made.serial = ++last_serial;
-  *block = {blocks, made.serial, block->memory, 1};
+  *block = {blocks, made.serial, block->memory, 1, made.lease};
   blocks = block;
   memcpy(group->address.handle, &made, sizeof made);
   return FM_OK;
@@ -58,31 +85,23 @@ fm_status make_block(fm_group *group) {
 char *share_block(uint64_t serial) {
   const std::lock_guard<std::mutex> locked(blocks_lock);
   for (shared_block *block = blocks; block; block = block->next)
-    if (block->serial == serial) {
+    if (block->serial == serial && block->users) {
       block->users++;
       return block->memory;
     }
   return nullptr;
 }
 
-/* Whether that was its last user. */
-bool leave_block(const char *memory) {
+void leave_block(const char *memory) {
   const std::lock_guard<std::mutex> locked(blocks_lock);
-  shared_block **link = &blocks;
-  while ((*link)->memory != memory)
-    link = &(*link)->next;
-  shared_block *block = *link;
-  if (--block->users)
-    return false;
-  *link = block->next;
-  free(block);
-  return true;
+  for (shared_block *block = blocks; block; block = block->next)
+    block->users -= block->memory == memory;
 }
 
 fm_status reach_device(const fm_group *group, int device) {
   if (device == group->exec.context.device_index)
     return FM_OK;
-  const cudaError_t error = cudaDeviceEnablePeerAccess(device, 0);
+  const cudaError_t error = fm_handled(cudaDeviceEnablePeerAccess(device, 0));
   return fm_cuda_status(error == cudaErrorPeerAccessAlreadyEnabled ? cudaSuccess : error,
                         "write to a peer's device");
 }
@@ -98,17 +117,21 @@ fm_status map_block(fm_group *group, const fm_address &address) {
     return out ? reach_device(group, address.device_index)
                : fm_fail(FM_TIMEOUT, "rank %d is gone", address.rank);
   }
+  const int lease = rank.leases[address.rank] = fm_take_lease(address.process, theirs.lease);
   cudaError_t error = theirs.export_error;
-  if (error == cudaSuccess)
-    error = cudaIpcOpenMemHandle((void **)&out, theirs.exported, cudaIpcMemLazyEnablePeerAccess);
-  rank.imports[address.rank] = error == cudaSuccess;
-  if (error == cudaSuccess)
+  if (error == cudaSuccess && lease >= 0)
+    error = fm_handled(
+        cudaIpcOpenMemHandle((void **)&out, theirs.exported, cudaIpcMemLazyEnablePeerAccess));
+  rank.imports[address.rank] = error == cudaSuccess && lease >= 0;
+  if (rank.imports[address.rank])
     return FM_OK;
-  return fm_fail(FM_DEVICE_ERROR,
-                 FM_RUNTIME
-                 " could not map the memory of rank %d: %s. If it cannot be shared, give each "
+  if (lease >= 0)
+    fm_return_lease(lease);
+  return fm_fail(
+      FM_DEVICE_ERROR,
+      FM_RUNTIME " could not map the memory of rank %d: %s. If it cannot be shared, give each "
                  "rank its own `machine`, and `nccl`",
-                 address.rank, cudaGetErrorString(error));
+      address.rank, lease < 0 ? "its process is gone or out of reach" : cudaGetErrorString(error));
 }
 
 /* The default stream does not order the user's, so the host waits. */
@@ -144,6 +167,7 @@ void lay_out_scratch(fm_group *group, fm_arena *arena) {
   take(mail.peers, mail.ranks);
   take(desk.awaited, 1);
   take(desk.arrived, 1);
+  take(desk.balance, 1);
   take(desk.packed, mail.ranks);
   take(desk.starts, mail.local_experts);
   take(desk.cells, mail.local_experts * fm_max(FM_MOST_RUNS, mail.ranks) + FM_CELL_PADDING);
@@ -185,14 +209,21 @@ fm_status release(const void *given, const fm_exec *) {
   fm_gpu_rank &rank = fm_gpu_rank_of(group);
   if (rank.nccl && !fm_nccl_close(group))
     return FM_OK;
-  (void)cudaDeviceSynchronize(); /* the rank's kernels may be queued on any stream */
+  (void)fm_handled(cudaDeviceSynchronize()); /* the rank's kernels may be queued on any stream */
   for (int r = 0; r < group->mail.ranks; r++)
-    if (rank.imports[r])
-      (void)cudaIpcCloseMemHandle(group->peers[r].out);
-    else if (rank.shares[r] && leave_block(group->peers[r].out))
-      (void)cudaFree(group->peers[r].out);
-  (void)cudaFree(rank.scratch);
-  (void)cudaFreeHost(rank.desk.host_failure);
+    if (rank.imports[r]) {
+      (void)fm_handled(cudaIpcCloseMemHandle(group->peers[r].out));
+      fm_return_lease(rank.leases[r]);
+    } else if (rank.shares[r]) {
+      leave_block(group->peers[r].out);
+    }
+  (void)fm_handled(cudaFree(rank.scratch));
+  (void)fm_handled(cudaFreeHost(rank.desk.host_failure));
+  /* Peers usually leave at about the same time. If not, a later group frees the block. */
+  const int64_t patience_ns = fm_min(group->mail.timeout_ns, 1000000000);
+  const int64_t start = fm_host_nanoseconds();
+  while (free_unused_blocks(group->mail.block) && fm_host_nanoseconds() - start < patience_ns)
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
   return FM_OK;
 }
 

@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 /* Changes whenever mail.h's layout does, so that two releases refuse each other. */
-enum { ADDRESS_FORMAT = 1 };
+enum { ADDRESS_FORMAT = 2 };
 
 #define MAX_GROUP_BYTES 0x1p46
 
@@ -34,7 +34,6 @@ static fm_status read_args(const fm_group_args *given, fm_group_args *args) {
                    "experts: expected a multiple of the %" PRId64 " ranks, got %" PRId64,
                    args->ranks, args->experts);
   FM_TRY(fm_check_count("max_choices", args->max_choices, 0, FM_MAX_CHOICES));
-  args->experts = fm_max(args->experts, args->ranks);
   args->max_choices = fm_max(args->max_choices, 1);
   FM_TRY(fm_check_count("max_tokens", args->max_tokens, 1,
                         FM_MAX_ROWS / args->ranks / args->max_choices));
@@ -53,7 +52,7 @@ static fm_status lay_out(const fm_group_args *given, fm_group *group) {
   FM_TRY(read_args(given, &group->args));
   const fm_group_args *args = &group->args;
   const int64_t ranks = args->ranks;
-  const int64_t local_experts = args->experts / ranks;
+  const int64_t local_experts = fm_max(args->experts / ranks, 1);
   const int64_t choices = args->max_tokens * args->max_choices;
   const int64_t pitch = fm_round_up(args->max_row_bytes + FM_SCALES_ALIGNMENT - 1, FM_MAIL_LINE);
   const int64_t table_bytes = fm_round_up(4 * fm_max(3 * choices, local_experts), FM_MAIL_LINE);
@@ -300,6 +299,8 @@ fm_status fm_group_report(const fm_group *group, int32_t *culprit) {
   if (!failure)
     return FM_OK;
   const int32_t rank = (int32_t)(failure & 0xffff);
+  if (failure >> 16 == FM_FAILED_BALANCE)
+    return fm_fail(FM_MISMATCH, "the ranks combined with the results of different dispatches");
   if (rank == FM_UNKNOWN_RANK)
     return fm_fail(FM_TIMEOUT, "NCCL lost a rank on another machine, and cannot tell which");
   if (culprit)
@@ -307,6 +308,8 @@ fm_status fm_group_report(const fm_group *group, int32_t *culprit) {
   switch (failure >> 16) {
   case FM_FAILED_SILENT:
     return fm_fail(FM_TIMEOUT, "rank %d did not answer in time, or cannot be reached", rank);
+  case FM_FAILED_INTERRUPTED:
+    return fm_fail(FM_TIMEOUT, "rank %d was interrupted in a round", rank);
   case FM_FAILED_SENDING:
     return fm_fail(FM_OVERFLOW, "rank %d was to send more rows than the capacity, or than x has",
                    rank);

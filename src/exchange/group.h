@@ -54,7 +54,7 @@ struct fm_group {
   void *own; /* the transport's */
 };
 
-static inline uint64_t fm_hash(uint64_t hash, int64_t value) {
+FM_INLINE uint64_t fm_hash(uint64_t hash, int64_t value) {
   hash = (hash ^ (uint64_t)value) * 0x9e3779b97f4a7c15u + 1;
   return hash ^ hash >> 29;
 }

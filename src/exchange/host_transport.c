@@ -120,7 +120,7 @@ static void close_host(fm_group *group) {
 const fm_transport fm_host_transport = {
     .open = open_host, .connect = connect_host, .close = close_host};
 
-void fm_host_post(const fm_exchange *exchange, uint64_t round) {
+void fm_host_post(const fm_exchange *exchange, uint64_t round, uint32_t balance) {
   const fm_mail *mail = &exchange->round.mail;
   const fm_messenger *messenger = &exchange->group->args.messenger;
   host *own = exchange->group->own;
@@ -132,10 +132,12 @@ void fm_host_post(const fm_exchange *exchange, uint64_t round) {
     if (peer->staged && (own->all_know || own->transfers[r] != IDLE))
       continue;
     fm_notice *notice = fm_notice_to(mail, round, r);
-    if (failure)
+    if (failure) {
       __atomic_store_n(&notice->failure, failure, __ATOMIC_RELAXED);
-    else
+    } else {
       notice->signature = exchange->round.signature;
+      notice->balance = balance;
+    }
     __atomic_store_n(&notice->round, round, __ATOMIC_RELEASE);
     if (!peer->staged)
       continue;
@@ -146,12 +148,6 @@ void fm_host_post(const fm_exchange *exchange, uint64_t round) {
     own->transfers[r] = posted < 0 ? BROKEN : UNDER_WAY;
   }
   own->all_know |= failure != 0;
-}
-
-static int64_t now_ns(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
 static bool has_arrived(const fm_group *group, uint64_t round, int32_t r) {
@@ -190,15 +186,17 @@ void fm_host_await(const fm_exchange *exchange, uint64_t round) {
   host *own = group->own;
   const fm_mail *mail = &group->mail;
   fm_progress *progress = fm_progress_of(mail);
-  const int64_t start = now_ns();
+  const int64_t start = fm_host_nanoseconds();
   /* The clock is read before the last look, in case this thread was the one that stood still. */
   for (int64_t waited = 0; must_wait(group, round) && waited <= mail->timeout_ns;) {
     pause_after(waited, group->staged);
-    waited = now_ns() - start;
+    fm_checkpoint();
+    waited = fm_host_nanoseconds() - start;
   }
   /* A peer's own report says more than another's silence, which may follow from it. */
   fm_failure reported = 0;
   fm_failure silent = 0;
+  uint32_t balance = 0;
   for (int32_t r = mail->ranks - 1; r >= 0; r--) {
     if (!has_arrived(group, round, r)) {
       silent = fm_failure_of(FM_FAILED_SILENT, r);
@@ -209,7 +207,10 @@ void fm_host_await(const fm_exchange *exchange, uint64_t round) {
     const fm_failure failure =
         fm_notice_failure(&exchange->round, fm_notice_from(mail, round, r), r);
     reported = failure ? failure : reported;
+    balance += fm_notice_from(mail, round, r)->balance;
   }
+  if (!reported && !silent && balance)
+    reported = fm_failure_of(FM_FAILED_BALANCE, FM_UNKNOWN_RANK);
   own->all_know |= reported != 0;
   if (!progress->failure)
     progress->failure = reported ? reported : silent;

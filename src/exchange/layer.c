@@ -75,6 +75,7 @@ static fm_status check(const fm_moe_parallel_layer_args *given, plan *call) {
   FM_TRY(fm_begin_exchange(args->group, args->phases, FM_PHASE_EXPERTS, args->capacity, e));
   if (e->phases == (FM_PHASE_SEND | FM_PHASE_RECEIVE))
     return fm_fail(FM_INVALID_ARGUMENT, "phases: expected FM_PHASE_EXPERTS between these two");
+  FM_TRY(fm_check_has_experts(args->group));
   FM_TRY(fm_check_count("max_rows", args->max_rows, 0, FM_MAX_ROWS));
   const fm_layer_problem *p = &call->layer;
   FM_TRY(fm_blame(fm_check_layer(args->layer, &call->checker, &call->layer), "layer"));

@@ -2,11 +2,18 @@
  *
  * Its kernels wait without a limit. So a small kernel before and after each transfer counts a beat
  * in the host's memory, and whenever the host waits, it watches the beats. If a transfer outlasts
- * the timeout, the host fails the group and revokes the communicator, which ends NCCL's kernels. */
+ * the timeout, the host fails the group and revokes the communicator, which ends NCCL's kernels.
+ * An NCCL that cannot revoke can only abort, which frees the communicator, so there the group
+ * splits off one of its own. Its host calls wait without a limit too, when they connect or abort,
+ * so those run on a thread that can be left behind. */
 #include "exchange/gpu/nccl.cuh"
 
+#include <atomic>
 #include <chrono>
 #include <dlfcn.h>
+#include <new>
+#include <pthread.h>
+#include <string.h>
 #include <thread>
 
 namespace {
@@ -18,8 +25,14 @@ constexpr char NCCL_FILE[] = "librccl.so.1";
 constexpr char NCCL_FILE[] = "libnccl.so.2";
 #endif
 
-/* From nccl.h, where they have not changed since version 2.14. */
-enum { NCCL_SUCCESS = 0, NCCL_IN_PROGRESS = 7, NCCL_BYTES = 1 };
+/* From nccl.h, where they have not changed since version 2.18. */
+enum {
+  NCCL_SUCCESS = 0,
+  NCCL_CUDA_ERROR = 1,
+  NCCL_SYSTEM_ERROR = 2,
+  NCCL_IN_PROGRESS = 7,
+  NCCL_BYTES = 1
+};
 
 struct library {
   int (*count)(void *comm, int *ranks);
@@ -31,7 +44,9 @@ struct library {
   int (*recv)(void *to, size_t count, int type, int peer, void *comm, cudaStream_t);
   int (*async_error)(void *comm, int *result);
   const char *(*error_string)(int result);
-  int (*revoke)(void *comm, int flags); /* NULL in older versions */
+  int (*split)(void *comm, int color, int key, void **part, void *config);
+  int (*abort)(void *comm);
+  int (*revoke)(void *comm, int flags); /* NULL before version 2.28 */
 };
 
 /* The rows in the messages to and from a peer: -1 if both sides know that they are of no use. */
@@ -55,7 +70,13 @@ struct fm_nccl {
   cudaStream_t carrier, witness;
   cudaEvent_t packed, landed;
   pulse *shared;
-  bool revoked;
+  /* Copies, which outlive the group if a thread is left behind. */
+  int rank, ranks;
+  int64_t timeout_ns;
+  fm_peer peers[FM_MAX_RANKS];
+  void *comm;          /* the caller's, or else a split of it */
+  bool has_ended;      /* by a revocation or an abort */
+  bool is_left_behind; /* a thread may still be using all this, and the messages */
 };
 
 namespace {
@@ -118,9 +139,11 @@ fm_status find_library(library &calls) {
       find(calls.device, "ncclCommCuDevice") && find(calls.group_start, "ncclGroupStart") &&
       find(calls.group_end, "ncclGroupEnd") && find(calls.send, "ncclSend") &&
       find(calls.recv, "ncclRecv") && find(calls.async_error, "ncclCommGetAsyncError") &&
-      find(calls.error_string, "ncclGetErrorString"))
+      find(calls.error_string, "ncclGetErrorString") && find(calls.split, "ncclCommSplit") &&
+      find(calls.abort, "ncclCommAbort"))
     return FM_OK;
-  return fm_fail(FM_UNSUPPORTED, "nccl: expected %s to be loaded in this process", NCCL_FILE);
+  return fm_fail(FM_UNSUPPORTED, "nccl: expected %s, 2.18 or later, to be loaded in this process",
+                 NCCL_FILE);
 }
 
 fm_status nccl_status(const library &calls, int result, const char *action) {
@@ -159,7 +182,51 @@ template <class Done> bool comes_true(const fm_group *group, Done done) {
   }
 }
 
-bool is_busy(cudaStream_t stream) { return cudaStreamQuery(stream) == cudaErrorNotReady; }
+bool is_busy(cudaStream_t stream) {
+  return fm_handled(cudaStreamQuery(stream)) == cudaErrorNotReady;
+}
+
+/* Runs `call` on a thread of its own, and gives NCCL_IN_PROGRESS if that outlasts the timeout. It
+ * must hold copies of all that it uses, apart from the fm_nccl. */
+template <class Call> int within_timeout(const fm_group *group, Call call) {
+  struct errand {
+    Call call;
+    int device;
+    std::atomic<int> result{NCCL_IN_PROGRESS};
+  };
+  errand *shared = new (std::nothrow) errand{call, group->exec.context.device_index};
+  const auto serve = [](void *given) -> void * {
+    errand &own = *(errand *)given;
+    own.result = cudaSetDevice(own.device) == cudaSuccess ? own.call() : NCCL_CUDA_ERROR;
+    return nullptr;
+  };
+  pthread_t thread;
+  if (!shared || pthread_create(&thread, nullptr, serve, shared) != 0) {
+    delete shared;
+    return NCCL_SYSTEM_ERROR;
+  }
+  if (!comes_true(group, [&] { return shared->result != NCCL_IN_PROGRESS; })) {
+    pthread_detach(thread);
+    nccl_of(group).is_left_behind = true;
+    return NCCL_IN_PROGRESS;
+  }
+  pthread_join(thread, nullptr);
+  const int result = shared->result;
+  delete shared;
+  return result;
+}
+
+/* Ends the communicator's kernels, and it for good. */
+void end_communicator(const fm_group *group) {
+  fm_nccl &nccl = nccl_of(group);
+  if (nccl.has_ended || !nccl.comm)
+    return;
+  nccl.has_ended = true;
+  within_timeout(group, [&nccl] {
+    (void)(nccl.calls.revoke ? nccl.calls.revoke(nccl.comm, 0) : nccl.calls.abort(nccl.comm));
+    return (int)NCCL_SUCCESS;
+  });
+}
 
 /* Names the culprit first, from messages that are still as NCCL's kernels left them. */
 fm_status stop(const fm_group *group) {
@@ -168,9 +235,7 @@ fm_status stop(const fm_group *group) {
   nccl.shared->stopped = true;
   FM_TRY(fm_launch(find_culprit, {dim3(1), 1, 0}, &exec, group->mail, fm_gpu_rank_of(group).desk));
   comes_true(group, [&] { return *group->failure; });
-  if (nccl.calls.revoke && !nccl.revoked)
-    nccl.calls.revoke(group->args.nccl, 0);
-  nccl.revoked = true;
+  end_communicator(group);
   return FM_OK;
 }
 
@@ -179,29 +244,32 @@ struct ends {
   int64_t sent, received;
 };
 
-template <class Ends> int enqueue(const fm_group *group, int64_t first, Ends ends_with) {
-  const fm_nccl &nccl = nccl_of(group);
-  void *comm = group->args.nccl;
+/* A communicator that does not block has yet to do what `result` is of. */
+int outcome(const fm_nccl &nccl, void *comm, int result) {
+  const steady::time_point start = steady::now();
+  while (result == NCCL_IN_PROGRESS && nccl.calls.async_error(comm, &result) == NCCL_SUCCESS)
+    if (steady::now() - start > std::chrono::nanoseconds(nccl.timeout_ns))
+      break;
+  return result == NCCL_IN_PROGRESS ? NCCL_SYSTEM_ERROR : result;
+}
+
+template <class Ends> int enqueue(const fm_nccl &nccl, int64_t first, Ends ends_with) {
   int result = nccl.calls.group_start();
   const auto note = [&](int next) {
     result = result == NCCL_SUCCESS || result == NCCL_IN_PROGRESS ? next : result;
   };
-  for (int peer = 0; peer < group->mail.ranks; peer++) {
-    const fm_peer &with = group->peers[peer];
+  for (int peer = 0; peer < nccl.ranks; peer++) {
+    const fm_peer &with = nccl.peers[peer];
     const ends end = with.staged ? ends_with(peer) : ends{};
     if (end.sent > first)
-      note(nccl.calls.send(with.out + first, end.sent - first, NCCL_BYTES, peer, comm,
+      note(nccl.calls.send(with.out + first, end.sent - first, NCCL_BYTES, peer, nccl.comm,
                            nccl.carrier));
     if (end.received > first)
-      note(nccl.calls.recv(with.in + first, end.received - first, NCCL_BYTES, peer, comm,
+      note(nccl.calls.recv(with.in + first, end.received - first, NCCL_BYTES, peer, nccl.comm,
                            nccl.carrier));
   }
   note(nccl.calls.group_end());
-  if (result == NCCL_IN_PROGRESS) /* the communicator does not block, and has yet to launch */
-    comes_true(group, [&] {
-      return nccl.calls.async_error(comm, &result) != NCCL_SUCCESS || result != NCCL_IN_PROGRESS;
-    });
-  return result;
+  return outcome(nccl, nccl.comm, result);
 }
 
 /* If NCCL refuses, as it does once it has lost a peer, the group fails on the device. */
@@ -213,13 +281,24 @@ template <class Ends> fm_status transfer(const fm_group *group, int64_t first, E
                      nccl.shared);
   };
   FM_TRY(count_beat());
-  if (!nccl.shared->stopped && enqueue(group, first, ends_with) != NCCL_SUCCESS)
+  if (!nccl.shared->stopped && enqueue(nccl, first, ends_with) != NCCL_SUCCESS)
     nccl.shared->stopped = true;
   return count_beat();
 }
 
 constexpr int64_t NOTICE_BYTES = sizeof(fm_notice);
 ends notices_only(int) { return {NOTICE_BYTES, NOTICE_BYTES}; }
+
+/* NCCL connects to a peer, and allocates, on first use. */
+int connect(fm_nccl &nccl, void *callers) {
+  if (!nccl.comm) {
+    const int result =
+        outcome(nccl, callers, nccl.calls.split(callers, 0, nccl.rank, &nccl.comm, nullptr));
+    if (result != NCCL_SUCCESS)
+      return result;
+  }
+  return enqueue(nccl, 0, notices_only);
+}
 
 fm_status transfer_real_rows(const fm_group *group, const fm_round &round) {
   const fm_nccl &nccl = nccl_of(group);
@@ -248,6 +327,11 @@ fm_status fm_nccl_open(fm_group *group) {
     return fm_fail(FM_UNSUPPORTED, "out of memory");
   fm_gpu_rank_of(group).nccl = nccl;
   nccl->calls = calls;
+  nccl->rank = group->mail.rank;
+  nccl->ranks = group->mail.ranks;
+  nccl->timeout_ns = group->mail.timeout_ns;
+  memcpy(nccl->peers, group->peers, nccl->ranks * sizeof(fm_peer));
+  nccl->comm = calls.revoke ? group->args.nccl : nullptr;
   const char *action = "prepare for NCCL";
   FM_TRY(fm_cuda_status(cudaHostAlloc(&nccl->shared, sizeof(pulse), cudaHostAllocMapped), action));
   nccl->shared->beats = 0;
@@ -259,11 +343,16 @@ fm_status fm_nccl_open(fm_group *group) {
                           action));
   for (cudaEvent_t *event : {&nccl->packed, &nccl->landed})
     FM_TRY(fm_cuda_status(cudaEventCreateWithFlags(event, cudaEventDisableTiming), action));
-  /* NCCL connects to a peer, and allocates, on first use. */
-  FM_TRY(nccl_status(calls, enqueue(group, 0, notices_only), "connect"));
-  if (comes_true(group, [&] { return !is_busy(nccl->carrier); }))
-    return FM_OK;
-  FM_TRY(stop(group));
+  const int result =
+      within_timeout(group, [nccl, callers = group->args.nccl] { return connect(*nccl, callers); });
+  if (result != NCCL_IN_PROGRESS) {
+    FM_TRY(nccl_status(calls, result, "connect"));
+    if (comes_true(group, [&] { return !is_busy(nccl->carrier); }))
+      return FM_OK;
+  }
+  /* An abort would free the communicator under the thread. */
+  if (calls.revoke || !nccl->is_left_behind)
+    FM_TRY(stop(group));
   return fm_fail(FM_TIMEOUT, "nccl: a rank on another machine did not connect in time");
 }
 
@@ -305,7 +394,7 @@ fm_status fm_nccl_watch(const fm_group *group, cudaStream_t stream) {
     if (comes_true(group, has_moved) || beats % 2 == 0)
       continue;
     FM_TRY(stop(group));
-    if (has_stopped || !nccl.calls.revoke) /* only the caller can end it, by aborting */
+    if (has_stopped)
       return *group->failure ? FM_OK : fm_fail(FM_TIMEOUT, "nccl: a transfer did not end in time");
     has_stopped = true;
   }
@@ -315,16 +404,20 @@ fm_status fm_nccl_watch(const fm_group *group, cudaStream_t stream) {
 bool fm_nccl_close(fm_group *group) {
   fm_nccl &nccl = nccl_of(group);
   const auto is_idle = [&] { return nccl.shared->beats % 2 == 0 && !is_busy(nccl.carrier); };
-  if (nccl.landed && !comes_true(group, is_idle) &&
-      (stop(group) != FM_OK || !nccl.calls.revoke || !comes_true(group, is_idle)))
+  if (nccl.is_left_behind || (nccl.landed && !comes_true(group, is_idle) &&
+                              (stop(group) != FM_OK || !comes_true(group, is_idle))))
+    return false;
+  if (!nccl.calls.revoke)
+    end_communicator(group);
+  if (nccl.is_left_behind)
     return false;
   for (cudaEvent_t event : {nccl.packed, nccl.landed})
     if (event)
-      (void)cudaEventDestroy(event);
+      (void)fm_handled(cudaEventDestroy(event));
   for (cudaStream_t stream : {nccl.carrier, nccl.witness})
     if (stream)
-      (void)cudaStreamDestroy(stream);
-  (void)cudaFreeHost(nccl.shared);
+      (void)fm_handled(cudaStreamDestroy(stream));
+  (void)fm_handled(cudaFreeHost(nccl.shared));
   free(&nccl);
   return true;
 }

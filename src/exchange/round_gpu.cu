@@ -4,7 +4,7 @@
 namespace {
 
 __global__ __launch_bounds__(FM_WAVE) void await_notices(const fm_round round, const fm_desk desk) {
-  fm_end_wait(desk, fm_await_notices(round, desk));
+  fm_end_wait(desk, fm_await_notices<true>(round, desk));
 }
 
 } // namespace

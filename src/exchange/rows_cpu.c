@@ -8,21 +8,13 @@
 
 enum { SUMS = 8 };
 
-FM_FORCE_INLINE float quantize_block(const uint16_t *x, int64_t count, bool power_of_two,
-                                     uint8_t *codes) {
-  fm_vec_block block;
-  for (int64_t i = 0; i < count; i += FM_LANES)
-    block.at[i / FM_LANES] = fm_vec_load_as(FM_BF16, x, i, count - i);
-  return fm_vec_block_encode(&block, count, power_of_two, codes);
-}
-
-static void quantize(const uint16_t *x, int64_t width, bool power_of_two, uint8_t *codes,
-                     float *scales) {
+static void quantize(const uint16_t *x, fm_dtype dtype, int64_t width, bool power_of_two,
+                     uint8_t *codes, float *scales) {
   int64_t d = 0;
   for (; d + FM_ACTIVATION_BLOCK <= width; d += FM_ACTIVATION_BLOCK)
-    *scales++ = quantize_block(x + d, FM_ACTIVATION_BLOCK, power_of_two, codes + d);
+    *scales++ = fm_quantize_halves(x + d, dtype, FM_ACTIVATION_BLOCK, power_of_two, codes + d);
   if (d < width)
-    *scales = quantize_block(x + d, width - d, power_of_two, codes + d);
+    *scales = fm_quantize_halves(x + d, dtype, width - d, power_of_two, codes + d);
 }
 
 /* `count` is the elements in each of the vectors, and is less than all only if there is one. */
@@ -35,7 +27,8 @@ FM_FORCE_INLINE void add_row(fm_dtype dtype, const void *row, float weight, int6
   } else {
     FM_UNROLL
     for (int i = 0; i < vectors; i++)
-      sums[i] += weight * fm_vec_load_as(FM_F32, row, first + i * FM_LANES, count);
+      sums[i] += weight * fm_vec_load_as(dtype == FM_F16 ? FM_F16 : FM_F32, row,
+                                         first + i * FM_LANES, count);
   }
 }
 
@@ -48,7 +41,7 @@ FM_FORCE_INLINE void sum_vectors(const fm_terms *terms, int64_t first, int vecto
     add_row(terms->addend_dtype, terms->addend, 1, first, vectors, count, sums);
   FM_UNROLL
   for (int i = 0; i < vectors; i++)
-    fm_run_store(dtype == FM_F32 ? FM_F32 : FM_BF16, out, 1, first + i * FM_LANES, count, sums[i]);
+    fm_run_store(dtype, out, 1, first + i * FM_LANES, count, sums[i]);
 }
 
 static void sum(const fm_terms *terms, int64_t width, fm_dtype dtype, void *out) {

@@ -1,16 +1,15 @@
 /* The definition of what the exchanges do to a row. */
-#include "basic/store.h"
 #include "exchange/host.h"
 #include "moe/block_ref.h"
 #include "moe/swiglu.h"
 
-static void quantize(const uint16_t *x, int64_t width, bool power_of_two, uint8_t *codes,
-                     float *scales) {
+static void quantize(const uint16_t *x, fm_dtype dtype, int64_t width, bool power_of_two,
+                     uint8_t *codes, float *scales) {
   for (int64_t first = 0; first < width; first += FM_ACTIVATION_BLOCK) {
     const int64_t count = fm_min(width - first, FM_ACTIVATION_BLOCK);
     float values[FM_ACTIVATION_BLOCK];
     for (int64_t i = 0; i < count; i++)
-      values[i] = fm_bf16_to_float(x[first + i]);
+      values[i] = fm_load_wide(x, dtype, first + i);
     *scales++ = fm_encode_block(values, count, power_of_two, codes + first);
   }
 }

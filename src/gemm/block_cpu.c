@@ -3,6 +3,9 @@
  * the block's sums. The next panel is prefetched meanwhile. Bound by the multiply-add units. */
 #include "gemm/block_cpu.h"
 
+#include "core/interrupt.h"
+#include "cpu/totals.h"
+
 enum {
   SLICE_WORDS = FM_SLICE_DEPTH / FM_WORD_DEPTH,
   LINE_STRIDE = SLICE_WORDS + 16, /* an odd number of cache lines */
@@ -14,7 +17,8 @@ static int64_t sums_stride(int64_t columns) {
   return fm_packed_stride(fm_round_up(columns, FM_PANEL_WIDTH));
 }
 
-fm_block_scratch fm_block_scratch_for(fm_arena *arena, int64_t rows, int64_t columns) {
+fm_block_scratch fm_block_scratch_for(fm_arena *arena, int64_t rows, int64_t columns,
+                                      int64_t depth) {
   fm_block_scratch s;
   s.left = fm_arena_take(arena, rows * LINE_STRIDE, sizeof(fm_word));
   s.lines = fm_arena_take(arena, (int64_t)FM_LANES * LINE_STRIDE, sizeof(fm_word));
@@ -22,6 +26,8 @@ fm_block_scratch fm_block_scratch_for(fm_arena *arena, int64_t rows, int64_t col
   s.left_scales = fm_arena_take(arena, rows * MOST_RUNS + FM_LANES, sizeof(float));
   s.panel_scales = fm_arena_take(arena, (int64_t)MOST_RUNS * FM_PANEL_WIDTH, sizeof(float));
   s.sums = fm_arena_take(arena, rows * sums_stride(columns), sizeof(float));
+  s.totals =
+      fm_take_totals(arena, rows * sums_stride(columns), fm_ceil_div(depth, FM_SHORTEST_RUN));
   return s;
 }
 
@@ -171,14 +177,22 @@ static void load_left(const fm_block *block, fm_slice slice, const fm_block_scra
 
 void fm_multiply_block(const fm_block *block, const fm_block_scratch *scratch) {
   const int64_t stride = sums_stride(block->columns);
-  memset(scratch->sums, 0, (size_t)(block->rows * stride) * sizeof(float));
+  const int64_t count = block->rows * stride;
+  memset(scratch->sums, 0, (size_t)count * sizeof(float));
+  if (scratch->totals)
+    memset(scratch->totals, 0, (size_t)count * sizeof(double));
   for (panel now = panel_at(block, 0, 0); now.slice.depth > 0; now = panel_after(block, now)) {
+    if (now.first == 0 && scratch->totals && now.slice.k % (FM_LONGEST_CHAIN * block->run) == 0)
+      fm_add_to_totals(scratch->totals, scratch->sums, count);
     if (now.first == 0)
       load_left(block, now.slice, scratch);
     for (int64_t lane = 0; lane < FM_PANEL_WIDTH; lane += FM_LANES)
       load_lanes(&block->right, now, lane, scratch);
+    fm_checkpoint();
     multiply_panel(block, now, scratch);
   }
+  if (scratch->totals)
+    fm_round_totals(scratch->totals, scratch->sums, count);
   for (int64_t row = 0; row < block->rows; row++)
     block->sink.store(block->sink.self, row, scratch->sums + row * stride);
 }

@@ -50,10 +50,12 @@ typedef struct fm_block {
 typedef struct fm_block_scratch {
   fm_word *left, *lines, *panel;
   float *left_scales, *panel_scales, *sums;
+  double *totals;
 } fm_block_scratch;
 
 /* Room for blocks up to that size. */
-fm_block_scratch fm_block_scratch_for(fm_arena *arena, int64_t rows, int64_t columns);
+fm_block_scratch fm_block_scratch_for(fm_arena *arena, int64_t rows, int64_t columns,
+                                      int64_t depth);
 
 void fm_multiply_block(const fm_block *block, const fm_block_scratch *scratch);
 

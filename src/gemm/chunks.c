@@ -1,11 +1,11 @@
 #define _POSIX_C_SOURCE 200809L
 #include "gemm/chunks.h"
 
+#include "core/interrupt.h"
 #include "core/status.h"
 
 #include <inttypes.h>
 #include <sched.h>
-#include <time.h>
 
 static fm_status check_numbers(const fm_gemm_args *args, int64_t rows, bool grouped) {
   if (args->chunk_rows < 1)
@@ -50,12 +50,6 @@ fm_status fm_check_chunks(const fm_gemm_args *args, fm_checker *checker, int64_t
   return FM_OK;
 }
 
-static int64_t nanoseconds(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return now.tv_sec * (int64_t)1000000000 + now.tv_nsec;
-}
-
 static bool needs_no_wait(const fm_gemm_chunks *chunks, int64_t chunk) {
   return __atomic_load_n(chunks->signals + chunk * chunks->signal_stride, __ATOMIC_ACQUIRE) ||
          __atomic_load_n(chunks->late, __ATOMIC_RELAXED);
@@ -65,10 +59,11 @@ void fm_await_chunk_of(const fm_gemm_chunks *chunks, int64_t row) {
   const int64_t chunk = row / chunks->rows;
   if (needs_no_wait(chunks, chunk))
     return;
-  const int64_t start = nanoseconds();
+  const int64_t start = fm_host_nanoseconds();
   for (bool late = false; !late;) {
     sched_yield();
-    late = nanoseconds() - start > chunks->timeout_ns;
+    fm_checkpoint();
+    late = fm_host_nanoseconds() - start > chunks->timeout_ns;
     if (needs_no_wait(chunks, chunk))
       return;
   }

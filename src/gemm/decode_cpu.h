@@ -78,6 +78,9 @@ FM_FORCE_INLINE void fm_decode_pair(fm_gemm_format format, const uint8_t *step, 
   if (format == FM_GEMM_BF16) {
     to[0] = fm_vec_load_bf16((const uint16_t *)from);
     to[1] = fm_vec_load_bf16((const uint16_t *)from + FM_LANES);
+  } else if (format == FM_GEMM_F16) {
+    to[0] = fm_vec_load_f16((const uint16_t *)from);
+    to[1] = fm_vec_load_f16((const uint16_t *)from + FM_LANES);
   } else if (fm_decodes_by_parity(format)) {
     const fm_uvec bytes = fm_widen_bytes(from);
     to[0] = fm_decode_nibbles(format, bytes);
@@ -107,6 +110,9 @@ FM_INLINE int64_t fm_steps_in_piece(fm_gemm_format format) {
     break;                                   \
   case FM_GEMM_BF16:                         \
     function(FM_GEMM_BF16, __VA_ARGS__);     \
+    break;                                   \
+  case FM_GEMM_F16:                          \
+    function(FM_GEMM_F16, __VA_ARGS__);      \
     break;                                   \
   case FM_GEMM_FP4:                          \
     function(FM_GEMM_FP4, __VA_ARGS__);      \

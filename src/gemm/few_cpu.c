@@ -3,6 +3,7 @@
  * added to one vector for each row of a. Bound by memory bandwidth, or by decoding. */
 #include "gemm/few_cpu.h"
 
+#include "cpu/totals.h"
 #include "gemm/decode_cpu.h"
 
 enum {
@@ -28,6 +29,7 @@ fm_few_scratch fm_few_scratch_for(fm_arena *arena) {
   s.b_scales = fm_arena_take(arena, SCALE_STRIDE, sizeof(float));
   s.scales = fm_arena_take(arena, (int64_t)PASS_ROWS * SCALE_STRIDE, sizeof(float));
   s.sums = fm_arena_take(arena, (int64_t)PASS_ROWS * FM_BLOCK_COLUMNS, sizeof(float));
+  s.totals = fm_arena_take(arena, (int64_t)PASS_ROWS * FM_BLOCK_COLUMNS, sizeof(double));
   return s;
 }
 
@@ -165,8 +167,14 @@ static void sum_rows(const fm_few *few, const fm_few_scratch *scratch) {
   memset(scratch->b_scales, 0, SCALE_STRIDE * sizeof(float));
   memset(scratch->sums, 0, (size_t)few->rows * FM_BLOCK_COLUMNS * sizeof(float));
   const int64_t depth = slice_depth(few->rows);
-  for (int64_t k = 0; k < few->depth; k += depth)
+  const int64_t slices = fm_ceil_div(few->depth, depth);
+  for (int64_t k = 0; k < few->depth; k += depth) {
+    fm_checkpoint();
     add_slice(few, (fm_slice){k, fm_min(few->depth - k, depth), STEP}, scratch);
+    if (slices > FM_LONGEST_CHAIN)
+      fm_carry_chain(scratch->totals, scratch->sums, few->rows * FM_BLOCK_COLUMNS, k / depth,
+                     slices);
+  }
 }
 
 void fm_multiply_few(const fm_few *few, const fm_few_scratch *scratch) {

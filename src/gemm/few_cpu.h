@@ -17,6 +17,7 @@ typedef struct fm_few {
 
 typedef struct fm_few_scratch {
   float *a, *a_scales, *b_scales, *scales, *sums;
+  double *totals;
 } fm_few_scratch;
 
 fm_few_scratch fm_few_scratch_for(fm_arena *arena);

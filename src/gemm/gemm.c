@@ -1,3 +1,4 @@
+#include "cpu/parallel.h"
 #include "gemm/operand.h"
 
 #include <inttypes.h>
@@ -25,25 +26,45 @@ static fm_status choose_grouping(const fm_gemm_args *args, fm_gemm_grouping *gro
   return FM_OK;
 }
 
+/* Makes a [B, T, K] that is no stack of groups [B * T, K]. Its matrices must not share a block. */
+static fm_status fold_batch(fm_operand *a, fm_dim *m) {
+  const int64_t rows = a->values.shape[1];
+  FM_TRY(fm_blame(fm_fold_rows(&a->values, "a.values", m), "a.values"));
+  if (a->scales.ndim != 3)
+    return FM_OK;
+  if (a->block_rows == 0 && a->scales.shape[0] > 1 && rows > 0)
+    a->block_rows = rows;
+  if (a->block_rows > 0 && rows % a->block_rows && m->groups > 1)
+    return fm_fail(FM_UNSUPPORTED,
+                   "a.block_rows: expected one that divides the %" PRId64
+                   " rows of each matrix of the batch, got %" PRId64,
+                   rows, a->block_rows);
+  return fm_blame(fm_fold_rows(&a->scales, "a.scales", m), "a.scales");
+}
+
 /* out comes before b, whose tiles do not tell N. */
 static fm_status check_tensors(const fm_gemm_args *args, fm_checker *checker, sizes *s,
                                fm_gemm_problem *p) {
   const bool grouped = p->grouping != FM_GEMM_UNGROUPED;
   const bool by_counts = p->grouping == FM_GEMM_GROUP_COUNTS;
-  const uint32_t wide = FM_TYPE(FM_F32) | FM_TYPE(FM_BF16);
   const fm_operand_rule a = {
       FM_OPERAND_OF(args, a), &p->a, FM_GEMM_A_TYPES, 0, by_counts ? &s->g : NULL, &s->m, &s->k};
   const fm_operand_rule b = {
       FM_OPERAND_OF(args, b), &p->b, FM_GEMM_B_TYPES, 0, grouped ? &s->g : NULL, &s->n, &s->k};
-  const fm_tensor_rule out = {"out",         &args->out, &p->out, wide, FM_OUTPUT | FM_DENSE_ROWS,
+  const fm_tensor_rule out = {"out",
+                              &args->out,
+                              &p->out,
+                              FM_WIDE_FLOATS,
+                              FM_OUTPUT | FM_DENSE_ROWS | (by_counts ? 0 : FM_SPLIT_ROWS),
                               {&s->m, &s->n}};
-  const fm_tensor_rule bias = {"bias", &args->bias, &p->bias, wide, FM_OPTIONAL, {&s->n}};
-  const uint32_t i32 = FM_TYPE(FM_I32);
+  const fm_tensor_rule bias = {"bias", &args->bias, &p->bias, FM_WIDE_FLOATS, FM_OPTIONAL, {&s->n}};
   const fm_tensor_rule tables[] = {
-      [FM_GEMM_ROW_GROUPS] = {"row_groups", &args->row_groups, &p->group_table, i32, 0, {&s->m}},
-      [FM_GEMM_GROUP_ENDS] = {"group_ends", &args->group_ends, &p->group_table, i32, 0, {&s->g}},
+      [FM_GEMM_ROW_GROUPS] =
+          {"row_groups", &args->row_groups, &p->group_table, FM_INDICES, FM_SPLIT_ROWS, {&s->m}},
+      [FM_GEMM_GROUP_ENDS] =
+          {"group_ends", &args->group_ends, &p->group_table, FM_INDICES, 0, {&s->g}},
       [FM_GEMM_GROUP_COUNTS] =
-          {"group_counts", &args->group_counts, &p->group_table, i32, 0, {&s->g}},
+          {"group_counts", &args->group_counts, &p->group_table, FM_INDICES, 0, {&s->g}},
   };
   FM_TRY(fm_check_operand(checker, &a));
   FM_TRY(fm_check_grouped(checker, a.groups, out));
@@ -57,17 +78,27 @@ fm_status fm_check_gemm(const fm_gemm_args *given, fm_checker *checker, fm_gemm_
   FM_TRY(fm_read_struct("args", given, &args, sizeof args,
                         FM_SIZE_THROUGH(fm_gemm_args, batch_invariant)));
   *p = (fm_gemm_problem){.accumulate = args.accumulate != 0,
-                         .batch_invariant = args.batch_invariant != 0};
+                         .batch_invariant = args.batch_invariant != 0,
+                         .zero_skipped = args.zero_skipped != 0};
   sizes s = {FM_DIM("G", 0, FM_GEMM_MAX_GROUPS), FM_DIM("M", 0, FM_MAX_ROWS),
              FM_DIM("N", 0, FM_MAX_ROWS), FM_DIM("K", 0, FM_MAX_ROWS)};
   s.g.size = 1;
   FM_TRY(choose_grouping(&args, &p->grouping));
+  if (p->grouping != FM_GEMM_GROUP_COUNTS && args.a.values.ndim == 3 && !args.a.layout)
+    FM_TRY(fold_batch(&args.a, &s.m));
   FM_TRY(check_tensors(&args, checker, &s, p));
+  if ((FM_TYPE(args.a.values.dtype) | FM_TYPE(args.b.values.dtype)) == FM_HALVES)
+    return fm_fail(FM_INVALID_ARGUMENT,
+                   "b.values: expected a's dtype, %s, or a narrower one, got %s",
+                   fm_dtype_name(args.a.values.dtype), fm_dtype_name(args.b.values.dtype));
   FM_TRY(fm_check_group_total(&s.g, &s.m));
   FM_TRY(fm_check_group_total(&s.g, &s.n));
   if (args.expected_rows < 0)
     return fm_fail(FM_INVALID_ARGUMENT, "expected_rows: expected 0 or more, got %" PRId64,
                    args.expected_rows);
+  if (p->zero_skipped && (p->accumulate || !s.g.size))
+    return fm_fail(FM_INVALID_ARGUMENT, "zero_skipped: expected 0 with %s",
+                   p->accumulate ? "accumulate" : "a G of 0");
   const int64_t rows = (p->grouping == FM_GEMM_GROUP_COUNTS ? s.g.size : 1) * s.m.size;
   FM_TRY(fm_check_chunks(&args, checker, rows, p->grouping != FM_GEMM_UNGROUPED, &p->chunks));
   const bool only_waits = fm_is_given(&args.late_chunk) && (!rows || !s.n.size);
@@ -88,17 +119,45 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
 }
 
 static const fm_kernel *const kernels[] = {
-    FM_IF_SM90(fm_gemm_sm90)    //
-        FM_IF_GPU(fm_gemm_gpu)  //
-        FM_CPU_KERNELS(fm_gemm) //
+    FM_IF_SM90(fm_gemm_sm90_usual) //
+        FM_IF_SM90(fm_gemm_sm90)   //
+        FM_IF_GPU(fm_gemm_gpu)     //
+        FM_CPU_KERNELS(fm_gemm)    //
         & fm_gemm_reference,
     NULL,
 };
 static const fm_operation gemm = {"fm_gemm", check, kernels};
 
+enum { ZEROED_ROWS = 256 }; /* in a task */
+
+static void zero_rows(const void *problem, int64_t task, int64_t worker) {
+  (void)worker;
+  const fm_gemm_problem *p = problem;
+  const int64_t end = fm_min((task + 1) * ZEROED_ROWS, (int64_t)fm_gemm_slabs(p) * p->m);
+  for (int64_t number = task * ZEROED_ROWS; number < end; number++) {
+    void *row = fm_gemm_skipped_row(p, number);
+    if (row)
+      memset(row, 0, (size_t)p->n * p->out.element_size);
+  }
+}
+
+static fm_status zero_skipped(const void *problem, const fm_exec *exec) {
+  static const fm_kernel *const on_gpu[] = {FM_IF_GPU(fm_zero_skipped_gpu) NULL};
+  const fm_gemm_problem *p = problem;
+  if (on_gpu[0] && exec->context.device_type != FM_DEVICE_CPU)
+    return on_gpu[0]->run(p, exec);
+  fm_parallel_for(exec, fm_ceil_div((int64_t)fm_gemm_slabs(p) * p->m, ZEROED_ROWS), zero_rows, p);
+  return FM_OK;
+}
+
+static const fm_kernel *const zeroing_kernels[] =
+    FM_COMPOSED_KERNELS("zero_skipped", NULL, NULL, zero_skipped);
+static const fm_operation zeroing = {"fm_gemm", check, zeroing_kernels};
+
 fm_status fm_gemm(const fm_gemm_args *args, const fm_context *context) {
   fm_gemm_problem problem;
-  return fm_dispatch_run(&gemm, args, context, &problem);
+  FM_TRY(fm_dispatch_run(&gemm, args, context, &problem));
+  return problem.zero_skipped ? fm_dispatch_run(&zeroing, args, context, &problem) : FM_OK;
 }
 
 fm_status fm_gemm_workspace(const fm_gemm_args *args, const fm_context *context, size_t *bytes) {

@@ -23,7 +23,8 @@ typedef enum fm_gemm_format {
   FM_GEMM_E5M2,
   FM_GEMM_BF16,
   FM_GEMM_FP4,
-  FM_GEMM_INT4
+  FM_GEMM_INT4,
+  FM_GEMM_F16
 } fm_gemm_format;
 
 typedef enum fm_gemm_grouping {
@@ -59,12 +60,12 @@ typedef struct fm_gemm_problem {
   fm_gemm_grouping grouping;
   int32_t groups, m, n, k;
   int32_t expected_rows; /* from 1 to m */
-  bool accumulate, batch_invariant;
+  bool accumulate, batch_invariant, zero_skipped;
   fm_gemm_chunks chunks;
 } fm_gemm_problem;
 
 FM_INLINE int fm_gemm_bits(fm_gemm_format format) {
-  if (format == FM_GEMM_BF16)
+  if (format == FM_GEMM_BF16 || format == FM_GEMM_F16)
     return 16;
   return format == FM_GEMM_FP4 || format == FM_GEMM_INT4 ? 4 : 8;
 }
@@ -95,6 +96,8 @@ FM_INLINE float fm_gemm_value(const fm_gemm_operand *x, int64_t group, int64_t r
     return fm_e5m2_to_float(*at);
   case FM_GEMM_BF16:
     return fm_bf16_to_float(*(const uint16_t *)at);
+  case FM_GEMM_F16:
+    return fm_f16_to_float(*(const uint16_t *)at);
   case FM_GEMM_FP4:
     return fm_e2m1_to_float((uint32_t)*at >> (k & 1) * 4);
   default:
@@ -147,23 +150,21 @@ FM_INLINE int32_t fm_gemm_group_of(const fm_gemm_problem *p, int32_t slab, int64
   if (p->grouping == FM_GEMM_GROUP_COUNTS)
     return row < fm_gemm_group_limit(p, slab) ? slab : -1;
   if (p->grouping == FM_GEMM_ROW_GROUPS) {
-    const int32_t id = *(const int32_t *)fm_at(&p->group_table, row, 0);
+    const int32_t id = fm_index_at(&p->group_table, row, 0);
     return id >= 0 && id < p->groups ? id : -1;
   }
-  int32_t low = 0;
-  for (int32_t high = p->groups; low < high;) {
-    const int32_t middle = (low + high) / 2;
-    if (fm_gemm_group_limit(p, middle) > row)
-      high = middle;
-    else
-      low = middle + 1;
-  }
-  return low < p->groups ? low : -1;
+  int32_t first = -1; /* that ends past the row; ends need not rise, so no bisection finds it */
+#ifdef __CUDA_ARCH__
+#pragma unroll 1 /* less code to fetch for the short kernels that hold it */
+#endif
+  for (int32_t group = p->groups - 1; group >= 0; group--)
+    first = fm_gemm_group_limit(p, group) > row ? group : first;
+  return first;
 }
 
 /* 0 without a bias. */
 FM_INLINE float fm_gemm_bias(const fm_gemm_problem *p, int64_t group, int64_t column) {
-  return p->bias.data ? fm_load_float(fm_at(&p->bias, group, column), p->bias.dtype, 0) : 0;
+  return fm_float_or(&p->bias, group, column, 0);
 }
 
 /* The start of a row of out; `group` may be the group that it takes, whatever the grouping. */
@@ -177,17 +178,36 @@ FM_INLINE void fm_gemm_finish(const fm_gemm_problem *p, int64_t group, int64_t r
   void *out = fm_gemm_out_row(p, group, row);
   sum += fm_gemm_bias(p, group, column);
   if (p->accumulate)
-    sum += fm_load_float(out, p->out.dtype, column);
-  if (p->out.dtype == FM_F32)
-    ((float *)out)[column] = sum;
-  else
-    ((uint16_t *)out)[column] = fm_float_to_bf16(sum);
+    sum += fm_load_wide(out, p->out.dtype, column);
+  fm_store_float(out, p->out.dtype, column, sum);
+}
+
+/* Makes NaN of columns `first`, `first` + `step` and so on of a row, counted through all slabs,
+ * which is what all results become once a chunk is late. */
+FM_INLINE void fm_gemm_spoil_row(const fm_gemm_problem *p, int64_t number, int first, int step) {
+  const int32_t group = fm_gemm_group_of(p, (int32_t)(number / p->m), number % p->m);
+  for (int64_t column = first; group >= 0 && column < p->n; column += step)
+    fm_store_float(fm_gemm_out_row(p, group, number % p->m), p->out.dtype, column, NAN);
+}
+
+/* A row of out, counted through all slabs, if it takes no matrix; otherwise NULL. */
+FM_INLINE void *fm_gemm_skipped_row(const fm_gemm_problem *p, int64_t number) {
+  const int32_t slab = (int32_t)fm_quotient(number, p->m);
+  const int64_t row = number - (int64_t)slab * p->m;
+  return fm_gemm_group_of(p, slab, row) < 0 ? fm_gemm_out_row(p, slab, row) : NULL;
+}
+
+static inline void fm_gemm_spoil_if_late(const fm_gemm_problem *p) {
+  if (p->chunks.late && *p->chunks.late)
+    for (int64_t number = 0; number < (int64_t)fm_gemm_slabs(p) * p->m; number++)
+      fm_gemm_spoil_row(p, number, 0, 1);
 }
 
 /* For an operation that holds a product. The public functions size and run one. */
 fm_status fm_check_gemm(const fm_gemm_args *given, fm_checker *checker, fm_gemm_problem *p);
 
-extern const fm_kernel fm_gemm_reference, fm_gemm_gpu, fm_gemm_sm90;
+extern const fm_kernel fm_gemm_reference, fm_gemm_gpu, fm_gemm_sm90, fm_gemm_sm90_usual,
+    fm_zero_skipped_gpu;
 FM_DECLARE_CPU_KERNELS(fm_gemm);
 
 FM_END_C

@@ -1,5 +1,6 @@
 /* The rows are first listed by group. A task is then a block of one group's rows and some columns,
  * which block_cpu.c multiplies, or few_cpu.c if the group has only a few rows. */
+#include "basic/run_cpu.h"
 #include "cpu/parallel.h"
 #include "gemm/few_cpu.h"
 
@@ -26,7 +27,7 @@ static bool has_few_rows(const fm_gemm_problem *p, int64_t rows) {
 static scratch take_scratch(const job *j, fm_arena *arena) {
   scratch s = {.few = fm_few_scratch_for(arena)};
   if (!has_few_rows(j->p, j->p->m))
-    s.block = fm_block_scratch_for(arena, fm_min(j->p->m, FM_BLOCK_ROWS), j->columns);
+    s.block = fm_block_scratch_for(arena, fm_min(j->p->m, FM_BLOCK_ROWS), j->columns, j->p->k);
   return s;
 }
 
@@ -119,12 +120,7 @@ FM_FORCE_INLINE void store_as(fm_dtype dtype, const part *t, void *out, const fl
     fm_vec x = fm_vec_load(sums + i) + fm_vec_load(t->bias + i);
     if (t->p->accumulate)
       x += fm_vec_load_as(dtype, out, at, count);
-    if (dtype == FM_BF16)
-      fm_vec_store_bf16((uint16_t *)out + at, x, count);
-    else if (count >= FM_LANES)
-      fm_vec_store((float *)out + at, x);
-    else
-      memcpy((float *)out + at, &x, (size_t)count * sizeof(float));
+    fm_run_store(dtype, out, 1, at, count, x);
   }
 }
 
@@ -133,6 +129,8 @@ static void store(const void *self, int64_t line, const float *sums) {
   void *out = fm_gemm_out_row(t->p, t->a.group, fm_row_of_line(&t->a, line));
   if (t->p->out.dtype == FM_BF16)
     store_as(FM_BF16, t, out, sums);
+  else if (t->p->out.dtype == FM_F16)
+    store_as(FM_F16, t, out, sums);
   else
     store_as(FM_F32, t, out, sums);
 }
@@ -183,7 +181,14 @@ static void block_task(const void *any, int64_t task, int64_t worker) {
   multiply(&t, has_few_rows(p, rows), &s);
 }
 
+/* Words of two bf16 cannot hold f16, so that takes the plain AVX-512 kernel. */
+static const fm_kernel *stand_in(const fm_gemm_problem *p) {
+  return FM_F32_WORDS_IF(p->a.format == FM_GEMM_F16 || p->b.format == FM_GEMM_F16, fm_gemm);
+}
+
 static size_t workspace(const void *problem, const fm_exec *exec) {
+  if (stand_in(problem))
+    return stand_in(problem)->workspace(problem, exec);
   fm_arena arena = {0};
   plan(problem, exec, &arena);
   return fm_arena_bytes(&arena);
@@ -191,6 +196,8 @@ static size_t workspace(const void *problem, const fm_exec *exec) {
 
 static fm_status run(const void *problem, const fm_exec *exec) {
   const fm_gemm_problem *p = problem;
+  if (stand_in(p))
+    return stand_in(p)->run(p, exec);
   fm_arena arena = fm_arena_of(exec);
   if (!arena.base) /* a running call has its workspace */
     __builtin_unreachable();
@@ -200,6 +207,7 @@ static fm_status run(const void *problem, const fm_exec *exec) {
   if ((double)j.rows_before[p->groups] * p->n * (p->k + 1) < WORTH_THREADS)
     team.context.threads = 1;
   fm_parallel_for(&team, j.blocks_before[p->groups] * j.blocks_across, block_task, &j);
+  fm_gemm_spoil_if_late(p);
   return FM_OK;
 }
 

@@ -87,13 +87,19 @@ fm_status run(const void *problem, const fm_exec *exec) {
       }
     }
   }
-  return best->launch(p, plan_for(p, best->shape, best_splits, exec), exec);
+  return fm_multiply_as_chunks_arrive(
+      p, exec, [&] { return best->launch(p, plan_for(p, best->shape, best_splits, exec), exec); });
 }
 
 const char *objection(const void *problem) {
-  return objection_to_operands(*(const fm_gemm_problem *)problem);
+  const fm_gemm_problem &p = *(const fm_gemm_problem *)problem;
+  const bool has_f16 = p.out.dtype == FM_F16 || p.bias.dtype == FM_F16;
+  if (!fm_is_readable(&p.group_table) || (has_f16 && !FM_ANY_TYPES))
+    return "the usual types";
+  return objection_to_operands(p);
 }
 
 } // namespace
 
-const fm_kernel fm_gemm_sm90 = {"gemm.sm90", FM_BACKEND_SM90, objection, nullptr, run};
+const fm_kernel FM_TYPED_SYMBOL(fm_gemm_sm90) = {"gemm.sm90", FM_BACKEND_SM90, objection, nullptr,
+                                                 run};

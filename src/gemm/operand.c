@@ -24,6 +24,8 @@ static fm_gemm_format format_of(fm_dtype dtype) {
     return FM_GEMM_E5M2;
   case FM_BF16:
     return FM_GEMM_BF16;
+  case FM_F16:
+    return FM_GEMM_F16;
   case FM_U8:
     return FM_GEMM_FP4;
   case FM_I32:
@@ -184,10 +186,39 @@ static fm_status check_tiled_values(fm_checker *checker, const fm_operand_rule *
   return FM_OK;
 }
 
+/* Scales may lack a dimension whose block is "all", and one scale may serve all the matrices. This
+ * gives them the dimensions of `fit` if that is all that differs. */
+static fm_tensor completed(const fm_operand_rule *rule, const fm_tensor *fit) {
+  const fm_operand *given = rule->operand;
+  const fm_tensor *scales = &given->scales;
+  if (rule->checked->tiled || scales->ndim < 0 || scales->ndim >= fit->ndim)
+    return *scales;
+  const bool whole[] = {false, !given->block_rows, !given->block_k};
+  bool is_one = whole[1] && whole[2] && !(rule->flags & FM_OUTPUT);
+  for (int d = 0; d < scales->ndim; d++)
+    is_one &= scales->shape[d] == 1;
+  fm_tensor full = *fit;
+  memset(full.strides, 0, sizeof full.strides);
+  if (is_one) {
+    full.flags |= FM_TENSOR_EXACT_STRIDES;
+    return full;
+  }
+  int left = scales->ndim;
+  for (int d = fit->ndim - 1; d >= 0; d--) {
+    if (left <= d && whole[d + 3 - fit->ndim])
+      continue;
+    if (left == 0 || scales->shape[left - 1] != fit->shape[d])
+      return *scales;
+    full.strides[d] = scales->strides[--left];
+  }
+  return full;
+}
+
 static fm_status check_scales(fm_checker *checker, const fm_operand_rule *rule, fm_view *view) {
   const fm_operand *given = rule->operand;
   const fm_operand fit = fitted(rule);
-  if (has_other_shape(&given->scales, &fit.scales))
+  const fm_tensor full = completed(rule, &fit.scales);
+  if (has_other_shape(&full, &fit.scales))
     return fm_fail(FM_INVALID_ARGUMENT,
                    "%s: expected shape [%s] for %s of shape [%s] in blocks of %" PRId64
                    " x %" PRId64 ", got [%s]",
@@ -196,8 +227,8 @@ static fm_status check_scales(fm_checker *checker, const fm_operand_rule *rule, 
                    shape_text(&given->scales).chars);
   fm_dim down = FM_DIM("blocks down", 0, FM_MAX_ROWS);
   fm_dim across = FM_DIM("blocks across", 0, FM_MAX_ROWS);
-  const fm_tensor_rule scales = {rule->scales_name, &given->scales, view,
-                                 SCALE_TYPES,       rule->flags,    {&down, &across}};
+  const fm_tensor_rule scales = {rule->scales_name, &full,       view,
+                                 SCALE_TYPES,       rule->flags, {&down, &across}};
   return rule->checked->tiled ? check_tiles(checker, rule, scales)
                               : fm_check_grouped(checker, rule->groups, scales);
 }

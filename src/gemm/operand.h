@@ -4,7 +4,7 @@
 
 #include "gemm/gemm.h"
 
-#define FM_GEMM_A_TYPES (FM_TYPE(FM_E4M3) | FM_TYPE(FM_E5M2) | FM_TYPE(FM_BF16) | FM_TYPE(FM_U8))
+#define FM_GEMM_A_TYPES (FM_TYPE(FM_E4M3) | FM_TYPE(FM_E5M2) | FM_HALVES | FM_TYPE(FM_U8))
 #define FM_GEMM_B_TYPES (FM_GEMM_A_TYPES | FM_TYPE(FM_I32))
 
 typedef struct fm_operand_rule {

@@ -4,7 +4,8 @@
 namespace fm_gemm_on_sm90 {
 
 /* The copy engine counts bytes in an int32. */
-constexpr int MOST_ELEMENTS = 1 << 29;
+constexpr int MOST_COLUMNS = 1 << 29;
+constexpr int MOST_DEPTH = FM_LONGEST_CHAIN * BLOCK_K;
 constexpr int MOST_BAND_ROWS = 2048;
 
 static fm_stack stack_of(const fm_gemm_operand &x, int matrices, int rows, int k) {
@@ -59,8 +60,8 @@ const char *objection_to_operands(const fm_gemm_problem &p) {
   if (fp8 && !has_whole_blocks(p.b, 2 * PIECE) && !scales_columns(p))
     return "b's scales in f32, bf16 or u8, in blocks that are powers of two from 128 x 128 up, or "
            "one float for each row";
-  if (p.k == 0 || p.k > MOST_ELEMENTS || p.n > MOST_ELEMENTS)
-    return "K from 1 to 2^29, and N of at most 2^29";
+  if (p.k == 0 || p.k > MOST_DEPTH || p.n > MOST_COLUMNS)
+    return "K from 1 to 2^17, and N of at most 2^29";
   if (!fm_can_map_stack(stack_of_a(p)) || !fm_can_map_stack(stack_of_b(p)))
     return "the rows of a and b aligned to 16 bytes, in ascending order";
   return nullptr;

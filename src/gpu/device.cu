@@ -1,5 +1,6 @@
 /* Devices, and where memory lives. */
 #include "gpu/device.h"
+#include "gpu/launch.cuh"
 #include "gpu/runtime.cuh"
 
 fm_device_type fm_gpu_type(void) {
@@ -12,13 +13,13 @@ fm_device_type fm_gpu_type(void) {
 
 int fm_gpu_count(void) {
   int count = 0;
-  return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
+  return fm_handled(cudaGetDeviceCount(&count)) == cudaSuccess ? count : 0;
 }
 
 fm_status fm_gpu_describe(fm_exec *exec) {
   const int device = exec->context.device_index;
   int count = 0;
-  const cudaError_t error = cudaGetDeviceCount(&count);
+  const cudaError_t error = fm_handled(cudaGetDeviceCount(&count));
   if (error != cudaSuccess)
     return fm_fail(FM_UNSUPPORTED, "context.device_type: found no " FM_RUNTIME " device: %s",
                    cudaGetErrorString(error));
@@ -56,13 +57,15 @@ fm_status fm_gpu_check_locations(const fm_exec *exec, const fm_span *spans, int 
 
 fm_status fm_gpu_run_on_device(fm_status (*run)(const void *, const fm_exec *), const void *problem,
                                const fm_exec *exec) {
-  const int device = exec->context.device_index;
-  int previous = 0;
-  FM_TRY(fm_cuda_status(cudaGetDevice(&previous), "find the current device"));
-  /* Even if it is current: a new thread has no context until then, and the driver wants one. */
-  FM_TRY(fm_cuda_status(cudaSetDevice(device), "select the device"));
+  fm_gpu_binding previous = {};
+  FM_TRY(fm_gpu_bind(exec->context.device_index, &previous));
   const fm_status status = run(problem, exec);
-  if (previous != device)
-    FM_TRY(fm_cuda_status(cudaSetDevice(previous), "restore the current device"));
+  if (previous.was_changed)
+    FM_TRY(fm_gpu_restore(previous));
   return status;
+}
+
+fm_status fm_load_kernel(const void *kernel) {
+  cudaFuncAttributes attributes;
+  return fm_cuda_status(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
 }

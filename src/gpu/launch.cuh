@@ -3,7 +3,10 @@
 #define FM_GPU_LAUNCH_CUH
 
 #include "core/exec.h"
+#include "core/status.h"
 #include "gpu/memory.cuh"
+
+#include <initializer_list>
 
 #ifndef FM_KERNEL_HANDLE
 #define FM_KERNEL_HANDLE(kernel) ((const void *)(kernel))
@@ -30,6 +33,16 @@ static fm_status fm_launch(void (*kernel)(Arguments...), fm_grid grid, const fm_
                            const Arguments &...arguments) {
   const void *addresses[] = {&arguments...};
   return fm_launch_untyped(FM_KERNEL_HANDLE(kernel), grid, exec, addresses);
+}
+
+fm_status fm_load_kernel(const void *kernel);
+
+/* A kernel is loaded at its first launch, which may wait for the running ones. So those that come
+ * behind a kernel that waits for the host, or for a later launch, are loaded beforehand. */
+template <class... Kernels> static fm_status fm_load_kernels(Kernels... kernels) {
+  for (const void *kernel : {FM_KERNEL_HANDLE(kernels)...})
+    FM_TRY(fm_load_kernel(kernel));
+  return FM_OK;
 }
 
 #endif

@@ -9,8 +9,7 @@
 #ifndef FM_GPU_PRODUCT_CUH
 #define FM_GPU_PRODUCT_CUH
 
-#include "core/arena.h"
-#include "gpu/wave.cuh"
+#include "gpu/split_k.cuh"
 
 template <class Block> union fm_product_shared {
   typename Block::stage stages[2];
@@ -53,38 +52,5 @@ template <class Block> struct fm_block_corner {
     column = (int)(in_band / height) * Block::COLUMNS;
   }
 };
-
-/* K in parts, one for each blockIdx.y, whose sums a second kernel adds in order. */
-struct fm_depth_split {
-  int parts, depth; /* of each */
-  int elements;     /* of the result */
-  float *sums;      /* [parts, elements], if there are several */
-
-  __device__ __forceinline__ int first() const { return (int)blockIdx.y * depth; }
-  __device__ __forceinline__ int end(int all) const { return min(first() + depth, all); }
-  __device__ __forceinline__ float *own_sums() const { return sums + (int)blockIdx.y * elements; }
-
-  __device__ __forceinline__ float total(int element) const {
-    float sum = 0;
-#pragma unroll 8
-    for (int part = 0; part < parts; part++)
-      sum += sums[part * elements + element];
-    return sum;
-  }
-};
-
-/* Into at most `most_parts`, each a multiple of `unit` deep. */
-static inline fm_depth_split fm_split_depth(int depth, int unit, int64_t most_parts,
-                                            int64_t elements, fm_arena *arena) {
-  constexpr int SHORTEST_PART = 256;
-  constexpr int MOST_SUMS = 1 << 23;
-  const int64_t wanted = fm_min(fm_min(most_parts, depth / SHORTEST_PART), MOST_SUMS / elements);
-  if (wanted < 2)
-    return {1, depth, 0, nullptr};
-  const int64_t each = fm_round_up(fm_ceil_div(depth, wanted), unit);
-  const int64_t parts = fm_ceil_div(depth, each);
-  return {(int)parts, (int)each, (int)elements,
-          (float *)fm_arena_take(arena, parts * elements, sizeof(float))};
-}
 
 #endif

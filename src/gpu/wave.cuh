@@ -19,7 +19,19 @@ using fm_lane_mask = std::conditional_t<FM_WAVE == 64, uint64_t, uint32_t>; /* a
 FM_DEVICE int fm_lane() { return (int)(threadIdx.x % FM_WAVE); }
 FM_DEVICE int fm_wave_index();
 
+/* Keeps what is computed from a value inside the loop, where it holds no registers for long. */
+FM_DEVICE int fm_unhoisted(int value) {
+#ifdef __HIP_DEVICE_COMPILE__
+  asm volatile("" : "+v"(value));
+#else
+  asm volatile("" : "+r"(value));
+#endif
+  return value;
+}
+
 /* Every lane of the wave must reach these together. */
+/* For a value on which all lanes agree, which may then live in scalar registers. */
+template <class T> FM_DEVICE T fm_agreed(T value);
 template <class T> FM_DEVICE T fm_from_lane(T value, int lane);
 template <class T> FM_DEVICE T fm_from_lane_xor(T value, int mask);
 FM_DEVICE void fm_wave_sync(); /* also orders their memory accesses */
@@ -60,6 +72,15 @@ FM_DEVICE T fm_wave_reduce(T value, Combine combine, int lanes = FM_WAVE) {
 #else
 #include "gpu/nvidia/wave.cuh"
 #endif
+
+/* The largest of `least` and the values of the lanes before this one. */
+FM_DEVICE int fm_largest_before(int value, int least) {
+#pragma unroll
+  for (int distance = 1; distance < FM_WAVE; distance *= 2)
+    value = max(value, fm_from_lane(value, max(fm_lane() - distance, 0)));
+  const int before = fm_from_lane(value, max(fm_lane() - 1, 0));
+  return fm_lane() ? max(before, least) : least;
+}
 
 /* A group is whole waves with a barrier of their own. This one is the block. */
 template <int THREADS> struct fm_block {

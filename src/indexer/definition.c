@@ -20,7 +20,7 @@ void fm_indexer_define_scores(const fm_indexer_problem *p, const fm_indexer_oper
   for (int32_t t = 0; t < p->queries; t++) {
     const fm_range range = fm_indexer_range(p, t);
     float *scores = fm_at(&p->scores, t, 0);
-    for (int32_t s = 0; s < columns; s++)
+    for (int32_t s = 0; s < columns; s++, fm_checkpoint())
       if (range.start <= s && s < range.end)
         scores[s] = score(p, operands, t, operands->slot(p, t, s));
       else if (!p->keep_outside)
@@ -32,10 +32,10 @@ static void select_row(const fm_indexer_problem *p, const fm_indexer_operands *o
                        uint64_t *room) {
   const fm_range range = fm_indexer_range(p, t);
   int64_t unmasked = 0;
-  for (int32_t s = range.start; s < range.end; s++)
+  for (int32_t s = range.start; s < range.end; s++, fm_checkpoint_at(s))
     unmasked += operands->slot(p, t, s) >= 0;
   const fm_heap best = fm_heap_start(room, fm_min(p->topk, unmasked));
-  for (int32_t s = range.start; s < range.end; s++) {
+  for (int32_t s = range.start; s < range.end; s++, fm_checkpoint()) {
     const int32_t slot = operands->slot(p, t, s);
     if (slot >= 0)
       fm_heap_offer(best, fm_rank(score(p, operands, t, slot), s));

@@ -17,17 +17,15 @@ static fm_status check_inputs(inputs in, fm_checker *checker, fm_indexer_problem
   *s = FM_DIM("S", 0, FM_MAX_ROWS);
   fm_dim h = FM_DIM("H", 1, 4096);
   fm_dim d = FM_DIM("D", 1, 4096);
-  const uint32_t f32 = FM_TYPE(FM_F32);
-  const uint32_t i32 = FM_TYPE(FM_I32);
   *p = (fm_indexer_problem){0};
   const fm_tensor_rule rules[] = {
       {"q", in.q, &p->q, FM_TYPE(FM_E4M3) | FM_TYPE(FM_BF16), FM_DENSE_ROWS, {t, &h, &d}},
       {"k", in.k, &p->k, FM_TYPE(in.q->dtype), FM_DENSE_ROWS, {s, &d}},
       {"weights", in.weights, &p->weights, FM_WIDE_FLOATS, 0, {t, &h}},
-      {"q_scale", in.q_scale, &p->q_scale, f32, FM_OPTIONAL, {t, &h}},
-      {"k_scale", in.k_scale, &p->k_scale, f32, FM_OPTIONAL, {s}},
-      {"starts", in.starts, &p->starts, i32, FM_OPTIONAL, {t}},
-      {"ends", in.ends, &p->ends, i32, FM_OPTIONAL, {t}},
+      {"q_scale", in.q_scale, &p->q_scale, FM_WIDE_FLOATS, FM_OPTIONAL, {t, &h}},
+      {"k_scale", in.k_scale, &p->k_scale, FM_WIDE_FLOATS, FM_OPTIONAL, {s}},
+      {"starts", in.starts, &p->starts, FM_INDICES, FM_OPTIONAL, {t}},
+      {"ends", in.ends, &p->ends, FM_INDICES, FM_OPTIONAL, {t}},
   };
   FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
   p->queries = (int32_t)t->size;

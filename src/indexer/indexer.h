@@ -31,7 +31,7 @@ FM_INLINE fm_range fm_indexer_range(const fm_indexer_problem *p, int64_t t) {
 /* A head's weight with q's scale folded in. */
 FM_INLINE float fm_indexer_weight(const fm_indexer_problem *p, int64_t t, int64_t h) {
   return fm_load_float(fm_at(&p->weights, t, h), p->weights.dtype, 0) *
-         fm_f32_or(&p->q_scale, t, h, 1.0f);
+         fm_float_or(&p->q_scale, t, h, 1.0f);
 }
 
 /* Scales a sum over heads; adding +0 turns -0 into +0. */

@@ -50,7 +50,7 @@ __global__ __launch_bounds__(THREADS, RESIDENT) void score(const fm_indexer_prob
       stage_keys<TYPE>(p, shared, first_key, 0);
     const int key = first_key + thread;
     const bool has_key = thread < KEYS && key < p.keys;
-    const float k_scale = has_key ? fm_f32_or(&p.k_scale, key, 0, 1.0f) : 0;
+    const float k_scale = has_key ? fm_float_or(&p.k_scale, key, 0, 1.0f) : 0;
     for (int row = 0; row < QUERIES; row++) {
       const int query = first_query + row;
       if (!fm_meets_range(shared.ranges[row], first_key, KEYS))

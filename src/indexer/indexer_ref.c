@@ -17,7 +17,7 @@ static double dot(const fm_indexer_problem *p, int32_t t, int32_t h, int32_t slo
 }
 
 static float key_scale(const fm_indexer_problem *p, int32_t slot) {
-  return fm_f32_or(&p->k_scale, slot, 0, 1.0f);
+  return fm_float_or(&p->k_scale, slot, 0, 1.0f);
 }
 
 static const fm_indexer_operands operands = {slot_of, dot, key_scale};

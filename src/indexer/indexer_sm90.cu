@@ -165,24 +165,38 @@ const char *objection(const void *problem) {
   return fm_can_map_rows(p.k) ? nullptr : "the rows of k aligned to 16 bytes, in ascending order";
 }
 
-fm_status run_scores(const void *problem, const fm_exec *exec) {
-  const fm_indexer_problem &p = *(const fm_indexer_problem *)problem;
-  return fm_indexer_run_scores(p, tiling_for<false>(p), exec);
+/* The ring copies scales as they are, so those of 16 bits are widened first, into the workspace. */
+bool has_narrow_scales(const fm_indexer_problem &p) { return p.k_scale.element_size == 2; }
+
+__global__ __launch_bounds__(THREADS) void widen(const fm_view scales, const int keys, float *to) {
+  if (const int key = (int)(blockIdx.x * THREADS + threadIdx.x); key < keys)
+    to[key] = fm_float_or(&scales, key, 0, 1);
 }
 
-size_t topk_workspace(const void *problem, const fm_exec *exec) {
-  const fm_indexer_problem &p = *(const fm_indexer_problem *)problem;
-  return fm_indexer_topk_bytes(p, tiling_for<true>(p), exec);
+template <bool SELECTS> size_t own_bytes(const fm_indexer_problem &p, const fm_exec *exec) {
+  const size_t bytes = SELECTS ? fm_indexer_topk_bytes(p, tiling_for<true>(p), exec) : 0;
+  return (size_t)fm_round_up((int64_t)bytes, FM_WORKSPACE_ALIGNMENT);
 }
 
-fm_status run_topk(const void *problem, const fm_exec *exec) {
+template <bool SELECTS> size_t workspace(const void *problem, const fm_exec *exec) {
   const fm_indexer_problem &p = *(const fm_indexer_problem *)problem;
-  return fm_indexer_run_topk(p, tiling_for<true>(p), exec);
+  return own_bytes<SELECTS>(p, exec) + (has_narrow_scales(p) ? p.keys * sizeof(float) : 0);
+}
+
+template <bool SELECTS> fm_status run(const void *problem, const fm_exec *exec) {
+  fm_indexer_problem p = *(const fm_indexer_problem *)problem;
+  if (has_narrow_scales(p) && p.keys) {
+    float *scales = (float *)((char *)exec->context.workspace + own_bytes<SELECTS>(p, exec));
+    const dim3 blocks((unsigned)fm_ceil_div(p.keys, THREADS));
+    FM_TRY(fm_launch(widen, {blocks, THREADS, 0}, exec, p.k_scale, p.keys, scales));
+    p.k_scale = {scales, {1}, FM_F32, sizeof(float)};
+  }
+  return (SELECTS ? fm_indexer_run_topk : fm_indexer_run_scores)(p, tiling_for<SELECTS>(p), exec);
 }
 
 } // namespace
 
 const fm_kernel fm_indexer_scores_sm90 = {"indexer_scores.sm90", FM_BACKEND_SM90, objection,
-                                          nullptr, run_scores};
+                                          workspace<false>, run<false>};
 const fm_kernel fm_indexer_topk_sm90 = {"indexer_topk.sm90", FM_BACKEND_SM90, objection,
-                                        topk_workspace, run_topk};
+                                        workspace<true>, run<true>};

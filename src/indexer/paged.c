@@ -33,7 +33,7 @@ static fm_status check_queries(inputs in, fm_checker *checker, fm_paged_indexer_
 
   fm_dim blocks = {.name = "D / 32", .size = p->dim / FM_FP4_BLOCK, .source = "q"};
   const fm_tensor_rule head_scales = {
-      "q_scale", in.q_scale, &p->q_scale, FM_TYPE(FM_F32), FM_SPLIT_ROWS | FM_OPTIONAL, {t, &h}};
+      "q_scale", in.q_scale, &p->q_scale, FM_WIDE_FLOATS, FM_SPLIT_ROWS | FM_OPTIONAL, {t, &h}};
   const fm_tensor_rule block_scales = {"q_scale",      in.q_scale, &paged->q_block_scales,
                                        FM_TYPE(FM_U8), dense,      {t, &h, &blocks}};
   return fm_check_tensors(checker, fp4 ? &block_scales : &head_scales, 1);
@@ -52,13 +52,12 @@ static fm_status check_pairing(fm_dtype q, fm_key_format keys) {
 static fm_status check_table(inputs in, fm_checker *checker, fm_paged_indexer_problem *p,
                              fm_dim *t) {
   fm_page_table *table = &p->table;
-  const uint32_t i32 = FM_TYPE(FM_I32);
   fm_dim b = FM_DIM("B", 0, FM_MAX_ROWS);
   fm_dim max_pages = FM_DIM("max_pages", 0, FM_MAX_ROWS / p->cache.page_size);
   const fm_tensor_rule rules[] = {
-      {"block_table", in.block_table, &table->table, i32, 0, {&b, &max_pages}},
-      {"lengths", in.lengths, &p->indexer.ends, i32, FM_SPLIT_ROWS, {t}},
-      {"sequences", in.sequences, &table->sequences, i32, FM_SPLIT_ROWS | FM_OPTIONAL, {t}},
+      {"block_table", in.block_table, &table->table, FM_INDICES, 0, {&b, &max_pages}},
+      {"lengths", in.lengths, &p->indexer.ends, FM_INDICES, FM_SPLIT_ROWS, {t}},
+      {"sequences", in.sequences, &table->sequences, FM_INDICES, FM_SPLIT_ROWS | FM_OPTIONAL, {t}},
   };
   FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
   table->sequence_count = (int32_t)b.size;
@@ -112,16 +111,18 @@ static fm_status check_topk(const void *given, fm_checker *checker, void *proble
 }
 
 static const fm_kernel *const scores_kernels[] = {
-    FM_IF_SM90(fm_paged_indexer_scores_sm90)    //
-        FM_IF_GPU(fm_paged_indexer_scores_gpu)  //
-        FM_CPU_KERNELS(fm_paged_indexer_scores) //
+    FM_IF_SM90(fm_paged_indexer_scores_sm90_usual) //
+        FM_IF_SM90(fm_paged_indexer_scores_sm90)   //
+        FM_IF_GPU(fm_paged_indexer_scores_gpu)     //
+        FM_CPU_KERNELS(fm_paged_indexer_scores)    //
         & fm_paged_indexer_scores_reference,
     NULL,
 };
 static const fm_kernel *const topk_kernels[] = {
-    FM_IF_SM90(fm_paged_indexer_topk_sm90)    //
-        FM_IF_GPU(fm_paged_indexer_topk_gpu)  //
-        FM_CPU_KERNELS(fm_paged_indexer_topk) //
+    FM_IF_SM90(fm_paged_indexer_topk_sm90_usual) //
+        FM_IF_SM90(fm_paged_indexer_topk_sm90)   //
+        FM_IF_GPU(fm_paged_indexer_topk_gpu)     //
+        FM_CPU_KERNELS(fm_paged_indexer_topk)    //
         & fm_paged_indexer_topk_reference,
     NULL,
 };

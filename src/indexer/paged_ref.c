@@ -43,7 +43,7 @@ static fm_status run_scores(const void *problem, const fm_exec *exec) {
 static fm_status run_topk(const void *problem, const fm_exec *exec) {
   const fm_paged_indexer_problem *p = problem;
   fm_indexer_define_topk(&p->indexer, &operands, exec);
-  for (int32_t t = 0; t < p->indexer.queries; t++)
+  for (int32_t t = 0; t < p->indexer.queries; t++, fm_checkpoint())
     fm_paged_emit_slots(p, t);
   return FM_OK;
 }

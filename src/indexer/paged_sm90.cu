@@ -99,7 +99,8 @@ FM_DEVICE void load_queries(const fm_paged_indexer_problem &p, typename T::share
 
 /* Where a key lies. The page is not checked until it is used, a tile later. */
 struct key_place {
-  int page, number;
+  fm_pending_index page;
+  int number;
 };
 
 FM_DEVICE int warp_first_key(int tile) {
@@ -108,15 +109,14 @@ FM_DEVICE int warp_first_key(int tile) {
 
 /* Follows every STEP-th key through the block table, with no division on the way. */
 template <int STEP> struct table_cursor {
-  const int32_t *entry;
+  const char *entry;
   int number, keys_left;
   int step_entries, step_numbers;
 
   __device__ __forceinline__ table_cursor(const fm_paged_indexer_problem &p, int sequence, int key,
                                           int end_key) {
     const uint32_t size = p.cache.page_size;
-    entry = (const int32_t *)p.table.table.data + sequence * p.table.table.stride[0] +
-            key / size * p.table.table.stride[1];
+    entry = (const char *)fm_at(&p.table.table, sequence, key / size);
     number = (int)(key % size);
     keys_left = sequence < 0 ? 0 : end_key - key;
     step_entries = (int)(STEP / size);
@@ -124,10 +124,11 @@ template <int STEP> struct table_cursor {
   }
 
   __device__ __forceinline__ key_place next(const fm_paged_indexer_problem &p) {
-    const key_place place = {keys_left > 0 ? *entry : -1, number};
+    const key_place place = {fm_request_index(entry, p.table.table.dtype, 0, keys_left > 0),
+                             number};
     const bool wraps = number + step_numbers >= p.cache.page_size;
     number += step_numbers - (wraps ? p.cache.page_size : 0);
-    entry += (step_entries + wraps) * p.table.table.stride[1];
+    entry += (step_entries + wraps) * (p.table.table.stride[1] * p.table.table.element_size);
     keys_left -= STEP;
     return place;
   }
@@ -153,8 +154,10 @@ template <bool WHOLE> struct place_stream {
       upcoming = cursor.next(p);
     }
     const int lane = taken++ % FM_WAVE;
-    return WHOLE ? key_place{fm_from_lane(current.page, lane), fm_from_lane(current.number, lane)}
-                 : current;
+    if (!WHOLE)
+      return current;
+    return {{fm_from_lane(fm_settle_index(current.page), lane), 0},
+            fm_from_lane(current.number, lane)};
   }
 };
 
@@ -164,9 +167,10 @@ template <class T>
 FM_DEVICE void load_keys(const fm_paged_indexer_problem &p, typename T::stage &stage,
                          key_place place, uint64_t policy) {
   constexpr int LANES = T::KEY_BYTES / 16; /* for a key */
-  const bool exists = fm_page_exists(&p.table, place.page);
+  const int page_number = fm_settle_index(place.page);
+  const bool exists = fm_page_exists(&p.table, page_number);
   const fm_lane_mask present = fm_ballot(exists);
-  const uint8_t *page = p.cache.data + place.page * p.cache.page_bytes;
+  const uint8_t *page = p.cache.data + page_number * p.cache.page_bytes;
   const uint8_t *key = page + (int64_t)place.number * T::KEY_BYTES;
   const uint8_t *scale =
       page + (int64_t)p.cache.page_size * T::KEY_BYTES + 4 * (int64_t)place.number;
@@ -343,7 +347,11 @@ fm_paged_scorer scorer_for(const fm_paged_indexer_problem &p) {
 }
 
 const char *objection(const void *problem) {
-  const fm_indexer_problem &p = ((const fm_paged_indexer_problem *)problem)->indexer;
+  const fm_paged_indexer_problem &paged = *(const fm_paged_indexer_problem *)problem;
+  const fm_indexer_problem &p = paged.indexer;
+  for (const fm_view *view : {&paged.table.table, &paged.table.sequences, &p.ends, &p.q_scale})
+    if (!fm_is_readable(view))
+      return "the usual types";
   if (p.dim != DIM)
     return "D of 128";
   if (p.heads > MAX_HEADS)
@@ -363,7 +371,7 @@ fm_status run_topk(const void *problem, const fm_exec *exec) {
 
 } // namespace
 
-const fm_kernel fm_paged_indexer_scores_sm90 = {"paged_indexer_scores.sm90", FM_BACKEND_SM90,
-                                                objection, nullptr, run_scores};
-const fm_kernel fm_paged_indexer_topk_sm90 = {"paged_indexer_topk.sm90", FM_BACKEND_SM90, objection,
-                                              fm_paged_topk_workspace, run_topk};
+const fm_kernel FM_TYPED_SYMBOL(fm_paged_indexer_scores_sm90) = {
+    "paged_indexer_scores.sm90", FM_BACKEND_SM90, objection, nullptr, run_scores};
+const fm_kernel FM_TYPED_SYMBOL(fm_paged_indexer_topk_sm90) = {
+    "paged_indexer_topk.sm90", FM_BACKEND_SM90, objection, fm_paged_topk_workspace, run_topk};

@@ -184,10 +184,17 @@ template <fm_dtype TYPE, int HEAD_TILES> struct scorer {
     constexpr int OWN = KEYS / FM_WAVE;
     const int own_key = first_key + fm_lane();
     const float *scale = (const float *)p.k_scale.data + own_key * p.k_scale.stride[0];
+    const bool in_f32 = p.k_scale.dtype == FM_F32;
     float scales[OWN];
 #pragma unroll
+    for (int i = 0; i < OWN; i++)
+      scales[i] = p.k_scale.element_size == 2 && own_key + i * FM_WAVE < p.keys
+                      ? fm_float_or(&p.k_scale, own_key + i * FM_WAVE, 0, 1)
+                      : 1;
+#pragma unroll
     for (int i = 0; i < OWN; i++, scale += FM_WAVE * p.k_scale.stride[0])
-      scales[i] = p.k_scale.data && own_key + i * FM_WAVE < p.keys ? *scale : 1;
+      if (in_f32 && own_key + i * FM_WAVE < p.keys)
+        scales[i] = *scale;
     const fm_score_filter filter(shared.thresholds[fm_wave_index()], first_key);
     fm_tile_row_parts *sums = shared.sums[fm_wave_index()];
     [[maybe_unused]] constexpr int TOGETHER = FM_SHORT_OF_REGISTERS ? 1 : KEYS / FM_TILE;

@@ -6,14 +6,10 @@
 /* The arguments of either operation: q's are k's without a cache, and with heads. */
 typedef fm_indexer_prepare_k_args arguments;
 
-static bool is_given(const fm_tensor *tensor) {
-  return tensor->dtype != FM_DTYPE_NONE || tensor->data || tensor->ndim;
-}
-
 static bool is_power_of_two(int64_t x) { return (x & (x - 1)) == 0; }
 
 static fm_status expect_none(const fm_tensor *tensor, const char *name, const char *when) {
-  if (!is_given(tensor))
+  if (!fm_is_given(tensor))
     return FM_OK;
   return fm_fail(FM_INVALID_ARGUMENT, "%s: expected none %s, got a tensor", name, when);
 }
@@ -27,6 +23,7 @@ typedef struct leading {
 /* Checks a tensor with `last`, if any, after the leading dimensions, and views it with heads. */
 static fm_status check_vectors(fm_checker *checker, fm_tensor_rule rule, leading *dims,
                                fm_dim *last) {
+  rule.flags |= FM_SPLIT_ROWS;
   rule.dims[0] = &dims->t;
   rule.dims[1] = &dims->h;
   rule.dims[dims->has_heads ? 2 : 1] = last;
@@ -78,16 +75,16 @@ static fm_status check_norm(const arguments *args, fm_checker *checker, fm_prepa
 
 static fm_status check_rope(const arguments *args, fm_checker *checker, fm_prepare_problem *p,
                             fm_dim *t) {
-  if (!is_given(&args->cos)) {
+  if (!fm_is_given(&args->cos)) {
     FM_TRY(expect_none(&args->sin, "sin", "without cos"));
     return expect_none(&args->positions, "positions", "without cos");
   }
   fm_dim rows = FM_DIM("P", 0, INT32_MAX);
   fm_dim pairs = FM_DIM("R / 2", 0, INT32_MAX);
   const fm_tensor_rule rules[] = {
-      {"cos", &args->cos, &p->cos, FM_TYPE(FM_F32), FM_DENSE_ROWS, {&rows, &pairs}},
-      {"sin", &args->sin, &p->sin, FM_TYPE(FM_F32), FM_DENSE_ROWS, {&rows, &pairs}},
-      {"positions", &args->positions, &p->positions, FM_TYPE(FM_I32), FM_OPTIONAL, {t}},
+      {"cos", &args->cos, &p->cos, FM_WIDE_FLOATS, FM_DENSE_ROWS, {&rows, &pairs}},
+      {"sin", &args->sin, &p->sin, FM_TYPE(args->cos.dtype), FM_DENSE_ROWS, {&rows, &pairs}},
+      {"positions", &args->positions, &p->positions, FM_INDICES, FM_OPTIONAL | FM_SPLIT_ROWS, {t}},
   };
   FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
   const int64_t r = 2 * pairs.size;
@@ -96,6 +93,13 @@ static fm_status check_rope(const arguments *args, fm_checker *checker, fm_prepa
         r == 0 || r > p->dim ? FM_INVALID_ARGUMENT : FM_UNSUPPORTED,
         "cos: expected shape [P, R / 2] with R a power of two from 16 to D = %d, got R = %" PRId64,
         p->dim, r);
+  if (!fm_is_given(&args->positions) && t->groups > 1)
+    return fm_fail(FM_INVALID_ARGUMENT, "positions: expected a tensor, as x is a batch, got none");
+  if (!fm_is_given(&args->positions) && t->size > rows.size)
+    return fm_fail(FM_INVALID_ARGUMENT,
+                   "cos: expected a row for each of the %" PRId64
+                   " tokens unless positions is given, got %" PRId64,
+                   t->size, rows.size);
   p->table_rows = (int32_t)rows.size;
   p->rope_dim = (int32_t)r;
   p->rope_start = args->flags & FM_PREPARE_ROPE_TRAILING ? p->dim - p->rope_dim : 0;
@@ -129,7 +133,7 @@ static fm_status check_cache(const arguments *args, fm_checker *checker, fm_prep
   /* With no tokens the cache is no output, so that no kernel runs. */
   FM_TRY(fm_check_key_cache(checker, &args->cache, p->tokens ? FM_OUTPUT : 0, p->dim, &p->cache));
   p->format = p->cache.format;
-  const fm_tensor_rule slots = {"slots", &args->slots, &p->slots, FM_TYPE(FM_I32), 0, {t}};
+  const fm_tensor_rule slots = {"slots", &args->slots, &p->slots, FM_INDICES, FM_SPLIT_ROWS, {t}};
   return fm_check_tensors(checker, &slots, 1);
 }
 
@@ -146,8 +150,8 @@ static fm_status check(const arguments *args, bool has_heads, fm_checker *checke
   FM_TRY(check_rope(args, checker, p, &dims.t));
   if (args->flags & FM_PREPARE_HADAMARD)
     p->hadamard_scale = (float)(1 / sqrt(p->dim));
-  return is_given(&args->cache) ? check_cache(args, checker, p, &dims.t)
-                                : check_out(args, checker, p, &dims);
+  return fm_is_given(&args->cache) ? check_cache(args, checker, p, &dims.t)
+                                   : check_out(args, checker, p, &dims);
 }
 
 static fm_status check_q(const void *given, fm_checker *checker, void *problem) {

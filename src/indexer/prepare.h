@@ -6,7 +6,7 @@
  *   RoPE      fmaf(a, cos, -(b * sin)) and fmaf(b, cos, a * sin)
  *   Hadamard  (low + high, low - high), 1 apart, then 2, then 4; then times hadamard_scale
  *
- * A masked token is +0 from there on, and a NaN stored as bf16 is 0x7fff. */
+ * A token that the tables lack is its filler from there on, and a NaN stored as bf16 is 0x7fff. */
 #ifndef FM_INDEXER_PREPARE_H
 #define FM_INDEXER_PREPARE_H
 
@@ -35,13 +35,17 @@ typedef struct fm_prepare_problem {
   bool interleaved, power_of_two;
 } fm_prepare_problem;
 
-/* Token t's row of cos and sin, or -1 if it is masked. Without RoPE, no token is. */
+/* Token t's row of cos and sin, which they may lack. */
 FM_INLINE int32_t fm_prepare_position(const fm_prepare_problem *p, int32_t t) {
-  if (!p->rope_dim)
-    return 0;
-  const int32_t position = p->positions.data ? *(const int32_t *)fm_at(&p->positions, t, 0) : t;
-  return (uint32_t)position < (uint32_t)p->table_rows ? position : -1;
+  return p->positions.data ? fm_index_at(&p->positions, t, 0) : t;
 }
+
+FM_INLINE bool fm_prepare_lacks(const fm_prepare_problem *p, int32_t position) {
+  return p->rope_dim && (uint32_t)position >= (uint32_t)p->table_rows;
+}
+
+/* A negative position is padding, and one past the tables a mistake. */
+FM_INLINE float fm_prepare_filler(int32_t position) { return position < 0 ? 0 : NAN; }
 
 /* Element d of norm_weight or norm_bias. */
 FM_INLINE float fm_prepare_element_or(const fm_view *view, int32_t d, float absent) {
@@ -76,7 +80,7 @@ FM_INLINE fm_prepare_target fm_prepare_dense_target(const fm_prepare_problem *p,
 
 FM_INLINE fm_prepare_target fm_prepare_target_of(const fm_prepare_problem *p, int32_t t,
                                                  int32_t h) {
-  return p->slots.data ? fm_prepare_slot_target(p, *(const int32_t *)fm_at(&p->slots, t, 0))
+  return p->slots.data ? fm_prepare_slot_target(p, fm_index_at(&p->slots, t, 0))
                        : fm_prepare_dense_target(p, t, h);
 }
 

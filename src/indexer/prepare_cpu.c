@@ -51,9 +51,10 @@ FM_FORCE_INLINE void normalize(const prepare_job *job, fm_vec *x, int parts) {
 }
 
 static void lay_out_rotation(const fm_prepare_problem *p, int32_t position, rotation *restrict to) {
-  const float *cosines = fm_at(&p->cos, position, 0);
-  const float *sines = fm_at(&p->sin, position, 0);
   const int64_t pairs = p->rope_dim / 2;
+  float room[2][FM_PREPARE_MAX_DIM / 2];
+  const float *cosines = fm_as_floats(p->cos.dtype, fm_at(&p->cos, position, 0), pairs, room[0]);
+  const float *sines = fm_as_floats(p->sin.dtype, fm_at(&p->sin, position, 0), pairs, room[1]);
   float *cos = to->cos + p->rope_start;
   float *sin = to->sin + p->rope_start;
   for (int64_t i = 0; p->interleaved && i < pairs; i++) {
@@ -148,14 +149,16 @@ FM_FORCE_INLINE void load_as(fm_dtype dtype, const void *from, fm_vec *x, int pa
     x[i] = fm_vec_load_as(dtype, from, i * FM_LANES, FM_LANES);
 }
 
-/* `from` is NULL for a masked token. */
+/* `from` is NULL for a token that the tables lack. */
 FM_FORCE_INLINE void prepare_vector(const prepare_job *job, const rotation *by, const void *from,
-                                    fm_prepare_target to, int parts) {
-  static const float zeros[FM_PREPARE_MAX_DIM];
+                                    float filler, fm_prepare_target to, int parts) {
   const fm_prepare_problem *p = job->p;
   fm_vec x[MAX_PARTS];
-  if (!from || p->x.dtype == FM_F32)
-    load_as(FM_F32, from ? from : zeros, x, parts);
+  if (!from)
+    for (int i = 0; i < parts; i++)
+      x[i] = fm_vec_splat(filler);
+  else if (p->x.dtype == FM_F32)
+    load_as(FM_F32, from, x, parts);
   else if (p->x.dtype == FM_BF16)
     load_as(FM_BF16, from, x, parts);
   else
@@ -183,12 +186,14 @@ FM_FORCE_INLINE void prepare_heads(const prepare_job *job, int32_t t, int32_t fi
   const fm_prepare_problem *p = job->p;
   const int32_t position = fm_prepare_position(p, t);
   rotation by;
-  if (p->rope_dim && position >= 0)
+  const bool lacking = fm_prepare_lacks(p, position);
+  if (p->rope_dim && !lacking)
     lay_out_rotation(p, position, &by);
   for (int32_t h = first; h < end; h++) {
     const fm_prepare_target to = fm_prepare_target_of(p, t, h);
     if (to.elements)
-      prepare_vector(job, &by, position < 0 ? NULL : fm_at(&p->x, t, h), to, dim / FM_LANES);
+      prepare_vector(job, &by, lacking ? NULL : fm_at(&p->x, t, h), fm_prepare_filler(position), to,
+                     dim / FM_LANES);
   }
 }
 

@@ -27,8 +27,9 @@ FM_DEVICE void stage_norm(const fm_prepare_problem &p, norm_parameters &shared) 
   __syncthreads();
 }
 
-/* Teams that step OVER_HEADS keep their token's angles. */
-template <fm_dtype TYPE, class Team, bool OVER_HEADS>
+/* Teams that step OVER_HEADS keep their token's angles. Others read indices and angles at every
+ * step, which is faster if their types are known to be USUAL. */
+template <fm_dtype TYPE, class Team, bool OVER_HEADS, bool USUAL = false>
 __global__ __launch_bounds__(THREADS, RESIDENT) void prepare(const fm_prepare_problem p,
                                                              const division by) {
   __shared__ norm_parameters shared;
@@ -45,6 +46,10 @@ __global__ __launch_bounds__(THREADS, RESIDENT) void prepare(const fm_prepare_pr
   codes loaded[Team::RUNS] = {};
   int position = 0;
   int slot = 0;
+  const auto index_in = [&](const fm_view &view) {
+    return fm_load_index(view.data, USUAL ? FM_I32 : view.dtype, token * view.stride[0]);
+  };
+  const fm_dtype angle_type = USUAL ? FM_F32 : p.cos.dtype;
   const auto load = [&](bool new_token) {
     if (!exists())
       return;
@@ -52,18 +57,16 @@ __global__ __launch_bounds__(THREADS, RESIDENT) void prepare(const fm_prepare_pr
     for (int r = 0; r < Team::RUNS; r++)
       loaded[r] = codes::template load<Team::ALIGNED>(source, x.start(r), RUN);
     if (new_token)
-      position = p.positions.data
-                     ? ((const int32_t *)p.positions.data)[token * p.positions.stride[0]]
-                     : (int)token;
+      position = p.positions.data ? index_in(p.positions) : (int)token;
     if (!OVER_HEADS && p.slots.data)
-      slot = ((const int32_t *)p.slots.data)[token * p.slots.stride[0]];
+      slot = index_in(p.slots);
   };
   load(true);
   if (p.norm)
     stage_norm(p, shared);
   rotation<Team> angles = {};
   if (OVER_HEADS)
-    angles.load(p, x, position);
+    angles.load(p, x, position, angle_type);
 
 #pragma unroll 1
   for (int step = 0; step < by.steps; step++) {
@@ -71,7 +74,7 @@ __global__ __launch_bounds__(THREADS, RESIDENT) void prepare(const fm_prepare_pr
     for (int r = 0; r < Team::RUNS; r++)
       x.runs[r] = loaded[r].widen();
     if (!OVER_HEADS)
-      angles.load(p, x, position);
+      angles.load(p, x, position, angle_type);
     if (p.norm)
       normalize(p, shared, x);
     angles.apply(p, x);
@@ -111,9 +114,12 @@ template <fm_dtype TYPE> fm_status launch(const fm_prepare_problem &p, const fm_
   const division by = {(int)fm_ceil_div(p.tokens, over_heads ? 1 : steps),
                        (int)fm_ceil_div(p.heads, over_heads ? steps : 1), steps, lane_bits};
   const dim3 blocks((unsigned)fm_ceil_div((int64_t)by.tokens * by.heads << lane_bits, THREADS));
-  const auto kernel = over_heads ? prepare<TYPE, model_team, true>
-                      : is_model ? prepare<TYPE, model_team, false>
-                                 : prepare<TYPE, general_team, false>;
+  const bool is_usual =
+      p.positions.dtype != FM_I64 && p.slots.dtype != FM_I64 && p.cos.element_size != 2;
+  const auto kernel = over_heads             ? prepare<TYPE, model_team, true>
+                      : is_model && is_usual ? prepare<TYPE, model_team, false, true>
+                      : is_model             ? prepare<TYPE, model_team, false>
+                                             : prepare<TYPE, general_team, false>;
   return fm_launch(kernel, {blocks, THREADS, 0}, exec, p, by);
 }
 

@@ -28,8 +28,8 @@ static void rotate(const fm_prepare_problem *p, int32_t position, float *x) {
   for (int32_t i = 0; i < pairs; i++) {
     const int32_t first = p->rope_start + (p->interleaved ? 2 * i : i);
     const int32_t second = first + (p->interleaved ? 1 : pairs);
-    const float cosine = *(const float *)fm_at(&p->cos, position, i);
-    const float sine = *(const float *)fm_at(&p->sin, position, i);
+    const float cosine = fm_float_or(&p->cos, position, i, 0);
+    const float sine = fm_float_or(&p->sin, position, i, 0);
     const float a = x[first];
     const float b = x[second];
     x[first] = fmaf(a, cosine, -(b * sine));
@@ -95,7 +95,10 @@ static void prepare_vector(const fm_prepare_problem *p, int32_t t, int32_t h) {
     return;
   float x[FM_PREPARE_MAX_DIM] = {0};
   const int32_t position = fm_prepare_position(p, t);
-  if (position >= 0) {
+  if (fm_prepare_lacks(p, position)) {
+    for (int32_t d = 0; d < p->dim; d++)
+      x[d] = fm_prepare_filler(position);
+  } else {
     for (int32_t d = 0; d < p->dim; d++)
       x[d] = fm_load_float(fm_at(&p->x, t, h), p->x.dtype, d);
     if (p->norm != FM_NORM_NONE)
@@ -110,7 +113,7 @@ static void prepare_vector(const fm_prepare_problem *p, int32_t t, int32_t h) {
 static fm_status run(const void *problem, const fm_exec *exec) {
   (void)exec;
   const fm_prepare_problem *p = problem;
-  for (int32_t t = 0; t < p->tokens; t++)
+  for (int32_t t = 0; t < p->tokens; t++, fm_checkpoint())
     for (int32_t h = 0; h < p->heads; h++)
       prepare_vector(p, t, h);
   return FM_OK;

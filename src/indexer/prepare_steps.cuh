@@ -119,7 +119,7 @@ FM_DEVICE void normalize(const fm_prepare_problem &p, const norm_parameters &sha
 
 /* The eight angles of the two runs that a lane turns, if it turns any. */
 template <class Team> struct rotation {
-  bool masked, turns;
+  bool lacking, pads, turns;
   fm_lane_floats<4> cos[2], sin[2];
 
   FM_DEVICE int first_run(const fm_prepare_problem &p) {
@@ -127,25 +127,29 @@ template <class Team> struct rotation {
   }
 
   __device__ __forceinline__ void load(const fm_prepare_problem &p, const vector<Team> &x,
-                                       int position) {
+                                       int position, fm_dtype dtype) {
     const int first = x.start(first_run(p)) - p.rope_start;
-    masked = p.rope_dim && (uint32_t)position >= (uint32_t)p.table_rows;
-    turns = !masked && (uint32_t)first < (uint32_t)p.rope_dim;
+    lacking = fm_prepare_lacks(&p, position);
+    pads = position < 0;
+    turns = !lacking && (uint32_t)first < (uint32_t)p.rope_dim;
     if (!turns) {
       cos[0] = cos[1] = sin[0] = sin[1] = {}; /* so that no earlier ones stay in registers */
       return;
     }
+    fm_with_dtype(dtype, [&](auto type) {
+      using codes = fm_lane_codes<decltype(type)::value, 4>;
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
-      const int at = p.interleaved ? (first + half * x.gap) >> 1 : first + 4 * half;
-      const auto four_of = [&](const fm_view &table) {
-        return fm_lane_codes<FM_F32, 4>::load<Team::ALIGNED>(
-                   (const float *)table.data + position * table.stride[0], at, 4)
-            .widen();
-      };
-      cos[half] = four_of(p.cos);
-      sin[half] = four_of(p.sin);
-    }
+      for (int half = 0; half < 2; half++) {
+        const int at = p.interleaved ? (first + half * x.gap) >> 1 : first + 4 * half;
+        const auto four_of = [&](const fm_view &table) {
+          const auto *row =
+              (const typename codes::element *)table.data + position * table.stride[0];
+          return codes::template load<Team::ALIGNED>(row, at, 4).widen();
+        };
+        cos[half] = four_of(p.cos);
+        sin[half] = four_of(p.sin);
+      }
+    });
   }
 
   __device__ __forceinline__ void turn(int i, float &a, float &b) const {
@@ -174,8 +178,9 @@ template <class Team> struct rotation {
         turn_runs(p.interleaved, &x.runs[r]);
         fm_pin(x.runs[r].at); /* or the branches merge, and index the registers */
       }
-    if (fm_wave_any(masked))
-      x.for_each([&](float &value, int, int) { value = masked ? 0 : value; });
+    if (fm_wave_any(lacking))
+      x.for_each(
+          [&](float &value, int, int) { value = lacking ? fm_prepare_filler(-pads) : value; });
   }
 };
 

@@ -151,7 +151,8 @@ static void pack_keys(const fm_scan *scan, const scratch *s, const fm_key_tile *
   const fm_rows keys = rows_of(scan, tile);
   fm_pack_rows(s->keys, key_stride(scan->p), keys);
   for (int64_t i = 0; i < keys.count; i++)
-    s->key_scales[i] = scan->has_key_scales ? *(const float *)tile->scales_at[i] : 1.0f;
+    s->key_scales[i] =
+        scan->has_key_scales ? fm_load_wide(tile->scales_at[i], scan->p->k_scale.dtype, 0) : 1.0f;
 }
 
 /* Adds weights * relu(dots) to each key's sums, or starts them with it. */

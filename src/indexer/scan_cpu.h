@@ -15,7 +15,7 @@ typedef struct fm_key_tile {
   fm_range keys;
   bool masked; /* all of them, and then they have no addresses */
   const void *at[FM_KEY_TILE];
-  const void *scales_at[FM_KEY_TILE]; /* an f32, or FP4's scales */
+  const void *scales_at[FM_KEY_TILE]; /* an element of k_scale, a page's f32, or FP4's scales */
 } fm_key_tile;
 
 typedef struct fm_scan {

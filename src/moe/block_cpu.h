@@ -25,4 +25,14 @@ FM_FORCE_INLINE float fm_vec_block_encode(const fm_vec_block *block, int64_t cou
   return scale;
 }
 
+/* The same from a block of bf16 or f16. */
+FM_FORCE_INLINE float fm_quantize_halves(const void *x, fm_dtype dtype, int64_t count,
+                                         bool power_of_two, uint8_t *out) {
+  fm_vec_block block;
+  for (int64_t i = 0; i < count; i += FM_LANES)
+    block.at[i / FM_LANES] = dtype == FM_BF16 ? fm_vec_load_as(FM_BF16, x, i, count - i)
+                                              : fm_vec_load_as(FM_F16, x, i, count - i);
+  return fm_vec_block_encode(&block, count, power_of_two, out);
+}
+
 #endif

@@ -24,10 +24,11 @@ fm_tensor fm_take_table(fm_arena *arena, fm_dtype dtype, int64_t rows, int64_t w
 }
 
 /* Scales lie by row, which the permutation writes fastest and the products read as fast. */
-static fm_operand take_activations(fm_arena *arena, fm_dtype dtype, int64_t rows, int64_t width) {
+static fm_operand take_activations(fm_arena *arena, fm_dtype dtype, fm_dtype scale_dtype,
+                                   int64_t rows, int64_t width) {
   fm_operand a = {.values = take_rows(arena, dtype, rows, width)};
   if (dtype == FM_E4M3) {
-    a.scales = fm_take_table(arena, FM_F32, rows, fm_ceil_div(width, FM_ACTIVATION_BLOCK));
+    a.scales = fm_take_table(arena, scale_dtype, rows, fm_ceil_div(width, FM_ACTIVATION_BLOCK));
     a.block_rows = 1;
     a.block_k = FM_ACTIVATION_BLOCK;
   }
@@ -47,12 +48,14 @@ fm_experts fm_plan_experts(const fm_layer_problem *p, int64_t rows, int64_t usua
   const fm_moe_layer_args *args = &p->args;
   fm_experts e = {.ends = fm_take_table(arena, FM_I32, p->groups, 1)};
   e.ends.ndim = 1;
-  const fm_operand hidden = take_activations(arena, p->activations, rows, p->intermediate);
+  const fm_operand hidden = take_activations(arena, p->activations, FM_F32, rows, p->intermediate);
+  const fm_dtype products = p->activations == FM_F16 ? FM_F16 : FM_BF16;
+  const fm_dtype token_scales = args->x_scales.dtype == FM_U8 ? FM_U8 : FM_F32;
   /* The second product's result replaces the first one's input and result. */
   fm_arena later = *arena;
-  e.results = take_rows(&later, FM_BF16, rows, p->hidden);
-  e.tokens = take_activations(arena, p->activations, rows, p->hidden);
-  const fm_tensor gates = take_rows(arena, FM_BF16, rows, 2 * p->intermediate);
+  e.results = take_rows(&later, products, rows, p->hidden);
+  e.tokens = take_activations(arena, p->activations, token_scales, rows, p->hidden);
+  const fm_tensor gates = take_rows(arena, products, rows, 2 * p->intermediate);
   if (later.used > arena->used)
     *arena = later;
 

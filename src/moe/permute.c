@@ -7,14 +7,14 @@
 /* `needed` is the most rows that the ids can ask for. */
 static fm_status check_copy(fm_checker *checker, const fm_moe_permute_args *args, fm_dim *t,
                             int64_t needed, fm_permute_problem *p) {
-  p->quantizes = args->x.dtype == FM_BF16 && args->out.dtype == FM_E4M3;
+  p->quantizes = FM_TYPE(args->x.dtype) & FM_HALVES && args->out.dtype == FM_E4M3;
   if (p->quantizes && fm_is_given(&args->x_scales))
     return fm_fail(FM_INVALID_ARGUMENT, "x_scales: expected none, as x is being quantized");
   const bool has_scales = fm_is_given(&args->x_scales) || fm_is_given(&args->out_scales);
   const bool has_rows = has_scales || fm_is_given(&args->x) || fm_is_given(&args->out);
   const uint32_t with_rows = FM_DENSE_ROWS | (has_rows ? 0 : FM_OPTIONAL);
   const uint32_t out_types =
-      FM_TYPE(args->x.dtype) | (args->x.dtype == FM_BF16 ? FM_TYPE(FM_E4M3) : 0);
+      FM_TYPE(args->x.dtype) | (FM_TYPE(args->x.dtype) & FM_HALVES ? FM_TYPE(FM_E4M3) : 0);
   fm_dim m = FM_DIM("M", needed, FM_MAX_ROWS);
   fm_dim d = FM_DIM("D", 1, FM_MAX_ROWS);
   const fm_tensor_rule values[] = {
@@ -55,7 +55,7 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   fm_dim g = FM_DIM("G", 1, FM_PERMUTE_MAX_GROUPS);
   const uint32_t i32 = FM_TYPE(FM_I32);
   const fm_tensor_rule rules[] = {
-      {"ids", &args.ids, &p->ids, i32, 0, {&t, &k}},
+      {"ids", &args.ids, &p->ids, FM_INDICES, 0, {&t, &k}},
       {"rows", &args.rows, &p->rows, i32, FM_OUTPUT, {&t, &k}},
       {"group_ends", &args.group_ends, &p->group_ends, i32, FM_OUTPUT, {&g}},
       {"group_counts", &args.group_counts, &p->group_counts, i32, FM_OUTPUT | FM_OPTIONAL, {&g}},

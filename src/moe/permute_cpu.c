@@ -8,11 +8,8 @@ enum { TASK_ELEMENTS = 1 << 17 };
 
 FM_FORCE_INLINE float quantize_block(const fm_permute_problem *p, int64_t token, int64_t row,
                                      int64_t first, int64_t count) {
-  const void *x = fm_at(&p->x, token, first);
-  fm_vec_block block;
-  for (int64_t i = 0; i < count; i += FM_LANES)
-    block.at[i / FM_LANES] = fm_vec_load_as(FM_BF16, x, i, count - i);
-  return fm_vec_block_encode(&block, count, p->power_of_two, fm_at(&p->out, row, first));
+  return fm_quantize_halves(fm_at(&p->x, token, first), p->x.dtype, count, p->power_of_two,
+                            fm_at(&p->out, row, first));
 }
 
 static void quantize_row(const fm_permute_problem *p, int64_t token, int64_t row) {

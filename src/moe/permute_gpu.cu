@@ -23,14 +23,16 @@ struct tallies {
   int partials[FM_MAX_GROUP_WAVES];
 };
 
-/* Choices are numbered in the order of the tokens. FLAT says that they have no gaps. */
-template <bool FLAT> FM_DEVICE int32_t *choice_in(const fm_view &view, int choices, int choice) {
-  return FLAT ? (int32_t *)view.data + choice
-              : (int32_t *)fm_at(&view, choice / choices, choice % choices);
+/* Choices are numbered in the order of the tokens. FLAT says that they are int32 with no gaps. */
+template <bool FLAT> FM_DEVICE int64_t offset_of(const fm_view &view, int choices, int choice) {
+  return FLAT ? choice : choice / choices * view.stride[0] + choice % choices * view.stride[1];
 }
 
 template <bool FLAT> FM_DEVICE int group_of(const fm_permute_problem &p, int choice, int end) {
-  return fm_permute_group(&p, choice < end ? *choice_in<FLAT>(p.ids, p.choices, choice) : -1);
+  const fm_dtype dtype = FLAT ? FM_I32 : p.ids.dtype;
+  return fm_permute_group(
+      &p, choice < end ? fm_load_index(p.ids.data, dtype, offset_of<FLAT>(p.ids, p.choices, choice))
+                       : -1);
 }
 
 template <bool FLAT> FM_DEVICE void count(const fm_permute_problem &p, int begin, tallies &tally) {
@@ -109,7 +111,7 @@ __global__ __launch_bounds__(THREADS) void number_rows(const fm_permute_problem 
         tally.next[group] = row + 1;
     }
     if (choice < end)
-      *choice_in<FLAT>(p.rows, p.choices, choice) = row;
+      ((int32_t *)p.rows.data)[offset_of<FLAT>(p.rows, p.choices, choice)] = row;
   }
 }
 
@@ -130,7 +132,8 @@ FM_DEVICE void for_each_row(const fm_permute_problem &p, int64_t token, int firs
 constexpr int LANE_BYTES = 16;
 static_assert(LANE_BYTES == FM_LANE_ACTIVATIONS);
 
-template <bool QUANTIZES>
+/* TYPE is that of an x to quantize, or FM_U8 to copy bytes. */
+template <fm_dtype TYPE>
 __global__ __launch_bounds__(FM_PIECE_THREADS) void spread(const fm_permute_problem p,
                                                            const int64_t pieces) {
   fm_await_predecessor();
@@ -139,10 +142,10 @@ __global__ __launch_bounds__(FM_PIECE_THREADS) void spread(const fm_permute_prob
     const int64_t place = (piece - token * pieces) * FM_WAVE + fm_lane();
     const int rows = fm_lane() < p.choices ? *fm_permute_row(&p, token, fm_lane()) : -1;
     const void *x = fm_at(&p.x, token, 0);
-    if constexpr (QUANTIZES) {
+    if constexpr (TYPE != FM_U8) {
       const int first = (int)place * FM_LANE_ACTIVATIONS;
       const auto block = fm_lane_block::encode(
-          fm_lane_codes<FM_BF16, FM_LANE_ACTIVATIONS>::load(x, first, p.width - first).widen(),
+          fm_lane_codes<TYPE, FM_LANE_ACTIVATIONS>::load(x, first, p.width - first).widen(),
           p.power_of_two);
       for_each_row(p, token, rows, [&](int row) {
         block.store((uint8_t *)p.out.data + row * p.out.stride[0],
@@ -167,7 +170,8 @@ __global__ __launch_bounds__(FM_PIECE_THREADS) void spread(const fm_permute_prob
 }
 
 bool is_flat(const fm_permute_problem &p, const fm_view &view) {
-  return (p.tokens == 1 || view.stride[0] == p.choices) && (p.choices == 1 || view.stride[1] == 1);
+  return view.dtype == FM_I32 && (p.tokens == 1 || view.stride[0] == p.choices) &&
+         (p.choices == 1 || view.stride[1] == 1);
 }
 
 fm_status run(const void *problem, const fm_exec *exec) {
@@ -183,8 +187,10 @@ fm_status run(const void *problem, const fm_exec *exec) {
   const int64_t places =
       fm_max(fm_ceil_div((int64_t)p.width * p.out.element_size, LANE_BYTES), p.scales);
   const int64_t pieces = fm_ceil_div(places, FM_WAVE);
-  return fm_launch(p.quantizes ? spread<true> : spread<false>, fm_piece_grid(p.tokens * pieces),
-                   exec, p, pieces);
+  const auto kernel = !p.quantizes           ? spread<FM_U8>
+                      : p.x.dtype == FM_BF16 ? spread<FM_BF16>
+                                             : spread<FM_F16>;
+  return fm_launch(kernel, fm_piece_grid(p.tokens * pieces), exec, p, pieces);
 }
 
 } // namespace

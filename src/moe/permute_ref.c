@@ -3,13 +3,13 @@
 #include "moe/permute.h"
 
 static int32_t group_of(const fm_permute_problem *p, int64_t token, int64_t choice) {
-  return fm_permute_group(p, *(const int32_t *)fm_at(&p->ids, token, choice));
+  return fm_permute_group(p, fm_index_at(&p->ids, token, choice));
 }
 
 void fm_permute_number_rows(const fm_permute_problem *p) {
   int32_t next[FM_PERMUTE_MAX_GROUPS]; /* first the counts */
   memset(next, 0, (size_t)p->groups * sizeof *next);
-  for (int64_t t = 0; t < p->tokens; t++)
+  for (int64_t t = 0; t < p->tokens; t++, fm_checkpoint_at(t))
     for (int64_t j = 0; j < p->choices; j++)
       if (group_of(p, t, j) >= 0)
         next[group_of(p, t, j)]++;
@@ -20,7 +20,7 @@ void fm_permute_number_rows(const fm_permute_problem *p) {
     end += (int32_t)fm_round_up(count, p->alignment);
     fm_permute_write_group(p, g, end, count);
   }
-  for (int64_t t = 0; t < p->tokens; t++)
+  for (int64_t t = 0; t < p->tokens; t++, fm_checkpoint_at(t))
     for (int64_t j = 0; j < p->choices; j++) {
       const int32_t group = group_of(p, t, j);
       *fm_permute_row(p, t, j) = group < 0 ? -1 : next[group]++;
@@ -40,7 +40,7 @@ static void quantize_row(const fm_permute_problem *p, int64_t token, int64_t row
     const int64_t count = fm_min(p->width - first, FM_ACTIVATION_BLOCK);
     float values[FM_ACTIVATION_BLOCK];
     for (int64_t i = 0; i < count; i++)
-      values[i] = fm_load_float(fm_at(&p->x, token, first), FM_BF16, i);
+      values[i] = fm_load_float(fm_at(&p->x, token, first), p->x.dtype, i);
     *(float *)fm_at(&p->out_scales, row, block) =
         fm_encode_block(values, count, p->power_of_two, fm_at(&p->out, row, first));
   }
@@ -50,7 +50,7 @@ static fm_status run(const void *problem, const fm_exec *exec) {
   (void)exec;
   const fm_permute_problem *p = problem;
   fm_permute_number_rows(p);
-  for (int64_t t = 0; p->width && t < p->tokens; t++)
+  for (int64_t t = 0; p->width && t < p->tokens; t++, fm_checkpoint())
     for (int64_t j = 0; j < p->choices; j++) {
       const int32_t row = *fm_permute_row(p, t, j);
       if (row >= 0 && p->quantizes)

@@ -44,12 +44,12 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   const uint32_t i32 = FM_TYPE(FM_I32);
   const uint32_t with_table = p->has_table ? 0 : FM_OPTIONAL;
   const fm_tensor_rule rules[] = {
-      {"logits", &args.logits, &p->logits, FM_WIDE_FLOATS, FM_DENSE_ROWS, {&t, &e}},
-      {"bias", &args.bias, &p->bias, f32, FM_OPTIONAL, {&e}},
-      {"ids", &args.ids, &p->ids, i32, FM_OUTPUT, {&t, &k}},
-      {"weights", &args.weights, &p->weights, f32, FM_OUTPUT, {&t, &k}},
-      {"table", &args.table, &p->table, i32, with_table, {&v, &k}},
-      {"tokens", &args.tokens, &p->token_ids, i32, with_table, {&t}},
+      {"logits", &args.logits, &p->logits, FM_WIDE_FLOATS, FM_DENSE_ROWS | FM_SPLIT_ROWS, {&t, &e}},
+      {"bias", &args.bias, &p->bias, FM_WIDE_FLOATS, FM_OPTIONAL, {&e}},
+      {"ids", &args.ids, &p->ids, i32, FM_OUTPUT | FM_SPLIT_ROWS, {&t, &k}},
+      {"weights", &args.weights, &p->weights, f32, FM_OUTPUT | FM_SPLIT_ROWS, {&t, &k}},
+      {"table", &args.table, &p->table, FM_INDICES, with_table, {&v, &k}},
+      {"tokens", &args.tokens, &p->token_ids, FM_INDICES, with_table | FM_SPLIT_ROWS, {&t}},
   };
   FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
   p->tokens = (int32_t)t.size;

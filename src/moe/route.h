@@ -30,7 +30,7 @@ FM_INLINE uint32_t fm_route_key(float value) { return fm_score_key(value) + 1; }
 FM_INLINE uint32_t fm_route_expert_key(const fm_route_problem *p, int64_t token, int64_t expert,
                                        fm_softmax_row row) {
   const float logit = fm_route_logit(p, token, expert);
-  const float bias = fm_f32_or(&p->bias, expert, 0, 0);
+  const float bias = fm_float_or(&p->bias, expert, 0, 0);
   return fm_route_key(p->bias.data ? fm_score_of(p->score, logit, row) + bias : logit);
 }
 
@@ -43,10 +43,10 @@ FM_INLINE uint32_t fm_route_group_key(const fm_route_problem *p, uint32_t best, 
 
 /* -1 if it is masked. */
 FM_INLINE int32_t fm_route_table_id(const fm_route_problem *p, int64_t token, int64_t choice) {
-  const int32_t row = *(const int32_t *)fm_at(&p->token_ids, token, 0);
+  const int32_t row = fm_index_at(&p->token_ids, token, 0);
   if (row < 0 || row >= p->table_rows)
     return -1;
-  const int32_t id = *(const int32_t *)fm_at(&p->table, row, choice);
+  const int32_t id = fm_index_at(&p->table, row, choice);
   return id >= 0 && id < p->experts ? id : -1;
 }
 

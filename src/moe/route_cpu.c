@@ -36,8 +36,7 @@ FM_FORCE_INLINE void score_as(int score, float *logits, int count, fm_softmax_ro
 /* Overwrites the logits. */
 static void make_keys(const fm_route_problem *p, float *values, fm_softmax_row row, int32_t *keys) {
   const int count = p->experts;
-  const float *bias = p->bias.data;
-  if (bias) {
+  if (p->bias.data) {
     if (p->score == FM_SCORE_SIGMOID)
       score_as(FM_SCORE_SIGMOID, values, count, row);
     else if (p->score == FM_SCORE_SQRT_SOFTPLUS)
@@ -45,7 +44,7 @@ static void make_keys(const fm_route_problem *p, float *values, fm_softmax_row r
     else
       score_as(FM_SCORE_SOFTMAX, values, count, row);
     for (int e = 0; e < count; e++)
-      values[e] += bias[e * p->bias.stride[0]];
+      values[e] += fm_float_or(&p->bias, e, 0, 0);
   }
   for (int e = 0; e < count; e++)
     keys[e] = flipped(fm_route_key(values[e]));

@@ -67,7 +67,7 @@ static fm_status run(const void *problem, const fm_exec *exec) {
   (void)exec;
   const fm_route_problem *p = problem;
   fm_choices chosen = {0};
-  for (int64_t token = 0; token < p->tokens; token++) {
+  for (int64_t token = 0; token < p->tokens; token++, fm_checkpoint()) {
     const fm_softmax_row row = describe_row(p, token);
     if (!p->has_table)
       choose(p, token, row, chosen.ids);

@@ -21,12 +21,11 @@ static fm_status check_counts(fm_checker *checker, const fm_swiglu_args *args, f
   const fm_tensor_rule rule = {g ? "group_counts" : "group_ends",
                                g ? &args->group_counts : &args->group_ends,
                                &p->counts,
-                               FM_TYPE(FM_I32),
+                               FM_INDICES,
                                FM_OPTIONAL,
                                {g ? g : &ends}};
   FM_TRY(fm_check_tensors(checker, &rule, 1));
-  if (!g && p->counts.data)
-    p->counts.data = fm_at(&p->counts, ends.size - 1, 0);
+  p->ends = (int32_t)ends.size;
   return FM_OK;
 }
 
@@ -39,8 +38,7 @@ fm_status fm_check_swiglu(const fm_swiglu_args *given, fm_checker *checker, fm_s
   fm_dim *g = args.x.ndim == 3 || fm_is_given(&args.group_counts) ? &groups : NULL;
   fm_dim m = FM_DIM("M", 0, FM_MAX_ROWS);
   fm_dim both = FM_DIM("2 I", 2, FM_MAX_ROWS);
-  const uint32_t bf16 = FM_TYPE(FM_BF16);
-  const fm_tensor_rule x = {"x", &args.x, &p->x, bf16, FM_DENSE_ROWS, {&m, &both}};
+  const fm_tensor_rule x = {"x", &args.x, &p->x, FM_WIDE_FLOATS, FM_DENSE_ROWS, {&m, &both}};
   FM_TRY(fm_check_grouped(checker, g, x));
   if (both.size % 2)
     return fm_fail(FM_INVALID_ARGUMENT, "x: expected rows of even length, got %" PRId64, both.size);
@@ -50,7 +48,8 @@ fm_status fm_check_swiglu(const fm_swiglu_args *given, fm_checker *checker, fm_s
   fm_dim blocks = fm_activation_blocks(&width);
   const bool quantizes = args.out.dtype == FM_E4M3;
   const fm_tensor_rule out = {
-      "out", &args.out, &p->out, bf16 | FM_TYPE(FM_E4M3), FM_OUTPUT | FM_DENSE_ROWS, {&m, &width}};
+      "out",       &args.out, &p->out, FM_WIDE_FLOATS | FM_TYPE(FM_E4M3), FM_OUTPUT | FM_DENSE_ROWS,
+      {&m, &width}};
   const fm_tensor_rule scales = {"scales",
                                  &args.scales,
                                  &p->scales,
@@ -59,7 +58,7 @@ fm_status fm_check_swiglu(const fm_swiglu_args *given, fm_checker *checker, fm_s
                                  {&m, &blocks}};
   FM_TRY(fm_check_grouped(checker, g, out));
   if (!quantizes && fm_is_given(&args.scales))
-    return fm_fail(FM_INVALID_ARGUMENT, "scales: expected none, as out is bf16");
+    return fm_fail(FM_INVALID_ARGUMENT, "scales: expected none, as out is not e4m3");
   FM_TRY(fm_check_grouped(checker, g, scales));
   p->groups = g ? (int32_t)groups.size : 1;
   p->rows = (int32_t)m.size;

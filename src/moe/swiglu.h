@@ -27,8 +27,9 @@ typedef struct fm_gating {
 /* x, out and scales are viewed as [G, M, ...], with G = 1 if they have none. */
 typedef struct fm_swiglu_problem {
   fm_view x, out;
-  fm_view scales; /* absent if out is bf16 */
-  fm_view counts; /* optional [G]; the last of group_ends serves as the one count */
+  fm_view scales; /* absent unless out is e4m3 */
+  fm_view counts; /* group_counts or group_ends, if either came */
+  int32_t ends;   /* how many of the latter */
   fm_gating gating;
   int32_t groups, rows; /* G, M */
   int32_t width;        /* I */
@@ -38,7 +39,10 @@ typedef struct fm_swiglu_problem {
 fm_status fm_check_swiglu(const fm_swiglu_args *given, fm_checker *checker, fm_swiglu_problem *p);
 
 FM_INLINE int64_t fm_swiglu_rows(const fm_swiglu_problem *p, int64_t group) {
-  return fm_length_or(&p->counts, group, p->rows, p->rows);
+  int64_t rows = fm_length_or(&p->counts, group, p->rows, p->rows);
+  for (int32_t i = 1; i < p->ends; i++)
+    rows = fm_max(rows, fm_length_or(&p->counts, i, p->rows, 0));
+  return rows;
 }
 
 /* The scale of a row's element. */

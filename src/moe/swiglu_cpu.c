@@ -1,4 +1,5 @@
 /* A task is a run of one group's rows, taken a block at a time. Bound by the vector units. */
+#include "basic/run_cpu.h"
 #include "cpu/parallel.h"
 #include "moe/block_cpu.h"
 
@@ -14,30 +15,38 @@ FM_FORCE_INLINE fm_vec gated(fm_gating gating, fm_vec gate, fm_vec up) {
 }
 
 /* Elements `first` and on of a row's result, of which `count` are left. */
-FM_FORCE_INLINE fm_vec activations(const fm_swiglu_problem *p, const uint16_t *x, int64_t first,
-                                   int64_t count) {
+FM_FORCE_INLINE fm_vec activations(fm_dtype dtype, const fm_swiglu_problem *p, const void *x,
+                                   int64_t first, int64_t count) {
   if (!p->interleaved)
-    return gated(p->gating, fm_vec_load_as(FM_BF16, x, first, count),
-                 fm_vec_load_as(FM_BF16, x, p->width + first, count));
+    return gated(p->gating, fm_vec_load_as(dtype, x, first, count),
+                 fm_vec_load_as(dtype, x, p->width + first, count));
+  if (dtype != FM_BF16)
+    return gated(p->gating, fm_run_load(dtype, x, 2, first, count),
+                 fm_run_load(dtype, (const char *)x + fm_float_size(dtype), 2, first, count));
   fm_spare spare;
   fm_uvec pairs;
-  memcpy(&pairs, fm_padded(x + 2 * first, (size_t)count * 4, sizeof pairs, &spare), sizeof pairs);
+  memcpy(&pairs, fm_padded((const uint32_t *)x + first, (size_t)count * 4, sizeof pairs, &spare),
+         sizeof pairs);
   return gated(p->gating, (fm_vec)(pairs << 16), (fm_vec)(pairs & 0xffff0000));
 }
 
 FM_FORCE_INLINE void activate_block(const fm_swiglu_problem *p, int64_t group, int64_t row,
                                     int64_t first, int64_t count) {
-  const uint16_t *x = fm_at(&p->x, group, row);
+  const void *x = fm_at(&p->x, group, row);
   void *out = fm_at(&p->out, group, row);
   fm_vec_block block;
-  for (int64_t i = 0; i < count; i += FM_LANES)
-    block.at[i / FM_LANES] = activations(p, x, first + i, count - i);
+  if (p->x.dtype == FM_BF16)
+    for (int64_t i = 0; i < count; i += FM_LANES)
+      block.at[i / FM_LANES] = activations(FM_BF16, p, x, first + i, count - i);
+  else
+    for (int64_t i = 0; i < count; i += FM_LANES)
+      block.at[i / FM_LANES] = activations(p->x.dtype, p, x, first + i, count - i);
   if (p->out.dtype == FM_E4M3)
     *fm_swiglu_scale(p, group, row, first) =
         fm_vec_block_encode(&block, count, p->power_of_two, (uint8_t *)out + first);
   else
     for (int64_t i = 0; i < count; i += FM_LANES)
-      fm_vec_store_bf16((uint16_t *)out + first + i, block.at[i / FM_LANES], count - i);
+      fm_run_store(p->out.dtype, out, 1, first + i, count - i, block.at[i / FM_LANES]);
 }
 
 static int64_t rows_per_task(const fm_swiglu_problem *p) {

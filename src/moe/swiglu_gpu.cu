@@ -1,6 +1,7 @@
 /* SwiGLU on any GPU. A lane takes 16 gates and their ups, so 8 lanes share a scale. The pieces of
  * the rows that count are dealt to a resident grid's waves in turn, across the groups, so that
  * neither unused rows nor uneven groups cost time. Bound by memory bandwidth. */
+#include "basic/run.cuh"
 #include "moe/block.cuh"
 #include "moe/gate.cuh"
 
@@ -9,18 +10,18 @@ namespace {
 constexpr int STEP = FM_LANE_ACTIVATIONS;
 constexpr int RESIDENT = 4; /* blocks on a processor */
 
-template <bool INTERLEAVED>
+template <fm_dtype TYPE, bool INTERLEAVED>
 FM_DEVICE fm_lane_floats<STEP> activations(const fm_swiglu_problem &p, const void *x, int first) {
   const int count = p.width - first;
   fm_lane_floats<STEP> values;
   if constexpr (INTERLEAVED) {
-    const auto pairs = fm_lane_codes<FM_BF16, 2 * STEP>::load(x, 2 * first, 2 * count).widen();
+    const auto pairs = fm_lane_codes<TYPE, 2 * STEP>::load(x, 2 * first, 2 * count).widen();
 #pragma unroll
     for (int i = 0; i < STEP; i++)
       values.at[i] = fm_gate(p.gating, pairs.at[2 * i], pairs.at[2 * i + 1]);
   } else {
-    const auto gate_codes = fm_lane_codes<FM_BF16, STEP>::load(x, first, count);
-    const auto ups = fm_lane_codes<FM_BF16, STEP>::load(x, p.width + first, count).widen();
+    const auto gate_codes = fm_lane_codes<TYPE, STEP>::load(x, first, count);
+    const auto ups = fm_lane_codes<TYPE, STEP>::load(x, p.width + first, count).widen();
     const auto gates = gate_codes.widen();
 #pragma unroll
     for (int i = 0; i < STEP; i++)
@@ -29,42 +30,61 @@ FM_DEVICE fm_lane_floats<STEP> activations(const fm_swiglu_problem &p, const voi
   return values;
 }
 
-template <bool INTERLEAVED>
+template <fm_dtype TYPE, bool INTERLEAVED>
 FM_DEVICE void activate_piece(const fm_swiglu_problem &p, int group, int row, int first) {
-  const auto values = activations<INTERLEAVED>(p, fm_at(&p.x, group, row), first);
+  const auto values = activations<TYPE, INTERLEAVED>(p, fm_at(&p.x, group, row), first);
   void *out = fm_at(&p.out, group, row);
   if (p.out.dtype == FM_E4M3)
     fm_lane_block::encode(values, p.power_of_two)
         .store(out, fm_at(&p.scales, group, row), p.scales.stride[2], first, p.width);
   else
-    values.to_bf16().store((uint16_t *)out + first, p.width - first);
+    fm_store_run<false>(out, p.out.dtype, first, p.width - first, values);
 }
 
-template <bool INTERLEAVED>
+/* fm_swiglu_rows, or 0 past the last group. The wave shares the search for the largest end. */
+FM_DEVICE int rows_of(const fm_swiglu_problem &p, int group) {
+  uint32_t rows =
+      group < max(p.groups, p.ends) ? fm_length_or(&p.counts, group, p.rows, p.rows) : 0;
+  if (!p.ends)
+    return (int)rows;
+  for (int i = group + FM_WAVE; i < p.ends; i += FM_WAVE)
+    rows = max(rows, (uint32_t)fm_length_or(&p.counts, i, p.rows, 0));
+  rows = fm_wave_max(rows);
+  return group == 0 ? (int)rows : 0;
+}
+
+template <fm_dtype TYPE, bool INTERLEAVED>
 __global__ __launch_bounds__(FM_PIECE_THREADS, RESIDENT) void activate(const fm_swiglu_problem p,
                                                                        const int64_t pieces) {
   fm_await_predecessor();
   int64_t piece = fm_first_piece();
   for (int first_group = 0; first_group < p.groups; first_group += FM_WAVE) {
     const int own_group = first_group + fm_lane();
-    const int rows = own_group < p.groups ? (int)fm_swiglu_rows(&p, own_group) : 0;
+    const int rows = rows_of(p, own_group);
     const int rows_through = fm_wave_scan(rows);
     const int64_t end = fm_from_lane(rows_through, FM_WAVE - 1) * pieces;
     for (; piece < end; piece += fm_piece_step()) {
       const int row = (int)fm_quotient(piece, pieces);
       const int owner = fm_wave_count(rows_through <= row);
-      activate_piece<INTERLEAVED>(p, first_group + owner,
-                                  row - fm_from_lane(rows_through - rows, owner),
-                                  ((int)(piece - row * pieces) * FM_WAVE + fm_lane()) * STEP);
+      activate_piece<TYPE, INTERLEAVED>(p, first_group + owner,
+                                        row - fm_from_lane(rows_through - rows, owner),
+                                        ((int)(piece - row * pieces) * FM_WAVE + fm_lane()) * STEP);
     }
     piece -= end;
   }
 }
 
+template <fm_dtype TYPE> auto kernel_for(bool interleaved) {
+  return interleaved ? activate<TYPE, true> : activate<TYPE, false>;
+}
+
 fm_status run(const void *problem, const fm_exec *exec) {
   const fm_swiglu_problem &p = *(const fm_swiglu_problem *)problem;
   const int64_t pieces = fm_ceil_div(p.width, FM_WAVE * STEP);
-  return fm_launch(p.interleaved ? activate<true> : activate<false>,
+  const auto choose = p.x.dtype == FM_BF16  ? kernel_for<FM_BF16>
+                      : p.x.dtype == FM_F16 ? kernel_for<FM_F16>
+                                            : kernel_for<FM_F32>;
+  return fm_launch(choose(p.interleaved),
                    fm_piece_grid(pieces * p.groups * p.rows, RESIDENT * exec->gpu_processors), exec,
                    p, pieces);
 }

@@ -4,8 +4,8 @@
 
 static float activation(const fm_swiglu_problem *p, const void *x, int64_t i) {
   const fm_gating *gating = &p->gating;
-  double gate = fm_load_float(x, FM_BF16, p->interleaved ? 2 * i : i);
-  double up = fm_load_float(x, FM_BF16, p->interleaved ? 2 * i + 1 : p->width + i);
+  double gate = fm_load_float(x, p->x.dtype, p->interleaved ? 2 * i : i);
+  double up = fm_load_float(x, p->x.dtype, p->interleaved ? 2 * i + 1 : p->width + i);
   if (gate > gating->limit)
     gate = gating->limit;
   if (fabs(up) > gating->limit)
@@ -25,7 +25,7 @@ static void activate_row(const fm_swiglu_problem *p, int64_t group, int64_t row)
           fm_encode_block(values, count, p->power_of_two, (uint8_t *)out + first);
     else
       for (int64_t i = 0; i < count; i++)
-        ((uint16_t *)out)[first + i] = fm_float_to_bf16(values[i]);
+        fm_store_float(out, p->out.dtype, first + i, values[i]);
   }
 }
 
@@ -33,7 +33,7 @@ static fm_status run(const void *problem, const fm_exec *exec) {
   (void)exec;
   const fm_swiglu_problem *p = problem;
   for (int64_t group = 0; group < p->groups; group++)
-    for (int64_t row = 0; row < fm_swiglu_rows(p, group); row++)
+    for (int64_t row = 0, rows = fm_swiglu_rows(p, group); row < rows; row++, fm_checkpoint())
       activate_row(p, group, row);
   return FM_OK;
 }

@@ -11,13 +11,12 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   fm_dim k = FM_DIM("k", 0, FM_MAX_ROWS);
   fm_dim m = FM_DIM("M", 0, FM_MAX_ROWS);
   fm_dim d = FM_DIM("D", 0, FM_MAX_ROWS);
-  const uint32_t floats = FM_TYPE(FM_F32) | FM_TYPE(FM_BF16);
   const fm_tensor_rule rules[] = {
-      {"x", &args.x, &p->x, floats, FM_DENSE_ROWS | FM_SPLIT_ROWS, {&m, &d}},
-      {"rows", &args.rows, &p->rows, FM_TYPE(FM_I32), 0, {&t, &k}},
-      {"weights", &args.weights, &p->weights, FM_TYPE(FM_F32), FM_OPTIONAL, {&t, &k}},
-      {"addend", &args.addend, &p->addend, floats, FM_DENSE_ROWS | FM_OPTIONAL, {&t, &d}},
-      {"out", &args.out, &p->out, floats, FM_DENSE_ROWS | FM_OUTPUT, {&t, &d}},
+      {"x", &args.x, &p->x, FM_WIDE_FLOATS, FM_DENSE_ROWS | FM_SPLIT_ROWS, {&m, &d}},
+      {"rows", &args.rows, &p->rows, FM_INDICES, 0, {&t, &k}},
+      {"weights", &args.weights, &p->weights, FM_WIDE_FLOATS, FM_OPTIONAL, {&t, &k}},
+      {"addend", &args.addend, &p->addend, FM_WIDE_FLOATS, FM_DENSE_ROWS | FM_OPTIONAL, {&t, &d}},
+      {"out", &args.out, &p->out, FM_WIDE_FLOATS, FM_DENSE_ROWS | FM_OUTPUT, {&t, &d}},
   };
   FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
   p->tokens = (int32_t)t.size;

@@ -14,7 +14,7 @@ typedef struct fm_unpermute_problem {
 
 /* -1 if it is left out. */
 FM_INLINE int32_t fm_unpermute_row(const fm_unpermute_problem *p, int64_t token, int64_t choice) {
-  const int32_t row = *(const int32_t *)fm_at(&p->rows, token, choice);
+  const int32_t row = fm_index_at(&p->rows, token, choice);
   return row >= 0 && row < p->x_rows ? row : -1;
 }
 

@@ -2,6 +2,7 @@
  * past, one after another. Bound by memory. */
 #include "basic/run_cpu.h"
 #include "cpu/parallel.h"
+#include "cpu/totals.h"
 #include "moe/unpermute.h"
 
 enum { PIECE = 4096, TASK_ELEMENTS = 1 << 14 };
@@ -19,25 +20,44 @@ static void add_row(const fm_view *rows, int64_t row, int64_t first, float weigh
                     fm_vec *sums) {
   if (rows->dtype == FM_BF16)
     add_as(FM_BF16, fm_at(rows, row, first), weight, count, sums);
+  else if (rows->dtype == FM_F16)
+    add_as(FM_F16, fm_at(rows, row, first), weight, count, sums);
   else
     add_as(FM_F32, fm_at(rows, row, first), weight, count, sums);
+}
+
+static void sum_chain(const fm_unpermute_problem *p, int64_t token, int64_t first_choice,
+                      int64_t first, int64_t count, fm_vec *sums) {
+  memset(sums, 0, (size_t)fm_ceil_div(count, FM_LANES) * sizeof *sums);
+  for (int64_t j = first_choice; j < fm_min(first_choice + FM_LONGEST_CHAIN, p->choices); j++) {
+    const int32_t row = fm_unpermute_row(p, token, j);
+    if (row >= 0)
+      add_row(&p->x, row, first, fm_float_or(&p->weights, token, j, 1), count, sums);
+  }
+}
+
+static void sum_chains(const fm_unpermute_problem *p, int64_t token, int64_t first, int64_t count,
+                       fm_vec *sums) {
+  double totals[PIECE] = {0};
+  for (int64_t j = 0; j < p->choices; j += FM_LONGEST_CHAIN, fm_checkpoint()) {
+    sum_chain(p, token, j, first, count, sums);
+    fm_add_to_totals(totals, (float *)sums, count);
+  }
+  fm_round_totals(totals, (float *)sums, count);
 }
 
 static void sum_piece(const fm_unpermute_problem *p, int64_t token, int64_t first) {
   const int64_t count = fm_min(p->width - first, PIECE);
   fm_vec sums[PIECE / FM_LANES];
-  memset(sums, 0, (size_t)fm_ceil_div(count, FM_LANES) * sizeof *sums);
-  for (int64_t j = 0; j < p->choices; j++) {
-    const int32_t row = fm_unpermute_row(p, token, j);
-    if (row >= 0)
-      add_row(&p->x, row, first, fm_f32_or(&p->weights, token, j, 1), count, sums);
-  }
+  if (p->choices <= FM_LONGEST_CHAIN)
+    sum_chain(p, token, 0, first, count, sums);
+  else
+    sum_chains(p, token, first, count, sums);
   if (p->addend.data)
     add_row(&p->addend, token, first, 1, count, sums);
   void *out = fm_at(&p->out, token, first);
   for (int64_t d = 0; d < count; d += FM_LANES)
-    fm_run_store(p->out.dtype == FM_F32 ? FM_F32 : FM_BF16, out, 1, d, count - d,
-                 sums[d / FM_LANES]);
+    fm_run_store(p->out.dtype, out, 1, d, count - d, sums[d / FM_LANES]);
 }
 
 static int64_t pieces_per_task(const fm_unpermute_problem *p) {

@@ -19,7 +19,7 @@ FM_DEVICE void add_rows(const fm_unpermute_problem &p, int64_t token, int first_
   using codes = fm_lane_codes<TYPE, N>;
   const int choice = first_choice + fm_lane() % IN_FLIGHT;
   const int own_row = choice < p.choices ? fm_unpermute_row(&p, token, choice) : -1;
-  const float given = choice < p.choices ? fm_f32_or(&p.weights, token, choice, 1) : 0;
+  const float given = choice < p.choices ? fm_float_or(&p.weights, token, choice, 1) : 0;
   const float own_weight = own_row < 0 ? 0 : given;
   codes rows[IN_FLIGHT] = {};
 #pragma unroll
@@ -44,23 +44,15 @@ FM_DEVICE void finish(const fm_unpermute_problem &p, int64_t token, int first,
                       fm_lane_floats<N> &sums) {
   const int count = p.width - first;
   if (p.addend.data) {
-    const void *row = fm_at(&p.addend, token, 0);
-    const fm_lane_floats<N> x =
-        p.addend.dtype == FM_F32
-            ? fm_lane_codes<FM_F32, N>::template load<WHOLE>(row, first, count).widen()
-            : fm_lane_codes<FM_BF16, N>::template load<WHOLE>(row, first, count).widen();
+    const auto x = fm_load_run<WHOLE, N>(fm_at(&p.addend, token, 0), p.addend.dtype, first, count);
 #pragma unroll
     for (int i = 0; i < N; i++)
       sums.at[i] += x.at[i];
   }
-  void *out = fm_at(&p.out, token, 0);
-  if (p.out.dtype == FM_F32)
-    fm_narrow<FM_F32>(sums).template store<WHOLE>((uint32_t *)out + first, count);
-  else
-    sums.to_bf16().template store<WHOLE>((uint16_t *)out + first, count);
+  fm_store_run<WHOLE>(fm_at(&p.out, token, 0), p.out.dtype, first, count, sums);
 }
 
-/* WHOLE vouches for aligned rows of whole steps. */
+/* WHOLE vouches for aligned rows of whole steps, and for choices that make one chain. */
 template <fm_dtype TYPE, bool WHOLE>
 __global__ __launch_bounds__(FM_PIECE_THREADS,
                              WHOLE ? RESIDENT : 1) void sum_rows(const fm_unpermute_problem p,
@@ -71,22 +63,39 @@ __global__ __launch_bounds__(FM_PIECE_THREADS,
     const int64_t token = fm_quotient(piece, pieces);
     const int first = ((int)(piece - token * pieces) * FM_WAVE + fm_lane()) * STEP;
     fm_lane_floats<STEP> sums = {};
+    double totals[STEP] = {};
 #pragma unroll 1
-    for (int choice = 0; choice < p.choices; choice += IN_FLIGHT)
+    for (int choice = 0; choice < p.choices; choice += IN_FLIGHT) {
+      if (!WHOLE && choice % FM_LONGEST_CHAIN == 0)
+#pragma unroll
+        for (int i = 0; i < STEP; i++) {
+          totals[i] += sums.at[i];
+          sums.at[i] = 0;
+        }
       add_rows<TYPE, WHOLE>(p, token, choice, first, sums);
+    }
+    if (!WHOLE)
+#pragma unroll
+      for (int i = 0; i < STEP; i++)
+        sums.at[i] = (float)(totals[i] + sums.at[i]);
     if (first < p.width)
       finish<WHOLE>(p, token, first, sums);
   }
 }
 
+template <fm_dtype TYPE> auto kernel_for(bool whole) {
+  return whole ? sum_rows<TYPE, true> : sum_rows<TYPE, false>;
+}
+
 fm_status run(const void *problem, const fm_exec *exec) {
   const fm_unpermute_problem &p = *(const fm_unpermute_problem *)problem;
   const int step = step_of(p.x.dtype);
-  const bool whole = p.width % step == 0 && fm_rows_aligned(&p.x, 1, 16) &&
-                     fm_rows_aligned(&p.addend, 1, 16) && fm_rows_aligned(&p.out, 1, 16);
-  const auto kernel = p.x.dtype == FM_F32
-                          ? (whole ? sum_rows<FM_F32, true> : sum_rows<FM_F32, false>)
-                          : (whole ? sum_rows<FM_BF16, true> : sum_rows<FM_BF16, false>);
+  const bool whole = p.choices <= FM_LONGEST_CHAIN && p.width % step == 0 &&
+                     fm_rows_aligned(&p.x, 1, 16) && fm_rows_aligned(&p.addend, 1, 16) &&
+                     fm_rows_aligned(&p.out, 1, 16);
+  const auto kernel = p.x.dtype == FM_F32    ? kernel_for<FM_F32>(whole)
+                      : p.x.dtype == FM_BF16 ? kernel_for<FM_BF16>(whole)
+                                             : kernel_for<FM_F16>(whole);
   const int64_t pieces = fm_ceil_div(p.width, FM_WAVE * step);
   return fm_launch(kernel, fm_piece_grid(p.tokens * pieces), exec, p, pieces);
 }

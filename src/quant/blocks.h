@@ -2,7 +2,6 @@
 #ifndef FM_QUANT_BLOCKS_H
 #define FM_QUANT_BLOCKS_H
 
-#include "cpu/half.h"
 #include "gemm/gemm.h"
 
 FM_BEGIN_C

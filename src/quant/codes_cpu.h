@@ -80,6 +80,8 @@ FM_FORCE_INLINE fm_vec fm_vec_load_codes(fm_gemm_format format, const uint8_t *r
     return fm_vec_load_e5m2(from);
   case FM_GEMM_BF16:
     return fm_vec_load_bf16(from);
+  case FM_GEMM_F16:
+    return fm_vec_load_f16(from);
   case FM_GEMM_FP4:
     return fm_vec_from_e2m1(fm_uvec_load_nibbles(from));
   default:

@@ -55,6 +55,8 @@ static void dequantize(const void *problem, int64_t number, int64_t worker) {
     dequantize_from(FM_GEMM_E5M2, p, task);
   else if (p->x.format == FM_GEMM_BF16)
     dequantize_from(FM_GEMM_BF16, p, task);
+  else if (p->x.format == FM_GEMM_F16)
+    dequantize_from(FM_GEMM_F16, p, task);
   else if (p->x.format == FM_GEMM_FP4)
     dequantize_from(FM_GEMM_FP4, p, task);
   else

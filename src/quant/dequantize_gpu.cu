@@ -19,7 +19,9 @@ struct tiling {
 
 /* N elements as stored. */
 template <fm_gemm_format FORMAT, int N> struct values {
-  static constexpr int BITS = FORMAT == FM_GEMM_BF16 ? 16 : FORMAT <= FM_GEMM_E5M2 ? 8 : 4;
+  static constexpr int BITS = FORMAT == FM_GEMM_BF16 || FORMAT == FM_GEMM_F16 ? 16
+                              : FORMAT <= FM_GEMM_E5M2                        ? 8
+                                                                              : 4;
   using packet = fm_packet<(N * BITS + 31) / 32, uint8_t>;
   packet codes;
 
@@ -42,6 +44,8 @@ template <fm_gemm_format FORMAT, int N> struct values {
       return fm_widen_f16((uint16_t)(word >> shift << 8));
     else if constexpr (FORMAT == FM_GEMM_BF16)
       return fm_float_of(word >> shift << 16);
+    else if constexpr (FORMAT == FM_GEMM_F16)
+      return fm_widen_f16((uint16_t)(word >> shift));
     else if constexpr (FORMAT == FM_GEMM_FP4) /* in f32's fields it is 2^-126 of its value */
       return fm_float_of((uint32_t)((int32_t)(word << (28 - shift)) >> 6) & 0x81c00000) * 0x1p126f;
     else
@@ -141,6 +145,8 @@ template <int N> auto kernel_for(fm_gemm_format format) {
     return dequantize<FM_GEMM_E5M2, N>;
   case FM_GEMM_BF16:
     return dequantize<FM_GEMM_BF16, N>;
+  case FM_GEMM_F16:
+    return dequantize<FM_GEMM_F16, N>;
   case FM_GEMM_FP4:
     return dequantize<FM_GEMM_FP4, N>;
   default:

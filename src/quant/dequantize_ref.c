@@ -1,5 +1,4 @@
 /* The definition of dequantization. */
-#include "cpu/half.h"
 #include "quant/dequantize.h"
 
 static void dequantize_element(const fm_dequantize_problem *p, int64_t group, int64_t row,
@@ -16,7 +15,7 @@ static fm_status run(const void *problem, const fm_exec *exec) {
   (void)exec;
   const fm_dequantize_problem *p = problem;
   for (int64_t group = 0; group < p->groups; group++)
-    for (int64_t row = 0; row < p->rows; row++)
+    for (int64_t row = 0; row < p->rows; row++, fm_checkpoint())
       for (int64_t k = 0; k < p->width; k++)
         dequantize_element(p, group, row, k);
   return FM_OK;

@@ -15,8 +15,10 @@ static const struct {
     [FM_E5M2_FNUZ] = {FM_E5M2, 4, 0x7f},
 };
 
+static bool is_ocp(fm_dtype dtype) { return dtype == FM_E4M3 || dtype == FM_E5M2; }
+
 static fm_fnuz_mapping mapping_of(const fm_fnuz_problem *p) {
-  const bool to_fnuz = p->x.dtype == FM_E4M3 || p->x.dtype == FM_E5M2;
+  const bool to_fnuz = is_ocp(p->x.dtype);
   const uint8_t binade = p->keeps_bits ? 0 : formats[p->x.dtype].binade;
   const uint8_t largest = formats[p->x.dtype].largest;
   const uint8_t last_fitting =
@@ -29,7 +31,8 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   FM_TRY(fm_read_struct("args", given, &args, sizeof args,
                         FM_SIZE_THROUGH(fm_convert_fp8_args, saturate)));
   fm_fnuz_problem *p = problem;
-  *p = (fm_fnuz_problem){.keeps_bits = fm_is_given(&args.scales) || fm_is_given(&args.out_scales),
+  const bool has_scales = fm_is_given(&args.scales) || fm_is_given(&args.out_scales);
+  *p = (fm_fnuz_problem){.keeps_bits = has_scales && is_ocp(args.x.dtype),
                          .saturates = args.saturate != 0};
   const bool known = (size_t)args.x.dtype < FM_COUNT(formats);
   const fm_tensor_rule values[] = {
@@ -46,7 +49,7 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
       {"scales", &args.scales, &p->scales, FM_WIDE_FLOATS | FM_TYPE(FM_U8), 0, {0}},
       {"out_scales", &args.out_scales, &p->out_scales, FM_TYPE(args.scales.dtype), FM_OUTPUT, {0}},
   };
-  if (p->keeps_bits)
+  if (has_scales)
     FM_TRY(fm_check_rows(checker, scales, 0, 0, &p->scale_rows));
   p->mapping = mapping_of(p);
   return FM_OK;

@@ -38,37 +38,33 @@ FM_INLINE uint8_t fm_fnuz_code(fm_fnuz_mapping m, uint8_t code) {
   return is_nan ? FM_E4M3_NAN : sign | lowered;
 }
 
-/* Twice or half a number of IEEE's kind, or NaN if that is not exact. */
-FM_INLINE uint32_t fm_shift_exponent(uint32_t bits, uint32_t sign, uint32_t binade, bool up) {
+/* Twice a number of IEEE's kind, or NaN if that overflows. */
+FM_INLINE uint32_t fm_doubled(uint32_t bits, uint32_t sign, uint32_t binade) {
   const uint32_t magnitude = bits & (sign - 1);
   const uint32_t infinity = sign - binade;
   if (magnitude >= infinity)
     return bits;
-  if (up)
-    return magnitude + binade < infinity ? bits + (uint32_t)fm_min(magnitude, binade) : sign - 1;
-  if (magnitude >= 2 * binade)
-    return bits - binade;
-  return magnitude % 2 ? sign - 1 : bits - magnitude / 2;
+  return magnitude + binade < infinity ? bits + (uint32_t)fm_min(magnitude, binade) : sign - 1;
 }
 
 /* Converts scales `begin` to `end` - 1 of a row of them. */
 FM_INLINE void fm_fnuz_scales(const fm_fnuz_problem *p, int64_t row, int64_t begin, int64_t end) {
   const void *in = fm_row_at(&p->scale_rows, &p->scales, row);
   void *out = fm_row_at(&p->scale_rows, &p->out_scales, row);
-  const bool up = p->mapping.to_fnuz;
+  const bool doubles = p->keeps_bits;
   for (int64_t i = begin; i < end; i++) {
     const int64_t from = i * p->scales.stride[3];
     const int64_t to = i * p->out_scales.stride[3];
-    if (p->scales.dtype == FM_U8) { /* either end wraps to NaN */
+    if (p->scales.dtype == FM_U8) { /* the largest becomes NaN */
       const uint8_t code = ((const uint8_t *)in)[from];
-      ((uint8_t *)out)[to] = code == 255 ? code : (uint8_t)(code + (up ? 1 : -1));
+      ((uint8_t *)out)[to] = (uint8_t)(code + (doubles && code < 255));
     } else if (p->scales.dtype == FM_F32) {
-      ((uint32_t *)out)[to] =
-          fm_shift_exponent(((const uint32_t *)in)[from], 1u << 31, 1 << 23, up);
+      const uint32_t bits = ((const uint32_t *)in)[from];
+      ((uint32_t *)out)[to] = doubles ? fm_doubled(bits, 1u << 31, 1 << 23) : bits;
     } else {
+      const uint16_t bits = ((const uint16_t *)in)[from];
       const uint32_t binade = p->scales.dtype == FM_BF16 ? 1 << 7 : 1 << 10;
-      ((uint16_t *)out)[to] =
-          (uint16_t)fm_shift_exponent(((const uint16_t *)in)[from], 1 << 15, binade, up);
+      ((uint16_t *)out)[to] = doubles ? (uint16_t)fm_doubled(bits, 1 << 15, binade) : bits;
     }
   }
 }

@@ -16,7 +16,7 @@ static float value_of(fm_dtype dtype, uint8_t code) {
 
 static uint8_t convert(const fm_fnuz_problem *p, uint8_t code) {
   const fm_dtype to = p->out.dtype;
-  const float factor = !p->keeps_bits ? 1 : is_fnuz(to) ? 0.5f : 2;
+  const float factor = p->keeps_bits ? 0.5f : 1;
   const float magnitude = fabsf(value_of(p->x.dtype, code)) * factor;
   uint8_t nearest = 0;
   float largest = 0;
@@ -37,7 +37,7 @@ static fm_status run(const void *problem, const fm_exec *exec) {
   uint8_t table[256];
   for (int code = 0; code < 256; code++)
     table[code] = convert(p, (uint8_t)code);
-  for (int64_t row = 0; row < p->rows.count; row++) {
+  for (int64_t row = 0; row < p->rows.count; row++, fm_checkpoint_at(row)) {
     const uint8_t *x = fm_row_at(&p->rows, &p->x, row);
     uint8_t *out = fm_row_at(&p->rows, &p->out, row);
     for (int64_t d = 0; d < p->rows.width; d++)

@@ -81,4 +81,14 @@ template <fm_dtype TYPE, int N> struct fm_lane_codes {
   }
 };
 
+/* Calls `function` with a value whose type has the dtype as its constant `value`. */
+template <class Function> FM_DEVICE void fm_with_dtype(fm_dtype dtype, Function function) {
+  if (dtype == FM_F32)
+    function(std::integral_constant<fm_dtype, FM_F32>{});
+  else if (dtype == FM_BF16)
+    function(std::integral_constant<fm_dtype, FM_BF16>{});
+  else
+    function(std::integral_constant<fm_dtype, FM_F16>{});
+}
+
 #endif

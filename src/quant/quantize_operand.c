@@ -41,7 +41,7 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
       checker, groups,
       (fm_tensor_rule){"x", &args.x, &p->x, FM_WIDE_FLOATS, FM_DENSE_ROWS, {&rows, &k}}));
   fm_gemm_operand out;
-  const uint32_t formats = FM_GEMM_B_TYPES & ~FM_TYPE(FM_BF16);
+  const uint32_t formats = FM_GEMM_B_TYPES & ~FM_HALVES;
   FM_TRY(fm_check_operand(checker, &(fm_operand_rule){FM_OPERAND_OF(&args, out), &out, formats,
                                                       FM_OUTPUT, groups, &rows, &k}));
   fm_pad_leading(&p->x, 2);

@@ -23,8 +23,8 @@ static uint32_t code_of(fm_gemm_format format, float x) {
 static void quantize_block(const fm_quantize_problem *p, fm_quantize_block block) {
   const bool has_nan = fm_gemm_bits(p->format) == 8;
   float amax = 0;
-  for (int64_t row = 0; row < block.rows; row++)
-    for (int64_t k = 0; k < block.width; k++) {
+  for (int64_t row = 0; row < block.rows; row++, fm_checkpoint_at(row))
+    for (int64_t k = 0; k < block.width; k++, fm_checkpoint_at(k)) {
       const float x = element(p, &block, row, k);
       if (isfinite(x))
         amax = fmaxf(amax, fabsf(x));
@@ -34,8 +34,8 @@ static void quantize_block(const fm_quantize_problem *p, fm_quantize_block block
   const float scale = fm_quantize_block_scale(p, fm_bits_of(amax));
   fm_quantize_store_scale(p, block.scale, scale);
 
-  for (int64_t row = 0; row < block.rows; row++)
-    for (int64_t k = 0; k < block.width; k++) {
+  for (int64_t row = 0; row < block.rows; row++, fm_checkpoint_at(row))
+    for (int64_t k = 0; k < block.width; k++, fm_checkpoint_at(k)) {
       const float x = isnan(scale) ? 0 : element(p, &block, row, k) * (1.0f / scale);
       const uint32_t code = code_of(p->format, x);
       uint8_t *byte = block.out + row * p->out.stride[2] + fm_gemm_bytes(p->format, k);
@@ -48,7 +48,7 @@ static fm_status run(const void *problem, const fm_exec *exec) {
   const fm_quantize_problem *p = problem;
   for (int64_t matrix = 0; matrix < p->outer * p->inner; matrix++)
     for (int64_t down = 0; down < p->blocks_down; down++)
-      for (int32_t across = 0; across < p->blocks_across; across++)
+      for (int32_t across = 0; across < p->blocks_across; across++, fm_checkpoint())
         quantize_block(p, fm_quantize_block_at(p, matrix, down, across));
   return FM_OK;
 }

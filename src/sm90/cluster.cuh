@@ -23,7 +23,11 @@ FM_DEVICE void fm_cluster_meet() {
 
 /* The same, after which the cluster sees what each block has put in its own shared memory. */
 FM_DEVICE void fm_cluster_share() {
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 8 /* the lighter fence needs PTX 8.6 */
+  asm volatile("fence.acq_rel.cluster;" ::: "memory");
+#else
   asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+#endif
   fm_cluster_meet();
 }
 

@@ -15,12 +15,6 @@ FM_DEVICE uint32_t fm_shared_address(const void *pointer) {
  * can live in uniform registers. */
 FM_DEVICE int fm_uniform(int value) { return (int)__reduce_or_sync(~0u, value); }
 
-/* Keeps what is computed from a value inside the loop, where it holds no registers for long. */
-FM_DEVICE int fm_unhoisted(int value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
-
 FM_DEVICE int fm_warpgroup_index() { return fm_uniform((int)threadIdx.x / FM_WARPGROUP); }
 
 /* True in one lane. Unlike a test of the lane's number, it keeps uniform registers usable. */

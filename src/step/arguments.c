@@ -18,16 +18,15 @@ static fm_status check_queries(fm_checker *checker, fm_step_problem *p, sizes *s
   const fm_sparse_step_args *args = &p->args;
   const uint32_t bf16 = FM_TYPE(FM_BF16);
   const uint32_t f32 = FM_TYPE(FM_F32);
-  const uint32_t i32 = FM_TYPE(FM_I32);
   const uint32_t optional = FM_SPLIT_ROWS | FM_OPTIONAL;
   fm_dim h = any_size("H");
   fm_dim v = any_size("V");
   fm_view unused;
   const fm_tensor_rule rules[] = {
       {"q", &args->q, &unused, bf16, FM_SPLIT_ROWS, {&s->t, &h, &s->d}},
-      {"positions", &args->positions, &p->slots.positions, i32, FM_SPLIT_ROWS, {&s->t}},
-      {"sequences", &args->sequences, &s->sequences, i32, optional, {&s->t}},
-      {"sink", &args->sink, &unused, f32, FM_OPTIONAL, {&h}},
+      {"positions", &args->positions, &p->slots.positions, FM_INDICES, FM_SPLIT_ROWS, {&s->t}},
+      {"sequences", &args->sequences, &s->sequences, FM_INDICES, optional, {&s->t}},
+      {"sink", &args->sink, &unused, FM_WIDE_FLOATS, FM_OPTIONAL, {&h}},
       {"out", &args->out, &unused, bf16, FM_SPLIT_ROWS | FM_OUTPUT, {&s->t, &h, &v}},
       {"lse", &args->lse, &unused, f32, optional | FM_OUTPUT, {&s->t, &h}},
   };
@@ -65,7 +64,7 @@ static fm_status check_indexer(fm_checker *checker, const fm_sparse_step_args *a
       {"index_q_scale",
        &args->index_q_scale,
        &unused,
-       FM_TYPE(fp4 ? FM_U8 : FM_F32),
+       fp4 ? FM_TYPE(FM_U8) : FM_WIDE_FLOATS,
        optional,
        {t, &h, fp4 ? &blocks : NULL}},
       {"index_weights", &args->index_weights, &unused, FM_WIDE_FLOATS, FM_SPLIT_ROWS, {t, &h}},

@@ -17,8 +17,7 @@ fm_status fm_check_block_table(fm_checker *checker, const char *name, const fm_t
   list->table.page_size = page_size;
   list->table.pages = (int32_t)(FM_MAX_ROWS / page_size);
   fm_dim max_pages = FM_DIM("max_pages", 0, list->table.pages);
-  const fm_tensor_rule rule = {name, tensor,         &list->table.table, FM_TYPE(FM_I32),
-                               0,    {b, &max_pages}};
+  const fm_tensor_rule rule = {name, tensor, &list->table.table, FM_INDICES, 0, {b, &max_pages}};
   FM_TRY(fm_check_tensors(checker, &rule, 1));
   list->capacity = (int32_t)max_pages.size * page_size;
   return FM_OK;
@@ -41,8 +40,8 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   const uint32_t i32 = FM_TYPE(FM_I32);
   const uint32_t optional = FM_SPLIT_ROWS | FM_OPTIONAL;
   const fm_tensor_rule rules[] = {
-      {"positions", &args.positions, &p->positions, i32, FM_SPLIT_ROWS, {&t}},
-      {"sequences", &args.sequences, &list->table.sequences, i32, optional, {&t}},
+      {"positions", &args.positions, &p->positions, FM_INDICES, FM_SPLIT_ROWS, {&t}},
+      {"sequences", &args.sequences, &list->table.sequences, FM_INDICES, optional, {&t}},
       {"indices",
        &args.indices,
        &list->indices,

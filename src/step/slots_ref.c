@@ -5,7 +5,7 @@ static fm_status run(const void *problem, const fm_exec *exec) {
   (void)exec;
   const fm_slots_problem *p = problem;
   for (const fm_slot_list *list = p->lists; list < p->lists + p->list_count; list++)
-    for (int32_t t = 0; t < p->tokens; t++) {
+    for (int32_t t = 0; t < p->tokens; t++, fm_checkpoint()) {
       const fm_sight sight = fm_sight_of(&p->positions, list, t);
       fm_write_length_and_slot(list, sight, t);
       for (int32_t j = 0; j < fm_list_extent(list, sight); j++)

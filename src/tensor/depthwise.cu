@@ -34,9 +34,11 @@ __global__ __launch_bounds__(THREADS, 2) void filter(const __grid_constant__ fm_
 #pragma unroll
   for (int i = 0; i < POSITIONS; i++)
     lines[i] = all_lines[sums.row + i * APART];
-  const element *weights = (const element *)job.p.tensors[FM_RIGHT].data + channel;
+  const int64_t pitch = fm_round_up(job.columns, FM_TERM_RUN);
+  const element *weights =
+      (const element *)job.p.tensors[FM_RIGHT].data + job.split.first() * pitch + channel;
 #pragma unroll 1
-  for (int tap = 0; tap < job.depth; tap++, weights += fm_round_up(job.columns, FM_TERM_RUN)) {
+  for (int tap = job.split.first(); tap < job.split.end(); tap++, weights += pitch) {
     codes x[POSITIONS] = {};
     const fm_spot term = fm_term_spot<element>(job, tap);
     const int64_t bytes = term.address + channel * (int64_t)sizeof(element);

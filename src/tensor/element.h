@@ -3,7 +3,6 @@
 #define FM_TENSOR_ELEMENT_H
 
 #include "core/fp8.h"
-#include "cpu/half.h"
 
 #include <fulmen/epilogue.h>
 

@@ -55,6 +55,17 @@ template <class Block, int COUNT> struct fm_result_runs {
   fm_result_run runs[COUNT];
 
   __device__ __forceinline__ void finish(const Block &block) {
+    if (__builtin_expect(!job.split.is_split(), 1))
+      return finish_whole(block);
+    for_values([&](int i, int j, float y) {
+      const int down = block.row + row + i * apart;
+      const int across = block.column + column + j;
+      if (down < job.rows && across < job.columns)
+        job.split.own_sums()[job.element_at(block.batch, down, across)] = y;
+    });
+  }
+
+  __device__ __forceinline__ void finish_whole(const Block &block) {
     if (block.column + column >= job.columns)
       return;
     if (job.p.scale != 1)

@@ -1,7 +1,10 @@
-/* Deciding which operands must be copied, and describing the rest of a job. */
+/* Deciding which operands must be copied, describing the rest of a job, and running it. */
 #include "tensor/job.cuh"
 
+#include "gpu/launch.cuh"
 #include "tensor/copy.cuh"
+#include "tensor/epilogue.cuh"
+#include "tensor/lines.cuh"
 
 namespace {
 
@@ -120,6 +123,11 @@ struct plan {
     job.rows = (int32_t)fm_group_size(&modes, FM_ROWS);
     job.columns = (int32_t)fm_group_size(&modes, FM_COLUMNS);
     job.depth = (int32_t)depth;
+    /* Parts that fp32 results allow are no slower for the others, and fill more of the GPU. */
+    const bool is_long = depth > fm_longest_product(p.tensors[FM_OUT].dtype);
+    job.split =
+        fm_plan_split_k(job.depth, FM_TERM_RUN, 1, is_long ? fm_longest_product(FM_F32) : INT32_MAX,
+                        (int64_t)job.batch * job.rows * job.columns, arena);
     describe_results();
   }
 
@@ -136,10 +144,35 @@ struct plan {
         job.given |= 1u << i;
         job.in_runs |= (uint32_t)has_runs(i, FM_RESULT_RUN) << i;
       }
-    job.is_plain = job.given == 1u << FM_OUT && p.scale == 1 && !p.activator.kind &&
-                   p.tensors[FM_OUT].dtype == p.type && has_runs(FM_OUT, FM_TERM_RUN);
+    job.is_plain = !job.split.is_split() && job.given == 1u << FM_OUT && p.scale == 1 &&
+                   !p.activator.kind && p.tensors[FM_OUT].dtype == p.type &&
+                   has_runs(FM_OUT, FM_TERM_RUN);
   }
 };
+
+using adding_block = fm_product_block<16, FM_ADDING_THREADS / 16 * FM_RESULT_RUN>;
+
+/* Adds a round's parts, and after the last takes the sums through the epilogue. */
+__global__
+__launch_bounds__(FM_ADDING_THREADS) void add_parts(const __grid_constant__ fm_product_job given) {
+  const fm_product_job &job = fm_in_place(given);
+  __shared__ fm_result_offsets<adding_block> offsets;
+  const adding_block at(job);
+  offsets.fill(job, at);
+  __syncthreads();
+  constexpr int ACROSS = adding_block::COLUMNS / FM_RESULT_RUN;
+  fm_result_runs<adding_block, 1> sums = {
+      job, offsets, (int)threadIdx.x / ACROSS, 0, (int)threadIdx.x % ACROSS * FM_RESULT_RUN, {}};
+  const int row = at.row + sums.row;
+  const int column = at.column + sums.column;
+  bool whole = false;
+#pragma unroll
+  for (int i = 0; i < FM_RESULT_RUN; i++)
+    if (row < job.rows && column + i < job.columns)
+      whole = job.split.add_up(job.element_at(at.batch, row, column + i), sums.runs[0].at[i]);
+  if (whole)
+    sums.finish_whole(at);
+}
 
 } // namespace
 
@@ -149,10 +182,19 @@ size_t fm_product_job_workspace(const void *problem, const fm_exec *) {
   return fm_arena_bytes(&arena);
 }
 
-fm_status fm_prepare_product_job(const void *problem, const fm_exec *exec, fm_product_job *job) {
+fm_status fm_run_product_job(const void *problem, const fm_exec *exec,
+                             fm_product_launcher *launch) {
   fm_arena arena = fm_arena_of(exec);
   const plan call(problem, &arena);
-  *job = call.job;
   FM_TRY(fm_copy_operand(call.copies[0], exec));
-  return fm_copy_operand(call.copies[1], exec);
+  FM_TRY(fm_copy_operand(call.copies[1], exec));
+  fm_product_job job = call.job;
+  return call.job.split.for_each_round([&](const fm_split_k &round) -> fm_status {
+    job.split = round;
+    FM_TRY(launch(job, exec));
+    if (!round.is_split())
+      return FM_OK;
+    const dim3 blocks(job.blocks(adding_block::ROWS, adding_block::COLUMNS).x);
+    return fm_launch(add_parts, {blocks, FM_ADDING_THREADS, 0}, exec, job);
+  });
 }

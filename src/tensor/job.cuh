@@ -4,7 +4,7 @@
 #ifndef FM_TENSOR_JOB_CUH
 #define FM_TENSOR_JOB_CUH
 
-#include "core/arena.h"
+#include "gpu/split_k.cuh"
 #include "tensor/modes.cuh"
 #include "tensor/product.h"
 
@@ -19,17 +19,26 @@ struct fm_product_job {
    * runs of FM_RESULT_RUN. */
   uint32_t given, in_runs;
   bool is_plain; /* out is the sums in the type of the products, in aligned runs of FM_TERM_RUN */
+  fm_split_k split; /* only if the depth is long; its elements are [batch, rows, columns] */
 
   /* For blocks of `height` x `width`. */
-  unsigned blocks(int height, int width) const {
-    return (unsigned)(batch * fm_ceil_div(rows, height) * fm_ceil_div(columns, width));
+  dim3 blocks(int height, int width) const {
+    return dim3((unsigned)(batch * fm_ceil_div(rows, height) * fm_ceil_div(columns, width)),
+                split.parts);
+  }
+
+  __device__ __forceinline__ int64_t element_at(int64_t in_batch, int row, int column) const {
+    return (in_batch * rows + row) * columns + column;
   }
 };
 
-/* The workspace of all those kernels, and the job, for which it launches any copies needed. */
-size_t fm_product_job_workspace(const void *problem, const fm_exec *exec);
-fm_status fm_prepare_product_job(const void *problem, const fm_exec *exec, fm_product_job *job);
+using fm_product_launcher = fm_status(const fm_product_job &job, const fm_exec *exec);
 
-fm_status fm_run_depthwise(const fm_product_job &job, const fm_exec *exec);
+/* The workspace of all those kernels, and a whole call around one: any copies of the operands, and
+ * any rounds of split-K. */
+size_t fm_product_job_workspace(const void *problem, const fm_exec *exec);
+fm_status fm_run_product_job(const void *problem, const fm_exec *exec, fm_product_launcher *launch);
+
+fm_product_launcher fm_run_depthwise;
 
 #endif

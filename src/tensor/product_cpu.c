@@ -1,9 +1,11 @@
 /* The right operand is packed into panels once, some of the batch at a time. A task is then a block
  * of out, whose sums stay in L2 while it packs its rows of the left operand a slice at a time.
+ * It packs the right one's slice too if whole panels would be large, and mostly empty or used once.
  * Bound by the multiply-add units, or where columns are few by the packing. Depthwise, a task is
  * some rows, with channels as lanes. */
 #include "cpu/matmul.h"
 #include "cpu/parallel.h"
+#include "cpu/totals.h"
 #include "tensor/epilogue_cpu.h"
 
 enum {
@@ -21,6 +23,7 @@ typedef struct job {
   int64_t panels, row_blocks, column_blocks;
   int64_t turn, first_batch; /* so much of the batch is packed at a time */
   fm_word *right;            /* [turn, panels], or depthwise floats of [taps, columns] */
+  bool packs_slices;         /* and then there is no `right` */
   fm_shares shares;
   float ones[FM_PANEL_WIDTH];
 } job;
@@ -84,47 +87,54 @@ static fm_word *panel_of(const job *work, int64_t batch, int64_t panel, int64_t 
          k / FM_WORD_DEPTH * FM_PANEL_WIDTH;
 }
 
+static void pack_slice(fm_word *to, const job *work, int64_t batch, int64_t panel, int64_t k) {
+  enum { WORDS = STEP / FM_WORD_DEPTH };
+  for (int64_t lane = 0; lane < fm_panel_vectors(work->columns, panel) * FM_LANES;
+       lane += FM_LANES) {
+    fm_word lines[FM_LANES][WORDS];
+    for (int64_t i = 0; i < FM_LANES; i++)
+      if (panel * FM_PANEL_WIDTH + lane + i < work->columns)
+        pack_line(lines[i], work, FM_RIGHT, batch, panel * FM_PANEL_WIDTH + lane + i, k);
+      else
+        memset(lines[i], 0, sizeof lines[i]);
+    for (int64_t word = 0; word < fm_words_for(fm_min(work->depth - k, STEP)); word += FM_LANES) {
+      fm_vec square[FM_LANES];
+      fm_vec_load_columns(square, &lines[0][word], WORDS);
+      for (int64_t i = 0; i < FM_LANES; i++)
+        fm_vec_store(to + (word + i) * FM_PANEL_WIDTH + lane, square[i]);
+    }
+  }
+}
+
 static void pack_panel(const void *any, int64_t task, int64_t worker) {
   (void)worker;
-  enum { WORDS = STEP / FM_WORD_DEPTH };
   const job *work = any;
   const int64_t batch = work->first_batch + task / work->panels;
   const int64_t panel = task % work->panels;
   for (int64_t k = 0; k < work->depth; k += STEP)
-    for (int64_t lane = 0; lane < fm_panel_vectors(work->columns, panel) * FM_LANES;
-         lane += FM_LANES) {
-      fm_word lines[FM_LANES][WORDS];
-      for (int64_t i = 0; i < FM_LANES; i++)
-        if (panel * FM_PANEL_WIDTH + lane + i < work->columns)
-          pack_line(lines[i], work, FM_RIGHT, batch, panel * FM_PANEL_WIDTH + lane + i, k);
-        else
-          memset(lines[i], 0, sizeof lines[i]);
-      for (int64_t word = 0; word < fm_words_for(fm_min(work->depth - k, STEP)); word += FM_LANES) {
-        fm_vec square[FM_LANES];
-        fm_vec_load_columns(square, &lines[0][word], WORDS);
-        for (int64_t i = 0; i < FM_LANES; i++)
-          fm_vec_store(panel_of(work, batch, panel, k) + (word + i) * FM_PANEL_WIDTH + lane,
-                       square[i]);
-      }
-    }
+    pack_slice(panel_of(work, batch, panel, k), work, batch, panel, k);
 }
 
 typedef struct scratch {
-  fm_word *left;
+  fm_word *left, *right;
   float *sums;
+  double *totals;
 } scratch;
 
-static scratch take_scratch(fm_arena *arena) {
-  fm_word *left =
-      fm_arena_take(arena, BLOCK_ROWS * fm_packed_stride(fm_words_for(STEP)), sizeof(fm_word));
-  return (scratch){left, fm_arena_take(arena, (int64_t)BLOCK_PANELS * BLOCK_ROWS * FM_PANEL_WIDTH,
-                                       sizeof(float))};
+static scratch take_scratch(const job *work, fm_arena *arena) {
+  const int64_t sums = fm_min(work->panels, BLOCK_PANELS) * BLOCK_ROWS * FM_PANEL_WIDTH;
+  scratch s;
+  s.left = fm_arena_take(arena, BLOCK_ROWS * fm_packed_stride(fm_words_for(STEP)), sizeof(fm_word));
+  s.right = fm_arena_take(arena, work->packs_slices ? fm_panel_words(STEP) : 0, sizeof(fm_word));
+  s.sums = fm_arena_take(arena, sums, sizeof(float));
+  s.totals = fm_take_totals(arena, sums, fm_ceil_div(work->depth, STEP));
+  return s;
 }
 
 static void multiply_block(const void *any, int64_t task, int64_t worker) {
   const job *work = any;
   fm_arena share = fm_share(work->shares, worker);
-  const scratch s = take_scratch(&share);
+  const scratch s = take_scratch(work, &share);
   const int64_t row = task % work->row_blocks * BLOCK_ROWS;
   const int64_t first_panel = task / work->row_blocks % work->column_blocks * BLOCK_PANELS;
   const int64_t batch = work->first_batch + task / work->row_blocks / work->column_blocks;
@@ -134,7 +144,7 @@ static void multiply_block(const void *any, int64_t task, int64_t worker) {
                         .a_row_stride = fm_packed_stride(fm_words_for(STEP)),
                         .a_depth_stride = 1,
                         .rows = fm_min(work->rows - row, BLOCK_ROWS)};
-  if (work->depth == 0)
+  if (work->depth == 0 || s.totals)
     memset(s.sums, 0, panels * size * sizeof(float));
   for (int64_t k = 0; k < work->depth; k += STEP, product.carry = work->ones) {
     for (int64_t i = 0; i < product.rows; i++)
@@ -142,10 +152,13 @@ static void multiply_block(const void *any, int64_t task, int64_t worker) {
     product.depth = fm_words_for(fm_min(work->depth - k, STEP));
     for (int64_t j = 0; j < panels; j++) {
       product.c = s.sums + j * size;
-      product.b = panel_of(work, batch, first_panel + j, k);
+      if (work->packs_slices)
+        pack_slice(s.right, work, batch, first_panel + j, k);
+      product.b = work->packs_slices ? s.right : panel_of(work, batch, first_panel + j, k);
       product.vectors = fm_panel_vectors(work->columns, first_panel + j);
       fm_matmul(&product);
     }
+    fm_carry_chain(s.totals, s.sums, panels * size, k / STEP, fm_ceil_div(work->depth, STEP));
   }
   for (int64_t i = 0; i < product.rows; i++)
     for (int64_t j = 0; j < panels; j++) {
@@ -155,18 +168,18 @@ static void multiply_block(const void *any, int64_t task, int64_t worker) {
     }
 }
 
-static float *taps_of(const job *work, int64_t tap) {
-  return work->right + tap * (work->columns + FM_LANES);
-}
+static float *taps_of(const job *work, int64_t tap) { return work->right + tap * work->columns; }
 
 static void pack_tap(const void *any, int64_t tap, int64_t worker) {
   (void)worker;
   const job *work = any;
   const fm_modes *modes = &work->p->modes;
   const fm_strided *weight = &work->p->tensors[FM_RIGHT];
-  memset(taps_of(work, tap) + work->columns, 0, sizeof(fm_vec));
-  fm_widen_run(taps_of(work, tap), weight, fm_offset_in(modes, FM_DEPTH, weight, tap),
-               fm_inner_stride(modes, FM_COLUMNS, weight), work->columns);
+  const int64_t first = fm_offset_in(modes, FM_DEPTH, weight, tap);
+  const int64_t step = fm_inner_stride(modes, FM_COLUMNS, weight);
+  for (int64_t column = 0; column < work->columns; column++)
+    taps_of(work, tap)[column] =
+        fm_load_element(weight->data, weight->dtype, first + column * step);
 }
 
 static void filter_channels(const job *work, int64_t row, int64_t column, int64_t count) {
@@ -175,6 +188,7 @@ static void filter_channels(const job *work, int64_t row, int64_t column, int64_
   const int64_t base = fm_result_offset(&p->modes, x, 0, row, column);
   float sums[FM_FINISHED_COLUMNS] = {0};
   float values[FM_FINISHED_COLUMNS + FM_LANES] = {0};
+  double totals[FM_FINISHED_COLUMNS];
   for (int64_t tap = 0; tap < work->depth; tap++) {
     int64_t offset = 0;
     if (fm_locate_tap(p, row, tap, &offset))
@@ -185,6 +199,8 @@ static void filter_channels(const job *work, int64_t row, int64_t column, int64_
       fm_vec_store(sums + i,
                    fm_vec_fma(fm_vec_load(values + i), fm_vec_load(taps_of(work, tap) + column + i),
                               fm_vec_load(sums + i)));
+    if (work->depth > FM_LONGEST_CHAIN)
+      fm_carry_chain(totals, sums, count, tap, work->depth);
   }
   fm_finish_row(p, 0, row, column, count, sums);
 }
@@ -193,8 +209,10 @@ static void filter_rows(const void *any, int64_t task, int64_t worker) {
   (void)worker;
   const job *work = any;
   for (int64_t row = task * BLOCK_ROWS; row < fm_min((task + 1) * BLOCK_ROWS, work->rows); row++)
-    for (int64_t column = 0; column < work->columns; column += FM_FINISHED_COLUMNS)
+    for (int64_t column = 0; column < work->columns; column += FM_FINISHED_COLUMNS) {
+      fm_checkpoint();
       filter_channels(work, row, column, fm_min(work->columns - column, FM_FINISHED_COLUMNS));
+    }
 }
 
 static job plan(const fm_tensor_product *p, const fm_exec *exec, fm_arena *arena) {
@@ -207,14 +225,16 @@ static job plan(const fm_tensor_product *p, const fm_exec *exec, fm_arena *arena
   work.row_blocks = fm_ceil_div(work.rows, BLOCK_ROWS);
   work.column_blocks = fm_ceil_div(work.panels, BLOCK_PANELS);
   if (p->depthwise) {
-    work.right = fm_arena_take(arena, work.depth * (work.columns + FM_LANES), sizeof(float));
+    work.right = fm_arena_take(arena, work.depth * work.columns + FM_LANES, sizeof(float));
     return work;
   }
   const int64_t words = work.panels * fm_panel_words(work.depth);
-  work.turn = fm_clamp(TURN_WORDS / fm_max(words, 1), 1, work.batch);
-  work.right = fm_arena_take(arena, work.turn * words, sizeof(fm_word));
+  work.packs_slices = words > TURN_WORDS && (work.panels == 1 || work.row_blocks == 1);
+  work.turn =
+      work.packs_slices ? work.batch : fm_clamp(TURN_WORDS / fm_max(words, 1), 1, work.batch);
+  work.right = fm_arena_take(arena, work.packs_slices ? 0 : work.turn * words, sizeof(fm_word));
   fm_arena one = {0};
-  take_scratch(&one);
+  take_scratch(&work, &one);
   work.shares = fm_take_shares(
       arena, fm_workers(exec, work.turn * work.row_blocks * work.column_blocks), &one);
   return work;
@@ -222,12 +242,7 @@ static job plan(const fm_tensor_product *p, const fm_exec *exec, fm_arena *arena
 
 /* Words of two bf16 cannot hold the other types, so those take the plain AVX-512 kernel. */
 static const fm_kernel *stand_in(const fm_tensor_product *p) {
-#ifdef FM_ISA_AVX512_BF16
-  return p->type == FM_BF16 ? NULL : &fm_tensor_product_avx512;
-#else
-  (void)p;
-  return NULL;
-#endif
+  return FM_F32_WORDS_IF(p->type != FM_BF16, fm_tensor_product);
 }
 
 static size_t workspace(const void *problem, const fm_exec *exec) {
@@ -246,13 +261,15 @@ static fm_status run(const void *problem, const fm_exec *exec) {
   for (int i = 0; i < FM_PANEL_WIDTH; i++)
     work.ones[i] = 1;
   if (work.p->depthwise) {
+    memset(taps_of(&work, work.depth), 0, sizeof(fm_vec));
     fm_parallel_for(exec, work.depth, pack_tap, &work);
     fm_parallel_for(exec, work.row_blocks, filter_rows, &work);
     return FM_OK;
   }
   for (; work.first_batch < work.batch; work.first_batch += work.turn) {
     const int64_t count = fm_min(work.turn, work.batch - work.first_batch);
-    fm_parallel_for(exec, count * work.panels, pack_panel, &work);
+    if (!work.packs_slices)
+      fm_parallel_for(exec, count * work.panels, pack_panel, &work);
     fm_parallel_for(exec, count * work.row_blocks * work.column_blocks, multiply_block, &work);
   }
   return FM_OK;

@@ -70,7 +70,7 @@ __global__ __launch_bounds__(block_of<TYPE>::THREADS,
   loader<TYPE, FM_LEFT> left(job, at.batch, at.row);
   loader<TYPE, FM_RIGHT> right(job, at.batch, at.column);
   block_of<TYPE> block;
-  fm_multiply_block(shared.product, block, left, right, 0, job.depth,
+  fm_multiply_block(shared.product, block, left, right, job.split.first(), job.split.end(),
                     [&](int row, int column, float4 sums) {
                       finish_run(job, shared.offsets, at, row, column, sums);
                     });
@@ -84,14 +84,16 @@ template <fm_dtype TYPE> fm_status launch(const fm_product_job &job, const fm_ex
                    exec, job);
 }
 
-fm_status run(const void *problem, const fm_exec *exec) {
-  fm_product_job job;
-  FM_TRY(fm_prepare_product_job(problem, exec, &job));
+fm_status launch_any(const fm_product_job &job, const fm_exec *exec) {
   if (job.p.depthwise)
     return fm_run_depthwise(job, exec);
   if (job.p.type == FM_F32)
     return launch<FM_F32>(job, exec);
   return job.p.type == FM_BF16 ? launch<FM_BF16>(job, exec) : launch<FM_F16>(job, exec);
+}
+
+fm_status run(const void *problem, const fm_exec *exec) {
+  return fm_run_product_job(problem, exec, launch_any);
 }
 
 } // namespace

@@ -28,7 +28,8 @@ static double operand_at(const fm_tensor_product *p, int first, const int64_t *i
 static double sum_at(const fm_tensor_product *p, int64_t *index) {
   const int64_t depth = fm_group_size(&p->modes, FM_DEPTH);
   double sum = 0;
-  for (index[FM_DEPTH] = 0; index[FM_DEPTH] < depth; index[FM_DEPTH]++) {
+  for (index[FM_DEPTH] = 0; index[FM_DEPTH] < depth;
+       index[FM_DEPTH]++, fm_checkpoint_at(index[FM_DEPTH])) {
     int64_t offset = 0;
     const bool inside =
         !p->window.exists ||
@@ -65,7 +66,8 @@ static fm_status run(const void *problem, const fm_exec *exec) {
   const fm_tensor_product *p = problem;
   for (int64_t batch = 0; batch < fm_group_size(&p->modes, FM_BATCH); batch++)
     for (int64_t row = 0; row < fm_group_size(&p->modes, FM_ROWS); row++)
-      for (int64_t column = 0; column < fm_group_size(&p->modes, FM_COLUMNS); column++) {
+      for (int64_t column = 0; column < fm_group_size(&p->modes, FM_COLUMNS);
+           column++, fm_checkpoint()) {
         int64_t index[] = {batch, row, column, 0};
         finish(p, index, sum_at(p, index));
       }

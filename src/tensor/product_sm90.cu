@@ -55,10 +55,10 @@ template <int COLUMNS> struct gatherer {
   }
 
   __device__ __forceinline__ void fill(const fm_product_job &job, shared_layout<COLUMNS> &shared,
-                                       int stage, unsigned k) const {
+                                       int stage, unsigned k, int end) const {
     const uint32_t to =
         fm_shared_address(shared.stages[stage]) + fm_swizzle<WIDTH>(line() * WIDTH + run() * 16);
-    if ((int)k < job.depth) {
+    if ((int)k < end) {
       const fm_spot term = shared.terms[k % (2 * TABLE_TERMS) / FM_TERM_RUN + run()];
 #pragma unroll
       for (int i = 0; i < ROWS / APART; i++)
@@ -160,26 +160,27 @@ __global__ __launch_bounds__(THREADS, 2) void multiply(const __grid_constant__ f
   if (thread < ROWS + COLUMNS)
     shared.lines()[thread] = fm_line_spot<uint16_t>(
         job, thread < ROWS, at.batch, thread < ROWS ? at.row + thread : at.column + thread - ROWS);
-  shared.list_terms(job, 0);
+  const int first = job.split.first(), end = job.split.end();
+  shared.list_terms(job, first);
   __syncthreads();
   const gatherer<COLUMNS> lines(shared.lines());
   fm_await_predecessor();
 #pragma unroll 1
   for (int stage = 0; stage < STAGES - 1; stage++)
-    lines.fill(job, shared, stage, stage * DEPTH);
+    lines.fill(job, shared, stage, first + stage * DEPTH, end);
   shared.offsets.fill(job, at);
   __syncthreads();
   prefetch_addend(job, shared);
 
   float sums[COLUMNS / 2] = {};
   fm_ring<STAGES> ring;
-  for (int k = 0; k < job.depth; k += DEPTH, ring.advance()) {
+  for (int k = first; k < end; k += DEPTH, ring.advance()) {
     fm_wait_for_older_copies<STAGES - 2>();
     fm_fence_async_proxy();
     __syncthreads();
     start_stage<TYPE>(sums, shared.stages[ring.slot]);
-    lines.fill(job, shared, ring.slot ? ring.slot - 1 : STAGES - 1, k + (STAGES - 1) * DEPTH);
-    if (k % TABLE_TERMS == 0 && k + TABLE_TERMS < job.depth)
+    lines.fill(job, shared, ring.slot ? ring.slot - 1 : STAGES - 1, k + (STAGES - 1) * DEPTH, end);
+    if (k % TABLE_TERMS == 0 && k + TABLE_TERMS < end)
       shared.list_terms(job, k + TABLE_TERMS);
     fm_wgmma_wait(sums);
   }
@@ -196,11 +197,13 @@ template <int COLUMNS> fm_status launch(const fm_product_job &job, const fm_exec
                    job);
 }
 
-fm_status run(const void *problem, const fm_exec *exec) {
-  fm_product_job job;
-  FM_TRY(fm_prepare_product_job(problem, exec, &job));
-  const bool fills_gpu = job.blocks(ROWS, 128) >= (unsigned)exec->gpu_processors;
+fm_status launch_any(const fm_product_job &job, const fm_exec *exec) {
+  const bool fills_gpu = job.blocks(ROWS, 128).x >= (unsigned)exec->gpu_processors;
   return job.columns > 64 && fills_gpu ? launch<128>(job, exec) : launch<64>(job, exec);
+}
+
+fm_status run(const void *problem, const fm_exec *exec) {
+  return fm_run_product_job(problem, exec, launch_any);
 }
 
 } // namespace

@@ -14,8 +14,7 @@ constexpr int THREADS = 256;
 constexpr int IN_FLIGHT = 4;
 /* Several results take more registers. */
 template <bool ONE_RESULT> constexpr int BLOCKS_PER_PROCESSOR = ONE_RESULT ? 5 : 3;
-constexpr int LONG = 32 * IN_FLIGHT;  /* runs of terms, past which a team's joining would show */
-constexpr int LONGEST_WALK = 1 << 12; /* of a thread, which bounds the rounding of its sums */
+constexpr int LONG = 32 * IN_FLIGHT; /* runs of terms, past which a team's joining would show */
 
 /* Results and terms are counted in runs. */
 struct job {
@@ -184,7 +183,9 @@ job plan(const void *problem, const fm_exec *exec, fm_arena *arena) {
   const int64_t walk = work.terms >> work.team_bits;
   const int64_t filling =
       fm_min(resident / blocks_for(work.results, work.team_bits), walk / (2 * (int64_t)IN_FLIGHT));
-  work.splits = (int)fm_clamp(fm_max(filling, walk / LONGEST_WALK), 1, 1 << 15);
+  const int64_t chain = walk * (p.along_terms ? work.run : 1); /* of a thread, if it is not split */
+  work.splits =
+      (int)fm_clamp(fm_max(filling, fm_ceil_div(chain, 2 * FM_LONGEST_CHAIN)), 1, 1 << 15);
   if (work.splits > 1)
     work.parts = (fm_summary *)fm_arena_take(arena, work.splits * p.results, sizeof(fm_summary));
   return work;

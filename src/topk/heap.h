@@ -2,6 +2,7 @@
 #ifndef FM_TOPK_HEAP_H
 #define FM_TOPK_HEAP_H
 
+#include "core/interrupt.h"
 #include "topk/rank.h"
 
 typedef struct fm_heap {
@@ -43,7 +44,7 @@ static inline void fm_heap_sort(fm_heap heap, bool by_rank) {
     heap.ranks[i] = fm_rank_swap(heap.ranks[i]);
   for (int64_t i = heap.size / 2; i-- > 0;)
     fm_heap_sift_down(heap, i);
-  for (fm_heap rest = heap; rest.size-- > 1;) {
+  for (fm_heap rest = heap; rest.size-- > 1; fm_checkpoint_at(rest.size)) {
     const uint64_t least = rest.ranks[0];
     rest.ranks[0] = rest.ranks[rest.size];
     rest.ranks[rest.size] = least;

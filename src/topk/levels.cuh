@@ -178,6 +178,18 @@ FM_DEVICE fm_normalizer fm_normalizer_of(const fm_level_row &from) {
   return {per_temperature, total.largest, total.largest == -INFINITY ? INFINITY : logf(total.sum)};
 }
 
+/* Turns positions into slots of the cache, and leaves -1 as it is. */
+FM_DEVICE void fm_find_slots(const fm_page_table &table, int sequence, int (&positions)[2]) {
+  fm_pending_index pages[2];
+#pragma unroll
+  for (int i = 0; i < 2; i++)
+    pages[i] = fm_request_index_at(&table.table, sequence, (uint32_t)positions[i] / table.page_size,
+                                   positions[i] >= 0);
+#pragma unroll
+  for (int i = 0; i < 2; i++)
+    positions[i] = fm_slot_in_page(&table, fm_settle_index(pages[i]), positions[i]);
+}
+
 /* Whole waves write slots `begin` to `end` - 1 of what the level keeps of a slice, each thread
  * every `threads`-th from begin + thread on. index_at(slot) is in the level's row, or -1 for a
  * blank. */
@@ -192,6 +204,8 @@ FM_DEVICE void fm_write_kept(const fm_level_row &from, int slice, int begin, int
       (int32_t *)(level.out.positions + from.row * level.out.position_pitch) + slice * level.keep;
   char *values = level.out.elements + from.row * level.out.element_pitch;
   const char *x = (const char *)job.p.x.data + from.row * level.x_pitch;
+  const bool writes_slots = job.writes_slots && level.last;
+  const int sequence = writes_slots ? fm_sequence_of(&job.table, job.first_query + from.row) : 0;
   const auto write = [&](auto *to, auto value_of) {
   /* Two slots at once, so that their loads overlap. */
 #pragma unroll 1
@@ -203,10 +217,9 @@ FM_DEVICE void fm_write_kept(const fm_level_row &from, int slice, int begin, int
         const int index = slot + i * threads < end ? index_at(slot + i * threads) : -1;
         written[i] = !level.first && index >= 0 ? in_positions[index] : index;
         value[i] = value_of(index, written[i]);
-        if (job.writes_slots && level.last && index >= 0)
-          written[i] = fm_slot_of(
-              &job.table, fm_sequence_of(&job.table, job.first_query + from.row), written[i]);
       }
+      if (writes_slots)
+        fm_find_slots(job.table, sequence, written);
 #pragma unroll
       for (int i = 0; i < 2; i++)
         if (slot + i * threads < end) {

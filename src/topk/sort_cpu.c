@@ -3,6 +3,8 @@
  * one. Memory is only streamed, whatever the keys. Bound by compressing stores. */
 #include "topk/sort_cpu.h"
 
+#include "core/interrupt.h"
+
 enum { MOST_COUNTED = FM_LANES > 4 ? 64 : 48 };
 
 static void sort_by_counting(const fm_segment *segment) {
@@ -73,6 +75,8 @@ fm_segment fm_split_segment(fm_segment *segment) {
 
 void fm_sort_segment(fm_segment *segment) {
   while (segment->range.count > MOST_COUNTED && !is_tied(segment)) {
+    if (segment->range.count > 1 << 16)
+      fm_checkpoint();
     fm_segment other = fm_split_segment(segment);
     /* Recursing into the shorter part bounds the stack. */
     if (other.range.count > segment->range.count) {

@@ -25,7 +25,7 @@ static fm_status check_matrix(const char *name, const fm_tensor *x, fm_checker *
 static fm_status check_selection(const fm_tensor *lengths, const fm_tensor *indices,
                                  fm_checker *checker, fm_topk_problem *p, sizes *s) {
   const fm_tensor_rule rules[] = {
-      {"lengths", lengths, &p->lengths, FM_TYPE(FM_I32), FM_OPTIONAL, {&s->r}},
+      {"lengths", lengths, &p->lengths, FM_INDICES, FM_OPTIONAL, {&s->r}},
       {"indices", indices, &p->indices, FM_TYPE(FM_I32), MATRIX_OUTPUT, {&s->r, &s->k}},
   };
   FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
@@ -67,7 +67,7 @@ static fm_status check_logprobs(const void *given, fm_checker *checker, void *pr
   p->logprobs = true;
   const uint32_t f32 = FM_TYPE(FM_F32);
   const fm_tensor_rule rules[] = {
-      {"temperatures", &args.temperatures, &p->temperatures, f32, FM_OPTIONAL, {&s.r}},
+      {"temperatures", &args.temperatures, &p->temperatures, FM_WIDE_FLOATS, FM_OPTIONAL, {&s.r}},
       {"logprobs", &args.logprobs, &p->values, f32, MATRIX_OUTPUT, {&s.r, &s.k}},
       {"lse", &args.lse, &p->lse, f32, FM_OUTPUT | FM_OPTIONAL, {&s.r}},
   };

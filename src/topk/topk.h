@@ -25,7 +25,7 @@ FM_INLINE bool fm_usable_temperature(double temperature) {
 }
 
 FM_INLINE float fm_topk_temperature(const fm_topk_problem *p, int64_t row) {
-  const float own = fm_f32_or(&p->temperatures, row, 0, 0);
+  const float own = fm_float_or(&p->temperatures, row, 0, 0);
   return fm_usable_temperature(own) ? own : p->temperature;
 }
 

@@ -11,10 +11,10 @@ static fm_denominator denominator_of(const fm_topk_problem *p, int64_t row) {
   const int32_t length = fm_topk_length(p, row);
   const double temperature = fm_topk_temperature(p, row);
   fm_denominator d = {.largest = -INFINITY};
-  for (int32_t i = 0; i < length; i++)
+  for (int32_t i = 0; i < length; i++, fm_checkpoint_at(i))
     if (element(p, row, i) > d.largest)
       d.largest = element(p, row, i);
-  for (int32_t i = 0; i < length; i++)
+  for (int32_t i = 0; i < length; i++, fm_checkpoint_at(i))
     if (!isnan(element(p, row, i)))
       d.sum += exp(fm_shifted_logit(element(p, row, i), d.largest) / temperature);
   return d;
@@ -23,10 +23,10 @@ static fm_denominator denominator_of(const fm_topk_problem *p, int64_t row) {
 static void select_row(const fm_topk_problem *p, int64_t row, uint64_t *room) {
   const int32_t length = fm_topk_length(p, row);
   const fm_heap best = fm_heap_start(room, fm_min(p->k, length));
-  for (int32_t i = 0; i < length; i++)
+  for (int32_t i = 0; i < length; i++, fm_checkpoint_at(i))
     fm_heap_offer(best, fm_rank(p->smallest ? -element(p, row, i) : element(p, row, i), i));
   fm_heap_sort(best, p->sorted);
-  for (int64_t slot = 0; slot < best.size; slot++)
+  for (int64_t slot = 0; slot < best.size; slot++, fm_checkpoint_at(slot))
     ((int32_t *)fm_at(&p->indices, row, 0))[slot] = fm_rank_position(best.ranks[slot]);
   if (p->logprobs)
     fm_emit_logprobs(p, row, best.size, denominator_of(p, row));
@@ -49,7 +49,7 @@ static fm_status run(const void *problem, const fm_exec *exec) {
   const fm_topk_problem *p = problem;
   fm_arena arena = fm_arena_of(exec);
   uint64_t *room = take_ranks(p, &arena);
-  for (int64_t row = 0; row < p->rows; row++)
+  for (int64_t row = 0; row < p->rows; row++, fm_checkpoint())
     select_row(p, row, room);
   return FM_OK;
 }

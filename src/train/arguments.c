@@ -10,11 +10,10 @@ fm_train_dims fm_unknown_train_dims(void) {
 fm_status fm_check_key_lists(fm_checker *checker, const fm_tensor *starts, const fm_tensor *ends,
                              const fm_tensor *indices, uint32_t list_flags, fm_train_dims *x,
                              fm_key_lists *lists) {
-  const uint32_t i32 = FM_TYPE(FM_I32);
   const fm_tensor_rule rules[] = {
-      {"starts", starts, &lists->starts, i32, FM_OPTIONAL, {&x->t}},
-      {"ends", ends, &lists->ends, i32, FM_OPTIONAL, {&x->t}},
-      {"indices", indices, &lists->indices, i32, list_flags, {&x->t, &x->n}},
+      {"starts", starts, &lists->starts, FM_INDICES, FM_OPTIONAL, {&x->t}},
+      {"ends", ends, &lists->ends, FM_INDICES, FM_OPTIONAL, {&x->t}},
+      {"indices", indices, &lists->indices, FM_INDICES, list_flags, {&x->t, &x->n}},
   };
   FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
   lists->listed = fm_is_given(indices);

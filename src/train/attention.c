@@ -13,25 +13,25 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   fm_dim t = FM_DIM("T", 0, FM_MAX_ROWS);
   fm_dim s = FM_DIM("S", 0, FM_MAX_ROWS);
   fm_dim n = FM_DIM("n", 0, FM_MAX_ROWS);
-  fm_dim h = FM_DIM("H", 0, 4096);
+  fm_dim h = FM_DIM("H", 0, FM_ATTENTION_GRADIENTS_MAX_HEADS);
   fm_dim d = FM_DIM("D", 1, FM_ATTENTION_GRADIENTS_MAX_DIM);
   fm_dim v = FM_DIM("value_dim", 1, INT32_MAX);
   const uint32_t bf16 = FM_TYPE(FM_BF16);
   const uint32_t f32 = FM_TYPE(FM_F32);
-  const uint32_t i32 = FM_TYPE(FM_I32);
-  const uint32_t rows_out = FM_OUTPUT | FM_DENSE_ROWS;
+  const uint32_t rows = FM_DENSE_ROWS | FM_SPLIT_ROWS;
+  const uint32_t optional = FM_OPTIONAL | FM_SPLIT_ROWS;
   const fm_tensor_rule rules[] = {
-      {"q", &args.q, &base->q, bf16, FM_DENSE_ROWS, {&t, &h, &d}},
+      {"q", &args.q, &base->q, bf16, rows, {&t, &h, &d}},
       {"kv", &args.kv, &base->k, bf16, FM_DENSE_ROWS, {&s, &d}},
-      {"indices", &args.indices, &base->lists.indices, i32, 0, {&t, &n}},
-      {"lengths", &args.lengths, &base->lists.lengths, i32, FM_OPTIONAL, {&t}},
-      {"sink", &args.sink, &p->sink, f32, FM_OPTIONAL, {&h}},
-      {"out", &args.out, &p->out, bf16, FM_DENSE_ROWS, {&t, &h, &v}},
-      {"lse", &args.lse, &p->lse, f32, 0, {&t, &h}},
-      {"grad_out", &args.grad_out, &base->grad_out, bf16, FM_DENSE_ROWS, {&t, &h, &v}},
-      {"grad_lse", &args.grad_lse, &p->grad_lse, f32, FM_OPTIONAL, {&t, &h}},
-      {"grad_q", &args.grad_q, &base->grad_q, bf16, rows_out, {&t, &h, &d}},
-      {"grad_kv", &args.grad_kv, &base->grad_k, bf16 | f32, rows_out, {&s, &d}},
+      {"indices", &args.indices, &base->lists.indices, FM_INDICES, FM_SPLIT_ROWS, {&t, &n}},
+      {"lengths", &args.lengths, &base->lists.lengths, FM_INDICES, optional, {&t}},
+      {"sink", &args.sink, &p->sink, FM_WIDE_FLOATS, FM_OPTIONAL, {&h}},
+      {"out", &args.out, &p->out, bf16, rows, {&t, &h, &v}},
+      {"lse", &args.lse, &p->lse, f32, FM_SPLIT_ROWS, {&t, &h}},
+      {"grad_out", &args.grad_out, &base->grad_out, bf16, rows, {&t, &h, &v}},
+      {"grad_lse", &args.grad_lse, &p->grad_lse, FM_WIDE_FLOATS, optional, {&t, &h}},
+      {"grad_q", &args.grad_q, &base->grad_q, bf16, FM_OUTPUT | rows, {&t, &h, &d}},
+      {"grad_kv", &args.grad_kv, &base->grad_k, bf16 | f32, FM_OUTPUT | FM_DENSE_ROWS, {&s, &d}},
       {"grad_sink", &args.grad_sink, &p->grad_sink, f32, FM_OUTPUT | FM_OPTIONAL, {&h}},
   };
   FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));

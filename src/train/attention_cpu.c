@@ -3,6 +3,11 @@
 
 enum { LSE, GATE, OFFSET, GRAD_SINK };
 
+typedef struct summed_sinks {
+  fm_attention_gradients p;
+  double *totals; /* [H] */
+} summed_sinks;
+
 static float delta_of(const fm_attention_gradients *p, int64_t t, int64_t h) {
   const int64_t dim = p->base.value_dim;
   fm_vec sum = {0};
@@ -40,16 +45,17 @@ static void weigh(const void *problem, int64_t t, const fm_key_block *block, fm_
 
 static void end(const void *problem, int64_t t, const fm_head_state *heads) {
   (void)t;
-  const fm_attention_gradients *p = problem;
-  for (int64_t h = 0; p->grad_sink.data && h < p->base.heads; h++)
-    *(float *)fm_at(&p->grad_sink, h, 0) += heads[h / FM_LANES].at[GRAD_SINK][h % FM_LANES];
+  const summed_sinks *job = problem;
+  for (int64_t h = 0; h < job->p.base.heads; h++)
+    job->totals[h] += heads[h / FM_LANES].at[GRAD_SINK][h % FM_LANES];
 }
 
 static fm_status run(const void *problem, const fm_exec *exec) {
-  const fm_attention_gradients *p = problem;
-  for (int64_t h = 0; p->grad_sink.data && h < p->base.heads; h++)
-    *(float *)fm_at(&p->grad_sink, h, 0) = 0;
-  fm_run_gradients(p, &(fm_gradient_steps){begin, weigh, end}, exec);
+  double totals[FM_ATTENTION_GRADIENTS_MAX_HEADS] = {0};
+  const summed_sinks job = {*(const fm_attention_gradients *)problem, totals};
+  fm_run_gradients(&job, &(fm_gradient_steps){begin, weigh, end}, exec);
+  for (int64_t h = 0; job.p.grad_sink.data && h < job.p.base.heads; h++)
+    *(float *)fm_at(&job.p.grad_sink, h, 0) = (float)totals[h];
   return FM_OK;
 }
 

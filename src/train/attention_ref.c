@@ -11,12 +11,12 @@ static double add_head(const fm_attention_gradients *p, int32_t t, int32_t h, do
     return 0;
   const uint16_t *q = fm_at(&p->base.q, t, h);
   const uint16_t *grad_out = fm_at(&p->base.grad_out, t, h);
-  const double sink = fm_f32_or(&p->sink, h, 0, -INFINITY);
+  const double sink = fm_float_or(&p->sink, h, 0, -INFINITY);
   const double gate = 1 / (1 + exp(sink - lse));
   const double delta = fm_row_dot(grad_out, fm_at(&p->out, t, h), p->base.value_dim);
-  const double grad_lse = fm_f32_or(&p->grad_lse, t, h, 0);
+  const double grad_lse = fm_float_or(&p->grad_lse, t, h, 0);
   const fm_query_keys own = fm_keys_of(&p->base.lists, t);
-  for (int32_t j = 0; j < own.end_column; j++) {
+  for (int32_t j = 0; j < own.end_column; j++, fm_checkpoint_at(j)) {
     const int64_t s = fm_key_in(&p->base.lists, own, j);
     if (s < 0)
       continue;
@@ -51,7 +51,7 @@ static fm_status run(const void *problem, const fm_exec *exec) {
     grad_kv[i] = 0;
   for (int32_t h = 0; h < p->base.heads; h++) {
     double grad_sink = 0;
-    for (int32_t t = 0; t < p->base.lists.queries; t++) {
+    for (int32_t t = 0; t < p->base.lists.queries; t++, fm_checkpoint()) {
       double grad_q[FM_ATTENTION_GRADIENTS_MAX_DIM] = {0};
       grad_sink += add_head(p, t, h, grad_q, grad_kv);
       fm_store_row(fm_at(&p->base.grad_q, t, h), FM_BF16, grad_q, p->base.dim);

@@ -171,6 +171,8 @@ const char *objection(const void *problem) {
   const fm_gradients &p = *(const fm_gradients *)problem;
   if ((p.dim != 512 && p.dim != 576) || p.value_dim != VALUE_PANELS * ROWS)
     return "D of 512 or 576 and value_dim of 512";
+  if (p.lists.columns > FM_SM90_MOST_COLUMNS)
+    return "n of at most 2^20";
   const bool aligned = fm_rows_aligned(&p.q, 2, 16) && fm_rows_aligned(&p.k, 1, 16) &&
                        fm_rows_aligned(&p.grad_out, 2, 16) && fm_rows_aligned(&p.grad_q, 2, 16) &&
                        fm_rows_aligned(&p.grad_k, 1, 16);

@@ -6,7 +6,6 @@ namespace {
 
 constexpr int SLAB = 4096;
 constexpr int64_t FACTOR_BYTES = 96 << 20, CARRIED_BYTES = 16 << 20, ROW_BYTES = 96 << 20;
-constexpr int MOST_QUERIES = 1 << 15; /* a grid's height */
 /* Without lists, this many queries add up their terms before any atomic addition. */
 constexpr int DENSE_SPAN = 16;
 
@@ -139,7 +138,7 @@ fm_chunk_plan fm_plan_chunks(const fm_gradients &p, fm_arena *arena) {
   const int kinds = p.value_dim ? 2 : 1;
   const int64_t carried =
       p.lists.columns > SLAB ? fm_round_up(heads, FM_SQUARE) * fm_round_up(p.dim, FM_SQUARE) : 0;
-  int64_t queries = fm_min(FACTOR_BYTES / (2 * heads * pitch * kinds), MOST_QUERIES);
+  int64_t queries = fm_min(FACTOR_BYTES / (2 * heads * pitch * kinds), FM_KEY_SUM_CHAIN);
   if (carried)
     queries = fm_min(queries, CARRIED_BYTES / (4 * carried));
   if (p.deterministic)

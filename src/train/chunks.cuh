@@ -80,11 +80,10 @@ fm_status fm_multiply_factors(const fm_gradients &p, const fm_chunk_plan &plan,
 template <class MakeFactors>
 static fm_status fm_run_chunks(const fm_gradients &p, const fm_chunk_plan &plan,
                                const fm_exec *exec, MakeFactors make_factors) {
-  if (!p.accumulate)
-    FM_TRY(fm_clear_key_sums(plan.sums, exec));
+  FM_TRY(fm_start_key_sums(&plan.sums, p.accumulate, exec));
   const int32_t columns = (int32_t)fm_round_up(fm_max(p.lists.columns, 1), FM_SQUARE);
   fm_chunk chunk = plan.largest;
-  for (; p.heads && chunk.first_query < p.lists.queries; chunk.first_query += chunk.queries)
+  for (; p.heads && chunk.first_query < p.lists.queries; chunk.first_query += chunk.queries) {
     for (chunk.first_column = 0; chunk.first_column < columns; chunk.first_column += chunk.pitch) {
       chunk.queries = (int32_t)fm_min(chunk.queries, p.lists.queries - chunk.first_query);
       chunk.columns = (int32_t)fm_min(chunk.pitch, columns - chunk.first_column);
@@ -92,7 +91,10 @@ static fm_status fm_run_chunks(const fm_gradients &p, const fm_chunk_plan &plan,
       FM_TRY(make_factors(chunk));
       FM_TRY(fm_multiply_factors(p, plan, chunk, exec));
     }
-  return fm_finish_key_sums(plan.sums, exec);
+    FM_TRY(
+        fm_tend_key_sums(&plan.sums, chunk.first_query, chunk.first_query + chunk.queries, exec));
+  }
+  return fm_finish_key_sums(&plan.sums, exec);
 }
 
 #endif

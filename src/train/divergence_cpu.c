@@ -24,37 +24,51 @@ static fm_vec logarithm(fm_vec x) {
   return __builtin_convertvector(exponent, fm_vec) * 0.693147181f + r * series;
 }
 
+typedef struct long_sum {
+  fm_vec lanes;
+  double total;
+} long_sum;
+
+/* The terms from element j on. */
+FM_FORCE_INLINE void add(long_sum *sum, int32_t j, fm_vec terms) {
+  sum->lanes += terms;
+  if ((j / FM_LANES + 1) % FM_LONGEST_CHAIN == 0)
+    *sum = (long_sum){.total = sum->total + fm_vec_total(sum->lanes)};
+}
+
+static float value_of(long_sum sum) { return (float)(sum.total + fm_vec_total(sum.lanes)); }
+
 static void compare(const void *problem, int64_t task, int64_t worker) {
   (void)worker;
   const fm_divergence_problem *p = problem;
   const fm_divergence_row row = fm_divergence_row_of(p->loss, p, (int32_t)task);
   const fm_vec zero = {0};
   fm_vec most = fm_vec_splat(-INFINITY);
-  fm_vec masses = zero;
+  long_sum masses = {0};
   for (int32_t j = 0; j < row.length; j += FM_LANES) {
     most = fm_vec_max(scores_at(row, j), most);
-    masses += mass_at(row, j);
+    add(&masses, j, mass_at(row, j));
   }
   const float largest = fm_vec_largest(most);
-  const float total_mass = fm_vec_total(masses);
+  const float total_mass = value_of(masses);
   if (total_mass == 0) {
     memset(row.scores, 0, row.length * sizeof(float));
     *row.loss = 0;
     return;
   }
-  fm_vec weights = zero;
+  long_sum weights = {0};
   for (int32_t j = 0; j < row.length; j += FM_LANES)
-    weights += fm_vec_exp2((scores_at(row, j) - largest) * FM_LOG2_E);
-  const float log_total = logf(fm_vec_total(weights));
-  fm_vec loss = zero;
+    add(&weights, j, fm_vec_exp2((scores_at(row, j) - largest) * FM_LOG2_E));
+  const float log_total = logf(value_of(weights));
+  long_sum loss = {0};
   for (int32_t j = 0; j < row.length; j += FM_LANES) {
     const fm_vec log_softmax = scores_at(row, j) - largest - log_total;
     const fm_vec target = mass_at(row, j) / total_mass;
-    loss += fm_vec_select(target == 0, zero, target * (logarithm(target) - log_softmax));
+    add(&loss, j, fm_vec_select(target == 0, zero, target * (logarithm(target) - log_softmax)));
     fm_run_store(FM_F32, row.scores, 1, j, row.length - j,
                  row.factor * (fm_vec_exp2(log_softmax * FM_LOG2_E) - target));
   }
-  *row.loss = fm_vec_total(loss);
+  *row.loss = value_of(loss);
 }
 
 static fm_status run(const void *problem, const fm_exec *exec) {

@@ -18,33 +18,38 @@ template <class Combine> FM_DEVICE float over_block(float value, Combine combine
   return fm_wave_reduce(partials[fm_lane() % WAVES], combine, WAVES);
 }
 
+/* Of term(j) for all the row's j. */
+template <int IN_FLIGHT, class Term> FM_DEVICE float sum_over(int length, Term term) {
+  constexpr int SPAN = THREADS * FM_LONGEST_CHAIN;
+  float total = 0;
+#pragma unroll 1
+  for (int first = 0; first < length; first += SPAN) {
+    float sum = 0;
+#pragma unroll IN_FLIGHT
+    for (int j = first + (int)threadIdx.x; j < min(first + SPAN, length); j += THREADS)
+      sum += term(j);
+    total += sum;
+  }
+  return over_block(total, fm_plus{});
+}
+
 __global__ __launch_bounds__(THREADS) void compare(const fm_loss_problem whole,
                                                    const fm_divergence_problem p) {
   const fm_divergence_row row = fm_divergence_row_of(&whole, &p, (int)blockIdx.x);
   float largest = -INFINITY;
-  float total_mass = 0;
-#pragma unroll 4
-  for (int j = (int)threadIdx.x; j < row.length; j += THREADS) {
+  const float total_mass = sum_over<4>(row.length, [&](int j) {
     largest = fmaxf(largest, row.scores[j]);
-    total_mass += row.mass[j];
-  }
+    return row.mass[j];
+  });
   largest = over_block(largest, fm_larger{});
-  total_mass = over_block(total_mass, fm_plus{});
-  float total_weight = 0;
-#pragma unroll 4
-  for (int j = (int)threadIdx.x; j < row.length; j += THREADS)
-    total_weight += fm_exp2((row.scores[j] - largest) * FM_LOG2_E);
-  const float log_total = logf(over_block(total_weight, fm_plus{}));
-  float loss = 0;
-#pragma unroll 2
-  for (int j = (int)threadIdx.x; j < row.length; j += THREADS) {
+  const float log_total = logf(sum_over<4>(
+      row.length, [&](int j) { return fm_exp2((row.scores[j] - largest) * FM_LOG2_E); }));
+  const float loss = sum_over<2>(row.length, [&](int j) {
     const float log_softmax = row.scores[j] - largest - log_total;
     const float target = row.mass[j] / total_mass;
-    if (total_mass != 0 && target != 0)
-      loss += target * (logf(target) - log_softmax);
     row.scores[j] = total_mass == 0 ? 0 : row.factor * (fm_exp2(log_softmax * FM_LOG2_E) - target);
-  }
-  loss = over_block(loss, fm_plus{});
+    return total_mass != 0 && target != 0 ? target * (logf(target) - log_softmax) : 0.0f;
+  });
   if (threadIdx.x == 0)
     *row.loss = loss;
 }

@@ -25,7 +25,7 @@ static void compare(fm_divergence_row row) {
 static fm_status run(const void *problem, const fm_exec *exec) {
   (void)exec;
   const fm_divergence_problem *p = problem;
-  for (int32_t row = 0; row < p->count; row++)
+  for (int32_t row = 0; row < p->count; row++, fm_checkpoint())
     compare(fm_divergence_row_of(p->loss, p, row));
   return FM_OK;
 }

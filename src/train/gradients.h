@@ -11,6 +11,9 @@
 
 FM_BEGIN_C
 
+/* Hopper's kernels sum a row of grad_q in the tensor cores, which round toward zero. */
+enum { FM_SM90_MOST_COLUMNS = 1 << 20 };
+
 /* Attention's H may be 0. */
 typedef struct fm_gradients {
   fm_key_lists lists;
@@ -33,7 +36,7 @@ FM_INLINE float fm_grad_score(const fm_indexer_gradients *p, int64_t t, int64_t 
   return fm_load_float(fm_at(&p->grad_scores, t, 0), p->grad_scores.dtype, column);
 }
 
-enum { FM_ATTENTION_GRADIENTS_MAX_DIM = 1024 };
+enum { FM_ATTENTION_GRADIENTS_MAX_DIM = 1024, FM_ATTENTION_GRADIENTS_MAX_HEADS = 4096 };
 
 typedef struct fm_attention_gradients {
   fm_gradients base;
@@ -61,9 +64,9 @@ FM_INLINE fm_head_factors fm_no_head_factors(void) {
 FM_INLINE fm_head_factors fm_head_factors_of(const fm_attention_gradients *p, int64_t t, int64_t h,
                                              float delta) {
   const float lse = *(const float *)fm_at(&p->lse, t, h);
-  const float sink = fm_f32_or(&p->sink, h, 0, -INFINITY);
+  const float sink = fm_float_or(&p->sink, h, 0, -INFINITY);
   const float gate = 1 / (1 + expf(sink - lse));
-  const fm_head_factors some = {lse, gate, fm_f32_or(&p->grad_lse, t, h, 0) - gate * delta,
+  const fm_head_factors some = {lse, gate, fm_float_or(&p->grad_lse, t, h, 0) - gate * delta,
                                 -delta / (1 + expf(lse - sink))};
   return isinf(lse) ? fm_no_head_factors() : some;
 }

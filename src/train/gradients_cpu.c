@@ -6,9 +6,10 @@
 
 #include "basic/run_cpu.h"
 #include "cpu/parallel.h"
+#include "cpu/totals.h"
 #include "train/key_sums.h"
 
-enum { WIDTH = FM_PANEL_WIDTH, SLAB = 2 * FM_BLOCK_KEYS };
+enum { WIDTH = FM_PANEL_WIDTH, SLAB = 2 * FM_BLOCK_KEYS, CHAIN_COLUMNS = 64 * SLAB };
 
 /* q or grad_out, with what it makes of a block of keys. */
 typedef struct side {
@@ -25,8 +26,9 @@ typedef struct seat {
   const void **heads_at;
   fm_head_state *state;
   fm_word *key_rows, *key_columns, *joined;
-  float *grad_q; /* panels of heads, with a row for each dimension */
-  float *terms;  /* panels of dimensions, with SLAB rows */
+  float *grad_q;        /* panels of heads, with a row for each dimension */
+  float *grad_q_totals; /* likewise, if there are more than CHAIN_COLUMNS */
+  float *terms;         /* panels of dimensions, with SLAB rows */
   int32_t *term_keys, *term_count;
 } seat;
 
@@ -37,6 +39,7 @@ typedef struct job {
   fm_shares shares;
   int64_t seats;
   int64_t first_query, queries, first_column; /* of the turn */
+  int64_t uncarried_terms;
   float ones[WIDTH];
 } job;
 
@@ -47,6 +50,11 @@ static int64_t factor_stride(const fm_gradients *p) {
 }
 static int64_t by_dim_words(const fm_gradients *p) { return fm_words_for(p->heads) * WIDTH; }
 static int side_count(const fm_gradients *p) { return p->value_dim ? 2 : 1; }
+
+static int64_t grad_q_floats(const fm_gradients *p) {
+  return panels_for(p->heads) * fm_round_up(p->dim, FM_LANES) * WIDTH;
+}
+static bool has_long_rows(const fm_gradients *p) { return p->lists.columns > CHAIN_COLUMNS; }
 
 static float *take_floats(fm_arena *arena, int64_t count) {
   return fm_arena_take(arena, count, sizeof(float));
@@ -67,7 +75,8 @@ static seat take_seat(const fm_gradients *p, fm_arena *arena) {
   s.key_rows = take_floats(arena, FM_BLOCK_KEYS * stride_for(p->dim));
   s.key_columns = take_floats(arena, fm_words_for(FM_BLOCK_KEYS) * fm_packed_stride(p->dim));
   s.joined = take_floats(arena, fm_words_for(FM_BLOCK_KEYS) * WIDTH);
-  s.grad_q = take_floats(arena, head_panels * fm_round_up(p->dim, FM_LANES) * WIDTH);
+  s.grad_q = take_floats(arena, grad_q_floats(p));
+  s.grad_q_totals = take_floats(arena, has_long_rows(p) ? grad_q_floats(p) : 0);
   s.terms = take_floats(arena, panels_for(p->dim) * SLAB * WIDTH);
   s.term_keys = fm_arena_take(arena, SLAB, sizeof(int32_t));
   s.term_count = fm_arena_take(arena, 1, sizeof(int32_t));
@@ -99,7 +108,9 @@ static void begin_query(const void *any, int64_t task, int64_t worker) {
           x->by_dim + d / WIDTH * by_dim_words(p), WIDTH,
           fm_rows_of_heads(x->source, t, p->heads, d, fm_min(x->dim - d, WIDTH), s.heads_at));
   }
-  memset(s.grad_q, 0, (grad_q_panel(p, &s, head_panels) - s.grad_q) * sizeof(float));
+  memset(s.grad_q, 0, grad_q_floats(p) * sizeof(float));
+  if (has_long_rows(p))
+    memset(s.grad_q_totals, 0, grad_q_floats(p) * sizeof(float));
   memset(s.state, 0, head_panels * FM_PANEL_VECTORS * sizeof *s.state);
   work->steps->begin(p, t, s.state);
 }
@@ -189,6 +200,8 @@ static void walk_slab(const void *any, int64_t task, int64_t worker) {
       add_to_grad_q(work, &s, t, &block, panel);
     make_terms(work, &s, &block);
   }
+  if (work->first_column && work->first_column % CHAIN_COLUMNS == 0)
+    fm_carry_each(s.grad_q_totals, s.grad_q, grad_q_floats(p));
 }
 
 static void add_term(float *sums, const float *term, int64_t dim) {
@@ -216,6 +229,8 @@ static void store_grad_q(const void *any, int64_t task, int64_t worker) {
   const job *work = any;
   const fm_gradients *p = work->p;
   const seat s = seat_of(work, task);
+  for (int64_t i = 0; has_long_rows(p) && i < grad_q_floats(p); i++)
+    s.grad_q[i] += s.grad_q_totals[i];
   for (int64_t head = 0; head < p->heads; head += FM_LANES)
     for (int64_t d = 0; d < p->dim; d += FM_LANES) {
       fm_vec rows[FM_LANES];
@@ -225,6 +240,17 @@ static void store_grad_q(const void *any, int64_t task, int64_t worker) {
         fm_run_store(p->grad_q.dtype, fm_at(&p->grad_q, work->first_query + task, head + i), 1, d,
                      p->dim - d, rows[i]);
     }
+}
+
+/* Duplicates in lists make a long sum of few queries. Carrying for them costs little once there
+ * have been several terms for each key. */
+static void count_terms(job *work, const fm_exec *exec) {
+  for (int64_t i = 0; i < work->queries; i++)
+    work->uncarried_terms += *seat_of(work, i).term_count;
+  if (work->uncarried_terms < fm_max(FM_KEY_SUM_CHAIN, 64 * (int64_t)work->sums.keys))
+    return;
+  work->uncarried_terms = 0;
+  fm_carry_key_sums(&work->sums, exec);
 }
 
 static void take_turn(job *work, const fm_exec *exec) {
@@ -241,6 +267,8 @@ static void take_turn(job *work, const fm_exec *exec) {
        work->first_column += SLAB) {
     fm_parallel_for(exec, work->queries, walk_slab, work);
     fm_parallel_for(exec, work->seats, add_own_terms, work);
+    if (work->sums.totals && lists->listed)
+      count_terms(work, exec);
   }
   fm_parallel_for(exec, work->queries, store_grad_q, work);
   for (int64_t i = 0; i < work->queries; i++)
@@ -269,12 +297,11 @@ void fm_run_gradients(const void *problem, const fm_gradient_steps *steps, const
   work.steps = steps;
   for (int i = 0; i < WIDTH; i++)
     work.ones[i] = 1;
-  if (!p->accumulate)
-    fm_zero_key_sums(&work.sums, exec);
+  fm_start_key_sums(&work.sums, p->accumulate, exec);
   for (; p->heads && work.first_query < p->lists.queries; work.first_query += work.seats) {
     work.queries = fm_min(work.seats, p->lists.queries - work.first_query);
     take_turn(&work, exec);
+    fm_tend_key_sums(&work.sums, work.first_query, work.first_query + work.queries, exec);
   }
-  if (p->grad_k.dtype != FM_F32)
-    fm_round_key_sums(&work.sums, exec);
+  fm_finish_key_sums(&work.sums, exec);
 }

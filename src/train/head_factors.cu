@@ -41,11 +41,11 @@ __global__ __launch_bounds__(THREADS) void make_factors(const fm_attention_gradi
 __global__ __launch_bounds__(THREADS) void sum_sinks(const fm_attention_gradients p,
                                                      fm_head_factors *factors) {
   __shared__ float partials[WAVES];
-  float sum = 0;
+  double own = 0;
 #pragma unroll 8
   for (int64_t t = threadIdx.x; t < p.base.lists.queries; t += THREADS)
-    sum += factors[t * p.base.heads + blockIdx.x].grad_sink;
-  sum = fm_wave_reduce(sum, fm_plus{});
+    own += factors[t * p.base.heads + blockIdx.x].grad_sink;
+  float sum = fm_wave_reduce((float)own, fm_plus{});
   if (fm_lane() == 0)
     partials[fm_wave_index()] = sum;
   __syncthreads();

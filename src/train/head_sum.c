@@ -46,16 +46,18 @@ static fm_status check_mass(const void *given, fm_checker *checker, void *proble
 }
 
 static const fm_kernel *const selected_kernels[] = {
-    FM_IF_SM90(fm_indexer_selected_sm90)    //
-        FM_IF_GPU(fm_indexer_selected_gpu)  //
-        FM_CPU_KERNELS(fm_indexer_selected) //
+    FM_IF_SM90(fm_indexer_selected_sm90_usual) //
+        FM_IF_SM90(fm_indexer_selected_sm90)   //
+        FM_IF_GPU(fm_indexer_selected_gpu)     //
+        FM_CPU_KERNELS(fm_indexer_selected)    //
         & fm_indexer_selected_reference,
     NULL,
 };
 static const fm_kernel *const mass_kernels[] = {
-    FM_IF_SM90(fm_attention_mass_sm90)    //
-        FM_IF_GPU(fm_attention_mass_gpu)  //
-        FM_CPU_KERNELS(fm_attention_mass) //
+    FM_IF_SM90(fm_attention_mass_sm90_usual) //
+        FM_IF_SM90(fm_attention_mass_sm90)   //
+        FM_IF_GPU(fm_attention_mass_gpu)     //
+        FM_CPU_KERNELS(fm_attention_mass)    //
         & fm_attention_mass_reference,
     NULL,
 };

@@ -29,8 +29,9 @@ FM_INLINE float fm_sum_of_no_key(const fm_head_sum_problem *p) {
 
 /* Each operation has its own names for the same kernels. */
 extern const fm_kernel fm_indexer_selected_reference, fm_indexer_selected_gpu,
-    fm_indexer_selected_sm90;
-extern const fm_kernel fm_attention_mass_reference, fm_attention_mass_gpu, fm_attention_mass_sm90;
+    fm_indexer_selected_sm90, fm_indexer_selected_sm90_usual;
+extern const fm_kernel fm_attention_mass_reference, fm_attention_mass_gpu, fm_attention_mass_sm90,
+    fm_attention_mass_sm90_usual;
 FM_DECLARE_CPU_KERNELS(fm_indexer_selected);
 FM_DECLARE_CPU_KERNELS(fm_attention_mass);
 

@@ -22,7 +22,7 @@ static fm_status run(const void *problem, const fm_exec *exec) {
   for (int32_t t = 0; t < p->lists.queries; t++) {
     const fm_query_keys own = fm_keys_of(&p->lists, t);
     float *out = fm_at(&p->out, t, 0);
-    for (int32_t column = 0; column < p->lists.columns; column++) {
+    for (int32_t column = 0; column < p->lists.columns; column++, fm_checkpoint()) {
       const int32_t s = fm_key_in(&p->lists, own, column);
       out[column] = s < 0 ? fm_sum_of_no_key(p) : sum_over_heads(p, t, s);
     }

@@ -67,18 +67,20 @@ FM_DEVICE void bring_heads(const fm_head_sum_problem &p, const block_place &at,
 template <int PANELS> struct gatherer {
   fm_query_keys own;
   int column, panel = 0;
-  int32_t keys[ROWS / APART], next_keys[ROWS / APART];
+  int32_t keys[ROWS / APART];
+  fm_pending_index next_keys[ROWS / APART];
 
   FM_DEVICE int line() { return (int)(threadIdx.x % FM_WARPGROUP / PER_LINE); }
 
   __device__ __forceinline__ void advance(const fm_key_lists &lists) {
 #pragma unroll
     for (int i = 0; i < ROWS / APART; i++) {
-      keys[i] = next_keys[i];
+      keys[i] = fm_settle_index(next_keys[i]);
       const int64_t j = column + line() + i * APART;
-      next_keys[i] = j >= own.end_column ? -1
-                     : own.list          ? own.list[j * lists.indices.stride[1]]
-                                         : (int32_t)j;
+      next_keys[i] = j >= own.end_column ? fm_pending_index{-1, 0}
+                     : own.list          ? fm_request_index(own.list, lists.indices.dtype,
+                                                            j * lists.indices.stride[1], true)
+                                         : fm_pending_index{(int32_t)j, 0};
     }
     column += GROUPS * ROWS;
   }
@@ -197,6 +199,9 @@ fm_status launch_for_heads(const fm_head_sum_problem &p, const fm_exec *exec) {
 
 const char *objection(const void *problem) {
   const fm_head_sum_problem &p = *(const fm_head_sum_problem *)problem;
+  for (const fm_view *view : {&p.lists.starts, &p.lists.ends, &p.lists.indices})
+    if (!fm_is_readable(view))
+      return "the usual types";
   if (p.groups > 1 || p.heads > 2 * ROWS || (p.dim != 128 && p.dim != 512 && p.dim != 576))
     return "at most 128 heads of 128, 512 or 576 elements, on one key head";
   if (blocks_of(p) > INT32_MAX)
@@ -215,7 +220,7 @@ fm_status run(const void *problem, const fm_exec *exec) {
 
 } // namespace
 
-const fm_kernel fm_indexer_selected_sm90 = {"indexer_selected.sm90", FM_BACKEND_SM90, objection,
-                                            nullptr, run};
-const fm_kernel fm_attention_mass_sm90 = {"attention_mass.sm90", FM_BACKEND_SM90, objection,
-                                          nullptr, run};
+const fm_kernel FM_TYPED_SYMBOL(fm_indexer_selected_sm90) = {
+    "indexer_selected.sm90", FM_BACKEND_SM90, objection, nullptr, run};
+const fm_kernel FM_TYPED_SYMBOL(fm_attention_mass_sm90) = {"attention_mass.sm90", FM_BACKEND_SM90,
+                                                           objection, nullptr, run};

@@ -1,8 +1,8 @@
 /* The indexer's part in the CPU's backward pass. */
-#include "basic/store.h"
+#include "cpu/totals.h"
 #include "train/gradients_cpu.h"
 
-enum { WEIGHT, GRAD_WEIGHT };
+enum { WEIGHT, GRAD_WEIGHT, UNCARRIED };
 
 static void begin(const void *problem, int64_t t, fm_head_state *heads) {
   const fm_indexer_gradients *p = problem;
@@ -20,7 +20,8 @@ static void weigh(const void *problem, int64_t t, const fm_key_block *block, fm_
     grad_weight = fm_vec_fma(g, fm_vec_max(zero, z), grad_weight);
     fm_vec_store(dots[0] + j * FM_PANEL_WIDTH, fm_vec_select(z > 0, g * heads->at[WEIGHT], zero));
   }
-  heads->at[GRAD_WEIGHT] += grad_weight;
+  heads->at[UNCARRIED] += grad_weight;
+  fm_carry_each((float *)&heads->at[GRAD_WEIGHT], (float *)&heads->at[UNCARRIED], FM_LANES);
 }
 
 static void end(const void *problem, int64_t t, const fm_head_state *heads) {

@@ -51,10 +51,11 @@ __global__ __launch_bounds__(SUM_THREADS) void sum_shares(const fm_indexer_gradi
   const int at = (int)(blockIdx.x * SUM_THREADS + threadIdx.x);
   if (at >= count)
     return;
-  float sum = chunk.first_column ? work.carried[at] : 0;
+  float sum = 0;
 #pragma unroll 16
   for (int square = 0; square < chunk.columns / FM_SQUARE; square++)
     sum += work.shares[square * count + at];
+  sum += chunk.first_column ? work.carried[at] : 0;
   work.carried[at] = sum;
   if (chunk.is_last_slab)
     fm_store_grad_weight(p, chunk.first_query + at / p.base.heads, at % p.base.heads, sum);

@@ -26,7 +26,8 @@ static void add_head(const fm_indexer_gradients *p, int32_t t, int32_t h, sums s
   const uint16_t *q = fm_at(&p->base.q, t, h);
   double grad_weight = 0;
   memset(sum.grad_q, 0, dim * sizeof(double));
-  for (int32_t column = own.first_column; column < own.end_column; column++) {
+  for (int32_t column = own.first_column; column < own.end_column;
+       column++, fm_checkpoint_at(column)) {
     const int64_t s = fm_key_in(&p->base.lists, own, column);
     if (s < 0)
       continue;
@@ -48,11 +49,11 @@ static fm_status run(const void *problem, const fm_exec *exec) {
   const sums sum = take_sums(p, &arena);
   if (!sum.grad_q || !sum.grad_k)
     __builtin_unreachable(); /* a running call has its workspace */
-  for (int64_t s = 0; s < p->lists.keys; s++)
+  for (int64_t s = 0; s < p->lists.keys; s++, fm_checkpoint_at(s))
     for (int32_t d = 0; d < p->dim; d++)
       sum.grad_k[s * p->dim + d] = p->accumulate ? ((const float *)fm_at(&p->grad_k, s, 0))[d] : 0;
   for (int32_t t = 0; t < p->lists.queries; t++)
-    for (int32_t h = 0; h < p->heads; h++)
+    for (int32_t h = 0; h < p->heads; h++, fm_checkpoint())
       add_head(problem, t, h, sum);
   for (int64_t s = 0; s < p->lists.keys; s++)
     fm_store_row(fm_at(&p->grad_k, s, 0), p->grad_k.dtype, sum.grad_k + s * p->dim, p->dim);

@@ -61,6 +61,8 @@ const char *objection(const void *problem) {
     return "D of 128";
   if (!p.lists.queries || !p.lists.keys || query_blocks(p) > INT32_MAX)
     return "at least one query and one key, and T * H under 2^38";
+  if (p.lists.keys > FM_SM90_MOST_COLUMNS)
+    return "S of at most 2^20";
   if (!fm_can_map_rows(p.q, 2) || !fm_can_map_rows(p.k))
     return "the rows of q and k aligned to 16 bytes, in rising order";
   return fm_rows_aligned(&p.grad_q, 2, 16) && fm_rows_aligned(&p.grad_k, 1, 16)

@@ -34,13 +34,24 @@ __global__ __launch_bounds__(SWEEP_THREADS) void sweep(const fm_key_sums sums, c
   }
 }
 
-template <bool ROUNDS> fm_status launch_sweep(const fm_key_sums &sums, const fm_exec *exec) {
-  const int packets = packets_in(sums.dim);
-  const int64_t blocks = fm_min(fm_ceil_div((int64_t)sums.keys * packets, SWEEP_THREADS),
+__global__ __launch_bounds__(SWEEP_THREADS) void sweep_totals(const fm_key_sweep pass) {
+  for (int64_t at = (int64_t)blockIdx.x * SWEEP_THREADS + threadIdx.x;
+       at < (int64_t)pass.sums.keys * pass.sums.dim; at += (int64_t)gridDim.x * SWEEP_THREADS) {
+    const int64_t key = fm_quotient(at, pass.sums.dim);
+    fm_sweep_total(&pass, key, at - key * pass.sums.dim);
+  }
+}
+
+fm_status run_sweep(const void *problem, const fm_exec *exec) {
+  const fm_key_sweep &pass = *(const fm_key_sweep *)problem;
+  const int packets = packets_in(pass.sums.dim);
+  const int64_t blocks = fm_min(fm_ceil_div((int64_t)pass.sums.keys * packets, SWEEP_THREADS),
                                 32 * (int64_t)exec->gpu_processors);
-  if (blocks == 0)
-    return FM_OK;
-  return fm_launch(sweep<ROUNDS>, {(unsigned)blocks, SWEEP_THREADS, 0}, exec, sums, packets);
+  const fm_grid grid = {(unsigned)blocks, SWEEP_THREADS, 0};
+  if (pass.kind != FM_CLEAR_SUMS && pass.kind != FM_ROUND_SUMS)
+    return fm_launch(sweep_totals, grid, exec, pass);
+  return fm_launch(pass.kind == FM_ROUND_SUMS ? sweep<true> : sweep<false>, grid, exec, pass.sums,
+                   packets);
 }
 
 constexpr int THREADS = 1024;
@@ -125,22 +136,10 @@ __global__ __launch_bounds__(THREADS) void add_rows(const fm_key_sums sums, cons
   add_queued(sums, rows, queue, queued);
 }
 
-fm_status round_sums(const void *sums, const fm_exec *exec) {
-  return launch_sweep<true>(*(const fm_key_sums *)sums, exec);
-}
-
 } // namespace
 
-FM_HOST_DATA const fm_kernel fm_round_key_sums_gpu = {"round_key_sums.gpu", FM_BACKEND_GPU, nullptr,
-                                                      nullptr, round_sums};
-
-fm_status fm_clear_key_sums(const fm_key_sums &sums, const fm_exec *exec) {
-  return launch_sweep<false>(sums, exec);
-}
-
-fm_status fm_finish_key_sums(const fm_key_sums &sums, const fm_exec *exec) {
-  return sums.gradient.dtype == FM_F32 ? FM_OK : launch_sweep<true>(sums, exec);
-}
+FM_HOST_DATA const fm_kernel fm_sweep_key_sums_gpu = {"sweep_key_sums.gpu", FM_BACKEND_GPU, nullptr,
+                                                      nullptr, run_sweep};
 
 int64_t fm_key_rows_that_fit(int64_t bytes, int32_t dim) {
   return bytes / (int64_t)(packets_in(dim) * sizeof(float_packet) + sizeof(int32_t));

@@ -6,11 +6,6 @@
 #include "gpu/accumulate.cuh"
 #include "train/key_sums.h"
 
-/* To add to what an f32 gradient holds, leave this out. */
-fm_status fm_clear_key_sums(const fm_key_sums &sums, const fm_exec *exec);
-/* Rounds them into a bf16 gradient. */
-fm_status fm_finish_key_sums(const fm_key_sums &sums, const fm_exec *exec);
-
 /* Room for the terms of some list entries. A kernel stores each entry's key, or -1 if it is
  * skipped, and the row of those that are not. Rows are aligned to 16 bytes, and so have room for
  * whole packets of four. */

@@ -13,7 +13,7 @@ typedef struct fm_key_lists {
 } fm_key_lists;
 
 typedef struct fm_query_keys {
-  const int32_t *list;
+  const void *list;
   int32_t start, end;               /* of the keys that count */
   int32_t first_column, end_column; /* equal if there are none */
 } fm_query_keys;
@@ -24,7 +24,7 @@ FM_INLINE fm_query_keys fm_keys_of(const fm_key_lists *lists, int64_t t) {
       (int32_t)fm_max(start, fm_length_or(&lists->ends, t, lists->keys, lists->keys));
   fm_query_keys own = {NULL, start, end, start, end};
   if (lists->listed && lists->columns)
-    own.list = (const int32_t *)fm_at(&lists->indices, t, 0);
+    own.list = fm_at(&lists->indices, t, 0);
   if (lists->listed) {
     own.first_column = 0;
     own.end_column = (int32_t)fm_length_or(&lists->lengths, t, lists->columns, lists->columns);
@@ -36,7 +36,9 @@ FM_INLINE fm_query_keys fm_keys_of(const fm_key_lists *lists, int64_t t) {
 FM_INLINE int32_t fm_key_in(const fm_key_lists *lists, fm_query_keys own, int64_t column) {
   if (column < own.first_column || column >= own.end_column)
     return -1;
-  const int32_t s = own.list ? own.list[column * lists->indices.stride[1]] : (int32_t)column;
+  const int32_t s =
+      own.list ? fm_load_index(own.list, lists->indices.dtype, column * lists->indices.stride[1])
+               : (int32_t)column;
   return own.start <= s && s < own.end ? s : -1;
 }
 

@@ -22,20 +22,21 @@ struct job : term_sink {
 
 /* One column of a step, on its way from global memory. */
 struct entry {
-  int32_t key = -1;
+  fm_pending_index index = {-1, 0};
   float grad = 0;
 
   __device__ __forceinline__ entry(const job &work, int t, int step) {
     const fm_key_lists &lists = work.p.base.lists;
     if (const int column = step * ROWS + (int)threadIdx.x;
         threadIdx.x < ROWS && column < lists.columns) {
-      key = *(const int32_t *)fm_at(&lists.indices, t, column);
+      index = fm_request_index_at(&lists.indices, t, column, true);
       grad = fm_grad_score(&work.p, t, column);
     }
   }
 
   __device__ __forceinline__ void publish(shared_layout &shared, int step, int start,
                                           int end) const {
+    const int32_t key = fm_settle_index(index);
     if (const bool counts = start <= key && key < end; threadIdx.x < ROWS) {
       shared.keys[step % LISTED_STEPS][threadIdx.x] = counts ? key : -1;
       shared.grads[step % LISTED_STEPS][threadIdx.x] = counts ? grad : 0;
@@ -159,6 +160,8 @@ const char *objection(const void *problem) {
   const fm_gradients &p = *(const fm_gradients *)problem;
   if (!p.lists.listed || p.dim != DIM)
     return "D of 128, and indices";
+  if (p.lists.columns > FM_SM90_MOST_COLUMNS)
+    return "n of at most 2^20";
   const bool aligned = fm_rows_aligned(&p.q, 2, 16) && fm_rows_aligned(&p.k, 1, 16) &&
                        fm_rows_aligned(&p.grad_q, 2, 16) && fm_rows_aligned(&p.grad_k, 1, 16);
   return aligned ? nullptr : "the rows of q, k and their gradients aligned to 16 bytes";

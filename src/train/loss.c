@@ -20,7 +20,8 @@ typedef struct plan {
   int32_t chunk; /* queries */
   float *scores, *mass;
   int64_t pitch;
-  fm_view grad_k;     /* f32 sums in the workspace, if several chunks add up to a bf16 result */
+  fm_key_sums sums;   /* if several chunks add up */
+  fm_view grad_k;     /* those sums, or else the result */
   fm_context context; /* of the parts, which take turns at one piece of the workspace */
 } plan;
 
@@ -49,6 +50,10 @@ static fm_view table_of(float *data, int64_t pitch) {
   return (fm_view){data, {pitch, 1}, FM_F32, sizeof(float)};
 }
 
+static bool has_own_sums(const plan *call) {
+  return call->p->has_gradients && call->chunk < call->p->indexer.base.lists.queries;
+}
+
 static parts parts_from(const plan *call, int32_t first) {
   const fm_loss_problem *p = call->p;
   const fm_gradients *in = &p->indexer.base;
@@ -70,7 +75,7 @@ static parts parts_from(const plan *call, int32_t first) {
       .grad_k = rows_of(&call->grad_k, 0, in->lists.keys, in->dim, -1),
       .grad_weights = rows_of(&p->indexer.grad_weights, first, count, in->heads, -1),
       .deterministic = in->deterministic,
-      .accumulate = first > 0};
+      .accumulate = has_own_sums(call)};
   return (parts){
       .scores = {.struct_size = sizeof(fm_indexer_scores_args),
                  .q = b.q,
@@ -110,11 +115,6 @@ static size_t workspace_of_parts(const plan *call, int32_t first) {
   return (size_t)fm_max((int64_t)scores, fm_max((int64_t)mass, (int64_t)backward));
 }
 
-static bool has_own_sums(const plan *call) {
-  return call->p->indexer.base.grad_k.dtype == FM_BF16 &&
-         call->chunk < call->p->indexer.base.lists.queries;
-}
-
 static plan plan_of(const fm_loss_problem *p, const fm_exec *exec, fm_arena *arena) {
   const fm_gradients *in = &p->indexer.base;
   plan call = {.p = p,
@@ -128,8 +128,8 @@ static plan plan_of(const fm_loss_problem *p, const fm_exec *exec, fm_arena *are
   call.scores = fm_arena_take(arena, call.chunk * call.pitch, sizeof(float));
   call.mass = fm_arena_take(arena, call.chunk * call.pitch, sizeof(float));
   if (has_own_sums(&call)) {
-    const fm_key_sums sums = fm_plan_key_sums(in, arena);
-    call.grad_k = table_of(sums.data, sums.pitch);
+    call.sums = fm_plan_key_sums(in, arena);
+    call.grad_k = table_of(call.sums.data, call.sums.pitch);
   }
   call.context.struct_size = sizeof call.context;
   if (call.context.backend == FM_BACKEND_SM90)
@@ -172,25 +172,18 @@ static fm_status run_chunk(const plan *call, int32_t first, const fm_exec *exec)
   return call->p->has_gradients ? fm_indexer_backward(&part.backward, &call->context) : FM_OK;
 }
 
-static fm_status round_sums(const plan *call, const fm_exec *exec) {
-  static const fm_kernel *const on_gpu[] = {FM_IF_GPU(fm_round_key_sums_gpu) NULL};
-  const fm_gradients *p = &call->p->indexer.base;
-  const fm_key_sums sums = {p->grad_k, call->grad_k.data, call->grad_k.stride[0], p->lists.keys,
-                            p->dim};
-  if (on_gpu[0] && exec->context.device_type != FM_DEVICE_CPU)
-    return on_gpu[0]->run(&sums, exec);
-  fm_round_key_sums(&sums, exec);
-  return FM_OK;
-}
-
 static fm_status run(const void *problem, const fm_exec *exec) {
   fm_arena arena = fm_arena_of(exec);
   const plan call = plan_of(problem, exec, &arena);
-  /* Even without queries, since the first chunk clears grad_k. */
+  if (has_own_sums(&call))
+    FM_TRY(fm_start_key_sums(&call.sums, false, exec));
+  /* Even without queries, since a lone chunk clears grad_k. */
   for (int64_t first = 0; first < fm_max(call.p->indexer.base.lists.queries, 1);
-       first += call.chunk)
+       first += call.chunk) {
     FM_TRY(run_chunk(&call, (int32_t)first, exec));
-  return has_own_sums(&call) ? round_sums(&call, exec) : FM_OK;
+    FM_TRY(fm_tend_key_sums(&call.sums, first, first + call.chunk, exec));
+  }
+  return has_own_sums(&call) ? fm_finish_key_sums(&call.sums, exec) : FM_OK;
 }
 
 static const fm_kernel *const kernels[] = FM_COMPOSED_KERNELS("indexer_loss", NULL, workspace, run);

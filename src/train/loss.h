@@ -43,7 +43,7 @@ FM_INLINE fm_divergence_row fm_divergence_row_of(const fm_loss_problem *loss,
   const int64_t offset = row * p->pitch + own.first_column;
   const fm_divergence_row share = {
       p->scores + offset, p->mass + offset, own.end_column - own.first_column,
-      fm_f32_or(&loss->grad_loss, t, 0, 1.0f), (float *)fm_at(&loss->loss, t, 0)};
+      fm_float_or(&loss->grad_loss, t, 0, 1.0f), (float *)fm_at(&loss->loss, t, 0)};
   return share;
 }
 

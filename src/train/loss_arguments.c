@@ -19,7 +19,7 @@ fm_status fm_check_loss(const void *given, fm_checker *checker, void *problem) {
                              &args.attention_lse, args.attention_scale};
   FM_TRY(fm_check_mass_inputs(checker, &in, &x, &p->mass));
   const fm_tensor_rule rules[] = {
-      {"grad_loss", &args.grad_loss, &p->grad_loss, FM_TYPE(FM_F32), FM_OPTIONAL, {&x.t}},
+      {"grad_loss", &args.grad_loss, &p->grad_loss, FM_WIDE_FLOATS, FM_OPTIONAL, {&x.t}},
       {"loss", &args.loss, &p->loss, FM_TYPE(FM_F32), FM_OUTPUT, {&x.t}},
   };
   FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));

@@ -2,8 +2,6 @@
 #ifndef FM_TRAIN_ROWS_REF_H
 #define FM_TRAIN_ROWS_REF_H
 
-#include "basic/store.h"
-
 static inline double fm_row_dot(const uint16_t *a, const uint16_t *b, int32_t length) {
   double sum = 0;
   for (int32_t d = 0; d < length; d++)

@@ -16,13 +16,6 @@ static void *find(const char *name) {
   return library ? dlsym(library, name) : NULL;
 }
 
-bool nccl_can_revoke(void) { return find("ncclCommRevoke") != NULL; }
-
-void nccl_abort(void *communicator) {
-  int (*end)(void *) = (int (*)(void *))find("ncclCommAbort");
-  REQUIRE(end && end(communicator) == 0);
-}
-
 void *nccl_communicator(void) {
   char host[32];
   (void)snprintf(host, sizeof host, "fulmen-rank-%d", own_rank);

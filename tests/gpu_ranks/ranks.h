@@ -26,8 +26,6 @@ void run_scenarios(void);
 
 /* Collective. NULL where NCCL is not installed. */
 void *nccl_communicator(void);
-bool nccl_can_revoke(void);
-void nccl_abort(void *communicator);
 
 /* A dispatch, a combine of what came, and an all-to-all, with inputs that `stamp` determines. The
  * tensors are in host memory that the GPU reaches, so a graph's can be changed in place. */

@@ -28,7 +28,8 @@ static void begin(const char *what, const transport *over) {
     puts(name);
 }
 
-static fm_group *connect_group(const transport *over, void *communicator, double timeout) {
+static fm_group *create_group(const transport *over, void *communicator, double timeout,
+                              fm_group_address *all) {
   const fm_group_args args = {sizeof args,
                               own_rank,
                               RANKS,
@@ -41,9 +42,15 @@ static fm_group *connect_group(const transport *over, void *communicator, double
                               .machine = own_rank / over->ranks_per_machine,
                               .nccl = communicator};
   fm_group *group = NULL;
-  fm_group_address own, all[RANKS];
+  fm_group_address own;
   REQUIRE(fm_group_create(&args, &context, &group, &own) == FM_OK);
   gather(&own, all, sizeof own);
+  return group;
+}
+
+static fm_group *connect_group(const transport *over, void *communicator, double timeout) {
+  fm_group_address all[RANKS];
+  fm_group *group = create_group(over, communicator, timeout, all);
   REQUIRE(fm_group_connect(group, all) == FM_OK);
   meet();
   return group;
@@ -96,17 +103,13 @@ static void replay_rounds(fm_group *group) {
   REQUIRE(cudaGraphDestroy(graph) == cudaSuccess);
 }
 
-/* An NCCL that cannot revoke leaves the stream `stuck` until its owner aborts that communicator. */
-static void expect_failure(fm_group *group, int tokens, fm_status expected, int at_fault,
-                           void *stuck) {
+static void expect_failure(fm_group *group, int tokens, fm_status expected, int at_fault) {
   trip_stamp(narrow, 0);
   trip_enqueue_doomed(narrow, tokens, group, &context);
   int32_t rank = -1;
   REQUIRE(fm_group_status(group, &context, &rank) == expected);
   REQUIRE(rank == at_fault || (rank == -1 && nccl_has_lost_a_process));
   fm_group_destroy(group);
-  if (stuck)
-    nccl_abort(stuck);
   REQUIRE(cudaStreamSynchronize(context.stream) == cudaSuccess);
   trip_check_blank(narrow, tokens);
 }
@@ -120,7 +123,7 @@ static void exchange_and_overflow(const transport *over, void *communicator) {
     replay_rounds(group);
   }
   begin("too many tokens on one rank", over);
-  expect_failure(group, own_rank == 1 ? 2 : 1, FM_OVERFLOW, 1, NULL);
+  expect_failure(group, own_rank == 1 ? 2 : 1, FM_OVERFLOW, 1);
   meet();
 }
 
@@ -128,10 +131,19 @@ static void miss_a_rank(const transport *over, void *communicator) {
   begin("a rank that never calls", over);
   fm_group *group = connect_group(over, communicator, IMPATIENT);
   if (own_rank != 1)
-    expect_failure(group, 1, FM_TIMEOUT, 1, nccl_can_revoke() ? NULL : communicator);
+    expect_failure(group, 1, FM_TIMEOUT, 1);
   meet();
   if (own_rank == 1)
     fm_group_destroy(group);
+}
+
+static void miss_a_connection(void *communicator) {
+  begin("a rank that never connects", &nccl);
+  fm_group_address all[RANKS];
+  fm_group *group = create_group(&nccl, communicator, IMPATIENT, all);
+  REQUIRE(own_rank == 1 || fm_group_connect(group, all) == FM_TIMEOUT);
+  meet();
+  fm_group_destroy(group);
 }
 
 static void kill_a_rank(void *communicator) {
@@ -150,8 +162,7 @@ static void kill_a_rank(void *communicator) {
   for (int i = 0; i < count; i++) {
     begin("a rank that is killed", over[i]);
     nccl_has_lost_a_process = over[i] == &nccl;
-    expect_failure(groups[i], 1, FM_TIMEOUT, RANKS - 1,
-                   over[i] == &ipc || nccl_can_revoke() ? NULL : communicator);
+    expect_failure(groups[i], 1, FM_TIMEOUT, RANKS - 1);
   }
 }
 
@@ -169,6 +180,7 @@ void run_scenarios(void) {
     exchange_and_overflow(&counted, communicator);
     exchange_and_overflow(&mixed, communicator);
     miss_a_rank(&nccl, communicator);
+    miss_a_connection(nccl_communicator());
   } else if (own_rank == 0) {
     puts("skipping NCCL: found no libnccl.so.2");
   }

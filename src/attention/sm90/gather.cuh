@@ -99,8 +99,8 @@ template <int DIM, int HEADS, bool WIDENS> struct gatherer {
   bool brings_q = true;
   int lengths[FM_SPARSE_LISTS] = {};
   int step = 0, end_step = 0;
-  int index = 0;          /* this lane's, loaded a step ahead */
-  uint32_t fp8_slots = 0; /* a bit for each stage that awaits widening */
+  fm_pending_index index = {}; /* this lane's, loaded a step ahead */
+  uint32_t fp8_slots = 0;      /* a bit for each stage that awaits widening */
 
   FM_DEVICE int lane_row() { return warp_first_row() + fm_lane() % FM_TILE; }
 
@@ -134,8 +134,9 @@ template <int DIM, int HEADS, bool WIDENS> struct gatherer {
       rows.own.data = (uint8_t *)fm_at(&p.q, query, head);
       rows.present = fm_ballot(lane_row() < HEADS && head < p.heads);
     } else {
-      rows.own = fm_kv_locate(&cache, index);
-      rows.present = fm_ballot(fm_kv_has_slot(&cache, index));
+      const int32_t own_slot = fm_settle_index(index);
+      rows.own = fm_kv_locate(&cache, own_slot);
+      rows.present = fm_ballot(fm_kv_has_slot(&cache, own_slot));
     }
     rows.policy = !brings_q && work.rereads_rows ? fm_lasting_policy() : fm_cache_policy(brings_q);
     advance(work, shared.stretch); /* first, because the next index is long in coming */

@@ -65,17 +65,13 @@ template <int N> FM_DEVICE void scale_rows(float (&values)[N], const float (&fac
       values[i] = fm_rounded_product(values[i], factors[i / 2 % 2]);
 }
 
-/* Of a row: its weights are exp2(logit - shift), and its sums count in units of `unit`. */
-struct row_end {
-  float shift, total, unit;
-};
+using row_end = fm_dense_sums_scale; /* in base 2 */
 
 /* With INTERLEAVED, the sums' columns are the even ones of each 16 of the output and then the odd
  * ones, which leaves each lane four in a row. Otherwise neighbours trade to that end. */
 template <bool INTERLEAVED, fm_dtype TYPE, int N>
 FM_DEVICE void store_values(char *row, int r, const float (&out)[N], float factor, bool sees,
                             bool exists) {
-  /* A row that sees nothing is zero even beside a value that is not finite. */
   const auto pair = [&](int i, int j) {
     return fm_narrow_pair(TYPE, out[i] * factor, out[j] * factor) & -(uint32_t)sees;
   };
@@ -113,6 +109,56 @@ FM_DEVICE void store_row(const job &work, const task &own, fm_dtype type, int r,
     store_values<INTERLEAVED, FM_BF16>(row, r, out, factor, end.total != 0, exists);
   else
     store_values<INTERLEAVED, FM_F16>(row, r, out, factor, end.total != 0, exists);
+}
+
+constexpr int EARLIER_THREADS = 3 * FM_WARPGROUP;
+constexpr __host__ __device__ int earlier_floats(int values) { return values + 8; }
+
+/* Merges the earlier epochs into a row's sums, and keeps those for the next. */
+template <int N>
+FM_DEVICE void carry_row(const job &work, const task &own, int r, row_end &end, float (&out)[N]) {
+  volatile float *earlier = work.earlier + blockIdx.x * (EARLIER_THREADS * earlier_floats(N)) +
+                            (fm_unhoisted((int)threadIdx.x) - FM_WARPGROUP);
+  const auto at = [&](int i)->volatile float & { return earlier[i * EARLIER_THREADS]; };
+  const int scale = N + 4 * r;
+  if (own.resumes) {
+    const float2 factors = end.join({at(scale), at(scale + 1), at(scale + 2)}, 1);
+#pragma unroll
+    for (int i = 0; i < N; i++)
+      if (i / 2 % 2 == r)
+        out[i] = fmaf(at(i), factors.y, out[i] * factors.x);
+  }
+  if (own.end_tile == own.final_tile)
+    return;
+  at(scale) = end.shift;
+  at(scale + 1) = end.total;
+  at(scale + 2) = end.unit;
+#pragma unroll
+  for (int i = 0; i < N; i++)
+    if (i / 2 % 2 == r)
+      at(i) = out[i];
+}
+
+/* Ends a task. end_of(r) describes the sums of this lane's row r. */
+template <bool INTERLEAVED, int N, class EndOf>
+FM_DEVICE void finish_task(const job &work, const task &own, fm_dtype type, float (&out)[N],
+                           EndOf end_of) {
+  /* A value that is not finite spoils its column in every row, so one row tells. */
+  float zero = 0;
+#pragma unroll
+  for (int i = 0; i < N; i += 4)
+    zero = fmaf(out[i], 0, fmaf(out[i + 1], 0, zero));
+  if (work.spoiled && zero != 0)
+    *work.spoiled = 1;
+  const bool goes_on = own.end_tile < own.final_tile;
+#pragma unroll
+  for (int r = 0; r < 2; r++) {
+    row_end end = end_of(r);
+    if (__builtin_expect(goes_on || own.resumes, 0))
+      carry_row(work, own, r, end, out);
+    if (!goes_on)
+      store_row<INTERLEAVED>(work, own, type, r, end, out);
+  }
 }
 
 /* A task, as a warpgroup's attender gets it. */

@@ -28,7 +28,9 @@ struct key_cursor {
 
   __device__ __forceinline__ void find_page(const fm_dense_problem &p) {
     place.page = left > 0 ? (int)entry : -1;
-    if (left > 0 && p.page_numbers.data)
+    if (left > 0 && p.page_numbers.dtype == FM_I64) /* first, or the next load is waited for */
+      place.page = fm_settle_index(fm_request_index((const void *)entry, FM_I64, 0, true));
+    if (left > 0 && p.page_numbers.dtype == FM_I32)
       place.page = __ldg((const int32_t *)entry);
   }
 
@@ -93,7 +95,8 @@ FM_DEVICE void feed_tasks(const job &work, Queue &queue, Feeder feeder) {
     const uint32_t buffer = count % Queue::BUFFERS;
     const uint32_t parity = ~(count / Queue::BUFFERS) & 1;
     if (threadIdx.x == 0)
-      own = task_at<Queue::ROWS>(work, (int64_t)atomicAdd(work.next_task, 1));
+      claim_task<Queue::ROWS>(work, count ? &queue.tasks[(count - 1) % Queue::TASKS] : nullptr,
+                              own);
     fm_warpgroup{0}.sync();
     const int first_tile = fm_uniform(own.first_tile);
     const int end_tile = fm_uniform(own.end_tile);

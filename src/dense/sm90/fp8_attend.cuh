@@ -276,9 +276,8 @@ template <class Scales> struct fp8_attender {
       for (int i = 0; i < VALUES; i++)
         sums.out[i] = fmaf(product[i], factors[i / 2 % 2], sums.out[i]);
     } while (!(flags & IS_LAST));
-#pragma unroll
-    for (int r = 0; r < 2; r++)
-      store_row<true>(work, given.own, work.p.out.dtype, r, sums.end_of(r), sums.out);
+    finish_task<true>(work, given.own, work.p.out.dtype, sums.out,
+                      [&](int r) { return sums.end_of(r); });
   }
 };
 

@@ -132,9 +132,10 @@ struct fp8_feeder {
     /* A scale that all pages share stands for its neighbours' even if this page is masked. */
     if (work.scales.data && (present || work.scales.page_step == 0)) {
       const char *first = work.scales.at({place.page, 0}, head);
-      scales = work.paired_scales ? __ldg((const float2 *)first)
-                                  : float2{__ldg((const float *)first),
-                                           __ldg((const float *)(first + work.scales.key_step))};
+      scales = work.paired_scales
+                   ? __ldg((const float2 *)first)
+                   : float2{fm_load_wide(first, work.p.kv_scales.dtype, 0),
+                            fm_load_wide(first + work.scales.key_step, work.p.kv_scales.dtype, 0)};
     }
     cursor.advance(work);
     return scales;

@@ -2,7 +2,7 @@
 #ifndef FM_DENSE_SM90_TASKS_CUH
 #define FM_DENSE_SM90_TASKS_CUH
 
-#include "dense/dense.h"
+#include "dense/work.cuh"
 #include "sm90/copy.cuh"
 #include "sm90/wgmma.cuh"
 
@@ -37,13 +37,14 @@ struct job {
   uint32_t page_units, key_units; /* if a key has one offset in k and v, which fits in 32 bits */
   int tile_rest;                  /* KEYS % page_size */
   int box_keys;                   /* that the copy engine takes at once; 0 if it cannot */
-  int task_rows;                  /* queries times a key head's query heads */
   int group;                      /* Hq / Hkv */
   uint32_t per_group;             /* 2^26 / group, rounded up */
   bool paired_scales;             /* one load can fetch those of a key and its value */
   int section;                    /* key heads whose tasks are interleaved */
   int64_t *tasks_before;          /* each sequence, and all of them, for one key head */
   unsigned long long *next_task;
+  unsigned long long *spoiled; /* if keys may be hidden: raised by a result that is not finite */
+  float *earlier;              /* each multiplying thread's sums over the epochs so far */
 };
 
 struct task {
@@ -51,6 +52,8 @@ struct task {
   int kv_head;
   int first_query, first_member; /* of its first row: in the sequence, and of the group of heads */
   int first_tile, end_tile;      /* at least one; none ends the kernel */
+  int final_tile;                /* its rows' end_tile in their last epoch */
+  int resumes;                   /* the rows of the task before */
   int first_whole, end_whole;    /* the tiles that every row sees whole */
   float factor; /* from a dot product, times its page's scale, to its logit in base 2, or to what a
  soft cap takes the tanh of */
@@ -144,11 +147,29 @@ template <int ROWS> FM_DEVICE task task_at(const job &work, int64_t number) {
           (int)(first_row / work.group),
           (int)(first_row % work.group),
           first.begin / KEYS,
+          0,
           max((last.end + KEYS - 1) / KEYS, first.begin / KEYS + 1),
+          0,
           (last.begin + KEYS - 1) / KEYS,
           first.end / KEYS,
-          p.scale * fm_f32_or(&p.q_scale, 0, 0, 1) *
+          p.scale * fm_float_or(&p.q_scale, 0, 0, 1) *
               (p.soft_cap != 0 ? 1 / p.soft_cap : FM_LOG2_E)};
+}
+
+/* Makes `own` the next epoch of the rows of the task before, if there is one, or claims new rows.
+ */
+template <int ROWS> FM_DEVICE void claim_task(const job &work, const task *before, task &own) {
+  constexpr int EPOCH_TILES = FM_DENSE_EPOCH / KEYS;
+  if (before && before->end_tile < before->final_tile) {
+#pragma unroll 1
+    for (size_t i = 0; i < sizeof own / sizeof(int); i++)
+      ((volatile int *)&own)[i] = ((const volatile int *)before)[i];
+    own.first_tile = before->end_tile;
+    own.resumes = 1;
+  } else {
+    own = task_at<ROWS>(work, (int64_t)atomicAdd(work.next_task, 1));
+  }
+  own.end_tile = min(own.final_tile, (own.first_tile | (EPOCH_TILES - 1)) + 1);
 }
 
 } // namespace

@@ -203,11 +203,11 @@ template <class T> struct wide_attender {
       if (sums_type::PARTS > 1)
         shared.empty[last_slot].arrive();
     } while (!(flags & IS_LAST));
-#pragma unroll
-    for (int r = 0; r < 2; r++)
-      store_row<false>(work, own, T::Q == FM_E4M3 ? p.out.dtype : T::Q, r,
-                       {sums.softmax[r].largest, sums.softmax[r].row_total(), sums.unit[r]},
-                       (const float (&)[T::VALUE_DIM / 2]) sums.out);
+    finish_task<false>(work, own, T::Q == FM_E4M3 ? p.out.dtype : T::Q,
+                       (float (&)[T::VALUE_DIM / 2]) sums.out, [&](int r) {
+                         return row_end{sums.softmax[r].largest, sums.softmax[r].row_total(),
+                                        sums.unit[r]};
+                       });
   }
 };
 

@@ -108,11 +108,14 @@ template <class T> struct wide_feeder {
     copy_rows<PANELS, FM_WAVE / 4, WIDENS>(
         to, PANEL_BYTES, work.arrays[IS_VALUES].at(place, head) + 2 * FIRST, present);
     float *scale = &shared.scales[slot][T::FP8_CACHE ? threadIdx.x : 0];
-    if (T::FP8_CACHE && work.scales.data)
+    if (T::FP8_CACHE && work.scales.data && p.kv_scales.dtype == FM_F32)
       fm_copy_small<4>(fm_shared_address(scale), work.scales.at({place.page, IS_VALUES}, head),
                        present);
     else if (T::FP8_CACHE)
-      *scale = 1;
+      *scale =
+          work.scales.data && present
+              ? fm_load_wide(work.scales.at({place.page, IS_VALUES}, head), p.kv_scales.dtype, 0)
+              : 1;
     if (!WIDENS)
       shared.full[slot].arrive_after_copies();
     if (T::FP8_CACHE)

@@ -14,6 +14,7 @@ constexpr int FM_CELL_PADDING = 1024; /* the cells are read in whole shares */
 struct fm_desk {
   uint64_t *awaited;        /* the latest round that a receive has waited for */
   uint32_t *arrived;        /* counts a kernel's blocks */
+  uint32_t *balance;        /* of a send, so far */
   int32_t *packed;          /* [R]: counts the rows of each staged message */
   int32_t *cells;           /* [G, runs], and FM_CELL_PADDING more */
   int32_t *starts;          /* [G] */
@@ -29,22 +30,15 @@ struct fm_gpu_rank {
   char *scratch; /* the desk, mail.peers and the staged messages */
   /* Whose blocks this rank holds: as one of their users in this process, or by CUDA IPC. */
   bool shares[FM_MAX_RANKS], imports[FM_MAX_RANKS];
-  fm_nccl *nccl; /* if any peer is staged */
+  int leases[FM_MAX_RANKS]; /* of the imported ones */
+  fm_nccl *nccl;            /* if any peer is staged */
 };
 
 static inline fm_gpu_rank &fm_gpu_rank_of(const fm_group *group) {
   return *(fm_gpu_rank *)group->own;
 }
 
-/* CUDA loads a kernel at its first launch, and may wait for running kernels to do so. One of those
- * could be waiting for this rank, so a group loads its kernels when it is made. */
-template <class... Kernels> static fm_status fm_load_kernels(Kernels... kernels) {
-  cudaFuncAttributes attributes;
-  for (const void *kernel : {(const void *)kernels...})
-    FM_TRY(fm_cuda_status(cudaFuncGetAttributes(&attributes, kernel), "load a kernel"));
-  return FM_OK;
-}
-
+/* A running kernel could be waiting for this rank, so a group loads its kernels when it is made. */
 fm_status fm_load_round_kernels();
 fm_status fm_load_all_to_all_kernels();
 fm_status fm_load_dispatch_kernels();

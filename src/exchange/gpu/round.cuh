@@ -65,13 +65,14 @@ FM_DEVICE void fm_claim_place(const fm_round &round, const fm_desk &desk, int pe
     fm_raise_own(round.mail, desk, FM_FAILED_SENDING);
 }
 
-/* Ends a send. */
-template <class Count>
+/* Ends a send. Only a combine is BALANCED. */
+template <bool BALANCED = false, class Count>
 FM_DEVICE void fm_post_notices(const fm_round &round, const fm_desk &desk, uint64_t n,
                                Count count_for) {
   if (!fm_is_last_block(desk))
     return;
   const fm_failure failure = fm_failure_now(round.mail);
+  const uint32_t balance = BALANCED ? *(volatile uint32_t *)desk.balance : 0;
   if (threadIdx.x == 0)
     fm_progress_of(&round.mail)->round = n;
   for (int peer = (int)threadIdx.x; peer < round.mail.ranks; peer += FM_PIECE_THREADS) {
@@ -80,27 +81,37 @@ FM_DEVICE void fm_post_notices(const fm_round &round, const fm_desk &desk, uint6
     notice->signature = round.signature;
     notice->failure = failure;
     notice->count = count_for(peer);
+    notice->balance = balance;
     desk.packed[peer] = 0;
     fm_release(&notice->round, n);
   }
+  if (!BALANCED)
+    return;
+  __syncthreads();
+  if (threadIdx.x == 0)
+    *desk.balance = 0;
 }
 
 /* One wave's wait for every peer. It raises what the lowest one reports, or else its silence, which
  * may follow from another's failure. */
 FM_DEVICE void fm_wait_for_peers(const fm_round &round, const fm_desk &desk, uint64_t n) {
   const fm_mail &mail = round.mail;
+  uint32_t balance = 0;
   for (int peer = fm_lane(); peer - fm_lane() < mail.ranks; peer += FM_WAVE) {
     const bool exists = peer < mail.ranks;
     const fm_notice *notice = fm_notice_from(&mail, n, exists ? peer : 0);
     const bool came =
         !exists || fm_wait_until([&] { return fm_acquire(&notice->round) >= n; }, mail.timeout_ns);
     const fm_failure told = exists && came ? fm_notice_failure(&round, notice, peer) : 0;
+    balance += exists && came ? notice->balance : 0;
     const int lowest = fm_first_lane(fm_ballot(fm_wave_any(told) ? told != 0 : !came));
     if (lowest == fm_lane())
       fm_raise(mail, desk, told ? told : fm_failure_of(FM_FAILED_SILENT, peer));
     if (lowest >= 0)
       return;
   }
+  if (fm_wave_reduce(balance, fm_plus{}) && fm_lane() == 0)
+    fm_raise(mail, desk, fm_failure_of(FM_FAILED_BALANCE, FM_UNKNOWN_RANK));
 }
 
 /* Starts a receive, and returns its round once the notices are in or the rank has failed.
@@ -108,14 +119,19 @@ FM_DEVICE void fm_wait_for_peers(const fm_round &round, const fm_desk &desk, uin
  * If the next round's are all in already, this goes ahead of the kernel before it. The rank's own
  * notice is among them, so its send has ended, and with it every earlier use of the desk. Only the
  * desk and the mail may be touched until fm_end_wait. */
+template <bool MAY_COMBINE>
 FM_DEVICE uint64_t fm_await_notices(const fm_round &round, const fm_desk &desk) {
   const fm_mail &mail = round.mail;
   const uint64_t next = *(const volatile uint64_t *)desk.awaited + 1;
   bool are_in = !fm_failure_now(mail);
+  uint32_t balance = 0;
   for (int peer = (int)threadIdx.x; peer < mail.ranks; peer += (int)blockDim.x) {
     const fm_notice *notice = fm_notice_from(&mail, next, peer);
     are_in &= fm_acquire(&notice->round) == next && !fm_notice_failure(&round, notice, peer);
+    balance += notice->balance;
   }
+  if (MAY_COMBINE) /* and then the block is one wave */
+    are_in &= fm_wave_reduce(balance, fm_plus{}) == 0;
   if (__syncthreads_and(are_in))
     return next;
   fm_await_predecessor_alone();

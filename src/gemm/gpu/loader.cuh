@@ -51,14 +51,14 @@ struct fm_gemm_rows {
 };
 
 /* A wave has neighbouring rows of the panel, all of one tile, and holds them as packets whatever
- * the format. */
-template <fm_dtype TYPE, int ROWS, int WAVES> class fm_gemm_value_loader {
+ * the format, of up to MOST_BITS. */
+template <fm_dtype TYPE, int MOST_BITS, int ROWS, int WAVES> class fm_gemm_value_loader {
   static constexpr int WAVE_ROWS = ROWS / WAVES;
   static_assert(FM_GEMM_TILE_ROWS % WAVE_ROWS == 0);
   template <int BITS> static constexpr int LANES = FM_GEMM_SLICE * BITS / 8 / FM_GEMM_PACKET_BYTES;
   template <int BITS>
   static constexpr int PACKETS = (WAVE_ROWS * LANES<BITS> + FM_WAVE - 1) / FM_WAVE;
-  static constexpr int MOST_PACKETS = PACKETS < TYPE == FM_BF16 ? 16 : 8 > ;
+  static constexpr int MOST_PACKETS = PACKETS<MOST_BITS>;
   using packet = fm_packet<4, uint8_t>;
 
   const fm_gemm_source &x;
@@ -119,7 +119,7 @@ public:
       widen<4>(to, [](const uint32_t *codes) { return fm_widen_int4<TYPE>(*codes); });
     else if (x.format == FM_GEMM_E5M2)
       widen<8>(to, [](const uint32_t *codes) { return fm_widen_e5m2<TYPE>(codes[0], codes[1]); });
-    else if constexpr (TYPE == FM_BF16)
+    else if constexpr (MOST_BITS == 16)
       widen<16>(to, [](const uint32_t *codes) {
         return fm_eight_wide{{codes[0], codes[1], codes[2], codes[3]}};
       });
@@ -178,8 +178,8 @@ public:
 };
 
 /* A loader for gpu/product.cuh. */
-template <fm_dtype TYPE, int ROWS, int WAVES> class fm_gemm_loader {
-  fm_gemm_value_loader<TYPE, ROWS, WAVES> values;
+template <fm_dtype TYPE, int MOST_BITS, int ROWS, int WAVES> class fm_gemm_loader {
+  fm_gemm_value_loader<TYPE, MOST_BITS, ROWS, WAVES> values;
   fm_gemm_scale_loader<ROWS> scales;
 
 public:

@@ -39,12 +39,12 @@ struct fm_gemm_tile {
 template <class Block> struct fm_gemm_walk {
   int first_stretch = 0; /* of those that the lanes look at */
   int rows_before = 0;   /* of tiles, in earlier ones */
+  int end_before = 0;    /* with ends, the largest of theirs */
 
   __host__ __device__ static int across(const fm_gemm_problem &p) {
     return (p.n + Block::COLUMNS - 1) / Block::COLUMNS;
   }
 
-  /* Only ends that decrease can make more, and those are left out. */
   __host__ __device__ static int64_t most_tiles(const fm_gemm_problem &p) {
     const int partial = p.grouping == FM_GEMM_GROUP_ENDS ? p.groups - 1 : 0;
     return (int64_t)(fm_gemm_slabs(&p) * down(p.m) + partial) * across(p);
@@ -72,11 +72,13 @@ template <class Block> struct fm_gemm_walk {
         tile = {first_stretch + lane, fm_from_lane(own.x, lane) + corner.row,
                 min(rows - corner.row, Block::ROWS), corner.column,
                 min(p.n - corner.column, Block::COLUMNS)};
+        tile = fm_agreed(tile);
         if (p.chunks.signals)
           fm_await_rows(p, tile.stretch, tile.first_row, tile.rows);
         return true;
       }
-      rows_before = fm_from_lane(through, FM_WAVE - 1);
+      rows_before = fm_agreed(fm_from_lane(through, FM_WAVE - 1));
+      end_before = fm_agreed(fm_from_lane(own.x + own.y, FM_WAVE - 1));
     }
     return false;
   }
@@ -85,13 +87,13 @@ private:
   __host__ __device__ static int down(int rows) { return (rows + Block::ROWS - 1) / Block::ROWS; }
 
   /* A stretch's first row, and how many it has. */
-  FM_DEVICE int2 rows_of(const fm_gemm_problem &p, int stretch) {
-    if (stretch >= fm_gemm_stretches(p))
-      return {0, 0};
+  __device__ __forceinline__ int2 rows_of(const fm_gemm_problem &p, int stretch) const {
+    const bool exists = stretch < fm_gemm_stretches(p);
     if (p.grouping == FM_GEMM_UNGROUPED || p.grouping == FM_GEMM_ROW_GROUPS)
-      return {0, p.m};
-    const int first = p.grouping == FM_GEMM_GROUP_ENDS ? fm_gemm_group_limit(&p, stretch - 1) : 0;
-    return {first, max(fm_gemm_group_limit(&p, stretch) - first, 0)};
+      return {0, exists ? p.m : 0};
+    const int limit = exists ? fm_gemm_group_limit(&p, stretch) : 0;
+    const int first = p.grouping == FM_GEMM_GROUP_ENDS ? fm_largest_before(limit, end_before) : 0;
+    return {first, max(limit - first, 0)};
   }
 };
 

@@ -51,9 +51,9 @@ template <class T> FM_DEVICE void prefetch_weights(const first_boxes &b) {
 }
 
 template <class T, class... Extras>
-__global__ __launch_bounds__(T::THREADS, 1) void multiply(first_boxes first,
-                                                          const __grid_constant__ call c,
-                                                          Extras... extras) {
+static __global__ __launch_bounds__(T::THREADS, 1) void multiply(first_boxes first,
+                                                                 const __grid_constant__ call c,
+                                                                 Extras... extras) {
   auto &shared = fm_shared<typename T::shared_layout>();
   const int warp = fm_uniform(fm_wave_index());
   prefetch_weights<T>(first);
@@ -88,8 +88,8 @@ template <class T>
 constexpr tile_shape SHAPE = {T::ROWS, T::COLUMNS, T::BLOCKS, T::CAN_PAIR, T::CAN_SPLIT};
 
 template <class T, class... Extras>
-fm_status launch(const fm_gemm_problem &p, const plan &plan, const fm_exec *exec,
-                 const Extras &...extras) {
+static fm_status launch(const fm_gemm_problem &p, const plan &plan, const fm_exec *exec,
+                        const Extras &...extras) {
   call c = {{}, {}, {}, plan, p};
   FM_TRY(map_operands(&c));
   const int cluster = plan.pair * plan.splits;

@@ -15,7 +15,7 @@ struct tile_rows {
 };
 
 FM_DEVICE int table_entry(const fm_gemm_problem &p, int i) {
-  return ((const int32_t *)p.group_table.data)[i * p.group_table.stride[0]];
+  return fm_index_at(&p.group_table, i, 0);
 }
 
 FM_DEVICE uint32_t mask_of_first(int rows) {
@@ -26,47 +26,76 @@ FM_DEVICE uint32_t mask_of_first(int rows) {
  * a window of one group for each lane. */
 template <int ROWS> struct group_cursor {
   int first_group = 0;
-  int tiles_before = 0;
+  int tiles_before = 0, rows_before = 0;
+  bool ends_fall = false;
 
   struct extent {
     int first, count;
     __device__ __forceinline__ int tiles() const { return (count + ROWS - 1u) / ROWS; }
+    __device__ __forceinline__ int window_end() const {
+      return fm_from_lane(first + count, FM_WAVE - 1);
+    }
   };
 
-  FM_DEVICE extent extent_of(const fm_gemm_problem &p, int group) {
-    const auto limit = [&](int g) { return min(max(table_entry(p, g), 0), p.m); };
-    const bool exists = group < p.groups;
-    const int first =
-        exists && group > 0 && p.grouping == FM_GEMM_GROUP_ENDS ? limit(group - 1) : 0;
-    return {first, (exists ? limit(group) : 0) - first};
+  /* Past the table, the last entry. */
+  FM_DEVICE int entry_of(const fm_gemm_problem &p, int group) {
+    return table_entry(p, min(group, p.groups - 1));
   }
 
-  /* 0 if the ends decrease. */
-  FM_DEVICE int count_tiles(const fm_gemm_problem &p) {
-    int tiles = 0;
-    bool decreases = false;
+  /* Of a whole window, from each lane's entry. A group starts at the largest end before it. */
+  __device__ __forceinline__ extent extent_of(const fm_gemm_problem &p, int group, int entry) {
+    int end = min(entry, p.m);
+    if (p.grouping != FM_GEMM_GROUP_ENDS)
+      return {0, group < p.groups ? max(end, 0) : 0};
 #pragma unroll 1
-    for (int group = fm_lane(); group < p.groups; group += 4 * FM_WAVE)
+    for (;;) {
+      const int previous = __shfl_up_sync(~0u, end, 1);
+      const int first = fm_lane() ? previous : rows_before;
+      if (!fm_wave_any(end < first))
+        return {first, end - first};
+      end = max(end, first);
+      ends_fall = true;
+    }
+  }
+
+  __device__ __forceinline__ int count_tiles(const fm_gemm_problem &p) {
+    constexpr int AT_ONCE = 4;
+    int tiles = 0;
+#pragma unroll 1
+    for (int window = 0; window < p.groups; window += AT_ONCE * FM_WAVE) {
+      int entries[AT_ONCE];
 #pragma unroll
-      for (int i = 0; i < 4; i++) {
-        const extent rows = extent_of(p, group + i * FM_WAVE);
-        decreases |= rows.count < 0;
-        tiles += decreases ? 0 : rows.tiles();
+      for (int i = 0; i < AT_ONCE; i++)
+        entries[i] = entry_of(p, window + i * FM_WAVE + fm_lane());
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; i++) {
+        const extent rows = extent_of(p, window + i * FM_WAVE + fm_lane(), entries[i]);
+        tiles += rows.tiles();
+        rows_before = rows.window_end();
       }
-    return fm_wave_any(decreases) ? 0 : fm_wave_sum(tiles);
+    }
+    rows_before = 0;
+    return fm_wave_sum(tiles);
   }
 
   __device__ __forceinline__ tile_rows find(const fm_gemm_problem &p, int row_tile) {
     extent rows;
     for (;;) {
+      /* Only if the ends rise does the entry before a window say where it starts. */
+      if (row_tile < tiles_before && ends_fall)
+        first_group = tiles_before = rows_before = 0;
       const bool back = row_tile < tiles_before;
-      first_group -= back ? FM_WAVE : 0;
-      rows = extent_of(p, first_group + fm_lane());
+      if (back) {
+        first_group -= FM_WAVE;
+        rows_before = first_group ? min(max(table_entry(p, first_group - 1), 0), p.m) : 0;
+      }
+      rows = extent_of(p, first_group + fm_lane(), entry_of(p, first_group + fm_lane()));
       const int window = fm_wave_sum(rows.tiles());
       tiles_before -= back ? window : 0;
       if (row_tile >= tiles_before + window) {
         first_group += FM_WAVE;
         tiles_before += window;
+        rows_before = rows.window_end();
       } else if (row_tile >= tiles_before) {
         break;
       }

@@ -1,4 +1,4 @@
-/* The epilogue that takes every case: scales of columns, bias, accumulation and either type. */
+/* The epilogue that takes every case: scales of columns, bias, accumulation and any type. */
 #ifndef FM_GEMM_SM90_STORE_CUH
 #define FM_GEMM_SM90_STORE_CUH
 
@@ -7,21 +7,23 @@
 
 namespace fm_gemm_on_sm90 {
 
-FM_DEVICE float load_f32_or_bf16(const void *data, fm_dtype dtype, int64_t offset) {
-  if (dtype == FM_F32)
-    return ((const float *)data)[offset];
-  return fm_bf16_to_float(((const uint16_t *)data)[offset]);
+/* The dtype of a tensor of 16 bits. The usual build is given no f16. */
+FM_DEVICE fm_dtype half_type(fm_dtype dtype) { return FM_ANY_TYPES ? dtype : FM_BF16; }
+
+FM_DEVICE float load_float(const void *data, fm_dtype dtype, int64_t offset) {
+  return dtype == FM_F32 ? ((const float *)data)[offset]
+                         : fm_load_wide(data, half_type(dtype), offset);
 }
 
 FM_DEVICE float scale_of_column(const fm_gemm_operand &b, int group, int column) {
   const int64_t row =
       b.tiled ? column / PIECE * b.scale_row_stride + column % PIECE : column * b.scale_row_stride;
-  return load_f32_or_bf16(b.scales, b.scale_dtype, group * b.scale_group_stride + row);
+  return load_float(b.scales, b.scale_dtype, group * b.scale_group_stride + row);
 }
 
 FM_DEVICE float bias_of_column(const fm_gemm_problem &p, int group, int column) {
-  return load_f32_or_bf16(p.bias.data, p.bias.dtype,
-                          group * p.bias.stride[0] + column * p.bias.stride[1]);
+  return load_float(p.bias.data, p.bias.dtype,
+                    group * p.bias.stride[0] + column * p.bias.stride[1]);
 }
 
 /* Stores sums[i] in row first_row + i of one column, where bit i of the mask is set. */
@@ -47,7 +49,7 @@ FM_DEVICE void store_column(const call &c, int group, int first_row, uint32_t ma
 #pragma unroll
     for (int i = 0; i < N; i++)
       if (p.accumulate && mask >> i & 1)
-        old[i] = load_f32_or_bf16(p.out.data, p.out.dtype, first + i * p.out.stride[1]);
+        old[i] = load_float(p.out.data, p.out.dtype, first + i * p.out.stride[1]);
 #pragma unroll
     for (int i = 0; i < N; i++)
       sums[i] = fmaf(sums[i], factor, bias) + old[i];
@@ -55,7 +57,9 @@ FM_DEVICE void store_column(const call &c, int group, int first_row, uint32_t ma
   if (p.out.dtype == FM_F32)
     for_rows([&](float sum, int64_t at) { floats[at] = sum; });
   else
-    for_rows([&](float sum, int64_t at) { halves[at] = (uint16_t)fm_pack_bf16(sum, 0); });
+    for_rows([&](float sum, int64_t at) {
+      halves[at] = (uint16_t)fm_narrow_pair(half_type(p.out.dtype), sum, 0);
+    });
 }
 
 /* A lane's four neighbouring columns of a tile, in rows that are multiples of eight apart. */
@@ -104,7 +108,8 @@ struct four_columns {
         if (wanted[i] && c.p.out.dtype == FM_F32)
           *(float4 *)to = sums[i];
         if (wanted[i] && c.p.out.dtype != FM_F32)
-          *(uint2 *)to = {fm_pack_bf16(sums[i].x, sums[i].y), fm_pack_bf16(sums[i].z, sums[i].w)};
+          *(uint2 *)to = {fm_narrow_pair(half_type(c.p.out.dtype), sums[i].x, sums[i].y),
+                          fm_narrow_pair(half_type(c.p.out.dtype), sums[i].z, sums[i].w)};
       }
     }
   }

@@ -28,6 +28,16 @@ fm_status fm_gpu_find_backends(int device, uint32_t *backends) {
   return FM_OK;
 }
 
+fm_status fm_gpu_bind(int device, fm_gpu_binding *previous) {
+  FM_TRY(fm_cuda_status(hipGetDevice(&previous->device), "find the current device"));
+  previous->was_changed = previous->device != device;
+  return previous->was_changed ? fm_cuda_status(hipSetDevice(device), "select the device") : FM_OK;
+}
+
+fm_status fm_gpu_restore(const fm_gpu_binding &previous) {
+  return fm_cuda_status(hipSetDevice(previous.device), "restore the current device");
+}
+
 /* A CPU call must not be the one to start HIP, which would break a later fork. */
 int fm_gpu_holding(uintptr_t address, const fm_exec *exec) {
   if (exec->context.device_type == FM_DEVICE_CPU && !accepted)
@@ -35,10 +45,8 @@ int fm_gpu_holding(uintptr_t address, const fm_exec *exec) {
   hipPointerAttribute_t attributes = {};
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   const hipError_t error = hipPointerGetAttributes(&attributes, (const void *)address);
-  if (error != hipSuccess) {
-    (void)hipGetLastError(); /* or the program's next check would find it */
+  if (fm_handled(error) != hipSuccess)
     return error == hipErrorInvalidValue ? FM_ON_THE_CPU : FM_UNTOLD;
-  }
   const auto type = *(const hipMemoryType *)&attributes; /* ROCm 6 renamed this first member */
   if (attributes.isManaged || type == hipMemoryTypeHost)
     return FM_ON_BOTH;

@@ -82,6 +82,10 @@ FM_DEVICE int fm_wave_index() {
 #endif
 }
 
+template <class T> FM_DEVICE T fm_agreed(T value) {
+  return fm_amd::by_words(value, [](int word) { return __builtin_amdgcn_readfirstlane(word); });
+}
+
 template <class T> FM_DEVICE T fm_from_lane(T value, int lane) {
   return fm_amd::by_words(value, [lane](int word) -> int {
     return FM_IS_CONSTANT(lane) ? __builtin_amdgcn_readlane(word, lane)

@@ -53,6 +53,37 @@ int fm_gpu_holding(uintptr_t address, const fm_exec *) {
   return type == CU_MEMORYTYPE_DEVICE ? owner : FM_ON_THE_CPU;
 }
 
+/* The runtime cannot tell a thread without a context from one on device 0, and cudaSetDevice
+ * replaces any context, such as a green one, by the primary. So the driver is asked. */
+struct context_calls {
+  void *driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD); /* the runtime has started it */
+  decltype(&cuCtxGetCurrent) get = (decltype(get))dlsym(driver, "cuCtxGetCurrent");
+  decltype(&cuCtxSetCurrent) set = (decltype(set))dlsym(driver, "cuCtxSetCurrent");
+  CUresult (*device)(CUdevice *) = (decltype(device))dlsym(driver, "cuCtxGetDevice");
+};
+
+static const context_calls &contexts() {
+  static const context_calls found;
+  return found;
+}
+
+fm_status fm_gpu_bind(int device, fm_gpu_binding *previous) {
+  CUcontext context = nullptr;
+  CUdevice current = -1;
+  if (!contexts().driver || contexts().get(&context) != CUDA_SUCCESS)
+    return fm_fail(FM_DEVICE_ERROR, "CUDA could not find the current context");
+  if (context && contexts().device(&current) == CUDA_SUCCESS && current == device)
+    return FM_OK;
+  *previous = {true, context, 0};
+  return fm_cuda_status(cudaSetDevice(device), "select the device");
+}
+
+fm_status fm_gpu_restore(const fm_gpu_binding &previous) {
+  if (contexts().set((CUcontext)previous.context) == CUDA_SUCCESS)
+    return FM_OK;
+  return fm_fail(FM_DEVICE_ERROR, "CUDA could not restore the current context");
+}
+
 cudaError_t fm_gpu_allocate_for_peers(char **memory, size_t bytes) {
   return cudaMalloc(memory, bytes);
 }

@@ -4,6 +4,8 @@
 
 FM_DEVICE int fm_wave_index() { return (int)(threadIdx.x / FM_WAVE); }
 
+template <class T> FM_DEVICE T fm_agreed(T value) { return value; }
+
 template <class T> FM_DEVICE T fm_from_lane(T value, int lane) {
   return __shfl_sync(~0u, value, lane);
 }

@@ -10,6 +10,7 @@
 namespace {
 
 constexpr int BLOCK_KEYS = GROUPS * ROWS;
+constexpr int CHAIN = 2048; /* stages in one sum of the tensor cores, which round toward zero */
 
 struct query_note {
   /* Lane l brings pair l. Those of a lane's columns of z lie together, and in banks of their own.
@@ -73,19 +74,17 @@ FM_DEVICE uint32_t finite_part(uint32_t pair) {
   return pair & __vcmpne2(pair & 0x7f807f80, 0x7f807f80);
 }
 
-FM_DEVICE void sum_queries(const job &work, keys_shared &shared, int group) {
-  const fm_gradients &p = work.p.base;
+/* Adds up to CHAIN stages to the sum, and says whether the walk has ended. */
+FM_DEVICE bool sum_chain(keys_shared &shared, int group, const held_rows &k, fm_ring<STAGES> &ring,
+                         float (&sum)[DIM / 2]) {
   const int first_key = block_first_key() + group * ROWS;
-  const held_rows k([&](int j) {
-    return first_key + j < p.lists.keys ? fm_at(&p.k, first_key + j, 0) : nullptr;
-  });
-  float sum[DIM / 2] = {};
-  for (fm_ring<STAGES> ring;; ring.advance()) {
+#pragma unroll 1
+  for (int step = 0; step < CHAIN; step++, ring.advance()) {
     shared.full[ring.slot].wait(ring.parity);
     const query_note &note = shared.notes[ring.slot];
     const int end = fm_uniform(note.end);
     if (end == 0)
-      break;
+      return true;
     if (const key_span span = key_span::of(fm_uniform(note.start), end, first_key);
         !span.is_empty()) {
       const tile *q = &shared.tiles[ring.slot];
@@ -102,14 +101,32 @@ FM_DEVICE void sum_queries(const job &work, keys_shared &shared, int group) {
     }
     shared.empty[ring.slot].arrive();
   }
+  return false;
+}
+
+FM_DEVICE void sum_queries(const job &work, keys_shared &shared, int group) {
+  const fm_gradients &p = work.p.base;
+  const int first_key = block_first_key() + group * ROWS;
+  const held_rows k([&](int j) {
+    return first_key + j < p.lists.keys ? fm_at(&p.k, first_key + j, 0) : nullptr;
+  });
+  fm_ring<STAGES> ring;
+#pragma unroll 1
+  for (bool adds = false, ended = false; !ended; adds = true) {
+    float sum[DIM / 2] = {};
+    ended = sum_chain(shared, group, k, ring, sum);
 #pragma unroll
-  for (int r = 0; r < 2; r++) {
-    const int key = first_key + own_row() + 8 * r;
-    float2 *row = (float2 *)&work.partials[((int64_t)blockIdx.y * p.lists.keys + key) * DIM];
-    if (key < p.lists.keys)
+    for (int r = 0; r < 2; r++) {
+      const int key = first_key + own_row() + 8 * r;
+      float2 *row = (float2 *)&work.partials[((int64_t)blockIdx.y * p.lists.keys + key) * DIM];
+      if (key < p.lists.keys)
 #pragma unroll
-      for (int i = 0; i < DIM / 8; i++)
-        row[4 * i + fm_lane() % 4] = make_float2(sum[4 * i + 2 * r], sum[4 * i + 2 * r + 1]);
+        for (int i = 0; i < DIM / 8; i++) {
+          float2 &total = row[4 * i + fm_lane() % 4];
+          const float2 before = adds ? total : float2{};
+          total = make_float2(before.x + sum[4 * i + 2 * r], before.y + sum[4 * i + 2 * r + 1]);
+        }
+    }
   }
 }
 

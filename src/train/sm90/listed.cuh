@@ -77,11 +77,12 @@ struct term_sink {
     sums = fm_plan_key_sums(&p, arena);
     head_tiles = (int)fm_ceil_div(p.heads, ROWS);
     blocks = (int64_t)p.lists.queries * head_tiles;
-    blocks_at_once = INT32_MAX;
+    blocks_at_once = FM_KEY_SUM_CHAIN * fm_max(head_tiles, 1);
     if (!p.deterministic)
       return;
     row_pitch = (int)fm_round_up(fm_max(p.lists.columns, 1), ROWS);
-    blocks_at_once = fm_max(fm_key_rows_that_fit(row_bytes, p.dim) / row_pitch, 1);
+    blocks_at_once =
+        fm_clamp(fm_key_rows_that_fit(row_bytes, p.dim) / row_pitch, 1, blocks_at_once);
     if (blocks_at_once > exec->gpu_processors)
       blocks_at_once -= blocks_at_once % exec->gpu_processors;
     rows = fm_plan_key_rows(fm_min(blocks_at_once, blocks) * row_pitch, p.dim, arena);
@@ -92,15 +93,16 @@ struct term_sink {
 template <class Job>
 fm_status run_blocks(void (*kernel)(Job), int threads, size_t shared_bytes, Job work,
                      const fm_exec *exec) {
-  if (!work.p.base.accumulate)
-    FM_TRY(fm_clear_key_sums(work.sums, exec));
+  FM_TRY(fm_start_key_sums(&work.sums, work.p.base.accumulate, exec));
   for (; work.first_block < work.blocks; work.first_block += work.blocks_at_once) {
     const int64_t count = fm_min(work.blocks_at_once, work.blocks - work.first_block);
     FM_TRY(fm_launch(kernel, {(unsigned)count, threads, shared_bytes}, exec, work));
     if (work.p.base.deterministic)
       FM_TRY(fm_add_key_rows(work.sums, work.rows, count * work.row_pitch, exec));
+    FM_TRY(fm_tend_key_sums(&work.sums, work.first_block / work.head_tiles,
+                            (work.first_block + count) / work.head_tiles, exec));
   }
-  return fm_finish_key_sums(work.sums, exec);
+  return fm_finish_key_sums(&work.sums, exec);
 }
 
 struct head_tile {

@@ -3,6 +3,7 @@
 
 #include "harness/gpu.h"
 
+#include <float.h>
 #include <string.h>
 
 static const operation *operation_of(const fm_paged_append_args *args) {
@@ -66,19 +67,31 @@ static void store_row(const sheet *s, int64_t row, const fm_tensor *from, int64_
   }
 }
 
+/* Doubles `scale` until it holds a row of x times `factor`. */
+static double to_hold(const sheet *s, const fm_tensor *x, int64_t row, double factor,
+                      double scale) {
+  for (int64_t d = 0; d < s->x->shape[2]; d++) {
+    const double magnitude = fabs(get(x, row_start(s, row) + d));
+    while (isfinite(magnitude) && (float)fmin(magnitude * factor, FLT_MAX) > 448 * scale)
+      scale *= 2;
+  }
+  return scale;
+}
+
 /* Returns the page's new scale. */
-static double grow(const sheet *s, int64_t first_row, double old) {
-  double scale = 0x1p-100;
-  for (int64_t row = first_row; row < s->rows; row++)
-    for (int64_t d = 0; s->tokens[row] >= 0 && d < s->x->shape[2]; d++) {
-      const double x = get(s->x, row_start(s, s->tokens[row]) + d);
-      while (isfinite(x) && fabs(x) > 448 * scale)
-        scale *= 2;
+static double rescale(const sheet *s, int64_t live, double old) {
+  double for_new = 0x1p-100, for_kept = 0x1p-100;
+  bool keeps_all = live > 0;
+  for (int64_t row = 0; row < s->rows; row++)
+    if (s->tokens[row] >= 0) {
+      for_new = to_hold(s, s->x, s->tokens[row], 1, for_new);
+      keeps_all &= row >= live;
+    } else if (row < live) {
+      for_kept = to_hold(s, s->cache, s->page * s->rows + row, old, for_kept);
     }
-  if (first_row > 0 && scale <= old)
-    return old;
-  for (int64_t row = 0; row < first_row; row++)
-    store_row(s, row, s->cache, s->page * s->rows + row, (float)(old / scale));
+  const double scale = fmax(for_new, keeps_all ? old : fmin(for_kept, old));
+  for (int64_t row = 0; scale != old && row < live; row++)
+    store_row(s, row, s->cache, s->page * s->rows + row, (float)fmin(old / scale, FLT_MAX));
   return scale;
 }
 
@@ -90,7 +103,7 @@ static void append_to_sheet(const fm_paged_append_args *args, const sheet *s, in
     return;
   double scale = fmin(fmax(get_or(&args->kv_scales, scale_index, 1), 0x1p-100), 0x1p120);
   if (is_present(&args->kv_scales) && !args->fixed_scales) {
-    scale = grow(s, first_row, scale);
+    scale = rescale(s, clamp((int64_t)get_or(&args->live_rows, s->page, 0), 0, s->rows), scale);
     set(&args->kv_scales, scale_index, scale);
   }
   for (int64_t row = first_row; row < s->rows; row++)

@@ -54,6 +54,10 @@ fm_paged_append_args paged_append_args(append_shape shape, fm_dtype dtype, cache
     const double power = exp2((double)random_between(-14, 2));
     set(&args.kv_scales, i, i % 3 ? power : power * (1 + uniform_from(random_bits())));
   }
+  if (kind.scales == MAINTAINED_SCALES) {
+    args.live_rows = TENSOR(FM_I32, shape.pages);
+    fill_integers(&args.live_rows, -1, shape.page_size + 2);
+  }
   return args;
 }
 
@@ -76,11 +80,13 @@ static void *example(void) {
   {FIELD(fm_paged_append_args, k, DENSE_ROWS),                \
    FIELD(fm_paged_append_args, v, DENSE_ROWS),                \
    FIELD(fm_paged_append_args, slots, 0),                     \
+   FIELD(fm_paged_append_args, live_rows, 0),                 \
    FIELD(fm_paged_append_args, k_cache, OUTPUT | DENSE_ROWS), \
    FIELD(fm_paged_append_args, v_cache, OUTPUT | DENSE_ROWS), \
    FIELD(fm_paged_append_args, kv_scales, OPTIONAL | (scale_flags))}
 
 WRAP_ENTRY_POINTS(fm_paged_append)
 const operation paged_append_op = {ENTRY_POINTS(fm_paged_append), .example = example,
+                                   .first_args_size = offsetof(fm_paged_append_args, live_rows),
                                    .fields = APPEND_FIELDS(OUTPUT)};
 const operation paged_append_fixed_op = {ENTRY_POINTS(fm_paged_append), .fields = APPEND_FIELDS(0)};

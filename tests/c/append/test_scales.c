@@ -20,6 +20,7 @@ TEST(append_rescales_every_code_by_every_ratio, QUICK) {
   const fm_paged_append_args args =
       paged_append_args((append_shape){RATIOS, 1, CODES, 1, RATIOS, 2}, FM_F32, GROWING_CACHE);
   fill(&args.kv_scales, 1);
+  fill(&args.live_rows, 1);
   for (int64_t page = 0; page < RATIOS; page++) {
     set(&args.slots, page, (double)(2 * page + 1));
     set_row(&args.k, page, ldexp(448, (int)page - 1));
@@ -29,10 +30,11 @@ TEST(append_rescales_every_code_by_every_ratio, QUICK) {
   check_paged_append(&args, DENSE);
 }
 
-TEST(append_starts_afresh_at_row_0_whatever_the_old_scale, QUICK) {
+TEST(append_starts_afresh_without_live_rows_whatever_the_old_scale, QUICK) {
   const double olds[] = {NAN, INFINITY, -1, 0, 1e30};
   const fm_paged_append_args args =
       paged_append_args((append_shape){2, 1, 8, 8, 1, 4}, FM_BF16, GROWING_CACHE);
+  fill(&args.live_rows, 0);
   set(&args.slots, 0, 1);
   set(&args.slots, 1, 0);
   set_row(&args.k, 0, 7);
@@ -64,15 +66,43 @@ TEST(append_token_by_token_equals_all_at_once, 0) {
   FOR_EACH_BACKEND(0) {
     const void *at_once = with_own_outputs(&paged_append_op, &whole);
     fm_paged_append_args *one = with_own_outputs(&paged_append_op, &whole);
+    fill(&whole.live_rows, 0);
     append_in_place(at_once, (call_options){0});
     for (int64_t t = 0; t < TOKENS; t++) {
       one->k = tensor_take_rows(&whole.k, &t, 1);
       one->v = tensor_take_rows(&whole.v, &t, 1);
       one->slots = tensor_take_rows(&whole.slots, &t, 1);
       append_in_place(one, (call_options){0});
+      set(&whole.live_rows, t / 16, (double)(t % 16 + 1));
     }
     expect_same_outputs(&paged_append_op, one, at_once, "token by token against all at once");
   }
+}
+
+/* Each token goes over the oldest row. Two are far larger, and the scale falls back after them. */
+TEST(append_to_a_ring_keeps_the_other_rows, QUICK) {
+  enum { ROWS = 16, DIM = 32, TOKENS = 5 * ROWS };
+  const fm_paged_append_args args =
+      paged_append_args((append_shape){1, 1, DIM, DIM, 1, ROWS}, FM_F32, GROWING_CACHE);
+  const fm_tensor written = TENSOR(FM_F32, ROWS, DIM);
+  FOR_EACH_BACKEND(0)
+    for (int64_t t = 0; t < TOKENS; t++) {
+      const double size = t == ROWS ? 8 : t == 2 * ROWS + 3 ? 4096 : 1;
+      fill_uniform(&args.k, size, 2 * size);
+      for (int64_t d = 0; d < DIM; d++)
+        set(&written, t % ROWS * DIM + d, get(&args.k, d));
+      set(&args.slots, 0, (double)(t % ROWS));
+      set(&args.live_rows, 0, (double)t);
+      if (!append_in_place(&args, (call_options){0}))
+        break;
+      double worst = 0;
+      for (int64_t i = 0; i < min(t + 1, ROWS) * DIM; i++)
+        worst = fmax(worst,
+                     fabs(get(&args.k_cache, i) * get(&args.kv_scales, 0) / get(&written, i) - 1));
+      describe_variant("token %d", (int)t);
+      EXPECT(worst <= 0x1p-4);
+      EXPECT(t < TOKENS - 1 || get(&args.kv_scales, 0) == 0x1p-7);
+    }
 }
 
 TEST(append_with_one_broadcast_scale_a_tensor, QUICK) {

@@ -39,7 +39,7 @@ static void work_out_entry(const fm_compress_args *args, int64_t t, double *entr
   const int64_t first = position_of(args, t) / ratio * ratio;
   const bool outside = pairs && first >= args->cos.shape[0];
   for (int64_t d = 0; d < dim; d++)
-    entry[d] = outside ? 0 : pooled(args, t, count, d);
+    entry[d] = outside ? NAN : pooled(args, t, count, d);
   const double epsilon = args->epsilon == 0 ? 1e-6 : args->epsilon;
   const double rms = sqrt(dot(entry, entry, dim) / (double)dim + epsilon);
   for (int64_t d = 0; d < dim; d++)

@@ -52,6 +52,7 @@ TEST(compress_accepts_no_tokens_and_no_slots, 0) {
   check_entries(&args, DENSE);
   args = whole_sequence(csa_indexer, 9);
   args.out = TENSOR(FM_F32, 0, csa_indexer.dim);
+  args.slots = TENSOR(FM_I32, 9);
   check_entries(&args, DENSE);
 }
 
@@ -93,7 +94,7 @@ TEST(compress_masks_padding_slots_and_angles, QUICK) {
   const double no_position[] = {-1, INT32_MIN, (1 << 30) + 3, INT32_MAX};
   fm_compress_args args = whole_sequence(csa_indexer, 6 * LENGTH);
   cut_into_sequences(&args, 6);
-  args.cos.shape[0] = args.sin.shape[0] = 17; /* the last entry of each becomes zero */
+  args.cos.shape[0] = args.sin.shape[0] = 17; /* the last entry of each becomes NaN */
   /* Sequence b loses its first 2 b tokens, which leaves windows short, and its last b. */
   for (int64_t t = 0; t < args.x.shape[0]; t++) {
     const int64_t b = t / LENGTH, position = t % LENGTH;

@@ -12,10 +12,12 @@
 
 FROZEN(FM_OK == 0 && FM_INVALID_ARGUMENT == 1 && FM_UNSUPPORTED == 2);
 FROZEN(FM_WORKSPACE_TOO_SMALL == 3 && FM_DEVICE_ERROR == 4);
+FROZEN(FM_INTERRUPTED == 8);
 FROZEN(FM_DTYPE_NONE == 0 && FM_F32 == 1 && FM_BF16 == 2 && FM_F16 == 3);
 FROZEN(FM_E4M3 == 4 && FM_I32 == 5);
 FROZEN(FM_U8 == 6 && FM_E5M2 == 7);
 FROZEN(FM_E4M3_FNUZ == 8 && FM_E5M2_FNUZ == 9);
+FROZEN(FM_I64 == 11);
 FROZEN(FM_DEVICE_CPU == 0 && FM_DEVICE_CUDA == 1 && FM_DEVICE_HIP == 2);
 FROZEN(FM_BACKEND_AUTO == 0 && FM_BACKEND_REFERENCE == 1 && FM_BACKEND_GENERIC == 2);
 FROZEN(FM_BACKEND_AVX2 == 3 && FM_BACKEND_AVX512 == 4 && FM_BACKEND_AVX512_BF16 == 5);
@@ -39,6 +41,8 @@ FROZEN_FIELD(fm_context, backend, 24, 4);
 FROZEN_FIELD(fm_context, threads, 28, 4);
 FROZEN_FIELD(fm_context, workspace, 32, 8);
 FROZEN_FIELD(fm_context, workspace_bytes, 40, 8);
+FROZEN_FIELD(fm_context, interrupted, 48, 8);
+FROZEN_FIELD(fm_context, user, 56, 8);
 
 FROZEN_TENSOR(fm_quantize_args, x, 0);
 FROZEN_TENSOR(fm_quantize_args, out, 1);
@@ -246,6 +250,7 @@ FROZEN_TENSOR(fm_paged_append_args, k_cache, 3);
 FROZEN_TENSOR(fm_paged_append_args, v_cache, 4);
 FROZEN_TENSOR(fm_paged_append_args, kv_scales, 5);
 FROZEN_FIELD(fm_paged_append_args, fixed_scales, 920, 8);
+FROZEN_FIELD(fm_paged_append_args, live_rows, 928, 152);
 
 FROZEN_TENSOR(fm_softmax_args, x, 0);
 FROZEN_TENSOR(fm_softmax_args, lengths, 1);
@@ -285,6 +290,7 @@ FROZEN_FIELD(fm_gemm_args, late_chunk, 1592, 152);
 FROZEN_FIELD(fm_gemm_args, chunk_rows, 1744, 8);
 FROZEN_FIELD(fm_gemm_args, first_chunk, 1752, 8);
 FROZEN_FIELD(fm_gemm_args, timeout, 1760, 8);
+FROZEN_FIELD(fm_gemm_args, zero_skipped, 1768, 8);
 
 FROZEN_FIELD(fm_gemm_pack_args, weights, 8, 328);
 FROZEN_FIELD(fm_gemm_pack_args, packed, 336, 328);
@@ -400,6 +406,7 @@ FROZEN_FIELD(fm_moe_dispatch_args, group_ends, 1552, 152);
 FROZEN_FIELD(fm_moe_dispatch_args, alignment, 1704, 8);
 FROZEN_FIELD(fm_moe_dispatch_args, quantize, 1712, 8);
 FROZEN_FIELD(fm_moe_dispatch_args, power_of_two, 1720, 8);
+FROZEN_FIELD(fm_moe_dispatch_args, ticket, 1728, 152);
 
 FROZEN_FIELD(fm_moe_combine_args, group, 8, 8);
 FROZEN_FIELD(fm_moe_combine_args, phases, 16, 8);
@@ -411,6 +418,7 @@ FROZEN_FIELD(fm_moe_combine_args, weights, 632, 152);
 FROZEN_FIELD(fm_moe_combine_args, addend, 784, 152);
 FROZEN_FIELD(fm_moe_combine_args, out, 936, 152);
 FROZEN_FIELD(fm_moe_combine_args, prereduce, 1088, 8);
+FROZEN_FIELD(fm_moe_combine_args, ticket, 1096, 152);
 
 FROZEN_FIELD(fm_moe_parallel_layer_args, group, 8, 8);
 FROZEN_FIELD(fm_moe_parallel_layer_args, phases, 16, 8);

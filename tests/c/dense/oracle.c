@@ -34,8 +34,10 @@ dense_sequence dense_sequence_of(const dense_args *args, int64_t b) {
   const int64_t pages = args->k.shape[0], page_size = dense_page_size(args);
   dense_sequence sequence = {.first_query = rows / count * b, .queries = rows / count};
   if (is_present(&args->q_offsets)) {
-    sequence.first_query = clamped(&args->q_offsets, b, rows);
-    sequence.queries = clamped(&args->q_offsets, b + 1, rows) - sequence.first_query;
+    sequence.first_query = 0;
+    for (int64_t before = 0; before <= b; before++)
+      sequence.first_query = max(sequence.first_query, clamped(&args->q_offsets, before, rows));
+    sequence.queries = max(clamped(&args->q_offsets, b + 1, rows) - sequence.first_query, 0);
   }
   if (is_present(&args->page_indptr)) {
     const int64_t first = clamped(&args->page_indptr, b, args->page_indices.shape[0]);

@@ -50,7 +50,7 @@ static void check_fp8(const call *prepared, const dense_args *placed) {
   INVALID(kv_scales.shape[2], 1, "kv_scales");
   INVALID(kv_scales.ndim, 2, "kv_scales");
   INVALID(q_scale.shape[0], 2, "q_scale");
-  INVALID(q_scale.dtype, FM_BF16, "q_scale");
+  INVALID(q_scale.dtype, FM_I32, "q_scale");
   INVALID(q.dtype, FM_BF16, "q_scale");
   INVALID(k.dtype, FM_BF16, "k");
   INVALID(v.dtype, FM_BF16, "v");

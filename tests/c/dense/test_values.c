@@ -167,17 +167,14 @@ TEST(dense_clamps_offsets_and_lengths, 0) {
   }
 }
 
-/* The results are unspecified, but the harness still sees any stray write. */
-TEST(dense_stays_in_bounds_when_q_offsets_decrease, 0) {
+TEST(dense_gives_no_queries_to_an_offset_that_falls, 0) {
   for (int queries = 1; queries <= 60; queries += 59) {
     const dense_extent each = {queries, 700};
     const dense_args args =
         dense_inputs((dense_case){ALL_BF16, BY_TABLE, .page_size = 16, .kv_heads = 1, .group = 4,
                                   .sequences = 5, .of = {each, each, each, each, each}});
-    set_all(&args.q_offsets, (double[]){0, 999, 0, 999, 0, 2});
-    describe_dense(&args, DENSE);
-    FOR_EACH_BACKEND(queries * 1e6)
-      EXPECT(run_once(&dense_op, &args, (call_options){.shifted = true}));
+    set_all(&args.q_offsets, (double[]){0, 2 * queries, 1, 4 * queries, 0, 2});
+    check_dense(&args, DENSE);
   }
 }
 

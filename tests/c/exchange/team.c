@@ -204,7 +204,7 @@ void expect_failure(const team *t, int64_t rank, fm_status status, int32_t culpr
   const fm_status got = fm_group_status(t->groups[rank], &t->context, &blamed);
   char name[32];
   snprintf(name, sizeof name, "rank %d ", culprit);
-  if (got != status || blamed != culprit || !strstr(fm_last_error(), name))
+  if (got != status || blamed != culprit || (culprit >= 0 && !strstr(fm_last_error(), name)))
     fail("rank %" PRId64 ": expected %s of rank %d, got %s of rank %d: %s", rank,
          fm_status_name(status), culprit, fm_status_name(got), blamed, fm_last_error());
 }

@@ -139,7 +139,7 @@ static void expect_combine_refusals(const call *prepared) {
   EXPECT_REFUSAL_WITH(args, phases, FM_PHASE_RECEIVE, FM_INVALID_ARGUMENT, "phases");
   EXPECT_REFUSAL_WITH(args, prereduce, 1, FM_INVALID_ARGUMENT, "weights");
   EXPECT_REFUSAL_WITH(args, rows.shape[1], 5, FM_UNSUPPORTED, "rows");
-  EXPECT_REFUSAL_WITH(args, x.dtype, FM_F16, FM_INVALID_ARGUMENT, "x");
+  EXPECT_REFUSAL_WITH(args, x.dtype, FM_E4M3, FM_INVALID_ARGUMENT, "x");
 }
 
 TEST(exchange_refusals_take_no_part_in_a_round, QUICK) {

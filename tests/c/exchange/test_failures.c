@@ -43,6 +43,28 @@ TEST(exchange_names_a_rank_that_never_calls, QUICK) {
   }
 }
 
+TEST(exchange_fails_a_combine_of_different_dispatches, QUICK) {
+  for (int i = 0; i < 4; i++) {
+    const team_shape shape = {2, 2, 4, 2, .per_machine = i / 2, .timeout = FOREVER};
+    fm_moe_combine_args *back[2];
+    for (int j = 0; j < 2; j++) {
+      const dispatch_case c = {{4, 4}, .width = 16, .weights = true, .distinct = true};
+      back[j] = combine_inputs(shape, exact_dispatch(shape, dispatch_inputs(shape, c)), FM_BF16,
+                               FM_F32, i % 2);
+    }
+    back[0][1] = back[1][1];
+    FOR_EACH_BACKEND(0) {
+      team *t = team_new(shape);
+      if (!team_run(t, &combine_op, back[0], DENSE))
+        continue;
+      for (int64_t r = 0; r < shape.ranks; r++) {
+        expect_failure(t, r, FM_MISMATCH, -1);
+        expect_all("out", &back[0][r].out, NAN);
+      }
+    }
+  }
+}
+
 TEST(exchange_names_a_rank_that_leaves_before_the_combine, QUICK) {
   const team_shape shape = {2, 2, 4, 2, .timeout = BRIEFLY};
   const fm_moe_dispatch_args *args = dispatch_inputs(shape, (dispatch_case){{4, 4}, .width = 16});

@@ -74,7 +74,7 @@ static void describe(const fm_gemm_args *args, gemm_options options) {
 
 /* Hopper's FP8 tensor cores keep about 14 bits of a block's sum. */
 static double tolerance_for(fm_dtype out) {
-  if (out == FM_BF16)
+  if (out != FM_F32)
     return 4e-3;
   return backend_context().backend == FM_BACKEND_SM90 ? 1e-3 : 1e-5;
 }

@@ -61,7 +61,7 @@ static fm_tensor listed_table(const gemm_case *c) {
   const int64_t alignment = max(c->alignment, 1);
   fill(&table, -1);
   for (int64_t group = 0, row = 0; group < c->groups; group++) {
-    const int64_t size = c->sizes[group];
+    const int64_t size = group < MOST_LISTED_GROUPS ? c->sizes[group] : 0;
     for (int64_t i = row; c->by == BY_IDS && i < min(row + size, c->m); i++)
       set(&table, i, (double)group);
     row += blocks_in(size, alignment) * alignment;

@@ -58,7 +58,7 @@ const operation gemm_op = {GEMM, .fields = {PLAIN_FIELDS, TABLE_FIELDS}};
 const operation gemm_tiled_op = {GEMM, .fields = {COMMON_FIELDS, GEMM_FIELD(b.values, PAGES),
                                                   GEMM_FIELD(b.scales, PAGES), TABLE_FIELDS}};
 const operation gemm_chunked_op = {GEMM, .fields = {PLAIN_FIELDS, TABLE_FIELDS,
-                                                    GEMM_FIELD(chunk_signals, 0),
+                                                    GEMM_FIELD(chunk_signals, ONLY_I32),
                                                     GEMM_FIELD(late_chunk, 0)}};
 const operation gemm_by_ids_op = {GEMM, .example = ids_example,
                                   .fields = {PLAIN_FIELDS, GEMM_FIELD(row_groups, 0)}};

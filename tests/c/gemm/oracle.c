@@ -101,7 +101,7 @@ truth exact_gemm(const fm_gemm_args *args) {
       if (args->accumulate)
         *value = get(&args->out, row * n + j);
       else if (group < 0)
-        *value = get(&poison, 0);
+        *value = args->zero_skipped ? 0 : get(&poison, 0);
       if (group >= 0)
         *value += get_or(&args->bias, group * n + j, 0) +
                   dot(a + row * depth, b + (group * n + j) * depth, depth);

@@ -41,11 +41,10 @@ static void check_scales(const call *prepared) {
 
 static void check_formats_and_limits(const call *prepared) {
   INVALID(a.values.dtype, FM_I32, "a.values");
-  INVALID(a.values.dtype, FM_F16, "a.values");
   INVALID(b.values.dtype, FM_E4M3_FNUZ, "b.values");
   INVALID(b.values.dtype, FM_U8, "b.values");
   INVALID(b.values.shape[1], 383, "b.values");
-  INVALID(out.dtype, FM_F16, "out");
+  INVALID(out.dtype, FM_E4M3, "out");
   INVALID(out.shape[1], 135, "out");
   INVALID(expected_rows, -1, "expected_rows");
   UNSUPPORTED(a.values.shape[0], (1 << 30) + 1, "a.values");

@@ -124,6 +124,8 @@ TEST(gemm_names_a_chunk_that_never_comes, 0) {
     int32_t late = 0;
     buffer_read(memory_of(prepared, "late_chunk"), 0, &late, sizeof late);
     EXPECT(late == 1 + 3);
+    buffer_read(memory_of(prepared, "out"), 0, args.out.data, byte_count(&args.out));
+    EXPECT(isnan(get(&args.out, 0)) && isnan(get(&args.out, element_count(&args.out) - 1)));
   }
 }
 

@@ -117,17 +117,50 @@ TEST(gemm_masks_wild_ids_counts_and_ends, 0) {
   }
 }
 
-/* The results are unspecified, so the guards around each tensor are the whole check. */
-TEST(gemm_stays_in_bounds_when_ends_decrease, 0) {
+TEST(gemm_gives_no_rows_to_an_end_that_falls, 0) {
   for (int64_t m = 10; m <= 300; m += 290) {
-    const fm_gemm_args args =
-        gemm_inputs((gemm_case){FP8_ACTIVATIONS, FP8_WEIGHTS, m, 16, 128, .by = BY_ENDS,
-                                .groups = 40, .random_groups = true});
+    fm_gemm_args args = gemm_inputs(
+        (gemm_case){FP8_ACTIVATIONS, FP8_WEIGHTS, m, 16, 128, .by = BY_ENDS, .groups = 40});
+    args.a = random_operand(FP8_ACTIVATIONS, -1, m, 128, true);
+    args.b = random_operand(FP8_WEIGHTS, 40, 16, 128, true);
     for (int group = 0; group < 40; group++)
-      set(&args.group_ends, group, (double)(group % 2 ? group % 3 : m + group % 4));
-    FOR_EACH_BACKEND(0)
-      run_gemm(&args, (gemm_options){0});
+      set(&args.group_ends, group,
+          (double)(group % 2 ? group % 3 : random_between(0, m * group / 40)));
+    check_gemm(&args, exactly);
   }
+}
+
+/* A block's next tile often lies in an earlier window of 32 groups. */
+TEST(gemm_finds_the_groups_of_many_tiles, 0) {
+  for (int falls = 0; falls < 2; falls++) {
+    fm_gemm_args args = gemm_inputs(
+        (gemm_case){FP8_ACTIVATIONS, FP8_WEIGHTS, 150, 384, 128, .by = BY_ENDS, .groups = 150});
+    args.a = random_operand(FP8_ACTIVATIONS, -1, 150, 128, true);
+    args.b = random_operand(FP8_WEIGHTS, 150, 384, 128, true);
+    for (int group = 0; group < 150; group++)
+      set(&args.group_ends, group, falls && group % 32 == 31 ? 0 : group + 1);
+    check_gemm(&args, exactly);
+  }
+}
+
+TEST(gemm_zeroes_the_rows_that_it_skips_if_asked, QUICK) {
+  for (grouping by = BY_IDS; by <= BY_COUNTS; by++) {
+    fm_gemm_args args = gemm_inputs((gemm_case){FP8_ACTIVATIONS, FP8_WEIGHTS, 70, 293 - by, 128,
+                                                by % 2 ? FM_F32 : FM_BF16, .by = by, .groups = 3,
+                                                .sizes = {20, 0, 9}, .exact = true});
+    args.zero_skipped = 1;
+    check_gemm(&args, exactly);
+    check_gemm(&args, (gemm_options){.call.layout = UNALIGNED, .exact = true});
+  }
+}
+
+TEST(gemm_takes_f16_activations, QUICK) {
+  const operand_kind weights[] = {UNSCALED(FM_F16), INT4_WEIGHTS, MXFP4, FP8_WEIGHTS};
+  for (int i = 0; i < 2 * COUNT(weights); i++)
+    for (int64_t m = 3; m <= 150; m += 147)
+      check_gemm_case((gemm_case){UNSCALED(FM_F16), weights[i / 2], m, 72, 384,
+                                  i % 2 ? FM_F32 : FM_F16, FM_F16, .exact = i % 2 == 0},
+                      (gemm_options){0});
 }
 
 static void expect_same_row(const fm_gemm_args *args, gemm_options options, int64_t row,

@@ -21,6 +21,23 @@ static bool size_workspace(const call *prepared, size_t *bytes) {
   return false;
 }
 
+/* The other i32 inputs are int4 values, rows in transit, and signals. */
+static bool holds_indices(const field *f, const fm_tensor *tensor) {
+  return tensor->dtype == FM_I32 && !(f->flags & (OUTPUT | DENSE_ROWS | PAGES | ONLY_I32));
+}
+
+/* The extremes of i32 go past it, to numbers that would wrap around to 1. */
+static fm_tensor with_wide_indices(const fm_tensor *narrow) {
+  const fm_tensor wide = tensor_new(FM_I64, narrow->ndim, narrow->shape);
+  for (int64_t i = 0, count = element_count(narrow); i < count; i++) {
+    const int64_t index = ((const int32_t *)narrow->data)[i];
+    ((int64_t *)wide.data)[i] = index == INT32_MAX   ? ((int64_t)1 << 32) + 1
+                                : index == INT32_MIN ? 1 - ((int64_t)1 << 32)
+                                                     : index;
+  }
+  return wide;
+}
+
 call *call_prepare(const operation *op, const void *args, call_options options) {
   call *prepared = scope_alloc(sizeof *prepared);
   *prepared =
@@ -29,8 +46,10 @@ call *call_prepare(const operation *op, const void *args, call_options options) 
   FOR_EACH_FIELD(f, op) {
     const bool chosen = !options.only || strcmp(options.only, f->name) == 0;
     placement *placed = &prepared->tensors[f - op->fields];
-    *placed = place(tensor_in(args, f), f, chosen ? options.layout : DENSE, backend_is_gpu(),
-                    options.shifted);
+    fm_tensor host = *tensor_in(args, f);
+    if (options.shifted && holds_indices(f, &host))
+      host = with_wide_indices(&host);
+    *placed = place(&host, f, chosen ? options.layout : DENSE, backend_is_gpu(), options.shifted);
     *tensor_in(prepared->args, f) = placed->view;
   }
 
@@ -52,8 +71,12 @@ call *call_prepare(const operation *op, const void *args, call_options options) 
 }
 
 void call_store(const call *prepared, const void *args) {
-  FOR_EACH_FIELD(f, prepared->op)
-    placement_store(&prepared->tensors[f - prepared->op->fields], tensor_in(args, f));
+  FOR_EACH_FIELD(f, prepared->op) {
+    const placement *placed = &prepared->tensors[f - prepared->op->fields];
+    const fm_tensor *host = tensor_in(args, f);
+    const fm_tensor given = placed->view.dtype == host->dtype ? *host : with_wide_indices(host);
+    placement_store(placed, &given);
+  }
   if (backend_is_gpu())
     gpu_wait();
 }

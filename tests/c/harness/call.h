@@ -8,12 +8,13 @@ typedef struct call_options {
   layout layout;
   const char *only; /* if set, the one tensor that has that layout; the others are dense */
   int32_t threads;
-  bool shifted; /* see buffer_new */
+  bool shifted; /* see buffer_new; such a call also gets its indices as i64 */
 } call_options;
 
-/* Runs it twice, at different addresses and with different bytes in a workspace of the exact size,
- * and fills the outputs in `args`. Fails if the runs differ or wrote anything else. Returns whether
- * there are outputs to check: not after an error, nor after a refusal that the header promises. */
+/* Runs it twice, at different addresses, with both widths of index, and with different bytes in a
+ * workspace of the exact size, and fills the outputs in `args`. Fails if the runs differ or wrote
+ * anything else. Returns whether there are outputs to check: not after an error, nor after a
+ * refusal that the header promises. */
 bool run_with(const operation *op, const void *args, call_options options);
 bool run(const operation *op, const void *args, layout arrangement);
 /* Only the first of those runs, for a test that knows every bit of the result. */

@@ -15,6 +15,7 @@ enum field_flags {
   OWN_ROWS = 16,    /* no other tensor shares the size of the first dimension */
   DENSE_IF_U8 = 32, /* DENSE_ROWS when it holds the scales of FP4 */
   KV_CACHE = 64,    /* in a format of kv_cache.h, whose rules it keeps in every layout */
+  ONLY_I32 = 128,   /* it is not an index, which may also be i64 */
 };
 
 /* A tensor in an argument struct. */

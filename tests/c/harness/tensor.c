@@ -37,6 +37,13 @@ fm_tensor tensor_take_rows(const fm_tensor *tensor, const int64_t *rows, int64_t
   return taken;
 }
 
+fm_tensor tensor_as(const fm_tensor *tensor, fm_dtype dtype) {
+  const fm_tensor converted = tensor_new(dtype, tensor->ndim, tensor->shape);
+  for (int64_t i = 0, count = element_count(tensor); i < count; i++)
+    set(&converted, i, get(tensor, i));
+  return converted;
+}
+
 void tensor_split_rows(fm_tensor *view, int64_t groups) {
   for (int d = view->ndim++; d > 0; d--) {
     view->shape[d] = view->shape[d - 1];
@@ -64,6 +71,8 @@ double get(const fm_tensor *tensor, int64_t index) {
     return ((float *)tensor->data)[index];
   case FM_I32:
     return ((int32_t *)tensor->data)[index];
+  case FM_I64:
+    return (double)((int64_t *)tensor->data)[index];
   case FM_U8:
     return ((uint8_t *)tensor->data)[index];
   case FM_I8:
@@ -85,6 +94,8 @@ void set(const fm_tensor *tensor, int64_t index, double value) {
     ((float *)tensor->data)[index] = (float)value;
   else if (tensor->dtype == FM_I32)
     ((int32_t *)tensor->data)[index] = (int32_t)value;
+  else if (tensor->dtype == FM_I64)
+    ((int64_t *)tensor->data)[index] = (int64_t)value;
   else if (tensor->dtype == FM_I8)
     ((int8_t *)tensor->data)[index] = (int8_t)rint(fmin(fmax(value, INT8_MIN), INT8_MAX));
   else if (tensor->dtype == FM_U8)

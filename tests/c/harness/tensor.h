@@ -16,6 +16,8 @@ fm_tensor tensor_new(fm_dtype dtype, int ndim, const int64_t *shape);
 fm_tensor tensor_copy(const fm_tensor *tensor);
 fm_tensor tensor_take_rows(const fm_tensor *tensor, const int64_t *rows, int64_t count);
 
+fm_tensor tensor_as(const fm_tensor *tensor, fm_dtype dtype);
+
 /* Views the first dimension of a placed tensor as [groups, the rest]. */
 void tensor_split_rows(fm_tensor *view, int64_t groups);
 

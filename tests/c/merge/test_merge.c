@@ -5,13 +5,13 @@
 
 #include <float.h>
 
-static const fm_dtype dtypes[] = {FM_BF16, FM_F32};
+static const fm_dtype dtypes[] = {FM_BF16, FM_F32, FM_F16};
 
 /* Each pair of dtypes. */
 static void check_shape(int parts, int queries, int heads, int value_dim, layout arrangement) {
-  for (int i = 0; i < 4; i++) {
+  for (int i = 0; i < 9; i++) {
     const fm_merge_attention_args args =
-        merge_args((merge_shape){dtypes[i / 2], dtypes[i % 2], parts, queries, heads, value_dim});
+        merge_args((merge_shape){dtypes[i / 3], dtypes[i % 3], parts, queries, heads, value_dim});
     add_empty_parts(&args);
     check_merge(&args, arrangement);
   }
@@ -139,7 +139,7 @@ static void check_limits(const operation *op, const void *args) {
   EXPECT_REFUSAL_WITH(type, parts.shape[2], 4097, FM_UNSUPPORTED, "parts");
   EXPECT_REFUSAL_WITH(type, parts.shape[3], 65537, FM_UNSUPPORTED, "parts");
   EXPECT_REFUSAL_WITH(type, parts.shape[3], 0, FM_INVALID_ARGUMENT, "parts");
-  EXPECT_REFUSAL_WITH(type, parts.dtype, FM_F16, FM_INVALID_ARGUMENT, "parts");
+  EXPECT_REFUSAL_WITH(type, parts.dtype, FM_E4M3, FM_INVALID_ARGUMENT, "parts");
   EXPECT_REFUSAL_WITH(type, out.shape[2], 128, FM_INVALID_ARGUMENT, "out");
 }
 

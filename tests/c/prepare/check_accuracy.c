@@ -45,8 +45,11 @@ static void hadamard(double *x, int64_t dim) {
 static void true_vector(const prepare_inputs *in, int64_t vector, double *x, int64_t dim) {
   const int64_t t = in->x.ndim == 3 ? vector / in->x.shape[1] : vector;
   const int64_t position = (int64_t)get_or(&in->positions, t, (double)t);
-  if (is_present(&in->cos) && (position < 0 || position >= in->cos.shape[0]))
+  if (is_present(&in->cos) && (position < 0 || position >= in->cos.shape[0])) {
+    for (int64_t d = 0; d < dim; d++)
+      x[d] = position < 0 ? 0 : NAN;
     return;
+  }
   for (int64_t d = 0; d < dim; d++)
     x[d] = get(&in->x, vector * dim + d);
   if (in->norm != FM_NORM_NONE)

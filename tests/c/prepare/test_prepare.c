@@ -74,7 +74,7 @@ TEST(prepare_in_every_layout, 0) {
 /* Without positions, the tokens past the tables' last row are masked. */
 TEST(prepare_with_each_set_of_optional_tensors, 0) {
   for (int absent = 0; absent < 16; absent++) {
-    prepare_inputs in = prepare_normal(usual_case((format)(absent % 3), 30, absent % 2));
+    prepare_inputs in = prepare_normal(usual_case((format)(absent % 3), 23, absent % 2));
     fm_tensor *optional[] = {&in.norm_weight, &in.norm_bias, &in.positions};
     for (int i = 0; i < COUNT(optional); i++)
       if (absent >> i & 1)
@@ -84,10 +84,12 @@ TEST(prepare_with_each_set_of_optional_tensors, 0) {
   }
 }
 
-TEST(prepare_zeroes_masked_tokens_whatever_they_hold, 0) {
+TEST(prepare_zeroes_padding_and_spoils_tokens_past_the_tables, 0) {
   for (format output = FP8; output < FORMAT_COUNT; output++) {
     prepare_inputs in = prepare_normal(usual_case(output, 5, 2));
     set_row(&in.x, 1, NAN);
+    set(&in.positions, 1, -1);
+    set(&in.positions, 2, (double)in.cos.shape[0]);
     check(&in, DENSE);
     in.cos.shape[0] = in.sin.shape[0] = 0;
     check(&in, DENSE);

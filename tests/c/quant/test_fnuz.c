@@ -30,7 +30,7 @@ static void check_convert(const fm_tensor *x, const fm_tensor *scales, bool satu
   args.saturate = saturate;
   const fm_tensor expected = tensor_copy(&args.out);
   const bool to_fnuz = x->dtype == FM_E4M3 || x->dtype == FM_E5M2;
-  const double factor = !is_present(scales) ? 1 : to_fnuz ? 2 : 0.5;
+  const double factor = is_present(scales) && to_fnuz ? 2 : 1;
   const double largest = minifloat_decode(expected.dtype, minifloat_encode(expected.dtype, 1e9));
   for (int64_t i = 0; i < element_count(x); i++) {
     const double value = get(x, i) / factor;
