@@ -1,10 +1,13 @@
 """Attention; include/fulmen/attention.h, attention_backward.h and merge.h are the contracts."""
 
+import math
+from typing import Any
+
 from fulmen._arguments import integer, real, shape_of, split_out
 from fulmen._cache import without_head
 from fulmen._call import call
 from fulmen._dtypes import BF16, F32
-from fulmen._frameworks import Array, Shape, dtype_of
+from fulmen._frameworks import Array, Shape, dtype_of, reshaped
 from fulmen._gradients import gradient_field, is_deterministic
 
 
@@ -41,11 +44,11 @@ def sparse_attention(
         q: bfloat16 [T, H, D]; or float32, with a float32 matrix as `kv`, which is exact but slow.
         kv: bfloat16 [S, D], a cache of `kv_cache_shape`, or FlashMLA's [pages, page_size, 1,
             bytes]. A row is a key, and its first `value_dim` elements are the value.
-        indices: int32 [T, n], each a row, or page * page_size + offset. One outside `kv` is
+        indices: int [T, n], each a row, or page * page_size + offset. One outside `kv` is
             skipped, and a duplicate counts twice.
         scale: multiplies the logits.
-        sink: float32 [H]; multiplies the output by sigmoid(lse - sink).
-        lengths: int32 [T], how much of each list counts.
+        sink: float [H]; multiplies the output by sigmoid(lse - sink).
+        lengths: int [T], how much of each list counts.
         extra_kv, extra_indices, extra_lengths: a second cache and its lists, under the same
             softmax.
         batch_invariant: give a query the same bits in any batch, at a cost when queries are few.
@@ -92,10 +95,10 @@ def sparse_attention_backward(
     backend: str = "auto",
     threads: int | None = None,
 ) -> tuple[Array, Array, Array | None]:
-    """The gradients of `sparse_attention`'s inputs, for a q of [T, H, D] and a kv of [S, D].
+    """The gradients of `sparse_attention`'s inputs, for a kv of [S, D].
 
     Returns (grad_q, grad_kv, grad_sink), the last being None without a sink. Each has its input's
-    dtype and shape, but grad_kv may be given as float32.
+    shape. The first two are bfloat16, unless grad_kv is given as float32, which grad_sink is.
 
     Args:
         output, lse: what `sparse_attention` returned.
@@ -108,10 +111,15 @@ def sparse_attention_backward(
     outputs = (
         (given_q, BF16, shape_of(q)),
         gradient_field("grad_kv", given_kv, BF16, kv),
-        None if sink is None and given_sink is None else (given_sink, F32, shape_of(q)[1:2]),
+        None if sink is None and given_sink is None else (given_sink, F32, shape_of(q)[-2:-1]),
     )
     results = call("sparse_attention_backward", backend, threads, *inputs, *options, *outputs)
     return results[0], results[1], None if sink is None else results[2]
+
+
+def _with_one_t(name: str, parts: Any) -> Any:
+    shape = shape_of(parts)
+    return reshaped(name, parts, (*shape[:1], math.prod(shape[1:3]), *shape[3:]))
 
 
 def merge_attention(
@@ -125,17 +133,19 @@ def merge_attention(
 ) -> tuple[Array, Array]:
     """Turns the results of attention over P separate sets of keys into those over all of them.
 
-    Returns (out, lse): [T, H, V] of the parts' dtype, unless it is given in the other, and float32
+    Returns (out, lse): [T, H, V] of the parts' dtype, unless it is given in another, and float32
     [T, H] without the sink. A part whose lse is infinite is empty, and is not read.
 
     Args:
-        parts: bfloat16 or float32 [P, T, H, V], computed without a sink.
+        parts: float [P, T, H, V], computed without a sink. T may be B, n instead.
         parts_lse: float32 [P, T, H], in natural log.
-        sink: float32 [H]; multiplies the output by sigmoid(lse - sink).
+        sink: float [H]; multiplies the output by sigmoid(lse - sink).
     """
     given_out, given_lse = split_out(out, "out", "lse")
     dtype = dtype_of("parts", parts) if given_out is None else dtype_of("out", given_out)
     shape: Shape = shape_of(parts)[1:]
+    if len(shape) == 4:
+        parts, parts_lse = _with_one_t("parts", parts), _with_one_t("parts_lse", parts_lse)
     fields = (parts, parts_lse, sink, (given_out, dtype, shape), (given_lse, F32, shape[:-1]))
     result: tuple[Array, Array] = call("merge_attention", backend, threads, *fields)
     return result

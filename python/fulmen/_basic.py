@@ -22,9 +22,9 @@ def softmax(
     An element that is -inf or past the length gives 0, even if its whole row is so.
 
     Args:
-        x: float32, bfloat16 or float16 [..., N].
+        x: float [..., N].
         log: return the logarithm, in which such an element gives -inf.
-        lengths: int32 [...], how much of each row counts.
+        lengths: int [...], how much of each row counts.
     """
     rows = Rows("x", x)
     inputs = (rows.one_each("lengths", lengths), bool(log))
@@ -45,7 +45,7 @@ def add(
     """Returns the IEEE sum a + b, with NumPy's broadcasting, in 1 to 4 dimensions.
 
     Args:
-        a: float32, bfloat16 or float16.
+        a: float.
         b: of a's dtype.
     """
     dtype, shape, other = dtype_of("a", a), shape_of(a), shape_of(b)
@@ -75,7 +75,7 @@ def matmul(
     Sums are in float32, and no input is rounded to a narrower type such as tf32.
 
     Args:
-        a: float32, bfloat16 or float16 [M, K], with any strides.
+        a: float [M, K], with any strides.
         b: [K, N] of a's dtype, with any strides.
         batch_invariant: give a row of `a` the same bits whatever M is, at a cost when M is small.
     """

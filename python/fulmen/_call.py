@@ -1,6 +1,5 @@
 """The one way from an operation's Python function into the extension."""
 
-import os
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -8,13 +7,13 @@ from typing import Any, ParamSpec
 
 from fulmen import _native
 from fulmen._arguments import choice, integer
+from fulmen._frameworks import BY_TYPE
 
 Arguments = ParamSpec("Arguments")
 
 _AUTO = "auto"  # the very object that is every operation's default
 _MAX_THREADS = 1024
 _planning = ContextVar("planning", default=False)
-_forked = False
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,10 @@ def _planned(operation: Callable[..., object], /, *args: object, **kwargs: objec
     raise TypeError(f"operation: expected one of Fulmen's, got {operation!r}")
 
 
+def is_planning() -> bool:
+    return _planning.get()
+
+
 def plan(
     operation: Callable[Arguments, object], /, *args: Arguments.args, **kwargs: Arguments.kwargs
 ) -> Plan:
@@ -65,21 +68,16 @@ def call(operation: str, backend: str, threads: int | None, *fields: object) -> 
     """
     backend_number = 0 if backend is _AUTO else choice("backend", backend, _native.BACKENDS)
     count = 0 if threads is None else integer("threads", threads, 1, _MAX_THREADS)
-    if _forked:
-        count = 1
     number = _native.OPERATIONS[operation]
     if _planning.get():
         raise _Planned(
             Plan(*_native.plan(number, backend_number, count, *fields)), operation, fields
         )
+    framework = BY_TYPE.get(type(fields[0]))
+    if framework is None or framework.may_be_watched():
+        _native.plan(number, backend_number, count, *fields)  # refuses, or else meets the type
+        if BY_TYPE[type(fields[0])].may_be_watched():
+            from fulmen._tracing import run_watched
+
+            return run_watched(operation, backend_number, count, fields)
     return _native.run(number, backend_number, count, *fields)
-
-
-def _note_fork() -> None:
-    global _forked
-    _forked = True
-
-
-# In a forked child, libgomp would wait forever for the threads of the parent's pool. PyTorch shares
-# that pool, so it may exist even if we never ran.
-os.register_at_fork(after_in_child=_note_fork)

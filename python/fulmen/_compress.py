@@ -39,20 +39,20 @@ def compress(
     window writes its slot and nothing else changes; any T may then be B, n instead.
 
     Args:
-        x, gate: float32, bfloat16 or float16 [T, C], of one dtype. A sequence's tokens are
+        x, gate: float [T, C], of one dtype. A sequence's tokens are
             neighbouring rows at consecutive positions.
-        bias: float32, bfloat16 or float16 [ratio, C].
+        bias: float [ratio, C].
         overlap: C is 2 D, not D, and an entry pools the second half of its own window's columns
             with the first half of the previous window's, as in CSA and its indexer.
-        norm_weight: float32, bfloat16 or float16 [D].
-        cos, sin: float32 [P, R / 2]. The row of a window's first position rotates the entry's last
-            R elements, in neighbouring pairs.
-        positions: int32 [T]; negative for padding. If None, every sequence starts at 0.
-        sequences: int32 [T], each token's row of `state`. If None, each sequence has T / B
+        norm_weight: float [D].
+        cos, sin: float [P, R / 2]. The row of a window's first position rotates the entry's last
+            R elements, in neighbouring pairs. An entry whose row they lack becomes NaN.
+        positions: int [T]; negative for padding. If None, every sequence starts at 0.
+        sequences: int [T], each token's row of `state`. If None, each sequence has T / B
             consecutive tokens.
         state: [B, ring, 2 C] of x's dtype, which carries unfinished windows from call to call and
             needs no clearing. `ring` is at least the ratio, or twice that with `overlap`.
-        slots: int32 [T], from `recent_slots`. If None, entry e of the one sequence goes to slot e.
+        slots: int [T], from `recent_slots`. If None, entry e of the one sequence goes to slot e.
         out: float32 [S, D], or any `kv` of `sparse_attention`.
     """
     if out is not None:

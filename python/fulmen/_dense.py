@@ -7,7 +7,7 @@ from fulmen import _contiguous
 from fulmen._arguments import integer, positive, shape_of, split_out
 from fulmen._call import call
 from fulmen._dtypes import BF16, E4M3, F32
-from fulmen._frameworks import Array, dtype_of, framework_of, reshaped
+from fulmen._frameworks import Array, dtype_of, framework_of
 
 
 def _options(
@@ -29,12 +29,12 @@ def _options(
 
 
 def _one_scale(q: object, q_scale: Any) -> Any:
-    """C takes [1], not a number, nor the array of no dimensions that a reduction gives."""
+    """C takes an array, not a number."""
     if isinstance(q_scale, numbers.Real):
         array = framework_of("q", q).empty(q, F32, (1,))
         array[...] = positive("q_scale", q_scale)
         return array
-    return q_scale if q_scale is None or shape_of(q_scale) else reshaped("q_scale", q_scale, (1,))
+    return q_scale
 
 
 def _outputs(q: object, v: object, out: object) -> tuple[object, object]:
@@ -78,18 +78,18 @@ def paged_attention(
         q: bfloat16, float16 or float8_e4m3fn [T, Hq, D].
         k_cache, v_cache: [pages, page_size, Hkv, D or V] of q's dtype or FP8. Pass an HND cache
             transposed. (D, V) is (64, 64), (128, 128), (192, 128) or (256, 256).
-        block_table: int32 [B, max_pages]. A page number out of range masks its keys.
-        kv_lengths: int32 [B], the queries' own keys included.
-        q_offsets: int32 [B + 1], each sequence's first row of q, and the end of the last. If None,
+        block_table: int [B, max_pages]. A page number out of range masks its keys.
+        kv_lengths: int [B], the queries' own keys included.
+        q_offsets: int [B + 1], each sequence's first row of q, and the end of the last. If None,
             each has T / B rows.
         scale: multiplies the logits; D^-1/2 if None.
         causal: hide the keys after a query's position.
-        q_scale: a number, or an array of one float32, which multiplies an FP8 q.
-        kv_scales: float32 [pages, Hkv, 2], which multiply an FP8 cache's keys and its values.
+        q_scale: a number, or an array of one float, which multiplies an FP8 q.
+        kv_scales: float [pages, Hkv, 2], which multiply an FP8 cache's keys and its values.
         window: how many keys back a query sees, its own included.
         soft_cap: turns a logit into soft_cap * tanh(logit / soft_cap).
-        sink: float32 [Hq]; multiplies the output by sigmoid(lse - sink).
-        page_indptr, page_indices, last_page_lengths: FlashInfer's int32 page lists, in place of
+        sink: float [Hq]; multiplies the output by sigmoid(lse - sink).
+        page_indptr, page_indices, last_page_lengths: FlashInfer's page lists, in place of
             `block_table` and `kv_lengths`.
         batch_invariant: give a query the same bits in any batch, at a cost when queries are few.
         fp8_probabilities: with an FP8 q, let Hopper round the probabilities to FP8 too. That is
@@ -152,10 +152,10 @@ def flash_attention(
             batch is copied if B and n do not step through memory as one.
         k, v: a batch [B, S, Hkv, D or V], or [S, Hkv, D or V] likewise.
         causal: hide the keys after a query's position. The last query stands at the last key.
-        q_offsets, kv_offsets: int32 [B + 1], where each of the packed sequences starts, and the
+        q_offsets, kv_offsets: int [B + 1], where each of the packed sequences starts, and the
             end of the last.
-        kv_lengths: int32 [B], how many of a batch's S keys count.
-        kv_scales: float32, of FP8 keys and then of values: [2] for the whole tensors, [Hkv, 2] for
+        kv_lengths: int [B], how many of a batch's S keys count.
+        kv_scales: float, of FP8 keys and then of values: [2] for the whole tensors, [Hkv, 2] for
             each head, or a batch's [B, Hkv, 2].
         block_size: so many keys along S share a scale, whichever packed sequences they are in.
             `kv_scales` is then [B, ceil(S / block_size), Hkv, 2], without B if k has none.
@@ -194,6 +194,7 @@ def paged_append(
     slots: Array,
     *,
     kv_scales: Array | None = None,
+    live_rows: Array | None = None,
     fixed_scales: bool = False,
     backend: str = "auto",
     threads: int | None = None,
@@ -203,17 +204,20 @@ def paged_append(
     T may be B, n instead. An element that is not finite is stored as NaN.
 
     Args:
-        k, v: float32, bfloat16 or float16 [T, Hkv, D or V].
+        k, v: float [T, Hkv, D or V].
         k_cache, v_cache: as in `paged_attention`.
-        slots: int32 [T], each token's page * page_size + offset. One outside the cache, such as
+        slots: int [T], each token's page * page_size + offset. One outside the cache, such as
             -1, is skipped. Two tokens must not name one slot.
-        kv_scales: float32 [pages, Hkv, 2] for FP8 caches, which the call maintains. Writing a
-            page's row 0 starts its scales afresh, and a larger token raises them and rescales the
-            rows before it. So a page must fill from row 0 upward, and nothing needs clearing.
+        kv_scales: float32 [pages, Hkv, 2] for FP8 caches, which the call maintains. A larger token
+            raises its page's scales and rescales the other live rows.
+        live_rows: int [pages], how many leading rows of each page matter before this call: 0 for a
+            page that starts afresh, which needs no clearing. Maintained scales need it, unless
+            page_size is 1.
         fixed_scales: only read `kv_scales`, which may then be a broadcast view, and saturate.
     """
     maintained = kv_scales is not None and not fixed_scales
     scales = (None, _written("kv_scales", kv_scales)) if maintained else (kv_scales, None)
     caches = _written("k_cache", k_cache), _written("v_cache", v_cache)
-    call("paged_append", backend, threads, k, v, slots, bool(fixed_scales), *scales, *caches)
+    inputs = (k, v, slots, live_rows, bool(fixed_scales))
+    call("paged_append", backend, threads, *inputs, *scales, *caches)
     return k_cache, v_cache

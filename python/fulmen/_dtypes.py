@@ -12,6 +12,7 @@ E5M2 = DTYPES["e5m2"]
 E4M3_FNUZ = DTYPES["e4m3fnuz"]
 E5M2_FNUZ = DTYPES["e5m2fnuz"]
 I8 = DTYPES["i8"]
+I64 = DTYPES["i64"]
 
 # NumPy (with ml_dtypes) and PyTorch spell them alike.
 NAMES = {
@@ -25,6 +26,7 @@ NAMES = {
     E4M3_FNUZ: "float8_e4m3fnuz",
     E5M2_FNUZ: "float8_e5m2fnuz",
     I8: "int8",
+    I64: "int64",
 }
 # These count as bytes. Only PyTorch has the second: ml_dtypes gives each FP4 element a whole byte.
 UE8M0_NAME = "float8_e8m0fnu"

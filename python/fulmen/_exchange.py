@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from fulmen._arguments import integer, shape_of, split_out
-from fulmen._dtypes import BF16, F32, I32, NAMES
+from fulmen._dtypes import BF16, F16, F32, I32, NAMES
 from fulmen._frameworks import Array, Shape, dtype_of, framework_of
 from fulmen._group import COUNT, RECEIVE, SEND, Group, capacity_of
 from fulmen._moe import token_encoding
@@ -48,6 +48,7 @@ class Dispatched(Generic[Array]):
         rows: int32 [R, C, k], the row here of each choice of each rank's tokens, or -1.
         row_weights: float32 [R, C, k], those choices' weights, if the combine is to pre-reduce.
         ids, weights, prereduce: as they were given to the dispatch.
+        ticket: int32 [1], by which a combine knows that all ranks mean the same dispatch.
     """
 
     tokens: Any
@@ -58,6 +59,7 @@ class Dispatched(Generic[Array]):
     ids: Array
     weights: Array | None
     prereduce: bool
+    ticket: Array | None = None
 
 
 class _Rows:
@@ -67,8 +69,8 @@ class _Rows:
         source: Operand[Any] = as_operand("x", x)
         self.fields = source.values, source.scales
         self._dtype = dtype_of("x", source.values)
-        if quantize and (source is x or self._dtype != BF16):
-            raise ValueError("quantize: expected False, since x is no bfloat16 array")
+        if quantize and (source is x or self._dtype not in (BF16, F16)):
+            raise ValueError("quantize: expected False, since x is no bfloat16 or float16 array")
         self._encoding = token_encoding(x) if source is x else FP8_ACTIVATIONS if quantize else None
         self._width = shape_of(x)[-1:]
 
@@ -108,7 +110,7 @@ def all_to_all(
 
     Args:
         x: [T, D] of any dtype, or an Operand with float32 or ue8m0 scales for blocks of one row.
-        counts: int32 [R, n], such as the rows for each expert.
+        counts: int [R, n], such as the rows for each expert.
         capacity: C, the longest run, the same on every rank; the group's max_tokens if None.
         max_rows: M. If None, that of `out`, or else R * C, which is always enough.
     """
@@ -154,14 +156,14 @@ def moe_dispatch(
 
     Args:
         x: [T, D] of any dtype, or an Operand with float32 or ue8m0 scales for blocks of one row.
-        ids: int32 [T, k]. One that names no expert, such as -1, goes nowhere.
-        weights: float32 [T, k], which `moe_combine` applies; 1 if None.
+        ids: int [T, k]. One that names no expert, such as -1, goes nowhere.
+        weights: float [T, k], which `moe_combine` applies; 1 if None.
         low_latency: give each expert M rows of its own, for `gemm`'s group_counts. Otherwise one
             expert's rows follow another's, for its group_ends.
-        quantize: send a bfloat16 x as FP8, with a float32 scale for each 128 elements.
+        quantize: send a 16-bit x as FP8, with a float32 scale for each 128 elements.
         power_of_two: round those scales up to powers of two.
         alignment: in normal mode, pad each expert's rows to a multiple of this.
-        scatter: int32 [T, k], the row that each choice gets instead.
+        scatter: int [T, k], the row that each choice gets instead. No two may be the same.
         prereduce: have each rank sum its own terms of a token before the combine sends them. Fewer
             bytes travel, but the bits then depend on the number of ranks.
         capacity: C, the most tokens on any rank, the same on each; the group's max_tokens if None.
@@ -177,7 +179,7 @@ def moe_dispatch(
     options: _Fields = capacity, alignment, bool(quantize), bool(power_of_two)
     inputs: _Fields = (*sent.fields, ids, carried, scatter, *options)
     phase = partial(group._call, "moe_dispatch", backend, threads)
-    phase(SEND, *inputs, *[None] * 6)
+    phase(SEND, *inputs, *[None] * 7)
 
     def receive(out: object) -> Dispatched[Array]:
         experts: Shape = (group.local_experts,)
@@ -186,7 +188,7 @@ def moe_dispatch(
         if low_latency:
             leading = (*experts, group.ranks * capacity if room is None else room)
         elif room is None:
-            ends: Any = phase(COUNT, *inputs, *[None] * 4, counts, counts)[-1]
+            ends: Any = phase(COUNT, *inputs, *[None] * 5, counts, counts)[-1]
             group.check()  # unlike PyTorch's wait, this one is bounded under NCCL
             leading = (int(ends[-1]),)
             gaps = alignment > 1 or scatter is not None
@@ -198,6 +200,7 @@ def moe_dispatch(
             *inputs,
             *sent.outputs(out, leading, gaps),
             None if carried is None else (None, F32, choices),
+            (None, I32, (1,)),
             (None, I32, choices),
             counts,
             None if low_latency else counts,
@@ -206,7 +209,8 @@ def moe_dispatch(
         last: Any = (*written, None) if low_latency else written
         return Dispatched(
             tokens=sent.result(out, written),
-            row_weights=None if carried is None else last[-4],
+            row_weights=None if carried is None else last[-5],
+            ticket=last[-4],
             rows=last[-3],
             group_counts=last[-2],
             group_ends=last[-1],
@@ -223,9 +227,9 @@ def _check_weights(weights: Any, ids: object) -> None:
     if weights is None:
         return
     dtype = framework_of("weights", weights).numbers.get(weights.dtype)
-    if (dtype, shape_of(weights)) != (F32, shape_of(ids)):
+    if dtype not in (F32, BF16, F16) or shape_of(weights) != shape_of(ids):
         got = f"{weights.dtype} {shape_of(weights)}"
-        raise ValueError(f"weights: expected float32 {shape_of(ids)} like ids, got {got}")
+        raise ValueError(f"weights: expected floats of shape {shape_of(ids)} like ids, got {got}")
 
 
 def moe_combine(
@@ -240,12 +244,12 @@ def moe_combine(
     """Sends each row back to its token.
 
     The round gives each token's weighted sum of its rows, [T, D] of x's dtype unless `out` is given
-    in the other. Sums are in float32, in the order of the choices.
+    in another. Sums are in float32, in the order of the choices.
 
     Args:
-        x: bfloat16 or float32, the experts' results for `dispatched.tokens`, row for row.
-        dispatched: from any earlier dispatch, whose ids and weights must be unchanged.
-        addend: bfloat16 or float32 [T, D], such as the shared expert's output.
+        x: float, the experts' results for `dispatched.tokens`, row for row.
+        dispatched: from any earlier dispatch, the same on every rank, with its ids unchanged.
+        addend: float [T, D], such as the shared expert's output.
     """
     capacity_of(group, None)
     if not isinstance(dispatched, Dispatched):
@@ -257,7 +261,8 @@ def moe_combine(
         raise ValueError(f"x: expected shape ({sizes}, D) like the tokens, got {shape_of(x)}")
     ids, prereduce = dispatched.ids, dispatched.prereduce
     weights = None if prereduce else dispatched.weights
-    inputs: _Fields = (x, dispatched.rows, dispatched.row_weights, ids, weights, addend, prereduce)
+    of_rows: _Fields = (x, dispatched.rows, dispatched.row_weights)
+    inputs: _Fields = (*of_rows, ids, weights, addend, dispatched.ticket, prereduce)
     phase = partial(group._call, "moe_combine", backend, threads)
     phase(SEND, *inputs, None)
     shape = shape_of(ids)[:1] + shape_of(x)[-1:]

@@ -80,6 +80,9 @@ class NumPy:
     def demands_determinism(self) -> bool:
         return False
 
+    def may_be_watched(self) -> bool:
+        return False
+
 
 class PyTorch:
     """The extension reads tensors through DLPack's C exchange API, and asks here when in doubt."""
@@ -93,9 +96,24 @@ class PyTorch:
         self.exchange_api = self._torch.Tensor.__dlpack_c_exchange_api__
         self.mark_written = self._torch.autograd.graph.increment_version
         self.demands_determinism = self._torch.are_deterministic_algorithms_enabled
+        self._dispatch_modes = self._torch._C._len_torch_dispatch_stack
+        self._has_function_mode = self._torch._C._is_torch_function_mode_enabled
+        self._transforms = self._torch._C._are_functorch_transforms_active
+        self._is_tracing = self._torch._C._is_tracing
+        self._forward_ad = self._torch.autograd.forward_ad
 
     def __str__(self) -> str:
         return "PyTorch tensor"
+
+    def may_be_watched(self) -> Any:
+        """By a tracer or a transform, or by forward-mode differentiation."""
+        return (
+            self._dispatch_modes()
+            or self._has_function_mode()
+            or self._transforms()
+            or self._is_tracing()
+            or self._forward_ad._current_level >= 0
+        )
 
     def check(self, name: str, tensor: torch.Tensor) -> None:
         """Refuses a tensor that is more than the numbers in its memory."""

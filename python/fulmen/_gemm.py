@@ -5,8 +5,8 @@ from typing import Any, Generic
 
 from fulmen._arguments import integer, positive
 from fulmen._call import call
-from fulmen._dtypes import BF16, I32
-from fulmen._frameworks import Array
+from fulmen._dtypes import BF16, F16, I32
+from fulmen._frameworks import Array, dtype_of
 from fulmen._operand import Operand, as_operand, check_packed_size, input_fields
 
 
@@ -19,7 +19,7 @@ class Chunks(Generic[Array]):
             scales. On a GPU that must be a copy, another device or the host, since the product may
             leave no room for a kernel.
         late: int32 [1], which the caller clears beforehand and reads afterwards. A wait that times
-            out stores 1 + its chunk here, and then the results are unspecified.
+            out stores 1 + its chunk here, and then the results are NaN.
         rows: of `a` in a chunk, counted through all its matrices; best a multiple of 256.
         first: the chunk where work starts, to wrap around at the end; 0 with groups.
         timeout: of each wait, in seconds.
@@ -48,6 +48,10 @@ def _chunk_fields(chunks: Chunks[Any] | None) -> tuple[object, ...]:
     )
 
 
+def result_dtype(name: str, activations: Operand[Any]) -> int:
+    return F16 if dtype_of(name, activations.values) == F16 else BF16
+
+
 def gemm(
     a: Operand[Array] | Array,
     b: Operand[Array] | Array,
@@ -59,24 +63,27 @@ def gemm(
     expected_rows: int | None = None,
     accumulate: bool = False,
     batch_invariant: bool = False,
+    zero_skipped: bool = False,
     chunks: Chunks[Array] | None = None,
     out: Array | None = None,
     backend: str = "auto",
     threads: int | None = None,
 ) -> Array:
-    """Returns a @ b.T + bias as [M, N], in bfloat16 unless `out` is given in float32.
+    """Returns a @ b.T + bias as [M, N]: float16 if `a` is, and otherwise bfloat16. An `out` may be
+    either, or float32.
 
     With G matrices in b, one of the three groupings says which of them a row of a takes. A row that
-    takes none is zero in a new result. In `out` it is left as it was, which saves the zeroing.
+    takes none is zero in a new result. In `out` it is left as it was, unless `zero_skipped`.
 
     Args:
-        a: FP8, bfloat16 or FP4 [M, K]; [G, M, K] with `group_counts`, and the result likewise.
+        a: FP8, bfloat16, float16 or FP4 [M, K], or a batch [B, T, K]; [G, M, K] with
+            `group_counts`. The result has the same leading dimensions.
         b: [N, K] or [G, N, K], in any format, packed or not.
-        bias: float32 or bfloat16 [N] or [G, N].
-        row_groups: int32 [M], each row's matrix, or -1 for none. A GPU is fastest if they change
+        bias: float [N] or [G, N].
+        row_groups: int [M], each row's matrix, or -1 for none. A GPU is fastest if they change
             only at multiples of 128 rows.
-        group_ends: int32 [G], where each matrix's run of rows ends.
-        group_counts: int32 [G], how many of the rows of each a[g] take b[g].
+        group_ends: int [G], where each matrix's run of rows ends.
+        group_counts: int [G], how many of the rows of each a[g] take b[g].
         expected_rows: how many rows a group usually has, which guides the choice of tiles.
         accumulate: add to `out`.
         batch_invariant: give a row of `a` the same bits whatever M is, at a cost when M is small.
@@ -101,7 +108,8 @@ def gemm(
         None if expected_rows is None else integer("expected_rows", expected_rows, 1),
         bool(accumulate),
         bool(batch_invariant),
-        (out, BF16, a_shape[:-1] + right.shape[-2:-1], grouped),
+        bool(zero_skipped),
+        (out, result_dtype("a", left), a_shape[:-1] + right.shape[-2:-1], grouped),
         *_chunk_fields(chunks),
     )
     result: Array = written if chunks is None else written[0]

@@ -30,7 +30,8 @@ class GroupConfig:
     Attributes:
         max_tokens: the most tokens that a rank sends in a round; in `all_to_all`, to each peer.
         max_row_bytes: the widest row with its scales: 2 * hidden for a layer.
-        experts: E, a multiple of the R ranks; expert e lives on rank e // (E // R). R if None.
+        experts: E, a multiple of the R ranks; expert e lives on rank e // (E // R). Only
+            `all_to_all` does without.
         max_choices: the largest k.
         synchronize: under NCCL, exchange counts on the host first, so that only real rows travel
             instead of the whole capacity. No graph can capture that.

@@ -3,9 +3,32 @@
 from typing import Any, Literal, overload
 
 from fulmen._arguments import integer, shape_of, split_out
-from fulmen._call import call
-from fulmen._dtypes import F32, I32
-from fulmen._frameworks import Array, Shape
+from fulmen._cache import FP4_BLOCK
+from fulmen._call import call, is_planning
+from fulmen._dtypes import BF16, F32, I32, U8
+from fulmen._frameworks import Array, Shape, dtype_of, framework_of
+from fulmen._operand import Operand
+from fulmen._quant import dequantize
+
+
+def _widened(name: str, x: Any, scale: Any) -> tuple[Any, Any]:
+    """In bfloat16, which holds FP4 and FP8 exactly, with what is left of its scale."""
+    dtype = dtype_of(name, x)
+    if dtype == BF16:
+        return x, scale
+    if dtype == U8 and scale is None:
+        raise ValueError(f"{name}_scale: expected the scales of an FP4 {name}, got none")
+    operand: Any = Operand(x, scale, (1, FP4_BLOCK)) if dtype == U8 else Operand(x)
+    rest = None if dtype == U8 else scale
+    if is_planning():
+        return framework_of(name, x).empty(x, BF16, operand.shape), rest
+    return dequantize(operand), rest
+
+
+def _inputs(q: Any, k: Any, weights: Any, q_scale: Any, k_scale: Any) -> tuple[Any, ...]:
+    if dtype_of("q", q) == U8 or (k is not None and dtype_of("k", k) == U8):
+        (q, q_scale), (k, k_scale) = _widened("q", q, q_scale), _widened("k", k, k_scale)
+    return q, k, weights, q_scale, k_scale
 
 
 def indexer_scores(
@@ -28,15 +51,16 @@ def indexer_scores(
 
     Args:
         q: float8_e4m3fn or bfloat16 [T, H, D].
-        k: q's dtype [S, D].
-        weights: float32, bfloat16 or float16 [T, H].
-        q_scale: float32 [T, H].
-        k_scale: float32 [S].
-        starts: int32 [T], the first key of each query's range.
-        ends: int32 [T], one past its last key.
+        k: q's dtype [S, D]. Either may also be FP4 with its scales, as `indexer_prepare_q` gives
+            them, and both are then copied to bfloat16.
+        weights: float [T, H].
+        q_scale: float [T, H].
+        k_scale: float [S].
+        starts: int [T], the first key of each query's range.
+        ends: int [T], one past its last key.
         keep_outside: leave the scores outside a range unwritten, rather than -inf.
     """
-    inputs = (q, k, weights, q_scale, k_scale, starts, ends)
+    inputs = (*_inputs(q, k, weights, q_scale, k_scale), starts, ends)
     scores = (out, F32, shape_of(q)[:1] + shape_of(k)[:1])
     result: Array = call("indexer_scores", backend, threads, *inputs, bool(keep_outside), scores)
     return result
@@ -109,7 +133,7 @@ def indexer_topk(
         relative: count positions from the query's start.
         return_values: return (values, indices), with the float32 scores padded by -inf.
     """
-    inputs = (q, k, weights, q_scale, k_scale, starts, ends)
+    inputs = (*_inputs(q, k, weights, q_scale, k_scale), starts, ends)
     outputs = selection_fields(shape_of(q)[:1], topk, return_values, out)
     return call("indexer_topk", backend, threads, *inputs, bool(sorted), bool(relative), *outputs)
 

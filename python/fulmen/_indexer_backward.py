@@ -23,7 +23,7 @@ def indexer_selected(
 
     Args:
         q, k: bfloat16. They, the weights and the ranges are as in `indexer_scores`.
-        indices: int32 [T, n], positions in k. One outside the query's range, such as -1, scores
+        indices: int [T, n], positions in k. One outside the query's range, such as -1, scores
             -inf.
     """
     inputs = (q, k, weights, starts, ends, indices)

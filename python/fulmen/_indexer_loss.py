@@ -96,7 +96,7 @@ def indexer_loss_gradients(
     Returns (loss, grad_q, grad_k, grad_weights), the last three as `indexer_backward` does.
 
     Args:
-        grad_loss: float32 [T]. The gradients are those of (grad_loss * loss).sum(), or without it
+        grad_loss: float [T]. The gradients are those of (grad_loss * loss).sum(), or without it
             of loss.sum().
         deterministic: as in `indexer_backward`.
     """

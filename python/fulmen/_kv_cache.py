@@ -23,9 +23,9 @@ def kv_append(
     Any T may be B, next_n instead. An element that is not finite is stored as NaN.
 
     Args:
-        x: float32, bfloat16 or float16 [T, D], or [T, D - R] with a tail.
+        x: float [T, D], or [T, D - R] with a tail.
         cache: as the `kv` of `sparse_attention`.
-        slots: int32 [T], each row's page * page_size + offset. One outside the cache, such as -1,
+        slots: int [T], each row's page * page_size + offset. One outside the cache, such as -1,
             is skipped. Two rows must not name one slot.
         tail: [T, R] of x's dtype, the end of each row: its RoPE part, say.
     """
@@ -45,7 +45,7 @@ def kv_gather(
 
     Args:
         cache: as the `kv` of `sparse_attention`.
-        slots: int32 [N], or [T, n] for a result of [T, n, D]. One outside the cache gives zeros.
+        slots: int [N], or [T, n] for a result of [T, n, D]. One outside the cache gives zeros.
     """
     row: Shape = shape_of(cache)[-1:]
     if dtype_of("cache", cache) == U8:

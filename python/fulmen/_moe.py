@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 from fulmen._arguments import choice, integer, positive, real, shape_of, split_out
 from fulmen._call import call
-from fulmen._dtypes import BF16, E4M3, I32, NAMES
+from fulmen._dtypes import BF16, E4M3, F16, I32, NAMES, U8
 from fulmen._frameworks import Array, Shape, dtype_of
+from fulmen._gemm import result_dtype
 from fulmen._operand import (
     FP8_ACTIVATIONS,
     Encoding,
@@ -17,7 +18,7 @@ from fulmen._operand import (
     input_fields,
 )
 
-_ACTIVATIONS = {None: None, "e4m3": E4M3, "bf16": BF16}
+_ACTIVATIONS = {None: None, "e4m3": E4M3, "bf16": BF16, "f16": F16}
 
 
 def token_encoding(x: Operand[Any]) -> Encoding:
@@ -51,10 +52,10 @@ def moe_permute(
     Args:
         x: [T, D] of any dtype but int32, or an Operand with float32 or ue8m0 scales for blocks of
             one row.
-        ids: int32 [T, k].
+        ids: int [T, k].
         experts, first_expert: so many ids, from that one on, are served. Any other goes nowhere.
         alignment: pad each expert's rows to a multiple of this.
-        quantize: turn a bfloat16 x into FP8 on the way, with a float32 scale for each 128 elements.
+        quantize: turn a 16-bit x into FP8 on the way, with a float32 scale for each 128 elements.
         power_of_two: round those scales up to powers of two.
     """
     given, given_rows, *given_groups = split_out(
@@ -64,8 +65,8 @@ def moe_permute(
     choices = shape_of(ids)
     source: Operand[Any] = as_operand("x", x)
     count = math.prod(choices) + experts * (alignment - 1)
-    if quantize and (source is x or dtype_of("x", x) != BF16):
-        raise ValueError("quantize: expected False, since x is no bfloat16 array")
+    if quantize and (source is x or dtype_of("x", x) not in (BF16, F16)):
+        raise ValueError("quantize: expected False, since x is no bfloat16 or float16 array")
     encoding = token_encoding(source) if source is x else FP8_ACTIVATIONS if quantize else None
     if encoding:
         copies = encoding.output_fields(given, (count, *source.shape[-1:]), zeroed=True)
@@ -118,17 +119,17 @@ def swiglu(
     backend: str = "auto",
     threads: int | None = None,
 ) -> Any:
-    """Returns gate * sigmoid(alpha * gate) * (up + up_offset), as bfloat16 [M, I] or [G, M, I].
+    """Returns gate * sigmoid(alpha * gate) * (up + up_offset), as [M, I] or [G, M, I] of x's dtype.
 
     A row that the grouping leaves out is zero in a new result, and left as it was in `out`.
 
     Args:
-        x: bfloat16 [M, 2 I] or [G, M, 2 I]; a row is I gates and then I ups.
+        x: float [M, 2 I] or [G, M, 2 I]; a row is I gates and then I ups.
         limit: first clamp gate to at most this, and up to within it: 10 in DeepSeek-V4.
         alpha, up_offset: 1.702 and 1 in gpt-oss, whose limit is 7.
         interleaved: gates and ups alternate instead, as in gpt-oss.
-        group_ends: int32; only the rows before the last of these count.
-        group_counts: int32 [G]; only so many rows of each x[g] count.
+        group_ends: int; only the rows before the largest of these count.
+        group_counts: int [G]; only so many rows of each x[g] count.
         quantize: return an FP8 Operand, with a float32 scale for each 128 elements.
         power_of_two: round those scales up to powers of two.
     """
@@ -137,7 +138,8 @@ def swiglu(
     gating: tuple[object, ...] = gating_fields(limit, alpha, up_offset, interleaved)
     inputs = (x, group_ends, group_counts, *gating, bool(power_of_two))
     if not quantize:
-        return call("swiglu", backend, threads, *inputs, (out, BF16, shape, grouped), None)
+        output = (out, dtype_of("x", x), shape, grouped)
+        return call("swiglu", backend, threads, *inputs, output, None)
     outputs = FP8_ACTIVATIONS.output_fields(out, shape, grouped)
     return FP8_ACTIVATIONS.result(out, *call("swiglu", backend, threads, *inputs, *outputs))
 
@@ -153,13 +155,13 @@ def moe_unpermute(
     threads: int | None = None,
 ) -> Array:
     """Returns each token's weighted sum of its rows, [T, D] of x's dtype unless `out` is given in
-    the other. Sums are in float32, in the order of the choices.
+    another. Sums are in float32, in the order of the choices.
 
     Args:
-        x: bfloat16 or float32 [M, D], or [G, M / G, D].
-        rows: int32 [T, k]. One out of range, such as -1, is left out.
-        weights: float32 [T, k]; 1 if None.
-        addend: bfloat16 or float32 [T, D], such as the shared expert's output.
+        x: float [M, D], or [G, M / G, D].
+        rows: int [T, k]. One out of range, such as -1, is left out.
+        weights: float [T, k]; 1 if None.
+        addend: float [T, D], such as the shared expert's output.
     """
     output = (out, dtype_of("x", x), shape_of(rows)[:1] + shape_of(x)[-1:])
     result: Array = call("moe_unpermute", backend, threads, x, rows, weights, addend, output)
@@ -180,7 +182,7 @@ def moe_layer(
     alpha: float = 1.0,
     up_offset: float = 0.0,
     interleaved: bool = False,
-    activations: Literal["e4m3", "bf16"] | None = None,
+    activations: Literal["e4m3", "bf16", "f16"] | None = None,
     power_of_two: bool = False,
     first_expert: int = 0,
     expected_rows: int | None = None,
@@ -191,14 +193,15 @@ def moe_layer(
 ) -> Array:
     """Runs `moe_permute`, `gemm`, `swiglu`, `gemm` and `moe_unpermute` as one call.
 
-    Returns [T, H], in bfloat16 unless `out` is given in float32. No token is ever dropped.
+    Returns [T, H], of `gemm`'s dtype. T may be B, n instead. No token is ever dropped.
 
     Args:
-        x: bfloat16 [T, H], or an FP8 Operand with a float32 scale for each 128 elements.
-        weights, ids: float32 and int32 [T, k], as `moe_route` gives them.
+        x: bfloat16 or float16 [T, H], or an FP8 Operand with a float32 or ue8m0 scale for each 128
+            elements.
+        weights, ids: float and int [T, k], as `moe_route` gives them.
         gate_up, down: [G, 2 I, H] and [G, H, I], in any format of `gemm`'s b.
-        gate_up_bias, down_bias: float32 or bfloat16 [G, 2 I] and [G, H].
-        addend: bfloat16 or float32 [T, H], such as the shared expert's output.
+        gate_up_bias, down_bias: float [G, 2 I] and [G, H].
+        addend: float [T, H], such as the shared expert's output.
         limit, alpha, up_offset, interleaved: as in `swiglu`.
         activations: what enters both products. If None, FP8 if x or gate_up is.
         power_of_two: round FP8 activations' scales up to powers of two.
@@ -212,8 +215,13 @@ def moe_layer(
         gating_fields(limit, alpha, up_offset, interleaved),
         (activations, power_of_two, first_expert, expected_rows, batch_invariant),
     )
-    result: Array = call("moe_layer", backend, threads, *inputs, (out, BF16, shape_of(inputs[0])))
+    result: Array = call("moe_layer", backend, threads, *inputs, layer_output(x, out))
     return result
+
+
+def layer_output(x: Any, out: object) -> object:
+    tokens = as_operand("x", x)
+    return out, result_dtype("x", tokens), tokens.shape
 
 
 def layer_inputs(
@@ -230,7 +238,7 @@ def layer_inputs(
         as_operand("gate_up", gate_up),
         as_operand("down", down),
     )
-    if tokens is x:
+    if tokens is x and Encoding.of(x) != FP8_ACTIVATIONS._replace(scales=U8):
         FP8_ACTIVATIONS.check("x", x)
     hidden: Shape = tokens.shape[-1:]
     inner: Shape = second.shape[-1:]

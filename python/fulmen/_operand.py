@@ -14,8 +14,10 @@ Block = tuple[int | None, int | None]
 
 PLAIN_LAYOUT = 0
 ELEMENTS_PER_ITEM = {U8: 2, I32: 8}
-# What `state_dict` records: the layout, the block's two sizes, R and K.
-_RECORD_SHAPE = (5,)
+# What `state_dict` records: the layout, the block's two sizes, R, K, and whether there are scales.
+# The format's first version ends before the last of those.
+_RECORD_SHAPE = (6,)
+_FIRST_RECORD_SHAPE = (5,)
 
 
 def checked_block(block: object) -> Block:
@@ -40,11 +42,13 @@ class Operand(Generic[Array]):
     """A matrix of R rows of K elements, or G of them. Each is a value times its block's scale.
 
     Attributes:
-        values: float8_e4m3fn, float8_e5m2 or bfloat16 [R, K]; FP4 as uint8 or float4_e2m1fn_x2
-            [R, K / 2], even elements in the low nibble; or int4 as int32 [R, K / 8], each value + 8
-            from the lowest nibble up. G comes first, here and in `scales`.
-        scales: float32, bfloat16, float16, or ue8m0 as uint8 or float8_e8m0fnu, with one for each
-            block: [ceil(R / block[0]), ceil(K / block[1])], in any strides.
+        values: float8_e4m3fn, float8_e5m2, bfloat16 or float16 [R, K]; FP4 as uint8 or
+            float4_e2m1fn_x2 [R, K / 2], even elements in the low nibble; or int4 as int32
+            [R, K / 8], each value + 8 from the lowest nibble up. G comes first, here and in
+            `scales`.
+        scales: float, or ue8m0 as uint8 or float8_e8m0fnu, with one for each
+            block: [ceil(R / block[0]), ceil(K / block[1])], in any strides. A dimension whose block
+            is None may be left out, so one scale for the tensor is [1] or [].
         block: how many rows, and how many elements of each, share a scale; None is all. The
             second is a multiple of 32.
         layout: 0 as checkpoints have it, or else the version of the format that `pack` wrote.
@@ -84,7 +88,8 @@ class Operand(Generic[Array]):
         that records the rest, each after the prefix."""
         framework = framework_of("values", self.values)
         record = framework.empty(self.values, I32, _RECORD_SHAPE)
-        for index, number in enumerate((self.layout, *self.block, *self.shape[-2:])):
+        has_scales = int(self.scales is not None)
+        for index, number in enumerate((self.layout, *self.block, *self.shape[-2:], has_scales)):
             record[index] = number or 0
         arrays = {"values": self.values, "scales": self.scales, "format": record}
         return {
@@ -100,17 +105,28 @@ class Operand(Generic[Array]):
             if name not in arrays:
                 raise ValueError(f"arrays: expected one named {name}, got none")
         record = arrays[f"{prefix}format"]
-        if dtype_of(f"{prefix}format", record) != I32 or shape_of(record) != _RECORD_SHAPE:
+        shapes = (_RECORD_SHAPE, _FIRST_RECORD_SHAPE)
+        if dtype_of(f"{prefix}format", record) != I32 or shape_of(record) not in shapes:
             got = f"{record.dtype} {shape_of(record)}"
             raise ValueError(f"{prefix}format: expected int32 {_RECORD_SHAPE}, got {got}")
-        layout, block_rows, block_k, rows, k = record.tolist()
-        return Operand(
+        layout, block_rows, block_k, rows, k, *recorded = record.tolist()
+        has_scales = arrays.get(f"{prefix}scales") is not None
+        if not has_scales and any(recorded or (block_rows, block_k)):
+            raise ValueError(f"arrays: expected one named {prefix}scales, got none")
+        if has_scales and recorded == [0]:
+            raise ValueError(f"arrays: got {prefix}scales, but the operand was stored without any")
+        operand: Operand[Any] = Operand(
             arrays[f"{prefix}values"],
             arrays.get(f"{prefix}scales"),
             (block_rows or None, block_k or None),
             layout,
             None if layout == PLAIN_LAYOUT else (rows, k),
         )
+        if operand.shape[-2:] != (rows, k):
+            raise ValueError(
+                f"{prefix}values: expected {rows} rows of {k} elements, got shape {operand.shape}"
+            )
+        return operand
 
 
 def as_operand(name: str, x: Any) -> Operand[Any]:
@@ -170,7 +186,7 @@ class Encoding(NamedTuple):
         blocks = (*shape[:-2], *(-(-size // step) if step else 1 for size, step in sizes))
         return (
             (out and out.values, self.values, items, zeroed),
-            (out and out.scales, self.scales, blocks, zeroed),
+            (out and out.scales, self.scales, shape_of(out.scales) if out else blocks, zeroed),
         )
 
     def result(self, out: Any, values: Any, scales: Any) -> Operand[Any]:

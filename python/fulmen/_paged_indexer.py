@@ -35,11 +35,11 @@ def paged_indexer_scores(
         q: [T, H, D], in float8_e4m3fn for an FP8 cache and bfloat16 for a bf16 one. An FP4 cache
             takes either, or FP4 as uint8 [T, H, D / 2].
         cache: of `indexer_cache_shape`, or DeepGEMM's [pages, page_size, 1, bytes].
-        weights: float32, bfloat16 or float16 [T, H].
-        block_table: int32 [B, max_pages], the pages of each sequence.
-        lengths: int32 [T], how many of its sequence's keys each query sees.
-        q_scale: float32 [T, H], or the uint8 [T, H, D / 32] that an FP4 q requires.
-        sequences: int32 [T], each query's row of `block_table`. If None, each sequence has T / B
+        weights: float [T, H].
+        block_table: int [B, max_pages], the pages of each sequence.
+        lengths: int [T], how many of its sequence's keys each query sees.
+        q_scale: float [T, H], or the uint8 [T, H, D / 32] that an FP4 q requires.
+        sequences: int [T], each query's row of `block_table`. If None, each sequence has T / B
             consecutive queries.
         max_length: the result's width; max_pages * page_size if None.
         keep_outside: leave the scores past a length unwritten, rather than -inf.

@@ -4,12 +4,11 @@ contract."""
 from collections.abc import Callable
 from typing import Any, Literal
 
-from fulmen._arguments import integer, shape_of
-from fulmen._dtypes import BF16
+from fulmen._arguments import integer
 from fulmen._exchange import Round
 from fulmen._frameworks import Array
 from fulmen._group import EXPERTS, RECEIVE, SEND, Group, capacity_of
-from fulmen._moe import gating_fields, layer_inputs
+from fulmen._moe import gating_fields, layer_inputs, layer_output
 from fulmen._operand import Operand
 
 
@@ -45,7 +44,7 @@ def moe_parallel_layer(
     addend: Array | None = None,
     gate_up_bias: Array | None = None,
     down_bias: Array | None = None,
-    activations: Literal["e4m3", "bf16"] | None = None,
+    activations: Literal["e4m3", "bf16", "f16"] | None = None,
     power_of_two: bool = False,
     expected_rows: int | None = None,
     limit: float | None = None,
@@ -78,7 +77,7 @@ def moe_parallel_layer(
     options = capacity, room, bool(prereduce)
 
     def phase(phases: int, out: object) -> Any:
-        output = (out, BF16, shape_of(inputs[0]))
+        output = layer_output(x, out)
         return group._call(
             "moe_parallel_layer", backend, threads, phases, *inputs, output, *options
         )

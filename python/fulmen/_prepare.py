@@ -66,12 +66,12 @@ def indexer_prepare_q(
         bf16  bfloat16 [T, H, D]       None
 
     Args:
-        x: float32, bfloat16 or float16 [T, H, D], with D of 32, 64, 128 or 256.
+        x: float [T, H, D], with D of 32, 64, 128 or 256. T may be B, n.
         norm: LayerNorm or RMSNorm, with `epsilon`.
-        norm_weight, norm_bias: float32, bfloat16 or float16 [D].
-        cos, sin: float32 [P, R / 2], to rotate R of the elements.
-        positions: int32 [T], each token's row of those; t if None. A token whose position is
-            outside them becomes zero.
+        norm_weight, norm_bias: float [D].
+        cos, sin: float [P, R / 2], to rotate R of the elements.
+        positions: int [T], each token's row of those; t if None. A token whose position is
+            negative is padding and becomes zero, and one past the tables becomes NaN.
         interleaved: pair elements 2i and 2i + 1, rather than i and i + R / 2.
         trailing: rotate the last R elements, rather than the first.
         hadamard: apply the Sylvester transform, times D^-1/2.
@@ -118,7 +118,7 @@ def indexer_prepare_k(  # type: ignore[misc]  # the overloads abbreviate the key
 
     Args:
         cache: of `indexer_cache_shape`, or DeepGEMM's [pages, page_size, 1, bytes].
-        slots: int32 [T], each key's page * page_size + offset. One outside the cache, such as -1,
+        slots: int [T], each key's page * page_size + offset. One outside the cache, such as -1,
             is skipped. Two keys must not name one slot.
         format: if None, the cache's, or else fp8.
     """

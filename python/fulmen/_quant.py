@@ -28,7 +28,7 @@ def quantize(
     [..., ceil(D / block_size)].
 
     Args:
-        x: float32, bfloat16 or float16 [..., D], with 1 to 4 dimensions.
+        x: float [..., D], with 1 to 4 dimensions.
         block_size: how many elements of a row share a scale; the whole row if None.
         power_of_two: round each scale up to a power of two.
     """
@@ -62,7 +62,7 @@ def quantize_operand(
     finite becomes NaN; in FP4 and int4, which have none, so does its whole block.
 
     Args:
-        x: float32, bfloat16 or float16 [R, K] or [G, R, K].
+        x: float [R, K] or [G, R, K].
         block: how many rows, and how many elements of each, share a scale; None is all.
         power_of_two: round each scale up to a power of two, as ue8m0's always are.
         least_amax: a block's largest magnitude counts as at least this.
@@ -126,12 +126,13 @@ def convert_fp8(
 ) -> Any:
     """Converts float8_e4m3fn or float8_e5m2 to AMD's FNUZ counterpart, or back.
 
-    Without scales it returns values of the same meaning. With them it returns (values, scales): the
-    values keep their bits and the scales are doubled or halved, so nothing is rounded.
+    Without scales it returns values of the same meaning. With them it returns (values, scales) of
+    the same products. To FNUZ, the values keep their bits and the scales double. From FNUZ, the
+    scales stay, and only magnitudes in FNUZ's two least binades round.
 
     Args:
         x: any FP8, with 1 to 4 dimensions.
-        scales: float32, bfloat16, float16 or ue8m0, which comes back as uint8, of any shape.
+        scales: float or ue8m0, which comes back as uint8, of any shape.
         saturate: give a value that does not fit the largest magnitude that does, and not NaN.
     """
     given_values, given_scales = (

@@ -57,7 +57,7 @@ def reduce(
     """Several reductions in one pass. Returns a float32 array for each, in their order.
 
     Args:
-        x: float32, bfloat16 or float16.
+        x: float.
         reductions: some of "sum", "mean", "max", "min" and "squares", the sum of them.
         axes: None for all.
     """

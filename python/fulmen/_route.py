@@ -28,21 +28,21 @@ def moe_route(
 ) -> tuple[Array, Array]:
     """Chooses each token's `topk` distinct experts, best first, and weighs them by their scores.
 
-    Returns (weights, ids): float32 and int32 [T, topk].
+    Returns (weights, ids): float32 and int32 [T, topk]. Any T may be B, n instead.
 
     Args:
-        logits: float32, bfloat16 or float16 [T, E].
+        logits: float [T, E].
         score: DeepSeek-V3's and GLM-5's, DeepSeek-V4's, or gpt-oss's.
-        bias: float32 [E], added to the scores for the choice but not for the weights.
+        bias: float [E], added to the scores for the choice but not for the weights.
         groups, keep_groups: the experts form `groups` equal runs, of which only the best
             `keep_groups` compete. A run counts its best two with a bias, and otherwise its best.
         scale: multiplies the weights.
         normalize: divide a token's weights by their sum first.
-        table, tokens: int32 [V, topk] and [T]; token t takes table[tokens[t]] without any ranking.
+        table, tokens: int [V, topk] and [T]; token t takes table[tokens[t]] without any ranking.
             An id or a token out of range gives the id -1 and the weight 0.
     """
     given_weights, given_ids = split_out(out, "weights", "ids")
-    shape = (*shape_of(logits)[:1], integer("topk", topk, 0))
+    shape = (*shape_of(logits)[:-1], integer("topk", topk, 0))
     inputs = (
         logits,
         bias,

@@ -32,9 +32,9 @@ def recent_slots(
         slots    [T]         the slot of the entry that it brings, or -1
 
     Args:
-        positions: int32 [T]; negative for padding, which sees nothing.
-        block_table: int32 [B, max_pages], the pages of each sequence.
-        sequences: int32 [T], each token's row of `block_table`. If None, each sequence has T / B
+        positions: int [T]; negative for padding, which sees nothing.
+        block_table: int [B, max_pages], the pages of each sequence.
+        sequences: int [T], each token's row of `block_table`. If None, each sequence has T / B
             consecutive tokens.
     """
     indices, lengths, slots = split_out(out, "indices", "lengths", "slots")
@@ -99,14 +99,14 @@ def sparse_step(  # type: ignore[misc]  # the overloads abbreviate the keywords
 
     Args:
         q: bfloat16 [T, H, D]. Any T may be B, next_n instead; the results follow q.
-        positions: int32 [T]; negative for padding, which gives 0 and -inf.
+        positions: int [T]; negative for padding, which gives 0 and -inf.
         kv: a cache of `kv_cache_shape`, with an entry for every `ratio` tokens.
-        block_table: int32 [B, max_pages], of `kv` and `index_cache`.
+        block_table: int [B, max_pages], of `kv` and `index_cache`.
         index_q, index_q_scale, index_weights, index_cache: as in `paged_indexer_topk`. The cache
             has the number of pages and the page size of `kv`.
         window_kv: a cache of `kv_cache_shape`, with a row for every token.
-        window_block_table: int32 [B, any max_pages], of `window_kv`.
-        sequences: int32 [T], each query's row of the tables. If None, each sequence has T / B
+        window_block_table: int [B, any max_pages], of `window_kv`.
+        sequences: int [T], each query's row of the tables. If None, each sequence has T / B
             consecutive queries.
         scale, sink, value_dim, batch_invariant: as in `sparse_attention`.
         return_indices: return (out, lse, indices), with the int32 [T, topk] slots that were chosen.

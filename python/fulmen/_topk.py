@@ -23,8 +23,8 @@ def topk(
     and NaN comes last. A row with fewer than `k` elements is padded with -inf and -1.
 
     Args:
-        x: float32, bfloat16 or float16 [..., N].
-        lengths: int32 [...], how much of each row counts.
+        x: float [..., N].
+        lengths: int [...], how much of each row counts.
         largest: if False, select the smallest, and pad with +inf.
         sorted: order a row by rank; if False, by ascending index.
     """
@@ -55,9 +55,9 @@ def topk_logprobs(
     log-sum-exp [...]. A NaN logit is left out of the sum.
 
     Args:
-        logits: float32, bfloat16 or float16 [..., N].
+        logits: float [..., N].
         temperature: from 2^-64 to 2^64.
-        temperatures: float32 [...], one for each row. One outside that range, as a greedy
+        temperatures: float [...], one for each row. One outside that range, as a greedy
             request's 0 is, gives way to `temperature`.
     """
     given_logprobs, given_indices, given_lse = split_out(out, "logprobs", "indices", "lse")
@@ -88,7 +88,7 @@ def argsort(
     """Returns the stable order of each row as int32 [..., N], with NaN last in either direction.
 
     Args:
-        x: float32, bfloat16 or float16 [..., N].
+        x: float [..., N].
     """
     rows = Rows("x", x)
     indices = ("indices", out, I32, rows.row_shape)

@@ -118,7 +118,8 @@ static fm_dtype dtype_of(DLDataType type) {
                                   [FM_E5M2] = kDLFloat8_e5m2,
                                   [FM_E4M3_FNUZ] = kDLFloat8_e4m3fnuz,
                                   [FM_E5M2_FNUZ] = kDLFloat8_e5m2fnuz,
-                                  [FM_I8] = kDLInt};
+                                  [FM_I8] = kDLInt,
+                                  [FM_I64] = kDLInt};
   /* The library takes ue8m0 scales and pairs of FP4 as bytes. */
   if ((type.code == kDLFloat8_e8m0fnu && type.lanes == 1) ||
       (type.code == kDLFloat4_e2m1fn && type.lanes == 2))

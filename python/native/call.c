@@ -153,16 +153,26 @@ static PyObject *allocate_workspace(call *c) {
   return array;
 }
 
+/* Runs Python's signal handlers, and stops the call if one raises, as Ctrl-C's does. */
+static int32_t is_interrupted(void *thread) {
+  PyEval_RestoreThread(*(PyThreadState **)thread);
+  const bool raised = PyErr_CheckSignals() < 0;
+  *(PyThreadState **)thread = PyEval_SaveThread();
+  return raised;
+}
+
 static bool execute(call *c) {
   PyObject *workspace = allocate_workspace(c);
   if (!workspace)
     return false;
   PyThreadState *thread = PyEval_SaveThread();
+  c->context.interrupted = is_interrupted;
+  c->context.user = (void *)&thread;
   const fm_status status = c->operation->run(&c->args, &c->context);
   PyEval_RestoreThread(thread);
   /* The GPU may still be using it, but PyTorch reuses a block only on the stream it came from. */
   Py_DECREF(workspace);
-  if (!call_check_status(status))
+  if (status == FM_INTERRUPTED || !call_check_status(status))
     return false;
   for (int i = 0; i < c->output_count; i++)
     if (c->outputs[i].given != Py_None && !array_mark_written(&c->home, c->outputs[i].given))

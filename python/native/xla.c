@@ -70,6 +70,8 @@ static fm_dtype dtype_of(const XLA_FFI_Buffer *buffer) {
     return FM_E4M3;
   case XLA_FFI_DataType_S32:
     return FM_I32;
+  case XLA_FFI_DataType_S64:
+    return FM_I64;
   case XLA_FFI_DataType_U8:
     return FM_U8;
   default:

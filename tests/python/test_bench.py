@@ -140,7 +140,7 @@ def test_results_merge_by_case(bench, device):
         ("decode.v4", "sparse_attention", {"sink": None}),
         ("attention.contiguous", "flash_attention", {"causal": False}),
         ("attention.fp8", "paged_attention", {"window": 31}),
-        ("append.decode", "paged_append", {"kv_scales": None}),
+        ("append.decode", "paged_append", {"kv_scales": None, "live_rows": None}),
         ("gemm.plain", "gemm", {"accumulate": True}),
         ("operand.quantize", "quantize_operand", {"least_amax": 9}),
         ("moe.route", "moe_route", {"keep_groups": 8}),

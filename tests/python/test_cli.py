@@ -1,6 +1,7 @@
 """`fulmen run` and `fulmen info`."""
 
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -57,6 +58,14 @@ def test_run(backend, dtype, capsys):
     check_output(*inputs)
 
 
+def test_run_takes_int64_and_a_bfloat16_sink(device):
+    wide = {name: indexer_inputs()[name].long() for name in ("starts", "ends")}
+    sink = attention_inputs()["sink"].bfloat16()
+    indexer, attention = write_input(**wide, sink=sink)
+    assert main([*RUN, "--device", device]) == 0
+    check_output(indexer | wide, attention | {"sink": sink})
+
+
 def test_run_causal_and_quantized(device):
     indexer, attention = write_input(starts=None, ends=None, **SCALES)
     assert main([*RUN, "--causal", "--quantize", "--device", device]) == 0
@@ -95,7 +104,7 @@ def refusal(tmp_path, capsys):
     [
         ({"kv": None}, [], "lacks kv"),
         ({"sinks": normal(8)}, [], "unknown tensors ['sinks']"),
-        ({"ends": torch.arange(5)}, [], "ends: got I64"),
+        ({"ends": torch.arange(5).short()}, [], "ends: got I16"),
         ({"kv": normal(89, 576, dtype=BF16)}, [], "kv: expected S = 90 from index_k, got 89"),
         ({"q": normal(4, 8, 576, dtype=BF16)}, [], "q: expected T = 5 from index_q, got 4"),
         ({"q": normal(5, 8, 576)}, [], " kv: expected dtype f32, got bf16"),
@@ -137,3 +146,14 @@ def test_info_lists_every_back_end():
     assert f"fulmen {fulmen.__version__}" in text
     for device, names in fulmen.backends().items():
         assert f"{device}: {', '.join(names)}" in text
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_an_output_that_exists_keeps_its_mode(mode):
+    write_input()
+    output = Path("out.safetensors")
+    output.write_text("old")
+    output.chmod(mode)
+    assert not main(RUN)
+    assert output.stat().st_mode & 0o777 == mode
+    assert "out" in load_file(output)

@@ -66,17 +66,28 @@ def test_contiguous(device, psum):
     arguments = on(device, (pair(a), pair(b), d, layout))
     deep_gemm.m_grouped_fp8_gemm_nt_contiguous(*arguments, use_psum_layout=psum)
     expected = (decode(a) @ decode(b).mT)[ids, torch.arange(len(ids))]
-    expected[ids < 0] = 0 if psum else 7
+    expected[ids < 0] = 0
     assert oracle.row_error(d.cpu(), expected) <= GEMM_TOLERANCE
 
 
+def test_padding_is_multiplied_64_rows_at_a_time(device):
+    ids = torch.full((300,), -1, dtype=torch.int32)
+    ids[:5] = 1
+    a, b = operand(V3_ACTIVATIONS, len(ids), 256), operand(V3_WEIGHTS, 2, 136, 256)
+    a.scales[64:] = torch.nan
+    d = unwritten(device, len(ids), 136)
+    deep_gemm.m_grouped_fp8_gemm_nt_contiguous(*on(device, (pair(a), pair(b), d, ids)))
+    assert oracle.row_error(d[:64].cpu(), decode(a)[:64] @ decode(b)[1].T) <= GEMM_TOLERANCE
+    assert not d[64:].any()
+
+
 def test_masked(device):
-    a, b = on(device, (operand(V3_ACTIVATIONS, 3, 18, 256), operand(V3_WEIGHTS, 3, 136, 256)))
-    counts, d = torch.tensor([5, 0, 18], device=device).int(), unwritten(device, 3, 18, 136)
+    a, b = on(device, (operand(V3_ACTIVATIONS, 3, 78, 256), operand(V3_WEIGHTS, 3, 136, 256)))
+    counts, d = torch.tensor([5, 0, 70], device=device).int(), unwritten(device, 3, 78, 136)
     scales = deep_gemm.get_mn_major_tma_aligned_tensor(a.scales)
-    assert scales.stride() == (40, 1, 20)
+    assert scales.stride() == (160, 1, 80)
     deep_gemm.m_grouped_fp8_gemm_nt_masked((a.values, scales), pair(b), d, counts, 8)
-    counted = torch.arange(18, device=device)[:, None] < counts[:, None, None]
+    counted = torch.arange(78, device=device)[:, None] // 64 * 64 < counts[:, None, None]
     assert oracle.row_error(d, (decode(a) @ decode(b).mT).where(counted, 7)) <= GEMM_TOLERANCE
     with pytest.raises(ValueError, match=r"masked_m: expected shape .*from [ab]\[0\]"):
         deep_gemm.m_grouped_fp8_gemm_nt_masked(pair(a), pair(b), d, counts[1:], 8)

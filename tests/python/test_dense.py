@@ -226,8 +226,9 @@ def test_a_token_raises_its_pages_scales(portable_backend):
     inputs = append_inputs() | {"kv_scales": torch.full((3, 1, 2), torch.nan)}
     inputs["k"][6] *= 64
     there = on(portable_backend.device, inputs)
-    for tokens in (slice(6), slice(6, 7)):
+    for tokens, live in ((slice(6), [0, 0, 0]), (slice(6, 7), [2, 0, 4])):
         step = {name: there[name][tokens] for name in ("k", "v", "slots")}
+        step["live_rows"] = torch.tensor(live, device=portable_backend.device)
         fulmen.paged_append(**there | step, backend=portable_backend.name)
     got = on("cpu", there)
     for which, name in enumerate("kv"):
@@ -242,6 +243,9 @@ def test_a_token_raises_its_pages_scales(portable_backend):
 
 def test_append_returns_the_callers_caches_and_marks_them(device):
     inputs = on(device, append_inputs() | {"kv_scales": torch.ones(3, 1, 2)})
+    with pytest.raises(ValueError, match="live_rows: expected a tensor"):
+        fulmen.paged_append(**inputs)
+    inputs["live_rows"] = torch.zeros_like(inputs["slots"][:3])
     written = [inputs[name] for name in ("k_cache", "v_cache", "kv_scales")]
     versions = [tensor._version for tensor in written]
     k_cache, v_cache = fulmen.paged_append(**inputs)

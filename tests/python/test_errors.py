@@ -17,7 +17,7 @@ TENSOR_FAULTS = {
     "list": ("q", torch.Tensor.tolist, TypeError, "got list"),
     "mixed kinds": ("k", to_numpy, TypeError, "PyTorch tensor like q, got a NumPy array"),
     "float64": ("weights", torch.Tensor.double, TypeError, "float64"),
-    "int64": ("ends", torch.Tensor.long, TypeError, "int64"),
+    "int16": ("ends", torch.Tensor.short, TypeError, "int16"),
     "other fp8": ("k", lambda k: k.to(torch.float8_e5m2), ValueError, "e5m2"),
     "mixed dtypes": ("k", lambda k: k.to(FP8), ValueError, "expected dtype bf16, got e4m3"),
     "scalar": ("q", lambda q: q[0, 0, 0], ValueError, r"expected shape \[T, H, D\], got \[\]"),
@@ -33,7 +33,7 @@ TENSOR_FAULTS = {
 }
 NUMPY_FAULTS = {
     "float64": ("weights", lambda w: w.astype(np.float64), TypeError, "float64"),
-    "int64": ("ends", lambda ends: ends.astype(np.int64), TypeError, "int64"),
+    "int16": ("ends", lambda ends: ends.astype(np.int16), TypeError, "int16"),
     "other fp8": ("k", lambda k: k.astype(ml_dtypes.float8_e4m3), TypeError, "float8_e4m3,"),
     "unpacked fp4": ("k", lambda k: k.astype(ml_dtypes.float4_e2m1fn), TypeError, "e2m1fn,"),
     "swapped": ("weights", lambda w: w.astype(w.dtype.newbyteorder()), TypeError, "byte order"),

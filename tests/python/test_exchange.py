@@ -292,7 +292,7 @@ def test_a_plan_sends_nothing(alone):
     [
         ("group", None),
         ("x", normal(TOKENS, 2 * HIDDEN)),
-        ("ids", torch.zeros(TOKENS, TOPK, dtype=torch.int64)),
+        ("ids", torch.zeros(TOKENS, TOPK, dtype=torch.int16)),
         ("weights", torch.rand(TOKENS, 1)),
         ("capacity", TOKENS + 1),
         ("max_rows", -1),
@@ -335,6 +335,44 @@ def test_a_bad_group_is_refused(name, make):
         make()
 
 
+def test_only_all_to_all_does_without_experts():
+    group = Group.in_process(replace(CONFIG, experts=None), ["cpu"])[0]
+    x, ids, weights = routed("cpu")[1]
+    with pytest.raises(ValueError, match="experts"):
+        fulmen.moe_dispatch(group, x, ids)
+    inputs = layer_inputs()
+    with pytest.raises(ValueError, match="experts"):
+        fulmen.moe_parallel_layer(group, x, weights, ids, inputs["gate_up"], inputs["down"])
+    rows, _ = fulmen.all_to_all(group, x, torch.tensor([[len(x)]])).receive()
+    assert same_bits(rows, x)
+
+
+@pytest.mark.parametrize("same_routing", [False, True])
+def test_a_combine_of_different_dispatches_is_a_mismatch(device, same_routing):
+    groups = Group.in_process(CONFIG, [device] * 2)
+    first, second = routed(device)[1:3], routed(device)[1:3]
+    if same_routing:
+        second = [(new[0], *old[1:]) for old, new in zip(first, second, strict=True)]
+    earlier, later = (everywhere(fulmen.moe_dispatch, groups, inputs) for inputs in (first, second))
+    mixed = [(got.tokens, got) for got in (earlier[0], later[1])]
+    rounds = [fulmen.moe_combine(group, *mine) for group, mine in zip(groups, mixed, strict=True)]
+    for group, sent in zip(groups, rounds, strict=True):
+        with pytest.raises(GroupError) as failure:  # noqa: PT012  (a GPU tells only in the second)
+            assert sent.receive().isnan().all()
+            group.check()
+        assert failure.value.cause == "mismatch"
+
+
+@pytest.mark.parametrize("prereduce", [False, True])
+def test_an_exchange_takes_int64_and_float16(groups, device, prereduce):
+    inputs = [(x.half(), ids.long(), weights.half()) for x, ids, weights in routed(device)]
+    inputs[1][1][0, 0] = 2**32 + 1
+    dispatched = everywhere(fulmen.moe_dispatch, groups, inputs, prereduce=prereduce)
+    outs = everywhere(fulmen.moe_combine, groups, [(got.tokens, got) for got in dispatched])
+    for out, mine in zip(outs, inputs, strict=True):
+        torch.testing.assert_close(out, sums_of_copies(*mine), atol=4e-3, rtol=2e-3)
+
+
 def test_a_group_is_closed_once_and_never_copied(alone):
     with pytest.raises(TypeError, match="copied"):
         copy.copy(alone)
@@ -353,16 +391,18 @@ def test_a_product_waits_for_its_chunks(device):
     signals, late = torch.zeros(4, dtype=torch.int32, device=device).split(3)
     chunks = fulmen.Chunks(signals, late, rows=256, first=1, timeout=10)
     source, ones = a.cpu(), torch.ones(3, dtype=torch.int32)
+    # PyTorch makes its streams on first use, which waits for the GPU, and so for the product.
+    stream = None if device == "cpu" else torch.cuda.Stream()
 
     def deliver():
         time.sleep(0.02)
-        with nullcontext() if device == "cpu" else torch.cuda.stream(torch.cuda.Stream()):
+        with torch.cuda.stream(stream) if stream else nullcontext():
             for chunk in (1, 2, 0):
                 arriving.split(256)[chunk].copy_(source.split(256)[chunk])
                 signals[chunk : chunk + 1].copy_(ones[:1])
 
     signals[:2] = 1
-    fulmen.gemm(arriving, b, chunks=replace(chunks, timeout=0.01))
+    assert fulmen.gemm(a, b, chunks=replace(chunks, timeout=0.01)).isnan().all()
     assert late.item() == 3
     late.zero_()
     signals.zero_()

@@ -105,11 +105,16 @@ def test_every_code_converts(run, format, to_fnuz):
         check_same(got, expected.astype(target))
 
     values, scale = run(fulmen.convert_fp8, x=x, scales=np.array([3], np.float32))
-    assert scale == (6 if to_fnuz else 1.5)
-    fits = abs(meaning) * 3 <= top * scale
-    np.testing.assert_array_equal(
-        values.astype(np.float32) * scale, np.where(fits, 3 * meaning, np.nan)
-    )
+    assert scale == (6 if to_fnuz else 3)
+    kept = meaning if to_fnuz else meaning.astype(target).astype(np.float32)
+    np.testing.assert_array_equal(values.astype(np.float32) * scale, 3 * kept)
+
+
+def test_an_fnuz_checkpoint_keeps_its_largest_weight(device):
+    weight = torch.full((1, 1), 240.0).to(torch.float8_e4m3fnuz)
+    values, scale = fulmen.convert_fp8(*on(device, (weight, torch.tensor(1.0))))
+    one = torch.ones(1, 1, dtype=BF16, device=device)
+    assert fulmen.gemm(one, fulmen.Operand(values, scale)).item() == 240
 
 
 def check_against_decoder(device, weight, theirs):

@@ -155,11 +155,11 @@ def test_numpy_takes_typed_ue8m0():
         ("b", lambda b: replace(b, layout=1), ValueError, "packed_size: "),
         ("bias", lambda bias: bias[0], ValueError, "bias: expected shape"),
         ("row_groups", lambda ids: None, ValueError, "row_groups"),
-        ("row_groups", torch.Tensor.long, TypeError, "row_groups: got dtype torch.int64"),
+        ("row_groups", torch.Tensor.short, TypeError, "row_groups: got dtype torch.int16"),
         ("group_ends", lambda _: integers(0, 9, 3), ValueError, "group_ends"),
         ("expected_rows", lambda _: 0, ValueError, "expected_rows: expected at least 1"),
         ("out", lambda out: out[1:], ValueError, "out: expected"),
-        ("out", torch.Tensor.half, ValueError, "out: expected dtype"),
+        ("out", torch.Tensor.int, ValueError, "out: expected dtype"),
     ],
 )
 def test_refusals(name, spoil, error, message):

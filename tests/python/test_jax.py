@@ -167,3 +167,32 @@ def test_bad_arguments_are_refused_while_tracing():
     ]:
         with pytest.raises(ValueError, match=message):
             jax.eval_shape(fj.indexer_scores, *arguments)
+
+
+def test_a_scaled_loss_keeps_small_float16_gradients():
+    inputs = ours(indexer_case()) | {"query_weights": jax.numpy.full(7, 1e-8)}
+    gradient = jax.grad(lambda weights: 65536 * fj.indexer_loss(**inputs | {"weights": weights}))
+    narrow = inputs["weights"].astype("float16")
+    assert oracle.row_error(*back((gradient(narrow), gradient(narrow.astype("float32"))))) <= 2e-3
+    with pytest.raises(ValueError, match="cannot be differentiated"):
+        jax.grad(lambda weights: gradient(weights).sum())(narrow)
+
+
+def test_a_cache_is_named_as_one():
+    q, cache, sink = (normal(*shape, dtype=BF16) for shape in ((2, 1, 8, 576), (2, 64, 576), (8,)))
+    slots = torch.tensor([[[3, 9, -1]], [[5, 64, 2**32]]])
+    attend = partial(fj.sparse_attention, indices=slots.numpy(), scale=0.04)
+    out, lse = back(attend(*ours((q, cache))))
+    assert out[0].isfinite().all()
+    assert out[1].isnan().all() & lse[1].isnan().all()
+    got = back(attend(*ours((q, cache)), sink=ours(sink), paged=True))
+    expected = fulmen.sparse_attention(q, cache, slots, scale=0.04, sink=sink)
+    assert oracle.row_error(got[0], expected[0]) <= 8e-3
+
+    def total(kv, sink):
+        return attend(ours(q), kv, sink=sink, paged=True)[0].astype("float32").sum()
+
+    grad_cache, grad_sink = back(jax.grad(total, (0, 1))(*ours((cache, sink))))
+    assert grad_cache.flatten(0, 1).any(dim=1).nonzero().flatten().tolist() == [3, 5, 9, 64]
+    assert grad_sink.dtype == BF16
+    assert grad_sink.all()

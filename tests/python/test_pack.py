@@ -12,7 +12,7 @@ from fulmen import Operand
 from fulmen._bench import operands, oracle
 from fulmen._bench.operands import INT4, MXFP4, V3_ACTIVATIONS, V3_WEIGHTS, Format, decode
 from fulmen._convert import to_numpy
-from support import GEMM_TOLERANCE, gemm_inputs, on, operand, same_bits
+from support import FP8, GEMM_TOLERANCE, gemm_inputs, normal, on, operand, same_bits
 
 FORMATS = [
     V3_WEIGHTS,
@@ -87,3 +87,26 @@ def test_refusals():
         Operand.from_state_dict(packed.state_dict(), "w.")
     with pytest.raises(ValueError, match="format: expected int32"):
         Operand.from_state_dict(packed.state_dict() | {"format": torch.ones(5)})
+
+
+def test_a_record_says_whether_there_are_scales():
+    scaled = Operand(normal(4, 64, dtype=FP8), torch.tensor(3.0))
+    stored, bare = scaled.state_dict("w."), Operand(scaled.values).state_dict("w.")
+    assert same_bits(Operand.from_state_dict(stored, "w."), scaled)
+    assert Operand.from_state_dict(bare, "w.").scales is None
+    with pytest.raises(ValueError, match=r"stored without any"):
+        Operand.from_state_dict(stored | bare, "w.")
+    del stored["w.scales"]
+    with pytest.raises(ValueError, match=r"expected one named w\.scales"):
+        Operand.from_state_dict(stored, "w.")
+
+
+def test_a_record_of_five_numbers_still_opens():
+    weight = operand(V3_WEIGHTS, 70, 256)
+    record = torch.tensor([0, 128, 128, 70, 256], dtype=torch.int32)
+    stored = {"values": weight.values, "format": record}
+    assert same_bits(Operand.from_state_dict(stored | {"scales": weight.scales}), weight)
+    with pytest.raises(ValueError, match="expected one named scales"):
+        Operand.from_state_dict(stored)
+    record[1:3] = 0
+    assert Operand.from_state_dict(stored).scales is None

@@ -4,70 +4,20 @@ import copy
 
 import pytest
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 import fulmen
 from fulmen._bench import oracle
-from models import randomized, transformers
+from models import transformers
+from patched import CONFIGS, TOKENS, batch, operators_run_by, pair
 from support import BF16
 
 pytest.importorskip("transformers", minversion="5.27")
-
-TOKENS, TOPK = 150, 16
-COMMON = {
-    "vocab_size": 5000,
-    "hidden_size": 128,
-    "moe_intermediate_size": 32,
-    "q_lora_rank": 96,
-    "index_n_heads": 32,
-    "index_topk": TOPK,
-    "initializer_range": 0.08,
-    "num_attention_heads": 4,
-    "num_hidden_layers": 3,
-    "pad_token_id": 0,
-    "eos_token_id": None,
-}
-LATENT = {"intermediate_size": 64, "num_key_value_heads": 4, "mlp_layer_types": ["dense"] * 3}
-CONFIGS = {
-    "deepseek_v32": LATENT,
-    "glm_moe_dsa": LATENT | {"indexer_types": ["full", "shared", "full"]},
-    "deepseek_v4": {
-        "layer_types": [
-            "sliding_attention",
-            "compressed_sparse_attention",
-            "heavily_compressed_attention",
-        ],
-        "mlp_layer_types": ["moe"] * 3,
-        "n_routed_experts": 2,
-        "num_experts_per_tok": 2,
-        "o_groups": 2,
-        "o_lora_rank": 64,
-        "sliding_window": 24,
-    },
-}
+pytestmark = pytest.mark.filterwarnings("error:.*runs without Fulmen")
 
 
 @pytest.fixture(params=CONFIGS)
 def kind(request):
     return request.param
-
-
-def pair(kind, device, dtype=torch.float32, **changes):
-    """A tiny model with real head dimensions, and a patched copy."""
-    config = transformers.AutoConfig.for_model(kind, **COMMON | CONFIGS[kind] | changes)
-    model = randomized(transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)).to(
-        device
-    )
-    return model, fulmen.transformers.patch(copy.deepcopy(model))
-
-
-def batch(device, padding):
-    tokens = torch.randperm(4999)[: 3 * TOKENS].view(3, TOKENS) + 1  # repeats would nearly tie
-    mask = torch.ones_like(tokens)
-    if padding:
-        mask[1, :37], mask[2, :140] = 0, 0
-    mask = mask.flip(1) if padding == "right" else mask
-    return {"input_ids": (tokens * mask).to(device), "attention_mask": mask.to(device)}
 
 
 def row_errors(got, expected):
@@ -140,29 +90,29 @@ def test_a_patched_model_trains(kind, device):
         assert oracle.row_error(gradients[1][name].flatten(), expected.flatten()) <= 0.15, name
 
 
-class Doubled(torch.nn.Linear):
-    def forward(self, x):
-        return 2 * super().forward(x)
-
-
-def test_a_layer_that_is_more_than_its_weight():
-    models = pair("deepseek_v32", "cpu")
-    for model in models:
-        model.model.layers[0].self_attn.kv_b_proj.__class__ = Doubled
-    inputs = batch("cpu", None)
-    assert oracle.row_error(*(model(**inputs).logits for model in models)) <= 1e-4
-
-
 def test_the_patch_runs_fulmen_and_keeps_the_weights(kind):
     model, patched = pair(kind, "cpu")
     assert fulmen.transformers.patch(patched) is patched
     torch.testing.assert_close(patched.state_dict(), model.state_dict(), rtol=0, atol=0)
-    ours = {torch.ops.fulmen.indexer_topk, torch.ops.fulmen.sparse_attention}
-    with FlopCounterMode(
-        display=False, custom_mapping=dict.fromkeys(ours, lambda *_, **__: 1)
-    ) as seen:
-        copy.deepcopy(patched)(**batch("cpu", None))
-    assert ours <= seen.get_flop_counts()["Global"].keys()
+    ran = operators_run_by(lambda: copy.deepcopy(patched)(**batch("cpu", None)))
+    assert ran == {"indexer_topk", "sparse_attention"}
+
+
+def test_a_patched_model_compiles_whole(kind, device):
+    patched = pair(kind, device)[1]
+    inputs = batch(device, "left") | {"use_cache": False}
+    compiled = torch.compile(patched, fullgraph=True, backend="aot_eager")
+    assert oracle.row_error(compiled(**inputs).logits, patched(**inputs).logits) <= 1e-4
+
+
+def test_a_model_in_float32_trains_under_autocast(kind, device):
+    inputs = {"input_ids": batch(device, None)["input_ids"][:1], "use_cache": False}
+    gradients = []
+    for model in pair(kind, device, index_topk=TOKENS):
+        with torch.autocast(torch.device(device).type, BF16):
+            loss = model.requires_grad_()(**inputs, labels=inputs["input_ids"]).loss
+        gradients += torch.autograd.grad(loss, model.model.layers[1].self_attn.q_b_proj.weight)
+    assert oracle.row_error(*(gradient.flatten() for gradient in gradients)) <= 0.15
 
 
 def test_what_it_cannot_do_is_refused_by_name():
@@ -174,3 +124,7 @@ def test_what_it_cannot_do_is_refused_by_name():
     _, patched = pair("deepseek_v32", "cpu", attention_dropout=0.1)
     with pytest.raises(ValueError, match="attention_dropout"):
         patched.train()(**batch("cpu", None))
+    model = pair("deepseek_v32", "cpu")[0]
+    model.model.layers[1].self_attn.forward = lambda *args, **kwargs: None
+    with pytest.raises(TypeError, match="DeepseekV32Attention whose forward has been replaced"):
+        fulmen.transformers.patch(model)

@@ -57,12 +57,24 @@ def test_rope_is_deepseek_v32s(portable_backend, interleaved, trailing):
     torch.testing.assert_close(got, x, **BF16_ROUNDING)
 
 
-def test_the_steps_come_in_order_and_a_bad_position_gives_zero(portable_backend):
+def test_the_steps_come_in_order_and_padding_gives_zero(portable_backend):
     inputs = preparation_inputs(6, 3)
     steps = {name: inputs[name] for name in ("cos", "sin", "positions", "norm_weight", "norm_bias")}
     expected = oracle.prepare_v32(inputs["x"].float(), **steps)
-    inputs["positions"][:2], expected[:2] = torch.tensor([-1, len(inputs["cos"])]), 0
-    torch.testing.assert_close(unquantized(portable_backend, **inputs), expected, **BF16_ROUNDING)
+    inputs["positions"][:2] = torch.tensor([-1, len(inputs["cos"])])
+    expected[0], expected[1] = 0, torch.nan
+    got = unquantized(portable_backend, **inputs)
+    torch.testing.assert_close(got, expected, **BF16_ROUNDING, equal_nan=True)
+
+
+def test_tables_too_short_for_the_tokens_are_refused():
+    tables = {"cos": normal(8, 32), "sin": normal(8, 32)}
+    with pytest.raises(ValueError, match="cos: expected a row for each of the 12 tokens"):
+        fulmen.indexer_prepare_k(normal(12, 128), **tables)
+    with pytest.raises(ValueError, match="positions: expected a tensor, as x is a batch"):
+        fulmen.indexer_prepare_k(normal(2, 3, 128), **tables)
+    with pytest.raises(ValueError, match="cos: "):
+        fulmen.compress(normal(12, 128), normal(12, 128), normal(4, 128), **tables)
 
 
 def around_every_code(dtype, codes):

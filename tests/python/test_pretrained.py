@@ -75,7 +75,9 @@ class PagedAttention:
         q, k, v = (x[0].transpose(0, 1).to(positions.device, BF16) for x in (q, k, v))
         caches, scales = self.caches[layer.layer_idx], self.scales[layer.layer_idx]
         slots = self.table[positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
-        fulmen.paged_append(k, v, *caches, slots, kv_scales=scales)
+        # Rows past a page's end count as all, and those before its start as none.
+        live_rows = None if scales is None else positions[0] - PAGE_SIZE * self.table.argsort()
+        fulmen.paged_append(k, v, *caches, slots, kv_scales=scales, live_rows=live_rows)
         options = {"scale": scaling, "kv_scales": scales}
         if self.mode in ("fp8 queries", "fp8 probabilities"):
             values, options["q_scale"] = fulmen.quantize(q.flatten())

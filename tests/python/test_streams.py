@@ -1,8 +1,12 @@
 """GPU calls follow PyTorch's current stream and device, and a CUDA graph can capture them."""
 
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
+import fulmen
 from support import EXAMPLES, each, on, overwrite, same_bits
 
 
@@ -43,3 +47,34 @@ def test_the_tensors_device_wins_over_the_current_one(example, gpu):
         result = operation(**arguments)
         assert torch.cuda.current_device() == 1
     assert same_bits(result, operation(**arguments))
+
+
+def test_a_call_leaves_a_threads_context_as_it_was(gpu):
+    """A new thread has none, and a caller's green context is not the device's primary one."""
+    if torch.version.hip:
+        pytest.skip("these contexts are CUDA's")
+    driver, x = ctypes.CDLL("libcuda.so.1"), torch.randn(4, 9, device=gpu)
+    out, expected = torch.empty_like(x), fulmen.softmax(x)
+
+    def current():
+        context = ctypes.c_void_p()
+        assert driver.cuCtxGetCurrent(ctypes.byref(context)) == 0
+        return context.value
+
+    def call_in(context):
+        assert driver.cuCtxSetCurrent(context) == 0
+        fulmen.softmax(x, out=out)
+        return current()
+
+    resource, description = ctypes.create_string_buffer(4096), ctypes.c_void_p()
+    green, context = ctypes.c_void_p(), ctypes.c_void_p()
+    assert driver.cuDeviceGetDevResource(0, resource, 1) == 0  # all its SMs
+    assert driver.cuDevResourceGenerateDesc(ctypes.byref(description), resource, 1) == 0
+    assert driver.cuGreenCtxCreate(ctypes.byref(green), description, 0, 1) == 0
+    assert driver.cuCtxFromGreenCtx(ctypes.byref(context), green) == 0
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(call_in, None).result() in (None, current())
+        assert pool.submit(call_in, context).result() == context.value
+        assert pool.submit(driver.cuCtxSynchronize).result() == 0
+    assert same_bits(out, expected)
+    assert driver.cuGreenCtxDestroy(green) == 0

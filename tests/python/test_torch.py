@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fulmen
@@ -226,3 +227,90 @@ def test_tracers_and_transforms_see_the_operators():
     assert same_bits(mapped[0], ft.indexer_scores(*arguments))
     assert ft.indexer_topk(*on("meta", arguments), 5).shape == (7, 5)
     assert not ft.indexer_topk(x["q"].requires_grad_(), *arguments[1:], 5).requires_grad
+
+
+def test_a_scaled_loss_keeps_small_float16_gradients(device):
+    inputs = indexer_case()
+    inputs["weights"] = inputs["weights"].half()
+    found = []
+    for dtype in (torch.float16, torch.float32):
+        own = leaves(inputs | {"weights": inputs["weights"].to(dtype)}, device, "weights")
+        loss = ft.indexer_loss(**own, query_weights=torch.full((7,), 1e-8, device=device))
+        loss *= 65536
+        loss.backward()
+        found.append(own["weights"].grad)
+    assert oracle.row_error(*found) <= 2e-3
+
+
+def test_the_losss_gradient_is_never_taken_for_a_constant():
+    own = leaves(indexer_case(), "cpu", "q", "weights")
+    loss = ft.indexer_loss(**own)
+    (first,) = torch.autograd.grad(loss, own["weights"], create_graph=True)
+    assert same_bits(
+        first.detach(), torch.autograd.grad(loss, own["weights"], retain_graph=True)[0]
+    )
+    with pytest.raises(NotImplementedError, match="no derivative"):
+        (loss + first.square().sum()).backward()
+
+
+def test_a_loss_may_get_no_gradient():
+    class Ignored(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, gradient: None)
+
+    own = leaves(indexer_case(), "cpu", "q")
+    Ignored.apply(ft.indexer_loss(**own)).backward()
+    assert own["q"].grad is None or not own["q"].grad.any()
+
+
+def test_what_would_lose_a_gradient_or_a_tangent_is_refused():
+    case, x = attention_case(), student_of(indexer_case())
+    with pytest.raises(TypeError, match="scale: expected a number"):
+        ft.sparse_attention(**case | {"scale": torch.tensor(0.1, requires_grad=True)})
+    extra = {"extra_kv": case["kv"].clone().requires_grad_(), "extra_indices": case["indices"]}
+    with pytest.raises(NotImplementedError, match="extra_kv"):
+        ft.sparse_attention(**case, **extra)[0].sum().backward()
+    with pytest.raises(NotImplementedError, match="k_scale"):
+        ft.indexer_scores(**x, k_scale=torch.ones(200, requires_grad=True)).sum().backward()
+    with pytest.raises(ValueError, match="query_weights"), torch.no_grad():
+        ft.indexer_loss(**indexer_case(), query_weights=torch.ones(7, 1))
+    mapped = torch.vmap(lambda weights: ft.indexer_scores(x["q"], x["k"], weights))
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(mapped, (x["weights"][None],), (x["weights"][None],))
+    with pytest.raises(NotImplementedError, match="forward-mode"), forward_ad.dual_level():
+        ops.indexer_scores(x["q"], x["k"], forward_ad.make_dual(*[x["weights"]] * 2), *[None] * 3)
+
+
+def test_a_cache_is_named_as_one(device):
+    q, cache = on(device, (normal(2, 1, 8, 576, dtype=BF16), normal(2, 64, 576, dtype=BF16)))
+    slots = torch.tensor([[[3, 9, -1]], [[5, 64, 127]]], device=device)
+    out, lse = ft.sparse_attention(q, cache, slots, scale=0.04)
+    assert out[0].isfinite().all()
+    assert out[1].isnan().all() & lse[1].isnan().all()
+    lengths = torch.tensor([[3], [1]], device=device)
+    assert ft.sparse_attention(q, cache, slots, scale=0.04, lengths=lengths)[0].isfinite().all()
+
+    expected = fulmen.sparse_attention(q, cache, slots, scale=0.04)
+    sink = torch.full((8,), -torch.inf, dtype=BF16, device=device)
+    trained = tuple(x.requires_grad_() for x in (q, cache, sink))
+    got = ft.sparse_attention(q, cache, slots, scale=0.04, sink=sink, paged=True)
+    assert same_bits(tuple(x.detach() for x in got), expected)
+    flat = ft.sparse_attention(q[:, 0], cache.flatten(0, 1), slots[:, 0], scale=0.04, sink=sink)
+    torch.testing.assert_close(*(torch.autograd.grad(x[0].sum(), trained) for x in (got, flat)))
+
+
+def test_an_empty_batch_gives_empty_results():
+    case = leaves({name: x for name, x in attention_case().items() if name != "scale"}, "cpu", "q")
+    batch = {name: x if x.ndim == 1 else x[None][:0] for name, x in case.items()}
+    out, lse = ft.sparse_attention(**batch, scale=0.04)
+    assert (out.shape, lse.shape) == ((0, 5, 8, 512), (0, 5, 8))
+    out.sum().backward()
+    assert not case["q"].grad.any()
+
+
+def test_autocast_changes_nothing(device):
+    case = on(device, attention_case())
+    batch = {name: x[None] if name in ("q", "kv", "indices") else x for name, x in case.items()}
+    with torch.autocast(torch.device(device).type, torch.float16):
+        got = ft.sparse_attention(**batch)
+    assert same_bits(got, ft.sparse_attention(**batch))

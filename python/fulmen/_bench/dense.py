@@ -135,6 +135,8 @@ class PagedAppend:
         fp8 = self.kv == "fp8"
         scales = k.new_zeros(shape[0], KV_HEADS, 2, dtype=torch.float32) if fp8 else None
         inputs: Inputs = {"k": k, "v": v, "slots": slots.contiguous(), "kv_scales": scales}
+        if fp8:
+            inputs["live_rows"] = slots.new_full(shape[:1], step - 1)
         convert = to_fp8 if fp8 else torch.clone
         return Workload(
             run=partial(

@@ -22,6 +22,7 @@ DTYPES = {
     "F16": "float16",
     "F8_E4M3": "float8_e4m3fn",
     "I32": "int32",
+    "I64": "int64",
 }
 
 

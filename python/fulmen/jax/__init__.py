@@ -1,6 +1,6 @@
 """The indexer and sparse attention in JAX, on CPUs and CUDA GPUs, under `jit`, `grad` and `vmap`.
 
-Arrays may have batch dimensions in front. `starts`, `ends` and `sink` may leave them out.
+Arrays may have batch dimensions in front. A vector, such as `ends` or `sink`, may leave them out.
 """
 
 from fulmen.jax._indexer import indexer, indexer_topk, project

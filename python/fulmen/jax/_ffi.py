@@ -46,6 +46,8 @@ def ffi_call(
     attributes: dict[str, Any] = {}
     for name, value in fields.items():
         if isinstance(value, np.ndarray):
+            if id(value) not in by_identity:
+                raise TypeError(f"{name}: expected a dtype and shape that need no copy")
             attributes[name] = np.int64(len(inputs))
             inputs.append(by_identity[id(value)])
         elif isinstance(value, tuple):

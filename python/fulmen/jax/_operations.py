@@ -2,10 +2,11 @@
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 import fulmen
@@ -14,25 +15,51 @@ from fulmen.jax._ffi import ffi_call
 Arrays = dict[str, Array | None]
 
 
-def _arrays(**named: Any) -> Arrays:
-    arrays = {name: None if x is None else jnp.asarray(x) for name, x in named.items()}
-    for name in ("starts", "ends", "sink"):
-        if (vector := arrays.get(name)) is not None and vector.ndim == 1:
-            arrays[name] = jnp.broadcast_to(vector, (*jnp.shape(named["q"])[:-3], len(vector)))
-    return arrays
+def _array(x: Any) -> Array:
+    """JAX would wrap NumPy's int64 around."""
+    if isinstance(x, np.ndarray) and x.dtype == np.int64:
+        x = x.clip(-(2**31), 2**31 - 1)
+    return jnp.asarray(x)
+
+
+def _arrays(batch: tuple[int, ...], **named: Any) -> Arrays:
+    """Vectors serve the whole batch."""
+    arrays = {name: None if x is None else _array(x) for name, x in named.items()}
+    return {
+        name: jnp.broadcast_to(x, (*batch, len(x))) if x is not None and x.ndim == 1 else x
+        for name, x in arrays.items()
+    }
+
+
+def _batch(q: Array) -> tuple[int, ...]:
+    return jnp.shape(q)[:-3]
+
+
+def _widened(x: Any) -> Any:
+    """A small input as float32, in which its gradient is then found."""
+    is_narrow = x is not None and jnp.result_type(x) in (jnp.bfloat16, jnp.float16)
+    return jnp.asarray(x, jnp.float32) if is_narrow else x
 
 
 def _gradients(of: Arrays, **given: Array | None) -> tuple[Arrays]:
     return ({name: given.get(name) for name in of},)
 
 
+def _has_scales(arrays: Arrays) -> bool:
+    return arrays["q_scale"] is not None or arrays["k_scale"] is not None
+
+
 @partial(jax.custom_vjp, nondiff_argnums=(1,))
 def _scores(arrays: Arrays, deterministic: bool) -> Array:
     listed = arrays["indices"] is not None
+    if listed and _has_scales(arrays):
+        raise ValueError("indices: expected None, since q_scale or k_scale is given")
     return ffi_call(fulmen.indexer_selected if listed else fulmen.indexer_scores, arrays)[0]
 
 
 def _scores_backward(deterministic: bool, arrays: Arrays, grad_scores: Array) -> tuple[Arrays]:
+    if _has_scales(arrays):
+        raise NotImplementedError("Fulmen has no derivative of scores with q_scale or k_scale")
     given = arrays | {"grad_scores": grad_scores}
     q, k, weights = ffi_call(fulmen.indexer_backward, given, deterministic=deterministic)
     return _gradients(arrays, q=q, k=k, weights=weights)
@@ -46,6 +73,8 @@ def indexer_scores(
     k: Array,
     weights: Array,
     *,
+    q_scale: Array | None = None,
+    k_scale: Array | None = None,
     starts: Array | None = None,
     ends: Array | None = None,
     indices: Array | None = None,
@@ -56,7 +85,8 @@ def indexer_scores(
     Args:
         deterministic: as in `fulmen.indexer_backward`.
     """
-    arrays = _arrays(q=q, k=k, weights=weights, starts=starts, ends=ends, indices=indices)
+    keys = {"starts": starts, "ends": ends, "indices": indices}
+    arrays = _arrays(_batch(q), q=q, k=k, weights=weights, q_scale=q_scale, k_scale=k_scale, **keys)
     return _scores(arrays, deterministic)
 
 
@@ -71,39 +101,76 @@ def select_keys(
     starts: Array | None = None,
     ends: Array | None = None,
     sorted: bool = True,
+    relative: bool = False,
 ) -> Array:
     """`fulmen.indexer_topk`: int32 [T, topk] by descending score, then -1."""
-    arrays = _arrays(
-        q=q, k=k, weights=weights, q_scale=q_scale, k_scale=k_scale, starts=starts, ends=ends
+    optional = {"q_scale": q_scale, "k_scale": k_scale, "starts": starts, "ends": ends}
+    arrays = jax.lax.stop_gradient(_arrays(_batch(q), q=q, k=k, weights=weights, **optional))
+    return ffi_call(fulmen.indexer_topk, arrays, topk=topk, sorted=sorted, relative=relative)[0]
+
+
+class _Options(NamedTuple):
+    scale: float
+    value_dim: int
+    batch_invariant: bool
+    deterministic: bool
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _attention(arrays: Arrays, options: _Options) -> tuple[Array, Array]:
+    out, lse = ffi_call(
+        fulmen.sparse_attention,
+        arrays,
+        scale=options.scale,
+        value_dim=options.value_dim,
+        batch_invariant=options.batch_invariant,
     )
-    return ffi_call(fulmen.indexer_topk, jax.lax.stop_gradient(arrays), topk=topk, sorted=sorted)[0]
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
-def _attention(
-    arrays: Arrays, scale: float, value_dim: int, deterministic: bool
-) -> tuple[Array, Array]:
-    out, lse = ffi_call(fulmen.sparse_attention, arrays, scale=scale, value_dim=value_dim)
     return out, lse
 
 
-def _attention_forward(arrays: Arrays, *options: Any) -> tuple[tuple[Array, Array], Any]:
-    results = _attention(arrays, *options)
+def _attention_forward(arrays: Arrays, options: _Options) -> tuple[tuple[Array, Array], Any]:
+    results = _attention(arrays, options)
     return results, (arrays, results)
 
 
-def _attention_backward(
-    scale: float, value_dim: int, deterministic: bool, saved: Any, grads: tuple[Array, Array]
-) -> tuple[Arrays]:
+def _attention_backward(options: _Options, saved: Any, grads: tuple[Array, Array]) -> tuple[Arrays]:
     arrays, (output, lse) = saved
-    given = arrays | {"output": output, "lse": lse, "grad_output": grads[0], "grad_lse": grads[1]}
-    found = ffi_call(
-        fulmen.sparse_attention_backward, given, scale=scale, deterministic=deterministic
+    if arrays["extra_kv"] is not None:
+        raise NotImplementedError("Fulmen has no derivative of attention with extra_kv")
+    kv = arrays["kv"]
+    q, rows, *sink = ffi_call(
+        fulmen.sparse_attention_backward,
+        arrays
+        | {"kv": jax.lax.collapse(kv, len(_batch(output)), kv.ndim - 1)}
+        | {"output": output, "lse": lse, "grad_output": grads[0], "grad_lse": grads[1]},
+        scale=options.scale,
+        deterministic=options.deterministic,
     )
-    return _gradients(arrays, **dict(zip(("q", "kv", "sink"), found, strict=False)))
+    return _gradients(arrays, q=q, kv=rows.reshape(kv.shape), sink=sink[0] if sink else None)
 
 
 _attention.defvjp(_attention_forward, _attention_backward)
+
+
+def _strays(kv: Any, indices: Any, lengths: Any) -> Any:
+    """Which queries of a batch list an index past their sequence's keys."""
+    if kv is None:
+        return False
+    past = indices >= math.prod(kv.shape[indices.ndim - 2 : -1])
+    if lengths is not None:
+        past &= jnp.arange(past.shape[-1]) < lengths[..., None]
+    return past.any(-1)
+
+
+def _one_sequence(arrays: Arrays, queries: tuple[int, ...]) -> Arrays:
+    """With one dimension for the queries, in whatever has theirs."""
+
+    def merged(name: str, x: Array | None) -> Array | None:
+        if x is None or name in ("kv", "extra_kv", "sink") or x.shape[: len(queries)] != queries:
+            return x
+        return jax.lax.collapse(x, 0, len(queries))
+
+    return {name: merged(name, x) for name, x in arrays.items()}
 
 
 def sparse_attention(
@@ -115,15 +182,39 @@ def sparse_attention(
     value_dim: int = 512,
     sink: Array | None = None,
     lengths: Array | None = None,
+    extra_kv: Array | None = None,
+    extra_indices: Array | None = None,
+    extra_lengths: Array | None = None,
+    batch_invariant: bool = False,
+    paged: bool = False,
     deterministic: bool = False,
 ) -> tuple[Array, Array]:
-    """`fulmen.sparse_attention`, with gradients if q and kv are bfloat16. Returns (out, lse).
+    """`fulmen.sparse_attention`, with gradients if q and kv are bfloat16 and there is no extra_kv.
+
+    Returns (out, lse). In a batch, each sequence has its own kv, and an index past its keys makes
+    the query's results NaN: it may have been meant as a slot of a cache.
 
     Args:
+        paged: kv is one cache for all of q [B, next_n, H, D], as `fulmen.sparse_attention` has it.
         deterministic: as in `fulmen.sparse_attention_backward`.
     """
-    arrays = _arrays(q=q, kv=kv, indices=indices, sink=sink, lengths=lengths)
-    return _attention(arrays, scale, value_dim, deterministic)
+    batch, queries = () if paged else _batch(q), jnp.shape(q)[:-2]
+    lists = {"kv": kv, "indices": indices, "lengths": lengths}
+    extra = {"extra_kv": extra_kv, "extra_indices": extra_indices, "extra_lengths": extra_lengths}
+    arrays = _arrays(batch, q=q, sink=_widened(sink), **lists, **extra)
+    for name in ("kv", "extra_kv"):
+        if (cache := arrays[name]) is not None and cache.shape[len(batch) + 2 : -1] == (1,):
+            arrays[name] = cache.squeeze(-2)
+    options = _Options(scale, value_dim, batch_invariant, deterministic)
+    if paged:
+        out, lse = _attention(_one_sequence(arrays, queries), options)
+        return out.reshape(queries + out.shape[1:]), lse.reshape(queries + lse.shape[1:])
+    out, lse = _attention(arrays, options)
+    if not batch:
+        return out, lse
+    strays = _strays(*map(arrays.get, lists)) | _strays(*map(arrays.get, extra))
+    factor = jnp.where(strays, jnp.nan, 1)[..., None]
+    return out * factor[..., None].astype(out.dtype), lse * factor.astype(lse.dtype)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(1, 2))
@@ -165,21 +256,24 @@ def indexer_loss(
     """The mean of `fulmen.indexer_loss` over all queries. The main attention gets no gradient.
 
     Args:
-        query_weights: float32 [T], for a weighted sum in place of the mean.
+        query_weights: float [T], for a weighted sum in place of the mean.
     """
+    queries = jnp.shape(q)[:-2]
     if query_weights is None:
-        queries = jnp.shape(q)[:-2]
         query_weights = jnp.full(queries, 1 / max(math.prod(queries), 1), jnp.float32)
+    if jnp.shape(query_weights) not in (queries, queries[-1:]):
+        raise ValueError(f"query_weights: expected shape {queries}, got {jnp.shape(query_weights)}")
     arrays = _arrays(
+        _batch(q),
         q=q,
         k=k,
-        weights=weights,
+        weights=_widened(weights),
         attention_q=attention_q,
         attention_k=attention_k,
         attention_lse=attention_lse,
         starts=starts,
         ends=ends,
         indices=indices,
-        grad_loss=query_weights,
+        grad_loss=_widened(query_weights),
     )
     return _loss(arrays, attention_scale, deterministic)

@@ -1,7 +1,7 @@
 """The indexer and sparse attention as PyTorch operators, for autograd and `torch.compile`.
 
-Tensors may have batch dimensions in front. `starts`, `ends` and `sink` may leave them out. The
-gradients follow `torch.use_deterministic_algorithms`.
+Tensors may have batch dimensions in front. A vector, such as `ends` or `sink`, may leave them out.
+The gradients follow `torch.use_deterministic_algorithms`.
 """
 
 from fulmen.torch import _autograd

@@ -15,31 +15,52 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 
 def _scores_backward(ctx: Any, grad_scores: Tensor) -> Gradients:
-    return *ops.indexer_backward(*ctx.saved_tensors, grad_scores), None, None, None
+    *inputs, q_scale, k_scale = ctx.saved_tensors
+    if q_scale is not None or k_scale is not None:
+        raise NotImplementedError("Fulmen has no derivative of scores with q_scale or k_scale")
+    return *ops.indexer_backward(*inputs, grad_scores), *[None] * 5
 
 
 def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.save_for_backward(*inputs[:5], *output)
-    ctx.scale = inputs[5]
+    ctx.scale, ctx.has_extra_kv = inputs[5], inputs[7] is not None
 
 
 def _attention_backward(ctx: Any, grad_output: Tensor, grad_lse: Tensor) -> Gradients:
+    if ctx.has_extra_kv:
+        raise NotImplementedError("Fulmen has no derivative of attention with extra_kv")
     q, kv, indices, sink, lengths, output, lse = ctx.saved_tensors
     grad_q, grad_kv, grad_sink = ops.sparse_attention_backward(
         q, kv, indices, sink, lengths, ctx.scale, output, lse, grad_output, grad_lse
     )
-    return grad_q, grad_kv, None, None if sink is None else grad_sink, None, None, None
+    return grad_q, grad_kv, None, None if sink is None else grad_sink, *[None] * 7
 
 
 def _save_gradients(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*output[1:])
+    ctx.save_for_backward(*output)
 
 
-@torch.autograd.function.once_differentiable
-def _loss_backward(ctx: Any, factor: Tensor, *unused: None) -> Gradients:
-    *of_indexer, of_query_weights = (gradient * factor for gradient in ctx.saved_tensors)
+class _FirstDerivative(torch.autograd.Function):
+    """Ties a stored gradient to its loss, so that it is never taken for a constant."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, loss: Tensor) -> Tensor:
+        return gradient.view_as(gradient)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Gradients:
+        return _refuse(ctx)
+
+
+def _loss_backward(ctx: Any, factor: Tensor | None, *unused: None) -> Gradients:
+    if factor is None:
+        return (None,) * 11
+    loss, *stored = ctx.saved_tensors
+    if torch.is_grad_enabled():
+        stored = [_FirstDerivative.apply(gradient, loss) for gradient in stored]
+    *of_indexer, of_query_weights = (gradient * factor for gradient in stored)
     return *of_indexer, *[None] * 7, of_query_weights
 
 

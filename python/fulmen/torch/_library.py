@@ -17,6 +17,8 @@ IMPLEMENTATIONS: dict[str, Function] = {}
 INDEXER = "Tensor q, Tensor k, Tensor weights"
 KEYS = "Tensor? starts, Tensor? ends, Tensor? indices"
 TEACHER = "Tensor attention_q, Tensor attention_k, Tensor attention_lse, float attention_scale"
+SCALES = "Tensor? q_scale=None, Tensor? k_scale=None"
+EXTRA = "Tensor? extra_kv=None, Tensor? extra_indices=None, Tensor? extra_lengths=None"
 LISTS = "Tensor q, Tensor kv, Tensor indices, Tensor? sink, Tensor? lengths, float scale"
 
 
@@ -47,12 +49,23 @@ def _fake_columns(
     return _floats(q, q.shape[0], k.shape[0] if indices is None else indices.shape[1])
 
 
-@_operator(f"indexer_scores({INDEXER}, {KEYS}) -> Tensor", _fake_columns)
+@_operator(f"indexer_scores({INDEXER}, {KEYS}, {SCALES}) -> Tensor", _fake_columns)
 def _indexer_scores(
-    q: Tensor, k: Tensor, weights: Tensor, starts: Any, ends: Any, indices: Any
+    q: Tensor,
+    k: Tensor,
+    weights: Tensor,
+    starts: Any,
+    ends: Any,
+    indices: Any,
+    q_scale: Any = None,
+    k_scale: Any = None,
 ) -> Tensor:
     if indices is None:
-        return fulmen.indexer_scores(q, k, weights, starts=starts, ends=ends)
+        return fulmen.indexer_scores(
+            q, k, weights, q_scale=q_scale, k_scale=k_scale, starts=starts, ends=ends
+        )
+    if q_scale is not None or k_scale is not None:
+        raise ValueError("indices: expected None, since q_scale or k_scale is given")
     return fulmen.indexer_selected(q, k, weights, indices, starts=starts, ends=ends)
 
 
@@ -70,7 +83,7 @@ def _indexer_backward(
 
 @_operator(
     f"indexer_topk({INDEXER}, int topk, Tensor? q_scale, Tensor? k_scale, Tensor? starts, "
-    "Tensor? ends, bool sorted) -> Tensor",
+    "Tensor? ends, bool sorted, bool relative=False) -> Tensor",
     lambda q, k, weights, topk, *_: q.new_empty((q.shape[0], topk), dtype=torch.int32),
 )
 def _indexer_topk(
@@ -83,6 +96,7 @@ def _indexer_topk(
     starts: Any,
     ends: Any,
     sorted: bool,
+    relative: bool = False,
 ) -> Tensor:
     return fulmen.indexer_topk(
         q,
@@ -94,6 +108,7 @@ def _indexer_topk(
         starts=starts,
         ends=ends,
         sorted=sorted,
+        relative=relative,
     )
 
 
@@ -119,7 +134,12 @@ def _indexer_loss(
 @_operator(
     f"indexer_loss_gradients({INDEXER}, {KEYS}, {TEACHER}, Tensor query_weights) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    lambda q, k, weights, *_: (_floats(q), *_like(q, k, weights), _floats(q, q.shape[0])),
+    lambda q, k, weights, *_: (
+        _floats(q),
+        *_like(q, k),
+        _floats(q, *weights.shape),
+        _floats(q, q.shape[0]),
+    ),
 )
 def _indexer_loss_gradients(
     q: Tensor, k: Tensor, weights: Tensor, starts: Any, ends: Any, indices: Any, *rest: Any
@@ -127,28 +147,56 @@ def _indexer_loss_gradients(
     """The weighted sum, and its gradients in q, k, the weights and the query weights."""
     *teacher, scale, query_weights = rest
     options = {"starts": starts, "ends": ends, "indices": indices, "grad_loss": query_weights}
+    # The loss may yet be scaled, and float16 would have lost by then what is small.
+    out = (None, None, None, _floats(weights, *weights.shape))
     losses, *gradients = fulmen.indexer_loss_gradients(
-        q, k, weights, *teacher, attention_scale=scale, **options
+        q, k, weights, *teacher, attention_scale=scale, out=out, **options
     )
     return (losses * query_weights).sum(), *gradients, losses
 
 
+def _fake_attention(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    value_dim = rest[5]
+    return q.new_empty((*q.shape[:-1], value_dim)), _floats(q, *q.shape[:-1])
+
+
 @_operator(
-    f"sparse_attention({LISTS}, int value_dim) -> (Tensor, Tensor)",
-    lambda q, *rest: (q.new_empty((*q.shape[:-1], rest[-1])), _floats(q, *q.shape[:-1])),
+    f"sparse_attention({LISTS}, int value_dim, {EXTRA}, bool batch_invariant=False) "
+    "-> (Tensor, Tensor)",
+    _fake_attention,
 )
 def _sparse_attention(
-    q: Tensor, kv: Tensor, indices: Tensor, sink: Any, lengths: Any, scale: float, value_dim: int
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    sink: Any,
+    lengths: Any,
+    scale: float,
+    value_dim: int,
+    extra_kv: Any = None,
+    extra_indices: Any = None,
+    extra_lengths: Any = None,
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     return fulmen.sparse_attention(
-        q, kv, indices, scale=scale, value_dim=value_dim, sink=sink, lengths=lengths
+        q,
+        kv,
+        indices,
+        scale=scale,
+        value_dim=value_dim,
+        sink=sink,
+        lengths=lengths,
+        extra_kv=extra_kv,
+        extra_indices=extra_indices,
+        extra_lengths=extra_lengths,
+        batch_invariant=batch_invariant,
     )
 
 
 @_operator(
     f"sparse_attention_backward({LISTS}, Tensor output, Tensor lse, Tensor grad_output, "
     "Tensor grad_lse) -> (Tensor, Tensor, Tensor)",
-    lambda q, kv, indices, sink, *_: (*_like(q, kv), _floats(q, 0 if sink is None else q.shape[1])),
+    lambda q, kv, indices, sink, *_: (*_like(q, kv), _floats(q, 0 if sink is None else len(sink))),
 )
 def _sparse_attention_backward(
     q: Tensor, kv: Tensor, indices: Tensor, sink: Any, lengths: Any, scale: float, *saved: Tensor
@@ -156,17 +204,17 @@ def _sparse_attention_backward(
     output, lse, grad_output, grad_lse = saved
     grad_q, grad_kv, grad_sink = fulmen.sparse_attention_backward(
         q,
-        kv,
+        kv.flatten(0, -2),
         indices,
         output,
         lse,
-        _dense_rows(grad_output),
+        _dense_rows(grad_output.flatten(0, -3)),
         scale=scale,
         sink=sink,
         lengths=lengths,
-        grad_lse=grad_lse,
+        grad_lse=grad_lse.flatten(0, -2),
     )
-    return grad_q, grad_kv, _floats(q, 0) if grad_sink is None else grad_sink
+    return grad_q, grad_kv.view(kv.shape), _floats(q, 0) if grad_sink is None else grad_sink
 
 
 def _dense_rows(gradient: Tensor) -> Tensor:

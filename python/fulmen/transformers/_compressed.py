@@ -5,8 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import fulmen
-from fulmen.transformers._batches import attend, modeling_of, select, token_counts
+from fulmen.transformers import _checks
+from fulmen.transformers._batches import (
+    as_set,
+    attend,
+    is_observed,
+    modeling_of,
+    select,
+    token_counts,
+)
 
 
 def _entries(
@@ -44,14 +51,20 @@ def indexer_forward(
     attention_mask: Tensor,
     cache: Any = None,
     **kwargs: Any,
-) -> Tensor:
+) -> Tensor | str:
+    obstacle = _checks.altered("scorer", self.scorer, "DeepseekV4IndexerScorer")
+    if obstacle := obstacle or _checks.unusual_counts(attention_mask):
+        return obstacle
+    if not self.scorer.softmax_scale * self.scorer.weights_scaling > 0:
+        return "the scorer's scale is not positive"
     k = _entries(self, "indexer", 1, hidden_states, attention_mask, cache, kwargs)
     rope = self.rotary_emb(hidden_states, position_ids=position_ids, layer_type="compress")
     q = self.q_b_proj(q_residual).unflatten(-1, (self.num_heads, self.head_dim))
     q = modeling_of(self).apply_rotary_pos_emb(q, *rope, unsqueeze_dim=2)
     ends = _complete_entries(self, hidden_states, attention_mask)
     weights = self.scorer.weights_proj(hidden_states)
-    return select(q, k, weights, min(self.index_topk, k.shape[1]), torch.zeros_like(ends), ends)
+    chosen = select(self, q, k, weights, torch.zeros_like(ends), ends)
+    return chosen.long() if is_observed(self) else chosen
 
 
 def compressor_forward(
@@ -61,25 +74,53 @@ def compressor_forward(
     position_ids: Tensor,
     attention_mask: Tensor,
     cache: Any = None,
+    *,
+    as_lists: bool = False,
     **kwargs: Any,
-) -> tuple[Tensor, Tensor]:
-    """The entries, and in place of a mask each query's list of them."""
+) -> tuple[Tensor, Tensor] | str:
+    """For Fulmen's attention: the entries, and in place of a mask each query's list of them."""
+    if not as_lists:
+        return ""  # the model's own attention is calling, and has said why
     entries = _entries(
         self, "compressor", self.overlap_groups, hidden_states, attention_mask, cache, kwargs
     )
     if self.indexer is not None:
-        return entries, self.indexer(
+        chosen = self.indexer(
             hidden_states, q_residual, position_ids, attention_mask, cache, **kwargs
         )
+        return entries, as_set(chosen, entries.shape[1]) if is_observed(self.indexer) else chosen
     every = torch.arange(entries.shape[1], device=entries.device, dtype=torch.int32)
     ends = _complete_entries(self, hidden_states, attention_mask)
     return entries, torch.where(every < ends[..., None], every, -1)
 
 
-def _window(mask: Tensor, size: int) -> Tensor:
-    """The keys that the model's additive mask [B, 1, T, S] lets through."""
-    biases, keys = fulmen.topk(mask[:, 0], min(size, mask.shape[-1]), sorted=False)
-    return keys.masked_fill_(biases != 0, -1)
+def _window(mask: Any, size: int) -> Tensor | str:
+    """The keys that an additive mask [B, 1, T, S] lets through, if it is a window with gaps."""
+    obstacle = "attention_mask is more than a sliding window"
+    if not isinstance(mask, Tensor) or mask.ndim != 4 or mask.shape[1] != 1:
+        return obstacle
+    if not mask.is_floating_point() or mask.requires_grad:
+        return obstacle
+    biases, width = mask[:, 0], mask.shape[-1]
+    visible = ~(biases <= torch.finfo(mask.dtype).min)
+    first = visible.max(dim=-1, keepdim=True)[1]
+    keys = first + torch.arange(min(size, width), device=mask.device)
+    listed = (keys < width) & (biases.gather(-1, keys.clamp(max=width - 1)) == 0)
+    fits = (listed.sum(dim=-1) == visible.sum(dim=-1)).all()
+    if torch.compiler.is_compiling() or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
+        torch._assert_async(fits, "attention_mask: a graph of Fulmen's takes only a sliding window")
+    elif not fits:
+        return obstacle
+    return torch.where(listed, keys, -1).int()
+
+
+def _compressor_obstacle(compressor: Any, masks: dict[str, Tensor]) -> str | None:
+    if compressor is None:
+        return None
+    if "forward" not in compressor.__dict__:
+        return "its compressor has not been patched"
+    obstacle = _checks.altered("compressor", compressor, "DeepseekV4Compressor")
+    return obstacle or _checks.unusual_counts(masks["compression"])
 
 
 def attention_forward(
@@ -90,27 +131,36 @@ def attention_forward(
     attention_mask: dict[str, Tensor],
     cache: Any = None,
     **kwargs: Any,
-) -> tuple[Tensor, None]:
+) -> tuple[Tensor, None] | str:
+    mask = attention_mask["sliding_attention"]
+    indices = (
+        _checks.unusual_attention(self, hidden_states, kwargs)
+        or _compressor_obstacle(self.compressor, attention_mask)
+        or _window(mask, self.sliding_window)
+    )
+    if isinstance(indices, str):
+        return indices
     rotate = modeling_of(self).apply_rotary_pos_emb
     cos, sin = position_embeddings[self.rope_layer_type]
     q_residual = self.q_a_norm(self.q_a_proj(hidden_states))
-    q = self.q_b_norm(self.q_b_proj(q_residual).unflatten(-1, (-1, self.head_dim)))
+    q = self.q_b_proj(q_residual).unflatten(-1, (-1, self.head_dim))
+    q = self.q_b_norm(q.transpose(1, 2)).transpose(1, 2)  # as a hook on it expects
     kv = rotate(self.kv_norm(self.kv_proj(hidden_states))[:, None], cos, sin)
     if cache is not None:
         kv = cache.update(kv, kv, self.layer_idx, kwargs=kwargs)[0]
     kv = kv[:, 0]
-    indices = _window(attention_mask["sliding_attention"], self.sliding_window).expand(
-        kv.shape[0], -1, -1
-    )
+    if mask.shape[-1] != kv.shape[1]:
+        raise ValueError(f"attention_mask: expected {kv.shape[1]} keys, got {mask.shape[-1]}")
     if self.compressor is not None:
+        counts = attention_mask["compression"]
         entries, chosen = self.compressor(
-            hidden_states, q_residual, position_ids, attention_mask["compression"], cache, **kwargs
+            hidden_states, q_residual, position_ids, counts, cache, as_lists=True, **kwargs
         )
-        indices = torch.cat([indices, torch.where(chosen < 0, chosen, chosen + kv.shape[1])], dim=2)
+        lists = indices, torch.where(chosen < 0, chosen, chosen + kv.shape[1])
+        indices = torch.cat([x.expand(*q.shape[:2], -1) for x in lists], dim=2)
         kv = torch.cat([kv, entries], dim=1)
-    out = attend(
-        self, rotate(q, cos, sin, unsqueeze_dim=2), kv, indices, self.head_dim, self.sinks.float()
-    )
+    q = rotate(q, cos, sin, unsqueeze_dim=2)
+    out = attend(self, q, kv, indices, self.head_dim, self.sinks.float())
     grouped = (
         rotate(out, cos, -sin, unsqueeze_dim=2).flatten(2).unflatten(2, (self.config.o_groups, -1))
     )

@@ -1,6 +1,7 @@
 """The FP8 matrix products, as DeepGEMM runs them on Hopper."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ Recipe = tuple[int, int, int]
 Block = tuple[int, int]
 
 GROUP_ALIGNMENT = 128
+ROWS_AT_ONCE = 64  # that DeepGEMM multiplies if the first of them counts
 DEFAULT_RECIPE = (1, 128, 128)
 SCALES_ALIGNMENT = 4  # of a column, in floats
 
@@ -113,6 +115,16 @@ def fp8_gemm_nt(
         product()
 
 
+def _round_up(rows: Any, power_of_two: int) -> Any:
+    return (rows + (power_of_two - 1)) & -power_of_two
+
+
+def _with_padding(ids: Tensor) -> Tensor:
+    """Gives each row of -1 the matrix of the first row that DeepGEMM multiplies with it."""
+    leaders = ids[::ROWS_AT_ONCE, None].expand(-1, ROWS_AT_ONCE).flatten()[: len(ids)]
+    return torch.where(ids < 0, leaders, ids)
+
+
 def m_grouped_fp8_gemm_nt_contiguous(
     a: Pair,
     b: Pair,
@@ -130,7 +142,8 @@ def m_grouped_fp8_gemm_nt_contiguous(
     """`fp8_gemm_nt` with b [G, N, K], of which each row of a takes one matrix.
 
     Args:
-        grouped_layout: int32 [M], each row's matrix. A row of -1 is not written.
+        grouped_layout: int32 [M], each row's matrix. Rows of -1 that pad a group to a multiple of
+            64 are multiplied like its own, and the others become zeros.
         use_psum_layout: `grouped_layout` is int32 [G] instead, where each group ends. The next one
             starts at a multiple of 128, and the rows between are multiplied like the group's own.
         ensure_zero_padding: not read, as on Hopper. Those rows give zeros if they hold zeros.
@@ -146,10 +159,12 @@ def m_grouped_fp8_gemm_nt_contiguous(
         expected = integer("expected_m_for_psum_layout", expected, 0) or None
     with renaming(**_OPERAND_NAMES, row_groups="grouped_layout", group_ends="grouped_layout"):
         if use_psum_layout:
-            ends = (grouped_layout + (GROUP_ALIGNMENT - 1)) & -GROUP_ALIGNMENT
+            ends = _round_up(grouped_layout, GROUP_ALIGNMENT)
             fulmen.gemm(*operands, group_ends=ends, expected_rows=expected, out=d)
         else:
-            fulmen.gemm(*operands, row_groups=grouped_layout, out=d)
+            fulmen.gemm(
+                *operands, row_groups=_with_padding(grouped_layout), zero_skipped=True, out=d
+            )
 
 
 def m_grouped_fp8_gemm_nt_masked(
@@ -167,12 +182,14 @@ def m_grouped_fp8_gemm_nt_masked(
     """`fp8_gemm_nt` of each a[g] and b[g], from [G, M, K] and [G, N, K] to [G, M, N].
 
     Args:
-        masked_m: int32 [G], how many rows of each a[g] count. The rest of d is not written.
+        masked_m: int32 [G], how many rows of each a[g] count. They are multiplied up to the next
+            multiple of 64, and the rest of d is not written.
         expected_m: how many usually do.
     """
     operands = _operands(a, b, ("G, M, K", "G, N, K"), (recipe, recipe_a, recipe_b))
     _check_result(d, "G, M, N")
     check_tensor("masked_m", masked_m, torch.int32, "G")
     expected = integer("expected_m", expected_m, 1)
+    counts, expected = _round_up(masked_m, ROWS_AT_ONCE), _round_up(expected, ROWS_AT_ONCE)
     with renaming(**_OPERAND_NAMES, group_counts="masked_m", expected_rows="expected_m"):
-        fulmen.gemm(*operands, group_counts=masked_m, expected_rows=expected, out=d)
+        fulmen.gemm(*operands, group_counts=counts, expected_rows=expected, out=d)
