@@ -11,35 +11,39 @@ from importlib import import_module
 from types import ModuleType
 
 from fulmen import _native
-from fulmen._attention import merge_attention, sparse_attention, sparse_attention_backward
-from fulmen._basic import add, matmul, softmax
-from fulmen._cache import indexer_cache_shape, kv_cache_shape
-from fulmen._call import Plan, plan
-from fulmen._compress import compress
-from fulmen._contract import chained_matmul, contract
-from fulmen._conv import grouped_conv
-from fulmen._dense import flash_attention, paged_append, paged_attention
-from fulmen._devices import backends
-from fulmen._epilogue import Epilogue
-from fulmen._exchange import Dispatched, Round, all_to_all, moe_combine, moe_dispatch
-from fulmen._gemm import Chunks, gemm
-from fulmen._group import Group, GroupConfig
-from fulmen._indexer import indexer_scores, indexer_topk
-from fulmen._indexer_backward import indexer_backward, indexer_selected
-from fulmen._indexer_loss import attention_mass, indexer_loss, indexer_loss_gradients
-from fulmen._kv_cache import kv_append, kv_gather
-from fulmen._meeting import GroupError
-from fulmen._moe import moe_layer, moe_permute, moe_unpermute, swiglu
+from fulmen._core.call import Plan, plan
+from fulmen._core.devices import backends
 from fulmen._operand import Operand
-from fulmen._pack import pack
-from fulmen._paged_indexer import paged_indexer_scores, paged_indexer_topk
-from fulmen._parallel_layer import LayerRound, moe_parallel_layer
-from fulmen._prepare import indexer_prepare_k, indexer_prepare_q
-from fulmen._quant import convert_fp8, dequantize, quantize, quantize_operand
-from fulmen._reduce import reduce
-from fulmen._route import moe_route
-from fulmen._step import recent_slots, sparse_step
-from fulmen._topk import argsort, topk, topk_logprobs
+from fulmen._ops.attention.dense import flash_attention, paged_append, paged_attention
+from fulmen._ops.attention.sparse import (
+    merge_attention,
+    sparse_attention,
+    sparse_attention_backward,
+)
+from fulmen._ops.attention.step import recent_slots, sparse_step
+from fulmen._ops.exchange.group import Group, GroupConfig
+from fulmen._ops.exchange.meeting import GroupError
+from fulmen._ops.exchange.parallel_layer import LayerRound, moe_parallel_layer
+from fulmen._ops.exchange.rounds import Dispatched, Round, all_to_all, moe_combine, moe_dispatch
+from fulmen._ops.gemm.pack import pack
+from fulmen._ops.gemm.product import Chunks, gemm
+from fulmen._ops.indexer.flat import indexer_scores, indexer_topk
+from fulmen._ops.indexer.paged import paged_indexer_scores, paged_indexer_topk
+from fulmen._ops.indexer.prepare import indexer_prepare_k, indexer_prepare_q
+from fulmen._ops.kv_cache.compress import compress
+from fulmen._ops.kv_cache.formats import indexer_cache_shape, kv_cache_shape
+from fulmen._ops.kv_cache.rows import kv_append, kv_gather
+from fulmen._ops.moe.layer import moe_layer, moe_permute, moe_unpermute, swiglu
+from fulmen._ops.moe.route import moe_route
+from fulmen._ops.quant import convert_fp8, dequantize, quantize, quantize_operand
+from fulmen._ops.tensor.basic import add, matmul, softmax
+from fulmen._ops.tensor.contract import chained_matmul, contract
+from fulmen._ops.tensor.conv import grouped_conv
+from fulmen._ops.tensor.epilogue import Epilogue
+from fulmen._ops.tensor.reduce import reduce
+from fulmen._ops.topk import argsort, topk, topk_logprobs
+from fulmen._ops.train.indexer_backward import indexer_backward, indexer_selected
+from fulmen._ops.train.indexer_loss import attention_mass, indexer_loss, indexer_loss_gradients
 
 __all__ = [
     "Chunks",

@@ -1,4 +1,7 @@
-"""A matrix with its scales; `fm_operand` in include/fulmen/gemm.h is the contract."""
+"""A matrix with its scales; `fm_operand` in include/fulmen/gemm.h is the contract.
+
+Pickled operands name this module, so it does not move.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +9,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple
 
-from fulmen._arguments import integer, shape_of
-from fulmen._dtypes import E4M3, F32, FP4_PAIR_NAME, I32, NAMES, U8, UE8M0_NAME
-from fulmen._frameworks import Array, Shape, dtype_of, framework_of
+from fulmen._core.arguments import integer, shape_of
+from fulmen._core.dtypes import E4M3, F32, FP4_PAIR_NAME, I32, NAMES, U8, UE8M0_NAME
+from fulmen._core.frameworks import Array, Shape, dtype_of, framework_of
 
 Block = tuple[int | None, int | None]
 

@@ -1,6 +1,7 @@
 #include "arrays.h"
 
-/* fulmen._frameworks.BY_TYPE and .find, fetched on first use because that module imports us. */
+/* fulmen._core.frameworks.BY_TYPE and .find, fetched on first use because that module imports us.
+ */
 static PyObject *frameworks_by_type;
 static PyObject *find_framework;
 
@@ -31,7 +32,7 @@ static bool is_false(PyObject *result) {
 }
 
 static bool import_frameworks(void) {
-  PyObject *module = PyImport_ImportModule("fulmen._frameworks");
+  PyObject *module = PyImport_ImportModule("fulmen._core.frameworks");
   if (!module)
     return false;
   find_framework = PyObject_GetAttrString(module, "find");

@@ -1,5 +1,5 @@
 /* Python arrays as fm_tensors. Only the common case is handled here: what is particular to a
- * framework, and the wording of its refusals, is in fulmen/_frameworks.py.
+ * framework, and the wording of its refusals, is in fulmen/_core/frameworks.py.
  *
  * A function that returns false or NULL has set a Python exception. */
 #ifndef FM_PYTHON_ARRAYS_H

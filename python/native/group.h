@@ -1,4 +1,5 @@
-/* The functions of fulmen/group.h. A group travels as its address, which fulmen/_group.py owns. */
+/* The functions of fulmen/group.h. A group travels as its address, which
+ * fulmen/_ops/exchange/group.py owns. */
 #ifndef FM_PYTHON_GROUP_H
 #define FM_PYTHON_GROUP_H
 

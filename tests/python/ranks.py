@@ -42,7 +42,7 @@ class TorchWorld:
     def __init__(self, device, backend, rank, ranks, store):
         import torch.distributed as dist
 
-        from fulmen._convert import to_numpy, to_torch
+        from fulmen._core.convert import to_numpy, to_torch
 
         self.device, self.rank, self.ranks, self.dist = device, rank, ranks, dist
         self.put, self.get = lambda array: to_torch(array, device), to_numpy

@@ -13,7 +13,7 @@ from safetensors import safe_open
 from fulmen import Operand
 from fulmen._bench import formats, formulas, kv_formats, operands, oracle
 from fulmen._bench.workload import Source
-from fulmen._convert import to_numpy, to_torch
+from fulmen._core.convert import to_numpy, to_torch
 
 ROOT = Path(__file__).resolve().parents[2]
 DATA = ROOT / "tests/data"

@@ -9,7 +9,7 @@ import torch
 
 import fulmen
 from fulmen._bench import oracle
-from fulmen._convert import to_numpy, to_torch
+from fulmen._core.convert import to_numpy, to_torch
 from support import (
     ATTENTION_TOLERANCE,
     arrays_in,

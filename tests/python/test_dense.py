@@ -7,7 +7,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import fulmen
 from fulmen._bench import oracle
 from fulmen._bench.dense import FP8_PROBABILITIES_TOLERANCE, to_fp8
-from fulmen._convert import to_numpy
+from fulmen._core.convert import to_numpy
 from support import (
     BF16,
     EXAMPLES,

@@ -7,7 +7,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import fulmen
-from fulmen._convert import to_numpy
+from fulmen._core.convert import to_numpy
 from support import EXAMPLES, FP8, attention_inputs, each, indexer_inputs, integers, on
 
 # The argument, how to spoil it, and what is raised.

@@ -10,7 +10,7 @@ from fulmen import Operand
 from fulmen._bench import operands, oracle
 from fulmen._bench.operands import INT4, MXFP4, Format, decode
 from fulmen._bench.quant import NOISE
-from fulmen._convert import to_numpy, to_torch
+from fulmen._core.convert import to_numpy, to_torch
 from support import BF16, EXAMPLES, GEMM_TOLERANCE, each, normal, on, operand, same_bits
 
 BYTES = np.arange(256, dtype=np.uint8)

@@ -11,7 +11,7 @@ import fulmen
 from fulmen import Operand
 from fulmen._bench import operands, oracle
 from fulmen._bench.operands import INT4, MXFP4, MXFP8, V3_ACTIVATIONS, V3_WEIGHTS, Format, decode
-from fulmen._convert import to_numpy, to_torch
+from fulmen._core.convert import to_numpy, to_torch
 from support import (
     BF16,
     GEMM_TOLERANCE,

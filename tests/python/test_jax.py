@@ -10,7 +10,7 @@ import torch
 import fulmen
 from fulmen._bench import formulas, oracle
 from fulmen._bench.formulas import INDEXER_INPUTS
-from fulmen._convert import to_numpy, to_torch
+from fulmen._core.convert import to_numpy, to_torch
 from support import BF16, each, normal, same_bits
 from training import (
     SWITCHES,

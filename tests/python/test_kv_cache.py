@@ -5,7 +5,7 @@ import torch
 
 import fulmen
 from fulmen._bench import kv_formats, oracle
-from fulmen._convert import to_numpy
+from fulmen._core.convert import to_numpy
 from support import (
     BF16,
     KV_DIMS,

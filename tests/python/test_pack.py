@@ -11,7 +11,7 @@ import fulmen
 from fulmen import Operand
 from fulmen._bench import operands, oracle
 from fulmen._bench.operands import INT4, MXFP4, V3_ACTIVATIONS, V3_WEIGHTS, Format, decode
-from fulmen._convert import to_numpy
+from fulmen._core.convert import to_numpy
 from support import FP8, GEMM_TOLERANCE, gemm_inputs, normal, on, operand, same_bits
 
 FORMATS = [

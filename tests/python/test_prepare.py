@@ -7,7 +7,7 @@ import torch
 
 import fulmen
 from fulmen._bench import formats, oracle
-from fulmen._convert import to_numpy
+from fulmen._core.convert import to_numpy
 from support import BF16, FORMATS, normal, on, preparation_inputs, same_bits
 
 BF16_ROUNDING = {"atol": 1e-5, "rtol": 2.0**-8}

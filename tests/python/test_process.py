@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import fulmen
-from fulmen._convert import to_numpy
+from fulmen._core.convert import to_numpy
 from support import BF16, each, indexer_inputs, python, same_bits
 
 NUMPY_CALL = """

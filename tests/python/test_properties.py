@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import fulmen
 from fulmen._bench import oracle
-from fulmen._convert import to_numpy
+from fulmen._core.convert import to_numpy
 from support import (
     BF16,
     FP8,

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fulmen
-from fulmen._convert import to_numpy
+from fulmen._core.convert import to_numpy
 from support import WIDE_FLOATS, each, integers, normal, on, same_bits, seed, through_numpy
 
 SPECIAL = torch.tensor([math.nan, -math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-40, -1e-40, 1.0])

@@ -19,8 +19,8 @@ from fulmen._bench.moe import BF16_TOLERANCE, HIDDEN, ROUTED_EXPERTS, TOPK
 from fulmen._bench.operands import V3_ACTIVATIONS, decode
 from fulmen._bench.quant import NOISE
 from fulmen._bench.workload import Source, Traffic, Workload, sample
-from fulmen._exchange import Dispatched, Round
 from fulmen._operand import Operand
+from fulmen._ops.exchange.rounds import Dispatched, Round
 
 BLOCK, FP8_LARGEST = 128, 448
 PREREDUCED_TOLERANCE = 2 * BF16_TOLERANCE  # it rounds twice

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fulmen._cache import FP4_BLOCK, Format
+from fulmen._ops.kv_cache.formats import FP4_BLOCK, Format
 
 # Values, and their scales if they have any.
 Encoded = tuple[Tensor, Tensor | None]

@@ -11,7 +11,7 @@ from fulmen._bench import kv_formats, oracle
 from fulmen._bench.paged_attention import DIMS, random_cache
 from fulmen._bench.paged_indexer import PAGE_SIZE
 from fulmen._bench.workload import Source, Workload, sampled_rows
-from fulmen._cache import KvFormat
+from fulmen._ops.kv_cache.formats import KvFormat
 
 
 def empty_cache(like: Tensor, count: int, dim: int, format: KvFormat) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fulmen._cache import FP8_KV_ROWS, KvFormat
+from fulmen._ops.kv_cache.formats import FP8_KV_ROWS, KvFormat
 
 TAIL = 64  # bf16 elements that end a row
 BLOCKS = {"v32": 128, "v4": 64}  # e4m3 elements under one scale

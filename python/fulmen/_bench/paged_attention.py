@@ -13,7 +13,7 @@ from fulmen._bench import attention, kv_formats
 from fulmen._bench.indexer import Inputs
 from fulmen._bench.paged_indexer import PAGE_SIZE
 from fulmen._bench.workload import Call, Source, Workload
-from fulmen._cache import KvFormat
+from fulmen._ops.kv_cache.formats import KvFormat
 
 DIMS = {"v32": 576, "v4": 512, "bf16": 576}
 SHORTEST_LIST = 16

@@ -21,7 +21,7 @@ from fulmen._bench.workload import (
     sampled_rows,
     with_pattern,
 )
-from fulmen._cache import Format
+from fulmen._ops.kv_cache.formats import Format
 
 PAGE_SIZE = 64
 DIM = 128

@@ -11,7 +11,7 @@ from fulmen._bench import formats, oracle
 from fulmen._bench.indexer import Inputs
 from fulmen._bench.paged_indexer import DIM, PAGE_SIZE
 from fulmen._bench.workload import Source, Workload, sampled_rows
-from fulmen._cache import Format, key_width
+from fulmen._ops.kv_cache.formats import Format, key_width
 
 TOLERANCES = {"fp8": 2.0**-4, "fp4": 2.0**-2}  # half a step
 HEADS = 64

@@ -4,7 +4,7 @@ import csv
 import io
 from pathlib import Path
 
-from fulmen._files import write_atomically
+from fulmen._core.files import write_atomically
 
 Row = dict[str, str]
 

@@ -12,7 +12,7 @@ from fulmen._bench.indexer import Inputs
 from fulmen._bench.paged_attention import DIMS, random_cache
 from fulmen._bench.paged_indexer import PAGE_SIZE, PagedIndexer
 from fulmen._bench.workload import Source, Workload
-from fulmen._cache import KvFormat
+from fulmen._ops.kv_cache.formats import KvFormat
 
 
 @dataclass(frozen=True)

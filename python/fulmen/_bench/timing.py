@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from fulmen._bench.workload import Call
-from fulmen._exchange import Dispatched
 from fulmen._operand import Operand
+from fulmen._ops.exchange.rounds import Dispatched
 
 REPEATS, REPLAYS = 10, 7
 QUICK_REPEATS, QUICK_REPLAYS = 1, 3

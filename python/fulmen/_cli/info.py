@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 import fulmen
-from fulmen._devices import why_no_gpu
+from fulmen._core.devices import why_no_gpu
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

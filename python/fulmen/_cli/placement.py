@@ -4,8 +4,8 @@ import argparse
 from importlib.util import find_spec
 
 from fulmen import _native
-from fulmen._arguments import integer
-from fulmen._devices import backends, why_no_gpu
+from fulmen._core.arguments import integer
+from fulmen._core.devices import backends, why_no_gpu
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

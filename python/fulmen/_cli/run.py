@@ -10,7 +10,7 @@ import safetensors.numpy
 
 import fulmen
 from fulmen._cli import placement
-from fulmen._files import write_atomically
+from fulmen._core.files import write_atomically
 
 Tensors = dict[str, Any]
 
@@ -150,7 +150,7 @@ def execute(options: argparse.Namespace) -> None:
         tensors["ends"] = _causal_ends(tensors)
     device = placement.choose_device(options)
     if device != "cpu":
-        from fulmen._convert import to_numpy, to_torch
+        from fulmen._core.convert import to_numpy, to_torch
 
         tensors = {name: to_torch(array, device) for name, array in tensors.items()}
     if options.quantize:

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from fulmen import _dtypes, _native
-from fulmen._call import intercept
+from fulmen import _native
+from fulmen._core import dtypes
+from fulmen._core.call import intercept
 
 TARGET = "fulmen"
 
@@ -52,7 +53,7 @@ def ffi_call(
             inputs.append(by_identity[id(value)])
         elif isinstance(value, tuple):
             attributes[name] = np.int64(len(outputs))
-            outputs.append(jax.ShapeDtypeStruct(batch + value[2], _dtypes.NAMES[value[1]]))
+            outputs.append(jax.ShapeDtypeStruct(batch + value[2], dtypes.NAMES[value[1]]))
         elif value is not None:
             attributes[name] = np.float64(value) if isinstance(value, float) else np.int64(value)
     call = jax.ffi.ffi_call(TARGET, outputs, vmap_method="expand_dims")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import fulmen
-from fulmen._arguments import integer
+from fulmen._core.arguments import integer
 from fulmen._operand import Operand
 from fulmen.compat._checks import check_tensor, renaming
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 import fulmen
-from fulmen._arguments import integer
+from fulmen._core.arguments import integer
 from fulmen.compat._checks import check_tensor, renaming
 
 # DeepGEMM starts each row on a 1024-byte boundary, and the kernels that engines run next may count

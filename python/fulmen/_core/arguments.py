@@ -1,0 +1,61 @@
+"""Checks of the arguments that are not arrays, which C could not name."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from fulmen._core.frameworks import Shape
+
+Meaning = TypeVar("Meaning")
+
+
+def integer(name: str, value: object, least: int, most: int = 2**63 - 1) -> int:
+    if type(value) is not int:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise TypeError(f"{name}: expected an integer, got {type(value).__name__}")
+        value = int(value)
+    if value < least:
+        raise ValueError(f"{name}: expected at least {least}, got {value}")
+    if value > most:
+        raise ValueError(f"{name}: expected at most {most}, got {value}")
+    return value
+
+
+def real(name: str, value: Any) -> float:
+    if type(value) is not float and not isinstance(value, numbers.Real):
+        raise TypeError(f"{name}: expected a number, got {type(value).__name__}")
+    return float(value)
+
+
+def positive(name: str, value: object) -> float:
+    """For a field in which C would take 0 to mean its default."""
+    number = real(name, value)
+    if not number > 0:
+        raise ValueError(f"{name}: expected a positive number, got {number}")
+    return number
+
+
+def choice(name: str, value: Any, meanings: Mapping[Any, Meaning]) -> Meaning:
+    try:
+        return meanings[value]
+    except (KeyError, TypeError):
+        names = ", ".join(map(str, meanings))
+        raise ValueError(f"{name}: expected one of {names}, got {value!r}") from None
+
+
+def split_out(out: object, *parts: str) -> tuple[object, ...]:
+    """The `out` of an operation that returns several arrays."""
+    if out is None:
+        return (None,) * len(parts)
+    if not isinstance(out, tuple) or len(out) != len(parts):
+        got = f"one of {len(out)}" if isinstance(out, tuple) else type(out).__name__
+        raise TypeError(f"out: expected a tuple ({', '.join(parts)}), got {got}")
+    return out
+
+
+def shape_of(array: Any) -> Shape:
+    """Empty for what has no shape: the extension refuses inputs, by name, before outputs."""
+    try:
+        return tuple(array.shape)
+    except (AttributeError, RuntimeError, TypeError):
+        return ()

@@ -1,0 +1,83 @@
+"""The one way from an operation's Python function into the extension."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, ParamSpec
+
+from fulmen import _native
+from fulmen._core.arguments import choice, integer
+from fulmen._core.frameworks import BY_TYPE
+
+Arguments = ParamSpec("Arguments")
+
+_AUTO = "auto"  # the very object that is every operation's default
+_MAX_THREADS = 1024
+_planning = ContextVar("planning", default=False)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The kernel that a call would run, and the scratch memory that it would allocate."""
+
+    kernel: str
+    workspace_bytes: int
+
+
+class _Planned(BaseException):
+    """Carries a checked call out of the function that was about to make it."""
+
+    def __init__(self, found: Plan, operation: str, fields: tuple[object, ...]) -> None:
+        self.plan, self.operation, self.fields = found, operation, fields
+
+
+def _planned(operation: Callable[..., object], /, *args: object, **kwargs: object) -> _Planned:
+    token = _planning.set(True)
+    try:
+        operation(*args, **kwargs)
+    except _Planned as planned:
+        return planned.with_traceback(None)
+    finally:
+        _planning.reset(token)
+    raise TypeError(f"operation: expected one of Fulmen's, got {operation!r}")
+
+
+def is_planning() -> bool:
+    return _planning.get()
+
+
+def plan(
+    operation: Callable[Arguments, object], /, *args: Arguments.args, **kwargs: Arguments.kwargs
+) -> Plan:
+    """Checks the call `operation(*args, **kwargs)` and says what it would do, without doing it."""
+    return _planned(operation, *args, **kwargs).plan
+
+
+def intercept(operation: Callable[..., object], /, **kwargs: object) -> tuple[str, dict[str, Any]]:
+    """Checks a call, and returns the C operation and the fields that it would have passed."""
+    planned = _planned(operation, **kwargs)
+    names = _native.field_names(_native.OPERATIONS[planned.operation])
+    return planned.operation, dict(zip(names, planned.fields, strict=True))
+
+
+def call(operation: str, backend: str, threads: int | None, *fields: object) -> Any:
+    """Runs `fm_<operation>` on the fields that python/native/operations.c lists for it.
+
+    An output field is None if it is not wanted, or else (the caller's array or None, dtype, shape).
+    A fourth item of True zeroes a new array, for a call that may leave some of it unwritten.
+    """
+    backend_number = 0 if backend is _AUTO else choice("backend", backend, _native.BACKENDS)
+    count = 0 if threads is None else integer("threads", threads, 1, _MAX_THREADS)
+    number = _native.OPERATIONS[operation]
+    if _planning.get():
+        raise _Planned(
+            Plan(*_native.plan(number, backend_number, count, *fields)), operation, fields
+        )
+    framework = BY_TYPE.get(type(fields[0]))
+    if framework is None or framework.may_be_watched():
+        _native.plan(number, backend_number, count, *fields)  # refuses, or else meets the type
+        if BY_TYPE[type(fields[0])].may_be_watched():
+            from fulmen._core.tracing import run_watched
+
+            return run_watched(operation, backend_number, count, fields)
+    return _native.run(number, backend_number, count, *fields)

@@ -1,0 +1,1 @@
+"""The operations, in the families of the C library."""

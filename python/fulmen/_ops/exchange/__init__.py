@@ -1,0 +1,1 @@
+"""Expert dispatch and combine among ranks."""

@@ -1,0 +1,1 @@
+"""Paged caches: their formats, and what writes and reads them."""

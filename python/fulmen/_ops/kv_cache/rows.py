@@ -1,0 +1,55 @@
+"""Writing and reading attention's caches; include/fulmen/kv_cache.h is the contract."""
+
+from fulmen._core.arguments import shape_of
+from fulmen._core.call import call
+from fulmen._core.dtypes import BF16, U8
+from fulmen._core.frameworks import Array, Shape, dtype_of
+from fulmen._ops.kv_cache.formats import FP8_KV_ROWS, without_head, written_field
+
+_FP8_DIMS = {width: dim for dim, width in FP8_KV_ROWS.values()}
+
+
+def kv_append(
+    x: Array,
+    cache: Array,
+    slots: Array,
+    *,
+    tail: Array | None = None,
+    backend: str = "auto",
+    threads: int | None = None,
+) -> Array:
+    """Writes each row to its slot, in the cache's format, and returns the cache.
+
+    Any T may be B, next_n instead. An element that is not finite is stored as NaN.
+
+    Args:
+        x: float [T, D], or [T, D - R] with a tail.
+        cache: as the `kv` of `sparse_attention`.
+        slots: int [T], each row's page * page_size + offset. One outside the cache, such as -1,
+            is skipped. Two rows must not name one slot.
+        tail: [T, R] of x's dtype, the end of each row: its RoPE part, say.
+    """
+    call("kv_append", backend, threads, x, tail, slots, written_field("cache", cache))
+    return cache
+
+
+def kv_gather(
+    cache: Array,
+    slots: Array,
+    *,
+    out: Array | None = None,
+    backend: str = "auto",
+    threads: int | None = None,
+) -> Array:
+    """Returns bfloat16 [N, D]: the rows in these slots, as attention sees them.
+
+    Args:
+        cache: as the `kv` of `sparse_attention`.
+        slots: int [N], or [T, n] for a result of [T, n, D]. One outside the cache gives zeros.
+    """
+    row: Shape = shape_of(cache)[-1:]
+    if dtype_of("cache", cache) == U8:
+        row = tuple(_FP8_DIMS.get(width, width) for width in row)
+    rows = (out, BF16, shape_of(slots) + row)
+    result: Array = call("kv_gather", backend, threads, without_head(cache), slots, rows)
+    return result
