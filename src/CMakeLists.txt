@@ -1,11 +1,12 @@
 # A file's suffix says how it is built: *_cpu.c once for each instruction set, *_sm90.cu for
 # Hopper, other *.cu for every GPU, and other *.c once. The emulator builds these lists again.
-file(GLOB host_sources CONFIGURE_DEPENDS */*.c)
-file(GLOB vector_sources CONFIGURE_DEPENDS */*_cpu.c)
-file(GLOB gpu_sources CONFIGURE_DEPENDS */*.cu)
-file(GLOB sm90_sources CONFIGURE_DEPENDS */*_sm90.cu sm90/*.cu)
-list(REMOVE_ITEM host_sources ${vector_sources} ${CMAKE_CURRENT_SOURCE_DIR}/gpu/device_none.c)
-list(REMOVE_ITEM gpu_sources "" ${sm90_sources})
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS *.c)
+file(GLOB_RECURSE vector_sources CONFIGURE_DEPENDS *_cpu.c)
+file(GLOB_RECURSE gpu_sources CONFIGURE_DEPENDS *.cu)
+file(GLOB_RECURSE sm90_sources CONFIGURE_DEPENDS *_sm90.cu sm90/*.cu)
+file(GLOB vendor_sources gpu/*/*.cu)
+list(REMOVE_ITEM host_sources ${vector_sources} ${CMAKE_CURRENT_SOURCE_DIR}/core/device_none.c)
+list(REMOVE_ITEM gpu_sources ${sm90_sources} ${vendor_sources})
 
 set_property(GLOBAL PROPERTY fulmen_host_sources ${host_sources})
 set_property(GLOBAL PROPERTY fulmen_gpu_sources ${gpu_sources})
@@ -44,7 +45,7 @@ endif()
 if(FULMEN_WITH_CUDA)
   add_library(fulmen_sm90 OBJECT ${sm90_sources})
   # These are built a second time: see FM_USUAL_TYPES in core/dtype.h.
-  add_library(fulmen_sm90_usual OBJECT attention/sparse_sm90.cu gemm/gemm_sm90.cu
+  add_library(fulmen_sm90_usual OBJECT attention/sparse/sparse_sm90.cu gemm/gemm_sm90.cu
                                        indexer/paged_sm90.cu train/head_sum_sm90.cu)
   target_compile_definitions(fulmen_sm90_usual PRIVATE FM_USUAL_TYPES)
   foreach(target fulmen_sm90 fulmen_sm90_usual)
@@ -67,5 +68,5 @@ elseif(FULMEN_HIP)
   set_target_properties(fulmen PROPERTIES LINKER_LANGUAGE C INSTALL_RPATH_USE_LINK_PATH ON)
   target_link_libraries(fulmen PRIVATE ${FULMEN_HIP_LIBRARY} stdc++)
 else()
-  target_sources(fulmen PRIVATE gpu/device_none.c)
+  target_sources(fulmen PRIVATE core/device_none.c)
 endif()

@@ -20,10 +20,10 @@ MOST_STACK_BYTES = 256
 
 # For each source file, the kernels that multiply. Those of fp32 have `ILi1E` in their names.
 MULTIPLYING = {
-    "attention/sparse_gpu.cu": "attend",
-    "basic/matmul_gpu.cu": "multiply(?!.*tilingILi1E)",
-    "dense/dense_gpu.cu": "attend",
+    "attention/dense/dense_gpu.cu": "attend",
+    "attention/sparse/sparse_gpu.cu": "attend",
     "gemm/gemm_gpu.cu": "multiply",
+    "gemm/matmul_gpu.cu": "multiply(?!.*tilingILi1E)",
     "indexer/indexer_gpu.cu": "score",
     "indexer/paged_gpu.cu": "score",
     "indexer/prefill_gpu.cu": "score",

@@ -1,8 +1,8 @@
 /* A task is a run of heads, numbered across queries. A stretch of one head's sums stays in L1 while
  * its parts stream past. Bound by memory bandwidth. */
 #include "attention/merge.h"
-#include "basic/run_cpu.h"
 #include "cpu/parallel.h"
+#include "cpu/run.h"
 #include "cpu/totals.h"
 
 enum { STRETCH = 1024, TASK_ELEMENTS = 1 << 16 };

@@ -2,8 +2,8 @@
  * flight, and works out the head's weights for itself from lse values that its neighbours keep in
  * L1. Bound by memory bandwidth. */
 #include "attention/merge.h"
-#include "basic/run.cuh"
 #include "gpu/launch.cuh"
+#include "gpu/run.cuh"
 
 namespace {
 

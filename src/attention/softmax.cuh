@@ -2,7 +2,7 @@
 #ifndef FM_ATTENTION_SOFTMAX_CUH
 #define FM_ATTENTION_SOFTMAX_CUH
 
-#include "attention/split.cuh"
+#include "attention/sparse/split.cuh"
 #include "gpu/numeric.cuh"
 
 constexpr int FM_SOFTMAX_LANES = 4;

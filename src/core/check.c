@@ -1,7 +1,7 @@
 #include "core/check.h"
 
+#include "core/device.h"
 #include "core/status.h"
-#include "gpu/device.h"
 
 #include <inttypes.h>
 #include <stdarg.h>

@@ -1,6 +1,6 @@
 #include "core/dispatch.h"
 
-#include "gpu/device.h"
+#include "core/device.h"
 
 typedef struct plan {
   fm_exec exec;

@@ -1,8 +1,8 @@
 #include "core/exec.h"
 
+#include "core/device.h"
+#include "core/machine.h"
 #include "core/status.h"
-#include "cpu/machine.h"
-#include "gpu/device.h"
 
 #include <string.h>
 

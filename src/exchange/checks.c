@@ -1,6 +1,6 @@
 #include "exchange/checks.h"
 
-#include "moe/numbers.h"
+#include "core/numbers.h"
 
 fm_status fm_begin_exchange(fm_group *group, int64_t phases, int64_t middle, int64_t capacity,
                             fm_exchange *e) {

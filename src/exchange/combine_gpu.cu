@@ -1,8 +1,8 @@
 /* The combine on any GPU. A wave takes a piece of one token. To send, it copies the token's rows to
  * its rank, or their sum. To receive, it sums the rows that came, asking for several before it adds
  * any. Bound by memory bandwidth. */
-#include "basic/run.cuh"
 #include "exchange/gpu/piece.cuh"
+#include "gpu/run.cuh"
 
 namespace {
 

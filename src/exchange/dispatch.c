@@ -1,5 +1,5 @@
+#include "core/numbers.h"
 #include "exchange/checks.h"
-#include "moe/numbers.h"
 #include "moe/swiglu.h"
 
 static fm_status check_choices(fm_checker *checker, const fm_moe_dispatch_args *args, fm_dim *t,

@@ -1,9 +1,9 @@
 /* A GPU rank's memory, and how its peers on the machine reach it: directly in one process, and by
  * CUDA IPC between processes. */
 #include "core/arena.h"
+#include "core/device.h"
 #include "exchange/gpu/nccl.cuh"
 #include "exchange/lease.h"
-#include "gpu/device.h"
 
 #include <chrono>
 #include <mutex>

@@ -1,8 +1,8 @@
 #define _POSIX_C_SOURCE 200809L
 #include "exchange/group.h"
 
-#include "gpu/device.h"
-#include "moe/numbers.h"
+#include "core/device.h"
+#include "core/numbers.h"
 #include "moe/permute.h"
 
 #include <stdio.h>

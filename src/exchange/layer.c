@@ -1,8 +1,8 @@
 /* The layer calls its steps through their public functions. Their queries come first: once those
  * pass, only the first step can refuse, and so a refused call has taken no part in a round. */
+#include "core/numbers.h"
 #include "exchange/checks.h"
 #include "moe/experts.h"
-#include "moe/numbers.h"
 
 static const char operation[] = "fm_moe_parallel_layer";
 

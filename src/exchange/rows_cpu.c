@@ -1,7 +1,7 @@
 /* What the exchanges do to a row, in vectors. A sum keeps a few vectors in registers while all its
  * rows stream past together. A large copy bypasses the caches, which spares reading each line that
  * it is about to replace. Bound by memory. */
-#include "basic/run_cpu.h"
+#include "cpu/run.h"
 #include "cpu/stream.h"
 #include "exchange/host.h"
 #include "moe/block_cpu.h"

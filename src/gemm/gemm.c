@@ -1,5 +1,5 @@
+#include "gemm/gemm.h"
 #include "cpu/parallel.h"
-#include "gemm/operand.h"
 
 #include <inttypes.h>
 

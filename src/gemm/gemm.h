@@ -3,29 +3,10 @@
 #define FM_GEMM_GEMM_H
 
 #include "core/dispatch.h"
-#include "core/fp4.h"
 #include "gemm/chunks.h"
-
-#include <fulmen/gemm.h>
+#include "quant/operand.h"
 
 FM_BEGIN_C
-
-#define FM_GEMM_MAX_GROUPS 65536
-/* Every block of scales starts at a multiple of this many elements. */
-#define FM_GEMM_BLOCK_STEP 32
-/* The tiles of FM_LAYOUT_TILES_1. */
-#define FM_GEMM_TILE_ROWS 64
-#define FM_GEMM_TILE_ROW_BYTES 128
-#define FM_GEMM_TILE_BYTES 8192
-
-typedef enum fm_gemm_format {
-  FM_GEMM_E4M3,
-  FM_GEMM_E5M2,
-  FM_GEMM_BF16,
-  FM_GEMM_FP4,
-  FM_GEMM_INT4,
-  FM_GEMM_F16
-} fm_gemm_format;
 
 typedef enum fm_gemm_grouping {
   FM_GEMM_UNGROUPED,
@@ -33,23 +14,6 @@ typedef enum fm_gemm_grouping {
   FM_GEMM_GROUP_ENDS,
   FM_GEMM_GROUP_COUNTS
 } fm_gemm_grouping;
-
-/* A checked fm_operand. The stride of a dimension that is absent or of size 1 is 0, so a's group
- * strides are 0 unless the grouping is by counts. */
-typedef struct fm_gemm_operand {
-  const uint8_t *values;
-  int64_t group_stride, row_stride; /* in bytes; if `tiled`, row_stride steps a row of tiles */
-  const void *scales;
-  /* In elements. If `tiled`, the last two step a row of tiles and a run of blocks. */
-  int64_t scale_group_stride, scale_row_stride, scale_k_stride;
-  fm_dtype scale_dtype;        /* FM_DTYPE_NONE without scales */
-  int32_t block_rows, block_k; /* FM_MAX_ROWS for all, and without scales */
-  fm_gemm_format format;
-  bool tiled;
-  /* If `tiled`: whether each row of a tile has its own scales, and log2 of the blocks in a run. */
-  bool scales_by_row;
-  uint8_t run_shift;
-} fm_gemm_operand;
 
 /* Kernels see m, n and groups of at least 1. k may be 0, and then `values` is NULL. */
 typedef struct fm_gemm_problem {
@@ -63,75 +27,6 @@ typedef struct fm_gemm_problem {
   bool accumulate, batch_invariant, zero_skipped;
   fm_gemm_chunks chunks;
 } fm_gemm_problem;
-
-FM_INLINE int fm_gemm_bits(fm_gemm_format format) {
-  if (format == FM_GEMM_BF16 || format == FM_GEMM_F16)
-    return 16;
-  return format == FM_GEMM_FP4 || format == FM_GEMM_INT4 ? 4 : 8;
-}
-
-/* The bytes that hold k elements, which is also where element k starts. */
-FM_INLINE int64_t fm_gemm_bytes(fm_gemm_format format, int64_t k) {
-  return k * fm_gemm_bits(format) >> 3;
-}
-
-/* Byte `byte` of a row, in either layout. The bytes after it are the row's next ones at least up to
- * a multiple of FM_GEMM_TILE_ROW_BYTES. */
-FM_INLINE const uint8_t *fm_gemm_values_at(const fm_gemm_operand *x, int64_t group, int64_t row,
-                                           int64_t byte) {
-  const uint8_t *matrix = x->values + group * x->group_stride;
-  if (!x->tiled)
-    return matrix + row * x->row_stride + byte;
-  return matrix + (row >> 6) * x->row_stride + (byte >> 7) * FM_GEMM_TILE_BYTES +
-         (row & 63) * FM_GEMM_TILE_ROW_BYTES + (byte & 127);
-}
-
-/* An element without its scale. */
-FM_INLINE float fm_gemm_value(const fm_gemm_operand *x, int64_t group, int64_t row, int64_t k) {
-  const uint8_t *at = fm_gemm_values_at(x, group, row, fm_gemm_bytes(x->format, k));
-  switch (x->format) {
-  case FM_GEMM_E4M3:
-    return fm_e4m3_to_float(*at);
-  case FM_GEMM_E5M2:
-    return fm_e5m2_to_float(*at);
-  case FM_GEMM_BF16:
-    return fm_bf16_to_float(*(const uint16_t *)at);
-  case FM_GEMM_F16:
-    return fm_f16_to_float(*(const uint16_t *)at);
-  case FM_GEMM_FP4:
-    return fm_e2m1_to_float((uint32_t)*at >> (k & 1) * 4);
-  default:
-    return (float)((*at >> (k & 1) * 4 & 15) - 8);
-  }
-}
-
-/* A scale's offset is the sum of a part for its row and a part for its block, k / block_k. */
-FM_INLINE int64_t fm_gemm_scale_row_offset(const fm_gemm_operand *x, int64_t group, int64_t row) {
-  const int64_t matrix = group * x->scale_group_stride;
-  if (!x->tiled)
-    return matrix + fm_quotient(row, x->block_rows) * x->scale_row_stride;
-  return matrix + (row >> 6) * x->scale_row_stride +
-         (x->scales_by_row ? (row & 63) << x->run_shift : 0);
-}
-
-FM_INLINE int64_t fm_gemm_scale_block_offset(const fm_gemm_operand *x, int64_t block) {
-  return (block >> x->run_shift) * x->scale_k_stride + (block & ((1 << x->run_shift) - 1));
-}
-
-/* 1 without scales. */
-FM_INLINE float fm_gemm_scale_at(const fm_gemm_operand *x, int64_t offset) {
-  if (x->scale_dtype == FM_DTYPE_NONE)
-    return 1;
-  if (x->scale_dtype == FM_U8)
-    return fm_ue8m0_to_float(((const uint8_t *)x->scales)[offset]);
-  return fm_load_float(x->scales, x->scale_dtype, offset);
-}
-
-/* The scale of element k of a row. */
-FM_INLINE float fm_gemm_scale(const fm_gemm_operand *x, int64_t group, int64_t row, int64_t k) {
-  return fm_gemm_scale_at(x, fm_gemm_scale_row_offset(x, group, row) +
-                                 fm_gemm_scale_block_offset(x, fm_quotient(k, x->block_k)));
-}
 
 /* Entry `group` of group_ends or group_counts, clamped; 0 for the end of group -1. */
 FM_INLINE int32_t fm_gemm_group_limit(const fm_gemm_problem *p, int64_t group) {

@@ -1,7 +1,7 @@
 /* The rows are first listed by group. A task is then a block of one group's rows and some columns,
  * which block_cpu.c multiplies, or few_cpu.c if the group has only a few rows. */
-#include "basic/run_cpu.h"
 #include "cpu/parallel.h"
+#include "cpu/run.h"
 #include "gemm/few_cpu.h"
 
 enum { TASKS_PER_THREAD = 4, WORTH_THREADS = 1 << 18 /* multiply-adds */ };

@@ -5,11 +5,11 @@
  * are too few to fill the GPU, or K is long, K is split.
  * Bound by instructions: those that load, widen and scale outnumber the multiplications by eight.
  */
-#include "basic/run.cuh"
 #include "gemm/gpu/loader.cuh"
 #include "gemm/gpu/walk.cuh"
 #include "gpu/launch.cuh"
 #include "gpu/product_tiles.cuh"
+#include "gpu/run.cuh"
 
 namespace {
 

@@ -1,6 +1,6 @@
 #include "gemm/pack.h"
 
-#include "gemm/operand.h"
+#include "quant/operand.h"
 
 #include <fulmen/gemm_pack.h>
 #include <inttypes.h>

@@ -2,7 +2,7 @@
 #ifndef FM_GEMM_PACK_H
 #define FM_GEMM_PACK_H
 
-#include "gemm/gemm.h"
+#include "quant/operand.h"
 
 FM_BEGIN_C
 

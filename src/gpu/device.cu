@@ -1,5 +1,5 @@
 /* Devices, and where memory lives. */
-#include "gpu/device.h"
+#include "core/device.h"
 #include "gpu/launch.cuh"
 #include "gpu/runtime.cuh"
 

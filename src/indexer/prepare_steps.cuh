@@ -4,8 +4,8 @@
 #ifndef FM_INDEXER_PREPARE_STEPS_CUH
 #define FM_INDEXER_PREPARE_STEPS_CUH
 
+#include "gpu/lane.cuh"
 #include "indexer/prepare.h"
-#include "quant/lane.cuh"
 #include "quant/quantize.h"
 
 namespace fm_prepare_steps {

@@ -3,9 +3,9 @@
 #ifndef FM_MOE_BLOCK_CUH
 #define FM_MOE_BLOCK_CUH
 
+#include "gpu/lane.cuh"
 #include "gpu/launch.cuh"
 #include "moe/swiglu.h"
-#include "quant/lane.cuh"
 #include "quant/quantize.h"
 
 constexpr int FM_PIECE_THREADS = 256;

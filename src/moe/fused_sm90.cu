@@ -4,9 +4,9 @@
  * Bound by the tensor cores, and in the epilogue by the units for exponentials and reciprocals. */
 #include "gemm/sm90/kernel.cuh"
 #include "gemm/sm90/wide.cuh"
+#include "gpu/lane.cuh"
 #include "moe/fused.h"
 #include "moe/gate.cuh"
-#include "quant/lane.cuh"
 #include "quant/quantize.h"
 
 namespace {

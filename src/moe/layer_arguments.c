@@ -1,7 +1,7 @@
-#include "gemm/operand.h"
+#include "core/numbers.h"
 #include "moe/layer.h"
-#include "moe/numbers.h"
 #include "moe/permute.h"
+#include "quant/operand.h"
 
 /* The steps then see only [T, ...]. */
 static fm_status fold_batch(fm_moe_layer_args *args) {

@@ -1,6 +1,6 @@
 #include "moe/permute.h"
 
-#include "moe/numbers.h"
+#include "core/numbers.h"
 
 #include <fulmen/moe.h>
 

@@ -1,6 +1,6 @@
 #include "moe/route.h"
 
-#include "moe/numbers.h"
+#include "core/numbers.h"
 
 static fm_status check_ranking(const fm_moe_route_args *args, fm_route_problem *p) {
   const int64_t groups = args->groups ? args->groups : 1;

@@ -1,7 +1,7 @@
 #include "moe/swiglu.h"
 
-#include "gemm/operand.h"
-#include "moe/numbers.h"
+#include "core/numbers.h"
+#include "quant/operand.h"
 
 static fm_status check_gating(const fm_swiglu_args *args, fm_gating *gating) {
   const double limit = args->limit == INFINITY ? 0 : args->limit;

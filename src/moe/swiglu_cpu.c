@@ -1,6 +1,6 @@
 /* A task is a run of one group's rows, taken a block at a time. Bound by the vector units. */
-#include "basic/run_cpu.h"
 #include "cpu/parallel.h"
+#include "cpu/run.h"
 #include "moe/block_cpu.h"
 
 enum { TASK_ELEMENTS = 1 << 15 };

@@ -1,7 +1,7 @@
 /* A task is a run of pieces of tokens. A piece's sums stay in the first cache while its rows stream
  * past, one after another. Bound by memory. */
-#include "basic/run_cpu.h"
 #include "cpu/parallel.h"
+#include "cpu/run.h"
 #include "cpu/totals.h"
 #include "moe/unpermute.h"
 

@@ -1,6 +1,6 @@
 /* The weighted sum of each token's rows on any GPU. A wave takes a piece of a token, and a lane
  * asks for 16 bytes of eight rows before it sums any. Bound by memory bandwidth. */
-#include "basic/run.cuh"
+#include "gpu/run.cuh"
 #include "moe/block.cuh"
 #include "moe/unpermute.h"
 

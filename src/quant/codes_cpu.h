@@ -5,7 +5,7 @@
 
 #include "core/fp8.h"
 #include "cpu/convert.h"
-#include "gemm/gemm.h"
+#include "quant/operand.h"
 
 typedef uint8_t fm_lane_bytes __attribute__((vector_size(FM_LANES)));
 typedef uint16_t fm_lane_halves __attribute__((vector_size(2 * FM_LANES)));

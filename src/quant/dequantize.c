@@ -1,6 +1,6 @@
 #include "quant/dequantize.h"
 
-#include "gemm/operand.h"
+#include "quant/operand.h"
 
 #include <fulmen/quant.h>
 

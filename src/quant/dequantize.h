@@ -2,7 +2,7 @@
 #ifndef FM_QUANT_DEQUANTIZE_H
 #define FM_QUANT_DEQUANTIZE_H
 
-#include "gemm/gemm.h"
+#include "quant/operand.h"
 
 FM_BEGIN_C
 

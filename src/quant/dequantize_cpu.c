@@ -1,6 +1,6 @@
 /* A task is a stretch of rows, each taken a block at a time. Bound by memory bandwidth. */
-#include "basic/run_cpu.h"
 #include "cpu/parallel.h"
+#include "cpu/run.h"
 #include "quant/codes_cpu.h"
 #include "quant/dequantize.h"
 #include "quant/stretch.h"

@@ -2,10 +2,10 @@
  * column-major scales are neighbours too, and its loads are all in flight together. Bound by memory
  * bandwidth. Rows that do not come in such aligned pieces go an element at a time. */
 #include "gpu/divisor.cuh"
+#include "gpu/lane.cuh"
 #include "gpu/launch.cuh"
 #include "gpu/numeric.cuh"
 #include "quant/dequantize.h"
-#include "quant/lane.cuh"
 
 namespace {
 

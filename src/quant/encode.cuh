@@ -2,9 +2,9 @@
 #ifndef FM_QUANT_ENCODE_CUH
 #define FM_QUANT_ENCODE_CUH
 
+#include "gpu/lane.cuh"
 #include "gpu/numeric.cuh"
 #include "quant/blocks.h"
-#include "quant/lane.cuh"
 
 constexpr int FM_QUANTIZE_RUN = 16;
 using fm_run_floats = fm_lane_floats<FM_QUANTIZE_RUN>;

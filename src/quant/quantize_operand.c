@@ -1,5 +1,5 @@
-#include "gemm/operand.h"
 #include "quant/blocks.h"
+#include "quant/operand.h"
 #include "quant/quantize.h"
 #include "quant/rows.h"
 

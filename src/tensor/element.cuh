@@ -2,7 +2,7 @@
 #ifndef FM_TENSOR_ELEMENT_CUH
 #define FM_TENSOR_ELEMENT_CUH
 
-#include "basic/run.cuh"
+#include "gpu/run.cuh"
 #include "tensor/element.h"
 
 /* Calls function(element) with a value of an unsigned type as wide as the dtype. */

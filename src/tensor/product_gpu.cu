@@ -1,7 +1,7 @@
 /* Products of tensors on any GPU: the main loop of gpu/product.cuh, with a loader that gathers
  * lines. Bound by shared-memory bandwidth on tensor cores, and by the multiply-add units in f32. */
-#include "basic/matmul_fma.cuh"
 #include "gpu/launch.cuh"
+#include "gpu/matmul_fma.cuh"
 #include "gpu/product_tiles.cuh"
 #include "tensor/epilogue.cuh"
 #include "tensor/lines.cuh"

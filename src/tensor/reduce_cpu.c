@@ -1,8 +1,8 @@
 /* Lanes run the way that x is densest: along one result's terms, or along a strip of results. When
  * results are few their terms are split, by the shape alone, so that the bits do not depend on the
  * threads. Bound by memory. */
-#include "basic/run_cpu.h"
 #include "cpu/parallel.h"
+#include "cpu/run.h"
 #include "tensor/reduce.h"
 
 enum {

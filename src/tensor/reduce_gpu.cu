@@ -3,8 +3,8 @@
  * terms. When results are few, blocks split the terms too, and a second kernel joins their parts.
  * Bound by memory bandwidth. */
 #include "core/arena.h"
+#include "gpu/lane.cuh"
 #include "gpu/launch.cuh"
-#include "quant/lane.cuh"
 #include "tensor/modes.cuh"
 #include "tensor/reduce.h"
 

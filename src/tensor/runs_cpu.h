@@ -3,7 +3,7 @@
 #ifndef FM_TENSOR_RUNS_CPU_H
 #define FM_TENSOR_RUNS_CPU_H
 
-#include "basic/run_cpu.h"
+#include "cpu/run.h"
 #include "tensor/product.h"
 
 FM_FORCE_INLINE void fm_widen_run_of(fm_dtype dtype, float *to, const void *from, int64_t step,

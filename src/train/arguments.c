@@ -1,6 +1,6 @@
 #include "train/arguments.h"
 
-#include "attention/scale.h"
+#include "core/numbers.h"
 
 fm_train_dims fm_unknown_train_dims(void) {
   return (fm_train_dims){FM_DIM("T", 0, FM_MAX_ROWS), FM_DIM("S", 0, FM_MAX_ROWS),

@@ -1,4 +1,4 @@
-#include "attention/scale.h"
+#include "core/numbers.h"
 #include "train/gradients.h"
 
 #include <fulmen/attention_backward.h>

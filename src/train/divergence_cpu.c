@@ -1,6 +1,6 @@
 /* A task is one query, whose scores and mass it reads three times. Bound by exp and log. */
-#include "basic/run_cpu.h"
 #include "cpu/parallel.h"
+#include "cpu/run.h"
 #include "train/loss.h"
 
 /* Past the row's end a score is -inf, like one that is skipped. */

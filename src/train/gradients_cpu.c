@@ -4,8 +4,8 @@
  * by the products. */
 #include "train/gradients_cpu.h"
 
-#include "basic/run_cpu.h"
 #include "cpu/parallel.h"
+#include "cpu/run.h"
 #include "cpu/totals.h"
 #include "train/key_sums.h"
 

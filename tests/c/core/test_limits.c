@@ -1,7 +1,7 @@
 /* The limits and scalar arguments that each header states. */
 #include "examples.h"
 
-#include "attention/fixture.h"
+#include "attention/sparse/fixture.h"
 #include "indexer/fixture.h"
 #include "quant/fixture.h"
 #include "topk/fixture.h"

@@ -1,6 +1,6 @@
 /* Calls that are interrupted, and calls in a forked process. */
-#include "basic/fixture.h"
 #include "examples.h"
+#include "tensor/basic/fixture.h"
 
 #include <sys/wait.h>
 #include <unistd.h>

@@ -1,7 +1,7 @@
 /* Sparse attention's gradients in double, from the `out` and `lse` that the call is given. */
 #include "fixture.h"
 
-#include "attention/fixture.h"
+#include "attention/sparse/fixture.h"
 
 typedef fm_sparse_attention_backward_args type;
 

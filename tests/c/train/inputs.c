@@ -1,7 +1,7 @@
 /* Builds the training operations' arguments. */
 #include "fixture.h"
 
-#include "attention/fixture.h"
+#include "attention/sparse/fixture.h"
 
 static fm_tensor eighths(fm_tensor tensor) {
   fill_normal(&tensor);

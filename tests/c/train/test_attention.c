@@ -1,6 +1,6 @@
 #include "fixture.h"
 
-#include "attention/fixture.h"
+#include "attention/sparse/fixture.h"
 #include "core/examples.h"
 
 typedef fm_sparse_attention_backward_args type;

@@ -1,0 +1,473 @@
+/* A row is a query and one of the heads that share a key head. A task is a block of a sequence's
+ * rows, which lie along the lanes of a few panels. Keys and values are packed a tile at a time for
+ * the whole block, and are the broadcast operand of both products, scores = k q^T and
+ * out^T += v^T p, which prefetch the next tile. Bound by the multiply-add units.
+ *
+ * Tiles start at fixed positions and an unseen key adds an exact zero, so a row's bits do not
+ * depend on its block. Unless the call is batch-invariant, a sequence with few rows takes the
+ * narrow products; and when panels are few, tasks split their keys and a second pass merges the
+ * parts. The shapes decide both, and the thread count neither. A long walk starts afresh at each
+ * epoch, and merges those, so that no sum has a long chain. */
+#include "attention/dense/hidden_cpu.h"
+#include "attention/dense/narrow_cpu.h"
+#include "attention/dense/softmax_cpu.h"
+#include "cpu/parallel.h"
+#include "cpu/store_f16.h"
+
+enum {
+  MAX_PANELS = FM_LANES == 16 ? 4 : 8, /* whose queries and sums fit in L2 beside a tile */
+  TASKS_WANTED = 64,
+  EPOCH = FM_LONGEST_CHAIN * FM_KEY_TILE,
+  SPLIT_TILES = 480 / FM_KEY_TILE /* enough work to hide a merge */
+};
+
+typedef struct dense_job {
+  const fm_dense_problem *p;
+  int64_t group;         /* query heads of a key head */
+  int64_t panels;        /* in a block; 1 with splits */
+  int64_t splits;        /* tasks in a block */
+  int64_t blocks;        /* of one key head; until they are counted, a bound */
+  int64_t *first_blocks; /* of each sequence */
+  int32_t *q_offsets;
+  fm_shares scratch; /* one for each worker */
+  fm_shares parts;   /* with splits, one for each task */
+} dense_job;
+
+/* Consecutive rows of a sequence, whose row r is head r % group of query r / group. */
+typedef struct block {
+  fm_dense_sequence sequence;
+  int64_t kv_head, group;
+  int64_t first_row, rows;
+} block;
+
+typedef struct panel {
+  block of;
+  fm_word *q;
+  fm_panel_softmax *state;
+  fm_panel_softmax *earlier;                            /* of the epochs before the state's */
+  int32_t begins[FM_PANEL_WIDTH], ends[FM_PANEL_WIDTH]; /* the keys that each row sees */
+} panel;
+
+typedef struct scratch {
+  panel panels[MAX_PANELS];
+  fm_packed_keys packed;
+  float *scores; /* a panel of FM_KEY_TILE rows */
+  fm_narrow *narrow;
+  fm_set_aside *aside;
+} scratch;
+
+static size_t state_bytes(const fm_dense_problem *p) {
+  return sizeof(fm_panel_softmax) + p->value_dim * sizeof(float[FM_PANEL_WIDTH]);
+}
+
+static fm_panel_softmax *take_state(const fm_dense_problem *p, fm_arena *arena) {
+  return fm_arena_take(arena, 1, state_bytes(p));
+}
+
+static void take_scratch(const dense_job *job, fm_arena *arena, scratch *s) {
+  const fm_dense_problem *p = job->p;
+  for (int64_t i = 0; i < job->panels; i++) {
+    s->panels[i].q = fm_arena_take(arena, fm_panel_words(p->dim), sizeof(fm_word));
+    s->panels[i].state = job->splits > 1 ? NULL : take_state(p, arena);
+    s->panels[i].earlier = fm_dense_most_keys(p) > EPOCH ? take_state(p, arena) : NULL;
+  }
+  fm_packed_keys *packed = &s->packed;
+  packed->k_stride = fm_packed_stride(fm_words_for(p->dim));
+  packed->v_stride = fm_packed_stride(p->value_dim);
+  packed->k = fm_arena_take(arena, FM_KEY_TILE * packed->k_stride, sizeof(fm_word));
+  packed->v = fm_arena_take(arena, fm_words_for(FM_KEY_TILE) * packed->v_stride, sizeof(fm_word));
+  s->scores = fm_arena_take(arena, FM_KEY_TILE, sizeof(float[FM_PANEL_WIDTH]));
+  s->narrow = fm_arena_take(arena, 1, sizeof *s->narrow);
+  s->aside = fm_arena_take(arena, 1, sizeof *s->aside);
+}
+
+static int64_t parts_for(int64_t tiles, int64_t most) {
+  return fm_max(fm_min(tiles / SPLIT_TILES, most), 1);
+}
+
+static dense_job plan(const fm_dense_problem *p, const fm_exec *exec, fm_arena *arena) {
+  dense_job job = {.p = p, .group = p->heads / p->kv_heads};
+  const int64_t rows = p->queries * job.group;
+  const int64_t likely_panels =
+      fm_max(fm_ceil_div(rows, FM_PANEL_WIDTH), fm_min(p->sequences, p->queries)) * p->kv_heads;
+  const int64_t most_keys = fm_min(fm_dense_most_keys(p), p->window);
+  job.splits =
+      p->batch_invariant ? 1 : parts_for(most_keys / FM_KEY_TILE, TASKS_WANTED / likely_panels);
+  job.panels =
+      job.splits > 1 ? 1 : fm_clamp(likely_panels / 4 / exec->context.threads, 1, MAX_PANELS);
+  job.blocks =
+      rows / (job.panels * FM_PANEL_WIDTH) + fm_min(fm_dense_sequence_count(p), p->queries);
+  job.first_blocks = fm_arena_take(arena, fm_dense_sequence_count(p), sizeof(int64_t));
+  job.q_offsets = fm_arena_take(arena, fm_dense_sequence_count(p), sizeof(int32_t));
+
+  const int64_t tasks = job.blocks * p->kv_heads * job.splits;
+  fm_arena one = {0};
+  take_scratch(&job, &one, &(scratch){0});
+  job.scratch = fm_take_shares(arena, fm_workers(exec, tasks), &one);
+  if (job.splits > 1) {
+    one = (fm_arena){0};
+    take_state(p, &one);
+    job.parts = fm_take_shares(arena, tasks, &one);
+  }
+  return job;
+}
+
+static fm_dense_problem with_ordered_offsets(const fm_dense_problem *p, int32_t *copy) {
+  for (int32_t b = 0, largest = 0; p->q_offsets.data && b <= p->sequences; b++)
+    copy[b] = largest = (int32_t)fm_max(largest, fm_length_or(&p->q_offsets, b, p->queries, 0));
+  fm_dense_problem ordered = *p;
+  ordered.q_offsets = fm_dense_ordered_offsets(p, copy);
+  return ordered;
+}
+
+static void count_blocks(dense_job *job) {
+  int64_t blocks = 0;
+  for (int32_t b = 0; b < fm_dense_sequence_count(job->p); b++) {
+    const int64_t rows = fm_dense_queries_of(job->p, b).queries * job->group;
+    job->first_blocks[b] = blocks;
+    blocks += fm_ceil_div(rows, job->panels * FM_PANEL_WIDTH);
+  }
+  job->blocks = blocks;
+}
+
+/* A key head's blocks go from last to first, so that the short causal ones even out the threads. */
+static block block_at(const dense_job *job, int64_t number) {
+  const int64_t wanted = job->blocks - 1 - number % job->blocks;
+  int32_t low = 0;
+  for (int32_t high = fm_dense_sequence_count(job->p); high - low > 1;) {
+    const int32_t middle = low + (high - low) / 2;
+    if (job->first_blocks[middle] <= wanted)
+      low = middle;
+    else
+      high = middle;
+  }
+  const int64_t most_rows = job->panels * FM_PANEL_WIDTH;
+  block found = {fm_dense_sequence_at(job->p, low), number / job->blocks, job->group,
+                 (wanted - job->first_blocks[low]) * most_rows, 0};
+  found.rows = fm_min(found.sequence.queries * job->group - found.first_row, most_rows);
+  return found;
+}
+
+typedef struct row_place {
+  int64_t t, h;
+} row_place;
+
+static row_place place_of(const block *rows, int64_t i) {
+  const int64_t query = fm_quotient(rows->first_row + i, rows->group);
+  return (row_place){rows->sequence.first_query + query,
+                     (rows->kv_head - query) * rows->group + rows->first_row + i};
+}
+
+static fm_key_range seen_by(const fm_dense_problem *p, const block *rows, int64_t i) {
+  return fm_dense_visible(p, &rows->sequence,
+                          (int32_t)fm_quotient(rows->first_row + i, rows->group));
+}
+
+/* The keys that any of a block's rows sees, and how its tasks share them. */
+typedef struct key_shares {
+  fm_key_range keys;
+  int64_t first_tile, tiles, parts;
+} key_shares;
+
+static key_shares share_keys(const dense_job *job, const block *rows) {
+  const fm_key_range keys = {seen_by(job->p, rows, 0).begin,
+                             seen_by(job->p, rows, rows->rows - 1).end};
+  const int64_t first_tile = keys.begin / FM_KEY_TILE;
+  const int64_t tiles = keys.end > keys.begin ? fm_ceil_div(keys.end, FM_KEY_TILE) - first_tile : 0;
+  return (key_shares){keys, first_tile, tiles, parts_for(tiles, job->splits)};
+}
+
+/* As fm_pack_panel would, were f16 among its types. */
+static void pack_queries(const fm_dense_problem *p, const panel *part, int64_t lane) {
+  const int64_t count = fm_min(part->of.rows - lane, FM_LANES);
+  const void *rows[FM_LANES];
+  for (int64_t i = 0; i < count; i++) {
+    const row_place at = place_of(&part->of, lane + i);
+    rows[i] = fm_at(&p->q, at.t, at.h);
+  }
+  for (int64_t word = 0; word < fm_words_for(p->dim); word += FM_LANES) {
+    fm_vec square[FM_LANES];
+    for (int64_t i = 0; i < FM_LANES; i++)
+      square[i] = i < count ? fm_words_load(p->q.dtype, rows[i], word * FM_WORD_DEPTH, INT32_MAX)
+                            : (fm_vec){0};
+    fm_vec_transpose(square);
+    for (int64_t i = 0; i < FM_LANES; i++)
+      fm_vec_store(part->q + (word + i) * FM_PANEL_WIDTH + lane, square[i]);
+  }
+}
+
+static bool is_narrow(const fm_dense_problem *p, const block *rows) {
+  return !p->batch_invariant && rows->sequence.queries * rows->group <= FM_NARROW_ROWS;
+}
+
+static void start_panel(const fm_dense_problem *p, const block *rows, int64_t number, panel *part) {
+  part->of = *rows;
+  part->of.first_row += number * FM_PANEL_WIDTH;
+  part->of.rows = fm_min(rows->rows - number * FM_PANEL_WIDTH, FM_PANEL_WIDTH);
+  for (int64_t i = 0; i < fm_round_up(part->of.rows, FM_LANES); i++) {
+    const fm_key_range seen = seen_by(p, &part->of, fm_min(i, part->of.rows - 1));
+    part->begins[i] = seen.begin;
+    part->ends[i] = seen.end;
+  }
+  for (int64_t lane = 0; !is_narrow(p, rows) && lane < part->of.rows; lane += FM_LANES)
+    pack_queries(p, part, lane);
+  fm_softmax_clear(p, part->state, part->of.rows);
+}
+
+/* Turns the dot products of the panel's rows at `lane` into weights, and stores their carry. */
+static void weigh(const fm_dense_problem *p, const scratch *s, const panel *part,
+                  const fm_key_tile *tile, int64_t keys, int64_t lane, float *carry) {
+  const bool masked = tile->has_gaps || tile->first < part->begins[part->of.rows - 1] ||
+                      tile->first + keys > part->ends[0];
+  const fm_score_column column = {s->scores + lane, keys, masked, fm_ivec_load(part->begins + lane),
+                                  fm_ivec_load(part->ends + lane)};
+  fm_vec_store(carry + lane, fm_softmax_update(p, tile, column, part->state, lane));
+}
+
+static void attend_tile(const fm_dense_problem *p, const scratch *s, const panel *part,
+                        const fm_key_tile *tile, fm_rows next_k, fm_rows next_v) {
+  const int64_t last = part->of.rows - 1;
+  const int64_t keys = fm_min(part->ends[last] - tile->first, tile->count);
+  if (keys <= 0 || tile->first + keys <= part->begins[0])
+    return;
+  const int64_t vectors = fm_ceil_div(part->of.rows, FM_LANES);
+  fm_matmul(&(fm_product){.c = s->scores,
+                          .a = s->packed.k,
+                          .b = part->q,
+                          .a_row_stride = s->packed.k_stride,
+                          .a_depth_stride = 1,
+                          .rows = keys,
+                          .vectors = vectors,
+                          .depth = fm_words_for(p->dim),
+                          .upcoming = next_k});
+  float carry[FM_PANEL_WIDTH];
+  for (int64_t lane = 0; lane <= last; lane += FM_LANES) {
+    weigh(p, s, part, tile, keys, lane, carry);
+    if (FM_WORD_DEPTH > 1)
+      fm_weights_to_words(s->scores + lane, keys);
+  }
+  fm_matmul(&(fm_product){.c = part->state->sums,
+                          .a = s->packed.v,
+                          .b = s->scores,
+                          .a_row_stride = 1,
+                          .a_depth_stride = s->packed.v_stride,
+                          .rows = p->value_dim,
+                          .vectors = vectors,
+                          .depth = fm_words_for(keys),
+                          .carry = carry,
+                          .upcoming = next_v});
+}
+
+static void attend_wide(const fm_dense_problem *p, const scratch *s, const block *rows,
+                        const fm_key_tile *tile, const fm_key_tile *next) {
+  const int64_t panels = fm_ceil_div(rows->rows, FM_PANEL_WIDTH);
+  const fm_rows k = {next->k, next->count, p->dim, p->k.dtype, NULL};
+  const fm_rows v = {next->v, next->count, p->value_dim, p->v.dtype, NULL};
+  fm_pack_keys(p, tile, s->packed);
+  for (int64_t i = 0; i < panels; i++)
+    attend_tile(p, s, &s->panels[i], tile, fm_rows_share(k, i, panels),
+                fm_rows_share(v, i, panels));
+}
+
+static void start_narrow(const fm_dense_problem *p, const block *rows, fm_narrow *narrow) {
+  memset(narrow, 0, sizeof *narrow);
+  narrow->rows = rows->rows;
+  for (int64_t i = 0; i < rows->rows; i++) {
+    const row_place at = place_of(rows, i);
+    for (int64_t d = 0; d < p->dim; d += FM_LANES)
+      fm_vec_store(narrow->q[i] + d,
+                   fm_vec_load_as(p->q.dtype, fm_at(&p->q, at.t, at.h), d, FM_LANES));
+  }
+}
+
+static void attend_narrow(const fm_dense_problem *p, const scratch *s, const fm_key_tile *tile,
+                          const fm_key_tile *next) {
+  float carry[FM_LANES];
+  fm_narrow_scores(p, s->narrow, tile, next, s->scores);
+  weigh(p, s, s->panels, tile, tile->count, 0, carry);
+  fm_narrow_add(p, s->narrow, tile, s->scores, carry);
+}
+
+static void add_set_aside(const fm_dense_problem *p, const scratch *s, const block *rows) {
+  for (int64_t i = 0; s->aside->count && i < rows->rows; i++)
+    if (is_narrow(p, rows))
+      fm_add_set_aside(p, s->aside, seen_by(p, rows, i), s->narrow->sums[i], 1);
+    else
+      fm_add_set_aside(p, s->aside, seen_by(p, rows, i),
+                       s->panels[i / FM_PANEL_WIDTH].state->sums + i % FM_PANEL_WIDTH,
+                       FM_PANEL_WIDTH);
+}
+
+/* `first` is where the tile that holds the first of the keys starts. */
+static void attend_keys(const fm_dense_problem *p, const scratch *s, const block *rows,
+                        fm_key_range keys, int32_t first) {
+  const bool narrow = is_narrow(p, rows);
+  if (narrow)
+    start_narrow(p, rows, s->narrow);
+  const fm_key_range seen_by_all = {seen_by(p, rows, rows->rows - 1).begin,
+                                    seen_by(p, rows, 0).end};
+  fm_key_tile tiles[2];
+  fm_locate_keys(p, &rows->sequence, rows->kv_head, keys, first, tiles);
+  for (int turn = 0; tiles[turn].count > 0; turn ^= 1) {
+    fm_key_tile *tile = &tiles[turn];
+    fm_key_tile *next = &tiles[turn ^ 1];
+    fm_locate_keys(p, &rows->sequence, rows->kv_head, keys, tile->first + FM_KEY_TILE, next);
+    fm_checkpoint();
+    fm_set_values_aside(p, seen_by_all, tile, s->aside);
+    if (narrow)
+      attend_narrow(p, s, tile, next);
+    else
+      attend_wide(p, s, rows, tile, next);
+    add_set_aside(p, s, rows);
+  }
+  for (int64_t i = 0; narrow && i < rows->rows; i++)
+    for (int64_t d = 0; d < p->value_dim; d++)
+      s->panels[0].state->sums[d * FM_PANEL_WIDTH + i] = s->narrow->sums[i][d];
+}
+
+/* As attend_keys, an epoch at a time. */
+static void attend_epochs(const fm_dense_problem *p, const scratch *s, const block *rows,
+                          fm_key_range keys, int32_t first) {
+  const int64_t panels = fm_ceil_div(rows->rows, FM_PANEL_WIDTH);
+  for (bool resumes = false;; resumes = true) {
+    const int32_t end = (int32_t)fm_min((first / EPOCH + 1) * (int64_t)EPOCH, keys.end);
+    attend_keys(p, s, rows, (fm_key_range){keys.begin, end}, first);
+    for (const panel *part = s->panels; part < s->panels + panels; part++) {
+      if (resumes)
+        fm_softmax_merge(p, part->state, part->earlier, part->of.rows);
+      if (end < keys.end) {
+        memcpy(part->earlier, part->state, state_bytes(p));
+        fm_softmax_clear(p, part->state, part->of.rows);
+      }
+    }
+    if (end == keys.end)
+      return;
+    first = end;
+  }
+}
+
+/* Writes a row's lse, and returns the factor that turns its sums into its output. */
+static float finish_row(const fm_dense_problem *p, row_place at, const fm_panel_softmax *state,
+                        int64_t lane) {
+  const float total = state->total[lane];
+  const float lse = total == 0 ? -INFINITY : state->largest[lane] * fm_score_unit(p) + logf(total);
+  if (p->lse.data)
+    *(float *)fm_at(&p->lse, at.t, at.h) = lse;
+  if (total == 0)
+    return 0;
+  if (!p->sink.data)
+    return state->unit[lane] / total;
+  /* An lse past fp32's range is not the equal of an infinite sink. */
+  const float excess =
+      fm_float_or(&p->sink, at.h, 0, 0) - (isinf(lse) ? copysignf(FLT_MAX, lse) : lse);
+  return state->unit[lane] / (total * (1 + expf(excess)));
+}
+
+static void finish_vector(const fm_dense_problem *p, const block *rows,
+                          const fm_panel_softmax *state, int64_t lane) {
+  const int64_t count = fm_min(rows->rows - lane, FM_LANES);
+  float factors[FM_LANES];
+  uint16_t *out[FM_LANES];
+  for (int64_t i = 0; i < count; i++) {
+    const row_place at = place_of(rows, lane + i);
+    factors[i] = finish_row(p, at, state, lane + i);
+    out[i] = fm_at(&p->out, at.t, at.h);
+  }
+  for (int64_t d = 0; d < p->value_dim; d += FM_LANES) {
+    fm_vec sums[FM_LANES];
+    fm_vec_load_columns(sums, state->sums + d * FM_PANEL_WIDTH + lane, FM_PANEL_WIDTH);
+    for (int64_t i = 0; i < count; i++) {
+      /* Unseen values would set a zero's sign. */
+      const fm_vec result = factors[i] == 0 ? (fm_vec){0} : sums[i] * factors[i] + 0.0f;
+      if (p->out.dtype == FM_F16)
+        fm_vec_store_f16(out[i] + d, result);
+      else
+        fm_vec_store_bf16(out[i] + d, result, FM_LANES);
+    }
+  }
+}
+
+static void finish_panel(const fm_dense_problem *p, const block *rows,
+                         const fm_panel_softmax *state) {
+  for (int64_t lane = 0; lane < rows->rows; lane += FM_LANES)
+    finish_vector(p, rows, state, lane);
+}
+
+static fm_panel_softmax *part_of(const dense_job *job, int64_t task) {
+  fm_arena arena = fm_share(job->parts, task);
+  return take_state(job->p, &arena);
+}
+
+static void attend_task(const void *given, int64_t task, int64_t worker) {
+  const dense_job *job = given;
+  const fm_dense_problem *p = job->p;
+  const block rows = block_at(job, task / job->splits);
+  const key_shares all = share_keys(job, &rows);
+  const int64_t split = task % job->splits;
+  if (split >= all.parts)
+    return;
+  fm_arena arena = fm_share(job->scratch, worker);
+  scratch s = {0};
+  take_scratch(job, &arena, &s);
+  if (job->splits > 1)
+    s.panels[0].state = part_of(job, task);
+  int64_t panels = 0;
+  for (; panels < job->panels && panels * FM_PANEL_WIDTH < rows.rows; panels++)
+    start_panel(p, &rows, panels, &s.panels[panels]);
+  const int64_t first = (all.first_tile + all.tiles * split / all.parts) * FM_KEY_TILE;
+  const int64_t end = (all.first_tile + all.tiles * (split + 1) / all.parts) * FM_KEY_TILE;
+  attend_epochs(p, &s, &rows, (fm_key_range){all.keys.begin, (int32_t)fm_min(all.keys.end, end)},
+                (int32_t)first);
+  for (int64_t i = 0; all.parts == 1 && i < panels; i++)
+    finish_panel(p, &s.panels[i].of, s.panels[i].state);
+}
+
+static void merge_task(const void *given, int64_t task, int64_t worker) {
+  (void)worker;
+  const dense_job *job = given;
+  const block rows = block_at(job, task);
+  const int64_t parts = share_keys(job, &rows).parts;
+  if (parts == 1)
+    return;
+  fm_panel_softmax *merged = part_of(job, task * job->splits);
+  for (int64_t split = 1; split < parts; split++)
+    fm_softmax_merge(job->p, merged, part_of(job, task * job->splits + split), rows.rows);
+  finish_panel(job->p, &rows, merged);
+}
+
+/* The kernel that takes this one's place where its words cannot hold the queries. */
+static const fm_kernel *stand_in(const fm_dense_problem *p) {
+  return FM_F32_WORDS_IF(p->q.dtype == FM_F16, fm_paged_attention);
+}
+
+static size_t workspace(const void *problem, const fm_exec *exec) {
+  const fm_kernel *other = stand_in(problem);
+  if (other)
+    return other->workspace(problem, exec);
+  fm_arena arena = {0};
+  plan(problem, exec, &arena);
+  return fm_arena_bytes(&arena);
+}
+
+static fm_status run(const void *problem, const fm_exec *exec) {
+  const fm_kernel *other = stand_in(problem);
+  if (other)
+    return other->run(problem, exec);
+  fm_arena arena = fm_arena_of(exec);
+  if (!arena.base) /* the dispatcher has checked the workspace */
+    __builtin_unreachable();
+  dense_job job = plan(problem, exec, &arena);
+  const fm_dense_problem ordered = with_ordered_offsets(problem, job.q_offsets);
+  job.p = &ordered;
+  count_blocks(&job);
+  const int64_t blocks = job.blocks * job.p->kv_heads;
+  fm_parallel_for(exec, blocks * job.splits, attend_task, &job);
+  if (job.splits > 1)
+    fm_parallel_for(exec, blocks, merge_task, &job);
+  return FM_OK;
+}
+
+const fm_kernel FM_ISA_SYMBOL(fm_paged_attention) = {.name = FM_ISA_KERNEL_NAME("paged_attention"),
+                                                     .backend = FM_ISA_BACKEND,
+                                                     .workspace = workspace,
+                                                     .run = run};

@@ -1,0 +1,126 @@
+/* The CPU kernel's two products for a few rows, which would leave most lanes of a panel idle. Here
+ * a head's elements lie along the lanes, and keys and values are read where they are. */
+#ifndef FM_ATTENTION_DENSE_NARROW_CPU_H
+#define FM_ATTENTION_DENSE_NARROW_CPU_H
+
+#include "attention/dense/keys_cpu.h"
+
+enum {
+  FM_NARROW_STEP = 4, /* rows that share a pass over a tile */
+  FM_NARROW_ROWS = FM_LANES == 16 ? 2 * FM_NARROW_STEP : FM_NARROW_STEP
+};
+
+typedef struct fm_narrow {
+  _Alignas(fm_vec) float q[FM_NARROW_ROWS][FM_DENSE_MAX_DIM]; /* zeros past `rows` */
+  float sums[FM_NARROW_ROWS][FM_DENSE_MAX_DIM];
+  int64_t rows;
+} fm_narrow;
+
+/* Lane i is the sum of the lanes of x[i], which are spent. */
+FM_FORCE_INLINE fm_vec fm_sums_of(fm_vec x[FM_LANES]) {
+  FM_UNROLL
+  for (int level = 1; level <= FM_LANE_BITS; level++) {
+    const int half = FM_LANES >> level;
+    FM_UNROLL
+    for (int i = 0; i < half; i++) {
+      fm_vec zipped[2];
+      fm_vec_zip(x[i], x[i + half], &zipped[0], &zipped[1]);
+      x[i] = zipped[0] + zipped[1];
+    }
+  }
+  return x[0];
+}
+
+static inline void fm_prefetch_row(const void *row, int64_t bytes) {
+  for (int64_t offset = 0; offset < bytes; offset += 64)
+    __builtin_prefetch((const char *)row + offset, 0, 2);
+}
+
+/* The dot products of rows `row` on with as many keys from `first` on as fill a vector. */
+FM_FORCE_INLINE fm_vec fm_narrow_dots(fm_dtype dtype, int64_t dim, const fm_narrow *narrow,
+                                      int64_t row, const fm_key_tile *tile, int64_t first) {
+  fm_vec dots[FM_LANES] = {0};
+  for (int64_t d = 0; d < dim; d += FM_LANES) {
+    FM_UNROLL
+    for (int i = 0; i < FM_LANES; i += FM_NARROW_STEP) {
+      const void *key = tile->k[fm_min(first + i / FM_NARROW_STEP, tile->count - 1)];
+      const fm_vec elements = fm_vec_load_as(dtype, key, d, FM_LANES);
+      FM_UNROLL
+      for (int r = 0; r < FM_NARROW_STEP; r++)
+        dots[i + r] = fm_vec_fma(elements, fm_vec_load(narrow->q[row + r] + d), dots[i + r]);
+    }
+  }
+  return fm_sums_of(dots);
+}
+
+FM_FORCE_INLINE void fm_narrow_scores_as(fm_dtype dtype, const fm_dense_problem *p,
+                                         const fm_narrow *narrow, const fm_key_tile *tile,
+                                         const fm_key_tile *next, float *scores) {
+  enum { KEYS = FM_LANES / FM_NARROW_STEP };
+  for (int64_t first = 0; first < tile->count; first += KEYS, scores += KEYS * FM_PANEL_WIDTH) {
+    for (int64_t i = first; i < fm_min(first + KEYS, next->count); i++) {
+      fm_prefetch_row(next->k[i], p->dim * fm_float_size(dtype));
+      fm_prefetch_row(next->v[i], p->value_dim * fm_float_size(dtype));
+    }
+    for (int64_t i = 0; i < KEYS; i++)
+      fm_vec_store(scores + i * FM_PANEL_WIDTH, (fm_vec){0});
+    for (int64_t row = 0; row < narrow->rows; row += FM_NARROW_STEP) {
+      float dots[KEYS][FM_NARROW_STEP];
+      const fm_vec all = fm_narrow_dots(dtype, p->dim, narrow, row, tile, first);
+      memcpy(dots, &all, sizeof all);
+      for (int64_t i = 0; i < KEYS; i++)
+        memcpy(scores + i * FM_PANEL_WIDTH + row, dots[i], sizeof dots[i]);
+    }
+  }
+}
+
+/* Fills the first vector of a panel with the tile's dot products, and prefetches `next`. */
+static inline void fm_narrow_scores(const fm_dense_problem *p, const fm_narrow *narrow,
+                                    const fm_key_tile *tile, const fm_key_tile *next,
+                                    float *scores) {
+  if (p->k.dtype == FM_E4M3)
+    fm_narrow_scores_as(FM_E4M3, p, narrow, tile, next, scores);
+  else if (p->k.dtype == FM_F16)
+    fm_narrow_scores_as(FM_F16, p, narrow, tile, next, scores);
+  else
+    fm_narrow_scores_as(FM_BF16, p, narrow, tile, next, scores);
+}
+
+/* For FM_NARROW_STEP rows, and FM_PANEL_WIDTH of their outputs from number d on. */
+FM_FORCE_INLINE void fm_narrow_add_as(fm_dtype dtype, float (*rows)[FM_DENSE_MAX_DIM], int64_t d,
+                                      const fm_key_tile *tile, const float *weights,
+                                      const float *carry) {
+  enum { SUMS = FM_NARROW_STEP * FM_PANEL_VECTORS };
+  fm_vec sums[SUMS];
+  FM_UNROLL
+  for (int64_t i = 0; i < SUMS; i++)
+    sums[i] = fm_vec_load(rows[i % FM_NARROW_STEP] + d + i / FM_NARROW_STEP * FM_LANES) *
+              carry[i % FM_NARROW_STEP];
+  for (int64_t key = 0; key < tile->count; key++, weights += FM_PANEL_WIDTH) {
+    FM_UNROLL
+    for (int64_t i = 0; i < SUMS; i++) {
+      const fm_vec elements =
+          fm_vec_load_as(dtype, tile->v[key], d + i / FM_NARROW_STEP * FM_LANES, FM_LANES);
+      sums[i] = fm_vec_fma(elements, fm_vec_splat(weights[i % FM_NARROW_STEP]), sums[i]);
+    }
+  }
+  FM_UNROLL
+  for (int64_t i = 0; i < SUMS; i++)
+    fm_vec_store(rows[i % FM_NARROW_STEP] + d + i / FM_NARROW_STEP * FM_LANES, sums[i]);
+}
+
+/* sums[r] = sums[r] * carry[r] + sum_i weights[i, r] * v[i], where `weights` is a panel. */
+static inline void fm_narrow_add(const fm_dense_problem *p, fm_narrow *narrow,
+                                 const fm_key_tile *tile, const float *weights,
+                                 const float *carry) {
+  for (int64_t row = 0; row < narrow->rows; row += FM_NARROW_STEP)
+    for (int64_t d = 0; d < p->value_dim; d += FM_PANEL_WIDTH)
+      if (p->v.dtype == FM_E4M3)
+        fm_narrow_add_as(FM_E4M3, narrow->sums + row, d, tile, weights + row, carry + row);
+      else if (p->v.dtype == FM_F16)
+        fm_narrow_add_as(FM_F16, narrow->sums + row, d, tile, weights + row, carry + row);
+      else
+        fm_narrow_add_as(FM_BF16, narrow->sums + row, d, tile, weights + row, carry + row);
+}
+
+#endif

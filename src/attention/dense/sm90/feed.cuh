@@ -1,0 +1,130 @@
+/* The warpgroup that claims tasks and fetches their tiles. Each thread finds one key of a tile, a
+ * tile ahead, and its warp copies those 32 rows, so any page size will do. */
+#ifndef FM_ATTENTION_DENSE_SM90_FEED_CUH
+#define FM_ATTENTION_DENSE_SM90_FEED_CUH
+
+#include "attention/dense/sm90/tasks.cuh"
+
+namespace {
+
+/* fm_dense_place for one key of each tile in turn, without its divisions. */
+struct key_cursor {
+  uint64_t entry; /* the address of its page's number, or that number itself */
+  int left;       /* keys from it to the sequence's end */
+  fm_key_place place;
+
+  __device__ __forceinline__ key_cursor(const job &work, const fm_dense_sequence &sequence, int key)
+      : left(sequence.keys - key) {
+    const fm_dense_problem &p = work.p;
+    const bool by_slots = p.paging == FM_PAGES_BY_OFFSETS;
+    const uint32_t at = (by_slots ? sequence.origin : 0) + key;
+    const uint32_t pages_before = at / p.page_size + (by_slots ? 0 : sequence.origin);
+    entry =
+        (uintptr_t)fm_at(&p.page_numbers, p.paging == FM_PAGES_BY_TABLE ? sequence.number : 0, 0) +
+        pages_before * work.entry_step;
+    place.number = (int)(at % p.page_size);
+    find_page(p);
+  }
+
+  __device__ __forceinline__ void find_page(const fm_dense_problem &p) {
+    place.page = left > 0 ? (int)entry : -1;
+    if (left > 0 && p.page_numbers.dtype == FM_I64) /* first, or the next load is waited for */
+      place.page = fm_settle_index(fm_request_index((const void *)entry, FM_I64, 0, true));
+    if (left > 0 && p.page_numbers.dtype == FM_I32)
+      place.page = __ldg((const int32_t *)entry);
+  }
+
+  __device__ __forceinline__ void advance(const job &work) {
+    left -= KEYS;
+    entry += work.tile_step;
+    place.number += work.tile_rest;
+    if (place.number >= work.p.page_size) {
+      place.number -= work.p.page_size;
+      entry += work.entry_step;
+    }
+    find_page(work.p);
+  }
+};
+
+/* The warp copies the first LINES * 4 of its lanes' rows, or zeros for those that are not wanted.
+ * Codes that are to be widened get a swizzle of their own, under which a half-warp reads all the
+ * banks. */
+template <int PANELS, int LINES, bool TO_WIDEN = false>
+FM_DEVICE void copy_rows(uint32_t to, int panel_bytes, const char *row, bool wanted) {
+  const uint32_t present = fm_ballot(wanted) >> fm_lane() / 8;
+  to += fm_lane() * 16;
+#pragma unroll
+  for (int i = 0; i < LINES; i++) {
+    const char *from =
+        (const char *)fm_from_lane((uintptr_t)row, 4 * i + fm_lane() / 8) + fm_lane() % 8 * 16;
+    const uint32_t line = TO_WIDEN ? (to ^ (to >> 1 & 64)) + 4 * i * WIDTH
+                                   : fm_swizzle<WIDTH>(to + i % 2 * 4 * WIDTH) + i / 2 * 8 * WIDTH;
+#pragma unroll
+    for (int panel = 0; panel < PANELS; panel++)
+      fm_copy_16(line + panel * panel_bytes, from + panel * WIDTH, present >> 4 * i & 1);
+  }
+}
+
+FM_DEVICE int feeding_warp() { return fm_uniform(fm_wave_index()); }
+
+/* The warp's share of a tile. */
+FM_DEVICE uint32_t own_rows(const uint8_t *panel) {
+  return fm_shared_address(panel) + feeding_warp() * FM_WAVE * WIDTH;
+}
+
+template <class Queue> FM_DEVICE void request_q(const job &work, const task &own, uint32_t to) {
+  constexpr int WARP_ROWS = Queue::ROWS / 4;
+#pragma unroll 1
+  for (int first = 0; first < WARP_ROWS; first += 16) {
+    const int in_task = feeding_warp() * WARP_ROWS + first;
+    const auto [query, head] = row_place(work, own, in_task + fm_lane());
+    copy_rows<Queue::PANELS, 4>(
+        to + in_task * WIDTH, Queue::Q_PANEL_BYTES,
+        (const char *)fm_at(&work.p.q, own.sequence.first_query + query, head),
+        query < own.sequence.queries);
+  }
+}
+
+/* Runs a feeder, which has for each tile `begin` and `end`, one of which advances the cursor, and
+ * `flush` after the last. Once `begin` returns, all earlier tiles are on their way without further
+ * help, so q may wait for room. */
+template <class Feeder, class Queue>
+FM_DEVICE void feed_tasks(const job &work, Queue &queue, Feeder feeder) {
+  for (uint32_t count = 0;; count++) {
+    task &own = queue.tasks[count % Queue::TASKS];
+    const uint32_t buffer = count % Queue::BUFFERS;
+    const uint32_t parity = ~(count / Queue::BUFFERS) & 1;
+    if (threadIdx.x == 0)
+      claim_task<Queue::ROWS>(work, count ? &queue.tasks[(count - 1) % Queue::TASKS] : nullptr,
+                              own);
+    fm_warpgroup{0}.sync();
+    const int first_tile = fm_uniform(own.first_tile);
+    const int end_tile = fm_uniform(own.end_tile);
+    if (end_tile == 0) {
+      feeder.flush();
+      queue.empty[buffer].wait(parity);
+      queue.full[buffer].arrive();
+      return fm_wait_for_copies();
+    }
+    const auto fetch_q = [&] {
+      queue.empty[buffer].wait(parity);
+      request_q<Queue>(work, own, fm_shared_address(queue.q[buffer]));
+      queue.full[buffer].arrive_after_copies();
+    };
+    if (Queue::BUFFERS > 1)
+      fetch_q();
+    const int head = fm_uniform(own.kv_head);
+    key_cursor cursor(work, own.sequence, first_tile * KEYS + Feeder::key());
+#pragma unroll 1
+    for (int tile = first_tile; tile < end_tile; tile++) {
+      feeder.begin(cursor, head, own, tile);
+      if (Queue::BUFFERS == 1 && tile == first_tile)
+        fetch_q();
+      feeder.end(cursor, head, own, tile);
+    }
+  }
+}
+
+} // namespace
+
+#endif

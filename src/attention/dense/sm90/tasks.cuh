@@ -1,0 +1,177 @@
+/* The tasks of the Hopper dense kernels, and the queue that hands them to the warpgroups. */
+#ifndef FM_ATTENTION_DENSE_SM90_TASKS_CUH
+#define FM_ATTENTION_DENSE_SM90_TASKS_CUH
+
+#include "attention/dense/work.cuh"
+#include "sm90/copy.cuh"
+#include "sm90/wgmma.cuh"
+
+namespace {
+
+constexpr int GROUP_ROWS = 64; /* of a warpgroup that multiplies */
+constexpr int KEYS = 128;      /* of a tile */
+constexpr int WIDTH = 128;     /* bytes in a row of a swizzled panel */
+constexpr int PANEL_BYTES = KEYS * WIDTH;
+
+/* A cache or its scales, with strides in bytes. */
+struct paged_array {
+  const char *data;
+  uint64_t page_step, key_step, head_step;
+  uint32_t unit; /* the bytes that the job's page_units and key_units count; 0 if it has none */
+
+  __device__ __forceinline__ uint64_t offset(fm_key_place place) const {
+    return (uint32_t)place.number * key_step + (uint32_t)place.page * page_step;
+  }
+  __device__ __forceinline__ const char *at(fm_key_place place, uint32_t head) const {
+    return data + head * head_step + offset(place);
+  }
+};
+
+/* The kernel's argument. */
+struct job {
+  CUtensorMap caches[2]; /* k and v, if there are boxes */
+  fm_dense_problem p;
+  paged_array arrays[2], scales;
+  int64_t entry_step; /* in bytes between page numbers, or 1 where pages are simply counted */
+  int64_t tile_step;  /* that times KEYS / page_size */
+  uint32_t page_units, key_units; /* if a key has one offset in k and v, which fits in 32 bits */
+  int tile_rest;                  /* KEYS % page_size */
+  int box_keys;                   /* that the copy engine takes at once; 0 if it cannot */
+  int group;                      /* Hq / Hkv */
+  uint32_t per_group;             /* 2^26 / group, rounded up */
+  bool paired_scales;             /* one load can fetch those of a key and its value */
+  int section;                    /* key heads whose tasks are interleaved */
+  int64_t *tasks_before;          /* each sequence, and all of them, for one key head */
+  unsigned long long *next_task;
+  unsigned long long *spoiled; /* if keys may be hidden: raised by a result that is not finite */
+  float *earlier;              /* each multiplying thread's sums over the epochs so far */
+};
+
+struct task {
+  fm_dense_sequence sequence;
+  int kv_head;
+  int first_query, first_member; /* of its first row: in the sequence, and of the group of heads */
+  int first_tile, end_tile;      /* at least one; none ends the kernel */
+  int final_tile;                /* its rows' end_tile in their last epoch */
+  int resumes;                   /* the rows of the task before */
+  int first_whole, end_whole;    /* the tiles that every row sees whole */
+  float factor; /* from a dot product, times its page's scale, to its logit in base 2, or to what a
+ soft cap takes the tanh of */
+};
+
+/* What a task's row stands for. */
+struct row_place {
+  int query; /* of the sequence, which may have fewer */
+  int head;
+
+  __device__ __forceinline__ row_place(const job &work, const task &own, uint32_t row) {
+    const uint32_t member = own.first_member + row;
+    const int later = (int)__umulhi(member << 6, work.per_group); /* exact under 2^14 */
+    query = own.first_query + later;
+    head = (own.kv_head - later) * work.group + (int)member;
+  }
+};
+
+/* What is special about a tile. IS_IMMODEST: its dot products need taming before they are weighed.
+ */
+enum : uint32_t { IS_LAST = 0x01010101, IS_MASKED = 0x02020202, IS_IMMODEST = 0x04040404 };
+
+/* Comes with a tile's keys, so that those who multiply hold no registers for their place in a task.
+ */
+struct tile_note {
+  uint4 present;           /* each feeding warp's ballot of its keys */
+  uint32_t bytes_of_flags; /* and its byte of flags */
+  int tile;
+
+  __device__ __forceinline__ void write(const task &own, int number, uint32_t bits, bool immodest) {
+    const bool masked = number < own.first_whole || number >= own.end_whole || bits != ~0u;
+    const uint32_t flags =
+        (number + 1 == own.end_tile) * IS_LAST | masked * IS_MASKED | immodest * IS_IMMODEST;
+    if (fm_lane() == 0) {
+      const int warp = fm_unhoisted(fm_wave_index());
+      ((uint32_t *)&present)[warp] = bits;
+      ((uint8_t *)&bytes_of_flags)[warp] = (uint8_t)flags;
+      if (warp == 0)
+        tile = number;
+    }
+  }
+  __device__ __forceinline__ uint32_t flags() const { return fm_uniform((int)bytes_of_flags); }
+};
+
+/* Hands task number n and its rows of q to GROUPS warpgroups. Short rows leave room for those of
+ * the next task. */
+template <fm_dtype Q_, int DIM, int GROUPS_> struct task_queue {
+  static constexpr fm_dtype Q = Q_;
+  static constexpr int GROUPS = GROUPS_;
+  static constexpr int ROWS = GROUPS * GROUP_ROWS;
+  static constexpr int Q_PANEL_BYTES = ROWS * WIDTH;
+  static constexpr int PANELS = DIM * (Q == FM_E4M3 ? 1 : 2) / WIDTH;
+  static constexpr int BUFFERS = PANELS == 1 ? 2 : 1;
+  static constexpr int TASKS = 4; /* one is claimed while the three before it may still be read */
+
+  uint8_t q[BUFFERS][PANELS][Q_PANEL_BYTES];
+  task tasks[TASKS];
+  fm_mbarrier full[BUFFERS], empty[BUFFERS];
+
+  __device__ __forceinline__ void init() {
+    for (int buffer = 0; buffer < BUFFERS; buffer++) {
+      full[buffer].init(FM_WARPGROUP);
+      empty[buffer].init(GROUPS * FM_WARPGROUP);
+    }
+  }
+};
+
+/* A sequence's tasks go by section of heads, so that their keys stay in L2, and within it from the
+ * last rows to the first, so that the shortest come last. */
+template <int ROWS> FM_DEVICE task task_at(const job &work, int64_t number) {
+  const fm_dense_problem &p = work.p;
+  int b = 0;
+  int end = fm_dense_sequence_count(&p);
+  if (number >= work.tasks_before[end] * p.kv_heads)
+    return {};
+  while (end - b > 1) {
+    const int middle = b + (end - b) / 2;
+    (work.tasks_before[middle] * p.kv_heads <= number ? b : end) = middle;
+  }
+  const fm_dense_sequence sequence = fm_dense_sequence_at(&p, b);
+  const uint32_t rows = sequence.queries * work.group;
+  const uint32_t per_head = (rows + ROWS - 1) / ROWS;
+  const uint32_t own = (uint32_t)(number - work.tasks_before[b] * p.kv_heads);
+  const uint32_t turn = own / work.section;
+  const uint32_t first_row = (per_head - 1 - turn % per_head) * ROWS;
+  const uint32_t last_row = min(first_row + ROWS, rows) - 1;
+  const fm_key_range first = fm_dense_visible(&p, &sequence, (int)(first_row / work.group));
+  const fm_key_range last = fm_dense_visible(&p, &sequence, (int)(last_row / work.group));
+  return {sequence,
+          (int)(turn / per_head * work.section + own % work.section),
+          (int)(first_row / work.group),
+          (int)(first_row % work.group),
+          first.begin / KEYS,
+          0,
+          max((last.end + KEYS - 1) / KEYS, first.begin / KEYS + 1),
+          0,
+          (last.begin + KEYS - 1) / KEYS,
+          first.end / KEYS,
+          p.scale * fm_float_or(&p.q_scale, 0, 0, 1) *
+              (p.soft_cap != 0 ? 1 / p.soft_cap : FM_LOG2_E)};
+}
+
+/* Makes `own` the next epoch of the rows of the task before, if there is one, or claims new rows.
+ */
+template <int ROWS> FM_DEVICE void claim_task(const job &work, const task *before, task &own) {
+  constexpr int EPOCH_TILES = FM_DENSE_EPOCH / KEYS;
+  if (before && before->end_tile < before->final_tile) {
+#pragma unroll 1
+    for (size_t i = 0; i < sizeof own / sizeof(int); i++)
+      ((volatile int *)&own)[i] = ((const volatile int *)before)[i];
+    own.first_tile = before->end_tile;
+    own.resumes = 1;
+  } else {
+    own = task_at<ROWS>(work, (int64_t)atomicAdd(work.next_task, 1));
+  }
+  own.end_tile = min(own.final_tile, (own.first_tile | (EPOCH_TILES - 1)) + 1);
+}
+
+} // namespace
+
+#endif

@@ -1,0 +1,161 @@
+/* Tiles for 16-bit probabilities: a ring in which keys and values take turns. Whole stretches of a
+ * page come by the copy engine, and FP8 rows are widened in place. */
+#ifndef FM_ATTENTION_DENSE_SM90_WIDE_FEED_CUH
+#define FM_ATTENTION_DENSE_SM90_WIDE_FEED_CUH
+
+#include "attention/dense/sm90/feed.cuh"
+#include "kv_cache/cache.cuh"
+
+namespace {
+
+/* The types of q and of the cache, and the head sizes. Keys are multiplied in q's type. */
+template <fm_dtype Q_, bool FP8_CACHE_, int DIM_, int VALUE_DIM_> struct wide_shape {
+  static constexpr fm_dtype Q = Q_;
+  static constexpr bool FP8_CACHE = FP8_CACHE_;
+  static constexpr bool WIDENS_KEYS = FP8_CACHE && Q != FM_E4M3;
+  static constexpr fm_dtype VALUE = FP8_CACHE ? FM_BF16 : Q;
+  static constexpr int DIM = DIM_, VALUE_DIM = VALUE_DIM_;
+  static constexpr int GROUPS = VALUE_DIM > 128 ? 2 : 3;
+  /* A slot has room for 128 columns, so a wider tile takes two. */
+  static constexpr int SLOTS = DIM == 192 ? 4 : 5;
+  using queue = task_queue<Q, DIM, GROUPS>;
+  static_assert(!FP8_CACHE || DIM == 128);
+};
+
+template <class T> struct wide_layout {
+  static constexpr int SLOTS = T::SLOTS;
+  uint8_t tiles[SLOTS][2][PANEL_BYTES];
+  typename T::queue queue;
+  alignas(16) float scales[SLOTS][T::FP8_CACHE ? KEYS : 1];
+  tile_note notes[SLOTS];
+  fm_mbarrier full[SLOTS], empty[SLOTS];
+};
+
+/* The warp's rows of codes in the first panel become rows of both. */
+template <fm_dtype TYPE> FM_DEVICE void widen_rows(uint8_t *tile) {
+  const int first_row = fm_wave_index() * FM_WAVE + fm_lane() / 8;
+#pragma unroll 2
+  for (int line = 0; line < FM_WAVE / 4; line++) {
+    const int row = first_row + 4 * line;
+    uint2 codes[2];
+#pragma unroll
+    for (int panel = 0; panel < 2; panel++)
+      codes[panel] =
+          *(const uint2 *)&tile[row * WIDTH + (panel ^ first_row % 2) * 64 + fm_lane() % 8 * 8];
+    __syncwarp();
+#pragma unroll
+    for (int panel = 0; panel < 2; panel++) {
+      const auto [low, high] = codes[panel];
+      *(fm_kv_packet
+            *)&tile[panel * PANEL_BYTES + fm_swizzle<WIDTH>(row * WIDTH + fm_lane() % 8 * 16)] =
+          TYPE == FM_BF16 ? fm_widen_codes(low, high, 1)
+                          : fm_kv_packet{{fm_widen_pair(low), fm_widen_pair(low >> 16),
+                                          fm_widen_pair(high), fm_widen_pair(high >> 16)}};
+    }
+  }
+}
+
+/* The warp's rows, all of which are present, from `byte` on. */
+template <int PANELS>
+FM_DEVICE void copy_boxes(const job &work, const CUtensorMap &cache, uint32_t to,
+                          fm_key_place place, int head, int byte, fm_mbarrier &done) {
+  __syncwarp();
+  if (fm_elect())
+    done.arrive_expecting(PANELS * FM_WAVE * WIDTH);
+  else
+    done.arrive();
+#pragma unroll 1
+  for (int first = 0; first < FM_WAVE; first += work.box_keys) {
+    const int page = fm_uniform(fm_lane() == first ? place.page : 0);
+    const int number = fm_uniform(fm_lane() == first ? place.number : 0);
+    if (fm_elect())
+#pragma unroll
+      for (int panel = 0; panel < PANELS; panel++)
+        fm_copy_box(to + panel * PANEL_BYTES + first * WIDTH, cache,
+                    {byte + panel * WIDTH, head, number, page}, done);
+  }
+}
+
+template <class T> struct wide_feeder {
+  const job &work;
+  wide_layout<T> &shared;
+  fm_ring<T::SLOTS> ring = {};
+  int awaiting = -1; /* the slot of the latest values, if they are yet to be widened */
+
+  FM_DEVICE int key() { return (int)threadIdx.x; }
+
+  /* Fills a slot with the columns from FIRST on. */
+  template <bool IS_VALUES, int FIRST>
+  __device__ __forceinline__ void request(key_cursor &cursor, int head, const task &own, int tile) {
+    constexpr int LEFT = (IS_VALUES ? T::VALUE_DIM : T::DIM) - FIRST;
+    constexpr int PANELS = T::FP8_CACHE || LEFT == 64 ? 1 : 2;
+    const fm_key_place place = cursor.place;
+    constexpr bool WIDENS = IS_VALUES ? T::FP8_CACHE : T::WIDENS_KEYS;
+    const fm_dense_problem &p = work.p;
+    const int slot = ring.slot;
+    const bool present = fm_dense_is_present(&p, place);
+    const uint32_t bits = fm_ballot(present);
+    const uint32_t to = own_rows(shared.tiles[slot][0]);
+    if (IS_VALUES && LEFT <= 128)
+      cursor.advance(work);
+    shared.empty[slot].wait(ring.parity ^ 1);
+    ring.advance();
+    if (!IS_VALUES && FIRST == 0)
+      shared.notes[slot].write(own, tile, bits, p.soft_cap != 0);
+    if (!T::FP8_CACHE && work.box_keys && bits == ~0u)
+      return copy_boxes<PANELS>(work, work.caches[IS_VALUES], to, place, head, 2 * FIRST,
+                                shared.full[slot]);
+    copy_rows<PANELS, FM_WAVE / 4, WIDENS>(
+        to, PANEL_BYTES, work.arrays[IS_VALUES].at(place, head) + 2 * FIRST, present);
+    float *scale = &shared.scales[slot][T::FP8_CACHE ? threadIdx.x : 0];
+    if (T::FP8_CACHE && work.scales.data && p.kv_scales.dtype == FM_F32)
+      fm_copy_small<4>(fm_shared_address(scale), work.scales.at({place.page, IS_VALUES}, head),
+                       present);
+    else if (T::FP8_CACHE)
+      *scale =
+          work.scales.data && present
+              ? fm_load_wide(work.scales.at({place.page, IS_VALUES}, head), p.kv_scales.dtype, 0)
+              : 1;
+    if (!WIDENS)
+      shared.full[slot].arrive_after_copies();
+    if (T::FP8_CACHE)
+      fm_commit_copies();
+    if (WIDENS && IS_VALUES)
+      awaiting = slot;
+  }
+
+  /* Widens the step before the latest request. */
+  __device__ __forceinline__ void deliver() {
+    if (!T::FP8_CACHE || awaiting < 0)
+      return;
+    fm_wait_for_older_copies<1>();
+    __syncwarp();
+    if (T::WIDENS_KEYS) {
+      const int slot = awaiting ? awaiting - 1 : T::SLOTS - 1;
+      widen_rows<T::Q>(shared.tiles[slot][0]);
+      shared.full[slot].arrive();
+    }
+    widen_rows<T::VALUE>(shared.tiles[awaiting][0]);
+    shared.full[awaiting].arrive();
+  }
+
+  __device__ __forceinline__ void begin(key_cursor &cursor, int head, const task &own, int tile) {
+    request<false, 0>(cursor, head, own, tile);
+    if constexpr (T::DIM > 128)
+      request<false, 128>(cursor, head, own, tile);
+    deliver();
+  }
+  __device__ __forceinline__ void end(key_cursor &cursor, int head, const task &own, int tile) {
+    request<true, 0>(cursor, head, own, tile);
+    if constexpr (T::VALUE_DIM > 128)
+      request<true, 128>(cursor, head, own, tile);
+  }
+  __device__ __forceinline__ void flush() {
+    fm_commit_copies();
+    deliver();
+  }
+};
+
+} // namespace
+
+#endif

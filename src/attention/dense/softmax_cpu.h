@@ -1,0 +1,145 @@
+/* The online softmax of a panel of rows, which lie along the lanes, for the CPU kernel. */
+#ifndef FM_ATTENTION_DENSE_SOFTMAX_CPU_H
+#define FM_ATTENTION_DENSE_SOFTMAX_CPU_H
+
+#include "attention/dense/keys_cpu.h"
+#include "core/arena.h"
+
+/* A logit is a score times fm_score_unit. Scaling only differences keeps huge logits finite. */
+typedef struct fm_panel_softmax {
+  _Alignas(FM_ARENA_ALIGNMENT) float largest[FM_PANEL_WIDTH]; /* score */
+  float total[FM_PANEL_WIDTH];
+  /* What `sums` are multiples of: the largest product of a probability and its value's scale. So
+   * the term that counts most is 1, which a word holds exactly. */
+  float unit[FM_PANEL_WIDTH];
+  float sums[]; /* a row for each of the V outputs */
+} fm_panel_softmax;
+
+FM_INLINE float fm_score_unit(const fm_dense_problem *p) {
+  return p->soft_cap == 0 ? p->scale : p->soft_cap;
+}
+
+static inline void fm_softmax_clear(const fm_dense_problem *p, fm_panel_softmax *state,
+                                    int64_t rows) {
+  for (int64_t lane = 0; lane < rows; lane += FM_LANES) {
+    fm_vec_store(state->largest + lane, fm_vec_splat(-FLT_MAX));
+    fm_vec_store(state->total + lane, (fm_vec){0});
+    fm_vec_store(state->unit + lane, fm_vec_splat(p->kv_scales.data ? FLT_MIN : 1));
+    for (int64_t d = 0; d < p->value_dim; d++)
+      fm_vec_store(state->sums + d * FM_PANEL_WIDTH + lane, (fm_vec){0});
+  }
+}
+
+/* Near 0 by its series, since a large cap would magnify what 1 - exp(-2x) loses there. */
+FM_INLINE fm_vec fm_vec_tanh(fm_vec x) {
+  static const float series[] = {62.0f / 2835, -17.0f / 315, 2.0f / 15, -1.0f / 3, 1};
+  const fm_vec magnitude = (fm_vec)fm_vec_magnitude(x);
+  const fm_vec decay = fm_vec_exp2(magnitude * (-2 * FM_LOG2_E));
+  const fm_vec far = (fm_vec)((fm_uvec)((1 - decay) / (1 + decay)) | ((fm_uvec)x & 0x80000000));
+  fm_vec near = fm_vec_splat(series[0]);
+  FM_UNROLL
+  for (size_t i = 1; i < FM_COUNT(series); i++)
+    near = fm_vec_fma(near, x * x, fm_vec_splat(series[i]));
+  return fm_vec_select(magnitude < 0.25f, near * x, far);
+}
+
+/* A vector of rows against the first `keys` of a tile. */
+typedef struct fm_score_column {
+  float *at; /* within a panel of `keys` rows */
+  int64_t keys;
+  bool masked;        /* whether any lane may miss any key */
+  fm_ivec begin, end; /* what each lane sees */
+} fm_score_column;
+
+/* Turns dot products into scores, and returns the largest of them and `largest`. */
+FM_FORCE_INLINE fm_vec fm_score(bool capped, const fm_key_tile *tile, fm_score_column column,
+                                fm_vec largest) {
+  for (int64_t i = 0; i < column.keys; i++) {
+    float *at = column.at + i * FM_PANEL_WIDTH;
+    const fm_vec x = fm_vec_load(at) * tile->k_factors[i];
+    /* A product that overflowed is held at the limit, or its difference from itself is NaN. */
+    fm_vec score = capped
+                       ? fm_vec_tanh(x)
+                       : fm_vec_min(fm_vec_splat(FLT_MAX), fm_vec_max(fm_vec_splat(-FLT_MAX), x));
+    if (column.masked) {
+      const fm_ivec position = fm_ivec_splat(tile->positions[i]);
+      const fm_ivec seen = (position >= column.begin) & (position < column.end);
+      score = fm_vec_select(seen, score, fm_vec_splat(-INFINITY));
+    }
+    fm_vec_store(at, score);
+    largest = fm_vec_max(score, largest);
+  }
+  return largest;
+}
+
+static inline void fm_weights_to_words(float *column, int64_t keys) {
+  for (int64_t word = 0; word < fm_words_for(keys); word++) {
+    fm_vec terms[FM_WORD_DEPTH];
+    FM_UNROLL
+    for (int j = 0; j < FM_WORD_DEPTH; j++) {
+      const int64_t i = word * FM_WORD_DEPTH + j;
+      terms[j] = i < keys ? fm_words_round(fm_vec_load(column + i * FM_PANEL_WIDTH)) : (fm_vec){0};
+    }
+    fm_vec_store(column + word * FM_PANEL_WIDTH, fm_words_join(terms));
+  }
+}
+
+/* Turns the dot products of the rows at `lane` into the weights of the values, and returns the
+ * factor for their earlier sums. A lane that sees none of the keys keeps every bit of its state. */
+static inline fm_vec fm_softmax_update(const fm_dense_problem *p, const fm_key_tile *tile,
+                                       fm_score_column column, fm_panel_softmax *state,
+                                       int64_t lane) {
+  const fm_vec before = fm_vec_load(state->largest + lane);
+  const fm_vec largest = p->soft_cap == 0 ? fm_score(false, tile, column, before)
+                                          : fm_score(true, tile, column, before);
+  const float to_log2 = fm_score_unit(p) * FM_LOG2_E;
+  fm_vec total = {0};
+  fm_vec unit = fm_vec_splat(FLT_MIN);
+  for (int64_t i = 0; i < column.keys; i++) {
+    float *at = column.at + i * FM_PANEL_WIDTH;
+    const fm_vec probability = fm_vec_exp2((fm_vec_load(at) - largest) * to_log2);
+    const fm_vec weight = probability * tile->v_scales[i];
+    total += probability;
+    unit = fm_vec_max(weight, unit);
+    fm_vec_store(at, weight);
+  }
+  const fm_vec carry = fm_vec_exp2((before - largest) * to_log2);
+  fm_vec_store(state->largest + lane, largest);
+  fm_vec_store(state->total + lane, fm_vec_fma(fm_vec_load(state->total + lane), carry, total));
+  if (!p->kv_scales.data)
+    return carry;
+  const fm_vec earlier = fm_vec_load(state->unit + lane) * carry;
+  unit = fm_vec_max(earlier, unit);
+  fm_vec_store(state->unit + lane, unit);
+  const fm_vec inverse = 1 / unit;
+  for (int64_t i = 0; i < column.keys * FM_PANEL_WIDTH; i += FM_PANEL_WIDTH)
+    fm_vec_store(column.at + i, fm_vec_load(column.at + i) * inverse);
+  return earlier / unit;
+}
+
+/* Adds the softmax of the same rows over other keys. */
+static inline void fm_softmax_merge(const fm_dense_problem *p, fm_panel_softmax *into,
+                                    const fm_panel_softmax *from, int64_t rows) {
+  const float to_log2 = fm_score_unit(p) * FM_LOG2_E;
+  for (int64_t lane = 0; lane < rows; lane += FM_LANES) {
+    const fm_vec ours = fm_vec_load(into->largest + lane);
+    const fm_vec theirs = fm_vec_load(from->largest + lane);
+    const fm_vec largest = fm_vec_max(ours, theirs);
+    fm_vec kept = fm_vec_exp2((ours - largest) * to_log2);
+    fm_vec added = fm_vec_exp2((theirs - largest) * to_log2);
+    fm_vec_store(into->largest + lane, largest);
+    fm_vec_store(into->total + lane,
+                 fm_vec_load(into->total + lane) * kept + fm_vec_load(from->total + lane) * added);
+    kept *= fm_vec_load(into->unit + lane);
+    added *= fm_vec_load(from->unit + lane);
+    const fm_vec unit = fm_vec_max(kept, added);
+    fm_vec_store(into->unit + lane, unit);
+    kept /= unit;
+    added /= unit;
+    for (int64_t i = lane; i < (int64_t)p->value_dim * FM_PANEL_WIDTH; i += FM_PANEL_WIDTH)
+      fm_vec_store(into->sums + i,
+                   fm_vec_load(into->sums + i) * kept + fm_vec_load(from->sums + i) * added);
+  }
+}
+
+#endif

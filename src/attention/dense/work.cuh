@@ -1,0 +1,199 @@
+/* Sharing dense attention among blocks.
+ *
+ * A key head's rows are the pairs of a query and a head of its group, query by query, and each
+ * sequence's rows are cut into tiles. A tile costs some units: one, or if keys are split, about one
+ * for each step of keys. All units are laid end to end, and each of a key head's workers takes an
+ * equal stretch. A tile that spans workers leaves parts in the workspace, which are then merged.
+ *
+ * A worker starts afresh at each epoch of keys and merges those, because tensor cores truncate and
+ * a longer sum would drift. */
+#ifndef FM_ATTENTION_DENSE_WORK_CUH
+#define FM_ATTENTION_DENSE_WORK_CUH
+
+#include "attention/dense/dense.h"
+#include "attention/sparse/sparse.h"
+#include "core/arena.h"
+#include "gpu/numeric.cuh"
+#include "gpu/split_k.cuh"
+
+constexpr int FM_DENSE_EPOCH = fm_longest_product(FM_BF16);
+
+/* A tile's rows. */
+struct fm_dense_rows {
+  int32_t first_query;  /* of q */
+  int32_t first_member; /* of the group of heads */
+  int32_t count;
+};
+
+/* The tile that goes on past the end of a worker's stretch; no rows if there is none. */
+struct fm_dense_span {
+  fm_dense_rows rows;
+  int32_t first_worker, last_worker;
+};
+
+/* Of a row's logits: the largest, and the total of exp(logit - largest). */
+struct alignas(8) fm_dense_stats {
+  float largest, total;
+};
+
+/* Of a row's sums over some keys: its weights are exp(logit - shift), in the kernel's own base, and
+ * the sums count in units of `unit`. */
+struct fm_dense_sums_scale {
+  float shift, total, unit;
+
+  /* Takes in an earlier epoch, and returns the factors for this one's sums and for that one's. A
+   * row that saw nothing in one keeps every bit of the other. */
+  __device__ __forceinline__ float2 join(fm_dense_sums_scale earlier, float to_log2) {
+    const float top = fmaxf(shift, earlier.shift);
+    const float kept = shift == top ? 1 : fm_exp2((shift - top) * to_log2);
+    const float taken = earlier.shift == top ? 1 : fm_exp2((earlier.shift - top) * to_log2);
+    const float2 units = {unit * kept, earlier.unit * taken};
+    *this = {top, total * kept + earlier.total * taken, fmaxf(units.x, units.y)};
+    return {units.x / unit, units.y / unit};
+  }
+};
+
+struct fm_dense_work {
+  int32_t group; /* Hq / Hkv */
+  int32_t tile_rows, step_keys;
+  int32_t workers;
+  bool splits;
+  int64_t *starts;             /* each sequence's first unit, then the total */
+  int64_t *stretch;            /* a worker's units */
+  int32_t *q_offsets;          /* see fm_dense_ordered_offsets */
+  unsigned long long *counter; /* cleared with the counting, for a kernel that wants one */
+  bool mends; /* only replaces results that are not finite, and only if the counter was raised */
+  int32_t part_rows;
+  float *earlier; /* [worker, row, V] and a scale: the epochs so far, if there may be several */
+  float *parts;   /* [part, row, V]: outputs without the sink */
+  fm_dense_stats *stats; /* [part, row] */
+  fm_dense_span *spans;  /* [worker] */
+
+  /* Blocks that start together should read neighbouring heads of a page if keys are split, and
+   * otherwise the same keys, with the last tiles first because a causal mask leaves them most. */
+  dim3 grid(const fm_dense_problem &p) const {
+    return splits ? dim3(p.kv_heads, workers) : dim3(workers, p.kv_heads);
+  }
+  __device__ __forceinline__ int kv_head() const { return (int)(splits ? blockIdx.x : blockIdx.y); }
+  __device__ __forceinline__ int worker() const {
+    return splits ? (int)blockIdx.y : workers - 1 - (int)blockIdx.x;
+  }
+
+  fm_dense_problem ordered(fm_dense_problem p) const {
+    p.q_offsets = fm_dense_ordered_offsets(&p, q_offsets);
+    return p;
+  }
+
+  static constexpr int SCALE_FLOATS = 4;
+  __device__ __forceinline__ float *earlier_row(int row, int value_dim) const {
+    return earlier + (((int64_t)kv_head() * workers + worker()) * part_rows + row) *
+                         (value_dim + SCALE_FLOATS);
+  }
+
+  /* A worker has at most two parts: the rest of one tile, and the beginning of another. */
+  __device__ __forceinline__ int64_t part_row(int of_worker, bool begins, int row) const {
+    return (int64_t)((kv_head() * workers + of_worker) * 2 + begins) * part_rows + row;
+  }
+
+  __device__ __forceinline__ int query_of(fm_dense_rows rows, int row) const {
+    return rows.first_query + (int)((uint32_t)(rows.first_member + row) / (uint32_t)group);
+  }
+  __device__ __forceinline__ int head_of(fm_dense_rows rows, int row) const {
+    return kv_head() * group + (int)((uint32_t)(rows.first_member + row) % (uint32_t)group);
+  }
+};
+
+/* Only the tiles, with no workers. */
+fm_dense_work fm_plan_dense_tiles(const fm_dense_problem &p, int tile_rows, fm_arena *arena);
+
+/* For a GPU that holds `blocks` at once. Work that `mends` has no more than that, and no splits. */
+fm_dense_work fm_plan_dense_work(const fm_dense_problem &p, int tile_rows, int step_keys,
+                                 int blocks, bool mends, fm_arena *arena);
+
+/* The portable kernel, behind one that lets a value which is not finite reach rows that do not see
+ * it. That one raises the work's counter if any result is not finite. */
+fm_dense_work fm_plan_dense_mending(const fm_dense_problem &p, const fm_exec *exec,
+                                    fm_arena *arena);
+fm_status fm_mend_dense(const fm_dense_problem &p, const fm_dense_work &work, const fm_exec *exec);
+
+/* The launches before and after that of the workers. The first can count `other` work too. */
+fm_status fm_count_dense_work(const fm_dense_problem &p, const fm_dense_work &work,
+                              const fm_exec *exec, const fm_dense_work &other = {});
+fm_status fm_merge_dense_parts(const fm_dense_problem &p, const fm_dense_work &work,
+                               const fm_exec *exec);
+
+/* The units of each of a sequence's tiles. Only the balance depends on its being apt. */
+FM_DEVICE int fm_dense_tile_cost(const fm_dense_problem &p, const fm_dense_work &work,
+                                 const fm_dense_sequence &sequence) {
+  const uint32_t keys = (uint32_t)min(sequence.keys, p.window);
+  return work.splits ? 1 + (int)((keys + work.step_keys - 1) / (uint32_t)work.step_keys) : 1;
+}
+
+/* The last sequence that starts at or before `unit`. The wave narrows the range by its width. */
+FM_DEVICE int fm_dense_sequence_of(const fm_dense_problem &p, const fm_dense_work &work,
+                                   int64_t unit) {
+  int first = 0;
+  int count = fm_dense_sequence_count(&p);
+  while (count > 1) {
+    const int step = (count + FM_WAVE - 1) / FM_WAVE;
+    const int probe = fm_lane() * step;
+    const int skipped =
+        (fm_wave_count(probe < count && work.starts[first + probe] <= unit) - 1) * step;
+    first += skipped;
+    count = min(step, count - skipped);
+  }
+  return first;
+}
+
+/* What a worker has of one tile. */
+struct fm_dense_piece {
+  fm_dense_sequence sequence;
+  fm_dense_rows rows;
+  fm_key_range keys; /* begins at a multiple of a step's keys, whatever the tile */
+  int units;
+  int units_before, units_after; /* that are left to other workers */
+
+  /* The piece at the front of the units from `unit` to `end` - 1. */
+  __device__ __forceinline__ fm_dense_piece(const fm_dense_problem &p, const fm_dense_work &work,
+                                            int64_t unit, int64_t end) {
+    const int b = fm_dense_sequence_of(p, work, unit);
+    const int64_t offset = unit - work.starts[b];
+    sequence = fm_dense_sequence_at(&p, b);
+    const int cost = fm_dense_tile_cost(p, work, sequence);
+    const int64_t tile = fm_quotient(offset, cost);
+    units_before = (int)(offset - tile * cost);
+    units = (int)fm_min(cost - units_before, end - unit);
+    units_after = cost - units_before - units;
+
+    const int64_t first_row = tile * work.tile_rows;
+    const int64_t first = fm_quotient(first_row, work.group);
+    rows = {sequence.first_query + (int)first, (int)(first_row - first * work.group),
+            (int)fm_min(work.tile_rows, (int64_t)sequence.queries * work.group - first_row)};
+
+    const int first_step = visible(p, work, 0).begin / work.step_keys;
+    const int end_key = visible(p, work, rows.count - 1).end;
+    const int64_t steps = max((end_key + work.step_keys - 1) / work.step_keys - first_step, 0);
+    const auto key_at = [&](int at) {
+      return (first_step + (int)fm_quotient(at * steps, cost)) * work.step_keys;
+    };
+    keys = {key_at(units_before), min(key_at(units_before + units), end_key)};
+  }
+
+  __device__ __forceinline__ bool is_whole() const { return units_before == 0 && units_after == 0; }
+
+  __device__ __forceinline__ fm_key_range visible(const fm_dense_problem &p,
+                                                  const fm_dense_work &work, int row) const {
+    return fm_dense_visible(&p, &sequence, work.query_of(rows, row) - sequence.first_query);
+  }
+};
+
+/* Stores lse if `stores`, and returns the factor from the row's weighted sum to its output. */
+FM_DEVICE float fm_dense_conclude(const fm_dense_problem &p, int query, int head,
+                                  fm_dense_stats row, bool stores) {
+  const float lse = row.largest + logf(row.total);
+  if (p.lse.data && stores)
+    *(float *)fm_at(&p.lse, query, head) = lse;
+  return row.total == 0 ? 0 : fm_sink_gate(&p.sink, head, lse) / row.total;
+}
+
+#endif

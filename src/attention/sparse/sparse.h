@@ -1,0 +1,57 @@
+/* What the sparse attention kernels share. */
+#ifndef FM_ATTENTION_SPARSE_SPARSE_H
+#define FM_ATTENTION_SPARSE_SPARSE_H
+
+#include "core/dispatch.h"
+#include "kv_cache/cache.h"
+
+FM_BEGIN_C
+
+enum { FM_SPARSE_LISTS = 2 };
+
+/* A cache, and each query's list of its slots. An absent one has no entries. */
+typedef struct fm_sparse_list {
+  fm_kv_cache cache;
+  fm_view indices, lengths;
+  int32_t entries; /* n */
+} fm_sparse_list;
+
+typedef struct fm_sparse_problem {
+  fm_view q, sink, out, lse, max_logits;
+  fm_sparse_list lists[FM_SPARSE_LISTS];
+  int32_t queries, heads, dim, value_dim; /* T, H, D, V */
+  float scale;
+  bool batch_invariant;
+} fm_sparse_problem;
+
+/* How many entries of query t's list count. */
+FM_INLINE int32_t fm_sparse_length(const fm_sparse_list *list, int64_t t) {
+  return (int32_t)fm_length_or(&list->lengths, t, list->entries, list->entries);
+}
+
+/* Entry j of query t's list, which is masked past its length. */
+FM_INLINE fm_pending_index fm_sparse_entry(const fm_sparse_list *list, int64_t t, int32_t j,
+                                           int32_t length) {
+  return fm_request_index_at(&list->indices, t, j, j < length);
+}
+
+/* The slot that the entry names, or -1 if it is masked. */
+FM_INLINE int32_t fm_sparse_slot(const fm_sparse_list *list, int64_t t, int32_t j, int32_t length) {
+  const int32_t slot = fm_settle_index(fm_sparse_entry(list, t, j, length));
+  return fm_kv_has_slot(&list->cache, slot) ? slot : -1;
+}
+
+/* The share of head h's output that the sink leaves; 0 for an empty list. */
+FM_INLINE float fm_sink_gate(const fm_view *sink, int64_t h, float lse) {
+  if (lse == -INFINITY)
+    return 0;
+  return sink->data ? 1.0f / (1.0f + expf(fm_float_or(sink, h, 0, 0) - lse)) : 1.0f;
+}
+
+extern const fm_kernel fm_sparse_attention_reference, fm_sparse_attention_gpu,
+    fm_sparse_attention_sm90, fm_sparse_attention_sm90_usual;
+FM_DECLARE_CPU_KERNELS(fm_sparse_attention);
+
+FM_END_C
+
+#endif

@@ -1,0 +1,359 @@
+/* Sparse attention on any GPU, for every shape. A block has a tile of up to 64
+ * heads, and takes each query's rows 16 at a time. For the logits, waves divide the heads and the
+ * dimensions, with q in registers; for the output, they divide the value's columns. Meanwhile the
+ * next rows are in flight, and the next step's are looked up. Bound by reading operands from shared
+ * memory, and by the softmax between the two products. */
+#include "attention/softmax.cuh"
+#include "gpu/launch.cuh"
+#include "gpu/tile.cuh"
+#include "kv_cache/cache.cuh"
+
+namespace {
+
+constexpr int KEYS = FM_TILE, PER_STEP = FM_STEP / KEYS;
+constexpr int MANY_WAVES = FM_SHORT_OF_REGISTERS ? 16 : 8;
+
+template <int HEADS_, int DIMS, int VALUE_DIMS, int STAGES_, int WAVES> struct tiling {
+  static constexpr int HEADS = HEADS_, STAGES = STAGES_;
+  static constexpr int THREADS = WAVES * FM_WAVE, ROW_THREADS = THREADS / KEYS;
+  static constexpr int HEAD_TILES = HEADS / FM_TILE;
+  static constexpr int DIM_PARTS = HEAD_TILES > 1 ? 4 : WAVES, HEAD_PARTS = WAVES / DIM_PARTS;
+  /* A wave's. */
+  static constexpr int Q_TILES = HEAD_TILES / HEAD_PARTS, DIM_TILES = DIMS / DIM_PARTS / FM_TILE;
+  static constexpr int VALUE_TILES = VALUE_DIMS / WAVES / FM_TILE;
+  static constexpr int PITCH = DIMS + FM_TILE_PADDING;
+  static constexpr int WEIGHT_PITCH = KEYS + FM_TILE_PADDING;
+  using fetched_row = fm_fetched_kv_row<DIMS, ROW_THREADS>;
+
+  struct alignas(16) shared_layout {
+    uint16_t rows[STAGES][KEYS * PITCH];
+    uint16_t weights[HEADS * WEIGHT_PITCH];
+    float dots[DIM_PARTS][HEADS][KEYS]; /* by dot_column */
+    float factors[HEADS];
+    int present[2][FM_STEP]; /* these two are of a step and the next */
+    fm_kv_row located[2][FM_STEP];
+    fm_stretch stretch;
+    int wave_steps[WAVES];
+  };
+  static_assert(sizeof(shared_layout) <= FM_PORTABLE_SHARED_BYTES);
+};
+
+using model_tiling = tiling<64, 576, 512, 2, MANY_WAVES>;
+using few_heads_tiling = tiling<16, 640, 512, 2, 8>;
+using wide_tiling = tiling<16, FM_KV_MAX_DIM, FM_KV_MAX_DIM, 1, MANY_WAVES>;
+
+template <class T> struct block_state {
+  fm_tile_operand q[T::Q_TILES][T::DIM_TILES];
+  fm_tile_sum out[T::HEAD_TILES][T::VALUE_TILES];
+  fm_online_softmax softmax;
+};
+
+template <class T> FM_DEVICE int own_head_tile(int i) {
+  return fm_wave_index() % T::HEAD_PARTS * T::Q_TILES + i;
+}
+template <class T> FM_DEVICE int own_dim_part() { return fm_wave_index() / T::HEAD_PARTS; }
+template <class T> FM_DEVICE int own_dim(int tile) {
+  return (own_dim_part<T>() * T::DIM_TILES + tile) * FM_TILE;
+}
+template <class T> FM_DEVICE int own_column(int tile) {
+  return (fm_wave_index() * T::VALUE_TILES + tile) * FM_TILE;
+}
+
+template <class T> FM_DEVICE int own_row() { return (int)(threadIdx.x / T::ROW_THREADS); }
+
+template <class T>
+FM_DEVICE void load_q(const fm_sparse_problem &p, typename T::shared_layout &shared, int query,
+                      block_state<T> &state) {
+#pragma unroll 1
+  for (int tile = 0; tile < T::HEAD_TILES; tile++) {
+    const int head = (int)blockIdx.y * T::HEADS + tile * FM_TILE + own_row<T>();
+    typename T::fetched_row row;
+    row.template fetch<false>(head < p.heads ? fm_at(&p.q, query, head) : nullptr, p.dim);
+    row.deposit(&shared.rows[0][own_row<T>() * T::PITCH]);
+    __syncthreads();
+#pragma unroll
+    for (int h = 0; h < T::Q_TILES; h++)
+      if (tile == own_head_tile<T>(h))
+#pragma unroll
+        for (int i = 0; i < T::DIM_TILES; i++)
+          state.q[h][i] = fm_tile_load_left(&shared.rows[0][own_dim<T>(i)], T::PITCH);
+    __syncthreads();
+  }
+}
+
+/* Brings this thread's row of one tile of keys after another. `plain` says that all rows are bf16
+ * in aligned packets. */
+template <class T> struct gatherer {
+  const fm_sparse_problem &p;
+  const fm_piece &piece;
+  const bool plain;
+  typename T::shared_layout &shared;
+  fm_pending_index next_slot = slot_in(piece.step);
+  typename T::fetched_row row = {};
+
+  __device__ __forceinline__ const fm_kv_cache &cache_in(int step) const {
+    return p.lists[fm_step_start(piece.lengths, step).list].cache;
+  }
+
+  __device__ __forceinline__ fm_pending_index slot_in(int step) const {
+    const fm_step_start start(piece.lengths, step);
+    return fm_sparse_entry(&p.lists[start.list], piece.query, start.entry + (int)threadIdx.x,
+                           step < piece.end_step && threadIdx.x < FM_STEP ? start.length : 0);
+  }
+
+  /* For each step in turn, a barrier ahead of its first fetch. */
+  __device__ __forceinline__ void locate(int step) {
+    if (threadIdx.x >= FM_STEP)
+      return;
+    const int32_t slot = fm_settle_index(next_slot);
+    const bool present = fm_kv_has_slot(&cache_in(step), slot);
+    shared.present[step % 2][threadIdx.x] = present;
+    shared.located[step % 2][threadIdx.x] =
+        present ? fm_kv_locate(&cache_in(step), slot) : fm_kv_row{};
+    next_slot = slot_in(step + 1);
+  }
+
+  __device__ __forceinline__ fm_kv_row row_in(unsigned tile) const {
+    return shared.located[tile / PER_STEP % 2][tile % PER_STEP * KEYS + own_row<T>()];
+  }
+
+  /* Puts the tile, which has been fetched, in its stage, and fetches the next. */
+  __device__ __forceinline__ void deliver(unsigned tile) {
+    const fm_kv_row next = row_in(tile + 1);
+    uint16_t *to = &shared.rows[tile % T::STAGES][own_row<T>() * T::PITCH];
+    if (plain) {
+      row.deposit(to);
+      row.template fetch<true>(next.data, p.dim);
+    } else {
+      row.widen(cache_in(tile / PER_STEP));
+      row.deposit(to);
+      row.fetch(cache_in((tile + 1) / PER_STEP), next);
+    }
+  }
+};
+
+/* Swapping the halves of every other two heads spreads a tile's stores over the banks. */
+FM_DEVICE int dot_column(int head, int key) { return key ^ (head & 2) * 4; }
+
+template <class T>
+FM_DEVICE void multiply_keys(typename T::shared_layout &shared, int stage,
+                             const block_state<T> &state) {
+  fm_tile_sum dots[T::Q_TILES] = {};
+#pragma unroll
+  for (int i = 0; i < T::DIM_TILES; i++) {
+    const fm_tile_operand keys = fm_tile_load_right(&shared.rows[stage][own_dim<T>(i)], T::PITCH);
+#pragma unroll
+    for (int h = 0; h < T::Q_TILES; h++)
+      fm_tile_multiply<FM_BF16>(dots[h], state.q[h][i], keys);
+  }
+#pragma unroll
+  for (int h = 0; h < T::Q_TILES; h++)
+#pragma unroll
+    for (int v = 0; v < FM_TILE_VALUES; v += 2)
+      *(float2 *)&shared.dots[own_dim_part<T>()][own_head_tile<T>(h) * FM_TILE + fm_tile_row(v)]
+                             [dot_column(fm_tile_row(v), fm_tile_column(v))] = {
+          dots[h].value[v], dots[h].value[v + 1]};
+}
+
+/* Four keys' logits for one head. */
+template <class T> struct own_logits {
+  static_assert(KEYS == 4 * FM_SOFTMAX_LANES);
+  float values[4];
+
+  FM_DEVICE int head() { return (int)(threadIdx.x / FM_SOFTMAX_LANES); }
+  FM_DEVICE int first() { return (int)(threadIdx.x % FM_SOFTMAX_LANES) * 4; }
+
+  FM_DEVICE own_logits read(const fm_sparse_problem &p, const typename T::shared_layout &shared,
+                            unsigned tile) {
+    float4 dots = *(const float4 *)&shared.dots[0][head()][dot_column(head(), first())];
+#pragma unroll
+    for (int part = 1; part < T::DIM_PARTS; part++) {
+      const float4 more = *(const float4 *)&shared.dots[part][head()][dot_column(head(), first())];
+      dots = {dots.x + more.x, dots.y + more.y, dots.z + more.z, dots.w + more.w};
+    }
+    const int4 present =
+        *(const int4 *)&shared.present[tile / PER_STEP % 2][tile % PER_STEP * KEYS + first()];
+    const auto logit = [&](int exists, float dot) {
+      return exists ? fm_rounded_product(dot, p.scale * FM_LOG2_E) : -INFINITY;
+    };
+    return {{logit(present.x, dots.x), logit(present.y, dots.y), logit(present.z, dots.z),
+             logit(present.w, dots.w)}};
+  }
+
+  /* Returns whether the head's earlier sums have to be scaled. */
+  __device__ __forceinline__ bool weigh(typename T::shared_layout &shared,
+                                        fm_online_softmax &softmax) {
+    const float largest = fmaxf(fmaxf(values[0], values[1]), fmaxf(values[2], values[3]));
+    const float correction = softmax.advance(fm_row_largest(softmax.hide_if_minor(largest)));
+    if (first() == 0)
+      shared.factors[head()] = correction;
+#pragma unroll
+    for (float &value : values)
+      value = softmax.weigh(value);
+    *(uint2 *)&shared.weights[head() * T::WEIGHT_PITCH + first()] =
+        make_uint2(fm_pack_bf16(values[0], values[1]), fm_pack_bf16(values[2], values[3]));
+    return correction != 1;
+  }
+};
+
+template <class T>
+FM_DEVICE void scale_output(const typename T::shared_layout &shared, block_state<T> &state) {
+#pragma unroll
+  for (int h = 0; h < T::HEAD_TILES; h++)
+#pragma unroll
+    for (int v = 0; v < FM_TILE_VALUES; v++) {
+      const float factor = shared.factors[h * FM_TILE + fm_tile_row(v)];
+#pragma unroll
+      for (int i = 0; i < T::VALUE_TILES; i++)
+        state.out[h][i].value[v] *= factor;
+    }
+}
+
+template <class T>
+FM_DEVICE void multiply_values(const typename T::shared_layout &shared, int stage,
+                               block_state<T> &state) {
+  fm_tile_operand weights[T::HEAD_TILES];
+#pragma unroll
+  for (int h = 0; h < T::HEAD_TILES; h++)
+    weights[h] = fm_tile_load_left(&shared.weights[h * FM_TILE * T::WEIGHT_PITCH], T::WEIGHT_PITCH);
+#pragma unroll
+  for (int i = 0; i < T::VALUE_TILES; i++) {
+    const fm_tile_operand values =
+        fm_tile_load_right_transposed(&shared.rows[stage][own_column<T>(i)], T::PITCH);
+#pragma unroll
+    for (int h = 0; h < T::HEAD_TILES; h++)
+      fm_tile_multiply<FM_BF16>(state.out[h][i], weights[h], values);
+  }
+}
+
+template <class T>
+FM_DEVICE void store_output(const fm_sparse_problem &p, const fm_split &split,
+                            const fm_piece &piece, const block_state<T> &state) {
+  const fm_destination to(p, split, piece.query, piece.part);
+#pragma unroll
+  for (int h = 0; h < T::HEAD_TILES; h++)
+#pragma unroll
+    for (int v = 0; v < FM_TILE_VALUES; v += 2) {
+      const int head = h * FM_TILE + fm_tile_row(v);
+      char *row = to.first + head * to.pitch;
+#pragma unroll
+      for (int i = 0; i < T::VALUE_TILES; i++) {
+        const int column = own_column<T>(i) + fm_tile_column(v);
+        const int count = head < to.heads ? p.value_dim - column : 0;
+        const float *pair = &state.out[h][i].value[v];
+        if (piece.part < 0)
+          fm_packet<1, uint16_t>{{fm_pack_bf16(pair[0], pair[1])}}.store((uint16_t *)row + column,
+                                                                         count);
+        else if (count > 0) /* a part's rows are whole lines */
+          *(float2 *)((float *)row + column) = {pair[0], pair[1]};
+      }
+    }
+}
+
+template <class T>
+FM_DEVICE void attend_piece(const fm_sparse_problem &p, const fm_split &split,
+                            const fm_piece &piece, bool plain, typename T::shared_layout &shared) {
+  const int thread = (int)threadIdx.x;
+  constexpr int WEIGHERS = T::HEADS * FM_SOFTMAX_LANES;
+  const bool weighs = WEIGHERS == T::THREADS || thread < WEIGHERS;
+  block_state<T> state = {};
+  gatherer<T> rows = {p, piece, plain, shared};
+  rows.locate(piece.step);
+  load_q(p, shared, piece.query, state);
+  const unsigned first_tile = piece.step * PER_STEP, end_tile = piece.end_step * PER_STEP;
+  rows.row.fetch(rows.cache_in(piece.step), rows.row_in(first_tile));
+  rows.deliver(first_tile);
+  __syncthreads();
+
+#pragma unroll 1
+  for (unsigned tile = first_tile; tile < end_tile; tile++) {
+    const int stage = (int)(tile % T::STAGES);
+    multiply_keys(shared, stage, state);
+    __syncthreads();
+    own_logits<T> logits = weighs ? own_logits<T>::read(p, shared, tile) : own_logits<T>{};
+    if constexpr (T::STAGES == 2)
+      rows.deliver(tile + 1);
+    const bool rescales = weighs && logits.weigh(shared, state.softmax);
+    if (tile % PER_STEP == 0)
+      rows.locate((int)(tile / PER_STEP) + 1);
+    if (__syncthreads_or(rescales))
+      scale_output(shared, state);
+    multiply_values(shared, stage, state);
+    if constexpr (T::STAGES == 1) {
+      __syncthreads();
+      rows.deliver(tile + 1);
+      __syncthreads();
+    }
+  }
+
+  __syncthreads();
+  if (weighs) {
+    const int head = thread / FM_SOFTMAX_LANES;
+    const float factor =
+        state.softmax.finish(p, split, piece.query, piece.part, head, state.softmax.row_total());
+    if (thread % FM_SOFTMAX_LANES == 0)
+      shared.factors[head] = factor;
+  }
+  __syncthreads();
+  scale_output(shared, state);
+  store_output(p, split, piece, state);
+}
+
+template <class T>
+__global__ __launch_bounds__(T::THREADS) void attend(const __grid_constant__ fm_sparse_problem p,
+                                                     const __grid_constant__ fm_split split,
+                                                     const bool plain) {
+  auto &shared = fm_shared<typename T::shared_layout>();
+  fm_find_stretch<T::THREADS>(p, split, shared.stretch, shared.wave_steps);
+  for (int query = shared.stretch.first_query; query <= shared.stretch.last_query;
+       query = fm_next_query(split, query))
+    attend_piece<T>(p, split, fm_piece(p, split, shared.stretch, query), plain, shared);
+}
+
+struct variant {
+  void (*kernel)(fm_sparse_problem, fm_split, bool);
+  int threads, heads;
+  size_t shared_bytes;
+};
+
+template <class T> variant variant_of() {
+  return {attend<T>, T::THREADS, T::HEADS, sizeof(typename T::shared_layout)};
+}
+
+variant choose(const fm_sparse_problem &p) {
+  if (p.dim > 576 || p.value_dim > 512)
+    return variant_of<wide_tiling>();
+  return p.heads <= 32 ? variant_of<few_heads_tiling>() : variant_of<model_tiling>();
+}
+
+bool is_plain(const fm_sparse_list &list) {
+  const fm_kv_cache &cache = list.cache;
+  return cache.format == FM_KV_BF16 && cache.dim % FM_KV_PACKET == 0 &&
+         fm_kv_rows_aligned(&cache, 16);
+}
+
+size_t workspace(const void *problem, const fm_exec *exec) {
+  const fm_sparse_problem &p = *(const fm_sparse_problem *)problem;
+  return fm_split_workspace(p, choose(p).heads, exec->gpu_processors, FM_F32);
+}
+
+fm_status launch(const fm_sparse_problem &p, const fm_exec *exec) {
+  const variant chosen = choose(p);
+  fm_arena arena = fm_arena_of(exec);
+  fm_split split = fm_plan_split(p, chosen.heads, exec->gpu_processors, FM_F32, &arena);
+  if (!split.cuts_queries)
+    split.workers = p.queries; /* the GPU then balances uneven lists itself */
+  FM_TRY(fm_launch(chosen.kernel, {split.grid(p), chosen.threads, chosen.shared_bytes}, exec, p,
+                   split, is_plain(p.lists[0]) && is_plain(p.lists[1])));
+  return fm_merge_parts(p, split, exec);
+}
+
+fm_status run(const void *problem, const fm_exec *exec) {
+  return fm_for_each_launch(*(const fm_sparse_problem *)problem,
+                            [&](const fm_sparse_problem &p) { return launch(p, exec); });
+}
+
+} // namespace
+
+FM_HOST_DATA const fm_kernel fm_sparse_attention_gpu = {"sparse_attention.gpu", FM_BACKEND_GPU,
+                                                        nullptr, workspace, run};

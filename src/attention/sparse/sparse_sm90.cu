@@ -1,0 +1,220 @@
+/* Sparse attention on Hopper. A persistent block has a tile of 8 to 64 heads, and takes its
+ * queries' lists 64 rows at a time. One warpgroup holds q in registers and makes the softmax
+ * weights. Two more each hold half of the output's columns; when one is done with a stage, it
+ * gathers its half of the rows that come three steps later, and widens those before them if they
+ * are FP8. Keeping q out of shared memory is what makes room for the third stage, and q itself
+ * arrives as a step of the same ring. Bound by the gather and by power. */
+#include "attention/sparse/sm90/gather.cuh"
+#include "attention/sparse/sm90/narrow.cuh"
+#include "attention/sparse/sm90/wide.cuh"
+#include "gpu/launch.cuh"
+
+#include <type_traits>
+
+namespace {
+
+constexpr int64_t REREADS = 4; /* of the average row, from which L2 should favour the rows */
+
+template <int DIM, int HEADS>
+using weigher_of = std::conditional_t<HEADS == 64, wide_weigher<DIM>, narrow_weigher<DIM, HEADS>>;
+template <int HEADS> using sums_of = std::conditional_t<HEADS == 64, wide_sums, narrow_sums<HEADS>>;
+
+/* Returns once no warp reads what this half is about to refill. */
+FM_DEVICE void leave_stage(fm_warpgroup group, int slot) {
+  if (group.index == 1) {
+    fm_named_arrive(LAST_PANEL_FREE + slot, 2 * FM_WARPGROUP);
+    group.sync();
+  } else {
+    fm_named_wait(LAST_PANEL_FREE + slot, 2 * FM_WARPGROUP);
+  }
+}
+
+FM_DEVICE int slot_after(int slot, int steps) {
+  return slot + steps < STAGES ? slot + steps : slot + steps - STAGES;
+}
+
+template <class Sums, class Gatherer, class Shared>
+FM_DEVICE void sum_values(const job &work, Shared &shared, fm_warpgroup group) {
+  const int half = group.index - 1;
+  const int first_query = fm_uniform(shared.stretch.first_query);
+  Gatherer ahead = {first_query, fm_uniform(shared.stretch.last_query)};
+  ahead.start(work, shared, half);
+  shared.factors_free.arrive();
+
+  fm_ring<STAGES> ring;
+  uint32_t piece_parity = 0;
+  const auto move_on = [&] {
+    ahead.refill(work, shared, half, ring.slot);
+    ahead.start_delivery(shared, half, slot_after(ring.slot, 2));
+    ring.advance();
+  };
+  for (int query = first_query; query <= ahead.last_query;
+       query = fm_next_query(work.split, query)) {
+    ahead.finish_delivery(shared, half, slot_after(ring.slot, 1));
+    const fm_piece piece = piece_of(work, shared.stretch, query);
+    shared.weights_ready.wait(ring.step_parity()); /* q has left its stage */
+    shared.factors_free.arrive();
+
+    Sums sums;
+    for (int steps = piece.end_step - piece.step; steps > 0; steps--) {
+      move_on();
+      auto &stage = shared.stages[ring.slot];
+      shared.weights_ready.wait(ring.step_parity());
+      sums.scale(shared.corrections);
+      sums.await_turn(half);
+      if (steps > 1)
+        shared.factors_free.arrive();
+      sums.start_adding(
+          fm_matrix<WIDTH>(fm_shared_address(stage[LAST_PANEL])),
+          fm_matrix<WIDTH>(fm_shared_address(stage[half * HALF_PANELS]), PANEL_BYTES));
+      ahead.finish_delivery(shared, half, slot_after(ring.slot, 1));
+      sums.await_sum();
+      leave_stage(group, ring.slot);
+    }
+    shared.final_factors_ready.wait(piece_parity);
+    piece_parity ^= 1;
+    sums.scale(shared.final_factors);
+    shared.factors_free.arrive();
+    sums.store(fm_destination(work.p, work.split, query, piece.part), half,
+               shared.stages[ring.slot][half * HALF_PANELS]);
+    move_on();
+  }
+}
+
+template <class Weigher, int HEADS>
+FM_DEVICE void store_final_factors(const job &work, typename Weigher::shared_type &shared,
+                                   const Weigher &weigher, const fm_piece &piece) {
+  float factors[2];
+  weigher.find_totals(shared, factors);
+  if (!weigher.stores_factors())
+    return;
+  const int head = fm_unhoisted(weigher.first_head() + fm_tile_row(0));
+#pragma unroll
+  for (int r = 0; r < (HEADS > 8 ? 2 : 1); r++)
+    factors[r] = weigher.softmax[r].finish(work.p, work.split, piece.query, piece.part,
+                                           head + 8 * r, factors[r]);
+  store_for_rows(&shared.final_factors[weigher.first_head()], factors);
+}
+
+template <class Weigher, int HEADS>
+FM_DEVICE void weigh_keys(const job &work, typename Weigher::shared_type &shared) {
+  fm_ring<STAGES> ring;
+  const int last_query = fm_uniform(shared.stretch.last_query);
+  for (int query = fm_uniform(shared.stretch.first_query); query <= last_query;
+       query = fm_next_query(work.split, query)) {
+    const fm_piece piece = piece_of(work, shared.stretch, query);
+    shared.full[ring.slot].wait(ring.parity);
+    Weigher weigher(shared, ring.slot);
+    fm_warpgroup{0}.sync();
+    shared.factors_free.wait(ring.step_parity());
+    shared.weights_ready.arrive();
+    ring.advance();
+
+    for (int steps = piece.end_step - piece.step; steps > 0; steps--) {
+      float corrections[2];
+      shared.full[ring.slot].wait(ring.parity);
+      weigher.make_weights(shared, ring.slot, work.p.scale, corrections);
+      shared.factors_free.wait(ring.step_parity());
+      if (weigher.stores_factors())
+        store_for_rows(&shared.corrections[weigher.first_head()], corrections);
+      fm_fence_async_proxy();
+      shared.weights_ready.arrive();
+      ring.advance();
+      weigher.pace_halves(steps > 1 && fm_wave_any(shared.full[ring.slot].test(ring.parity)));
+    }
+    store_final_factors<Weigher, HEADS>(work, shared, weigher, piece);
+    shared.final_factors_ready.arrive();
+  }
+}
+
+template <int DIM, int HEADS, bool WIDENS>
+__global__ __launch_bounds__(THREADS, 1) void attend(const __grid_constant__ job work) {
+  using weigher = weigher_of<DIM, HEADS>;
+  using sums = sums_of<HEADS>;
+  auto &shared = fm_shared<typename weigher::shared_type>();
+  if (threadIdx.x == 0) {
+    for (fm_mbarrier &full : shared.full)
+      full.init(2 * FM_WARPGROUP);
+    shared.weights_ready.init(FM_WARPGROUP);
+    shared.final_factors_ready.init(FM_WARPGROUP);
+    shared.factors_free.init(2 * FM_WARPGROUP);
+  }
+  fm_await_predecessor();
+  fm_find_stretch<THREADS>(work.p, work.split, shared.stretch, shared.wave_steps);
+  const fm_warpgroup group = {fm_warpgroup_index()};
+  if (group.index == 0) {
+    fm_take_registers<weigher::REGISTERS>();
+    weigh_keys<weigher, HEADS>(work, shared);
+  } else {
+    fm_yield_registers<sums::REGISTERS>();
+    sum_values<sums, gatherer<DIM, HEADS, WIDENS>>(work, shared, group);
+  }
+}
+
+template <int DIM, int HEADS> fm_status launch(const job &work, const fm_exec *exec) {
+  constexpr size_t BYTES = sizeof(typename weigher_of<DIM, HEADS>::shared_type);
+  static_assert(BYTES <= FM_SM90_SHARED_BYTES);
+  const fm_sparse_list *lists = work.p.lists;
+  const bool widens = lists[0].cache.format != FM_KV_BF16 || lists[1].cache.format != FM_KV_BF16;
+  return fm_launch(widens ? attend<DIM, HEADS, true> : attend<DIM, HEADS, false>,
+                   {work.split.grid(work.p), THREADS, BYTES, true}, exec, work);
+}
+
+template <int DIM> fm_status launch_for_heads(const job &work, const fm_exec *exec) {
+  switch (work.split.tile_heads) {
+  case 8:
+    return launch<DIM, 8>(work, exec);
+  case 16:
+    return launch<DIM, 16>(work, exec);
+  case 32:
+    return launch<DIM, 32>(work, exec);
+  default:
+    return launch<DIM, 64>(work, exec);
+  }
+}
+
+int choose_tile(int heads) { return heads <= 8 ? 8 : heads <= 16 ? 16 : heads <= 32 ? 32 : 64; }
+
+job plan(const fm_sparse_problem &p, const fm_exec *exec, fm_arena *arena) {
+  const fm_sparse_list &list = p.lists[0];
+  return {p, fm_plan_split(p, choose_tile(p.heads), exec->gpu_processors, FM_BF16, arena),
+          (int64_t)p.queries * list.entries >= REREADS * list.cache.slots};
+}
+
+const char *objection(const void *problem) {
+  const fm_sparse_problem &p = *(const fm_sparse_problem *)problem;
+  for (const fm_sparse_list &list : p.lists)
+    if (!fm_is_readable(&list.indices) || !fm_is_readable(&list.lengths) ||
+        !fm_is_readable(&p.sink))
+      return "the usual types";
+  if (!FM_ANY_TYPES && fm_most_steps(&p) > FM_CHAIN_STEPS)
+    return "lists of the usual length";
+  if ((p.dim != 512 && p.dim != 576) || p.value_dim != VALUE_DIM)
+    return "D of 512 or 576 and value_dim of 512";
+  if (!fm_rows_aligned(&p.q, 2, 16))
+    return "the rows of q aligned to 16 bytes";
+  if (!fm_kv_rows_aligned(&p.lists[0].cache, 16))
+    return "the rows of kv aligned to 16 bytes";
+  if (!fm_kv_rows_aligned(&p.lists[1].cache, 16))
+    return "the rows of extra_kv aligned to 16 bytes";
+  return fm_rows_aligned(&p.out, 2, 16) ? nullptr : "the rows of out aligned to 16 bytes";
+}
+
+size_t workspace(const void *problem, const fm_exec *exec) {
+  const fm_sparse_problem &p = *(const fm_sparse_problem *)problem;
+  return fm_split_workspace(p, choose_tile(p.heads), exec->gpu_processors, FM_BF16);
+}
+
+fm_status run(const void *problem, const fm_exec *exec) {
+  return fm_for_each_launch(*(const fm_sparse_problem *)problem, [&](const fm_sparse_problem &p) {
+    fm_arena arena = fm_arena_of(exec);
+    const job work = plan(p, exec, &arena);
+    FM_TRY(p.dim == 576 ? launch_for_heads<576>(work, exec) : launch_for_heads<512>(work, exec));
+    return fm_merge_parts(p, work.split, exec);
+  });
+}
+
+} // namespace
+
+const fm_kernel FM_TYPED_SYMBOL(fm_sparse_attention_sm90) = {
+    "sparse_attention.sm90", FM_BACKEND_SM90, objection, workspace, run};

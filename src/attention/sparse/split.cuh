@@ -1,0 +1,191 @@
+/* Sharing sparse attention among blocks. A query's two lists are a run of steps, and the grid is
+ * (workers, tiles of heads). Unsplit, a worker takes every so-manyth query. Split, all queries'
+ * steps are laid end to end and each worker takes an equal stretch, which it finds for itself from
+ * the lengths; a query that spans workers leaves parts in the workspace, for fm_merge_parts. */
+#ifndef FM_ATTENTION_SPARSE_SPLIT_CUH
+#define FM_ATTENTION_SPARSE_SPLIT_CUH
+
+#include "attention/sparse/sparse.h"
+#include "core/arena.h"
+#include "gpu/wave.cuh"
+
+constexpr int FM_STEP = 64; /* entries of one list */
+/* The most steps in one sum of the tensor cores, which round toward zero. */
+constexpr int FM_CHAIN_STEPS = 2048;
+
+struct fm_spanning_query {
+  int32_t query, first_worker, last_worker; /* no parts if the two are equal */
+};
+
+/* Of a row's logits in base 2: the largest, and the total of exp2(logit - shift). */
+struct alignas(16) fm_row_stats {
+  float peak, shift, total;
+};
+
+struct fm_split {
+  int32_t workers, tile_heads;
+  bool cuts_queries;
+  /* If nonzero, each query has this many workers, and each of them `even_steps` steps. */
+  int32_t even_workers, even_steps;
+  bool
+      has_spare_workers; /* some of those may lie past their query's lists; not if FM_USUAL_TYPES */
+  fm_view parts;         /* f32 or bf16 [part, head of the tile, V]: sums, not yet divided */
+  fm_row_stats *stats;   /* [part, head of the tile] */
+  /* Unless even: one for each query, or if there are fewer workers, for the last query of each. */
+  fm_spanning_query *spanning;
+
+  dim3 grid(const fm_sparse_problem &p) const {
+    return {(unsigned)workers, (unsigned)fm_ceil_div(p.heads, tile_heads)};
+  }
+
+  /* A worker has at most two parts: the rest of one query, and the beginning of another. */
+  __device__ __forceinline__ int part(int worker, int tile, bool begins) const {
+    return (tile * workers + worker) * 2 + begins;
+  }
+};
+
+/* Empty lists take one step too, wholly masked. */
+FM_INLINE int32_t fm_steps_of(int32_t length, int32_t extra_length) {
+  const uint32_t steps =
+      ((uint32_t)length + FM_STEP - 1) / FM_STEP + ((uint32_t)extra_length + FM_STEP - 1) / FM_STEP;
+  return steps ? (int32_t)steps : 1;
+}
+
+FM_INLINE int64_t fm_most_steps(const fm_sparse_problem *p) {
+  return fm_steps_of(p->lists[0].entries, p->lists[1].entries);
+}
+
+/* For a GPU that holds `blocks` at once. */
+fm_split fm_plan_split(const fm_sparse_problem &p, int tile_heads, int blocks, fm_dtype part_type,
+                       fm_arena *arena);
+
+/* How many queries go in a launch: all, unless their lists are so long that each leaves parts. */
+int32_t fm_queries_at_once(const fm_sparse_problem &p);
+/* The problem of the launch that starts with that query. */
+fm_sparse_problem fm_queries_from(const fm_sparse_problem &p, int32_t first);
+/* Of the plan of any launch. */
+size_t fm_split_workspace(const fm_sparse_problem &p, int tile_heads, int blocks,
+                          fm_dtype part_type);
+
+template <class Launch> fm_status fm_for_each_launch(const fm_sparse_problem &p, Launch launch) {
+  const int32_t count = fm_queries_at_once(p);
+  if (count == p.queries)
+    return launch(p);
+  for (int32_t first = 0; first < p.queries; first += count)
+    FM_TRY(launch(fm_queries_from(p, first)));
+  return FM_OK;
+}
+
+fm_status fm_merge_parts(const fm_sparse_problem &p, const fm_split &split, const fm_exec *exec);
+
+/* A worker's steps. */
+struct fm_stretch {
+  int32_t first_query, first_step, last_query, end_step;
+};
+
+FM_DEVICE int fm_query_steps(const fm_sparse_problem &p, int query) {
+  return fm_steps_of(fm_sparse_length(&p.lists[0], query), fm_sparse_length(&p.lists[1], query));
+}
+
+/* The block fills in `stretch`, and ends on a barrier. It and `scratch` are shared memory. */
+template <int THREADS>
+FM_DEVICE void fm_find_stretch(const fm_sparse_problem &p, const fm_split &split,
+                               fm_stretch &stretch, int scratch[THREADS / FM_WAVE]) {
+  const uint32_t worker = blockIdx.x;
+  if (threadIdx.x == 0 && split.even_workers) {
+    const int query = (int)(worker / split.even_workers);
+    const int first_step = ((int)worker - query * split.even_workers) * split.even_steps;
+    const bool is_spare =
+        FM_ANY_TYPES && split.has_spare_workers && first_step >= fm_query_steps(p, query);
+    stretch = {query, first_step, is_spare ? -1 : query, first_step + split.even_steps};
+  } else if (threadIdx.x == 0) {
+    stretch = {(int)worker, 0, split.cuts_queries ? -1 : p.queries - 1, INT32_MAX};
+  }
+  if (split.cuts_queries && !split.even_workers) {
+    const int each = (p.queries + THREADS - 1) / THREADS;
+    const int first = (int)threadIdx.x * each;
+    const int end = min(first + each, p.queries);
+    int own = 0;
+#pragma unroll 1
+    for (int query = first; query < end; query++)
+      own += fm_query_steps(p, query);
+    uint32_t start = fm_group_scan(fm_block<THREADS>{}, own, scratch);
+    const uint32_t total = fm_group_total(fm_block<THREADS>{}, scratch);
+    const uint32_t busy = min((uint32_t)split.workers, total);
+    const bool by_query = p.queries <= split.workers;
+#pragma unroll 1
+    for (int query = first; query < end; query++) {
+      const uint32_t stop = start + (each == 1 ? own : fm_query_steps(p, query));
+      const uint32_t first_worker = ((start + 1) * busy - 1) / total;
+      const uint32_t last_worker = (stop * busy - 1) / total;
+      const uint32_t from = worker * total / busy;
+      const uint32_t to = (worker + 1) * total / busy;
+      if (start <= from && from < stop) {
+        stretch.first_query = query;
+        stretch.first_step = (int)(from - start);
+      }
+      const bool ends_stretch = start < to && to <= stop;
+      if (ends_stretch) {
+        stretch.last_query = query;
+        stretch.end_step = (int)(to - start);
+      }
+      if (blockIdx.y == 0 && (by_query ? worker == 0 : ends_stretch))
+        split.spanning[by_query ? query : worker] = {
+            query, (int)first_worker,
+            (int)(by_query || first_worker == worker ? last_worker : first_worker)};
+      start = stop;
+    }
+  }
+  __syncthreads();
+}
+
+/* The steps of one query that fall to this block. */
+struct fm_piece {
+  int query;
+  int lengths[FM_SPARSE_LISTS];
+  int step, end_step;
+  int part; /* -1 if they are the whole query */
+
+  __device__ __forceinline__ fm_piece(const fm_sparse_problem &p, const fm_split &split,
+                                      const fm_stretch &stretch, int query_)
+      : query(query_),
+        lengths{fm_sparse_length(&p.lists[0], query_), fm_sparse_length(&p.lists[1], query_)} {
+    const int steps = fm_steps_of(lengths[0], lengths[1]);
+    step = query == stretch.first_query ? stretch.first_step : 0;
+    end_step = query == stretch.last_query ? min(stretch.end_step, steps) : steps;
+    part = end_step - step == steps ? -1 : split.part((int)blockIdx.x, (int)blockIdx.y, step == 0);
+  }
+};
+
+/* Where a piece's output goes: the first head of the block's tile, and the distance to the next. */
+struct fm_destination {
+  char *first;
+  int64_t pitch;
+  int heads;
+
+  __device__ __forceinline__ fm_destination(const fm_sparse_problem &p, const fm_split &split,
+                                            int query, int part) {
+    const int first_head = (int)blockIdx.y * split.tile_heads;
+    first = (char *)(part < 0 ? fm_at(&p.out, query, first_head) : fm_at(&split.parts, part, 0));
+    pitch = part < 0 ? 2 * p.out.stride[1] : split.parts.stride[1] * split.parts.element_size;
+    heads = p.heads - first_head;
+  }
+};
+
+FM_DEVICE int fm_next_query(const fm_split &split, int query) {
+  return query + (split.cuts_queries ? 1 : split.workers);
+}
+
+/* Where a step of a query with these lengths starts. */
+struct fm_step_start {
+  int list, entry, length;
+
+  __device__ __forceinline__ fm_step_start(const int (&lengths)[FM_SPARSE_LISTS], int step) {
+    const int first_steps = (int)(((uint32_t)lengths[0] + FM_STEP - 1) / FM_STEP);
+    list = step >= first_steps;
+    entry = (list ? step - first_steps : step) * FM_STEP;
+    length = list ? lengths[1] : lengths[0];
+  }
+};
+
+#endif

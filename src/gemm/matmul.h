@@ -1,0 +1,22 @@
+/* What the kernels of the plain matrix product share. */
+#ifndef FM_GEMM_MATMUL_H
+#define FM_GEMM_MATMUL_H
+
+#include "core/dispatch.h"
+
+FM_BEGIN_C
+
+/* out[i, j] = sum_k left[i, k] * right[j, k]. They are a and the transpose of b, or the other way
+ * round with out transposed, so that out's elements lie closest together along its rows. */
+typedef struct fm_matmul_problem {
+  fm_view left, right, out;
+  int32_t rows, columns, depth;
+  bool batch_invariant;
+} fm_matmul_problem;
+
+extern const fm_kernel fm_plain_matmul_reference, fm_plain_matmul_gpu, fm_plain_matmul_cublaslt;
+FM_DECLARE_CPU_KERNELS(fm_plain_matmul);
+
+FM_END_C
+
+#endif

@@ -1,0 +1,80 @@
+/* Reading a cache's rows on a GPU, eight elements at a time. */
+#ifndef FM_KV_CACHE_CACHE_CUH
+#define FM_KV_CACHE_CACHE_CUH
+
+#include "gpu/numeric.cuh"
+#include "gpu/packet.cuh"
+#include "kv_cache/cache.h"
+
+using fm_kv_packet = fm_packet<4, uint16_t>;
+constexpr int FM_KV_PACKET = 8;
+
+FM_DEVICE fm_kv_packet fm_widen_codes(uint32_t first_four, uint32_t last_four, float scale) {
+  fm_kv_packet wide;
+#pragma unroll
+  for (int i = 0; i < 4; i++) {
+    const uint32_t pair = fm_widen_pair((i < 2 ? first_four : last_four) >> i % 2 * 16);
+    wide.word[i] = fm_pack_bf16(fm_widen_f16((uint16_t)pair) * scale,
+                                fm_widen_f16((uint16_t)(pair >> 16)) * scale);
+  }
+  return wide;
+}
+
+/* One row on its way to shared memory, as LANES neighbouring threads hold it. Nothing is converted
+ * on fetching, so that does not wait. */
+template <int DIMS, int LANES> class fm_fetched_kv_row {
+  static constexpr int APART = LANES * FM_KV_PACKET;
+  static constexpr int PACKETS = (DIMS + APART - 1) / APART;
+
+  fm_kv_packet held[PACKETS]; /* bf16, or else two words of codes and their scale as stored */
+
+  FM_DEVICE int first() { return (int)(threadIdx.x % LANES) * FM_KV_PACKET; }
+
+public:
+  /* Of bf16, with zeros past `dim` and for a NULL row. WHOLE vouches for aligned packets. */
+  template <bool WHOLE> __device__ __forceinline__ void fetch(const void *row, int dim) {
+    const uint16_t *from = (const uint16_t *)fm_global_pointer(fm_global_address(row)) + first();
+    const int left = row ? dim - first() : 0;
+#pragma unroll
+    for (int i = 0; i < PACKETS; i++)
+      held[i] = i * APART < left ? held->template load<WHOLE>(from + i * APART, left - i * APART)
+                                 : fm_kv_packet{};
+  }
+
+  __device__ __forceinline__ void fetch(const fm_kv_cache &cache, fm_kv_row row) {
+    if (cache.format == FM_KV_BF16 || !row.data)
+      return fetch<false>(row.data, cache.dim);
+    const int codes = fm_kv_codes(&cache);
+#pragma unroll
+    for (int i = 0, at = first(); i < PACKETS; i++, at += APART) {
+      const uint32_t *words = (const uint32_t *)(row.data + at);
+      if (at >= codes)
+        held[i] = held->load(fm_kv_tail(&cache, row) + (at - codes), cache.dim - at);
+      else if (cache.format == FM_KV_V32)
+        held[i] = {{words[0], words[1], ((const uint32_t *)row.scales)[at / FM_V32_BLOCK]}};
+      else
+        held[i] = {{words[0], words[1], row.scales[at / FM_V4_BLOCK]}};
+    }
+  }
+
+  __device__ __forceinline__ void deposit(uint16_t *row) const {
+#pragma unroll
+    for (int i = 0, at = first(); i < PACKETS; i++, at += APART)
+      if ((i + 1) * APART <= DIMS || at < DIMS)
+        held[i].template store<true>(row + at, FM_KV_PACKET);
+  }
+
+  /* Turns codes into what fm_kv_element gives. */
+  __device__ __forceinline__ void widen(const fm_kv_cache &cache) {
+    if (cache.format != FM_KV_BF16)
+#pragma unroll
+      for (int i = 0, at = first(); i < PACKETS; i++, at += APART)
+        if (const uint32_t *words = held[i].word; at < fm_kv_codes(&cache))
+          held[i] =
+              fm_widen_codes(words[0], words[1],
+                             cache.format == FM_KV_V32 ? fm_float_of(words[2])
+                                                       : fm_ue8m0_to_float((uint8_t)words[2]));
+  }
+};
+
+#endif

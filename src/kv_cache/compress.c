@@ -1,0 +1,155 @@
+#include "kv_cache/compress.h"
+
+#include <float.h>
+#include <fulmen/compress.h>
+#include <inttypes.h>
+
+static fm_status check_rows(const fm_compress_args *args, fm_checker *checker,
+                            fm_compress_problem *p, fm_dim *t) {
+  const int32_t windows = args->overlap ? 2 : 1;
+  const uint32_t rows = FM_SPLIT_ROWS | FM_DENSE_ROWS;
+  fm_dim c = FM_DIM("C", 1, windows * FM_KV_MAX_DIM);
+  fm_dim ratio = FM_DIM("ratio", 1, FM_COMPRESS_MAX_RATIO);
+  const fm_tensor_rule rules[] = {
+      {"x", &args->x, &p->x, FM_WIDE_FLOATS, rows, {t, &c}},
+      {"gate", &args->gate, &p->gate, FM_TYPE(args->x.dtype), rows, {t, &c}},
+      {"bias", &args->bias, &p->bias, FM_WIDE_FLOATS, FM_DENSE_ROWS, {&ratio, &c}},
+      {"positions", &args->positions, &p->positions, FM_INDICES, FM_SPLIT_ROWS | FM_OPTIONAL, {t}},
+      {"sequences",
+       &args->sequences,
+       &p->batch.sequences,
+       FM_INDICES,
+       FM_SPLIT_ROWS | FM_OPTIONAL,
+       {t}},
+      {"slots", &args->slots, &p->slots, FM_INDICES, FM_SPLIT_ROWS | FM_OPTIONAL, {t}},
+  };
+  FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
+  if (c.size % windows)
+    return fm_fail(FM_INVALID_ARGUMENT, "x: expected an even C with overlap, got %" PRId64, c.size);
+  p->tokens = (int32_t)t->size;
+  p->columns = (int32_t)c.size;
+  p->dim = p->columns / windows;
+  p->ratio = (int32_t)ratio.size;
+  p->span = windows * p->ratio;
+  return FM_OK;
+}
+
+static fm_status check_sequences(const fm_compress_args *args, fm_checker *checker,
+                                 fm_compress_problem *p, const fm_dim *t, uint32_t output) {
+  const bool named = fm_is_given(&args->sequences);
+  if (named && !fm_is_given(&args->positions))
+    return fm_fail(FM_INVALID_ARGUMENT, "positions: expected a tensor with sequences, got none");
+  fm_dim b = FM_DIM("B", 0, FM_MAX_ROWS);
+  fm_dim ring = FM_DIM("ring", p->span, FM_MAX_ROWS);
+  fm_dim width = {.name = "2 C", .size = 2 * p->columns, .source = "x"};
+  const fm_tensor_rule state = {"state",
+                                &args->state,
+                                &p->state,
+                                FM_TYPE(p->x.dtype),
+                                output | FM_OPTIONAL | FM_DENSE_ROWS,
+                                {&b, &ring, &width}};
+  FM_TRY(fm_check_tensors(checker, &state, 1));
+  p->ring = (int32_t)ring.size;
+  if (!b.source)
+    b.size = named ? INT32_MAX : t->groups_source ? t->groups : 1;
+  FM_TRY(fm_check_grouping("state", b.size, t, &p->batch));
+  if ((named || b.size > 1) && !fm_is_given(&args->slots))
+    return fm_fail(FM_INVALID_ARGUMENT,
+                   "slots: expected a tensor when there may be several sequences, got none");
+  return FM_OK;
+}
+
+/* How many entries each sequence makes, if the shapes tell, and otherwise 0. */
+static int32_t known_entries(const fm_compress_problem *p) {
+  const bool known = p->tokens > 0 && p->positions.dtype == FM_DTYPE_NONE;
+  return known ? p->batch.queries_per_sequence / p->ratio : 0;
+}
+
+static fm_status check_rope(const fm_compress_args *args, fm_checker *checker,
+                            fm_compress_problem *p) {
+  if (!fm_is_given(&args->cos) && !fm_is_given(&args->sin))
+    return FM_OK;
+  fm_dim rows = FM_DIM("P", 0, INT32_MAX);
+  fm_dim pairs = FM_DIM("R / 2", 1, INT32_MAX);
+  const fm_tensor_rule rules[] = {
+      {"cos", &args->cos, &p->cos, FM_WIDE_FLOATS, FM_DENSE_ROWS, {&rows, &pairs}},
+      {"sin", &args->sin, &p->sin, FM_TYPE(args->cos.dtype), FM_DENSE_ROWS, {&rows, &pairs}},
+  };
+  FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
+  if (2 * pairs.size > p->dim)
+    return fm_fail(FM_INVALID_ARGUMENT,
+                   "cos: expected shape [P, R / 2] with R at most D = %d, got R = %" PRId64, p->dim,
+                   2 * pairs.size);
+  const int32_t last_row = (known_entries(p) - 1) * p->ratio;
+  if (last_row >= rows.size)
+    return fm_fail(FM_INVALID_ARGUMENT,
+                   "cos: expected a row for position %d, where the last window starts, got %" PRId64
+                   " rows",
+                   last_row, rows.size);
+  p->table_rows = (int32_t)rows.size;
+  p->rope_dim = 2 * (int32_t)pairs.size;
+  return FM_OK;
+}
+
+static fm_status check_out(const fm_tensor *out, fm_checker *checker, fm_compress_problem *p,
+                           fm_dim *d, uint32_t output) {
+  if (out->dtype == FM_BF16 || out->dtype == FM_U8)
+    return fm_check_kv_cache(checker, "out", out, output, d, &p->cache, NULL);
+  fm_dim s = FM_DIM("S", 0, FM_MAX_ROWS);
+  const uint32_t types = FM_TYPE(FM_F32) | FM_TYPE(FM_BF16) | FM_TYPE(FM_U8);
+  const fm_tensor_rule matrix = {"out", out, &p->matrix, types, output | FM_DENSE_ROWS, {&s, d}};
+  FM_TRY(fm_check_tensors(checker, &matrix, 1));
+  p->cache.slots = (int32_t)s.size;
+  return FM_OK;
+}
+
+static fm_status check(const void *given, fm_checker *checker, void *problem) {
+  fm_compress_args args;
+  FM_TRY(fm_read_struct("args", given, &args, sizeof args,
+                        FM_SIZE_THROUGH(fm_compress_args, overlap)));
+  if (!(args.epsilon >= 0 && args.epsilon <= FLT_MAX))
+    return fm_fail(FM_INVALID_ARGUMENT, "epsilon: expected 0 or more, finite in fp32, got %g",
+                   args.epsilon);
+  fm_compress_problem *p = problem;
+  *p = (fm_compress_problem){.epsilon = args.epsilon == 0 ? 1e-6f : (float)args.epsilon};
+  fm_dim t = FM_DIM("T", 0, FM_MAX_ROWS);
+  FM_TRY(check_rows(&args, checker, p, &t));
+  /* With no tokens nothing is an output, so that no kernel runs. */
+  const uint32_t output = p->tokens ? FM_OUTPUT : 0;
+  FM_TRY(check_sequences(&args, checker, p, &t, output));
+  fm_dim d = {.name = "D", .size = p->dim, .source = args.overlap ? "x and overlap" : "x"};
+  const fm_tensor_rule weight = {"norm_weight",  &args.norm_weight, &p->norm_weight,
+                                 FM_WIDE_FLOATS, FM_OPTIONAL,       {&d}};
+  FM_TRY(fm_check_tensors(checker, &weight, 1));
+  FM_TRY(check_rope(&args, checker, p));
+  FM_TRY(check_out(&args.out, checker, p, &d, output));
+  if (!fm_is_given(&args.slots) && known_entries(p) > p->cache.slots)
+    return fm_fail(FM_INVALID_ARGUMENT, "out: expected room for %d entries, got %d",
+                   known_entries(p), p->cache.slots);
+  return FM_OK;
+}
+
+static const fm_kernel *const kernels[] = {
+    FM_IF_GPU(fm_compress_gpu)      //
+        FM_CPU_KERNELS(fm_compress) //
+        & fm_compress_reference,
+    NULL,
+};
+static const fm_operation compress = {"fm_compress", check, kernels};
+
+fm_status fm_compress(const fm_compress_args *args, const fm_context *context) {
+  fm_compress_problem problem;
+  return fm_dispatch_run(&compress, args, context, &problem);
+}
+
+fm_status fm_compress_workspace(const fm_compress_args *args, const fm_context *context,
+                                size_t *bytes) {
+  fm_compress_problem problem;
+  return fm_dispatch_workspace(&compress, args, context, &problem, bytes);
+}
+
+fm_status fm_compress_kernel(const fm_compress_args *args, const fm_context *context,
+                             const char **name) {
+  fm_compress_problem problem;
+  return fm_dispatch_kernel(&compress, args, context, &problem, name);
+}
