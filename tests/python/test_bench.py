@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import fulmen
-from fulmen._bench import cases, machine, oracle, results, timing
+from fulmen._bench import cases, formulas, machine, oracle, results, timing, workload
 from fulmen._bench.attention import SparseAttention
 from fulmen._bench.basic import Add, Matmul, Softmax
 from fulmen._bench.compress import Compress
@@ -168,6 +168,25 @@ def test_a_wrong_result_fails_and_is_not_recorded(bench, monkeypatch, case, oper
     monkeypatch.setattr(fulmen, operation, lambda *args, **kw: right(*args, **kw | options))
     status, rows = bench(case, "quantize", "--no-baselines")
     assert (status, list(rows)) == (1, ["quantize"])
+
+
+@pytest.mark.parametrize(
+    ("case", "formula"),
+    [("train.backward", "scores"), ("train.dense", "scores"), ("train.attention", "attention")],
+)
+def test_pytorchs_backward_is_timed_without_its_forward(monkeypatch, device, case, formula):
+    forwards, right = [], getattr(formulas, formula)
+    monkeypatch.setattr(formulas, formula, lambda **inputs: forwards.append(1) or right(**inputs))
+    monkeypatch.setattr(workload, "CHUNK_ELEMENTS", 40_000)  # several chunks of attention
+    monkeypatch.setattr(timing, "CPU_SECONDS", 0)
+    work = TINY[case].prepare(workload.Source(device), "auto")
+    assert not forwards
+    work.pytorch()
+    warmed_up = len(forwards)
+    timer = timing.CpuTimer() if device == "cpu" else timing.GpuTimer(device)
+    _, gradients = timer(work.pytorch, quick=True)
+    assert len(forwards) == warmed_up > 0
+    assert work.error(gradients) < 3e-2  # PyTorch rounds every intermediate to bf16
 
 
 def test_an_unknown_prefix_is_refused(bench, capsys):

@@ -3,7 +3,8 @@ of the gradients, and in bfloat16 the baseline. The tests use these too."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from fulmen._bench.oracle import in_range
 
 Formula = Callable[..., Tensor | tuple[Tensor, ...]]
+Chunk = TypeVar("Chunk")
 
 INDEXER_INPUTS = ("q", "k", "weights")
 # The inputs that have no row for each query.
@@ -123,6 +125,33 @@ def of_queries(inputs: dict[str, Any], rows: slice) -> dict[str, Any]:
     }
 
 
+def run_forward(
+    formula: Formula,
+    inputs: dict[str, Any],
+    trained: Sequence[str],
+    grad_outputs: Sequence[Tensor],
+    rows: slice,
+) -> Callable[..., tuple[Tensor, ...]]:
+    """Runs the formula on some queries, and returns the call that runs their backward."""
+    chunk = of_queries(inputs, rows)
+    leaves = {name: chunk[name].detach().requires_grad_() for name in trained}
+    result = formula(**chunk | leaves)
+    outputs = (result if isinstance(result, tuple) else (result,))[: len(grad_outputs)]
+    given = [g[rows].to(output.dtype) for g, output in zip(grad_outputs, outputs, strict=True)]
+    return partial(torch.autograd.grad, outputs, list(leaves.values()), given)
+
+
+def joined(
+    trained: Sequence[str], of_chunk: Callable[[Chunk], tuple[Tensor, ...]], chunks: Sequence[Chunk]
+) -> tuple[Tensor, ...]:
+    """The chunks' gradients: summed for a shared input, and otherwise end to end."""
+    parts = [[part] for part in of_chunk(chunks[0])]
+    for chunk in chunks[1:]:
+        for name, so_far, part in zip(trained, parts, of_chunk(chunk), strict=True):
+            so_far.append(so_far.pop() + part if name in SHARED else part)
+    return tuple(torch.cat(so_far) if len(so_far) > 1 else so_far[0] for so_far in parts)
+
+
 def gradients(
     formula: Formula,
     inputs: dict[str, Any],
@@ -131,17 +160,5 @@ def gradients(
     chunks: Sequence[slice] = (slice(None),),
 ) -> tuple[Tensor, ...]:
     """Those of the `trained` inputs, given those of the first outputs, some queries at a time."""
-
-    def of_chunk(rows: slice) -> tuple[Tensor, ...]:
-        chunk = of_queries(inputs, rows)
-        leaves = {name: chunk[name].detach().requires_grad_() for name in trained}
-        result = formula(**chunk | leaves)
-        outputs = (result if isinstance(result, tuple) else (result,))[: len(grad_outputs)]
-        given = [g[rows].to(output.dtype) for g, output in zip(grad_outputs, outputs, strict=True)]
-        return torch.autograd.grad(outputs, list(leaves.values()), given)
-
-    parts = [[part] for part in of_chunk(chunks[0])]
-    for rows in chunks[1:]:
-        for name, so_far, part in zip(trained, parts, of_chunk(rows), strict=True):
-            so_far.append(so_far.pop() + part if name in SHARED else part)
-    return tuple(torch.cat(so_far) if len(so_far) > 1 else so_far[0] for so_far in parts)
+    forward = partial(run_forward, formula, inputs, trained, grad_outputs)
+    return joined(trained, lambda rows: forward(rows)(), chunks)

@@ -2,6 +2,9 @@
 
 import statistics
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -48,13 +51,35 @@ def _poison(output: object) -> None:
         output.view(-1).view(torch.uint8).fill_(0xFF)
 
 
+@cache
+def _capture_stream(device: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def on_capture_stream(device: torch.device) -> Iterator[None]:
+    """Autograd runs a backward on its forward's stream, so a graph can capture a backward alone
+    only if the forward ran on the stream that captures."""
+    if device.type == "cpu":
+        yield
+        return
+    ours, callers = _capture_stream(device.index), torch.cuda.current_stream(device)
+    if ours == callers:
+        yield
+        return
+    ours.wait_stream(callers)
+    with torch.cuda.stream(ours):
+        yield
+    callers.wait_stream(ours)
+
+
 def _capture(before: Call, call: Call, repeats: int) -> tuple[Call, Any]:
     """A graph's replay, and the output that it will write."""
     # Libraries load their kernels on first use, which a capture does not allow.
     before()
     call()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, stream=_capture_stream(torch.cuda.current_device())):
         for _ in range(repeats):
             before()
             output = call()

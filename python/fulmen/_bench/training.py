@@ -1,8 +1,8 @@
 """Training cases. Lists are random and distinct."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal
 
 import torch
@@ -14,6 +14,7 @@ from fulmen._bench.attention import VALUE_DIM, SparseAttention
 from fulmen._bench.formulas import INDEXER_INPUTS, Formula
 from fulmen._bench.indexer import TOLERANCE as SCORE_TOLERANCE
 from fulmen._bench.indexer import Inputs
+from fulmen._bench.timing import on_capture_stream
 from fulmen._bench.workload import Call, Source, Workload, chunks, sample, sampled_rows
 
 Passes = Literal["forward", "backward", "both"]
@@ -61,12 +62,33 @@ class _Backward:
     grad_output: Tensor
     elements_per_query: int  # of the largest intermediate
 
+    def pieces(self, cost: int = 1) -> list[slice]:
+        return chunks(len(self.grad_output), cost * self.elements_per_query)
+
     def _gradients(self, inputs: Inputs, cost: int) -> tuple[Tensor, ...]:
-        pieces = chunks(len(self.grad_output), cost * self.elements_per_query)
+        pieces = self.pieces(cost)
         return formulas.gradients(self.formula, inputs, self.trained, [self.grad_output], pieces)
 
-    def baseline(self) -> tuple[Tensor, ...]:
+    def with_forward(self) -> tuple[Tensor, ...]:
         return self._gradients(self.inputs, 1)
+
+    def alone(self, pieces: Sequence[slice] = (slice(None),)) -> Call:
+        """The forward runs once, in the first call, which is every timer's untimed warm-up."""
+        forward = partial(
+            formulas.run_forward, self.formula, self.inputs, self.trained, [self.grad_output]
+        )
+
+        @cache
+        def backwards() -> list[Callable[..., tuple[Tensor, ...]]]:
+            return [forward(rows) for rows in pieces]
+
+        def call() -> tuple[Tensor, ...]:
+            with on_capture_stream(self.grad_output.device):
+                return formulas.joined(
+                    self.trained, lambda backward: backward(retain_graph=True), backwards()
+                )
+
+        return call
 
     def error(self, got: Sequence[Tensor]) -> float:
         """A row is a key's, or a whole query's: among 10^9 products, fp32 and float64 put a few
@@ -80,7 +102,7 @@ class _Backward:
 
 @dataclass(frozen=True)
 class TrainedIndexer:
-    """Without a mask. PyTorch cannot run a backward alone, so it runs both passes for that."""
+    """Without a mask."""
 
     passes: Passes
     queries: int = 4096
@@ -131,16 +153,20 @@ class TrainedIndexer:
         }
         run, error, products, input_trips, score_trips = ways[self.passes]
         peers = {}
-        if source.has_peers("triton") and not self.listed and self.passes != "backward":
-            compiled = torch.compile(formulas.scores, dynamic=False)
-            peers["torch.compile"] = self._unchunked(compiled, inputs, grad_scores)
+        if self.passes == "backward":
+            pytorch = autograd.alone()
+        else:
+            pytorch = self._unchunked(formulas.scores, inputs, grad_scores)
+            if source.has_peers("triton") and not self.listed:
+                compiled = torch.compile(formulas.scores, dynamic=False)
+                peers["torch.compile"] = self._unchunked(compiled, inputs, grad_scores)
         return Workload(
             run=run,
             error=error,
             tolerance=SCORE_TOLERANCE if self.passes == "forward" else TOLERANCE,
             flops=2 * products * grad_scores.numel() * self.heads * self.dim,
             moved_bytes=input_trips * _bytes(*inputs.values()) + score_trips * grad_scores.nbytes,
-            pytorch=self._unchunked(formulas.scores, inputs, grad_scores),
+            pytorch=pytorch,
             peers=peers,
             peak_memory=True,
         )
@@ -148,8 +174,6 @@ class TrainedIndexer:
 
 @dataclass(frozen=True)
 class AttentionBackward:
-    """PyTorch's time includes its forward."""
-
     forward: SparseAttention
     deterministic: bool = False
 
@@ -175,7 +199,7 @@ class AttentionBackward:
             tolerance=TOLERANCE,
             flops=2 * case.queries * case.heads * case.listed * (3 * case.dim + 2 * VALUE_DIM),
             moved_bytes=_bytes(*inputs.values(), *saved.values(), inputs["q"], inputs["kv"]),
-            pytorch=autograd.baseline,
+            pytorch=autograd.alone(autograd.pieces()),
             peak_memory=True,
         )
 
@@ -232,6 +256,6 @@ class IndexerLoss:
             tolerance=TOLERANCE,
             flops=2 * pairs * per_pair,
             moved_bytes=_bytes(*inputs.values(), *(inputs[name] for name in INDEXER_INPUTS)),
-            pytorch=autograd.baseline,
+            pytorch=autograd.with_forward,
             peak_memory=True,
         )
