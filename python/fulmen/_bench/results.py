@@ -1,4 +1,4 @@
-"""The CSV files: results, and the recorded times of peers."""
+"""The CSV files of results."""
 
 import csv
 import io
@@ -8,7 +8,6 @@ from fulmen._core.files import write_atomically
 
 Row = dict[str, str]
 
-RECORDED_PEERS = Path(__file__).with_name("h100_peers.csv")
 COLUMNS = (
     "case",
     "us",
@@ -25,6 +24,8 @@ COLUMNS = (
     "peer_us",
     "hardware",
     "software",
+    "commit",
+    "date",
     "algorithm_gb_s",
     "bus_gb_s",
     "extra_mib",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path
 
@@ -37,7 +38,13 @@ def _optional(what: str) -> Iterator[None]:
 
 class Runner:
     def __init__(
-        self, device: str, backend: str, threads: int | None, baselines: bool, folder: Path | None
+        self,
+        device: str,
+        backend: str,
+        threads: int | None,
+        baselines: bool,
+        folder: Path | None,
+        commit: str,
     ) -> None:
         self._device, self._backend, self._baselines = device, backend, baselines
         self._threads = threads or torch.get_num_threads()
@@ -51,16 +58,18 @@ class Runner:
         self._origin = {
             "hardware": machine.describe(device),
             "software": f"Fulmen {fulmen.__version__}; PyTorch {torch.__version__}{cuda}",
+            "commit": commit,
+            "date": datetime.now(timezone.utc).date().isoformat(),
         }
-        name = machine.results_name(device)
-        self._recorded_peers = results.read(results.RECORDED_PEERS) if name == "h100.csv" else {}
-        self._path = folder / name if folder else None
+        self._path = folder / machine.results_name(device) if folder else None
         if folder:
             folder.mkdir(parents=True, exist_ok=True)
 
     def run(self, cases: dict[str, Case]) -> list[str]:
         """Returns the names of the cases that failed."""
-        _say("; ".join(self._origin.values()))
+        _say("; ".join(filter(None, self._origin.values())))
+        if self._path and not self._origin["commit"]:
+            _say("The results will name no commit: run in a checkout of Fulmen, or pass --commit")
         failed = []
         for number, (name, case) in enumerate(cases.items(), 1):
             _say(f"[{number}/{len(cases)}] {name}: {case}")
@@ -106,8 +115,6 @@ class Runner:
             row |= self._against_ceiling(work, us)
         if self._baselines:
             row |= self._against_baselines(work, us)
-        if recorded := self._recorded_peers.get(name):
-            _compare(f"{recorded['peer']} (recorded)", float(recorded["peer_us"]), us)
         return row | self._origin
 
     def _extra_mib(self, work: Workload, call: Call) -> str:
@@ -150,9 +157,8 @@ class Runner:
         times, memory = {}, {}
         for name, call in {"PyTorch": work.pytorch, **work.peers}.items():
             with _optional(name):
-                quick = (
-                    name == "PyTorch" and not work.warm
-                )  # one repeat of a warm case is too short
+                # One repeat of a warm case is too short.
+                quick = name == "PyTorch" and not work.warm
                 times[name] = self._timer(call, quick=quick, warm=work.warm)[0]
                 _compare(name, times[name], us)
                 memory[name] = self._extra_mib(work, call)

@@ -21,13 +21,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FOLDER",
         help=f"where to record the results (default: {CHECKOUT_RESULTS}, if it exists)",
     )
+    add("--commit", help="the commit to record (default: git's, in a checkout of Fulmen)")
     placement.add_arguments(parser)
 
 
 def execute(options: argparse.Namespace) -> None:
     if find_spec("torch") is None:
         raise RuntimeError("the benchmark needs PyTorch, which is not installed")
-    from fulmen._bench import cases, runner
+    from fulmen._bench import cases, checkout, runner
 
     device = placement.choose_device(options)
     chosen = cases.choose(device, options.prefixes)
@@ -36,8 +37,9 @@ def execute(options: argparse.Namespace) -> None:
             print(f"{name:44}{case}")
         return
     folder = options.output or (CHECKOUT_RESULTS if CHECKOUT_RESULTS.is_dir() else None)
+    commit = options.commit or checkout.commit()
     bench = runner.Runner(
-        device, options.backend, options.threads, not options.no_baselines, folder
+        device, options.backend, options.threads, not options.no_baselines, folder, commit
     )
     if failed := bench.run(chosen):
         raise RuntimeError(f"failed, and not recorded: {', '.join(failed)}")
