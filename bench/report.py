@@ -1,127 +1,212 @@
-"""Regenerate the docs' tables and the README's chart from bench/results.
+"""Regenerate the docs' figures and the README's chart from bench/results.
 
 In README.md or a page under docs/, a table goes between two markers, the first of which names a
-results file and any case prefixes:
+results file. A summary has a line for each family, and results have one for each case named:
 
-    <!-- results h100 indexer.prefill indexer.scores -->
+    <!-- summary h100 -->
+    <!-- /summary -->
+
+    <!-- results h100 indexer.prefill.s32k sparse.prefill.h128@gpu -->
     <!-- /results -->
 
-Cases timed on a forced back end appear only under a prefix that ends like them: `sparse@gpu`.
+Summaries and the chart leave out the cases that were timed on a forced back end.
 """
 
 import argparse
 import csv
 import html
+import math
 import re
 import sys
+import textwrap
 from pathlib import Path
+from statistics import geometric_mean, median
 
 Row = dict[str, str]
 
 ROOT = Path(__file__).resolve().parent.parent
-RECORDED_PEERS = ROOT / "python/fulmen/_bench/h100_peers.csv"
 CHART = "docs/speed.svg"
-TABLE = re.compile(r"(<!-- results (\S+)([^>]*)-->\n).*?(<!-- /results -->)", re.DOTALL)
+MARKED = re.compile(r"(<!-- (summary|results) (\S+)([^>]*)-->\n).*?(<!-- /\2 -->)", re.DOTALL)
+# Each family's page, and the first words of its cases' names.
+FAMILIES = {
+    "quant": ("quant.md", "quantize", "dequantize", "convert"),
+    "topk": ("topk.md", "topk", "argsort"),
+    "kv_cache": ("kv-cache.md", "kv", "append", "compress"),
+    "tensor": ("tensors.md", "add", "softmax", "conv", "contract", "reduce"),
+    "gemm": ("gemm.md", "gemm", "matmul"),
+    "indexer": ("indexer.md", "indexer"),
+    "attention": ("attention.md", "sparse", "attention", "step"),
+    "moe": ("moe.md", "moe"),
+    "train": ("training.md", "train"),
+    "exchange": ("exchange.md", "exchange"),
+}
+FASTER, SLOWER = "#2f6bd0", "#d9531e"
 
 
-def read(path: Path) -> list[Row]:
-    return list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
+def load(root: Path, machine: str) -> dict[str, Row]:
+    path = root / f"bench/results/{machine}.csv"
+    lines = path.read_text("utf-8").splitlines() if path.exists() else []
+    return {row["case"]: row for row in csv.DictReader(lines)}
 
 
-def load(root: Path, machine: str) -> list[Row]:
-    """A peer that was not timed in the same run takes its recorded H100 time."""
-    peers = {row["case"]: row for row in read(RECORDED_PEERS)} if machine == "h100" else {}
-    rows = read(root / f"bench/results/{machine}.csv")
-    for row in rows:
-        peer = peers.get(row["case"].partition("@")[0])
-        if peer and not row["peer_us"]:
-            row.update(peer=f"{peer['peer']} (recorded)", peer_us=peer["peer_us"])
-    return rows
+def family_of(case: str) -> str:
+    for family, (_, *words) in FAMILIES.items():
+        if case.partition(".")[0] in words:
+            return family
+    raise ValueError(f"{case} is of no family: add its first word to FAMILIES")
 
 
-def matches(case: str, prefix: str) -> bool:
-    name, _, backend = case.partition("@")
-    start, _, wanted_backend = prefix.partition("@")
-    return name.startswith(start) and backend == wanted_backend
+def unforced(results: dict[str, Row]) -> list[Row]:
+    return [row for case, row in results.items() if "@" not in case]
 
 
-def microseconds(text: str) -> str:
-    return f"{float(text):,.0f}" if float(text) >= 100 else text
+def by_family(rows: list[Row]) -> dict[str, list[Row]]:
+    families = {name: [r for r in rows if family_of(r["case"]) == name] for name in FAMILIES}
+    return {name: members for name, members in families.items() if members}
 
 
-def cells(row: Row) -> Row:
-    def share(ceiling: str) -> str:
-        return row[ceiling] and f"{float(row['rate']) / float(row[ceiling]):.0%}"
+def speedups(rows: list[Row]) -> dict[str, float]:
+    """Over PyTorch, of the cases that have its time."""
+    return {r["case"]: float(r["pytorch_us"]) / float(r["us"]) for r in rows if r["pytorch_us"]}
 
+
+def ceiling_share(row: Row) -> tuple[float, str]:
+    """Where a CPU only emulates bf16, its fp32 matmul is the higher bar."""
+    ceilings = [(row["ceiling_rate"], row["ceiling"]), (row["fp32_rate"], "fp32 matmul")]
+    rate, name = max((float(rate), name) for rate, name in ceilings if rate)
+    return float(row["rate"]) / rate, name
+
+
+def origin(rows: list[Row]) -> str:
+    rows = sorted(rows, key=lambda row: row["date"])
+
+    def distinct(column: str) -> list[str]:
+        return list(dict.fromkeys(row[column] for row in rows if row[column]))
+
+    commits, dates = distinct("commit"), distinct("date")
+    parts = [
+        " and ".join(distinct("hardware")),
+        f"commit{'s' * (len(commits) > 1)} {', '.join(commits) or 'unknown'}",
+        " to ".join(dict.fromkeys(dates[:1] + dates[-1:])),
+    ]
+    return "; ".join(filter(None, parts))
+
+
+def table(lines: list[Row], rows: list[Row]) -> str:
+    """Without its empty columns, and followed by where `rows` were measured."""
+    if not lines:
+        return "Not recorded yet.\n"
+    titles = [title for title in lines[0] if any(line[title] for line in lines)]
+    grid = [titles, ["---"] * len(titles), *([line[title] for title in titles] for line in lines)]
+    text = "".join(f"| {' | '.join(cells)} |\n" for cells in grid)
+    return f"{text}\n{textwrap.fill(f'{origin(rows)}.', 100, break_on_hyphens=False)}\n"
+
+
+def case_line(row: Row) -> Row:
     def against(other: str) -> str:
-        ratio = row[other] and f"{float(row[other]) / float(row['us']):.2f}x"
-        return ratio and f"{ratio} ({microseconds(row[other])} µs)"
+        return row[other] and f"{float(row[other]) / float(row['us']):.2f}x"
 
+    us = float(row["us"])
     return {
         "Case": f"`{row['case']}`",
         "Shape": row["shape"],
-        "Time (µs)": microseconds(row["us"]),
+        "µs": f"{us:,.0f}" if us >= 100 else row["us"],
         "Rate": f"{row['rate']} {row['unit']}".strip(),
-        "Algorithm GB/s": row.get("algorithm_gb_s", ""),
-        "Bus GB/s": row.get("bus_gb_s", ""),
-        "Share of ceiling": row["ceiling"] and f"{share('ceiling_rate')} of {row['ceiling']}",
-        "Share of fp32 matmul": share("fp32_rate"),
+        "Bus GB/s": row["bus_gb_s"],
+        "Share of ceiling": row["ceiling"] and "{:.0%} of {}".format(*ceiling_share(row)),
         "Against PyTorch": against("pytorch_us"),
-        "Against peer": against("peer_us"),
-        "Peer": row["peer"],
-        "Extra MiB": row.get("extra_mib", ""),
-        "PyTorch's extra MiB": row.get("pytorch_extra_mib", ""),
-        "Peer's extra MiB": row.get("peer_extra_mib", ""),
-        "Error": row["error"],
+        "Against peer": row["peer_us"] and f"{against('peer_us')} {row['peer']}",
+        "Extra MiB": row["extra_mib"],
+        "PyTorch's extra MiB": row["pytorch_extra_mib"],
     }
 
 
-def table(rows: list[Row]) -> str:
-    if not rows:
-        return "Not recorded yet.\n"
-    body = [cells(row) for row in rows]
-    titles = [title for title in body[0] if any(line[title] for line in body)]
-    grid = [titles, ["---"] * len(titles), *([line[title] for title in titles] for line in body)]
-    origins = dict.fromkeys(f"{row['hardware']}; {row['software']}" for row in rows)
-    lines = "".join(f"| {' | '.join(line)} |\n" for line in grid)
-    return f"{lines}\nMeasured on: {' and '.join(origins)}.\n"
+def family_line(family: str, rows: list[Row]) -> Row:
+    ratios = speedups(rows)
+    worst = min(ratios, key=ratios.__getitem__, default="")
+    shares = [ceiling_share(row)[0] for row in rows if row["ceiling"]]
+    return {
+        "Family": f"[{family}]({FAMILIES[family][0]})",
+        "Cases": f"{len(rows)}" if len(ratios) == len(rows) else f"{len(ratios)} of {len(rows)}",
+        "Against PyTorch": worst and f"{geometric_mean(ratios.values()):.2f}x",
+        "Slower": worst and f"{sum(ratio < 1 for ratio in ratios.values())}",
+        "Worst": worst and f"{ratios[worst]:.2f}x, `{worst}`",
+        "Median share of ceiling": f"{median(shares):.0%}" if shares else "",
+    }
 
 
 def fill_tables(root: Path, page: str) -> str:
     def fill(marked: re.Match[str]) -> str:
-        prefixes = marked[3].split() or [""]
-        rows = [r for p in prefixes for r in load(root, marked[2]) if matches(r["case"], p)]
-        return marked[1] + table(rows) + marked[4]
+        opening, kind, machine, names, closing = marked.groups()
+        results = load(root, machine)
+        if kind == "summary":
+            rows = unforced(results)
+            lines = [family_line(*family) for family in by_family(rows).items()]
+        elif missing := [name for name in names.split() if name not in results]:
+            raise ValueError(f"{machine}.csv has no row for {', '.join(missing)}")
+        else:
+            rows = [results[name] for name in names.split()]
+            lines = [case_line(row) for row in rows]
+        return f"{opening}{table(lines, rows)}{closing}"
 
-    return TABLE.sub(fill, page)
+    return MARKED.sub(fill, page)
+
+
+def _text(x: float, y: float, text: str, attributes: str = "") -> str:
+    return f'<text x="{x:.0f}" y="{y:.0f}"{attributes}>{html.escape(text)}</text>'
 
 
 def chart(rows: list[Row]) -> str:
-    """A bar for each case: its speed, where the peer's is 1."""
-    width, left, top, pitch, span = 860, 200, 56, 24, 280
-    ratios = [float(row["peer_us"]) / float(row["us"]) for row in rows]
-    unit = span / max(1, *ratios)
-    bottom = top + pitch * len(rows)
-    title = f"Speed relative to the fastest measured peer, on {rows[0]['hardware']}"
+    """A line for each family, with a dot for every case: its speed, where PyTorch's is 1."""
+    families = {name: speedups(members) for name, members in by_family(rows).items()}
+    octaves = [math.log2(ratio) for ratio in speedups(rows).values()]
+    least, most = math.floor(min(*octaves, -1)), math.ceil(max(*octaves, 1))
+    width, left, span, top, pitch = 860, 100, 530, 84, 30
+    bottom = top + pitch * len(families)
+    caption = textwrap.wrap(origin(rows), 140, break_on_hyphens=False)
+    height = bottom + 36 + 16 * len(caption)
+    bold, centred, right = ' font-weight="bold"', ' text-anchor="middle"', ' text-anchor="end"'
+    columns = {"Mean": 700, "Worst": 760, "Slower": 840}
+
+    def x_of(ratio: float) -> float:
+        return left + span * (math.log2(ratio) - least) / (most - least)
+
     shapes = [
-        f'<rect width="{width}" height="{bottom + 32}" fill="#fff"/>',
-        f'<text x="16" y="30" font-size="15" font-weight="bold">{html.escape(title)}</text>',
+        f'<rect width="{width}" height="{height}" fill="#fff"/>',
+        _text(16, 28, "Speed against eager PyTorch, in the same run", f' font-size="15"{bold}'),
+        _text(16, 48, "A dot is a case, orange if it is slower. A bar is the geometric mean."),
+        *(_text(x, top - 8, title, right + bold) for title, x in columns.items()),
+        *(
+            _text(16, bottom + 42 + 16 * number, line, ' font-size="10" fill="#666"')
+            for number, line in enumerate(caption)
+        ),
     ]
-    for number, (row, ratio) in enumerate(zip(rows, ratios, strict=True)):
-        y = top + pitch * number
+    for octave in range(least, most + 1):
+        x, label = x_of(2**octave), f"{2**octave}x" if octave >= 0 else f"1/{2**-octave}"
         shapes += [
-            f'<text x="{left - 8}" y="{y + 13}" text-anchor="end">{row["case"]}</text>',
-            f'<rect x="{left}" y="{y}" width="{ratio * unit:.1f}" height="17" fill="#3b6fd4"/>',
-            f'<text x="{left + span + 12}" y="{y + 13}" font-weight="bold">{ratio:.2f}x</text>',
-            f'<text x="{left + span + 62}" y="{y + 13}">{html.escape(row["peer"])}</text>',
+            f'<path d="M{x:.0f} {top}V{bottom}" stroke="{"#ddd" if octave else "#222"}"/>',
+            _text(x, bottom + 16, label, centred),
         ]
-    x = f"{left + unit:.1f}"
-    shapes += [
-        f'<path d="M{x} {top - 6}V{bottom}" stroke="#222" stroke-dasharray="4 3"/>',
-        f'<text x="{x}" y="{bottom + 16}" text-anchor="middle">peer = 1x</text>',
-    ]
+    for number, (family, ratios) in enumerate(families.items()):
+        y = top + pitch * number + pitch // 2
+        shapes.append(_text(left - 14, y + 4, family, right))
+        if not ratios:
+            continue
+        # Staggered, so that close cases do not hide each other.
+        for rank, case in enumerate(sorted(ratios, key=ratios.__getitem__)):
+            ratio = ratios[case]
+            shapes.append(
+                f'<circle cx="{x_of(ratio):.0f}" cy="{y + 5 * (rank % 3 - 1)}" r="3" '
+                f'fill="{SLOWER if ratio < 1 else FASTER}"/>'
+            )
+        mean, slower = geometric_mean(ratios.values()), sum(r < 1 for r in ratios.values())
+        figures = [f"{mean:.2f}x", f"{min(ratios.values()):.2f}x", f"{slower} of {len(ratios)}"]
+        shapes += [
+            f'<path d="M{x_of(mean):.0f} {y - 11}v22" stroke="#111" stroke-width="3"/>',
+            *(_text(x, y + 4, f, right) for x, f in zip(columns.values(), figures, strict=True)),
+        ]
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{bottom + 32}" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
         'font-family="sans-serif" font-size="12" fill="#222">\n' + "\n".join(shapes) + "\n</svg>\n"
     )
 
@@ -130,8 +215,7 @@ def generate(root: Path) -> dict[Path, str]:
     """What each generated file should hold."""
     pages = [*root.glob("README.md"), *sorted(root.glob("docs/*.md"))]
     files = {page: fill_tables(root, page.read_text("utf-8")) for page in pages}
-    charted = {row["case"] for row in read(RECORDED_PEERS)}
-    if rows := [row for row in load(root, "h100") if row["case"] in charted]:
+    if speedups(rows := unforced(load(root, "h100"))):
         files[root / CHART] = chart(rows)
     return files
 

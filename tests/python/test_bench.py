@@ -1,16 +1,20 @@
 """`fulmen bench` on tiny cases, and the report made from its results. No time is asserted."""
 
 import math
+import os
+import runpy
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from datetime import date
 from xml.etree import ElementTree
 
 import pytest
 import torch
 
 import fulmen
-from fulmen._bench import cases, formulas, machine, oracle, results, timing, workload
+from fulmen._bench import cases, checkout, formulas, machine, oracle, results, timing, workload
 from fulmen._bench.attention import SparseAttention
 from fulmen._bench.basic import Add, Matmul, Softmax
 from fulmen._bench.compress import Compress
@@ -119,6 +123,56 @@ def test_every_kind_of_case_is_recorded_in_full(bench):
         assert all(row[column] for column in ("us", "kernel", "ceiling", "pytorch_us", "hardware"))
 
 
+def test_a_result_names_its_commit_and_date(bench, monkeypatch, tmp_path, capsys):
+    monkeypatch.chdir(tmp_path)
+    row = bench("add", "--commit", "0123abc")[1]["add"]
+    assert row["commit"] == "0123abc"
+    assert abs(date.fromisoformat(row["date"]) - date.today()).days <= 1
+    monkeypatch.setattr(checkout, "commit", lambda: "4567def")
+    assert bench("add")[1]["add"]["commit"] == "4567def"
+    monkeypatch.setattr(checkout, "commit", lambda: "")
+    assert bench("add")[1]["add"]["commit"] == ""
+    assert "pass --commit" in capsys.readouterr().out
+
+
+def test_only_a_checkout_of_fulmen_gives_a_commit(monkeypatch, tmp_path):
+    def git(*arguments):
+        who = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
+        return subprocess.check_output(["git", *who, *arguments], text=True).strip()
+
+    for name in [name for name in os.environ if name.startswith("GIT_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+    copy = tmp_path / "copy"
+    (copy / "bench/results").mkdir(parents=True)
+    for name in ("kernel.c", "README.md", "bench/results/cpu.csv"):
+        (copy / name).touch()
+    shutil.copy(ROOT / "pyproject.toml", copy)
+    (tmp_path / "pyproject.toml").write_text('[project]\nname = "fulmen-user"\n')
+
+    def commit_all(folder):
+        monkeypatch.chdir(folder)
+        git("init", "--quiet")
+        git("add", ".")
+        git("commit", "--quiet", "-m", "Start")
+        return git("rev-parse", "--short", "HEAD")
+
+    commit_all(tmp_path)
+    monkeypatch.chdir(copy)
+    assert checkout.commit() == ""
+
+    head = commit_all(copy)
+    monkeypatch.chdir(copy / "bench")
+    for name in ("README.md", "bench/results/cpu.csv"):
+        (copy / name).write_text("changed")
+    assert checkout.commit() == head
+    (copy / "kernel.c").write_text("changed")
+    assert checkout.commit() == f"{head}-dirty"
+
+    monkeypatch.setenv("PATH", "")
+    assert checkout.commit() == ""
+
+
 def test_results_merge_by_case(bench, device):
     _, first = bench("topk", "sparse")
     forced = "generic" if device == "cpu" else "gpu"
@@ -208,8 +262,15 @@ def test_only_an_h100_writes_its_file(monkeypatch, gpu_name, file):
     assert machine.results_name("cuda:0") == file
 
 
-def test_every_recorded_peer_has_a_case():
-    assert results.read(results.RECORDED_PEERS).keys() <= cases.GPU.keys()
+def test_every_case_has_a_family():
+    family_of = runpy.run_path(str(REPORT))["family_of"]
+    assert len({family_of(case) for case in cases.GPU | cases.CPU}) == 10
+
+
+def test_every_result_names_its_origin():
+    for path in (ROOT / "bench/results").glob("*.csv"):
+        for case, row in results.read(path).items():
+            assert all(row[column] for column in ("hardware", "commit", "date")), case
 
 
 def test_the_docs_show_the_current_results():
@@ -219,16 +280,33 @@ def test_the_docs_show_the_current_results():
 def test_the_report_follows_the_results(tmp_path):
     for folder in ("bench/results", "docs"):
         (tmp_path / folder).mkdir(parents=True)
-    for case in ("sparse.prefill.h64", "sparse.prefill.h64@gpu", "indexer.prefill.s8k"):
-        results.record(tmp_path / "bench/results/h100.csv", {"case": case, "us": "1075"})
+    for case, pytorch_us, commit, day in [
+        ("sparse.prefill.h64", "8000", "aaaaaaa", "2026-01-02"),
+        ("sparse.prefill.h64@gpu", "1", "ccccccc", "2026-01-09"),
+        ("step.v32.b1.s32k", "500", "bbbbbbb", "2026-01-03"),
+        ("train.indexer.backward", "", "aaaaaaa", "2026-01-02"),
+    ]:
+        row = {"case": case, "us": "1000", "pytorch_us": pytorch_us, "commit": commit, "date": day}
+        results.record(tmp_path / "bench/results/h100.csv", row | {"hardware": "A card"})
     page = tmp_path / "docs/page.md"
-    page.write_text("Before\n<!-- results h100 sparse -->\nstale\n<!-- /results -->\nAfter\n")
+    page.write_text(
+        "<!-- summary h100 -->\nstale\n<!-- /summary -->\nBetween\n"
+        "<!-- results h100 sparse.prefill.h64\ntrain.indexer.backward -->\n<!-- /results -->\n"
+    )
 
     check = [sys.executable, REPORT, "--root", tmp_path, "--check"]
     assert subprocess.run(check, capture_output=True).returncode == 1
     python(REPORT, "--root", tmp_path)
     assert subprocess.run(check).returncode == 0
-    text = page.read_text("utf-8")
-    assert "| `sparse.prefill.h64` | 1,075 | 2.00x (2,150 µs) | FlashMLA (recorded) |" in text
-    assert not any(word in text for word in ("stale", "@gpu", "indexer"))
-    assert "2.00x" in ElementTree.parse(tmp_path / "docs/speed.svg").getroot().itertext()
+    summary, rows = page.read_text("utf-8").split("Between")
+    assert "| 2 | 2.00x | 1 | 0.50x, `step.v32.b1.s32k` |" in summary
+    assert "| 0 of 1 |" in summary
+    assert "A card; commits aaaaaaa, bbbbbbb; 2026-01-02 to 2026-01-03." in summary
+    assert not any(word in summary for word in ("stale", "@gpu", "ccccccc"))
+    assert "| `sparse.prefill.h64` | 1,000 | 8.00x |" in rows
+    assert "| `train.indexer.backward` | 1,000 |  |" in rows
+    chart = list(ElementTree.parse(tmp_path / "docs/speed.svg").getroot().itertext())
+    assert {"2.00x", "0.50x", "1 of 2"} <= set(chart)
+
+    page.write_text("<!-- results h100 sparse.misspelt -->\n<!-- /results -->\n")
+    assert "sparse.misspelt" in subprocess.run(check, capture_output=True, text=True).stderr
