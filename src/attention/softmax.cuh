@@ -2,13 +2,13 @@
 #ifndef FM_ATTENTION_SOFTMAX_CUH
 #define FM_ATTENTION_SOFTMAX_CUH
 
-#include "attention/sparse/split.cuh"
+#include "attention/sparse/schedule.cuh"
 #include "gpu/numeric.cuh"
 
 constexpr int FM_SOFTMAX_LANES = 4;
 
 FM_DEVICE float fm_row_largest(float lane_largest) {
-  return fm_wave_reduce(lane_largest, fm_larger{}, FM_SOFTMAX_LANES);
+  return fm_warp_reduce(lane_largest, fm_maximum{}, FM_SOFTMAX_LANES);
 }
 
 struct fm_online_softmax {
@@ -43,7 +43,7 @@ struct fm_online_softmax {
   }
 
   __device__ __forceinline__ float row_total() const {
-    return fm_wave_reduce(lane_total, fm_plus{}, FM_SOFTMAX_LANES);
+    return fm_warp_reduce(lane_total, fm_plus{}, FM_SOFTMAX_LANES);
   }
 
   /* Stores the statistics if `stores`, and returns the factor from the weighted sum to the output.
@@ -59,7 +59,7 @@ struct fm_online_softmax {
   }
 
   /* The same at the end of a piece, whole or not, for head `own_head` of the block's tile. */
-  __device__ __forceinline__ float finish(const fm_sparse_problem &p, const fm_split &split,
+  __device__ __forceinline__ float finish(const fm_sparse_problem &p, const fm_split_kv &split,
                                           int query, int part, int own_head, float total) const {
     const fm_row_stats row = {fm_row_largest(peak), largest, total};
     const int head = (int)blockIdx.y * split.tile_heads + own_head;

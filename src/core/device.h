@@ -8,7 +8,7 @@ FM_BEGIN_C
 
 int fm_gpu_count(void);
 
-/* Fills in the back ends and processor count of the context's GPU. */
+/* Fills in the back ends and SM count of the context's GPU. */
 fm_status fm_gpu_describe(fm_exec *exec);
 
 /* Refuses memory that the context's device, GPU or CPU, cannot reach. */

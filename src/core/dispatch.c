@@ -12,16 +12,16 @@ typedef struct plan {
 
 const fm_kernel *fm_choose_kernel(const fm_kernel *const *kernels, const void *problem,
                                   const fm_exec *exec) {
-  const char *objection = "a kernel, and this operation has none for it";
+  const char *cannot_implement = "a kernel, and this operation has none for it";
   for (const fm_kernel *const *kernel = kernels; *kernel; kernel++) {
     if (!(exec->backends >> (*kernel)->backend & 1))
       continue;
-    objection = (*kernel)->objection ? (*kernel)->objection(problem) : NULL;
-    if (!objection)
+    cannot_implement = (*kernel)->cannot_implement ? (*kernel)->cannot_implement(problem) : NULL;
+    if (!cannot_implement)
       return *kernel;
   }
   fm_fail(FM_UNSUPPORTED, "context.backend: %s needs %s", fm_backend_name(exec->context.backend),
-          objection);
+          cannot_implement);
   return NULL;
 }
 

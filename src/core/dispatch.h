@@ -13,7 +13,7 @@ typedef struct fm_kernel {
   const char *name;
   fm_backend backend;
   /* What the kernel needs and this problem lacks, or NULL. A NULL member takes everything. */
-  const char *(*objection)(const void *problem);
+  const char *(*cannot_implement)(const void *problem);
   /* A NULL member needs none. */
   size_t (*workspace)(const void *problem, const fm_exec *exec);
   /* Not called for a problem with no output elements. */
@@ -42,16 +42,16 @@ const fm_kernel *fm_choose_kernel(const fm_kernel *const *kernels, const void *p
 FM_END_C
 
 /* The kernel table of an operation whose steps choose their own kernels. */
-#define FM_COMPOSED_KERNEL(name, backend, objection, workspace, run) \
-  (&(const fm_kernel){name, backend, objection, workspace, run})
-#define FM_COMPOSED_KERNELS(stem, objection_on_sm90, ...)                              \
-  {FM_COMPOSED_KERNEL(stem ".sm90", FM_BACKEND_SM90, objection_on_sm90, __VA_ARGS__),  \
-   FM_COMPOSED_KERNEL(stem ".gpu", FM_BACKEND_GPU, NULL, __VA_ARGS__),                 \
-   FM_COMPOSED_KERNEL(stem ".avx512_bf16", FM_BACKEND_AVX512_BF16, NULL, __VA_ARGS__), \
-   FM_COMPOSED_KERNEL(stem ".avx512", FM_BACKEND_AVX512, NULL, __VA_ARGS__),           \
-   FM_COMPOSED_KERNEL(stem ".avx2", FM_BACKEND_AVX2, NULL, __VA_ARGS__),               \
-   FM_COMPOSED_KERNEL(stem ".generic", FM_BACKEND_GENERIC, NULL, __VA_ARGS__),         \
-   FM_COMPOSED_KERNEL(stem ".reference", FM_BACKEND_REFERENCE, NULL, __VA_ARGS__),     \
+#define FM_COMPOSED_KERNEL(name, backend, cannot_implement, workspace, run) \
+  (&(const fm_kernel){name, backend, cannot_implement, workspace, run})
+#define FM_COMPOSED_KERNELS(stem, sm90_cannot_implement, ...)                             \
+  {FM_COMPOSED_KERNEL(stem ".sm90", FM_BACKEND_SM90, sm90_cannot_implement, __VA_ARGS__), \
+   FM_COMPOSED_KERNEL(stem ".gpu", FM_BACKEND_GPU, NULL, __VA_ARGS__),                    \
+   FM_COMPOSED_KERNEL(stem ".avx512_bf16", FM_BACKEND_AVX512_BF16, NULL, __VA_ARGS__),    \
+   FM_COMPOSED_KERNEL(stem ".avx512", FM_BACKEND_AVX512, NULL, __VA_ARGS__),              \
+   FM_COMPOSED_KERNEL(stem ".avx2", FM_BACKEND_AVX2, NULL, __VA_ARGS__),                  \
+   FM_COMPOSED_KERNEL(stem ".generic", FM_BACKEND_GENERIC, NULL, __VA_ARGS__),            \
+   FM_COMPOSED_KERNEL(stem ".reference", FM_BACKEND_REFERENCE, NULL, __VA_ARGS__),        \
    NULL}
 
 /* Entries of a kernel table that only some builds have. */

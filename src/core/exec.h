@@ -9,7 +9,7 @@ FM_BEGIN_C
 typedef struct fm_exec {
   fm_context context; /* `threads` is at least 1 */
   uint32_t backends;  /* a bit for each back end that the call may use */
-  int gpu_processors; /* streaming multiprocessors */
+  int num_sms;
 } fm_exec;
 
 fm_status fm_exec_from(const fm_context *context, fm_exec *exec);

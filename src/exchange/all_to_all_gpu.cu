@@ -1,4 +1,4 @@
-/* The all-to-all on any GPU. Every block adds up the runs for itself, and then a wave copies a
+/* The all-to-all on any GPU. Every block adds up the runs for itself, and then a warp copies a
  * piece of a row. Bound by memory bandwidth. */
 #include "exchange/gpu/piece.cuh"
 
@@ -11,7 +11,7 @@ constexpr int RANKS_EACH = FM_MAX_RANKS / FM_PIECE_THREADS;
 /* Where each rank's run of rows starts. */
 struct runs {
   int starts[FM_MAX_RANKS + 1];
-  int partials[FM_MAX_GROUP_WAVES];
+  int partials[FM_MAX_GROUP_WARPS];
 
   /* The block calls this with the lengths in `starts`. False if they do not fit. */
   __device__ __forceinline__ bool add_up(const fm_exchange &exchange, int room) {
@@ -57,11 +57,11 @@ FM_DEVICE int count_of(const problem &p, int rank, int i) {
 FM_DEVICE int measure_runs(const problem &p, const fm_desk &desk, fm_turn turn, runs &to) {
   const fm_exchange &exchange = p.exchange;
   const fm_mail &mail = exchange.round.mail;
-  for (int rank = fm_wave_index(); rank < mail.ranks; rank += FM_PIECE_WAVES) {
+  for (int rank = fm_warp_index(); rank < mail.ranks; rank += FM_PIECE_WARPS) {
     int64_t length = 0;
-    for (int i = fm_lane(); i < exchange.choices; i += FM_WAVE)
+    for (int i = fm_lane(); i < exchange.choices; i += FM_WARP_SIZE)
       length += count_of(p, rank, i);
-    length = fm_wave_reduce(length, fm_plus{});
+    length = fm_warp_reduce(length, fm_plus{});
     if (fm_lane() == 0)
       to.starts[rank] = (int)fm_min(length, exchange.capacity + 1);
   }
@@ -75,14 +75,14 @@ FM_DEVICE int measure_runs(const problem &p, const fm_desk &desk, fm_turn turn, 
 template <class Function>
 FM_DEVICE void for_each_count(const fm_exchange &exchange, Function function) {
   for (int64_t rank = fm_first_piece(); rank < exchange.round.mail.ranks; rank += fm_piece_step())
-    for (int i = fm_lane(); i < exchange.choices; i += FM_WAVE)
+    for (int i = fm_lane(); i < exchange.choices; i += FM_WARP_SIZE)
       function((int)rank, i);
 }
 
 __global__ __launch_bounds__(FM_PIECE_THREADS) void claim(const problem p, const fm_desk desk,
                                                           const fm_cut cut) {
   __shared__ runs sent;
-  fm_await_predecessor();
+  fm_grid_dependency_sync();
   const fm_round &round = p.exchange.round;
   const int rows = measure_runs(p, desk, fm_turn::of_send(round.mail), sent);
   fm_cut{rows, cut.pieces}.for_each([&](int row, int) {
@@ -97,7 +97,7 @@ __global__ __launch_bounds__(FM_PIECE_THREADS, FM_SEND_RESIDENT) void send(const
                                                                            const fm_desk desk,
                                                                            const fm_cut cut) {
   __shared__ runs sent;
-  fm_await_predecessor();
+  fm_grid_dependency_sync();
   const fm_round &round = p.exchange.round;
   const fm_turn turn = fm_turn::of_send(round.mail);
   const int rows = measure_runs(p, desk, turn, sent);
@@ -120,7 +120,7 @@ template <bool WHOLE>
 __global__ __launch_bounds__(FM_PIECE_THREADS) void receive(const problem p, const fm_desk desk,
                                                             const fm_cut cut) {
   __shared__ runs received;
-  fm_await_predecessor();
+  fm_grid_dependency_sync();
   const fm_round &round = p.exchange.round;
   const fm_mail &mail = round.mail;
   const fm_turn turn = fm_turn::of_receive(mail);
@@ -157,7 +157,7 @@ fm_status run(const void *any, const fm_exec *exec) {
     return FM_OK;
   FM_TRY(fm_launch_wait(exchange, exec));
   const fm_cut cut = fm_cut_for_copies(exchange, fm_min(p.out_rows, most_rows));
-  const int64_t most_blocks = (int64_t)FM_SEND_RESIDENT * exec->gpu_processors;
+  const int64_t most_blocks = (int64_t)FM_SEND_RESIDENT * exec->num_sms;
   return fm_launch(fm_has_whole_packets(exchange, p.out, 1) ? receive<true> : receive<false>,
                    fm_piece_grid(fm_max(cut.total(), 1), most_blocks), exec, p,
                    fm_gpu_rank_of(exchange.group).desk, cut);

@@ -1,4 +1,4 @@
-/* The combine on any GPU. A wave takes a piece of one token. To send, it copies the token's rows to
+/* The combine on any GPU. A warp takes a piece of one token. To send, it copies the token's rows to
  * its rank, or their sum. To receive, it sums the rows that came, asking for several before it adds
  * any. Bound by memory bandwidth. */
 #include "exchange/gpu/piece.cuh"
@@ -11,7 +11,7 @@ using problem = fm_combine_problem;
 /* A piece of a weighted sum, of which a lane has STEPS packets. */
 template <fm_dtype TYPE, bool WHOLE, int STEPS, int IN_FLIGHT> struct summed_piece {
   static constexpr int N = TYPE == FM_F32 ? 4 : 8;
-  static constexpr int STEP = FM_WAVE * N;
+  static constexpr int STEP = FM_WARP_SIZE * N;
   using codes = fm_lane_codes<TYPE, N>;
 
   int first, width;
@@ -29,8 +29,8 @@ template <fm_dtype TYPE, bool WHOLE, int STEPS, int IN_FLIGHT> struct summed_pie
 #pragma unroll
       for (int j = 0; j < IN_FLIGHT; j++, left &= left - 1) {
         const int lane = max(fm_first_lane(left), 0);
-        const char *row = fm_pointer_from_lane(own_row, lane);
-        const float weight = fm_from_lane(own_weight, lane);
+        const char *row = fm_shuffle_pointer(own_row, lane);
+        const float weight = fm_shuffle(own_weight, lane);
         weights[j] = left ? weight : 0;
         each_step([&](int step, int at) {
           if (left)
@@ -100,10 +100,10 @@ struct guest {
 
 __global__ __launch_bounds__(FM_PIECE_THREADS) void claim(const problem p, const fm_desk desk,
                                                           const fm_cut cut) {
-  fm_await_predecessor();
+  fm_grid_dependency_sync();
   cut.for_each([&](int number, int) {
     const guest of(p, number);
-    for (int choice = fm_lane(); choice - fm_lane() < p.exchange.choices; choice += FM_WAVE) {
+    for (int choice = fm_lane(); choice - fm_lane() < p.exchange.choices; choice += FM_WARP_SIZE) {
       const bool has_row = of.row(p, desk, choice) >= 0;
       const fm_lane_mask present = fm_ballot(has_row);
       if (has_row && !(p.prereduces && fm_lanes_before(present)))
@@ -116,11 +116,11 @@ __global__ __launch_bounds__(FM_PIECE_THREADS) void claim(const problem p, const
 
 template <bool WHOLE>
 FM_DEVICE void send_copies(const problem &p, const fm_desk &desk, uint64_t n, guest of, int index) {
-  for (int first = 0; first < p.exchange.choices; first += FM_WAVE) {
+  for (int first = 0; first < p.exchange.choices; first += FM_WARP_SIZE) {
     const int row = of.row(p, desk, first + fm_lane());
     for (fm_lane_mask left = fm_ballot(row >= 0); left; left &= left - 1) {
       const int lane = fm_first_lane(left);
-      const auto from = fm_row_place::unscaled(fm_at(&p.x, fm_from_lane(row, lane), 0));
+      const auto from = fm_row_place::unscaled(fm_at(&p.x, fm_shuffle(row, lane), 0));
       const fm_piece<WHOLE> piece(p.exchange, from, index, FM_DTYPE_NONE);
       const int slot = of.slot(p, first + lane);
       piece.store(fm_row_place::unscaled(fm_row_to(&p.exchange.round, n, of.source, slot)));
@@ -132,7 +132,7 @@ template <fm_dtype TYPE, bool WHOLE>
 FM_DEVICE void send_sum(const problem &p, const fm_desk &desk, uint64_t n, guest of, int index) {
   sent_sum<TYPE, WHOLE> piece(p, index);
   char *to = nullptr;
-  for (int first = 0; first < p.exchange.choices; first += FM_WAVE) {
+  for (int first = 0; first < p.exchange.choices; first += FM_WARP_SIZE) {
     const int choice = first + fm_lane();
     const float weight =
         choice < p.exchange.choices ? fm_row_weight(&p, of.source, of.token, choice) : 1;
@@ -145,20 +145,21 @@ FM_DEVICE void send_sum(const problem &p, const fm_desk &desk, uint64_t n, guest
     piece.store(to, TYPE);
 }
 
-/* The grid's last waves start on this, since they have the fewest rows. */
+/* The grid's last warps start on this, since they have the fewest rows. */
 FM_DEVICE void add_to_balance(const problem &p, const fm_desk &desk) {
   const int choices = p.exchange.choices;
   const int count = p.exchange.round.mail.ranks * p.exchange.capacity * choices;
-  const int wave = (int)(fm_piece_step() - 1 - fm_first_piece());
-  if (wave * FM_WAVE >= count)
+  const int warp = (int)(fm_piece_step() - 1 - fm_first_piece());
+  if (warp * FM_WARP_SIZE >= count)
     return;
-  uint32_t balance = wave == 0 && fm_lane() == 0 ? fm_balance_of_ticket(&p) : 0;
+  uint32_t balance = warp == 0 && fm_lane() == 0 ? fm_balance_of_ticket(&p) : 0;
 #pragma unroll 1
-  for (int at = wave * FM_WAVE + fm_lane(); at < count; at += (int)fm_piece_step() * FM_WAVE) {
+  for (int at = warp * FM_WARP_SIZE + fm_lane(); at < count;
+       at += (int)fm_piece_step() * FM_WARP_SIZE) {
     const guest of(p, at / choices);
     balance += fm_balance_of_choice(&p, of.source, of.token, at % choices);
   }
-  balance = fm_wave_reduce(balance, fm_plus{});
+  balance = fm_warp_reduce(balance, fm_plus{});
   if (fm_lane() == 0)
     atomicAdd(desk.balance, balance);
 }
@@ -168,7 +169,7 @@ template <fm_dtype SUMS, bool WHOLE>
 __global__ __launch_bounds__(FM_PIECE_THREADS, FM_SEND_RESIDENT) void send(const problem p,
                                                                            const fm_desk desk,
                                                                            const fm_cut cut) {
-  fm_await_predecessor();
+  fm_grid_dependency_sync();
   const fm_turn turn = fm_turn::of_send(p.exchange.round.mail);
   fm_check_capacity(p.exchange, desk);
   add_to_balance(p, desk);
@@ -186,7 +187,7 @@ template <fm_dtype TYPE, bool WHOLE>
 __global__ __launch_bounds__(FM_PIECE_THREADS, WHOLE ? 4 : 1) void receive(const problem p,
                                                                            const fm_desk desk,
                                                                            const fm_cut cut) {
-  fm_await_predecessor();
+  fm_grid_dependency_sync();
   const fm_exchange &exchange = p.exchange;
   const fm_turn turn = fm_turn::of_receive(exchange.round.mail);
   const bool failed = turn.failed || exchange.tokens > exchange.capacity;
@@ -198,7 +199,7 @@ __global__ __launch_bounds__(FM_PIECE_THREADS, WHOLE ? 4 : 1) void receive(const
     };
     received_sum<TYPE, WHOLE> piece(p, index);
 #pragma unroll 1
-    for (int first = 0; first < exchange.choices; first += FM_WAVE) {
+    for (int first = 0; first < exchange.choices; first += FM_WARP_SIZE) {
       const int choice = first + fm_lane();
       const float weight =
           choice < exchange.choices ? fm_float_or(&p.weights, token, choice, 1) : 0;
@@ -217,7 +218,7 @@ __global__ __launch_bounds__(FM_PIECE_THREADS, WHOLE ? 4 : 1) void receive(const
 }
 
 fm_cut cut_for_sums(const fm_exchange &exchange, int64_t rows, int steps) {
-  const int64_t piece_bytes = (int64_t)steps * FM_WAVE * FM_PACKET_BYTES;
+  const int64_t piece_bytes = (int64_t)steps * FM_WARP_SIZE * FM_PACKET_BYTES;
   return {(int)rows, (int)fm_max(fm_ceil_div(exchange.round.value_bytes, piece_bytes), 1)};
 }
 

@@ -1,6 +1,6 @@
-/* The dispatch on any GPU. To send, a wave reads a piece of a token once, quantizes it if asked to,
+/* The dispatch on any GPU. To send, a warp reads a piece of a token once, quantizes it if asked to,
  * and writes it to each rank that wants it. To receive, gpu/number.cuh gives the choices their
- * rows, and then a wave reads a piece of a token that came, and writes it to each of those rows.
+ * rows, and then a warp reads a piece of a token that came, and writes it to each of those rows.
  * Bound by memory bandwidth, and with few tokens by the latency of three launches. */
 #include "exchange/gpu/number.cuh"
 #include "exchange/gpu/piece.cuh"
@@ -22,7 +22,7 @@ template <bool WHOLE> struct copied_piece : fm_piece<WHOLE> {
 };
 
 constexpr int QUANTIZED_STEPS = 2;
-constexpr int QUANTIZED_STEP = FM_WAVE * FM_LANE_ACTIVATIONS;
+constexpr int QUANTIZED_STEP = FM_WARP_SIZE * FM_LANE_ACTIVATIONS;
 
 template <fm_dtype TYPE, bool WHOLE> class quantized_piece {
   using wide = fm_lane_codes<TYPE, FM_LANE_ACTIVATIONS>;
@@ -71,27 +71,27 @@ FM_DEVICE int destination(const problem &p, int token, int first) {
 
 __global__ __launch_bounds__(FM_PIECE_THREADS) void claim(const problem p, const fm_desk desk,
                                                           const fm_cut cut) {
-  fm_await_predecessor();
+  fm_grid_dependency_sync();
   cut.for_each([&](int token, int) {
-    for (int first = 0; first < p.exchange.choices; first += FM_WAVE)
+    for (int first = 0; first < p.exchange.choices; first += FM_WARP_SIZE)
       if (const int peer = destination(p, token, first); peer >= 0)
         fm_claim_place(p.exchange.round, desk, peer, token);
   });
 }
 
-/* A wave takes FM_WAVE choices for TABLE_PEERS peers. */
+/* A warp takes FM_WARP_SIZE choices for TABLE_PEERS peers. */
 constexpr int TABLE_PEERS = 8;
 
 __host__ __device__ fm_cut cut_tables(const fm_exchange &exchange, int tokens) {
-  return {(tokens * exchange.choices + FM_WAVE - 1) / FM_WAVE,
+  return {(tokens * exchange.choices + FM_WARP_SIZE - 1) / FM_WARP_SIZE,
           (exchange.round.mail.ranks + TABLE_PEERS - 1) / TABLE_PEERS};
 }
 
-/* The grid's last waves start on this, since they have the fewest rows. */
+/* The grid's last warps start on this, since they have the fewest rows. */
 FM_DEVICE void send_tables(const problem &p, int tokens, uint64_t n) {
   const fm_mail &mail = p.exchange.round.mail;
   const auto send_part = [&](int stretch, int team) {
-    const int at = stretch * FM_WAVE + fm_lane();
+    const int at = stretch * FM_WARP_SIZE + fm_lane();
     const int token = at / p.exchange.choices;
     const int choice = at % p.exchange.choices;
     const int loaded = min(token, tokens - 1);
@@ -103,7 +103,7 @@ FM_DEVICE void send_tables(const problem &p, int tokens, uint64_t n) {
         fm_lane() < peers ? fm_table_to(&mail, n, team * TABLE_PEERS + fm_lane()) : nullptr;
 #pragma unroll 1
     for (int i = 0; i < peers; i++) {
-      int32_t *word = fm_pointer_from_lane(own, i) + at;
+      int32_t *word = fm_shuffle_pointer(own, i) + at;
       if (token < tokens)
         word[0] = id;
       if (token < tokens && p.weights_at)
@@ -119,7 +119,7 @@ template <class Piece>
 __global__ __launch_bounds__(FM_PIECE_THREADS, FM_SEND_RESIDENT) void send(const problem p,
                                                                            const fm_desk desk,
                                                                            const fm_cut cut) {
-  fm_await_predecessor();
+  fm_grid_dependency_sync();
   const fm_round &round = p.exchange.round;
   const fm_turn turn = fm_turn::of_send(round.mail);
   fm_check_capacity(p.exchange, desk);
@@ -132,9 +132,9 @@ __global__ __launch_bounds__(FM_PIECE_THREADS, FM_SEND_RESIDENT) void send(const
     Piece piece(p, token, index);
     char *row = own_row(0);
     piece.prepare(p);
-    for (int first = FM_WAVE;; row = own_row(first), first += FM_WAVE) {
+    for (int first = FM_WARP_SIZE;; row = own_row(first), first += FM_WARP_SIZE) {
       for (fm_lane_mask left = fm_ballot(row); left; left &= left - 1)
-        piece.send(p, fm_pointer_from_lane(row, fm_first_lane(left)));
+        piece.send(p, fm_shuffle_pointer(row, fm_first_lane(left)));
       if (first >= p.exchange.choices)
         break;
     }
@@ -176,13 +176,13 @@ __global__ __launch_bounds__(FM_PIECE_THREADS,
                              RECEIVE_RESIDENT) void receive(const problem p, const fm_desk desk,
                                                             const fm_numbering numbering,
                                                             const fm_cut cut) {
-  fm_await_predecessor();
+  fm_grid_dependency_sync();
   const fm_exchange &exchange = p.exchange;
   const fm_turn turn = fm_turn::of_receive(exchange.round.mail);
   cut.for_each([&](int slot, int index) {
     const int source = slot / exchange.capacity;
     const int token = slot % exchange.capacity;
-    for (int choice = fm_lane(); choice - fm_lane() < exchange.choices; choice += FM_WAVE) {
+    for (int choice = fm_lane(); choice - fm_lane() < exchange.choices; choice += FM_WARP_SIZE) {
       int2 ticket =
           choice < exchange.choices ? desk.tickets[slot * exchange.choices + choice] : int2{-1, 0};
       ticket.x = turn.failed ? -1 : ticket.x;
@@ -193,7 +193,7 @@ __global__ __launch_bounds__(FM_PIECE_THREADS,
             exchange, fm_row_place::in_mail(exchange.round, from, p.out_scales.element_size), index,
             p.out_scales.dtype);
         for (; left; left &= left - 1)
-          piece.store(place_in_out(p, fm_from_lane(row, fm_first_lane(left))));
+          piece.store(place_in_out(p, fm_shuffle(row, fm_first_lane(left))));
       }
       if (index == 0 && choice < exchange.choices)
         note_row(p, turn.n, source, token, choice, row);
@@ -219,9 +219,9 @@ fm_status run_send(const problem &p, const fm_exec *exec) {
   return fm_send(claim, kernel, p, cut, cut.total() + cut_tables(exchange, tokens).total(), exec);
 }
 
-/* A short receive leaves room on each processor, so that the kernel after it can start early. */
+/* A short receive leaves room on each SM, so that the kernel after it can start early. */
 fm_grid receive_grid(fm_cut cut, const fm_exec *exec) {
-  const int64_t roomy = (int64_t)(RECEIVE_RESIDENT - 1) * exec->gpu_processors;
+  const int64_t roomy = (int64_t)(RECEIVE_RESIDENT - 1) * exec->num_sms;
   return cut.grid().blocks.x <= 4 * roomy ? fm_piece_grid(cut.total(), roomy) : cut.grid();
 }
 

@@ -18,8 +18,8 @@ FM_FORCE_INLINE fm_uvec fm_widen_bytes(const uint8_t *from) {
 }
 
 /* The values of the lanes' low four bits. */
-FM_FORCE_INLINE fm_vec fm_decode_nibbles(fm_gemm_format format, fm_uvec codes) {
-  if (format == FM_GEMM_FP4)
+FM_FORCE_INLINE fm_vec fm_decode_nibbles(fm_format format, fm_uvec codes) {
+  if (format == FM_FORMAT_FP4)
     return fm_vec_from_e2m1(codes);
 #if FM_LANES == 16
   return _mm512_permutexvar_ps((__m512i)codes, __builtin_convertvector(fm_ivec_iota() - 8, fm_vec));
@@ -32,7 +32,7 @@ FM_FORCE_INLINE fm_vec fm_decode_nibbles(fm_gemm_format format, fm_uvec codes) {
 /* FP8 goes through f16, where an e4m3 code is its value / 256, as cpu/vec_avx2.h explains. */
 #define FM_E4M3_SHORTFALL 256.0f
 
-FM_FORCE_INLINE void fm_decode_fp8_pair(fm_gemm_format format, const uint8_t *from, fm_vec to[2]) {
+FM_FORCE_INLINE void fm_decode_fp8_pair(fm_format format, const uint8_t *from, fm_vec to[2]) {
   typedef uint16_t halves __attribute__((vector_size(sizeof(fm_vec))));
 #if FM_LANES == 16
   const halves codes = (halves)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i_u *)from));
@@ -40,7 +40,7 @@ FM_FORCE_INLINE void fm_decode_fp8_pair(fm_gemm_format format, const uint8_t *fr
   const halves codes = (halves)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i_u *)from));
 #endif
   const halves shifted = codes << 7;
-  halves f16 = format == FM_GEMM_E5M2 ? codes << 8 : shifted ^ ((shifted + 0x80) & 0x4000);
+  halves f16 = format == FM_FORMAT_E5M2 ? codes << 8 : shifted ^ ((shifted + 0x80) & 0x4000);
   __asm__("" : "+m"(f16)); /* converting from memory spares Intel's shuffle port */
   to[0] = fm_vec_load_f16((const uint16_t *)&f16);
   to[1] = fm_vec_load_f16((const uint16_t *)&f16 + FM_LANES);
@@ -57,28 +57,29 @@ FM_INLINE fm_vec fm_decode_e5m2(fm_uvec code) {
                   code >> 7 << 31);
 }
 
-FM_FORCE_INLINE void fm_decode_fp8_pair(fm_gemm_format format, const uint8_t *from, fm_vec to[2]) {
+FM_FORCE_INLINE void fm_decode_fp8_pair(fm_format format, const uint8_t *from, fm_vec to[2]) {
   for (int i = 0; i < 2; i++, from += FM_LANES)
-    to[i] = format == FM_GEMM_E4M3 ? fm_vec_load_e4m3(from) : fm_decode_e5m2(fm_widen_bytes(from));
+    to[i] =
+        format == FM_FORMAT_E4M3 ? fm_vec_load_e4m3(from) : fm_decode_e5m2(fm_widen_bytes(from));
 }
 #endif
 
 /* What the results of fm_decode_pair have yet to be multiplied by. */
-FM_INLINE float fm_decode_shortfall(fm_gemm_format format) {
-  return format == FM_GEMM_E4M3 ? FM_E4M3_SHORTFALL : 1;
+FM_INLINE float fm_decode_shortfall(fm_format format) {
+  return format == FM_FORMAT_E4M3 ? FM_E4M3_SHORTFALL : 1;
 }
 
 /* Whether fm_decode_pair gives the even values and then the odd ones. */
-FM_INLINE bool fm_decodes_by_parity(fm_gemm_format format) { return fm_gemm_bits(format) == 4; }
+FM_INLINE bool fm_decodes_by_parity(fm_format format) { return fm_format_bits(format) == 4; }
 
 /* Vectors `first` and `first` + 1 of a step. Pass a constant format. */
-FM_FORCE_INLINE void fm_decode_pair(fm_gemm_format format, const uint8_t *step, int64_t first,
+FM_FORCE_INLINE void fm_decode_pair(fm_format format, const uint8_t *step, int64_t first,
                                     fm_vec to[2]) {
-  const uint8_t *from = step + fm_gemm_bytes(format, first * FM_LANES);
-  if (format == FM_GEMM_BF16) {
+  const uint8_t *from = step + fm_format_bytes(format, first * FM_LANES);
+  if (format == FM_FORMAT_BF16) {
     to[0] = fm_vec_load_bf16((const uint16_t *)from);
     to[1] = fm_vec_load_bf16((const uint16_t *)from + FM_LANES);
-  } else if (format == FM_GEMM_F16) {
+  } else if (format == FM_FORMAT_F16) {
     to[0] = fm_vec_load_f16((const uint16_t *)from);
     to[1] = fm_vec_load_f16((const uint16_t *)from + FM_LANES);
   } else if (fm_decodes_by_parity(format)) {
@@ -91,34 +92,34 @@ FM_FORCE_INLINE void fm_decode_pair(fm_gemm_format format, const uint8_t *step, 
 }
 
 /* How far apart a row's pieces of FM_GEMM_TILE_ROW_BYTES start. */
-FM_INLINE int64_t fm_piece_pitch(const fm_gemm_operand *x) {
+FM_INLINE int64_t fm_piece_pitch(const fm_operand_view *x) {
   return x->tiled ? FM_GEMM_TILE_BYTES : FM_GEMM_TILE_ROW_BYTES;
 }
 
-FM_INLINE int64_t fm_steps_in_piece(fm_gemm_format format) {
-  return FM_GEMM_TILE_ROW_BYTES / fm_gemm_bytes(format, FM_GEMM_BLOCK_STEP);
+FM_INLINE int64_t fm_steps_in_piece(fm_format format) {
+  return FM_GEMM_TILE_ROW_BYTES / fm_format_bytes(format, FM_GEMM_BLOCK_STEP);
 }
 
 /* Calls function(format, ...) with the format as a constant. */
 #define FM_FOR_FORMAT(format, function, ...) \
   switch (format) {                          \
-  case FM_GEMM_E4M3:                         \
-    function(FM_GEMM_E4M3, __VA_ARGS__);     \
+  case FM_FORMAT_E4M3:                       \
+    function(FM_FORMAT_E4M3, __VA_ARGS__);   \
     break;                                   \
-  case FM_GEMM_E5M2:                         \
-    function(FM_GEMM_E5M2, __VA_ARGS__);     \
+  case FM_FORMAT_E5M2:                       \
+    function(FM_FORMAT_E5M2, __VA_ARGS__);   \
     break;                                   \
-  case FM_GEMM_BF16:                         \
-    function(FM_GEMM_BF16, __VA_ARGS__);     \
+  case FM_FORMAT_BF16:                       \
+    function(FM_FORMAT_BF16, __VA_ARGS__);   \
     break;                                   \
-  case FM_GEMM_F16:                          \
-    function(FM_GEMM_F16, __VA_ARGS__);      \
+  case FM_FORMAT_F16:                        \
+    function(FM_FORMAT_F16, __VA_ARGS__);    \
     break;                                   \
-  case FM_GEMM_FP4:                          \
-    function(FM_GEMM_FP4, __VA_ARGS__);      \
+  case FM_FORMAT_FP4:                        \
+    function(FM_FORMAT_FP4, __VA_ARGS__);    \
     break;                                   \
   default:                                   \
-    function(FM_GEMM_INT4, __VA_ARGS__);     \
+    function(FM_FORMAT_INT4, __VA_ARGS__);   \
   }
 
 #endif

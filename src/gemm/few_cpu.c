@@ -36,8 +36,8 @@ fm_few_scratch fm_few_scratch_for(fm_arena *arena) {
 /* A multiple of 256. */
 FM_INLINE int64_t slice_depth(int64_t rows) { return SLICE_TERMS / (rows == 3 ? 4 : rows); }
 
-FM_FORCE_INLINE void add_step(fm_gemm_format format, int64_t rows, const uint8_t *codes,
-                              const float *a, const float *scales, fm_vec *sums) {
+FM_FORCE_INLINE void add_step(fm_format format, int64_t rows, const uint8_t *codes, const float *a,
+                              const float *scales, fm_vec *sums) {
   fm_vec b[FM_STEP_VECTORS];
   FM_UNROLL
   for (int64_t i = 0; i < FM_STEP_VECTORS; i += 2)
@@ -58,9 +58,9 @@ typedef struct stream {
   int64_t pitch, pieces, first;
 } stream;
 
-FM_FORCE_INLINE void add_pieces(fm_gemm_format format, int64_t rows, const stream *b,
+FM_FORCE_INLINE void add_pieces(fm_format format, int64_t rows, const stream *b,
                                 const fm_few_scratch *s, float *out) {
-  const int64_t step_bytes = fm_gemm_bytes(format, STEP);
+  const int64_t step_bytes = fm_format_bytes(format, STEP);
   const int64_t end = b->pieces * b->pitch;
   const float *a = s->a + b->first;
   const float *scales = s->scales + b->first / STEP;
@@ -77,7 +77,7 @@ FM_FORCE_INLINE void add_pieces(fm_gemm_format format, int64_t rows, const strea
     out[row * FM_BLOCK_COLUMNS] += fm_vec_total(sums[row]) * fm_decode_shortfall(format);
 }
 
-FM_FORCE_INLINE void add_pieces_as(fm_gemm_format format, int64_t rows, const stream *b,
+FM_FORCE_INLINE void add_pieces_as(fm_format format, int64_t rows, const stream *b,
                                    const fm_few_scratch *s, float *out) {
   if (rows == 1)
     add_pieces(format, 1, b, s, out);
@@ -97,8 +97,8 @@ __attribute__((noinline)) static void add_stream(const fm_few *few, const stream
 /* A last, short piece is copied, and meets zeros in a and in the scales past its end. */
 static void add_column(const fm_few *few, int64_t column, int64_t upcoming, fm_slice slice,
                        const fm_few_scratch *s) {
-  const fm_gemm_format format = few->b->of->format;
-  const int64_t bytes = fm_gemm_bytes(format, slice.depth);
+  const fm_format format = few->b->of->format;
+  const int64_t bytes = fm_format_bytes(format, slice.depth);
   const stream whole = {fm_line_values(few->b, column, slice.k),
                         fm_line_values(few->b, upcoming, slice.k), fm_piece_pitch(few->b->of),
                         bytes / FM_GEMM_TILE_ROW_BYTES, 0};
@@ -148,8 +148,8 @@ static void add_slice(const fm_few *few, fm_slice slice, const fm_few_scratch *s
     if (fm_decodes_by_parity(few->b->of->format))
       sort_by_parity(terms, slice.depth);
   }
-  const fm_gemm_operand *b = few->b->of;
-  const int64_t ahead = fm_ceil_div(PREFETCH_BYTES, fm_gemm_bytes(b->format, slice.depth));
+  const fm_operand_view *b = few->b->of;
+  const int64_t ahead = fm_ceil_div(PREFETCH_BYTES, fm_format_bytes(b->format, slice.depth));
   int64_t next_scales = 0; /* the first column that the scales at hand do not serve */
   for (int64_t column = 0; column < few->columns; column++) {
     if (column == next_scales) {

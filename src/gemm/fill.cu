@@ -14,20 +14,20 @@ __global__ __launch_bounds__(THREADS) void spoil(const fm_gemm_problem p) {
     fm_gemm_spoil_row(&p, row, (int)threadIdx.x, THREADS);
 }
 
-/* A wave for each row. */
+/* A warp for each row. */
 __global__ __launch_bounds__(THREADS) void zero_skipped(const fm_gemm_problem p) {
-  const int64_t number = (int64_t)blockIdx.x * (THREADS / FM_WAVE) + fm_wave_index();
+  const int64_t number = (int64_t)blockIdx.x * (THREADS / FM_WARP_SIZE) + fm_warp_index();
   if (number >= (int64_t)fm_gemm_slabs(&p) * p.m)
     return;
   uint16_t *row = (uint16_t *)fm_gemm_skipped_row(&p, number);
   const int64_t halves = row ? (int64_t)p.n * p.out.element_size / 2 : 0;
-  for (int64_t at = fm_lane() * 8; at < halves; at += FM_WAVE * 8)
+  for (int64_t at = fm_lane() * 8; at < halves; at += FM_WARP_SIZE * 8)
     fm_packet<4, uint16_t>{}.store(row + at, (int)fm_min(halves - at, 8));
 }
 
 fm_status launch_zeroing(const void *problem, const fm_exec *exec) {
   const fm_gemm_problem &p = *(const fm_gemm_problem *)problem;
-  const int64_t blocks = fm_ceil_div((int64_t)fm_gemm_slabs(&p) * p.m, THREADS / FM_WAVE);
+  const int64_t blocks = fm_ceil_div((int64_t)fm_gemm_slabs(&p) * p.m, THREADS / FM_WARP_SIZE);
   return fm_launch(zero_skipped, {(unsigned)blocks, THREADS, 0}, exec, p);
 }
 
@@ -39,5 +39,5 @@ FM_HOST_DATA const fm_kernel fm_zero_skipped_gpu = {"zero_skipped.gpu", FM_BACKE
 fm_status fm_load_spoiler() { return fm_load_kernels(spoil, zero_skipped); }
 
 fm_status fm_launch_spoiler(const fm_gemm_problem &p, const fm_exec *exec) {
-  return fm_launch(spoil, {dim3(exec->gpu_processors), THREADS, 0}, exec, p);
+  return fm_launch(spoil, {dim3(exec->num_sms), THREADS, 0}, exec, p);
 }

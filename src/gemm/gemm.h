@@ -17,7 +17,7 @@ typedef enum fm_gemm_grouping {
 
 /* Kernels see m, n and groups of at least 1. k may be 0, and then `values` is NULL. */
 typedef struct fm_gemm_problem {
-  fm_gemm_operand a, b;
+  fm_operand_view a, b;
   fm_view bias;        /* [G, N]; dtype FM_DTYPE_NONE if absent */
   fm_view group_table; /* whichever of row_groups, group_ends and group_counts came */
   fm_view out;         /* [G, M, N]; stride[0] is 0 unless the grouping is by counts */

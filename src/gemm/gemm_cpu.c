@@ -183,7 +183,7 @@ static void block_task(const void *any, int64_t task, int64_t worker) {
 
 /* Words of two bf16 cannot hold f16, so that takes the plain AVX-512 kernel. */
 static const fm_kernel *stand_in(const fm_gemm_problem *p) {
-  return FM_F32_WORDS_IF(p->a.format == FM_GEMM_F16 || p->b.format == FM_GEMM_F16, fm_gemm);
+  return FM_F32_WORDS_IF(p->a.format == FM_FORMAT_F16 || p->b.format == FM_FORMAT_F16, fm_gemm);
 }
 
 static size_t workspace(const void *problem, const fm_exec *exec) {

@@ -25,12 +25,12 @@ template <fm_dtype TYPE, int MOST_BITS, int ROWS> struct tiling {
   using block =
       fm_tile_block<TYPE, fm_scaled_panel<ROWS, FM_GEMM_SLICE>,
                     fm_scaled_panel<COLUMNS, FM_GEMM_SLICE>, 1, FM_SHORT_OF_REGISTERS ? 8 : 4>;
-  using a_loader = fm_gemm_loader<TYPE, MOST_BITS, ROWS, block::WAVES>;
-  using b_loader = fm_gemm_loader<TYPE, MOST_BITS, COLUMNS, block::WAVES>;
+  using a_loader = fm_gemm_loader<TYPE, MOST_BITS, ROWS, block::WARPS>;
+  using b_loader = fm_gemm_loader<TYPE, MOST_BITS, COLUMNS, block::WARPS>;
   using shared_layout = fm_product_shared<block>;
   static_assert(sizeof(shared_layout) <= FM_PORTABLE_SHARED_BYTES);
-  /* Blocks on a processor, as registers allow. */
-  static constexpr int RESIDENT = ROWS == FEW_ROWS ? 3 : 2;
+  /* Blocks on an SM, as registers allow. */
+  static constexpr int CTAS_PER_SM = ROWS == FEW_ROWS ? 3 : 2;
 };
 
 /* fm_gemm_finish for a run of a row. */
@@ -76,10 +76,11 @@ FM_DEVICE void multiply_tile(const fm_gemm_problem &p, const sources &from, cons
 }
 
 template <class T>
-__global__ __launch_bounds__(T::block::THREADS, T::RESIDENT) void multiply(const fm_gemm_problem p,
-                                                                           const sources from,
-                                                                           const fm_split_k split) {
-  fm_await_predecessor();
+__global__ __launch_bounds__(T::block::THREADS,
+                             T::CTAS_PER_SM) void multiply(const fm_gemm_problem p,
+                                                           const sources from,
+                                                           const fm_split_k split) {
+  fm_grid_dependency_sync();
   fm_gemm_walk<typename T::block> walk;
   fm_gemm_tile tile;
   for (int64_t number = blockIdx.x; walk.find(p, number, tile); number += gridDim.x)
@@ -89,7 +90,7 @@ __global__ __launch_bounds__(T::block::THREADS, T::RESIDENT) void multiply(const
 
 __global__ __launch_bounds__(FM_ADDING_THREADS) void add_parts(const fm_gemm_problem p,
                                                                const fm_split_k split) {
-  fm_await_predecessor();
+  fm_grid_dependency_sync();
   const int64_t at = fm_own_element();
   if (at >= split.elements)
     return;
@@ -111,8 +112,8 @@ template <class T> plan plan_with(const fm_gemm_problem &p, const fm_exec *exec,
   const int64_t rows = (int64_t)fm_gemm_slabs(&p) * p.m;
   const int64_t usual_tiles = fm_min(p.groups, fm_ceil_div(rows, p.expected_rows)) *
                               fm_ceil_div(p.expected_rows, T::block::ROWS) * walk::across(p);
-  const int resident = T::RESIDENT * exec->gpu_processors;
-  const int run_terms = FM_GEMM_TILE_ROW_BYTES * 8 / fm_gemm_bits(p.b.format);
+  const int resident = T::CTAS_PER_SM * exec->num_sms;
+  const int run_terms = FM_GEMM_TILE_ROW_BYTES * 8 / fm_format_bits(p.b.format);
   const fm_split_k split =
       fm_plan_split_k(p.k, run_terms, p.batch_invariant ? 1 : resident / usual_tiles,
                       FM_LONGEST_CHAIN * FM_GEMM_BLOCK_STEP, rows * p.n, arena);
@@ -127,12 +128,12 @@ template <fm_dtype TYPE, int MOST_BITS> auto planner_for(const fm_gemm_problem &
 }
 
 /* e5m2's least values are subnormal in f16, which gfx90a multiplies as zero. */
-bool needs_bf16(fm_gemm_format format) {
-  return format == FM_GEMM_BF16 || (FM_WAVE == 64 && format == FM_GEMM_E5M2);
+bool needs_bf16(fm_format format) {
+  return format == FM_FORMAT_BF16 || (FM_WARP_SIZE == 64 && format == FM_FORMAT_E5M2);
 }
 
 plan plan_of(const fm_gemm_problem &p, const fm_exec *exec, fm_arena *arena) {
-  if (p.a.format == FM_GEMM_F16 || p.b.format == FM_GEMM_F16)
+  if (p.a.format == FM_FORMAT_F16 || p.b.format == FM_FORMAT_F16)
     return planner_for<FM_F16, 16>(p)(p, exec, arena);
   const bool any_bf16 = needs_bf16(p.a.format) || needs_bf16(p.b.format);
   return (any_bf16 ? planner_for<FM_BF16, 16>(p) : planner_for<FM_F16, 8>(p))(p, exec, arena);

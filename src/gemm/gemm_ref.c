@@ -6,9 +6,10 @@ static double dot(const fm_gemm_problem *p, int32_t group, int64_t row, int64_t 
   for (int64_t first = 0; first < p->k; first += FM_GEMM_BLOCK_STEP) {
     double block = 0;
     for (int64_t k = first; k < fm_min(first + FM_GEMM_BLOCK_STEP, p->k); k++)
-      block += (double)fm_gemm_value(&p->a, group, row, k) * fm_gemm_value(&p->b, group, column, k);
-    sum += block * fm_gemm_scale(&p->a, group, row, first) *
-           fm_gemm_scale(&p->b, group, column, first);
+      block += (double)fm_operand_value(&p->a, group, row, k) *
+               fm_operand_value(&p->b, group, column, k);
+    sum += block * fm_operand_scale(&p->a, group, row, first) *
+           fm_operand_scale(&p->b, group, column, first);
   }
   return sum;
 }

@@ -9,11 +9,11 @@ namespace {
 
 using namespace fm_gemm_on_sm90;
 
-constexpr fm_gemm_format E4M3 = FM_GEMM_E4M3, BF16 = FM_GEMM_BF16, FP4 = FM_GEMM_FP4;
+constexpr fm_format E4M3 = FM_FORMAT_E4M3, BF16 = FM_FORMAT_BF16, FP4 = FM_FORMAT_FP4;
 
 /* Times are microseconds on an H100. */
 struct candidate {
-  fm_gemm_format a, b;
+  fm_format a, b;
   tile_shape shape;
   fm_status (*launch)(const fm_gemm_problem &, const plan &, const fm_exec *);
   float block_time; /* for BLOCK_K of one tile, where memory keeps up */
@@ -44,17 +44,17 @@ constexpr double MEMORY_BYTES_PER_TIME = 3e6;
 constexpr double SPLIT_TIME = 0.5;
 
 /* A split cluster takes one tile, once, and all clusters have to fit at the same time. Those of
- * more than two blocks leave some processors over. */
-int splits_for(const fm_gemm_problem &p, tile_shape shape, int processors) {
+ * more than two blocks leave some SMs over. */
+int splits_for(const fm_gemm_problem &p, tile_shape shape, int num_sms) {
   if (!shape.can_split || p.batch_invariant || p.grouping == FM_GEMM_ROW_GROUPS)
     return 1;
   const int64_t tiles = most_row_tiles(p, shape.rows) * fm_ceil_div(p.n, shape.columns);
-  const int64_t fitting = fm_max(fm_min(processors / tiles, 2), processors * 7 / 8 / tiles);
+  const int64_t fitting = fm_max(fm_min(num_sms / tiles, 2), num_sms * 7 / 8 / tiles);
   return (int)fm_clamp(fm_min(fitting, p.k / (2 * shape.blocks * BLOCK_K)), 1, MOST_SPLITS);
 }
 
 /* Where memory bounds several shapes alike, the one with the least work of its own wins. */
-double time_of(const fm_gemm_problem &p, const candidate &c, int splits, int processors) {
+double time_of(const fm_gemm_problem &p, const candidate &c, int splits, int num_sms) {
   const bool by_counts = p.grouping == FM_GEMM_GROUP_COUNTS;
   const int64_t groups = by_counts ? p.groups : fm_min(p.groups, p.m);
   const int64_t rows = p.grouping == FM_GEMM_UNGROUPED ? p.m : p.expected_rows;
@@ -62,9 +62,9 @@ double time_of(const fm_gemm_problem &p, const candidate &c, int splits, int pro
       groups * fm_ceil_div(rows, c.shape.rows) * fm_ceil_div(p.n, c.shape.columns);
   const double each = (double)p.k / (BLOCK_K * splits) * c.block_time +
                       c.store_time / (float)splits + (splits > 1 ? SPLIT_TIME : 0);
-  const double work = (double)fm_ceil_div(tiles * splits, processors) * each;
+  const double work = (double)fm_ceil_div(tiles * splits, num_sms) * each;
   const double memory =
-      (double)(groups * p.n) * (double)fm_gemm_bytes(p.b.format, p.k) / MEMORY_BYTES_PER_TIME;
+      (double)(groups * p.n) * (double)fm_format_bytes(p.b.format, p.k) / MEMORY_BYTES_PER_TIME;
   return fmax(work, memory) + 0.1 * work;
 }
 
@@ -78,8 +78,8 @@ fm_status run(const void *problem, const fm_exec *exec) {
     const bool too_wide = c.shape.can_pair && p.groups > 1 && 2 * p.expected_rows <= c.shape.rows;
     if (c.a != p.a.format || c.b != p.b.format || too_wide)
       continue;
-    for (int splits = splits_for(p, c.shape, exec->gpu_processors); splits > 0; splits--) {
-      const double time = time_of(p, c, splits, exec->gpu_processors);
+    for (int splits = splits_for(p, c.shape, exec->num_sms); splits > 0; splits--) {
+      const double time = time_of(p, c, splits, exec->num_sms);
       if (time < best_time) {
         best = &c;
         best_splits = splits;
@@ -91,15 +91,15 @@ fm_status run(const void *problem, const fm_exec *exec) {
       p, exec, [&] { return best->launch(p, plan_for(p, best->shape, best_splits, exec), exec); });
 }
 
-const char *objection(const void *problem) {
+const char *cannot_implement(const void *problem) {
   const fm_gemm_problem &p = *(const fm_gemm_problem *)problem;
   const bool has_f16 = p.out.dtype == FM_F16 || p.bias.dtype == FM_F16;
   if (!fm_is_readable(&p.group_table) || (has_f16 && !FM_ANY_TYPES))
     return "the usual types";
-  return objection_to_operands(p);
+  return cannot_implement_operands(p);
 }
 
 } // namespace
 
-const fm_kernel FM_TYPED_SYMBOL(fm_gemm_sm90) = {"gemm.sm90", FM_BACKEND_SM90, objection, nullptr,
-                                                 run};
+const fm_kernel FM_TYPED_SYMBOL(fm_gemm_sm90) = {"gemm.sm90", FM_BACKEND_SM90, cannot_implement,
+                                                 nullptr, run};

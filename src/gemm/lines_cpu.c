@@ -5,10 +5,9 @@
 enum { STEP = FM_GEMM_BLOCK_STEP, CACHE_LINE = 64, EXPONENTS_AT_ONCE = 8 };
 
 /* `depth` is how many terms each float of `to` holds: 1, or FM_WORD_DEPTH. */
-FM_FORCE_INLINE void store_step(fm_gemm_format format, int64_t depth, const uint8_t *from,
-                                float *to) {
-  if (depth == 2 && (format == FM_GEMM_BF16 || format == FM_GEMM_E4M3)) {
-    fm_vec_store(to, fm_words_load(format == FM_GEMM_BF16 ? FM_BF16 : FM_E4M3, from, 0, STEP));
+FM_FORCE_INLINE void store_step(fm_format format, int64_t depth, const uint8_t *from, float *to) {
+  if (depth == 2 && (format == FM_FORMAT_BF16 || format == FM_FORMAT_E4M3)) {
+    fm_vec_store(to, fm_words_load(format == FM_FORMAT_BF16 ? FM_BF16 : FM_E4M3, from, 0, STEP));
     return;
   }
   FM_UNROLL
@@ -31,17 +30,17 @@ FM_FORCE_INLINE void store_step(fm_gemm_format format, int64_t depth, const uint
 }
 
 /* A row's last, short step: its `count` values and then zeros. */
-static const uint8_t *pad_step(fm_gemm_format format, const uint8_t *from, int64_t count,
+static const uint8_t *pad_step(fm_format format, const uint8_t *from, int64_t count,
                                uint16_t spare[STEP]) {
-  memset(spare, format == FM_GEMM_INT4 ? 0x88 : 0, STEP * sizeof *spare);
-  return memcpy(spare, from, (size_t)fm_gemm_bytes(format, count));
+  memset(spare, format == FM_FORMAT_INT4 ? 0x88 : 0, STEP * sizeof *spare);
+  return memcpy(spare, from, (size_t)fm_format_bytes(format, count));
 }
 
-FM_FORCE_INLINE void load_values(fm_gemm_format format, int64_t depth, const fm_lines *lines,
+FM_FORCE_INLINE void load_values(fm_format format, int64_t depth, const fm_lines *lines,
                                  int64_t line, fm_slice slice, float *to) {
   const uint8_t *from = fm_line_values(lines, line, slice.k);
   const int64_t pitch = fm_piece_pitch(lines->of);
-  const int64_t step_bytes = fm_gemm_bytes(format, STEP);
+  const int64_t step_bytes = fm_format_bytes(format, STEP);
   const int64_t piece_steps = fm_steps_in_piece(format);
   uint16_t spare[STEP];
   for (int64_t left = slice.depth; left > 0; from += pitch)
@@ -68,7 +67,7 @@ FM_FORCE_INLINE void store_exponents(float *to, const uint8_t *codes) {
 }
 
 /* MXFP4 has a scale for every 16 bytes, too many to take one by one. Returns how many it did. */
-static int64_t load_exponents(const fm_gemm_operand *x, int64_t offset, int64_t count, float *to) {
+static int64_t load_exponents(const fm_operand_view *x, int64_t offset, int64_t count, float *to) {
   if (x->tiled ? 1 << x->run_shift != EXPONENTS_AT_ONCE : x->scale_k_stride != 1)
     return 0;
   const uint8_t *codes = (const uint8_t *)x->scales + offset;
@@ -80,19 +79,21 @@ static int64_t load_exponents(const fm_gemm_operand *x, int64_t offset, int64_t 
 }
 
 void fm_load_line_scales(const fm_lines *lines, int64_t line, fm_slice slice, float *to) {
-  const fm_gemm_operand *x = lines->of;
-  const int64_t row_offset = fm_gemm_scale_row_offset(x, lines->group, fm_row_of_line(lines, line));
+  const fm_operand_view *x = lines->of;
+  const int64_t row_offset =
+      fm_operand_scale_row_offset(x, lines->group, fm_row_of_line(lines, line));
   const int shift = __builtin_ctzll((uint64_t)slice.run);
   const int64_t runs = (slice.depth + slice.run - 1) >> shift;
   int64_t block = x->block_k & (x->block_k - 1) ? slice.k / x->block_k
                                                 : slice.k >> __builtin_ctz((unsigned)x->block_k);
   int64_t run = 0;
   if (x->scale_dtype == FM_U8 && x->block_k == STEP) {
-    run = load_exponents(x, row_offset + fm_gemm_scale_block_offset(x, block), runs, to);
+    run = load_exponents(x, row_offset + fm_operand_scale_block_offset(x, block), runs, to);
     block += run;
   }
   for (; run < runs; block++) {
-    const float scale = fm_gemm_scale_at(x, row_offset + fm_gemm_scale_block_offset(x, block));
+    const float scale =
+        fm_operand_scale_at(x, row_offset + fm_operand_scale_block_offset(x, block));
     const int64_t end = fm_min(((block + 1) * x->block_k - slice.k) >> shift, runs);
     for (; run < end; run += FM_LANES)
       fm_vec_store(to + run, fm_vec_splat(scale));
@@ -111,10 +112,10 @@ static void load(const void *self, int64_t line, fm_slice slice, fm_word *words,
 
 static void prefetch(const void *self, int64_t line, fm_slice slice) {
   const fm_lines *lines = self;
-  const fm_gemm_operand *x = lines->of;
+  const fm_operand_view *x = lines->of;
   const uint8_t *values = fm_line_values(lines, line, slice.k);
   const int64_t pitch = fm_piece_pitch(x);
-  const int64_t bytes = fm_gemm_bytes(x->format, slice.depth);
+  const int64_t bytes = fm_format_bytes(x->format, slice.depth);
   for (int64_t byte = 0; byte < bytes; byte += CACHE_LINE)
     __builtin_prefetch(values + (byte >> 7) * pitch + (byte & 127), 0, 2);
   if (!x->tiled) /* a row that starts inside a cache line reaches into one more */

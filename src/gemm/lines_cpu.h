@@ -10,7 +10,7 @@
 #define fm_source_of_lines FM_ISA_SYMBOL(fm_source_of_lines)
 
 typedef struct fm_lines {
-  const fm_gemm_operand *of;
+  const fm_operand_view *of;
   int64_t group, first;
   const int32_t *order; /* if set, `first` counts in this list of rows */
 } fm_lines;
@@ -20,8 +20,8 @@ FM_INLINE int64_t fm_row_of_line(const fm_lines *lines, int64_t line) {
 }
 
 FM_INLINE const uint8_t *fm_line_values(const fm_lines *lines, int64_t line, int64_t k) {
-  return fm_gemm_values_at(lines->of, lines->group, fm_row_of_line(lines, line),
-                           fm_gemm_bytes(lines->of->format, k));
+  return fm_operand_values_at(lines->of, lines->group, fm_row_of_line(lines, line),
+                              fm_format_bytes(lines->of->format, k));
 }
 
 /* The two halves of an fm_block_source's `load`, the first with floats in place of words. */

@@ -144,7 +144,7 @@ fm_status describe_limits(uint64_t scratch_bytes, cublasLtMatmulPreference_t lim
              (uint32_t)CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
 }
 
-const char *objection(const void *problem) {
+const char *cannot_implement(const void *problem) {
   const fm_matmul_problem &p = *(const fm_matmul_problem *)problem;
   const matrices m(p);
   if (p.batch_invariant)
@@ -229,13 +229,13 @@ fm_status run(const void *problem, const fm_exec *exec) {
 } // namespace
 
 FM_HOST_DATA const fm_kernel fm_plain_matmul_cublaslt = {"plain_matmul.cublaslt", FM_BACKEND_GPU,
-                                                         objection, workspace, run};
+                                                         cannot_implement, workspace, run};
 
 #else
 
-static const char *objection(const void *) { return "a build with cuBLASLt's headers"; }
+static const char *cannot_implement(const void *) { return "a build with cuBLASLt's headers"; }
 
 FM_HOST_DATA const fm_kernel fm_plain_matmul_cublaslt = {"plain_matmul.cublaslt", FM_BACKEND_GPU,
-                                                         objection, nullptr, nullptr};
+                                                         cannot_implement, nullptr, nullptr};
 
 #endif

@@ -10,7 +10,7 @@
 
 namespace {
 
-constexpr int BLOCKS_PER_PROCESSOR = 2;
+constexpr int CTAS_PER_SM = 2;
 constexpr int TILE_DEPTH = 32; /* of a 16-bit slice, and a multiple of an f32 one's */
 
 template <fm_dtype TYPE_, bool LEFT_ALONG_K, bool RIGHT_ALONG_K> struct tiling {
@@ -28,10 +28,10 @@ FM_INLINE unsigned blocks_over(int size) { return (unsigned)fm_ceil_div(size, FM
 
 template <class T>
 __global__ __launch_bounds__(T::block::THREADS,
-                             BLOCKS_PER_PROCESSOR) void multiply(const fm_matmul_problem p,
-                                                                 const fm_split_k split) {
+                             CTAS_PER_SM) void multiply(const fm_matmul_problem p,
+                                                        const fm_split_k split) {
   __shared__ fm_product_shared<typename T::block> shared;
-  fm_await_predecessor();
+  fm_grid_dependency_sync();
   const fm_block_corner<typename T::block> corner(blockIdx.x, blocks_over(p.rows),
                                                   blocks_over(p.columns));
   typename T::left left(p.left, corner.row, p.rows, split.first());
@@ -55,7 +55,7 @@ __global__ __launch_bounds__(T::block::THREADS,
 
 __global__ __launch_bounds__(FM_ADDING_THREADS) void add_parts(const fm_matmul_problem p,
                                                                const fm_split_k split) {
-  fm_await_predecessor();
+  fm_grid_dependency_sync();
   const int64_t at = fm_own_element();
   float sum = 0;
   if (at >= split.elements || !split.add_up(at, sum))
@@ -69,8 +69,7 @@ int64_t all_blocks(const fm_matmul_problem &p) {
 }
 
 fm_split_k split_of(const fm_matmul_problem &p, const fm_exec *exec, fm_arena *arena) {
-  const int64_t parts =
-      p.batch_invariant ? 1 : BLOCKS_PER_PROCESSOR * exec->gpu_processors / all_blocks(p);
+  const int64_t parts = p.batch_invariant ? 1 : CTAS_PER_SM * exec->num_sms / all_blocks(p);
   return fm_plan_split_k(p.depth, TILE_DEPTH, parts, fm_longest_product(p.out.dtype),
                          (int64_t)p.rows * p.columns, arena);
 }

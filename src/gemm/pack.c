@@ -11,7 +11,7 @@ typedef struct sizes {
 } sizes;
 
 static fm_status check_weights(const fm_gemm_pack_args *args, fm_checker *checker, sizes *s,
-                               fm_gemm_operand *checked) {
+                               fm_operand_view *checked) {
   *s = (sizes){FM_DIM("G", 0, FM_GEMM_MAX_GROUPS), FM_DIM("N", 0, FM_MAX_ROWS),
                FM_DIM("K", 0, FM_MAX_ROWS), args->weights.values.ndim > 2};
   s->g.size = 1;
@@ -43,7 +43,7 @@ fm_status fm_gemm_packed_form(const fm_operand *weights, int64_t layout, fm_oper
                                        .layout = layout}};
   fm_checker checker = {.needs_data = false};
   sizes s;
-  fm_gemm_operand checked;
+  fm_operand_view checked;
   FM_TRY(fm_blame(check_weights(&args, &checker, &s, &checked), __func__));
   fm_set_tiled_shapes(&args.packed, &checked, s.grouped ? s.g.size : -1, s.n.size, s.k.size);
   *packed = args.packed;
@@ -80,7 +80,7 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   FM_TRY(fm_check_operand(checker, &rule));
   p->groups = s.g.size;
   p->rows = s.n.size;
-  p->row_bytes = fm_gemm_bytes(p->from.format, s.k.size);
+  p->row_bytes = fm_format_bytes(p->from.format, s.k.size);
   p->blocks = fm_ceil_div(s.k.size, p->from.block_k);
   p->tiles_down = fm_ceil_div(p->rows, FM_GEMM_TILE_ROWS);
   p->tiles_across = fm_ceil_div(p->row_bytes, FM_GEMM_TILE_ROW_BYTES);

@@ -7,7 +7,7 @@
 FM_BEGIN_C
 
 typedef struct fm_pack_problem {
-  fm_gemm_operand from, to;
+  fm_operand_view from, to;
   int64_t groups, rows, row_bytes, blocks;
   int64_t tiles_down, tiles_across;
   int64_t scale_count; /* in one row of tiles of `to`, with the padding */
@@ -17,7 +17,7 @@ typedef struct fm_pack_problem {
 /* Where a byte of a row goes. */
 FM_INLINE uint8_t *fm_pack_values_at(const fm_pack_problem *p, int64_t group, int64_t row,
                                      int64_t byte) {
-  return (uint8_t *)fm_gemm_values_at(&p->to, group, row, byte);
+  return (uint8_t *)fm_operand_values_at(&p->to, group, row, byte);
 }
 
 /* Writes scale number `index` of a row of tiles. */
@@ -27,10 +27,10 @@ FM_INLINE void fm_pack_scale(const fm_pack_problem *p, int64_t group, int64_t ti
   const int row_shift = p->to.scales_by_row ? 6 : 0;
   const int64_t row = tile_row * FM_GEMM_TILE_ROWS + (index >> shift & ((1 << row_shift) - 1));
   const int64_t block = (index >> (shift + row_shift) << shift) + (index & ((1 << shift) - 1));
-  const int64_t to =
-      fm_gemm_scale_row_offset(&p->to, group, row) + fm_gemm_scale_block_offset(&p->to, block);
-  const int64_t from =
-      fm_gemm_scale_row_offset(&p->from, group, row) + fm_gemm_scale_block_offset(&p->from, block);
+  const int64_t to = fm_operand_scale_row_offset(&p->to, group, row) +
+                     fm_operand_scale_block_offset(&p->to, block);
+  const int64_t from = fm_operand_scale_row_offset(&p->from, group, row) +
+                       fm_operand_scale_block_offset(&p->from, block);
   const bool real = row < p->rows && block < p->blocks;
   if (p->scale_size == 4)
     ((uint32_t *)p->to.scales)[to] = real ? ((const uint32_t *)p->from.scales)[from] : 0;

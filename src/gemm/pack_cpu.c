@@ -8,12 +8,12 @@ static void pack_row(const fm_pack_problem *p, int64_t group, int64_t row) {
     uint8_t *to = fm_pack_values_at(p, group, row, byte);
     const int64_t left = row < p->rows ? p->row_bytes - byte : 0;
     if (left >= FM_GEMM_TILE_ROW_BYTES) {
-      memcpy(to, fm_gemm_values_at(&p->from, group, row, byte), FM_GEMM_TILE_ROW_BYTES);
+      memcpy(to, fm_operand_values_at(&p->from, group, row, byte), FM_GEMM_TILE_ROW_BYTES);
       continue;
     }
     memset(to, 0, FM_GEMM_TILE_ROW_BYTES);
     if (left)
-      memcpy(to, fm_gemm_values_at(&p->from, group, row, byte), (size_t)left);
+      memcpy(to, fm_operand_values_at(&p->from, group, row, byte), (size_t)left);
   }
 }
 

@@ -25,7 +25,7 @@ template <bool WHOLE> __global__ __launch_bounds__(THREADS) void pack(const fm_p
     const int64_t byte = i / TILE_PIECES * FM_GEMM_TILE_ROW_BYTES + i % ROW_PIECES * PIECE;
     piece bytes = {};
     if (row < p.rows && byte < p.row_bytes)
-      bytes = piece::load<WHOLE>(fm_gemm_values_at(&p.from, group, row, byte),
+      bytes = piece::load<WHOLE>(fm_operand_values_at(&p.from, group, row, byte),
                                  (int)fm_min(p.row_bytes - byte, PIECE));
     bytes.store<WHOLE>(fm_pack_values_at(&p, group, row, byte), PIECE);
   }
@@ -33,7 +33,7 @@ template <bool WHOLE> __global__ __launch_bounds__(THREADS) void pack(const fm_p
     fm_pack_scale(&p, group, tile_row, index);
 }
 
-uint64_t address_bits(const fm_gemm_operand &x) {
+uint64_t address_bits(const fm_operand_view &x) {
   return (uintptr_t)x.values | (uint64_t)x.group_stride | (uint64_t)x.row_stride;
 }
 

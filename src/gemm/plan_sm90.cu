@@ -3,13 +3,13 @@
 
 namespace fm_gemm_on_sm90 {
 
-/* The copy engine counts bytes in an int32. */
+/* TMA counts bytes in an int32. */
 constexpr int MOST_COLUMNS = 1 << 29;
 constexpr int MOST_DEPTH = FM_LONGEST_CHAIN * BLOCK_K;
 constexpr int MOST_BAND_ROWS = 2048;
 
-static fm_stack stack_of(const fm_gemm_operand &x, int matrices, int rows, int k) {
-  return {x.values, matrices, rows, fm_gemm_bytes(x.format, k), x.group_stride, x.row_stride};
+static fm_stack stack_of(const fm_operand_view &x, int matrices, int rows, int k) {
+  return {x.values, matrices, rows, fm_format_bytes(x.format, k), x.group_stride, x.row_stride};
 }
 
 static fm_stack stack_of_a(const fm_gemm_problem &p) {
@@ -17,7 +17,7 @@ static fm_stack stack_of_a(const fm_gemm_problem &p) {
 }
 
 static int boxes_across(const fm_gemm_problem &p) {
-  return (int)fm_ceil_div(fm_gemm_bytes(p.b.format, p.k), FM_BOX_BYTES);
+  return (int)fm_ceil_div(fm_format_bytes(p.b.format, p.k), FM_BOX_BYTES);
 }
 
 static fm_stack stack_of_b(const fm_gemm_problem &p) {
@@ -35,25 +35,25 @@ static fm_stack stack_of_out(const fm_gemm_problem &p) {
 
 static bool is_power_of_two(int x) { return (x & (x - 1)) == 0; }
 
-static bool has_whole_blocks(const fm_gemm_operand &x, int least_rows) {
+static bool has_whole_blocks(const fm_operand_view &x, int least_rows) {
   return x.scale_dtype != FM_F16 && x.block_rows >= least_rows && is_power_of_two(x.block_rows) &&
          x.block_k >= BLOCK_K && is_power_of_two(x.block_k);
 }
 
 /* Not ue8m0, which may make up for a scale of a that overflows the sums by itself. */
 static bool scales_columns(const fm_gemm_problem &p) {
-  return p.b.format == FM_GEMM_E4M3 && p.b.block_rows == 1 && p.b.block_k == FM_MAX_ROWS &&
+  return p.b.format == FM_FORMAT_E4M3 && p.b.block_rows == 1 && p.b.block_k == FM_MAX_ROWS &&
          (p.b.scale_dtype == FM_F32 || p.b.scale_dtype == FM_BF16);
 }
 
-static bool is_mxfp4(const fm_gemm_operand &x) {
-  return x.format == FM_GEMM_FP4 && x.scale_dtype == FM_U8 && x.block_rows == 1 &&
+static bool is_mxfp4(const fm_operand_view &x) {
+  return x.format == FM_FORMAT_FP4 && x.scale_dtype == FM_U8 && x.block_rows == 1 &&
          x.block_k == FM_FP4_BLOCK;
 }
 
-const char *objection_to_operands(const fm_gemm_problem &p) {
-  const bool fp8 = p.a.format == FM_GEMM_E4M3 && p.b.format == FM_GEMM_E4M3;
-  if (!fp8 && !(is_mxfp4(p.b) && (p.a.format == FM_GEMM_E4M3 || p.a.format == FM_GEMM_BF16)))
+const char *cannot_implement_operands(const fm_gemm_problem &p) {
+  const bool fp8 = p.a.format == FM_FORMAT_E4M3 && p.b.format == FM_FORMAT_E4M3;
+  if (!fp8 && !(is_mxfp4(p.b) && (p.a.format == FM_FORMAT_E4M3 || p.a.format == FM_FORMAT_BF16)))
     return "e4m3 by e4m3, or e4m3 or bf16 by MXFP4";
   if (!has_whole_blocks(p.a, 1))
     return "a's scales in f32, bf16 or u8, in blocks that are powers of two and span 128 of K";
@@ -62,7 +62,7 @@ const char *objection_to_operands(const fm_gemm_problem &p) {
            "one float for each row";
   if (p.k == 0 || p.k > MOST_DEPTH || p.n > MOST_COLUMNS)
     return "K from 1 to 2^17, and N of at most 2^29";
-  if (!fm_can_map_stack(stack_of_a(p)) || !fm_can_map_stack(stack_of_b(p)))
+  if (!fm_tma_can_address_3d(stack_of_a(p)) || !fm_tma_can_address_3d(stack_of_b(p)))
     return "the rows of a and b aligned to 16 bytes, in ascending order";
   return nullptr;
 }
@@ -73,7 +73,7 @@ int64_t most_row_tiles(const fm_gemm_problem &p, int tile_rows) {
   return fm_gemm_slabs(&p) * fm_ceil_div(p.m, tile_rows);
 }
 
-static scale_map map_of_scales(const fm_gemm_operand &x) {
+static scale_map map_of_scales(const fm_operand_view &x) {
   const int64_t size = (int64_t)fm_dtype_size(x.scale_dtype);
   return {(const char *)x.scales,
           x.scale_group_stride * size,
@@ -92,7 +92,7 @@ static bool has_codes_in_words(const fm_gemm_problem &p) {
 
 static bool can_store_boxes(const fm_gemm_problem &p) {
   return p.out.dtype == FM_BF16 && !p.bias.data && !p.accumulate && !scales_columns(p) &&
-         p.n % 8 == 0 && fm_can_map_stack(stack_of_out(p));
+         p.n % 8 == 0 && fm_tma_can_address_3d(stack_of_out(p));
 }
 
 plan plan_for(const fm_gemm_problem &p, tile_shape shape, int splits, const fm_exec *exec) {
@@ -107,7 +107,7 @@ plan plan_for(const fm_gemm_problem &p, tile_shape shape, int splits, const fm_e
   plan.upper_half = 2 * PIECE;
   plan.pair = shape.can_pair && p.expected_rows > shape.rows ? 2 : 1;
   const int64_t places = fm_ceil_div(row_tiles, plan.pair) * plan.column_tiles;
-  plan.clusters = (int)(splits > 1 ? places : fm_min(places, exec->gpu_processors / plan.pair));
+  plan.clusters = (int)(splits > 1 ? places : fm_min(places, exec->num_sms / plan.pair));
   /* With few columns, whole rows of tiles are square enough, and read a only once. */
   const bool by_rows = p.groups == 1 && 4 * plan.column_tiles <= plan.clusters;
   const int64_t band_rows = by_rows ? 1 : fm_min(p.expected_rows, MOST_BAND_ROWS);
@@ -135,7 +135,7 @@ plan plan_for(const fm_gemm_problem &p, tile_shape shape, int splits, const fm_e
 }
 
 first_boxes first_boxes_of(const fm_gemm_problem &p, const plan &plan, int stage_boxes) {
-  const fm_gemm_operand &b = p.b;
+  const fm_operand_view &b = p.b;
   const bool one_row_tile = p.grouping == FM_GEMM_UNGROUPED && plan.row_tiles == 1;
   return {b.values,
           b.tiled ? b.row_stride : PIECE * b.row_stride,
@@ -147,9 +147,9 @@ first_boxes first_boxes_of(const fm_gemm_problem &p, const plan &plan, int stage
 }
 
 fm_status map_operands(call *c) {
-  FM_TRY(fm_map_stack(stack_of_a(c->p), c->plan.box_rows, &c->a));
-  FM_TRY(fm_map_stack(stack_of_b(c->p), PIECE, &c->b));
-  return c->plan.stores_boxes ? fm_map_stack(stack_of_out(c->p), WARP_ROWS, &c->out) : FM_OK;
+  FM_TRY(fm_make_tma_desc_3d(stack_of_a(c->p), c->plan.box_rows, &c->a));
+  FM_TRY(fm_make_tma_desc_3d(stack_of_b(c->p), PIECE, &c->b));
+  return c->plan.stores_boxes ? fm_make_tma_desc_3d(stack_of_out(c->p), WARP_ROWS, &c->out) : FM_OK;
 }
 
 } // namespace fm_gemm_on_sm90

@@ -2,7 +2,7 @@
 #ifndef FM_GPU_ACCUMULATE_CUH
 #define FM_GPU_ACCUMULATE_CUH
 
-#include "gpu/wave.cuh"
+#include "gpu/warp.cuh"
 
 /* Adds four values, at an address aligned to them. One thread's additions to an address keep their
  * order. */

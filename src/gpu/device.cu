@@ -26,9 +26,9 @@ fm_status fm_gpu_describe(fm_exec *exec) {
   if (device < 0 || device >= count)
     return fm_fail(FM_INVALID_ARGUMENT, "context.device_index: expected 0 to %d, got %d", count - 1,
                    device);
-  FM_TRY(fm_cuda_status(
-      cudaDeviceGetAttribute(&exec->gpu_processors, cudaDevAttrMultiProcessorCount, device),
-      "describe the device"));
+  FM_TRY(
+      fm_cuda_status(cudaDeviceGetAttribute(&exec->num_sms, cudaDevAttrMultiProcessorCount, device),
+                     "describe the device"));
   return fm_gpu_find_backends(device, &exec->backends);
 }
 

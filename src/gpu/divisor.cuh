@@ -2,7 +2,7 @@
 #ifndef FM_GPU_DIVISOR_CUH
 #define FM_GPU_DIVISOR_CUH
 
-#include "gpu/wave.cuh"
+#include "gpu/warp.cuh"
 
 /* log2, rounded up. */
 static inline int fm_bits_to_hold(int64_t count) {

@@ -19,9 +19,9 @@ struct fm_grid {
   dim3 blocks;
   int threads;
   size_t shared_bytes; /* must be the same in every launch of a kernel, if over 48 KiB */
-  /* May start before the kernel ahead of it ends, so it calls fm_await_predecessor. */
-  bool starts_early = false;
-  int cluster_blocks = 1; /* along x; more only for Hopper kernels */
+  /* May start before the kernel ahead of it ends, so it calls fm_grid_dependency_sync. */
+  bool use_pdl = false;
+  int cluster_size = 1; /* along x; more only for Hopper kernels */
 };
 
 fm_status fm_launch_untyped(const void *kernel, fm_grid grid, const fm_exec *exec,

@@ -2,7 +2,7 @@
 #ifndef FM_GPU_MEMORY_CUH
 #define FM_GPU_MEMORY_CUH
 
-#include "gpu/wave.cuh"
+#include "gpu/warp.cuh"
 
 constexpr int FM_LINE_BYTES = 128;
 
@@ -30,11 +30,11 @@ FM_DEVICE void fm_discard_line(void *line);
 
 /* Lets an early starter behind this kernel start, and if this is one, waits until the kernel ahead
  * of it has ended. Comes before any access to what that one touches. */
-FM_DEVICE void fm_await_predecessor();
+FM_DEVICE void fm_grid_dependency_sync();
 
 /* The same without letting the next kernel start, for a kernel that will wait: that one's idle
  * blocks could fill the GPU, and keep out whatever is to send the signal. */
-FM_DEVICE void fm_await_predecessor_alone();
+FM_DEVICE void fm_grid_dependency_wait();
 
 #ifdef FM_WITH_HIP
 #include "gpu/amd/memory.cuh"

@@ -4,7 +4,7 @@
 #define FM_GPU_NUMERIC_CUH
 
 #include "core/fp8.h"
-#include "gpu/wave.cuh"
+#include "gpu/warp.cuh"
 
 constexpr float FM_LOG2_E = 1.4426950408889634f;
 constexpr float FM_LN_2 = 0.6931471805599453f;
@@ -24,7 +24,7 @@ FM_DEVICE uint32_t fm_result_bits(float x);
 FM_DEVICE uint32_t fm_canonical_bits(float x, float sign);
 
 /* Has the values computed here: the compiler may not move their making or their use across. */
-template <int N> FM_DEVICE void fm_pin(float (&values)[N]);
+template <int N> FM_DEVICE void fm_fence_operand(float (&values)[N]);
 
 /* One instruction each, good to an ulp or two. A subnormal result is 0. */
 FM_DEVICE float fm_exp2(float x);
@@ -41,7 +41,7 @@ FM_DEVICE float fm_fma_round_down(float a, float b, float c);
 template <fm_dtype TYPE> FM_DEVICE uint32_t fm_larger_in_pairs(uint32_t a, uint32_t b);
 
 /* Byte i of the result is the one of low's and high's eight that nibble i of `numbers` names. */
-FM_DEVICE uint32_t fm_pick_bytes(uint32_t low, uint32_t high, uint32_t numbers);
+FM_DEVICE uint32_t fm_byte_perm(uint32_t low, uint32_t high, uint32_t numbers);
 
 FM_DEVICE uint32_t fm_pack_bf16(float first, float second);
 FM_DEVICE uint32_t fm_pack_f16(float first, float second);
@@ -68,7 +68,7 @@ template <fm_dtype TYPE> FM_DEVICE uint32_t fm_widen_int4_pair(uint32_t codes);
 /* For GPUs that cannot convert e4m3. Moved into f16's fields, a code stands for 2^-8 of its value;
  * only NaN's carries into the top bit. */
 FM_DEVICE uint32_t fm_e4m3_in_f16_fields(uint32_t codes) {
-  const uint32_t spread = fm_pick_bytes(codes, 0, 0x1404);
+  const uint32_t spread = fm_byte_perm(codes, 0, 0x1404);
   const uint32_t magnitudes = spread >> 1 & 0x3f803f80;
   return (spread & 0x80008000) | magnitudes | ((magnitudes + 0x00800080) & 0x40004000);
 }

@@ -18,12 +18,12 @@ template <int SIZE_, int DEPTH_, bool ALONG_K> struct alignas(16) fm_tile_panel 
     run.store<true>(&lines[line][place], 8);
   }
 
-  __device__ __forceinline__ fm_tile_operand as_left(int row, int k) const {
+  __device__ __forceinline__ fm_mma_fragment as_left(int row, int k) const {
     return ALONG_K ? fm_tile_load_left(&lines[row][k], PITCH)
                    : fm_tile_load_left_transposed(&lines[k][row], PITCH);
   }
 
-  __device__ __forceinline__ fm_tile_operand as_right(int column, int k) const {
+  __device__ __forceinline__ fm_mma_fragment as_right(int column, int k) const {
     return ALONG_K ? fm_tile_load_right(&lines[column][k], PITCH)
                    : fm_tile_load_right_transposed(&lines[k][column], PITCH);
   }
@@ -36,13 +36,13 @@ template <int SIZE, int DEPTH> struct fm_scaled_panel : fm_tile_panel<SIZE, DEPT
   float scales[2][SIZE];
 };
 
-/* The waves stand in WAVES_DOWN rows, and each has DOWN x ACROSS tiles of the block. */
-template <fm_dtype TYPE, class Left, class Right, int WAVES_DOWN, int WAVES_ = 4>
+/* The warps stand in WARPS_DOWN rows, and each has DOWN x ACROSS tiles of the block. */
+template <fm_dtype TYPE, class Left, class Right, int WARPS_DOWN, int WARPS_ = 4>
 struct fm_tile_block {
-  static constexpr int WAVES = WAVES_, WAVES_ACROSS = WAVES / WAVES_DOWN;
-  static constexpr int THREADS = WAVES * FM_WAVE;
+  static constexpr int WARPS = WARPS_, WARPS_ACROSS = WARPS / WARPS_DOWN;
+  static constexpr int THREADS = WARPS * FM_WARP_SIZE;
   static constexpr int ROWS = Left::SIZE, COLUMNS = Right::SIZE, DEPTH = Left::DEPTH;
-  static constexpr int HEIGHT = ROWS / WAVES_DOWN, WIDTH = COLUMNS / WAVES_ACROSS;
+  static constexpr int HEIGHT = ROWS / WARPS_DOWN, WIDTH = COLUMNS / WARPS_ACROSS;
   static constexpr int DOWN = HEIGHT / FM_TILE, ACROSS = WIDTH / FM_TILE;
 
   struct stage {
@@ -50,13 +50,13 @@ struct fm_tile_block {
     Right right;
   };
 
-  /* A row of tiles for each wave, which turns them into runs of a row. */
+  /* A row of tiles for each warp, which turns them into runs of a row. */
   struct alignas(16) outbox {
-    float strips[WAVES][FM_TILE][WIDTH + 8];
+    float strips[WARPS][FM_TILE][WIDTH + 8];
   };
 
   bool halves = false; /* whether the halves of a scaled line have scales of their own */
-  fm_tile_sum sums[DOWN][ACROSS] = {};
+  fm_mma_accumulator sums[DOWN][ACROSS] = {};
 
   __device__ __forceinline__ void add(const stage &from) {
     if constexpr (!Left::SCALED) {
@@ -75,7 +75,7 @@ struct fm_tile_block {
 
   /* Calls store(row, column, run) for every four neighbours in a row of the block. */
   template <class Store> __device__ __forceinline__ void drain(outbox &box, Store store) const {
-    auto &strip = box.strips[fm_wave_index()];
+    auto &strip = box.strips[fm_warp_index()];
 #pragma unroll 1
     for (int i = 0; i < DOWN; i++) {
 #pragma unroll
@@ -84,19 +84,19 @@ struct fm_tile_block {
           for_values([&](int j, int v) {
             strip[fm_tile_row(v)][j * FM_TILE + fm_tile_column(v)] = sums[held][j].value[v];
           });
-      fm_wave_sync();
+      fm_warp_sync();
 #pragma unroll 1
-      for (int at = fm_lane() * 4; at < FM_TILE * WIDTH; at += FM_WAVE * 4)
+      for (int at = fm_lane() * 4; at < FM_TILE * WIDTH; at += FM_WARP_SIZE * 4)
         store(row_of(i) + at / WIDTH, column_of(0) + at % WIDTH,
               *(const float4 *)&strip[at / WIDTH][at % WIDTH]);
-      fm_wave_sync();
+      fm_warp_sync();
     }
   }
 
 private:
-  /* Where the wave's tiles start. */
-  FM_DEVICE int row_of(int i) { return fm_wave_index() / WAVES_ACROSS * HEIGHT + i * FM_TILE; }
-  FM_DEVICE int column_of(int j) { return fm_wave_index() % WAVES_ACROSS * WIDTH + j * FM_TILE; }
+  /* Where the warp's tiles start. */
+  FM_DEVICE int row_of(int i) { return fm_warp_index() / WARPS_ACROSS * HEIGHT + i * FM_TILE; }
+  FM_DEVICE int column_of(int j) { return fm_warp_index() % WARPS_ACROSS * WIDTH + j * FM_TILE; }
 
   /* Calls visit(tile, value) for each of the lane's values in a row of tiles. */
   template <class Visit> FM_DEVICE void for_values(Visit visit) {
@@ -109,8 +109,9 @@ private:
 
   /* Adds STEPS tiles' depth from k on to `into`, and calls done(i) after each row of tiles. */
   template <int STEPS, class Done>
-  FM_DEVICE void multiply(const stage &from, int k, fm_tile_sum (&into)[DOWN][ACROSS], Done done) {
-    fm_tile_operand right[STEPS][ACROSS];
+  FM_DEVICE void multiply(const stage &from, int k, fm_mma_accumulator (&into)[DOWN][ACROSS],
+                          Done done) {
+    fm_mma_fragment right[STEPS][ACROSS];
 #pragma unroll
     for (int step = 0; step < STEPS; step++)
 #pragma unroll
@@ -120,10 +121,10 @@ private:
     for (int i = 0; i < DOWN; i++) {
 #pragma unroll
       for (int step = 0; step < STEPS; step++) {
-        const fm_tile_operand left = from.left.as_left(row_of(i), k + step * FM_TILE);
+        const fm_mma_fragment left = from.left.as_left(row_of(i), k + step * FM_TILE);
 #pragma unroll
         for (int j = 0; j < ACROSS; j++)
-          fm_tile_multiply<TYPE>(into[i][j], left, right[step][j]);
+          fm_mma<TYPE>(into[i][j], left, right[step][j]);
       }
       done(i);
     }
@@ -131,11 +132,11 @@ private:
 
   /* Scales apply to fp32 sums of SPAN terms, so that no value leaves its type's range. */
   template <int SPAN> __device__ __forceinline__ void add_scaled(const stage &from, int span) {
-    fm_tile_sum right_scales[ACROSS];
+    fm_mma_accumulator right_scales[ACROSS];
     for_values([&](int j, int v) {
       right_scales[j].value[v] = from.right.scales[span][column_of(j) + fm_tile_column(v)];
     });
-    fm_tile_sum unscaled[DOWN][ACROSS] = {};
+    fm_mma_accumulator unscaled[DOWN][ACROSS] = {};
     multiply<SPAN / FM_TILE>(from, span * SPAN, unscaled, [&](int i) {
       for_values([&](int j, int v) {
         const float scale =

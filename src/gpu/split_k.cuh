@@ -6,7 +6,7 @@
 
 #include "core/arena.h"
 #include "core/status.h"
-#include "gpu/wave.cuh"
+#include "gpu/warp.cuh"
 
 /* The most terms that one accumulator may take for a result of this type. Tensor cores truncate, so
  * each 16 terms can cost 2^-22 of the sum; a multiply-add rounds, and costs about as much. */

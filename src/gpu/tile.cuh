@@ -1,4 +1,4 @@
-/* The matrix tile: a wave multiplies 16 x 16 matrices of bf16 or f16 into fp32 on tensor cores.
+/* The matrix tile: a warp multiplies 16 x 16 matrices of bf16 or f16 into fp32 on tensor cores.
  * Which lane holds which element is each vendor's secret. */
 #ifndef FM_GPU_TILE_CUH
 #define FM_GPU_TILE_CUH
@@ -6,19 +6,19 @@
 #include "gpu/numeric.cuh"
 
 constexpr int FM_TILE = 16;
-constexpr int FM_TILE_VALUES = FM_TILE * FM_TILE / FM_WAVE;
+constexpr int FM_TILE_VALUES = FM_TILE * FM_TILE / FM_WARP_SIZE;
 /* Added to a shared-memory row's length, in elements, so that tile loads spread over the banks. */
 constexpr int FM_TILE_PADDING = 8;
 
-struct fm_tile_operand {
+struct fm_mma_fragment {
   uint32_t pairs[FM_TILE_VALUES / 2];
 };
 
-struct fm_tile_sum {
+struct fm_mma_accumulator {
   float value[FM_TILE_VALUES];
 };
 
-/* Where value i of this lane's fm_tile_sum stands. An even one has the next to its right. */
+/* Where value i of this lane's fm_mma_accumulator stands. An even one has the next to its right. */
 FM_DEVICE int fm_tile_row(int i);
 FM_DEVICE int fm_tile_column(int i);
 
@@ -26,7 +26,7 @@ FM_DEVICE int fm_tile_column(int i);
  * `own` stands in the tile, and what the lane's values in it add up to. */
 FM_DEVICE int fm_tile_owner(int i);
 FM_DEVICE int fm_tile_own_row(int own);
-FM_DEVICE float fm_tile_lane_sum(const fm_tile_sum &tile, int own);
+FM_DEVICE float fm_tile_lane_sum(const fm_mma_accumulator &tile, int own);
 
 /* Over the FM_TILE_ROW_LANES lanes that share this one's rows, by pairs of neighbouring seats. */
 template <class Combine> FM_DEVICE float fm_tile_row_reduce(float value, Combine combine);
@@ -35,15 +35,15 @@ FM_DEVICE bool fm_tile_leads_rows() { return fm_tile_seat() == 0; }
 
 /* Operands come from shared memory whose rows are `pitch` elements apart and 16-byte aligned.
  * The left one is stored [row][k] and the right one [column][k], or the other way if transposed. */
-FM_DEVICE fm_tile_operand fm_tile_load_left(const uint16_t *corner, int pitch);
-FM_DEVICE fm_tile_operand fm_tile_load_left_transposed(const uint16_t *corner, int pitch);
-FM_DEVICE fm_tile_operand fm_tile_load_right(const uint16_t *corner, int pitch);
-FM_DEVICE fm_tile_operand fm_tile_load_right_transposed(const uint16_t *corner, int pitch);
+FM_DEVICE fm_mma_fragment fm_tile_load_left(const uint16_t *corner, int pitch);
+FM_DEVICE fm_mma_fragment fm_tile_load_left_transposed(const uint16_t *corner, int pitch);
+FM_DEVICE fm_mma_fragment fm_tile_load_right(const uint16_t *corner, int pitch);
+FM_DEVICE fm_mma_fragment fm_tile_load_right_transposed(const uint16_t *corner, int pitch);
 
 /* sum += left * right, both FM_BF16 or both FM_F16. */
 template <fm_dtype TYPE>
-FM_DEVICE void fm_tile_multiply(fm_tile_sum &sum, const fm_tile_operand &left,
-                                const fm_tile_operand &right);
+FM_DEVICE void fm_mma(fm_mma_accumulator &sum, const fm_mma_fragment &left,
+                      const fm_mma_fragment &right);
 
 /* These also say, by FM_SHORT_OF_REGISTERS, whether a kernel that fills a lane's registers on
  * NVIDIA's GPUs has to hold less. */
@@ -53,11 +53,11 @@ FM_DEVICE void fm_tile_multiply(fm_tile_sum &sum, const fm_tile_operand &left,
 #include "gpu/nvidia/tile.cuh"
 #endif
 
-constexpr int FM_TILE_ROW_LANES = FM_WAVE * FM_TILE_OWN_ROWS / FM_TILE;
+constexpr int FM_TILE_ROW_LANES = FM_WARP_SIZE * FM_TILE_OWN_ROWS / FM_TILE;
 
 /* Rounds sums to the left operand of another product. */
-template <fm_dtype TYPE> FM_DEVICE fm_tile_operand fm_tile_as_left(const fm_tile_sum &tile) {
-  fm_tile_operand left;
+template <fm_dtype TYPE> FM_DEVICE fm_mma_fragment fm_tile_as_left(const fm_mma_accumulator &tile) {
+  fm_mma_fragment left;
 #pragma unroll
   for (int i = 0; i < FM_TILE_VALUES / 2; i++)
     left.pairs[i] = fm_narrow_pair(TYPE, tile.value[2 * i], tile.value[2 * i + 1]);
@@ -65,7 +65,7 @@ template <fm_dtype TYPE> FM_DEVICE fm_tile_operand fm_tile_as_left(const fm_tile
 }
 
 /* Writes the sums of the tile's 16 rows to totals[0 : 16]. */
-FM_DEVICE void fm_tile_store_row_sums(const fm_tile_sum &tile, float *totals) {
+FM_DEVICE void fm_tile_store_row_sums(const fm_mma_accumulator &tile, float *totals) {
 #pragma unroll
   for (int own = 0; own < FM_TILE_OWN_ROWS; own++) {
     const float total = fm_tile_row_reduce(fm_tile_lane_sum(tile, own), fm_plus{});
@@ -86,7 +86,7 @@ struct alignas(4 * FM_TILE_ROW_LANES) fm_tile_row_parts {
   }
 };
 
-FM_DEVICE void fm_tile_store_row_parts(const fm_tile_sum &tile, fm_tile_row_parts *rows) {
+FM_DEVICE void fm_tile_store_row_parts(const fm_mma_accumulator &tile, fm_tile_row_parts *rows) {
 #pragma unroll
   for (int own = 0; own < FM_TILE_OWN_ROWS; own++)
     rows[fm_tile_own_row(own)].of_seat[fm_tile_seat()] = fm_tile_lane_sum(tile, own);

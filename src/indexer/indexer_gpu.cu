@@ -25,8 +25,8 @@ FM_DEVICE void stage_keys(const fm_indexer_problem &p, shared_layout &shared, in
 }
 
 template <fm_dtype TYPE>
-__global__ __launch_bounds__(THREADS, RESIDENT) void score(const fm_indexer_problem p,
-                                                           const fm_indexer_pass pass) {
+__global__ __launch_bounds__(THREADS, CTAS_PER_SM) void score(const fm_indexer_problem p,
+                                                              const fm_indexer_pass pass) {
   shared_layout &shared = fm_shared<shared_layout>();
   const int thread = (int)threadIdx.x;
   const bool selects = pass.entries;
@@ -44,7 +44,7 @@ __global__ __launch_bounds__(THREADS, RESIDENT) void score(const fm_indexer_prob
   fm_key_walk<KEYS, true> walk;
   walk.start(lane_range);
   for (int first_key; (first_key = walk.next()) >= 0;) {
-    if (!fm_wave_any(fm_meets_range(lane_range, first_key, KEYS)))
+    if (!fm_warp_any(fm_meets_range(lane_range, first_key, KEYS)))
       continue;
     if (p.dim <= DIMS)
       stage_keys<TYPE>(p, shared, first_key, 0);
@@ -85,7 +85,7 @@ fm_status launch(const fm_indexer_problem &p, const fm_indexer_pass &pass, dim3 
 
 fm_indexer_tiling tiling_for(const fm_indexer_problem &p) {
   return fm_suits_prefill_tiling(p) ? fm_prefill_tiling
-                                    : fm_indexer_tiling{QUERIES, RESIDENT, launch};
+                                    : fm_indexer_tiling{QUERIES, CTAS_PER_SM, launch};
 }
 
 fm_status run_scores(const void *problem, const fm_exec *exec) {

@@ -1,13 +1,14 @@
-/* The indexer on Hopper. Four warpgroups share a ring of key tiles, the M side of wgmma. Each keeps
- * 128 heads of its own queries in shared memory as the N side, and runs its ReLU and weighted sum
- * while the others multiply. Heads are ordered so that a lane's 32 columns are 32 heads of one
- * query, which leaves little or nothing to sum across lanes. They take turns to feed the ring: a
- * warp for that alone would cost every thread 16 registers. Bound by the tensor cores and by power.
+/* The indexer on Hopper. Four warpgroups share a pipeline of key tiles, the M side of wgmma. Each
+ * keeps 128 heads of its own queries in shared memory as the N side, and runs its ReLU and weighted
+ * sum while the others multiply. Heads are ordered so that a lane's 32 columns are 32 heads of one
+ * query, which leaves little or nothing to sum across lanes. They take turns to feed the pipeline:
+ * a warp for that alone would cost every thread 16 registers. Bound by the tensor cores and by
+ * power.
  *
  * For top-k, a block first scores a sample of its keys and guesses thresholds that pass a little
  * more than topk. A guess that proves too high costs a second walk, never a wrong result. */
 #include "indexer/sm90/filter.cuh"
-#include "indexer/sm90/ring.cuh"
+#include "indexer/sm90/pipeline.cuh"
 
 namespace {
 
@@ -38,29 +39,29 @@ FM_DEVICE sample<T> set_up(const fm_indexer_problem &p, const fm_indexer_pass &p
     shared.counts[thread] = 0;
   }
   if (thread == 0)
-    shared.feeder.walk = walk;
+    shared.producer.walk = walk;
   if (!T::SELECTS && !p.keep_outside)
     fm_fill_outside(p, first_query, T::QUERIES);
-  fm_wait_for_copies();
+  fm_cp_async_wait_all();
   fm_fence_async_proxy();
   __syncthreads();
   return drawn;
 }
 
-/* Scores the stage that `ring` is at, which has landed, and those after it until one is the last
- * or asks for compaction. Returns that one's command. Compaction needs the registers, so all that
- * the loop keeps in them is loaded here. */
+/* Scores the stage that `pipeline` is at, which has landed, and those after it until one is the
+ * last or asks for compaction. Returns that one's command. Compaction needs the registers, so all
+ * that the loop keeps in them is loaded here. */
 template <class T>
 FM_DEVICE command score_stages(const CUtensorMap &keys, const fm_indexer_problem &p,
                                const fm_indexer_pass &pass, typename T::shared_layout &shared,
-                               fm_ring<STAGES> &ring, command stage) {
+                               fm_pipeline_state<STAGES> &pipeline, command stage) {
   const scorer<T> lane(shared);
   const int first_query = fm_block_first_query(pass, T::QUERIES);
   const uint32_t own_rows = ((1 << T::GROUP_QUERIES) - 1) << lane.warp / 4 * T::GROUP_QUERIES;
   do {
     if (stage.flags & own_rows) {
       /* Unrolled, narrower rows tempt the assembler to overlap two tiles, which spills. */
-      const lane_scores<T> scores = lane.template score<T::ROW_BYTES == 128>(shared, ring.slot);
+      const lane_scores<T> scores = lane.template score<T::ROW_BYTES == 128>(shared, pipeline.slot);
       const fm_range range = lane.is_spare() ? fm_range{0, 0} : shared.ranges[lane.row];
       const int key = stage.first_key + lane.first_key;
       if constexpr (T::SELECTS)
@@ -74,9 +75,9 @@ FM_DEVICE command score_stages(const CUtensorMap &keys, const fm_indexer_problem
             ((float *)p.scores.data + (first_query + lane.row) * p.scores.stride[0] +
              key)[scores.offset(i)] = scores.at[i];
     }
-    leave_stage<T>(shared, keys, p, pass.capacity, ring, lane.warp);
-    ring.advance();
-    stage = await_stage<T>(shared, ring);
+    leave_stage<T>(shared, keys, p, pass.capacity, pipeline, lane.warp);
+    pipeline.advance();
+    stage = await_stage<T>(shared, pipeline);
   } while (stage.first_key >= 0 && !(stage.flags & COMPACT_FIRST));
   return stage;
 }
@@ -91,9 +92,9 @@ __global__ __launch_bounds__(THREADS, 1) void score(const __grid_constant__ CUte
     score_sample<T>(pass, shared, drawn);
     __syncthreads();
   }
-  const int warp = fm_uniform(fm_wave_index());
-  if (warp == THREADS / FM_WAVE - 1)
-    start_ring<T>(keys, p, pass, shared, false);
+  const int warp = fm_uniform(fm_warp_index());
+  if (warp == THREADS / FM_WARP_SIZE - 1)
+    start_pipeline<T>(keys, p, pass, shared, false);
   const int query = fm_block_first_query(pass, T::QUERIES) + warp;
   if (drawn.count && warp < T::QUERIES && query < pass.end_query) {
     const int wanted = fm_samples_to_pass(fm_indexer_most_selected(&p), drawn.count, drawn.length);
@@ -104,16 +105,16 @@ __global__ __launch_bounds__(THREADS, 1) void score(const __grid_constant__ CUte
 
   for (;;) {
     __syncthreads();
-    fm_ring<STAGES> ring;
-    for (command stage = await_stage<T>(shared, ring); stage.first_key >= 0;) {
+    fm_pipeline_state<STAGES> pipeline;
+    for (command stage = await_stage<T>(shared, pipeline); stage.first_key >= 0;) {
       if (T::SELECTS && stage.flags & COMPACT_FIRST)
         compact_lists<T>(p, pass, shared, {fm_warpgroup_index()});
-      stage = score_stages<T>(keys, p, pass, shared, ring, stage);
+      stage = score_stages<T>(keys, p, pass, shared, pipeline, stage);
     }
     if (!T::SELECTS || !reopen_wrong_guesses<T>(p, shared))
       break;
-    if (fm_uniform(fm_wave_index()) == 0)
-      start_ring<T>(keys, p, pass, shared, true);
+    if (fm_uniform(fm_warp_index()) == 0)
+      start_pipeline<T>(keys, p, pass, shared, true);
   }
   const int own_query = fm_block_first_query(pass, T::QUERIES) + (int)threadIdx.x;
   if (T::SELECTS && threadIdx.x < T::QUERIES && own_query < pass.end_query)
@@ -125,7 +126,7 @@ fm_status launch(const fm_indexer_problem &p, const fm_indexer_pass &pass, dim3 
                  const fm_exec *exec) {
   CUtensorMap keys = {};
   if (p.keys > 0)
-    FM_TRY(fm_map_rows(p.k, p.keys, T::ROW_BYTES, T::STAGE_KEYS, T::WIDTH, &keys));
+    FM_TRY(fm_make_tma_desc_2d(p.k, p.keys, T::ROW_BYTES, T::STAGE_KEYS, T::WIDTH, &keys));
   return fm_launch(score<T>, {blocks, THREADS, sizeof(typename T::shared_layout)}, exec, keys, p,
                    pass);
 }
@@ -154,7 +155,7 @@ template <bool SELECTS> fm_indexer_tiling tiling_for(const fm_indexer_problem &p
                               : tiling_by_dim<SELECTS, FM_BF16>(p);
 }
 
-const char *objection(const void *problem) {
+const char *cannot_implement(const void *problem) {
   const fm_indexer_problem &p = *(const fm_indexer_problem *)problem;
   if (p.dim != 32 && p.dim != 64 && p.dim != 128)
     return "D of 32, 64 or 128";
@@ -162,10 +163,12 @@ const char *objection(const void *problem) {
     return "H of at most 128";
   if (!fm_rows_aligned(&p.q, 2, 16))
     return "the rows of q aligned to 16 bytes";
-  return fm_can_map_rows(p.k) ? nullptr : "the rows of k aligned to 16 bytes, in ascending order";
+  return fm_tma_can_address(p.k) ? nullptr
+                                 : "the rows of k aligned to 16 bytes, in ascending order";
 }
 
-/* The ring copies scales as they are, so those of 16 bits are widened first, into the workspace. */
+/* The pipeline copies scales as they are, so those of 16 bits are widened first, into the
+ * workspace. */
 bool has_narrow_scales(const fm_indexer_problem &p) { return p.k_scale.element_size == 2; }
 
 __global__ __launch_bounds__(THREADS) void widen(const fm_view scales, const int keys, float *to) {
@@ -196,7 +199,7 @@ template <bool SELECTS> fm_status run(const void *problem, const fm_exec *exec) 
 
 } // namespace
 
-const fm_kernel fm_indexer_scores_sm90 = {"indexer_scores.sm90", FM_BACKEND_SM90, objection,
+const fm_kernel fm_indexer_scores_sm90 = {"indexer_scores.sm90", FM_BACKEND_SM90, cannot_implement,
                                           workspace<false>, run<false>};
-const fm_kernel fm_indexer_topk_sm90 = {"indexer_topk.sm90", FM_BACKEND_SM90, objection,
+const fm_kernel fm_indexer_topk_sm90 = {"indexer_topk.sm90", FM_BACKEND_SM90, cannot_implement,
                                         workspace<true>, run<true>};

@@ -98,9 +98,9 @@ __global__ __launch_bounds__(THREADS, 3) void finish(const fm_indexer_problem p,
                                     pass.capacity};
   int total = 0;
 #pragma unroll 1
-  for (int list = 1 + fm_lane(); list < all.lists; list += FM_WAVE)
+  for (int list = 1 + fm_lane(); list < all.lists; list += FM_WARP_SIZE)
     total += all.counts[list];
-  total = all.head.left + fm_wave_sum(total);
+  total = all.head.left + fm_warp_sum(total);
   const int k = min(p.topk, total);
 #pragma unroll 1
   for (int slot = k + (int)threadIdx.x; slot < p.topk; slot += THREADS)
@@ -122,12 +122,12 @@ size_t finish_shared_bytes(const fm_indexer_problem &p) {
 int choose_splits(int64_t queries, const fm_indexer_tiling &tiling, const fm_exec *exec,
                   int64_t most) {
   const int64_t blocks = fm_ceil_div(queries, tiling.queries);
-  const int64_t resident = (int64_t)exec->gpu_processors * tiling.per_processor;
+  const int64_t resident = (int64_t)exec->num_sms * tiling.per_sm;
   const auto time_with = [&](int splits) {
     return (double)fm_ceil_div(blocks * splits, resident) / splits;
   };
   int best = 1;
-  for (int splits = 2; splits <= fm_min(most, exec->gpu_processors); splits++)
+  for (int splits = 2; splits <= fm_min(most, exec->num_sms); splits++)
     if (time_with(splits) < 0.9 * time_with(best))
       best = splits;
   return best;

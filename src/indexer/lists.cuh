@@ -24,8 +24,8 @@ struct fm_indexer_pass {
 
 /* The blocks of a scoring kernel. */
 struct fm_indexer_tiling {
-  int queries;       /* in a block */
-  int per_processor; /* blocks resident at once */
+  int queries; /* in a block */
+  int per_sm;  /* blocks resident at once */
   fm_status (*launch)(const fm_indexer_problem &, const fm_indexer_pass &, dim3 blocks,
                       const fm_exec *);
 };
@@ -69,11 +69,11 @@ template <int KEYS, bool SCATTERED> struct fm_key_walk {
   int first_tile, tiles;
   int step, steps;
 
-  /* By a whole wave, each lane bringing one query's range, or an empty one. */
+  /* By a whole warp, each lane bringing one query's range, or an empty one. */
   __device__ __forceinline__ void start(fm_range range) {
     const bool empty = range.start == range.end;
-    const int start = (int)(fm_wave_min(empty ? INT32_MAX : range.start) / KEYS);
-    const int end = (int)((fm_wave_max(empty ? 0 : range.end) + KEYS - 1) / KEYS);
+    const int start = (int)(fm_warp_min(empty ? INT32_MAX : range.start) / KEYS);
+    const int end = (int)((fm_warp_max(empty ? 0 : range.end) + KEYS - 1) / KEYS);
     const int all = max(end - start, 0);
     const int share = (all + (int)gridDim.y - 1) / (int)gridDim.y;
     const int skipped = min((int)blockIdx.y * share, all);

@@ -74,8 +74,9 @@ FM_DEVICE void score_tile(const fm_paged_indexer_problem &p, const fm_paged_pass
 
 template <fm_key_format FORMAT>
 __global__
-__launch_bounds__(THREADS, RESIDENT) void score(const __grid_constant__ fm_paged_indexer_problem p,
-                                                const __grid_constant__ fm_paged_pass pass) {
+__launch_bounds__(THREADS,
+                  CTAS_PER_SM) void score(const __grid_constant__ fm_paged_indexer_problem p,
+                                          const __grid_constant__ fm_paged_pass pass) {
   const fm_paged_schedule<THREADS, KEYS> schedule = {p, pass, QUERIES};
   schedule.run(fm_shared<shared_layout>().schedule,
                [&](const fm_query_group &group, int first_tile, int end_tile) {
@@ -89,7 +90,7 @@ fm_status launch(const fm_paged_indexer_problem &p, const fm_paged_pass &pass,
   const auto kernel = p.cache.format == FM_KEYS_FP8   ? score<FM_KEYS_FP8>
                       : p.cache.format == FM_KEYS_FP4 ? score<FM_KEYS_FP4>
                                                       : score<FM_KEYS_BF16>;
-  return fm_launch(kernel, {dim3(RESIDENT * exec->gpu_processors), THREADS, sizeof(shared_layout)},
+  return fm_launch(kernel, {dim3(CTAS_PER_SM * exec->num_sms), THREADS, sizeof(shared_layout)},
                    exec, p, pass);
 }
 

@@ -46,7 +46,7 @@ struct fm_query_group {
 
 /* Shared memory. */
 struct fm_schedule_scratch {
-  int partials[FM_MAX_GROUP_WAVES];
+  int partials[FM_MAX_GROUP_WARPS];
   int start_query, start_offset;
 };
 
@@ -80,20 +80,20 @@ template <int THREADS, int KEYS> struct fm_paged_schedule {
     return cost_of(length);
   }
 
-  /* By a whole wave. With no loop, the compiler keeps the caller's loops in uniform registers. */
+  /* By a whole warp. With no loop, the compiler keeps the caller's loops in uniform registers. */
   __device__ __forceinline__ fm_query_group group_at(int first) const {
     const int query = min(first + fm_lane(), pass.end_query - 1);
     const int length = fm_paged_length(p, query);
-    const int count = (int)fm_wave_min(starts_group(query + 1) ? fm_lane() + 1 : FM_WAVE);
+    const int count = (int)fm_warp_min(starts_group(query + 1) ? fm_lane() + 1 : FM_WARP_SIZE);
     return {first, count, fm_sequence_of(&p.table, first),
-            (int)fm_wave_max(fm_lane() < count ? length : 0)};
+            (int)fm_warp_max(fm_lane() < count ? length : 0)};
   }
 
   /* Has the block call score(group, first tile, end tile) for each of its shares. */
   template <class Score>
   __device__ __forceinline__ void run(fm_schedule_scratch &shared, Score score) const {
     auto &[partials, start_query, start_offset] = shared;
-    fm_await_predecessor();
+    fm_grid_dependency_sync();
     const int each = (pass.end_query - pass.first_query + THREADS - 1) / THREADS;
     const int first = pass.first_query + (int)threadIdx.x * each;
     int own = 0;
@@ -118,7 +118,7 @@ template <int THREADS, int KEYS> struct fm_paged_schedule {
     if (left <= 0)
       return;
 #pragma unroll 1
-    for (int query = (int)fm_wave_max(start_query), offset = (int)fm_wave_max(start_offset);
+    for (int query = (int)fm_warp_max(start_query), offset = (int)fm_warp_max(start_offset);
          left > 0; offset = 0) {
       const fm_query_group group = group_at(query);
       const int end = min(cost_of(group.length), offset + left);

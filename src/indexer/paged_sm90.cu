@@ -1,18 +1,18 @@
 /* The paged indexer on Hopper. Each warp streams its own 16 keys of every tile through a private
- * ring with cp.async, so any page size works and no barrier is needed within a group of queries.
- * The keys go to registers as the M side of wgmma, widened to bf16 if they are FP4, and meet each
- * query's heads in turn from shared memory. Bound by memory bandwidth up to two queries a sequence,
- * and beyond that by the tensor cores. */
+ * pipeline with cp.async, so any page size works and no barrier is needed within a group of
+ * queries. The keys go to registers as the M side of wgmma, widened to bf16 if they are FP4, and
+ * meet each query's heads in turn from shared memory. Bound by memory bandwidth up to two queries a
+ * sequence, and beyond that by the tensor cores. */
 #include "indexer/paged_passes.cuh"
 #include "indexer/sm90/heads.cuh"
-#include "sm90/copy.cuh"
+#include "sm90/cp_async.cuh"
 #include "sm90/wgmma.cuh"
 
 namespace {
 
 constexpr int GROUPS = 2;
 constexpr int THREADS = GROUPS * FM_WARPGROUP;
-constexpr int RESIDENT = 2; /* blocks on a processor */
+constexpr int CTAS_PER_SM = 2;
 constexpr int DIM = 128;
 constexpr int MAX_HEADS = 128;
 constexpr int TILE_KEYS = 64;
@@ -42,12 +42,12 @@ template <fm_key_format FORMAT_, int HEADS_, bool WHOLE_> struct tiling {
 
   struct shared_layout {
     uint8_t q[SLABS][OPERAND_BYTES / WIDTH][HEADS * WIDTH];
-    stage stages[THREADS / FM_WAVE][STAGES];
+    stage stages[THREADS / FM_WARP_SIZE][STAGES];
     alignas(16) float weights[SLABS][HEADS / 16][4][4]; /* by lane of a quad, four at a time */
     int32_t lengths[SLABS];
     fm_schedule_scratch schedule;
   };
-  static_assert(RESIDENT * (sizeof(shared_layout) + 1024) <= FM_SM90_SHARED_BYTES);
+  static_assert(CTAS_PER_SM * (sizeof(shared_layout) + 1024) <= FM_SM90_SHARED_BYTES);
 };
 
 /* FP4 keys reach the tensor cores in the order that is cheapest to unpack. This is the dimension
@@ -78,10 +78,10 @@ FM_DEVICE void load_queries(const fm_paged_indexer_problem &p, typename T::share
       for (int i = 0; i < 8; i++)
         values[i] =
             exists ? fm_paged_q(&p, query_of(row), head_of(row), fp4_dimension(byte / 2 + i)) : 0;
-      *(fm_tile_operand *)to = fm_pack_piece(values);
+      *(fm_mma_fragment *)to = fm_pack_piece(values);
     } else {
-      fm_copy_16(fm_shared_address(to),
-                 (const char *)fm_at(&p.indexer.q, query_of(row), head_of(row)) + byte, exists);
+      fm_cp_async_16(fm_shared_address(to),
+                     (const char *)fm_at(&p.indexer.q, query_of(row), head_of(row)) + byte, exists);
     }
   }
   if (thread < group.count)
@@ -93,7 +93,7 @@ FM_DEVICE void load_queries(const fm_paged_indexer_problem &p, typename T::share
         head_of(thread) < p.indexer.heads
             ? fm_indexer_weight(&p.indexer, query_of(thread), head_of(thread))
             : 0;
-  fm_wait_for_copies();
+  fm_cp_async_wait_all();
   fm_fence_async_proxy();
 }
 
@@ -104,7 +104,7 @@ struct key_place {
 };
 
 FM_DEVICE int warp_first_key(int tile) {
-  return tile * TILE_KEYS + fm_wave_index() % 4 * WARP_KEYS;
+  return tile * TILE_KEYS + fm_warp_index() % 4 * WARP_KEYS;
 }
 
 /* Follows every STEP-th key through the block table, with no division on the way. */
@@ -139,7 +139,7 @@ constexpr int WARP_STEP = GROUPS * TILE_KEYS; /* keys from one of a warp's tiles
 /* The places of a warp's tiles in turn. Under load a look-up takes longer than a tile, so in WHOLE
  * pages the lanes look up 32 tiles at once, 32 tiles ahead. */
 template <bool WHOLE> struct place_stream {
-  table_cursor<WHOLE ? FM_WAVE * WARP_STEP : WARP_STEP> cursor;
+  table_cursor<WHOLE ? FM_WARP_SIZE * WARP_STEP : WARP_STEP> cursor;
   key_place current = {}, upcoming;
   int taken = 0;
 
@@ -149,15 +149,14 @@ template <bool WHOLE> struct place_stream {
         upcoming(cursor.next(p)) {}
 
   __device__ __forceinline__ key_place next(const fm_paged_indexer_problem &p) {
-    if (!WHOLE || taken % FM_WAVE == 0) {
+    if (!WHOLE || taken % FM_WARP_SIZE == 0) {
       current = upcoming;
       upcoming = cursor.next(p);
     }
-    const int lane = taken++ % FM_WAVE;
+    const int lane = taken++ % FM_WARP_SIZE;
     if (!WHOLE)
       return current;
-    return {{fm_from_lane(fm_settle_index(current.page), lane), 0},
-            fm_from_lane(current.number, lane)};
+    return {{fm_shuffle(fm_settle_index(current.page), lane), 0}, fm_shuffle(current.number, lane)};
   }
 };
 
@@ -178,29 +177,30 @@ FM_DEVICE void load_keys(const fm_paged_indexer_problem &p, typename T::stage &s
   if constexpr (T::WHOLE) {
     if (present)
 #pragma unroll
-      for (int row = 0; row < WARP_KEYS; row += FM_WAVE / LANES)
-        fm_stream_16(to + row * T::PITCH, key + fm_lane() * 16 + row * T::KEY_BYTES, policy);
+      for (int row = 0; row < WARP_KEYS; row += FM_WARP_SIZE / LANES)
+        fm_cp_async_stream_16(to + row * T::PITCH, key + fm_lane() * 16 + row * T::KEY_BYTES,
+                              policy);
     scale += 4 * fm_lane();
   } else {
     const bool aligned = ((uintptr_t)p.cache.data | p.cache.page_bytes) % 16 == 0;
 #pragma unroll
-    for (int first = 0; first < WARP_KEYS; first += FM_WAVE / LANES) {
+    for (int first = 0; first < WARP_KEYS; first += FM_WARP_SIZE / LANES) {
       const int row = first + fm_lane() / LANES;
       const uint8_t *from =
-          p.cache.data + fm_from_lane(key - p.cache.data, row) + fm_lane() % LANES * 16;
+          p.cache.data + fm_shuffle(key - p.cache.data, row) + fm_lane() % LANES * 16;
       if (aligned)
-        fm_copy_16(to + first * T::PITCH, from, present >> row & 1);
+        fm_cp_async_16(to + first * T::PITCH, from, present >> row & 1);
       else if (present >> row & 1)
 #pragma unroll
         for (int byte = 0; byte < 16; byte += 4)
-          fm_copy_4(to + first * T::PITCH + byte, from + byte);
+          fm_cp_async_4(to + first * T::PITCH + byte, from + byte);
     }
   }
   if (T::FORMAT != FM_KEYS_BF16 && exists && fm_lane() < WARP_KEYS)
-    fm_stream_4(fm_shared_address(&stage.scales[fm_lane()]), scale, policy);
+    fm_cp_async_stream_4(fm_shared_address(&stage.scales[fm_lane()]), scale, policy);
   if (fm_lane() == 0)
     stage.present = present;
-  fm_commit_copies();
+  fm_cp_async_commit();
 }
 
 FM_DEVICE uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) {
@@ -212,7 +212,7 @@ FM_DEVICE uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) {
 /* A lane takes one block of 32 from each of its two keys. An e2m1 code set into a bf16's lowest
  * exponent bits is its value times 2^-126. */
 template <class T>
-FM_DEVICE void widen_fp4(const typename T::stage &stage, fm_tile_operand (&keys)[DIM / 16]) {
+FM_DEVICE void widen_fp4(const typename T::stage &stage, fm_mma_fragment (&keys)[DIM / 16]) {
 #pragma unroll
   for (int r = 0; r < 2; r++) {
     const int row = fm_lane() / 4 + 8 * r;
@@ -234,14 +234,14 @@ FM_DEVICE void widen_fp4(const typename T::stage &stage, fm_tile_operand (&keys)
 /* The sum over one slab's heads, for the key that the lane's lowest bit names. */
 template <class T>
 FM_DEVICE float sum_slab(const typename T::shared_layout &shared, int slab,
-                         const fm_tile_operand (&keys)[T::OPERAND_BYTES / 32]) {
-  const fm_matrix<WIDTH> q(fm_shared_address(shared.q[slab]));
+                         const fm_mma_fragment (&keys)[T::OPERAND_BYTES / 32]) {
+  const fm_smem_desc<WIDTH> q(fm_shared_address(shared.q[slab]));
   float dots[T::HEADS / 2];
-  fm_wgmma_begin();
+  fm_wgmma_fence();
 #pragma unroll
   for (int byte = 0; byte < T::OPERAND_BYTES; byte += 32)
-    fm_wgmma_from_registers<T::TYPE>(
-        dots, keys[byte / 32], q.at(byte / WIDTH * T::HEADS * WIDTH + byte % WIDTH), byte > 0);
+    fm_wgmma_rs<T::TYPE>(dots, keys[byte / 32],
+                         q.at(byte / WIDTH * T::HEADS * WIDTH + byte % WIDTH), byte > 0);
   fm_wgmma_commit();
   float weights[T::HEADS / 4];
 #pragma unroll
@@ -258,7 +258,7 @@ FM_DEVICE void score_group(const fm_paged_indexer_problem &p, const fm_paged_pas
                            const fm_query_group &group, int first_tile, int end_tile,
                            int slab_bits) {
   auto &shared = fm_shared<typename T::shared_layout>();
-  typename T::stage *stages = shared.stages[fm_uniform(fm_wave_index())];
+  typename T::stage *stages = shared.stages[fm_uniform(fm_warp_index())];
   first_tile = fm_uniform(first_tile + (int)threadIdx.x / FM_WARPGROUP);
   end_tile = fm_uniform(end_tile);
   const int queries = fm_uniform(group.count);
@@ -277,13 +277,13 @@ FM_DEVICE void score_group(const fm_paged_indexer_problem &p, const fm_paged_pas
 
   const int own_row = fm_lane() / 4 + fm_lane() % 2 * 8;
   uint32_t *first_row = fm_pass_row(pass, group.first);
-  fm_ring<T::STAGES> ring;
-  for (int tile = first_tile; tile < end_tile; tile += GROUPS, ring.advance()) {
-    typename T::stage &stage = stages[ring.slot];
+  fm_pipeline_state<T::STAGES> pipeline;
+  for (int tile = first_tile; tile < end_tile; tile += GROUPS, pipeline.advance()) {
+    typename T::stage &stage = stages[pipeline.slot];
     const key_place place = places.next(p);
-    fm_wait_for_older_copies<T::STAGES - 1>();
+    fm_cp_async_wait<T::STAGES - 1>();
     __syncwarp();
-    fm_tile_operand keys[T::OPERAND_BYTES / 32];
+    fm_mma_fragment keys[T::OPERAND_BYTES / 32];
     if constexpr (T::FORMAT == FM_KEYS_FP4)
       widen_fp4<T>(stage, keys);
     else
@@ -307,14 +307,15 @@ FM_DEVICE void score_group(const fm_paged_indexer_problem &p, const fm_paged_pas
         *to = fm_pass_bits(pass, fm_scaled_score(sum, k_scale), masked);
     }
   }
-  fm_wait_for_copies();
+  fm_cp_async_wait_all();
   __syncwarp();
 }
 
 template <class T>
 __global__
-__launch_bounds__(THREADS, RESIDENT) void score(const __grid_constant__ fm_paged_indexer_problem p,
-                                                const __grid_constant__ fm_paged_pass pass) {
+__launch_bounds__(THREADS,
+                  CTAS_PER_SM) void score(const __grid_constant__ fm_paged_indexer_problem p,
+                                          const __grid_constant__ fm_paged_pass pass) {
   const int slab_bits = p.indexer.heads > T::HEADS; /* log2 of the slabs in a query */
   const fm_paged_schedule<THREADS, TILE_KEYS> schedule = {p, pass, T::SLABS >> slab_bits};
   schedule.run(fm_shared<typename T::shared_layout>().schedule,
@@ -326,9 +327,9 @@ __launch_bounds__(THREADS, RESIDENT) void score(const __grid_constant__ fm_paged
 template <class T>
 fm_status launch(const fm_paged_indexer_problem &p, const fm_paged_pass &pass,
                  const fm_exec *exec) {
-  return fm_launch(
-      score<T>, {dim3(RESIDENT * exec->gpu_processors), THREADS, sizeof(typename T::shared_layout)},
-      exec, p, pass);
+  return fm_launch(score<T>,
+                   {dim3(CTAS_PER_SM * exec->num_sms), THREADS, sizeof(typename T::shared_layout)},
+                   exec, p, pass);
 }
 
 template <fm_key_format FORMAT>
@@ -346,7 +347,7 @@ fm_paged_scorer scorer_for(const fm_paged_indexer_problem &p) {
                                          : scorer_for_format<FM_KEYS_BF16>(p);
 }
 
-const char *objection(const void *problem) {
+const char *cannot_implement(const void *problem) {
   const fm_paged_indexer_problem &paged = *(const fm_paged_indexer_problem *)problem;
   const fm_indexer_problem &p = paged.indexer;
   for (const fm_view *view : {&paged.table.table, &paged.table.sequences, &p.ends, &p.q_scale})
@@ -372,6 +373,7 @@ fm_status run_topk(const void *problem, const fm_exec *exec) {
 } // namespace
 
 const fm_kernel FM_TYPED_SYMBOL(fm_paged_indexer_scores_sm90) = {
-    "paged_indexer_scores.sm90", FM_BACKEND_SM90, objection, nullptr, run_scores};
-const fm_kernel FM_TYPED_SYMBOL(fm_paged_indexer_topk_sm90) = {
-    "paged_indexer_topk.sm90", FM_BACKEND_SM90, objection, fm_paged_topk_workspace, run_topk};
+    "paged_indexer_scores.sm90", FM_BACKEND_SM90, cannot_implement, nullptr, run_scores};
+const fm_kernel FM_TYPED_SYMBOL(fm_paged_indexer_topk_sm90) = {"paged_indexer_topk.sm90",
+                                                               FM_BACKEND_SM90, cannot_implement,
+                                                               fm_paged_topk_workspace, run_topk};

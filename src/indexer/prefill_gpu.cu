@@ -1,4 +1,4 @@
-/* The indexer on any GPU, for many queries of the models' shapes. Each of a block's waves
+/* The indexer on any GPU, for many queries of the models' shapes. Each of a block's warps
  * keeps all of one query in registers. Keys pass through two stages of shared memory, and the next
  * are in flight while those are multiplied. Bound by the tensor cores.
  *
@@ -11,12 +11,12 @@
 
 namespace {
 
-/* With waves of 32, two blocks share a processor, and one multiplies while the other keeps lists.
+/* With warps of 32, two blocks share an SM, and one multiplies while the other keeps lists.
  */
-constexpr int RESIDENT = 64 / FM_WAVE;
-constexpr int QUERIES = 8 / RESIDENT;
-constexpr int LEAST_QUERIES = 4; /* fewer leave too many waves idle */
-constexpr int THREADS = QUERIES * FM_WAVE;
+constexpr int CTAS_PER_SM = 64 / FM_WARP_SIZE;
+constexpr int QUERIES = 8 / CTAS_PER_SM;
+constexpr int LEAST_QUERIES = 4; /* fewer leave too many warps idle */
+constexpr int THREADS = QUERIES * FM_WARP_SIZE;
 constexpr int KEYS = 64, MOST_HEADS = KEYS, DIMS = 128;
 constexpr int SPAN = 4 * KEYS; /* that are taken in order */
 constexpr int DIM_TILES = DIMS / FM_TILE;
@@ -80,27 +80,27 @@ template <fm_dtype TYPE> struct fetched_rows {
 };
 
 template <fm_dtype TYPE, int HEAD_TILES> struct held_query {
-  fm_tile_operand q[HEAD_TILES][DIM_TILES] = {};
-  fm_tile_sum weights[HEAD_TILES];
+  fm_mma_fragment q[HEAD_TILES][DIM_TILES] = {};
+  fm_mma_accumulator weights[HEAD_TILES];
 
   FM_DEVICE float weight_of(int h, int v) {
-    return fm_shared<shared_layout>().weights[fm_wave_index()][h * FM_TILE + fm_tile_column(v)];
+    return fm_shared<shared_layout>().weights[fm_warp_index()][h * FM_TILE + fm_tile_column(v)];
   }
 
   /* By the block, which has `count` queries from `first` on. Ends with a barrier. */
   __device__ __forceinline__ held_query(const fm_indexer_problem &p, int first, int count,
                                         shared_layout &shared) {
-    const int wave = fm_wave_index();
-    for (int head = fm_lane(); head < HEAD_TILES * FM_TILE; head += FM_WAVE)
-      shared.weights[wave][head] =
-          wave < count && head < p.heads ? fm_indexer_weight(&p, first + wave, head) : 0;
+    const int warp = fm_warp_index();
+    for (int head = fm_lane(); head < HEAD_TILES * FM_TILE; head += FM_WARP_SIZE)
+      shared.weights[warp][head] =
+          warp < count && head < p.heads ? fm_indexer_weight(&p, first + warp, head) : 0;
 #pragma unroll 1
     for (int i = 0; i < count; i++) {
       fetched_rows<TYPE> heads;
       heads.fetch(p.q.data, (first + i) * p.q.stride[0], p.q.stride[1], p.heads, p.dim);
       heads.deposit(shared.stages[i % 2]);
       __syncthreads();
-      if (i == wave)
+      if (i == warp)
 #pragma unroll
         for (int at = 0; at < HEAD_TILES * DIM_TILES; at++)
           q[at / DIM_TILES][at % DIM_TILES] = fm_tile_load_right(
@@ -115,15 +115,15 @@ template <fm_dtype TYPE, int HEAD_TILES> struct held_query {
   }
 
   __device__ __forceinline__ void sum_heads(const uint16_t *keys, fm_tile_row_parts *totals) const {
-    fm_tile_sum dots[HEAD_TILES] = {};
+    fm_mma_accumulator dots[HEAD_TILES] = {};
 #pragma unroll
     for (int d = 0; d < DIM_TILES; d++) {
-      const fm_tile_operand left = fm_tile_load_left(&keys[d * FM_TILE], PITCH);
+      const fm_mma_fragment left = fm_tile_load_left(&keys[d * FM_TILE], PITCH);
 #pragma unroll
       for (int h = 0; h < HEAD_TILES; h++)
-        fm_tile_multiply<FM_OPERAND_TYPE<TYPE>>(dots[h], left, q[h][d]);
+        fm_mma<FM_OPERAND_TYPE<TYPE>>(dots[h], left, q[h][d]);
     }
-    fm_tile_sum sums = {};
+    fm_mma_accumulator sums = {};
 #pragma unroll
     for (int h = 0; h < HEAD_TILES; h++)
 #pragma unroll
@@ -134,7 +134,7 @@ template <fm_dtype TYPE, int HEAD_TILES> struct held_query {
   }
 };
 
-/* Where a wave's scores go: to its query's row, or those that pass a threshold to its list. */
+/* Where a warp's scores go: to its query's row, or those that pass a threshold to its list. */
 struct outlet {
   fm_range range;
   void *to;
@@ -158,7 +158,7 @@ template <fm_dtype TYPE, int HEAD_TILES> struct scorer {
   const fm_indexer_pass &pass;
   shared_layout &shared = fm_shared<shared_layout>();
   const int first_query = fm_block_first_query(pass, QUERIES);
-  const int query = first_query + fm_wave_index();
+  const int query = first_query + fm_warp_index();
   const fm_range lane_range = fm_pass_range(p, pass, first_query + fm_lane() % QUERIES);
   fm_key_walk<SPAN, true> walk = {};
 
@@ -166,7 +166,7 @@ template <fm_dtype TYPE, int HEAD_TILES> struct scorer {
   __device__ __forceinline__ int next_span() {
     for (;;)
       if (const int first_key = walk.next();
-          first_key < 0 || fm_wave_any(fm_meets_range(lane_range, first_key, SPAN)))
+          first_key < 0 || fm_warp_any(fm_meets_range(lane_range, first_key, SPAN)))
         return first_key;
   }
 
@@ -177,35 +177,36 @@ template <fm_dtype TYPE, int HEAD_TILES> struct scorer {
     return keys;
   }
 
-  /* By a wave, for its query. */
+  /* By a warp, for its query. */
   __device__ __forceinline__ void score_tile(const held_query<TYPE, HEAD_TILES> &own,
                                              const uint16_t *stage, int first_key,
                                              outlet &out) const {
-    constexpr int OWN = KEYS / FM_WAVE;
+    constexpr int OWN = KEYS / FM_WARP_SIZE;
     const int own_key = first_key + fm_lane();
     const float *scale = (const float *)p.k_scale.data + own_key * p.k_scale.stride[0];
     const bool in_f32 = p.k_scale.dtype == FM_F32;
     float scales[OWN];
 #pragma unroll
     for (int i = 0; i < OWN; i++)
-      scales[i] = p.k_scale.element_size == 2 && own_key + i * FM_WAVE < p.keys
-                      ? fm_float_or(&p.k_scale, own_key + i * FM_WAVE, 0, 1)
+      scales[i] = p.k_scale.element_size == 2 && own_key + i * FM_WARP_SIZE < p.keys
+                      ? fm_float_or(&p.k_scale, own_key + i * FM_WARP_SIZE, 0, 1)
                       : 1;
 #pragma unroll
-    for (int i = 0; i < OWN; i++, scale += FM_WAVE * p.k_scale.stride[0])
-      if (in_f32 && own_key + i * FM_WAVE < p.keys)
+    for (int i = 0; i < OWN; i++, scale += FM_WARP_SIZE * p.k_scale.stride[0])
+      if (in_f32 && own_key + i * FM_WARP_SIZE < p.keys)
         scales[i] = *scale;
-    const fm_score_filter filter(shared.thresholds[fm_wave_index()], first_key);
-    fm_tile_row_parts *sums = shared.sums[fm_wave_index()];
+    const fm_score_filter filter(shared.thresholds[fm_warp_index()], first_key);
+    fm_tile_row_parts *sums = shared.sums[fm_warp_index()];
     [[maybe_unused]] constexpr int TOGETHER = FM_SHORT_OF_REGISTERS ? 1 : KEYS / FM_TILE;
 #pragma unroll TOGETHER
     for (int key = 0; key < KEYS; key += FM_TILE)
       own.sum_heads(&stage[key * PITCH], &sums[key]);
-    fm_wave_sync();
+    fm_warp_sync();
 #pragma unroll
     for (int i = 0; i < OWN; i++)
-      out.put(pass.entries, filter, own_key + i * FM_WAVE,
-              fm_scaled_score(fm_tile_row_parts(sums[fm_lane() + i * FM_WAVE]).total(), scales[i]));
+      out.put(pass.entries, filter, own_key + i * FM_WARP_SIZE,
+              fm_scaled_score(fm_tile_row_parts(sums[fm_lane() + i * FM_WARP_SIZE]).total(),
+                              scales[i]));
   }
 
   __device__ __forceinline__ bool is_full(int count) const {
@@ -218,7 +219,7 @@ template <fm_dtype TYPE, int HEAD_TILES> struct scorer {
                                            min(pass.end_query - first_query, QUERIES), shared);
     outlet out = {fm_pass_range(p, pass, query),
                   pass.entries ? fm_list_of(pass, query) : fm_at(&p.scores, query, 0),
-                  shared.counts[fm_wave_index()]};
+                  shared.counts[fm_warp_index()]};
     fetch_keys(first_key).deposit(shared.stages[0]);
 #pragma unroll 1
     while (!__syncthreads_or(is_full(out.count)) && first_key >= 0)
@@ -238,7 +239,7 @@ template <fm_dtype TYPE, int HEAD_TILES> struct scorer {
           __syncthreads();
       }
     if (fm_lane() == 0)
-      shared.counts[fm_wave_index()] = out.count;
+      shared.counts[fm_warp_index()] = out.count;
     __syncthreads();
     return first_key;
   }
@@ -260,8 +261,8 @@ __global__ __launch_bounds__(THREADS) void score(const __grid_constant__ fm_inde
                                                  const __grid_constant__ fm_indexer_pass pass) {
   scorer<TYPE, HEAD_TILES> block = {p, pass};
   if (fm_lane() == 0) {
-    block.shared.thresholds[fm_wave_index()] = 0;
-    block.shared.counts[fm_wave_index()] = 0;
+    block.shared.thresholds[fm_warp_index()] = 0;
+    block.shared.counts[fm_warp_index()] = 0;
   }
   if (!pass.entries && !p.keep_outside)
     fm_fill_outside(p, block.first_query, QUERIES);
@@ -269,7 +270,7 @@ __global__ __launch_bounds__(THREADS) void score(const __grid_constant__ fm_inde
   for (int key = block.next_span(); key >= 0 && (key = block.score_from(key)) >= 0;)
     block.make_room();
   if (pass.entries && fm_lane() == 0 && block.query < pass.end_query)
-    pass.counts[fm_list_index(pass, block.query)] = block.shared.counts[fm_wave_index()];
+    pass.counts[fm_list_index(pass, block.query)] = block.shared.counts[fm_warp_index()];
 }
 
 int head_tiles(const fm_indexer_problem &p) { return (int)fm_ceil_div(p.heads, FM_TILE); }
@@ -284,7 +285,7 @@ fm_status launch(const fm_indexer_problem &p, const fm_indexer_pass &pass, dim3 
 
 } // namespace
 
-FM_HOST_DATA const fm_indexer_tiling fm_prefill_tiling = {QUERIES, RESIDENT, launch};
+FM_HOST_DATA const fm_indexer_tiling fm_prefill_tiling = {QUERIES, CTAS_PER_SM, launch};
 
 bool fm_suits_prefill_tiling(const fm_indexer_problem &p) {
   const int64_t run_bytes = RUN * p.q.element_size;

@@ -9,7 +9,7 @@ namespace {
 using namespace fm_prepare_steps;
 
 constexpr int THREADS = 128;
-constexpr int RESIDENT = 5; /* blocks on a processor */
+constexpr int CTAS_PER_SM = 5;
 constexpr int MOST_STEPS = 8;
 
 /* A team starts at one of tokens x heads vectors, and steps that many tokens or heads further. */
@@ -30,8 +30,8 @@ FM_DEVICE void stage_norm(const fm_prepare_problem &p, norm_parameters &shared) 
 /* Teams that step OVER_HEADS keep their token's angles. Others read indices and angles at every
  * step, which is faster if their types are known to be USUAL. */
 template <fm_dtype TYPE, class Team, bool OVER_HEADS, bool USUAL = false>
-__global__ __launch_bounds__(THREADS, RESIDENT) void prepare(const fm_prepare_problem p,
-                                                             const division by) {
+__global__ __launch_bounds__(THREADS, CTAS_PER_SM) void prepare(const fm_prepare_problem p,
+                                                                const division by) {
   __shared__ norm_parameters shared;
   vector<Team> x(p);
   const int64_t team = ((int64_t)blockIdx.x * THREADS + threadIdx.x) >> by.lane_bits;
@@ -108,7 +108,7 @@ template <fm_dtype TYPE> fm_status launch(const fm_prepare_problem &p, const fm_
   const bool over_heads = is_model && p.heads >= MOST_STEPS;
   const int lane_bits =
       __builtin_ctz(is_model ? model_team::lanes : p.dim / (general_team::RUNS * RUN));
-  const int64_t filling = (int64_t)4 * RESIDENT * exec->gpu_processors * THREADS >> lane_bits;
+  const int64_t filling = (int64_t)4 * CTAS_PER_SM * exec->num_sms * THREADS >> lane_bits;
   const int steps =
       1 << (63 - __builtin_clzll(fm_clamp((int64_t)p.tokens * p.heads / filling, 1, MOST_STEPS)));
   const division by = {(int)fm_ceil_div(p.tokens, over_heads ? 1 : steps),

@@ -83,7 +83,7 @@ template <class Team> struct vector : Team {
         [&](int mask) {
 #pragma unroll
           for (int r = 0; r < RUNS; r++)
-            sums[r] += fm_from_lane_xor(sums[r], mask);
+            sums[r] += fm_shuffle_xor(sums[r], mask);
         },
         [&](int low, int high) { sums[low] += sums[high]; });
     return sums[0];
@@ -176,9 +176,9 @@ template <class Team> struct rotation {
     for (int r = 0; r < Team::RUNS; r += 2)
       if (turns && r == first_run(p)) {
         turn_runs(p.interleaved, &x.runs[r]);
-        fm_pin(x.runs[r].at); /* or the branches merge, and index the registers */
+        fm_fence_operand(x.runs[r].at); /* or the branches merge, and index the registers */
       }
-    if (fm_wave_any(lacking))
+    if (fm_warp_any(lacking))
       x.for_each(
           [&](float &value, int, int) { value = lacking ? fm_prepare_filler(-pads) : value; });
   }
@@ -201,7 +201,7 @@ template <class Team> FM_DEVICE void hadamard(vector<Team> &x, float scale) {
       [&](int mask) {
         const float sign = x.lane() & mask ? -1.0f : 1.0f;
         x.for_each([&](float &value, int, int) {
-          value = fmaf(value, sign, fm_from_lane_xor(value, mask));
+          value = fmaf(value, sign, fm_shuffle_xor(value, mask));
         });
       },
       [&](int low, int high) {
@@ -218,14 +218,14 @@ template <class Team> FM_DEVICE void store_fp4(vector<Team> &x, fm_prepare_targe
       [&](float value, int r, int) { largest[r] = fm_max_or_nan(largest[r], fabsf(value)); });
 #pragma unroll
   for (int r = 0; r < Team::RUNS; r++)
-    largest[r] = fm_max_or_nan(largest[r], fm_from_lane_xor(largest[r], 1));
+    largest[r] = fm_max_or_nan(largest[r], fm_shuffle_xor(largest[r], 1));
   uint32_t scales = 0;
   fm_packet<1, uint8_t> codes[Team::RUNS];
 #pragma unroll
   for (int r = 0; r < Team::RUNS; r++) {
     /* A block of 32 is four lanes' runs if the gap leaves it, and otherwise both runs of two. */
     const float amax = fm_max_or_nan(
-        largest[r], x.gap >= FM_FP4_BLOCK ? fm_from_lane_xor(largest[r], 2) : largest[r ^ 1]);
+        largest[r], x.gap >= FM_FP4_BLOCK ? fm_shuffle_xor(largest[r], 2) : largest[r ^ 1]);
     const uint32_t scale = fm_fp4_scale(amax);
     codes[r].word[0] =
         x.runs[r].to_e2m1(fm_float_of((254 - scale) << 23)).word[0] & (amax < INFINITY ? ~0u : 0);
@@ -249,7 +249,7 @@ FM_DEVICE void store_fp8(vector<Team> &x, fm_prepare_target target, bool power_o
 #pragma unroll
   for (int r = 0; r < Team::RUNS; r++)
     amax = fmaxf(amax, x.runs[r].largest_finite());
-  const float scale = fm_quantize_scale(fm_wave_reduce(amax, fm_larger{}, x.lanes), power_of_two);
+  const float scale = fm_quantize_scale(fm_warp_reduce(amax, fm_maximum{}, x.lanes), power_of_two);
   const float factor = 1.0f / scale;
   if (!target.elements)
     return;

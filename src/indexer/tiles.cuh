@@ -1,4 +1,4 @@
-/* Scoring on any GPU. Keys are the tile's rows and heads its columns: each of a block's four waves
+/* Scoring on any GPU. Keys are the tile's rows and heads its columns: each of a block's four warps
  * multiplies its 32 keys by 64 heads of one query at a time. */
 #ifndef FM_INDEXER_TILES_CUH
 #define FM_INDEXER_TILES_CUH
@@ -8,15 +8,15 @@
 
 namespace fm_indexer_tiles {
 
-constexpr int WAVES = 4;
-constexpr int THREADS = WAVES * FM_WAVE;
-constexpr int RESIDENT = 3; /* blocks on a processor */
+constexpr int WARPS = 4;
+constexpr int THREADS = WARPS * FM_WARP_SIZE;
+constexpr int CTAS_PER_SM = 3;
 constexpr int QUERIES = 8;
 constexpr int KEYS = 128;
 constexpr int HEADS = 64;
 constexpr int DIMS = 128;
 constexpr int PITCH = DIMS + FM_TILE_PADDING;
-constexpr int KEY_TILES = KEYS / WAVES / FM_TILE;
+constexpr int KEY_TILES = KEYS / WARPS / FM_TILE;
 constexpr int HEAD_TILES = HEADS / FM_TILE;
 
 struct operands {
@@ -38,10 +38,10 @@ FM_DEVICE void stage_q_rows(const fm_indexer_problem &p, operands &shared, int q
 
 template <fm_dtype TYPE>
 FM_DEVICE void multiply(const operands &shared, int heads, int dims,
-                        fm_tile_sum (&dots)[HEAD_TILES][KEY_TILES]) {
-  const uint16_t *own_keys = &shared.k[fm_wave_index() * KEY_TILES * FM_TILE * PITCH];
+                        fm_mma_accumulator (&dots)[HEAD_TILES][KEY_TILES]) {
+  const uint16_t *own_keys = &shared.k[fm_warp_index() * KEY_TILES * FM_TILE * PITCH];
   for (int dim = 0; dim < min(dims, DIMS); dim += FM_TILE) {
-    fm_tile_operand keys[KEY_TILES];
+    fm_mma_fragment keys[KEY_TILES];
 #pragma unroll
     for (int i = 0; i < KEY_TILES; i++)
       keys[i] = fm_tile_load_left(&own_keys[i * FM_TILE * PITCH + dim], PITCH);
@@ -49,10 +49,10 @@ FM_DEVICE void multiply(const operands &shared, int heads, int dims,
     for (int h = 0; h < HEAD_TILES; h++) {
       if (h * FM_TILE >= heads)
         continue;
-      const fm_tile_operand q = fm_tile_load_right(&shared.q[h * FM_TILE * PITCH + dim], PITCH);
+      const fm_mma_fragment q = fm_tile_load_right(&shared.q[h * FM_TILE * PITCH + dim], PITCH);
 #pragma unroll
       for (int i = 0; i < KEY_TILES; i++)
-        fm_tile_multiply<TYPE>(dots[h][i], keys[i], q);
+        fm_mma<TYPE>(dots[h][i], keys[i], q);
     }
   }
 }
@@ -62,9 +62,9 @@ FM_DEVICE void multiply(const operands &shared, int heads, int dims,
 template <fm_dtype TYPE, class StageKeys, class StageQ>
 FM_DEVICE void sum_heads(const fm_indexer_problem &p, operands &shared, int query,
                          StageKeys stage_keys, StageQ stage_q) {
-  fm_tile_sum sums[KEY_TILES] = {};
+  fm_mma_accumulator sums[KEY_TILES] = {};
   for (int head = 0; head < p.heads; head += HEADS) {
-    fm_tile_sum dots[HEAD_TILES][KEY_TILES] = {};
+    fm_mma_accumulator dots[HEAD_TILES][KEY_TILES] = {};
     for (int dim = 0; dim < p.dim; dim += DIMS) {
       __syncthreads();
       const int own_head = head + (int)threadIdx.x;
@@ -89,7 +89,7 @@ FM_DEVICE void sum_heads(const fm_indexer_problem &p, operands &shared, int quer
   }
 #pragma unroll
   for (int i = 0; i < KEY_TILES; i++)
-    fm_tile_store_row_sums(sums[i], &shared.sums[(fm_wave_index() * KEY_TILES + i) * FM_TILE]);
+    fm_tile_store_row_sums(sums[i], &shared.sums[(fm_warp_index() * KEY_TILES + i) * FM_TILE]);
   __syncthreads();
 }
 

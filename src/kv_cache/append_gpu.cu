@@ -1,4 +1,4 @@
-/* Appending to a cache on any GPU. A wave takes a row, eight elements a lane at a time, and has all
+/* Appending to a cache on any GPU. A warp takes a row, eight elements a lane at a time, and has all
  * of it in flight before it encodes any. Bound by memory bandwidth. */
 #include "gpu/launch.cuh"
 #include "kv_cache/append.h"
@@ -7,9 +7,9 @@
 namespace {
 
 constexpr int THREADS = 128;
-constexpr int WAVES = THREADS / FM_WAVE;
+constexpr int WARPS = THREADS / FM_WARP_SIZE;
 constexpr int RUN = 8;
-constexpr int STEP = RUN * FM_WAVE;
+constexpr int STEP = RUN * FM_WARP_SIZE;
 constexpr int STEPS = FM_KV_MAX_DIM / STEP;
 
 /* For rows whose every run is 16-byte aligned and lies wholly in x or in the tail. */
@@ -17,7 +17,7 @@ template <fm_dtype TYPE>
 __global__ __launch_bounds__(THREADS) void append_runs(const fm_append_problem p) {
   using codes = fm_lane_codes<TYPE, RUN>;
   using element = typename codes::element;
-  const uint32_t t = blockIdx.x * WAVES + fm_wave_index();
+  const uint32_t t = blockIdx.x * WARPS + fm_warp_index();
   if (t >= (uint32_t)p.tokens)
     return;
   const fm_pending_index slot = fm_request_index_at(&p.slots, t, 0, true);
@@ -40,7 +40,7 @@ __global__ __launch_bounds__(THREADS) void append_runs(const fm_append_problem p
 }
 
 __global__ __launch_bounds__(THREADS) void append_elements(const fm_append_problem p) {
-  const int64_t t = (int64_t)blockIdx.x * WAVES + fm_wave_index();
+  const int64_t t = (int64_t)blockIdx.x * WARPS + fm_warp_index();
   if (t >= p.tokens)
     return;
   const fm_kv_row to = fm_kv_row_of(p.cache, fm_append_slot(&p, t));
@@ -62,7 +62,7 @@ fm_status run(const void *problem, const fm_exec *exec) {
                       : p.x.dtype == FM_F32  ? append_runs<FM_F32>
                       : p.x.dtype == FM_BF16 ? append_runs<FM_BF16>
                                              : append_runs<FM_F16>;
-  return fm_launch(kernel, {dim3((unsigned)fm_ceil_div(p.tokens, WAVES)), THREADS, 0}, exec, p);
+  return fm_launch(kernel, {dim3((unsigned)fm_ceil_div(p.tokens, WARPS)), THREADS, 0}, exec, p);
 }
 
 } // namespace

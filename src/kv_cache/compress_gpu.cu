@@ -15,21 +15,21 @@ constexpr int RUN = 4;   /* a thread's channels */
 constexpr int BATCH = 8; /* rows that it loads at once */
 constexpr int MOST_THREADS = 512;
 constexpr int SAVING_THREADS = 128;
-constexpr int MOST_TEAM_WAVES = FM_KV_MAX_DIM / RUN / FM_WAVE;
+constexpr int MOST_TEAM_WARPS = FM_KV_MAX_DIM / RUN / FM_WARP_SIZE;
 
 using run_of_floats = fm_lane_floats<RUN>;
 
 struct division {
-  int team_size; /* whole waves */
+  int team_size; /* whole warps */
   int teams;
-  int tokens; /* of a block; at most FM_WAVE */
+  int tokens; /* of a block; at most FM_WARP_SIZE */
   bool saves; /* the same launch saves the rows */
 };
 
 /* Pinned, or all that follows from it would stay in registers from token to token, and spill. */
 FM_DEVICE int thread_index() {
   float bits[] = {fm_float_of(threadIdx.x)};
-  fm_pin(bits);
+  fm_fence_operand(bits);
   return (int)fm_bits_of(bits[0]);
 }
 
@@ -62,7 +62,7 @@ struct scratch {
   fm_compress_row *rows; /* [W] */
   softmax *parts;        /* [teams - 1, RUN, team_size] */
   float *pooled;         /* [team_size * RUN] */
-  float *squares;        /* a sum for each wave of the first team */
+  float *squares;        /* a sum for each warp of the first team */
 
   __device__ scratch(const fm_compress_problem &p, const division &by)
       : rows(&fm_shared<fm_compress_row>()), parts((softmax *)(rows + p.span)),
@@ -72,7 +72,7 @@ struct scratch {
   static size_t bytes(const fm_compress_problem &p, const division &by) {
     return p.span * sizeof(fm_compress_row) +
            ((by.teams - 1) * sizeof(softmax) + sizeof(float)) * RUN * by.team_size +
-           MOST_TEAM_WAVES * sizeof(float);
+           MOST_TEAM_WARPS * sizeof(float);
   }
 };
 
@@ -163,9 +163,9 @@ FM_DEVICE void pool(const fm_compress_problem &p, const division &by, const scra
       shared.pooled[member * RUN + i] = pooled;
       squares = fmaf(pooled, pooled, squares);
     }
-    squares = fm_wave_reduce(squares, fm_plus{});
+    squares = fm_warp_reduce(squares, fm_plus{});
     if (fm_lane() == 0)
-      shared.squares[fm_wave_index()] = squares;
+      shared.squares[fm_warp_index()] = squares;
   }
   __syncthreads();
 }
@@ -190,8 +190,8 @@ FM_DEVICE float finish(const fm_compress_problem &p, const float *pooled, float 
 FM_DEVICE void write_entry(const fm_compress_problem &p, const division &by, const scratch &shared,
                            fm_compress_entry entry) {
   float squares = 0;
-  for (int wave = 0; wave < by.team_size / FM_WAVE; wave++)
-    squares += shared.squares[wave];
+  for (int warp = 0; warp < by.team_size / FM_WARP_SIZE; warp++)
+    squares += shared.squares[warp];
   const float r = 1 / sqrtf(squares / (float)p.dim + p.epsilon);
   const int angles = fm_compress_angles(&p, entry);
   const int first = thread_index() * RUN;
@@ -234,7 +234,7 @@ __global__ __launch_bounds__(MOST_THREADS) void compress(const fm_compress_probl
   const scratch shared(p, by);
   const int start = (int)blockIdx.x * by.tokens;
   const int count = min(by.tokens, p.tokens - start);
-  /* Every wave finds the same tokens, so that all meet at the barriers. */
+  /* Every warp finds the same tokens, so that all meet at the barriers. */
   const fm_lane_mask closing =
       fm_ballot(fm_lane() < count && fm_compress_entry_at(&p, start + fm_lane()).slot >= 0);
 #pragma unroll 1
@@ -262,10 +262,10 @@ bool has_whole_runs(const fm_compress_problem &p) {
 }
 
 division divide(const fm_compress_problem &p, const fm_exec *exec) {
-  const int team_size = (int)fm_round_up(fm_ceil_div(p.dim, RUN), FM_WAVE);
+  const int team_size = (int)fm_round_up(fm_ceil_div(p.dim, RUN), FM_WARP_SIZE);
   const int teams = (int)fm_clamp(p.span / (2 * BATCH), 1, MOST_THREADS / team_size);
-  const int64_t filling = (int64_t)2 * exec->gpu_processors * (MOST_THREADS / (teams * team_size));
-  const int tokens = (int)fm_min(fm_ceil_div(p.tokens, filling), fm_min(p.ratio, FM_WAVE));
+  const int64_t filling = (int64_t)2 * exec->num_sms * (MOST_THREADS / (teams * team_size));
+  const int tokens = (int)fm_min(fm_ceil_div(p.tokens, filling), fm_min(p.ratio, FM_WARP_SIZE));
   /* A ring that holds both what a sequence reads and what it brings needs no order between them. */
   const int64_t longest = p.batch.sequences.data ? p.tokens : p.batch.queries_per_sequence;
   return {team_size, teams, tokens, p.state.data && p.span - 1 + longest <= p.ring};

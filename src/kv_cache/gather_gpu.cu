@@ -1,4 +1,4 @@
-/* Gathering from a cache on any GPU. A wave takes a row, eight elements a lane at a time, and has
+/* Gathering from a cache on any GPU. A warp takes a row, eight elements a lane at a time, and has
  * all of it in flight before it decodes any. Bound by memory bandwidth. */
 #include "gpu/launch.cuh"
 #include "kv_cache/cache.cuh"
@@ -7,9 +7,9 @@
 namespace {
 
 constexpr int THREADS = 128;
-constexpr int WAVES = THREADS / FM_WAVE;
+constexpr int WARPS = THREADS / FM_WARP_SIZE;
 constexpr int RUN = FM_KV_PACKET;
-constexpr int STEP = RUN * FM_WAVE;
+constexpr int STEP = RUN * FM_WARP_SIZE;
 constexpr int STEPS = FM_KV_MAX_DIM / STEP;
 constexpr int CODE_STEPS = (FM_V32_DIM - FM_KV_TAIL) / STEP; /* hold either format's codes */
 
@@ -17,7 +17,7 @@ using e4m3_run = fm_packet<RUN / 4, uint8_t>;
 
 /* WHOLE rows consist of whole runs, and start on 16-byte boundaries. */
 template <bool WHOLE> __global__ __launch_bounds__(THREADS) void gather(const fm_gather_problem p) {
-  const int64_t i = (int64_t)blockIdx.x * WAVES + fm_wave_index();
+  const int64_t i = (int64_t)blockIdx.x * WARPS + fm_warp_index();
   if (i >= p.rows)
     return;
   const int32_t slot = fm_gather_slot(&p, i);
@@ -64,7 +64,7 @@ fm_status run(const void *problem, const fm_exec *exec) {
   const bool whole =
       p.cache.dim % RUN == 0 && fm_kv_rows_aligned(&p.cache, 16) && fm_rows_aligned(&p.out, 1, 16);
   return fm_launch(whole ? gather<true> : gather<false>,
-                   {dim3((unsigned)fm_ceil_div(p.rows, WAVES)), THREADS, 0}, exec, p);
+                   {dim3((unsigned)fm_ceil_div(p.rows, WARPS)), THREADS, 0}, exec, p);
 }
 
 } // namespace

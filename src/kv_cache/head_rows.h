@@ -10,7 +10,7 @@ typedef struct fm_key_place {
 } fm_key_place;
 
 /* A head's row of k or v. */
-FM_INLINE const char *fm_dense_row(const fm_view *cache, fm_key_place place, int64_t kv_head) {
+FM_INLINE const char *fm_head_row(const fm_view *cache, fm_key_place place, int64_t kv_head) {
   return (const char *)fm_at(cache, place.page, place.number) +
          kv_head * cache->stride[2] * cache->element_size;
 }

@@ -44,7 +44,7 @@ FM_FORCE_INLINE void write_row_as(fm_dtype dtype, void *to, int64_t width, const
 
 static void write_row(const fm_append_side *side, fm_key_place place, int64_t head,
                       const void *from, fm_dtype from_dtype, float factor) {
-  void *to = (void *)fm_dense_row(&side->cache, place, head);
+  void *to = (void *)fm_head_row(&side->cache, place, head);
   if (side->cache.dtype == FM_E4M3)
     write_row_as(FM_E4M3, to, side->width, from, from_dtype, factor);
   else if (side->cache.dtype == FM_BF16)
@@ -74,7 +74,7 @@ static void note_kept_rows(const fm_paged_append_problem *p, const fm_append_led
     const fm_append_side *side = &p->sides[i % 2];
     uint8_t largest = 0;
     for (fm_key_place at = {page, 0}; at.number < live; at.number++) {
-      const uint8_t *codes = (const uint8_t *)fm_dense_row(&side->cache, at, i / 2);
+      const uint8_t *codes = (const uint8_t *)fm_head_row(&side->cache, at, i / 2);
       const int32_t width = fm_append_replaces(p, ledger, at) ? 0 : side->width;
       for (int32_t d = 0; d < width; d++) {
         const uint8_t magnitude = fm_finite_e4m3_magnitude(codes[d]);
@@ -117,7 +117,7 @@ static void append_head(const job *j, int64_t t, fm_key_place place, int64_t hea
     fm_append_store_scale(side, place.page, head, plan.scale);
   for (fm_key_place at = {place.page, 0}; at.number < plan.stale_rows; at.number++)
     if (!plan.some_replaced || !fm_append_replaces(j->p, &j->ledger, at))
-      write_row(side, at, head, fm_dense_row(&side->cache, at, head), FM_E4M3, plan.ratio);
+      write_row(side, at, head, fm_head_row(&side->cache, at, head), FM_E4M3, plan.ratio);
   write_row(side, place, head, fm_at(&side->x, t, head), side->x.dtype, 1 / plan.scale);
 }
 

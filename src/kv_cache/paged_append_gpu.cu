@@ -76,7 +76,7 @@ FM_DEVICE void rescale(const fm_paged_append_problem &p, const fm_append_ledger 
   for (int number = 0; number < plan.stale_rows; number += STALE_BATCH)
 #pragma unroll 1
     for (int first = own_first_element(); first < side.width; first += LANES * RUN) {
-      uint8_t *run = (uint8_t *)fm_dense_row(&side.cache, {page, number}, head) + first;
+      uint8_t *run = (uint8_t *)fm_head_row(&side.cache, {page, number}, head) + first;
       uint32_t stale = (1u << min(plan.stale_rows - number, STALE_BATCH)) - 1;
 #pragma unroll 1
       for (int i = 0; plan.some_replaced && stale >> i; i++)
@@ -95,7 +95,7 @@ FM_DEVICE void rescale(const fm_paged_append_problem &p, const fm_append_ledger 
 template <fm_dtype TYPE>
 __global__ __launch_bounds__(THREADS) void take_notes(const fm_paged_append_problem p,
                                                       const fm_append_ledger ledger) {
-  fm_await_predecessor();
+  fm_grid_dependency_sync();
   const own_head<LANES> own(p);
   const fm_append_side &side = p.sides[own.which];
   const bool keeps_books = own.place.page >= 0 && own.head == 0 && own.which == 0;
@@ -104,7 +104,7 @@ __global__ __launch_bounds__(THREADS) void take_notes(const fm_paged_append_prob
   if (own.place.page >= 0)
     for_runs<TYPE>(fm_at(&side.x, own.t, own.head), side.width,
                    [&](int, const run_floats &x) { amax = fmaxf(amax, x.largest_finite()); });
-  amax = fm_wave_reduce(amax, fm_larger{}, LANES);
+  amax = fm_warp_reduce(amax, fm_maximum{}, LANES);
   if (own.place.page < 0 || own_first_element() > 0)
     return;
   *fm_append_note(&p, &ledger, own.t, own.head, own.which) = {
@@ -129,7 +129,7 @@ FM_DEVICE uint8_t largest_kept_code(const fm_paged_append_problem &p,
   uint32_t largest = 0;
 #pragma unroll 1
   for (fm_key_place at = {own.place.page, 0}; at.number < live; at.number++) {
-    const uint8_t *row = (const uint8_t *)fm_dense_row(&side.cache, at, own.head);
+    const uint8_t *row = (const uint8_t *)fm_head_row(&side.cache, at, own.head);
     const int width = fm_append_replaces(&p, &ledger, at) ? 0 : side.width;
 #pragma unroll 2
     for (int first = 0; first < width; first += (int)sizeof(packet)) {
@@ -147,7 +147,7 @@ __global__ __launch_bounds__(THREADS) void pool_notes(const fm_paged_append_prob
   /* The first pass does not start early, so the caller's tensors are ready before it ends. */
   const own_head<1> own(p);
   const int live = own.place.page < 0 ? 0 : fm_append_live_rows(&p, own.place.page);
-  fm_await_predecessor();
+  fm_grid_dependency_sync();
   if (own.place.page < 0)
     return;
   const int64_t owner = ledger.owners[own.place.page];
@@ -169,14 +169,14 @@ __global__ __launch_bounds__(THREADS) void pool_notes(const fm_paged_append_prob
 template <fm_dtype TYPE>
 __global__ __launch_bounds__(THREADS) void append(const fm_paged_append_problem p,
                                                   const fm_append_ledger ledger) {
-  fm_await_predecessor();
+  fm_grid_dependency_sync();
   const own_head<LANES> own(p);
   if (own.place.page < 0)
     return;
   const fm_append_side &side = p.sides[own.which];
   const fm_append_plan plan =
       fm_plan_append(&p, &ledger, own.t, own.place.page, own.head, own.which);
-  void *to = (void *)fm_dense_row(&side.cache, own.place, own.head);
+  void *to = (void *)fm_head_row(&side.cache, own.place, own.head);
   const float factor = 1 / plan.scale;
   for_runs<TYPE>(fm_at(&side.x, own.t, own.head), side.width, [&](int first, const run_floats &x) {
     encode(side.cache.dtype, to, first, side.width, x, factor);
@@ -193,8 +193,8 @@ int64_t blocks_for(const fm_paged_append_problem &p, int sharers) {
 template <fm_dtype TYPE> fm_status launch(const fm_paged_append_problem &p, const fm_exec *exec) {
   fm_arena arena = fm_arena_of(exec);
   const fm_append_ledger ledger = fm_take_append_ledger(&p, &arena);
-  const auto grid = [&](int sharers, bool starts_early) {
-    return fm_grid{dim3((unsigned)blocks_for(p, sharers), 2), THREADS, 0, starts_early};
+  const auto grid = [&](int sharers, bool use_pdl) {
+    return fm_grid{dim3((unsigned)blocks_for(p, sharers), 2), THREADS, 0, use_pdl};
   };
   if (p.maintains_scales) {
     FM_TRY(fm_launch(take_notes<TYPE>, grid(LANES, false), exec, p, ledger));

@@ -29,7 +29,7 @@ static void link_tokens(const fm_paged_append_problem *p, chains list) {
 
 static void write_row(const fm_append_side *side, fm_key_place place, int32_t head,
                       const void *from, fm_dtype from_dtype, float factor) {
-  void *to = (void *)fm_dense_row(&side->cache, place, head);
+  void *to = (void *)fm_head_row(&side->cache, place, head);
   const fm_dtype dtype = side->cache.dtype;
   for (int32_t d = 0; d < side->width; d++) {
     const float x = fm_append_scaled(fm_load_float(from, from_dtype, d), factor, dtype);
@@ -67,7 +67,7 @@ static void update_scale(const fm_paged_append_problem *p, const fm_append_side 
     if (!is_written(p, list, at)) {
       kept++;
       kept_amax = fmaxf(kept_amax,
-                        largest_finite(fm_dense_row(&side->cache, at, head), FM_E4M3, side->width));
+                        largest_finite(fm_head_row(&side->cache, at, head), FM_E4M3, side->width));
     }
   const float old = fm_append_read_scale(side, page, head);
   const float least =
@@ -75,7 +75,7 @@ static void update_scale(const fm_paged_append_problem *p, const fm_append_side 
   const float scale = fmaxf(least, fm_append_needed_scale(amax));
   fm_append_store_scale(side, page, head, scale);
   for (fm_key_place at = {page, 0}; scale != old && at.number < live; at.number++)
-    write_row(side, at, head, fm_dense_row(&side->cache, at, head), FM_E4M3,
+    write_row(side, at, head, fm_head_row(&side->cache, at, head), FM_E4M3,
               fminf(old / scale, FLT_MAX));
 }
 

@@ -1,4 +1,4 @@
-/* Writing a row to a cache on a GPU. Every lane of a wave must reach these functions together. */
+/* Writing a row to a cache on a GPU. Every lane of a warp must reach these functions together. */
 #ifndef FM_KV_CACHE_STORE_CUH
 #define FM_KV_CACHE_STORE_CUH
 
@@ -19,9 +19,9 @@ FM_DEVICE void fm_kv_store_run(const fm_kv_cache &cache, fm_kv_row row, int firs
   static_assert(N == 4 || N == 8 || N == 16);
   float amax = x.largest_finite();
   if (cache.format != FM_KV_BF16)
-    amax = fm_wave_reduce(amax, fm_larger{}, FM_V4_BLOCK / N);
+    amax = fm_warp_reduce(amax, fm_maximum{}, FM_V4_BLOCK / N);
   if (cache.format == FM_KV_V32)
-    amax = fmaxf(amax, fm_from_lane_xor(amax, FM_V4_BLOCK / N));
+    amax = fmaxf(amax, fm_shuffle_xor(amax, FM_V4_BLOCK / N));
   if (!row.data || first >= cache.dim)
     return;
   const int codes = fm_kv_codes(&cache);
@@ -38,11 +38,11 @@ FM_DEVICE void fm_kv_store_run(const fm_kv_cache &cache, fm_kv_row row, int firs
   x.to_bf16().store(fm_kv_tail(&cache, row) + (first - codes), cache.dim - first);
 }
 
-/* fm_kv_store_reference by one wave, from a row in shared or global memory. */
+/* fm_kv_store_reference by one warp, from a row in shared or global memory. */
 FM_DEVICE void fm_kv_store(const fm_kv_cache &cache, int32_t slot, const float *x) {
   constexpr int RUN = 4;
   const fm_kv_row row = fm_kv_row_of(cache, slot);
-  for (int base = 0; base < cache.dim; base += FM_WAVE * RUN) {
+  for (int base = 0; base < cache.dim; base += FM_WARP_SIZE * RUN) {
     const int first = base + fm_lane() * RUN;
     fm_kv_store_run(cache, row, first,
                     fm_lane_codes<FM_F32, RUN>::load(x, first, cache.dim - first).widen());

@@ -1,4 +1,4 @@
-/* How the GPU kernels that move activations divide them: a wave takes a piece of one row, and a
+/* How the GPU kernels that move activations divide them: a warp takes a piece of one row, and a
  * lane some neighbouring elements of that. */
 #ifndef FM_MOE_BLOCK_CUH
 #define FM_MOE_BLOCK_CUH
@@ -9,16 +9,16 @@
 #include "quant/quantize.h"
 
 constexpr int FM_PIECE_THREADS = 256;
-constexpr int FM_PIECE_WAVES = FM_PIECE_THREADS / FM_WAVE;
+constexpr int FM_PIECE_WARPS = FM_PIECE_THREADS / FM_WARP_SIZE;
 
-/* A wave for each piece, up to `most` blocks. They start early. */
+/* A warp for each piece, up to `most` blocks. They start early. */
 static inline fm_grid fm_piece_grid(int64_t pieces, int64_t most = 1 << 22) {
-  return {dim3((unsigned)fm_min(fm_ceil_div(pieces, FM_PIECE_WAVES), most)), FM_PIECE_THREADS, 0,
+  return {dim3((unsigned)fm_min(fm_ceil_div(pieces, FM_PIECE_WARPS), most)), FM_PIECE_THREADS, 0,
           true};
 }
 
-FM_DEVICE int64_t fm_first_piece() { return blockIdx.x * FM_PIECE_WAVES + fm_wave_index(); }
-FM_DEVICE int64_t fm_piece_step() { return gridDim.x * FM_PIECE_WAVES; }
+FM_DEVICE int64_t fm_first_piece() { return blockIdx.x * FM_PIECE_WARPS + fm_warp_index(); }
+FM_DEVICE int64_t fm_piece_step() { return gridDim.x * FM_PIECE_WARPS; }
 
 /* A lane's share of a block that is quantized. */
 constexpr int FM_LANE_ACTIVATIONS = 16;
@@ -27,10 +27,10 @@ struct fm_lane_block {
   fm_packet<FM_LANE_ACTIVATIONS / 4, uint8_t> codes;
   float scale;
 
-  /* The whole wave calls this, with zeros past the row's end. */
+  /* The whole warp calls this, with zeros past the row's end. */
   FM_DEVICE fm_lane_block encode(const fm_lane_floats<FM_LANE_ACTIVATIONS> &x, bool power_of_two) {
     const float amax =
-        fm_wave_reduce(x.largest_finite(), fm_larger{}, FM_ACTIVATION_BLOCK / FM_LANE_ACTIVATIONS);
+        fm_warp_reduce(x.largest_finite(), fm_maximum{}, FM_ACTIVATION_BLOCK / FM_LANE_ACTIVATIONS);
     const float scale = fm_quantize_scale(amax, power_of_two);
     return {x.to_e4m3(1.0f / scale), scale};
   }

@@ -110,7 +110,7 @@ static fm_status activate(const fm_experts *experts, const fm_exec *exec,
     fm_gemm_swiglu_problem both;
     FM_TRY(fm_check_gemm(&experts->gate_up, &(fm_checker){0}, &both.gemm));
     FM_TRY(fm_check_swiglu(&experts->swiglu, &(fm_checker){0}, &both.swiglu));
-    if (!fused[0]->objection(&both))
+    if (!fused[0]->cannot_implement(&both))
       return fused[0]->run(&both, exec);
   }
   FM_TRY(fm_gemm(&experts->gate_up, context));

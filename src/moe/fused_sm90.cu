@@ -15,7 +15,7 @@ using namespace fm_gemm_on_sm90;
 
 constexpr int CHUNK_BYTES = 16;
 constexpr int ROW_CHUNKS = FM_BOX_BYTES / CHUNK_BYTES;
-constexpr int ROWS_AT_ONCE = FM_WAVE / ROW_CHUNKS;
+constexpr int ROWS_AT_ONCE = FM_WARP_SIZE / ROW_CHUNKS;
 /* With fewer rows in a group, tiles with b on the long side are faster. */
 constexpr int LEAST_ROWS = 65;
 
@@ -45,7 +45,7 @@ struct gated : widest {
     for (int i = 0; i < VALUES; i++)
       values.at[i] = fm_gate_unclamped(p.gating, values.at[i], ups[i]);
     const float scale =
-        fm_quantize_scale(fm_wave_reduce(values.largest_finite(), fm_larger{}, 4), p.power_of_two);
+        fm_quantize_scale(fm_warp_reduce(values.largest_finite(), fm_maximum{}, 4), p.power_of_two);
     const auto codes = values.to_e4m3(1.0f / scale);
     const uint32_t first =
         fm_swizzle<FM_BOX_BYTES>((fm_lane() / 4 + 8 * r) * FM_BOX_BYTES + fm_lane() % 4 * 4);
@@ -69,7 +69,7 @@ struct gated : widest {
     const int first_row = t.first_row + warp * WARP_ROWS;
     const int first_column = t.first_column;
     uint8_t *staging = shared.staging[warp];
-    fm_wave_sync();
+    fm_warp_sync();
 #pragma unroll
     for (int r = 0; r < 2; r++) {
       const float scale = encode_row(p, total, r, staging);
@@ -80,7 +80,7 @@ struct gated : widest {
                             (uint32_t)first_column / FM_ACTIVATION_BLOCK * p.scales.stride[2]] =
             scale;
     }
-    fm_wave_sync();
+    fm_warp_sync();
     const int byte = fm_lane() % ROW_CHUNKS * CHUNK_BYTES;
 #pragma unroll
     for (int i = 0; i < WARP_ROWS; i += ROWS_AT_ONCE) {
@@ -94,9 +94,10 @@ struct gated : widest {
   }
 };
 
-const char *objection(const void *problem) {
+const char *cannot_implement(const void *problem) {
   const auto &[gemm, swiglu] = *(const fm_gemm_swiglu_problem *)problem;
-  if (gemm.a.format != FM_GEMM_E4M3 || gemm.b.format != FM_GEMM_E4M3 || gemm.b.block_rows < PIECE)
+  if (gemm.a.format != FM_FORMAT_E4M3 || gemm.b.format != FM_FORMAT_E4M3 ||
+      gemm.b.block_rows < PIECE)
     return "e4m3 by e4m3 in blocks";
   if (gemm.bias.dtype != FM_DTYPE_NONE || swiglu.interleaved)
     return "no bias, and all gates ahead of the ups";
@@ -104,7 +105,7 @@ const char *objection(const void *problem) {
     return "I in whole blocks";
   if (gemm.expected_rows < LEAST_ROWS)
     return "many rows in a group";
-  return objection_to_operands(gemm);
+  return cannot_implement_operands(gemm);
 }
 
 fm_status run(const void *problem, const fm_exec *exec) {
@@ -118,5 +119,5 @@ fm_status run(const void *problem, const fm_exec *exec) {
 
 } // namespace
 
-const fm_kernel fm_gemm_swiglu_sm90 = {"gemm_swiglu.sm90", FM_BACKEND_SM90, objection, nullptr,
-                                       run};
+const fm_kernel fm_gemm_swiglu_sm90 = {"gemm_swiglu.sm90", FM_BACKEND_SM90, cannot_implement,
+                                       nullptr, run};

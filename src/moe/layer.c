@@ -79,21 +79,21 @@ static fm_status run(const void *problem, const fm_exec *exec) {
 }
 
 /* The other back ends' products take every call. */
-static const char *objection_on_sm90(const void *problem) {
+static const char *sm90_cannot_implement(const void *problem) {
   static const fm_kernel *const hopper[] = {FM_IF_SM90(fm_gemm_sm90) NULL};
   const plan query = plan_of(problem, &(fm_arena){0});
   const fm_gemm_args *const products[] = {&query.experts.gate_up, &query.experts.down};
-  const char *objection = hopper[0] ? NULL : "a build with CUDA";
-  for (size_t i = 0; !objection && i < FM_COUNT(products); i++) {
+  const char *cannot_implement = hopper[0] ? NULL : "a build with CUDA";
+  for (size_t i = 0; !cannot_implement && i < FM_COUNT(products); i++) {
     fm_gemm_problem checked;
     fm_check_gemm(products[i], &(fm_checker){0}, &checked);
-    objection = hopper[0]->objection(&checked);
+    cannot_implement = hopper[0]->cannot_implement(&checked);
   }
-  return objection;
+  return cannot_implement;
 }
 
 static const fm_kernel *const kernels[] =
-    FM_COMPOSED_KERNELS("moe_layer", objection_on_sm90, workspace, run);
+    FM_COMPOSED_KERNELS("moe_layer", sm90_cannot_implement, workspace, run);
 static const fm_operation layer = {"fm_moe_layer", check, kernels};
 
 fm_status fm_moe_layer(const fm_moe_layer_args *args, const fm_context *context) {

@@ -55,7 +55,7 @@ static fm_status check_experts(fm_checker *checker, fm_layer_problem *p, fm_dim 
     both.size = 2 * args->intermediate;
     both.source = "intermediate";
   }
-  fm_gemm_operand unused;
+  fm_operand_view unused;
   const fm_operand_rule gate_up = {
       FM_OPERAND_OF(args, gate_up), &unused, FM_GEMM_B_TYPES, 0, &g, &both, h};
   FM_TRY(fm_check_operand(checker, &gate_up));

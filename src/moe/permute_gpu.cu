@@ -2,9 +2,9 @@
  *
  * Numbering is a counting sort. A block owns a run of the choices but counts all of them, those
  * ahead of its run apart, so it needs nothing from another block, and no workspace. There is at
- * most a block for each processor, so the time is that of one pass over the ids.
+ * most a block for each SM, so the time is that of one pass over the ids.
  *
- * Then a wave reads a piece of a token once, quantizes it if asked to, and writes it to each of the
+ * Then a warp reads a piece of a token once, quantizes it if asked to, and writes it to each of the
  * token's rows. Bound by memory bandwidth. */
 #include "gpu/lanes.cuh"
 #include "moe/block.cuh"
@@ -20,7 +20,7 @@ constexpr int IN_FLIGHT = 8; /* ids that a thread asks for at a time */
 struct tallies {
   int next[FM_PERMUTE_MAX_GROUPS]; /* choices ahead of the run, and later a group's next row */
   int rest[FM_PERMUTE_MAX_GROUPS];
-  int partials[FM_MAX_GROUP_WAVES];
+  int partials[FM_MAX_GROUP_WARPS];
 };
 
 /* Choices are numbered in the order of the tokens. FLAT says that they are int32 with no gaps. */
@@ -88,7 +88,7 @@ FM_DEVICE fm_lane_mask lanes_alike(int value, int most) {
 template <bool FLAT>
 __global__ __launch_bounds__(THREADS) void number_rows(const fm_permute_problem p, const int run) {
   __shared__ tallies tally;
-  fm_await_predecessor();
+  fm_grid_dependency_sync();
   const int begin = (int)blockIdx.x * run;
   const int end = min(begin + run, p.tokens * p.choices);
   count<FLAT>(p, begin, tally);
@@ -99,14 +99,14 @@ __global__ __launch_bounds__(THREADS) void number_rows(const fm_permute_problem 
     const fm_lane_mask alike = lanes_alike(group + 1, p.groups);
     const int ahead = fm_lanes_before(alike);
     int row = -1;
-    /* The waves take their rows in turn. */
+    /* The warps take their rows in turn. */
 #pragma unroll 1
-    for (int wave = 0; wave * FM_WAVE < min(end - first, THREADS); wave++) {
+    for (int warp = 0; warp * FM_WARP_SIZE < min(end - first, THREADS); warp++) {
       __syncthreads();
-      if (wave != fm_wave_index())
+      if (warp != fm_warp_index())
         continue;
       row = group < 0 ? -1 : tally.next[group] + ahead;
-      fm_wave_sync();
+      fm_warp_sync();
       if (group >= 0 && alike >> fm_lane() == 1)
         tally.next[group] = row + 1;
     }
@@ -121,9 +121,9 @@ FM_DEVICE void for_each_row(const fm_permute_problem &p, int64_t token, int firs
                             Write write) {
   int rows = first_rows;
   for (int j = 0; j < p.choices; j++) {
-    if (j > 0 && j % FM_WAVE == 0 && j + fm_lane() < p.choices)
+    if (j > 0 && j % FM_WARP_SIZE == 0 && j + fm_lane() < p.choices)
       rows = *fm_permute_row(&p, token, j + fm_lane());
-    const int row = fm_from_lane(rows, j % FM_WAVE);
+    const int row = fm_shuffle(rows, j % FM_WARP_SIZE);
     if (row >= 0)
       write(row);
   }
@@ -136,10 +136,10 @@ static_assert(LANE_BYTES == FM_LANE_ACTIVATIONS);
 template <fm_dtype TYPE>
 __global__ __launch_bounds__(FM_PIECE_THREADS) void spread(const fm_permute_problem p,
                                                            const int64_t pieces) {
-  fm_await_predecessor();
+  fm_grid_dependency_sync();
   for (int64_t piece = fm_first_piece(); piece < p.tokens * pieces; piece += fm_piece_step()) {
     const int64_t token = fm_quotient(piece, pieces);
-    const int64_t place = (piece - token * pieces) * FM_WAVE + fm_lane();
+    const int64_t place = (piece - token * pieces) * FM_WARP_SIZE + fm_lane();
     const int rows = fm_lane() < p.choices ? *fm_permute_row(&p, token, fm_lane()) : -1;
     const void *x = fm_at(&p.x, token, 0);
     if constexpr (TYPE != FM_U8) {
@@ -178,7 +178,7 @@ fm_status run(const void *problem, const fm_exec *exec) {
   const fm_permute_problem &p = *(const fm_permute_problem *)problem;
   const int64_t total = (int64_t)p.tokens * p.choices;
   const int64_t run =
-      fm_max(fm_round_up(fm_ceil_div(total, exec->gpu_processors), FM_WAVE), LEAST_RUN);
+      fm_max(fm_round_up(fm_ceil_div(total, exec->num_sms), FM_WARP_SIZE), LEAST_RUN);
   FM_TRY(fm_launch(is_flat(p, p.ids) && is_flat(p, p.rows) ? number_rows<true> : number_rows<false>,
                    {dim3((unsigned)fm_max(fm_ceil_div(total, run), 1)), THREADS, 0, true}, exec, p,
                    (int)run));
@@ -186,7 +186,7 @@ fm_status run(const void *problem, const fm_exec *exec) {
     return FM_OK;
   const int64_t places =
       fm_max(fm_ceil_div((int64_t)p.width * p.out.element_size, LANE_BYTES), p.scales);
-  const int64_t pieces = fm_ceil_div(places, FM_WAVE);
+  const int64_t pieces = fm_ceil_div(places, FM_WARP_SIZE);
   const auto kernel = !p.quantizes           ? spread<FM_U8>
                       : p.x.dtype == FM_BF16 ? spread<FM_BF16>
                                              : spread<FM_F16>;

@@ -1,12 +1,12 @@
 /* Routing on any GPU. A block takes a token: its threads put the experts' keys in shared memory,
- * its waves rank the groups, and the first wave takes the best key k times. Bound by latency. */
+ * its warps rank the groups, and the first warp takes the best key k times. Bound by latency. */
 #include "gpu/launch.cuh"
 #include "moe/route.h"
 
 namespace {
 
 constexpr int THREADS = 128;
-constexpr int WAVES = THREADS / FM_WAVE;
+constexpr int WARPS = THREADS / FM_WARP_SIZE;
 
 /* Only as much of it as the problem needs is there. */
 struct shared {
@@ -14,17 +14,17 @@ struct shared {
   uint32_t keys[2 * FM_ROUTE_MAX_EXPERTS]; /* the experts', then the groups' */
 };
 
-/* Each wave works this out for itself. */
+/* Each warp works this out for itself. */
 FM_DEVICE fm_softmax_row describe_row(const fm_route_problem &p, int token) {
   float largest = -FLT_MAX;
-  for (int e = fm_lane(); e < p.experts; e += FM_WAVE)
+  for (int e = fm_lane(); e < p.experts; e += FM_WARP_SIZE)
     largest = fmaxf(largest, fm_finite_logit(fm_route_logit(&p, token, e)));
-  largest = fm_wave_reduce(largest, fm_larger{});
+  largest = fm_warp_reduce(largest, fm_maximum{});
   long long terms = 0;
 #pragma unroll 1
-  for (int e = fm_lane(); e < p.experts; e += FM_WAVE)
+  for (int e = fm_lane(); e < p.experts; e += FM_WARP_SIZE)
     terms += fm_softmax_term(fm_route_logit(&p, token, e), largest);
-  return {largest, fm_softmax_total(fm_wave_reduce(terms, fm_plus{}))};
+  return {largest, fm_softmax_total(fm_warp_reduce(terms, fm_plus{}))};
 }
 
 struct winner {
@@ -36,31 +36,31 @@ struct winner {
 FM_DEVICE winner find_best(const uint32_t *keys, int count, int skipped = -1) {
   winner own = {0, 0};
 #pragma unroll 4
-  for (int i = fm_lane(); i < count; i += FM_WAVE)
+  for (int i = fm_lane(); i < count; i += FM_WARP_SIZE)
     if (const uint32_t key = keys[i]; key > own.key && i != skipped)
       own = {key, i};
-  const uint32_t best = fm_wave_max(own.key);
-  return {best, (int)fm_wave_min(own.key == best ? (uint32_t)own.index : ~0u)};
+  const uint32_t best = fm_warp_max(own.key);
+  return {best, (int)fm_warp_min(own.key == best ? (uint32_t)own.index : ~0u)};
 }
 
 FM_DEVICE void drop_groups(const fm_route_problem &p, uint32_t *keys) {
   const int size = p.experts / p.groups;
   uint32_t *group_keys = keys + p.experts;
-  for (int g = fm_wave_index(); g < p.groups; g += WAVES) {
+  for (int g = fm_warp_index(); g < p.groups; g += WARPS) {
     const winner best = find_best(keys + g * size, size);
     const winner second = find_best(keys + g * size, size, best.index);
     if (fm_lane() == 0)
       group_keys[g] = fm_route_group_key(&p, best.key, second.key);
   }
   __syncthreads();
-  for (int g = fm_wave_index(); g < p.groups; g += WAVES) {
+  for (int g = fm_warp_index(); g < p.groups; g += WARPS) {
     int ahead = 0;
 #pragma unroll 1
-    for (int other = fm_lane(); other < p.groups; other += FM_WAVE)
+    for (int other = fm_lane(); other < p.groups; other += FM_WARP_SIZE)
       ahead += group_keys[other] + (other < g) > group_keys[g];
-    if (fm_wave_sum(ahead) >= p.keep_groups)
+    if (fm_warp_sum(ahead) >= p.keep_groups)
 #pragma unroll 1
-      for (int e = fm_lane(); e < size; e += FM_WAVE)
+      for (int e = fm_lane(); e < size; e += FM_WARP_SIZE)
         keys[g * size + e] = 0;
   }
   __syncthreads();
@@ -70,16 +70,16 @@ FM_DEVICE void drop_groups(const fm_route_problem &p, uint32_t *keys) {
 FM_DEVICE void choose(const fm_route_problem &p, shared &block) {
   for (int j = 0; j < p.choices; j++) {
     const int id = find_best(block.keys, p.experts).index;
-    if (fm_lane() == id % FM_WAVE) {
+    if (fm_lane() == id % FM_WARP_SIZE) {
       block.keys[id] = 0;
       block.chosen.ids[j] = id;
     }
   }
-  fm_wave_sync();
+  fm_warp_sync();
 }
 
 __global__ __launch_bounds__(THREADS) void route(const fm_route_problem p) {
-  fm_await_predecessor();
+  fm_grid_dependency_sync();
   shared &block = fm_shared<shared>();
   const int token = (int)blockIdx.x;
   const fm_softmax_row row =
@@ -92,21 +92,21 @@ __global__ __launch_bounds__(THREADS) void route(const fm_route_problem p) {
     if (p.keep_groups < p.groups)
       drop_groups(p, block.keys);
   }
-  if (fm_wave_index() > 0)
+  if (fm_warp_index() > 0)
     return;
   if (!p.has_table)
     choose(p, block);
   fm_choices &chosen = block.chosen;
 #pragma unroll 1
-  for (int j = fm_lane(); j < p.choices; j += FM_WAVE) {
+  for (int j = fm_lane(); j < p.choices; j += FM_WARP_SIZE) {
     if (p.has_table)
       chosen.ids[j] = fm_route_table_id(&p, token, j);
     chosen.scores[j] = fm_route_chosen_score(&p, token, chosen.ids[j], row);
   }
-  fm_wave_sync();
+  fm_warp_sync();
   const float divisor = fm_route_divisor(&p, &chosen);
 #pragma unroll 1
-  for (int j = fm_lane(); j < p.choices; j += FM_WAVE)
+  for (int j = fm_lane(); j < p.choices; j += FM_WARP_SIZE)
     fm_route_write(&p, token, &chosen, j, divisor);
 }
 

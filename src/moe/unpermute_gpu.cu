@@ -1,4 +1,4 @@
-/* The weighted sum of each token's rows on any GPU. A wave takes a piece of a token, and a lane
+/* The weighted sum of each token's rows on any GPU. A warp takes a piece of a token, and a lane
  * asks for 16 bytes of eight rows before it sums any. Bound by memory bandwidth. */
 #include "gpu/run.cuh"
 #include "moe/block.cuh"
@@ -7,7 +7,7 @@
 namespace {
 
 constexpr int IN_FLIGHT = 8;
-constexpr int RESIDENT = 4; /* blocks on a processor */
+constexpr int CTAS_PER_SM = 4;
 
 constexpr __host__ __device__ int step_of(fm_dtype dtype) { return dtype == FM_F32 ? 4 : 8; }
 
@@ -24,14 +24,14 @@ FM_DEVICE void add_rows(const fm_unpermute_problem &p, int64_t token, int first_
   codes rows[IN_FLIGHT] = {};
 #pragma unroll
   for (int j = 0; j < IN_FLIGHT; j++) {
-    const int row = fm_from_lane(own_row, j);
+    const int row = fm_shuffle(own_row, j);
     if (row >= 0 && first < p.width)
       rows[j] = codes::template load<WHOLE>(
           (const typename codes::element *)p.x.data + row * p.x.stride[0], first, p.width - first);
   }
 #pragma unroll
   for (int j = 0; j < IN_FLIGHT; j++) {
-    const float weight = fm_from_lane(own_weight, j);
+    const float weight = fm_shuffle(own_weight, j);
     const fm_lane_floats<N> x = rows[j].widen();
 #pragma unroll
     for (int i = 0; i < N; i++)
@@ -55,13 +55,13 @@ FM_DEVICE void finish(const fm_unpermute_problem &p, int64_t token, int first,
 /* WHOLE vouches for aligned rows of whole steps, and for choices that make one chain. */
 template <fm_dtype TYPE, bool WHOLE>
 __global__ __launch_bounds__(FM_PIECE_THREADS,
-                             WHOLE ? RESIDENT : 1) void sum_rows(const fm_unpermute_problem p,
-                                                                 const int64_t pieces) {
+                             WHOLE ? CTAS_PER_SM : 1) void sum_rows(const fm_unpermute_problem p,
+                                                                    const int64_t pieces) {
   constexpr int STEP = step_of(TYPE);
-  fm_await_predecessor();
+  fm_grid_dependency_sync();
   for (int64_t piece = fm_first_piece(); piece < p.tokens * pieces; piece += fm_piece_step()) {
     const int64_t token = fm_quotient(piece, pieces);
-    const int first = ((int)(piece - token * pieces) * FM_WAVE + fm_lane()) * STEP;
+    const int first = ((int)(piece - token * pieces) * FM_WARP_SIZE + fm_lane()) * STEP;
     fm_lane_floats<STEP> sums = {};
     double totals[STEP] = {};
 #pragma unroll 1
@@ -96,7 +96,7 @@ fm_status run(const void *problem, const fm_exec *exec) {
   const auto kernel = p.x.dtype == FM_F32    ? kernel_for<FM_F32>(whole)
                       : p.x.dtype == FM_BF16 ? kernel_for<FM_BF16>(whole)
                                              : kernel_for<FM_F16>(whole);
-  const int64_t pieces = fm_ceil_div(p.width, FM_WAVE * step);
+  const int64_t pieces = fm_ceil_div(p.width, FM_WARP_SIZE * step);
   return fm_launch(kernel, fm_piece_grid(p.tokens * pieces), exec, p, pieces);
 }
 

@@ -2,12 +2,12 @@
 
 #include "core/fp8.h"
 
-void fm_quantize_choose_scales(fm_quantize_problem *p, fm_gemm_format format, float least_amax,
+void fm_quantize_choose_scales(fm_quantize_problem *p, fm_format format, float least_amax,
                                bool power_of_two) {
-  static const float tops[] = {[FM_GEMM_E4M3] = FM_E4M3_MAX,
-                               [FM_GEMM_E5M2] = FM_E5M2_MAX,
-                               [FM_GEMM_FP4] = 6,
-                               [FM_GEMM_INT4] = 7.5f};
+  static const float tops[] = {[FM_FORMAT_E4M3] = FM_E4M3_MAX,
+                               [FM_FORMAT_E5M2] = FM_E5M2_MAX,
+                               [FM_FORMAT_FP4] = 6,
+                               [FM_FORMAT_INT4] = 7.5f};
   static const int fraction_bits[] = {[FM_F32] = 23, [FM_BF16] = 7, [FM_F16] = 10, [FM_U8] = 0};
   p->format = format;
   p->least_amax = least_amax;

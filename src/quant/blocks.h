@@ -20,14 +20,14 @@ typedef struct fm_quantize_problem {
   int64_t rows, width;
   int64_t block_rows, block_k;        /* at least 1, and otherwise within a matrix */
   int64_t blocks_down, blocks_across; /* in a matrix */
-  fm_gemm_format format;
+  fm_format format;
   float least_amax, inverse_top;
   uint32_t dropped_bits; /* those that rounding a scale up clears */
   bool may_use_workspace;
 } fm_quantize_problem;
 
 /* Sets the fields from `format` to `dropped_bits`, once the scales are checked. */
-void fm_quantize_choose_scales(fm_quantize_problem *p, fm_gemm_format format, float least_amax,
+void fm_quantize_choose_scales(fm_quantize_problem *p, fm_format format, float least_amax,
                                bool power_of_two);
 
 typedef struct fm_quantize_block {
@@ -46,7 +46,7 @@ FM_INLINE fm_quantize_block fm_quantize_block_at(const fm_quantize_problem *p, i
   const int64_t row = down * p->block_rows;
   const int32_t k = across * (int32_t)p->block_k;
   int64_t x = row * p->x.stride[2] + k;
-  int64_t out = row * p->out.stride[2] + (fm_gemm_bits(p->format) == 4 ? k >> 1 : k);
+  int64_t out = row * p->out.stride[2] + (fm_format_bits(p->format) == 4 ? k >> 1 : k);
   int64_t scale = down * p->scales.stride[2] + across * p->scales.stride[3];
   if (matrix) {
     const int64_t i = matrix < p->inner ? 0 : fm_quotient(matrix, p->inner);
@@ -85,7 +85,7 @@ FM_INLINE void fm_quantize_store_scale(const fm_quantize_problem *p, void *to, f
 }
 
 /* What fills a block whose scale is NaN. */
-FM_INLINE uint8_t fm_zeros_byte(fm_gemm_format format) { return format == FM_GEMM_INT4 ? 0x88 : 0; }
+FM_INLINE uint8_t fm_zeros_byte(fm_format format) { return format == FM_FORMAT_INT4 ? 0x88 : 0; }
 
 /* Into how many pieces, at most `most`, to cut each block so that there are `wanted` in all. Their
  * peaks meet in the workspace. */

@@ -22,13 +22,13 @@ FM_INLINE fm_uvec fm_vec_to_e5m2(fm_vec x) {
                         (fm_uvec){0} + FM_E5M2_NAN);
 }
 
-FM_FORCE_INLINE fm_uvec fm_vec_to_codes(fm_gemm_format format, fm_vec x) {
+FM_FORCE_INLINE fm_uvec fm_vec_to_codes(fm_format format, fm_vec x) {
   switch (format) {
-  case FM_GEMM_E4M3:
+  case FM_FORMAT_E4M3:
     return fm_vec_to_e4m3(x);
-  case FM_GEMM_E5M2:
+  case FM_FORMAT_E5M2:
     return fm_vec_to_e5m2(x);
-  case FM_GEMM_FP4:
+  case FM_FORMAT_FP4:
     return fm_vec_to_e2m1(x);
   default: /* adding 2^23 rounds */
     return (fm_uvec)(fm_vec_min(x, fm_vec_splat(7)) + (0x1p23f + 8)) & 15;
@@ -36,18 +36,18 @@ FM_FORCE_INLINE fm_uvec fm_vec_to_codes(fm_gemm_format format, fm_vec x) {
 }
 
 /* Not for bf16. */
-FM_FORCE_INLINE void fm_vec_store_codes(fm_gemm_format format, uint8_t *row, int64_t k,
-                                        int64_t count, fm_vec x) {
+FM_FORCE_INLINE void fm_vec_store_codes(fm_format format, uint8_t *row, int64_t k, int64_t count,
+                                        fm_vec x) {
   uint8_t codes[FM_LANES];
   fm_uvec_store_u8(codes, fm_vec_to_codes(format, x));
-  if (fm_gemm_bits(format) == 4) {
+  if (fm_format_bits(format) == 4) {
     fm_pair_halves pairs;
     memcpy(&pairs, codes, sizeof pairs);
     const fm_pair_bytes packed = __builtin_convertvector(pairs | pairs >> 4, fm_pair_bytes);
     memcpy(codes, &packed, sizeof packed);
   }
-  memcpy(row + fm_gemm_bytes(format, k), codes,
-         (size_t)fm_gemm_bytes(format, fm_min(count, FM_LANES)));
+  memcpy(row + fm_format_bytes(format, k), codes,
+         (size_t)fm_format_bytes(format, fm_min(count, FM_LANES)));
 }
 
 /* A code in the low four bits of each lane, with later ones above it. */
@@ -68,21 +68,22 @@ FM_FORCE_INLINE fm_vec fm_vec_load_e5m2(const uint8_t *from) {
   return fm_vec_load_f16(spare.u16);
 }
 
-FM_FORCE_INLINE fm_vec fm_vec_load_codes(fm_gemm_format format, const uint8_t *row, int64_t k,
+FM_FORCE_INLINE fm_vec fm_vec_load_codes(fm_format format, const uint8_t *row, int64_t k,
                                          int64_t count) {
   fm_spare spare;
-  const void *from = fm_padded(row + fm_gemm_bytes(format, k), (size_t)fm_gemm_bytes(format, count),
-                               (size_t)fm_gemm_bytes(format, FM_LANES), &spare);
+  const void *from =
+      fm_padded(row + fm_format_bytes(format, k), (size_t)fm_format_bytes(format, count),
+                (size_t)fm_format_bytes(format, FM_LANES), &spare);
   switch (format) {
-  case FM_GEMM_E4M3:
+  case FM_FORMAT_E4M3:
     return fm_vec_load_e4m3(from);
-  case FM_GEMM_E5M2:
+  case FM_FORMAT_E5M2:
     return fm_vec_load_e5m2(from);
-  case FM_GEMM_BF16:
+  case FM_FORMAT_BF16:
     return fm_vec_load_bf16(from);
-  case FM_GEMM_F16:
+  case FM_FORMAT_F16:
     return fm_vec_load_f16(from);
-  case FM_GEMM_FP4:
+  case FM_FORMAT_FP4:
     return fm_vec_from_e2m1(fm_uvec_load_nibbles(from));
   default:
     return __builtin_convertvector((fm_ivec)(fm_uvec_load_nibbles(from) & 15) - 8, fm_vec);

@@ -7,7 +7,7 @@
 FM_BEGIN_C
 
 typedef struct fm_dequantize_problem {
-  fm_gemm_operand x; /* in the plain layout */
+  fm_operand_view x; /* in the plain layout */
   fm_view out;       /* [G, R, K] */
   int64_t groups, rows, width;
 } fm_dequantize_problem;

@@ -5,26 +5,26 @@
 #include "quant/dequantize.h"
 #include "quant/stretch.h"
 
-FM_FORCE_INLINE void convert(fm_gemm_format format, fm_dtype dtype, const uint8_t *values,
-                             float scale, void *out, int64_t k, int64_t count) {
+FM_FORCE_INLINE void convert(fm_format format, fm_dtype dtype, const uint8_t *values, float scale,
+                             void *out, int64_t k, int64_t count) {
   const fm_vec x = fm_vec_load_codes(format, values, k, count) * scale;
   const fm_vec nan = (fm_vec)fm_ivec_splat(0x7fffffff);
   fm_run_store(dtype, out, 1, k, count,
                dtype == FM_BF16 ? x : fm_vec_select(fm_vec_is_nan(x), nan, x));
 }
 
-FM_FORCE_INLINE void dequantize_as(fm_gemm_format format, fm_dtype dtype,
-                                   const fm_dequantize_problem *p, fm_stretch task) {
-  const fm_gemm_operand x = p->x;
+FM_FORCE_INLINE void dequantize_as(fm_format format, fm_dtype dtype, const fm_dequantize_problem *p,
+                                   fm_stretch task) {
+  const fm_operand_view x = p->x;
   const int64_t first_block = task.begin / x.block_k;
   for (int64_t i = task.first_row; i < task.end_row; i++) {
     const int64_t group = fm_quotient(i, p->rows);
     const int64_t row = i - group * p->rows;
-    const uint8_t *values = fm_gemm_values_at(&x, group, row, 0);
-    const int64_t scales = fm_gemm_scale_row_offset(&x, group, row);
+    const uint8_t *values = fm_operand_values_at(&x, group, row, 0);
+    const int64_t scales = fm_operand_scale_row_offset(&x, group, row);
     void *out = fm_at(&p->out, group, row);
     for (int64_t block = first_block, k = task.begin; k < task.end; block++) {
-      const float scale = fm_gemm_scale_at(&x, scales + block * x.scale_k_stride);
+      const float scale = fm_operand_scale_at(&x, scales + block * x.scale_k_stride);
       const int64_t end = fm_min((block + 1) * x.block_k, task.end);
       for (; k + FM_LANES <= end; k += FM_LANES)
         convert(format, dtype, values, scale, out, k, FM_LANES);
@@ -35,7 +35,7 @@ FM_FORCE_INLINE void dequantize_as(fm_gemm_format format, fm_dtype dtype,
   }
 }
 
-FM_FORCE_INLINE void dequantize_from(fm_gemm_format format, const fm_dequantize_problem *p,
+FM_FORCE_INLINE void dequantize_from(fm_format format, const fm_dequantize_problem *p,
                                      fm_stretch task) {
   if (p->out.dtype == FM_BF16)
     dequantize_as(format, FM_BF16, p, task);
@@ -49,18 +49,18 @@ static void dequantize(const void *problem, int64_t number, int64_t worker) {
   (void)worker;
   const fm_dequantize_problem *p = problem;
   const fm_stretch task = fm_stretch_at(p->groups * p->rows, p->width, number);
-  if (p->x.format == FM_GEMM_E4M3)
-    dequantize_from(FM_GEMM_E4M3, p, task);
-  else if (p->x.format == FM_GEMM_E5M2)
-    dequantize_from(FM_GEMM_E5M2, p, task);
-  else if (p->x.format == FM_GEMM_BF16)
-    dequantize_from(FM_GEMM_BF16, p, task);
-  else if (p->x.format == FM_GEMM_F16)
-    dequantize_from(FM_GEMM_F16, p, task);
-  else if (p->x.format == FM_GEMM_FP4)
-    dequantize_from(FM_GEMM_FP4, p, task);
+  if (p->x.format == FM_FORMAT_E4M3)
+    dequantize_from(FM_FORMAT_E4M3, p, task);
+  else if (p->x.format == FM_FORMAT_E5M2)
+    dequantize_from(FM_FORMAT_E5M2, p, task);
+  else if (p->x.format == FM_FORMAT_BF16)
+    dequantize_from(FM_FORMAT_BF16, p, task);
+  else if (p->x.format == FM_FORMAT_F16)
+    dequantize_from(FM_FORMAT_F16, p, task);
+  else if (p->x.format == FM_FORMAT_FP4)
+    dequantize_from(FM_FORMAT_FP4, p, task);
   else
-    dequantize_from(FM_GEMM_INT4, p, task);
+    dequantize_from(FM_FORMAT_INT4, p, task);
 }
 
 static fm_status run(const void *problem, const fm_exec *exec) {

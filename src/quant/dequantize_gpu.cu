@@ -18,10 +18,10 @@ struct tiling {
 };
 
 /* N elements as stored. */
-template <fm_gemm_format FORMAT, int N> struct values {
-  static constexpr int BITS = FORMAT == FM_GEMM_BF16 || FORMAT == FM_GEMM_F16 ? 16
-                              : FORMAT <= FM_GEMM_E5M2                        ? 8
-                                                                              : 4;
+template <fm_format FORMAT, int N> struct values {
+  static constexpr int BITS = FORMAT == FM_FORMAT_BF16 || FORMAT == FM_FORMAT_F16 ? 16
+                              : FORMAT <= FM_FORMAT_E5M2                          ? 8
+                                                                                  : 4;
   using packet = fm_packet<(N * BITS + 31) / 32, uint8_t>;
   packet codes;
 
@@ -38,15 +38,15 @@ template <fm_gemm_format FORMAT, int N> struct values {
   __device__ __forceinline__ float operator[](int i) const {
     const uint32_t word = codes.word[i * BITS / 32];
     const int shift = i * BITS % 32;
-    if constexpr (FORMAT == FM_GEMM_E4M3)
+    if constexpr (FORMAT == FM_FORMAT_E4M3)
       return fm_widen_f16((uint16_t)(fm_widen_pair(word >> (shift & 16)) >> i % 2 * 16));
-    else if constexpr (FORMAT == FM_GEMM_E5M2)
+    else if constexpr (FORMAT == FM_FORMAT_E5M2)
       return fm_widen_f16((uint16_t)(word >> shift << 8));
-    else if constexpr (FORMAT == FM_GEMM_BF16)
+    else if constexpr (FORMAT == FM_FORMAT_BF16)
       return fm_float_of(word >> shift << 16);
-    else if constexpr (FORMAT == FM_GEMM_F16)
+    else if constexpr (FORMAT == FM_FORMAT_F16)
       return fm_widen_f16((uint16_t)(word >> shift));
-    else if constexpr (FORMAT == FM_GEMM_FP4) /* in f32's fields it is 2^-126 of its value */
+    else if constexpr (FORMAT == FM_FORMAT_FP4) /* in f32's fields it is 2^-126 of its value */
       return fm_float_of((uint32_t)((int32_t)(word << (28 - shift)) >> 6) & 0x81c00000) * 0x1p126f;
     else
       return fm_float_of((word >> shift & 15) | fm_bits_of(0x1p23f)) - (0x1p23f + 8);
@@ -54,7 +54,7 @@ template <fm_gemm_format FORMAT, int N> struct values {
 };
 
 /* Branches on the dtype once, so that no load waits for another. */
-FM_DEVICE fm_lane_floats<ROWS> load_scales(const fm_gemm_operand &x,
+FM_DEVICE fm_lane_floats<ROWS> load_scales(const fm_operand_view &x,
                                            const int64_t (&offsets)[ROWS]) {
   const auto each = [&](auto load) {
     fm_lane_floats<ROWS> scales;
@@ -99,7 +99,7 @@ template <int N, class Element> FM_DEVICE void store(fm_dtype dtype, void *to, E
   }
 }
 
-template <fm_gemm_format FORMAT, int N>
+template <fm_format FORMAT, int N>
 __global__ __launch_bounds__(THREADS) void dequantize(const fm_dequantize_problem p,
                                                       const tiling t) {
   int64_t group = (int64_t)blockIdx.x * THREADS + threadIdx.x;
@@ -137,20 +137,20 @@ __global__ __launch_bounds__(THREADS) void dequantize(const fm_dequantize_proble
     store_as(FM_BF16);
 }
 
-template <int N> auto kernel_for(fm_gemm_format format) {
+template <int N> auto kernel_for(fm_format format) {
   switch (format) {
-  case FM_GEMM_E4M3:
-    return dequantize<FM_GEMM_E4M3, N>;
-  case FM_GEMM_E5M2:
-    return dequantize<FM_GEMM_E5M2, N>;
-  case FM_GEMM_BF16:
-    return dequantize<FM_GEMM_BF16, N>;
-  case FM_GEMM_F16:
-    return dequantize<FM_GEMM_F16, N>;
-  case FM_GEMM_FP4:
-    return dequantize<FM_GEMM_FP4, N>;
+  case FM_FORMAT_E4M3:
+    return dequantize<FM_FORMAT_E4M3, N>;
+  case FM_FORMAT_E5M2:
+    return dequantize<FM_FORMAT_E5M2, N>;
+  case FM_FORMAT_BF16:
+    return dequantize<FM_FORMAT_BF16, N>;
+  case FM_FORMAT_F16:
+    return dequantize<FM_FORMAT_F16, N>;
+  case FM_FORMAT_FP4:
+    return dequantize<FM_FORMAT_FP4, N>;
   default:
-    return dequantize<FM_GEMM_INT4, N>;
+    return dequantize<FM_FORMAT_INT4, N>;
   }
 }
 
@@ -159,7 +159,7 @@ fm_status run(const void *problem, const fm_exec *exec) {
   const int n = 16 / p.out.element_size;
   const uint64_t starts = (uintptr_t)p.x.values | p.x.group_stride | p.x.row_stride;
   const bool in_pieces = p.width % n == 0 && fm_rows_aligned(&p.out, 2, 16) &&
-                         starts % fm_gemm_bytes(p.x.format, n) == 0;
+                         starts % fm_format_bytes(p.x.format, n) == 0;
   const tiling t = {fm_divisor::of(in_pieces ? p.width / n : p.width),
                     fm_divisor::of(fm_ceil_div(p.rows, ROWS)), fm_divisor::of(p.x.block_rows),
                     fm_divisor::of(p.x.block_k)};

@@ -19,8 +19,7 @@ template <fm_dtype TYPE> FM_DEVICE uint32_t fm_larger_magnitudes(uint32_t a, uin
 
 /* Compares the words as stored, and looks at single elements only if one is not finite. */
 template <int RUNS, fm_dtype TYPE>
-FM_DEVICE uint32_t fm_peak_of(fm_gemm_format format,
-                              const fm_lane_codes<TYPE, FM_QUANTIZE_RUN> *runs) {
+FM_DEVICE uint32_t fm_peak_of(fm_format format, const fm_lane_codes<TYPE, FM_QUANTIZE_RUN> *runs) {
   fm_lane_codes<TYPE, TYPE == FM_F32 ? 1 : 2> largest = {};
 #pragma unroll
   for (int i = 0; i < RUNS; i++)
@@ -31,7 +30,7 @@ FM_DEVICE uint32_t fm_peak_of(fm_gemm_format format,
 #pragma unroll
   for (const float x : largest.widen().at)
     peak = max(peak, fm_bits_of(x) & 0x7fffffff);
-  if (__builtin_expect(peak < FM_INFINITE_PEAK || fm_gemm_bits(format) == 4, 1))
+  if (__builtin_expect(peak < FM_INFINITE_PEAK || fm_format_bits(format) == 4, 1))
     return peak;
   float amax = 0;
 #pragma unroll
@@ -59,7 +58,7 @@ FM_DEVICE uint32_t fm_eight_to_int4(const fm_lane_floats<8> &x) {
   return codes - fm_bits_of(0x1p23f) * 0x11111111;
 }
 
-template <fm_gemm_format FORMAT>
+template <fm_format FORMAT>
 FM_DEVICE fm_packet<FM_QUANTIZE_RUN / 8, uint8_t> fm_run_to_nibbles(const fm_run_floats &x,
                                                                     float factor) {
   fm_packet<FM_QUANTIZE_RUN / 8, uint8_t> codes;
@@ -69,28 +68,29 @@ FM_DEVICE fm_packet<FM_QUANTIZE_RUN / 8, uint8_t> fm_run_to_nibbles(const fm_run
 #pragma unroll
     for (int i = 0; i < 8; i++)
       scaled.at[i] = fm_rounded_product(x.at[8 * word + i], factor);
-    codes.word[word] = FORMAT == FM_GEMM_FP4 ? scaled.to_e2m1(1).word[0] : fm_eight_to_int4(scaled);
+    codes.word[word] =
+        FORMAT == FM_FORMAT_FP4 ? scaled.to_e2m1(1).word[0] : fm_eight_to_int4(scaled);
   }
   return codes;
 }
 
 /* Stores at most `count` codes of x * factor, or zeros if `factor` is NaN. */
 template <bool WHOLE>
-FM_DEVICE void fm_encode_run(fm_gemm_format format, const fm_run_floats &x, float factor,
-                             uint8_t *to, int count) {
+FM_DEVICE void fm_encode_run(fm_format format, const fm_run_floats &x, float factor, uint8_t *to,
+                             int count) {
   const auto store = [&](auto codes, int bytes) {
 #pragma unroll
     for (uint32_t &word : codes.word)
       word = isnan(factor) ? fm_zeros_byte(format) * 0x01010101u : word;
     codes.template store<WHOLE>(to, bytes);
   };
-  if (fm_gemm_bits(format) == 8)
-    store(format == FM_GEMM_E4M3 ? fm_run_to_fp8<FM_E4M3>(x, factor)
-                                 : fm_run_to_fp8<FM_E5M2>(x, factor),
+  if (fm_format_bits(format) == 8)
+    store(format == FM_FORMAT_E4M3 ? fm_run_to_fp8<FM_E4M3>(x, factor)
+                                   : fm_run_to_fp8<FM_E5M2>(x, factor),
           count);
   else
-    store(format == FM_GEMM_FP4 ? fm_run_to_nibbles<FM_GEMM_FP4>(x, factor)
-                                : fm_run_to_nibbles<FM_GEMM_INT4>(x, factor),
+    store(format == FM_FORMAT_FP4 ? fm_run_to_nibbles<FM_FORMAT_FP4>(x, factor)
+                                  : fm_run_to_nibbles<FM_FORMAT_INT4>(x, factor),
           count >> 1);
 }
 

@@ -18,20 +18,20 @@ static text shape_text(const fm_tensor *tensor) {
   return list;
 }
 
-static fm_gemm_format format_of(fm_dtype dtype) {
+static fm_format format_of(fm_dtype dtype) {
   switch (dtype) {
   case FM_E5M2:
-    return FM_GEMM_E5M2;
+    return FM_FORMAT_E5M2;
   case FM_BF16:
-    return FM_GEMM_BF16;
+    return FM_FORMAT_BF16;
   case FM_F16:
-    return FM_GEMM_F16;
+    return FM_FORMAT_F16;
   case FM_U8:
-    return FM_GEMM_FP4;
+    return FM_FORMAT_FP4;
   case FM_I32:
-    return FM_GEMM_INT4;
+    return FM_FORMAT_INT4;
   default:
-    return FM_GEMM_E4M3;
+    return FM_FORMAT_E4M3;
   }
 }
 
@@ -44,12 +44,12 @@ static void set_shape(fm_tensor *tensor, int64_t groups, const int64_t *sizes, i
     tensor->shape[tensor->ndim++] = sizes[d];
 }
 
-static bool has_scales_by_row(const fm_gemm_operand *x) {
+static bool has_scales_by_row(const fm_operand_view *x) {
   return x->block_rows % FM_GEMM_TILE_ROWS != 0;
 }
 
-static uint8_t run_shift_of(const fm_gemm_operand *x) {
-  const int tile_k = FM_GEMM_TILE_ROW_BYTES * 8 / fm_gemm_bits(x->format);
+static uint8_t run_shift_of(const fm_operand_view *x) {
+  const int tile_k = FM_GEMM_TILE_ROW_BYTES * 8 / fm_format_bits(x->format);
   return tile_k % x->block_k ? 0 : (uint8_t)__builtin_ctz((unsigned)(tile_k / x->block_k));
 }
 
@@ -58,10 +58,10 @@ static int64_t blocks_in(int64_t size, int64_t given_block) {
   return given_block ? fm_ceil_div(size, fm_min(given_block, FM_MAX_ROWS)) : 1;
 }
 
-void fm_set_tiled_shapes(fm_operand *tiled, const fm_gemm_operand *x, int64_t groups, int64_t rows,
+void fm_set_tiled_shapes(fm_operand *tiled, const fm_operand_view *x, int64_t groups, int64_t rows,
                          int64_t k) {
   const int64_t down = fm_ceil_div(rows, FM_GEMM_TILE_ROWS);
-  const int64_t across = fm_ceil_div(fm_gemm_bytes(x->format, k), FM_GEMM_TILE_ROW_BYTES);
+  const int64_t across = fm_ceil_div(fm_format_bytes(x->format, k), FM_GEMM_TILE_ROW_BYTES);
   const int64_t element_size = fm_max((int64_t)fm_dtype_size(tiled->values.dtype), 1);
   const int64_t run = (int64_t)1 << run_shift_of(x);
   const int64_t values[] = {down, across, FM_GEMM_TILE_BYTES / element_size};
@@ -106,7 +106,7 @@ static fm_status check_plain_values(fm_checker *checker, const fm_operand_rule *
   const fm_tensor *values = &rule->operand->values;
   int64_t each = 1;
   fm_dim width = FM_DIM("K", 0, FM_MAX_ROWS);
-  if (fm_gemm_bits(rule->checked->format) == 4) {
+  if (fm_format_bits(rule->checked->format) == 4) {
     each = 2 * (int64_t)fm_dtype_size(values->dtype);
     width = FM_DIM(each == 2 ? "K / 2" : "K / 8", 0, FM_MAX_ROWS / each);
   }
@@ -240,8 +240,8 @@ static int32_t block_size(int64_t given) {
 fm_status fm_check_operand(fm_checker *checker, const fm_operand_rule *rule) {
   FM_TRY(check_scalars(rule));
   const fm_operand *given = rule->operand;
-  fm_gemm_operand *x = rule->checked;
-  *x = (fm_gemm_operand){.scale_dtype = given->scales.dtype,
+  fm_operand_view *x = rule->checked;
+  *x = (fm_operand_view){.scale_dtype = given->scales.dtype,
                          .block_rows = block_size(given->block_rows),
                          .block_k = block_size(given->block_k),
                          .format = format_of(given->values.dtype),

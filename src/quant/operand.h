@@ -17,18 +17,18 @@ FM_BEGIN_C
 #define FM_GEMM_TILE_ROW_BYTES 128
 #define FM_GEMM_TILE_BYTES 8192
 
-typedef enum fm_gemm_format {
-  FM_GEMM_E4M3,
-  FM_GEMM_E5M2,
-  FM_GEMM_BF16,
-  FM_GEMM_FP4,
-  FM_GEMM_INT4,
-  FM_GEMM_F16
-} fm_gemm_format;
+typedef enum fm_format {
+  FM_FORMAT_E4M3,
+  FM_FORMAT_E5M2,
+  FM_FORMAT_BF16,
+  FM_FORMAT_FP4,
+  FM_FORMAT_INT4,
+  FM_FORMAT_F16
+} fm_format;
 
 /* A checked fm_operand. The stride of a dimension that is absent or of size 1 is 0, so a's group
  * strides are 0 unless the grouping is by counts. */
-typedef struct fm_gemm_operand {
+typedef struct fm_operand_view {
   const uint8_t *values;
   int64_t group_stride, row_stride; /* in bytes; if `tiled`, row_stride steps a row of tiles */
   const void *scales;
@@ -36,28 +36,28 @@ typedef struct fm_gemm_operand {
   int64_t scale_group_stride, scale_row_stride, scale_k_stride;
   fm_dtype scale_dtype;        /* FM_DTYPE_NONE without scales */
   int32_t block_rows, block_k; /* FM_MAX_ROWS for all, and without scales */
-  fm_gemm_format format;
+  fm_format format;
   bool tiled;
   /* If `tiled`: whether each row of a tile has its own scales, and log2 of the blocks in a run. */
   bool scales_by_row;
   uint8_t run_shift;
-} fm_gemm_operand;
+} fm_operand_view;
 
-FM_INLINE int fm_gemm_bits(fm_gemm_format format) {
-  if (format == FM_GEMM_BF16 || format == FM_GEMM_F16)
+FM_INLINE int fm_format_bits(fm_format format) {
+  if (format == FM_FORMAT_BF16 || format == FM_FORMAT_F16)
     return 16;
-  return format == FM_GEMM_FP4 || format == FM_GEMM_INT4 ? 4 : 8;
+  return format == FM_FORMAT_FP4 || format == FM_FORMAT_INT4 ? 4 : 8;
 }
 
 /* The bytes that hold k elements, which is also where element k starts. */
-FM_INLINE int64_t fm_gemm_bytes(fm_gemm_format format, int64_t k) {
-  return k * fm_gemm_bits(format) >> 3;
+FM_INLINE int64_t fm_format_bytes(fm_format format, int64_t k) {
+  return k * fm_format_bits(format) >> 3;
 }
 
 /* Byte `byte` of a row, in either layout. The bytes after it are the row's next ones at least up to
  * a multiple of FM_GEMM_TILE_ROW_BYTES. */
-FM_INLINE const uint8_t *fm_gemm_values_at(const fm_gemm_operand *x, int64_t group, int64_t row,
-                                           int64_t byte) {
+FM_INLINE const uint8_t *fm_operand_values_at(const fm_operand_view *x, int64_t group, int64_t row,
+                                              int64_t byte) {
   const uint8_t *matrix = x->values + group * x->group_stride;
   if (!x->tiled)
     return matrix + row * x->row_stride + byte;
@@ -66,18 +66,18 @@ FM_INLINE const uint8_t *fm_gemm_values_at(const fm_gemm_operand *x, int64_t gro
 }
 
 /* An element without its scale. */
-FM_INLINE float fm_gemm_value(const fm_gemm_operand *x, int64_t group, int64_t row, int64_t k) {
-  const uint8_t *at = fm_gemm_values_at(x, group, row, fm_gemm_bytes(x->format, k));
+FM_INLINE float fm_operand_value(const fm_operand_view *x, int64_t group, int64_t row, int64_t k) {
+  const uint8_t *at = fm_operand_values_at(x, group, row, fm_format_bytes(x->format, k));
   switch (x->format) {
-  case FM_GEMM_E4M3:
+  case FM_FORMAT_E4M3:
     return fm_e4m3_to_float(*at);
-  case FM_GEMM_E5M2:
+  case FM_FORMAT_E5M2:
     return fm_e5m2_to_float(*at);
-  case FM_GEMM_BF16:
+  case FM_FORMAT_BF16:
     return fm_bf16_to_float(*(const uint16_t *)at);
-  case FM_GEMM_F16:
+  case FM_FORMAT_F16:
     return fm_f16_to_float(*(const uint16_t *)at);
-  case FM_GEMM_FP4:
+  case FM_FORMAT_FP4:
     return fm_e2m1_to_float((uint32_t)*at >> (k & 1) * 4);
   default:
     return (float)((*at >> (k & 1) * 4 & 15) - 8);
@@ -85,7 +85,8 @@ FM_INLINE float fm_gemm_value(const fm_gemm_operand *x, int64_t group, int64_t r
 }
 
 /* A scale's offset is the sum of a part for its row and a part for its block, k / block_k. */
-FM_INLINE int64_t fm_gemm_scale_row_offset(const fm_gemm_operand *x, int64_t group, int64_t row) {
+FM_INLINE int64_t fm_operand_scale_row_offset(const fm_operand_view *x, int64_t group,
+                                              int64_t row) {
   const int64_t matrix = group * x->scale_group_stride;
   if (!x->tiled)
     return matrix + fm_quotient(row, x->block_rows) * x->scale_row_stride;
@@ -93,12 +94,12 @@ FM_INLINE int64_t fm_gemm_scale_row_offset(const fm_gemm_operand *x, int64_t gro
          (x->scales_by_row ? (row & 63) << x->run_shift : 0);
 }
 
-FM_INLINE int64_t fm_gemm_scale_block_offset(const fm_gemm_operand *x, int64_t block) {
+FM_INLINE int64_t fm_operand_scale_block_offset(const fm_operand_view *x, int64_t block) {
   return (block >> x->run_shift) * x->scale_k_stride + (block & ((1 << x->run_shift) - 1));
 }
 
 /* 1 without scales. */
-FM_INLINE float fm_gemm_scale_at(const fm_gemm_operand *x, int64_t offset) {
+FM_INLINE float fm_operand_scale_at(const fm_operand_view *x, int64_t offset) {
   if (x->scale_dtype == FM_DTYPE_NONE)
     return 1;
   if (x->scale_dtype == FM_U8)
@@ -107,9 +108,9 @@ FM_INLINE float fm_gemm_scale_at(const fm_gemm_operand *x, int64_t offset) {
 }
 
 /* The scale of element k of a row. */
-FM_INLINE float fm_gemm_scale(const fm_gemm_operand *x, int64_t group, int64_t row, int64_t k) {
-  return fm_gemm_scale_at(x, fm_gemm_scale_row_offset(x, group, row) +
-                                 fm_gemm_scale_block_offset(x, fm_quotient(k, x->block_k)));
+FM_INLINE float fm_operand_scale(const fm_operand_view *x, int64_t group, int64_t row, int64_t k) {
+  return fm_operand_scale_at(x, fm_operand_scale_row_offset(x, group, row) +
+                                    fm_operand_scale_block_offset(x, fm_quotient(k, x->block_k)));
 }
 
 #define FM_GEMM_A_TYPES (FM_TYPE(FM_E4M3) | FM_TYPE(FM_E5M2) | FM_HALVES | FM_TYPE(FM_U8))
@@ -118,7 +119,7 @@ FM_INLINE float fm_gemm_scale(const fm_gemm_operand *x, int64_t group, int64_t r
 typedef struct fm_operand_rule {
   const char *name, *values_name, *scales_name;
   const fm_operand *operand;
-  fm_gemm_operand *checked;
+  fm_operand_view *checked;
   uint32_t value_types;
   uint32_t flags; /* FM_OUTPUT or 0 */
   fm_dim *groups; /* NULL for one matrix */
@@ -140,7 +141,7 @@ fm_status fm_check_group_total(const fm_dim *groups, const fm_dim *each);
 
 /* Sets the shapes in `tiled` to those that FM_LAYOUT_TILES_1 gives a checked operand. `groups` is
  * negative for one matrix. */
-void fm_set_tiled_shapes(fm_operand *tiled, const fm_gemm_operand *x, int64_t groups, int64_t rows,
+void fm_set_tiled_shapes(fm_operand *tiled, const fm_operand_view *x, int64_t groups, int64_t rows,
                          int64_t k);
 
 FM_END_C

@@ -49,7 +49,7 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   p->blocks_across = fm_ceil_div(p->width, p->block_k);
   p->may_use_workspace = false;
   FM_TRY(check_scales(&args, checker, p));
-  fm_quantize_choose_scales(p, FM_GEMM_E4M3, FM_LEAST_AMAX, args.power_of_two);
+  fm_quantize_choose_scales(p, FM_FORMAT_E4M3, FM_LEAST_AMAX, args.power_of_two);
   return FM_OK;
 }
 

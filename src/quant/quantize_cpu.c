@@ -38,7 +38,7 @@ FM_FORCE_INLINE uint32_t peak_of(fm_dtype dtype, fm_quantize_block block, int64_
 FM_FORCE_INLINE void measure_as(fm_dtype dtype, const fm_quantize_problem *p, batch *b) {
   for (int64_t i = 0; i < b->count; i++) {
     b->peaks[i] = peak_of(dtype, b->blocks[i], p->x.stride[2], false);
-    if (b->peaks[i] >= FM_INFINITE_PEAK && fm_gemm_bits(p->format) == 8)
+    if (b->peaks[i] >= FM_INFINITE_PEAK && fm_format_bits(p->format) == 8)
       b->peaks[i] = peak_of(dtype, b->blocks[i], p->x.stride[2], true);
   }
 }
@@ -52,10 +52,10 @@ static void measure(const fm_quantize_problem *p, batch *b) {
     measure_as(FM_F32, p, b);
 }
 
-FM_FORCE_INLINE void encode_row(fm_dtype dtype, fm_gemm_format format, const char *x, uint8_t *out,
+FM_FORCE_INLINE void encode_row(fm_dtype dtype, fm_format format, const char *x, uint8_t *out,
                                 int64_t width, float factor) {
   if (isnan(factor)) {
-    memset(out, fm_zeros_byte(format), (size_t)fm_gemm_bytes(format, width));
+    memset(out, fm_zeros_byte(format), (size_t)fm_format_bytes(format, width));
     return;
   }
   int64_t k = 0;
@@ -68,7 +68,7 @@ FM_FORCE_INLINE void encode_row(fm_dtype dtype, fm_gemm_format format, const cha
     fm_vec_store_codes(format, out, k, width - k, fm_vec_load_as(dtype, x, k, width - k) * factor);
 }
 
-FM_FORCE_INLINE void encode_as(fm_dtype dtype, fm_gemm_format format, const fm_quantize_problem *p,
+FM_FORCE_INLINE void encode_as(fm_dtype dtype, fm_format format, const fm_quantize_problem *p,
                                const batch *b) {
   for (int64_t i = 0; i < b->count; i++) {
     const fm_quantize_block block = b->blocks[i];
@@ -79,14 +79,14 @@ FM_FORCE_INLINE void encode_as(fm_dtype dtype, fm_gemm_format format, const fm_q
 }
 
 FM_FORCE_INLINE void encode_from(fm_dtype dtype, const fm_quantize_problem *p, const batch *b) {
-  if (p->format == FM_GEMM_E4M3)
-    encode_as(dtype, FM_GEMM_E4M3, p, b);
-  else if (p->format == FM_GEMM_E5M2)
-    encode_as(dtype, FM_GEMM_E5M2, p, b);
-  else if (p->format == FM_GEMM_FP4)
-    encode_as(dtype, FM_GEMM_FP4, p, b);
+  if (p->format == FM_FORMAT_E4M3)
+    encode_as(dtype, FM_FORMAT_E4M3, p, b);
+  else if (p->format == FM_FORMAT_E5M2)
+    encode_as(dtype, FM_FORMAT_E5M2, p, b);
+  else if (p->format == FM_FORMAT_FP4)
+    encode_as(dtype, FM_FORMAT_FP4, p, b);
   else
-    encode_as(dtype, FM_GEMM_INT4, p, b);
+    encode_as(dtype, FM_FORMAT_INT4, p, b);
 }
 
 static void encode(const fm_quantize_problem *p, batch *b, bool stores_scales) {

@@ -17,7 +17,7 @@ constexpr int THREADS = FM_TEAMS_THREADS;
 constexpr int RUN_BITS = 2;
 constexpr int MANY_RUNS = 1 << RUN_BITS;
 constexpr int64_t SMALL_CALL = 1 << 20; /* in elements */
-constexpr int PIECES_PER_PROCESSOR = 8;
+constexpr int PIECES_PER_SM = 8;
 
 constexpr int least_blocks(fm_dtype type) { return type == FM_F32 ? 2 : 4; }
 
@@ -82,7 +82,7 @@ __global__ __launch_bounds__(THREADS,
 #pragma unroll
   for (int i = 0; i < MANY_RUNS; i++)
     peaks[i] = fm_peak_of<1>(p.format, &mine.runs[i]);
-  t.share_in_wave(peaks);
+  t.share_in_warp(peaks);
   mine.store([&](int i) {
     const float scale = fm_quantize_block_scale(&p, peaks[i]);
     if (t.member() == 0)
@@ -94,7 +94,7 @@ __global__ __launch_bounds__(THREADS,
 bool has_whole_runs(const fm_quantize_problem &p) {
   return p.width > 0 && p.width % FM_QUANTIZE_RUN == 0 && p.block_k % FM_QUANTIZE_RUN == 0 &&
          fm_rows_aligned(&p.x, 3, 16) &&
-         fm_rows_aligned(&p.out, 3, fm_gemm_bytes(p.format, FM_QUANTIZE_RUN));
+         fm_rows_aligned(&p.out, 3, fm_format_bytes(p.format, FM_QUANTIZE_RUN));
 }
 
 bool is_small(const fm_quantize_problem &p) {
@@ -103,7 +103,7 @@ bool is_small(const fm_quantize_problem &p) {
 
 bool goes_in_stacks(const fm_quantize_problem &p) {
   return has_whole_runs(p) && !is_small(p) && p.block_rows == 1 && p.rows >= MANY_RUNS &&
-         p.block_k <= FM_QUANTIZE_RUN * FM_WAVE;
+         p.block_k <= FM_QUANTIZE_RUN * FM_WARP_SIZE;
 }
 
 int run_bits_for(const fm_quantize_problem &p) {
@@ -115,8 +115,7 @@ int run_bits_for(const fm_quantize_problem &p) {
 
 sharing share(const fm_quantize_problem &p, const fm_teams &t, const fm_exec *exec,
               fm_arena *arena) {
-  const int64_t pieces =
-      fm_quantize_pieces(&p, PIECES_PER_PROCESSOR * exec->gpu_processors, t.chunks);
+  const int64_t pieces = fm_quantize_pieces(&p, PIECES_PER_SM * exec->num_sms, t.chunks);
   const int64_t peaks = pieces > 1 ? fm_quantize_blocks(&p) * pieces : 0;
   return {(int)pieces, (uint32_t *)fm_arena_take(arena, peaks, sizeof(uint32_t)), false};
 }
@@ -134,7 +133,7 @@ template <fm_dtype TYPE> fm_status launch_stacks(fm_quantize_problem p, const fm
   p.blocks_down = fm_ceil_div(p.rows, MANY_RUNS);
   p.scales.stride[2] *= MANY_RUNS;
   fm_teams t = fm_teams::of(p, RUN_BITS);
-  if (scale_stride == 1) /* so that a wave writes neighbouring scales */
+  if (scale_stride == 1) /* so that a warp writes neighbouring scales */
     t.band_bits = 2;
   return fm_launch(quantize_stacks<TYPE>, {t.thread_blocks(), THREADS, 0}, exec, p, t,
                    scale_stride * p.scales.element_size);

@@ -6,7 +6,7 @@
 #include <fulmen/quant.h>
 #include <inttypes.h>
 
-static void describe_output(fm_quantize_problem *p, const fm_gemm_operand *out,
+static void describe_output(fm_quantize_problem *p, const fm_operand_view *out,
                             const fm_tensor *scales) {
   p->out = (fm_view){(void *)out->values, {0, out->group_stride, out->row_stride, 1}, FM_U8, 1};
   p->scales = (fm_view){(void *)out->scales,
@@ -40,7 +40,7 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   FM_TRY(fm_check_grouped(
       checker, groups,
       (fm_tensor_rule){"x", &args.x, &p->x, FM_WIDE_FLOATS, FM_DENSE_ROWS, {&rows, &k}}));
-  fm_gemm_operand out;
+  fm_operand_view out;
   const uint32_t formats = FM_GEMM_B_TYPES & ~FM_HALVES;
   FM_TRY(fm_check_operand(checker, &(fm_operand_rule){FM_OPERAND_OF(&args, out), &out, formats,
                                                       FM_OUTPUT, groups, &rows, &k}));

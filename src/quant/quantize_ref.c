@@ -7,13 +7,13 @@ static float element(const fm_quantize_problem *p, const fm_quantize_block *bloc
   return fm_load_float(block->x, p->x.dtype, row * p->x.stride[2] + k);
 }
 
-static uint32_t code_of(fm_gemm_format format, float x) {
+static uint32_t code_of(fm_format format, float x) {
   switch (format) {
-  case FM_GEMM_E4M3:
+  case FM_FORMAT_E4M3:
     return fm_float_to_fp8(FM_E4M3, x);
-  case FM_GEMM_E5M2:
+  case FM_FORMAT_E5M2:
     return fm_float_to_fp8(FM_E5M2, x);
-  case FM_GEMM_FP4:
+  case FM_FORMAT_FP4:
     return fm_float_to_e2m1(x);
   default:
     return (uint32_t)(rintf(fminf(x, 7)) + 8);
@@ -21,7 +21,7 @@ static uint32_t code_of(fm_gemm_format format, float x) {
 }
 
 static void quantize_block(const fm_quantize_problem *p, fm_quantize_block block) {
-  const bool has_nan = fm_gemm_bits(p->format) == 8;
+  const bool has_nan = fm_format_bits(p->format) == 8;
   float amax = 0;
   for (int64_t row = 0; row < block.rows; row++, fm_checkpoint_at(row))
     for (int64_t k = 0; k < block.width; k++, fm_checkpoint_at(k)) {
@@ -38,8 +38,8 @@ static void quantize_block(const fm_quantize_problem *p, fm_quantize_block block
     for (int64_t k = 0; k < block.width; k++, fm_checkpoint_at(k)) {
       const float x = isnan(scale) ? 0 : element(p, &block, row, k) * (1.0f / scale);
       const uint32_t code = code_of(p->format, x);
-      uint8_t *byte = block.out + row * p->out.stride[2] + fm_gemm_bytes(p->format, k);
-      *byte = (uint8_t)(fm_gemm_bits(p->format) == 4 && k % 2 ? *byte | code << 4 : code);
+      uint8_t *byte = block.out + row * p->out.stride[2] + fm_format_bytes(p->format, k);
+      *byte = (uint8_t)(fm_format_bits(p->format) == 4 && k % 2 ? *byte | code << 4 : code);
     }
 }
 

@@ -78,29 +78,29 @@ struct fm_teams {
     return mine;
   }
 
-  /* Gives each member of a team within a wave the largest of each of their peaks. */
-  template <int N> __device__ __forceinline__ void share_in_wave(uint32_t (&peaks)[N]) const {
+  /* Gives each member of a team within a warp the largest of each of their peaks. */
+  template <int N> __device__ __forceinline__ void share_in_warp(uint32_t (&peaks)[N]) const {
 #pragma unroll 1
     for (int mask = (1 << team_bits) >> 1; mask; mask >>= 1)
 #pragma unroll
       for (uint32_t &peak : peaks)
-        peak = max(peak, fm_from_lane_xor(peak, mask));
+        peak = max(peak, fm_shuffle_xor(peak, mask));
   }
 
   /* The same for a team of any size. */
   __device__ __forceinline__ uint32_t largest(uint32_t peak) const {
-    const int waves = (1 << team_bits) / FM_WAVE;
-    if (waves <= 1) {
+    const int warps = (1 << team_bits) / FM_WARP_SIZE;
+    if (warps <= 1) {
       uint32_t peaks[] = {peak};
-      share_in_wave(peaks);
+      share_in_warp(peaks);
       return peaks[0];
     }
-    __shared__ uint32_t of_waves[FM_TEAMS_THREADS / FM_WAVE];
-    peak = fm_wave_max(peak);
+    __shared__ uint32_t of_warps[FM_TEAMS_THREADS / FM_WARP_SIZE];
+    peak = fm_warp_max(peak);
     if (fm_lane() == 0)
-      of_waves[fm_wave_index()] = peak;
+      of_warps[fm_warp_index()] = peak;
     __syncthreads();
-    return fm_wave_max(of_waves[fm_wave_index() ^ (fm_lane() & (waves - 1))]);
+    return fm_warp_max(of_warps[fm_warp_index() ^ (fm_lane() & (warps - 1))]);
   }
 };
 
@@ -136,7 +136,7 @@ template <fm_dtype TYPE, int RUNS> struct fm_held_runs {
 
   /* Encodes each run i that has elements, multiplied by factor_of(i). */
   template <class Factor> __device__ __forceinline__ void store(Factor factor_of) const {
-    const int packing = fm_gemm_bits(p.format) == 4;
+    const int packing = fm_format_bits(p.format) == 4;
     uint8_t *to = block.out + row * p.out.stride[2] + (k >> packing);
 #pragma unroll
     for (int i = 0; i < RUNS; i++, to += t.run_rows * p.out.stride[2] + (t.run_k >> packing))

@@ -17,22 +17,22 @@ FM_DEVICE int fm_cluster_index() {
 }
 
 /* Waits for every thread of the cluster that has not exited. Orders no memory. */
-FM_DEVICE void fm_cluster_meet() {
+FM_DEVICE void fm_cluster_sync_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
 /* The same, after which the cluster sees what each block has put in its own shared memory. */
-FM_DEVICE void fm_cluster_share() {
+FM_DEVICE void fm_cluster_sync() {
 #if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 8 /* the lighter fence needs PTX 8.6 */
   asm volatile("fence.acq_rel.cluster;" ::: "memory");
 #else
   asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
 #endif
-  fm_cluster_meet();
+  fm_cluster_sync_relaxed();
 }
 
 /* Where a variable of this block's shared memory lies in the block of that rank. */
-FM_DEVICE uint32_t fm_address_in_block(const void *variable, int rank) {
+FM_DEVICE uint32_t fm_map_to_cta(const void *variable, int rank) {
   uint32_t address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;"
       : "=r"(address)
@@ -40,19 +40,18 @@ FM_DEVICE uint32_t fm_address_in_block(const void *variable, int rank) {
   return address;
 }
 
-FM_DEVICE float4 fm_load_from_block(const float4 &variable, int rank) {
+FM_DEVICE float4 fm_load_from_cta(const float4 &variable, int rank) {
   float4 v;
   asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
                : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
-               : "r"(fm_address_in_block(&variable, rank))
+               : "r"(fm_map_to_cta(&variable, rank))
                : "memory");
   return v;
 }
 
-FM_DEVICE void fm_arrive_in_block(const fm_mbarrier &barrier, int rank) {
-  asm volatile(
-      "mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(fm_address_in_block(&barrier, rank))
-      : "memory");
+FM_DEVICE void fm_arrive_in_cta(const fm_mbarrier &barrier, int rank) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(fm_map_to_cta(&barrier, rank))
+               : "memory");
 }
 
 #endif

@@ -2,7 +2,7 @@
 #ifndef FM_SM90_SYNC_CUH
 #define FM_SM90_SYNC_CUH
 
-#include "gpu/wave.cuh"
+#include "gpu/warp.cuh"
 
 constexpr int FM_WARPGROUP = 128;
 constexpr size_t FM_SM90_SHARED_BYTES = 227 << 10;
@@ -18,36 +18,36 @@ FM_DEVICE int fm_uniform(int value) { return (int)__reduce_or_sync(~0u, value); 
 FM_DEVICE int fm_warpgroup_index() { return fm_uniform((int)threadIdx.x / FM_WARPGROUP); }
 
 /* True in one lane. Unlike a test of the lane's number, it keeps uniform registers usable. */
-FM_DEVICE bool fm_elect() {
+FM_DEVICE bool fm_elect_one() {
   uint32_t elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, ~0; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
   return elected;
 }
 
 /* Named barriers 1 to 15; `threads` counts those that wait and those that only arrive. */
-FM_DEVICE void fm_named_wait(int barrier, int threads) {
+FM_DEVICE void fm_named_barrier_sync(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
-FM_DEVICE void fm_named_arrive(int barrier, int threads) {
+FM_DEVICE void fm_named_barrier_arrive(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-/* A group, in the sense of gpu/wave.cuh. Warpgroup i uses named barrier 1 + i. */
+/* A group, in the sense of gpu/warp.cuh. Warpgroup i uses named barrier 1 + i. */
 struct fm_warpgroup {
   static constexpr int size = FM_WARPGROUP;
   int index;
   __device__ int thread() const { return (int)(threadIdx.x % FM_WARPGROUP); }
-  __device__ void sync() const { fm_named_wait(1 + index, size); }
+  __device__ void sync() const { fm_named_barrier_sync(1 + index, size); }
 };
 
-template <int REGISTERS> FM_DEVICE void fm_take_registers() {
+template <int REGISTERS> FM_DEVICE void fm_reg_alloc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
-template <int REGISTERS> FM_DEVICE void fm_yield_registers() {
+template <int REGISTERS> FM_DEVICE void fm_reg_dealloc() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
-/* Orders ordinary shared-memory writes before reads by the tensor cores or the copy engine. */
+/* Orders ordinary shared-memory writes before reads by the tensor cores or TMA. */
 FM_DEVICE void fm_fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -69,13 +69,13 @@ struct alignas(8) fm_mbarrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
   /* Arrives, and holds the phase open until bulk copies have delivered `bytes`. */
-  __device__ __forceinline__ void arrive_expecting(int bytes) {
+  __device__ __forceinline__ void arrive_expect_tx(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
                  : "memory");
   }
-  /* Arrives once this thread's earlier fm_copy_4 and fm_copy_16 calls have landed. */
-  __device__ __forceinline__ void arrive_after_copies() {
+  /* Arrives once this thread's earlier fm_cp_async_4 and fm_cp_async_16 calls have landed. */
+  __device__ __forceinline__ void cp_async_arrive() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
                  : "memory");
   }
@@ -97,8 +97,8 @@ struct alignas(8) fm_mbarrier {
   }
 };
 
-/* A position in a ring of buffers, with the parity of its barriers' current phase. */
-template <int SLOTS> struct fm_ring {
+/* A position in a pipeline of buffers, with the parity of its barriers' current phase. */
+template <int SLOTS> struct fm_pipeline_state {
   int slot = 0;
   uint32_t parity = 0;
 

@@ -14,10 +14,10 @@ template <int WIDTH> FM_DEVICE uint32_t fm_swizzle(uint32_t offset) {
 
 /* Describes such a tile in shared memory. For a transposed operand, `panel_bytes` is the distance
  * to the tile that holds its next WIDTH bytes of columns. */
-template <int WIDTH> struct fm_matrix {
+template <int WIDTH> struct fm_smem_desc {
   uint32_t low;
 
-  __device__ __forceinline__ explicit fm_matrix(uint32_t address, uint32_t panel_bytes = 16)
+  __device__ __forceinline__ explicit fm_smem_desc(uint32_t address, uint32_t panel_bytes = 16)
       : low(address >> 4 | panel_bytes << 12) {}
 
   /* The descriptor of the operand that starts `bytes` into the tile. */
@@ -27,13 +27,13 @@ template <int WIDTH> struct fm_matrix {
   }
 };
 
-FM_DEVICE void fm_wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+FM_DEVICE void fm_wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 FM_DEVICE void fm_wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 /* Waits for all committed work, after which `sum` may be read. */
 template <int N> FM_DEVICE void fm_wgmma_wait(float (&sum)[N]) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-  fm_pin(sum);
+  fm_fence_operand(sum);
 }
 
 #define FM_SUM_4(mode, i) mode(sum[i]), mode(sum[(i) + 1]), mode(sum[(i) + 2]), mode(sum[(i) + 3])
@@ -79,8 +79,8 @@ FM_DEVICE void fm_wgmma_n128(float (&sum)[64], uint64_t a, uint64_t b, bool accu
 /* sum[64 x N] (+)= a[64 x 32 bytes] b[N x 32 bytes]^T for N of 32, 64 or 128, with each warp's rows
  * of a in registers. */
 template <fm_dtype TYPE, int VALUES>
-FM_DEVICE void fm_wgmma_from_registers(float (&sum)[VALUES], const fm_tile_operand &a, uint64_t b,
-                                       bool accumulate) {
+FM_DEVICE void fm_wgmma_rs(float (&sum)[VALUES], const fm_mma_fragment &a, uint64_t b,
+                           bool accumulate) {
 #define FM_ISSUE(instruction, ...)                             \
   asm volatile("wgmma.mma_async.sync.aligned." instruction ";" \
                : __VA_ARGS__                                   \
@@ -111,7 +111,7 @@ FM_DEVICE void fm_wgmma_from_registers(float (&sum)[VALUES], const fm_tile_opera
 /* sum[64 x N] += a[64 x 16] b[16 x N] in FM_BF16 or FM_F16, for N of 64 or 128, with a in
  * registers. */
 template <fm_dtype TYPE, int VALUES>
-FM_DEVICE void fm_wgmma_transposed_right(float (&sum)[VALUES], const fm_tile_operand &a,
+FM_DEVICE void fm_wgmma_transposed_right(float (&sum)[VALUES], const fm_mma_fragment &a,
                                          uint64_t b) {
 #define FM_ISSUE(n, type, operands, ...)                                                    \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" n "k16.f32." type "." type " {" operands \
@@ -179,7 +179,7 @@ FM_DEVICE void fm_wgmma_transposed_left(float (&sum)[VALUES], uint64_t a, uint64
 }
 
 /* Stores a warp's 16 x 16 piece. Lane l brings the address of row l % 16, column 8 (l / 16). */
-FM_DEVICE void fm_store_matrices(uint32_t lane_address, const fm_tile_operand &m) {
+FM_DEVICE void fm_stmatrix(uint32_t lane_address, const fm_mma_fragment &m) {
   asm volatile(
       "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(lane_address),
       "r"(m.pairs[0]), "r"(m.pairs[1]), "r"(m.pairs[2]), "r"(m.pairs[3])
@@ -187,13 +187,13 @@ FM_DEVICE void fm_store_matrices(uint32_t lane_address, const fm_tile_operand &m
 }
 
 /* Transposes a warp's 8 x 8 matrix, in which lane l holds a pair of row l / 4. */
-FM_DEVICE uint32_t fm_transpose_matrix(uint32_t pair) {
+FM_DEVICE uint32_t fm_movmatrix(uint32_t pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
   return pair;
 }
 
 /* Rounds a 16 x 16 piece of a sum, values[0 : 8], to bf16. */
-FM_DEVICE fm_tile_operand fm_pack_piece(const float *values) {
+FM_DEVICE fm_mma_fragment fm_pack_piece(const float *values) {
   return {{fm_pack_bf16(values[0], values[1]), fm_pack_bf16(values[2], values[3]),
            fm_pack_bf16(values[4], values[5]), fm_pack_bf16(values[6], values[7])}};
 }

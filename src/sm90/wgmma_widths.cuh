@@ -35,7 +35,7 @@ FM_DEVICE void fm_wgmma_e4m3(float (&sum)[VALUES], uint64_t a, uint64_t b, bool 
 
 /* With each warp's rows of a in registers, for FM_E4M3 or FM_BF16. */
 template <fm_dtype TYPE, int VALUES>
-FM_DEVICE void fm_wgmma_held(float (&sum)[VALUES], const fm_tile_operand &a, uint64_t b,
+FM_DEVICE void fm_wgmma_held(float (&sum)[VALUES], const fm_mma_fragment &a, uint64_t b,
                              bool accumulate) {
 #define FM_INPUTS "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "l"(b)
 #define FM_ISSUE(n, values, flag, operands)                                            \
@@ -57,7 +57,7 @@ FM_DEVICE void fm_wgmma_held(float (&sum)[VALUES], const fm_tile_operand &a, uin
 /* Waits for all committed work but the latest batch, which `sum` is not part of. */
 template <int N> FM_DEVICE void fm_wgmma_wait_for_older(float (&sum)[N]) {
   asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
-  fm_pin(sum);
+  fm_fence_operand(sum);
 }
 
 #endif

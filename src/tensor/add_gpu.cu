@@ -8,7 +8,7 @@ namespace {
 
 constexpr int THREADS = 256;
 
-/* Blocks that a processor holds. */
+/* Blocks that an SM holds. */
 #if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
 constexpr int MOST_RESIDENT = 8;
 #else

@@ -129,12 +129,12 @@ static fm_status run(const void *problem, const fm_exec *exec) {
 }
 
 /* The second product is in fp32 whenever the first is. */
-static const char *objection_on_sm90(const void *problem) {
-  return fm_product_objection_on_sm90(&((const chain *)problem)->steps[1]);
+static const char *sm90_cannot_implement(const void *problem) {
+  return fm_product_sm90_cannot_implement(&((const chain *)problem)->steps[1]);
 }
 
 static const fm_kernel *const kernels[] =
-    FM_COMPOSED_KERNELS("chained_matmul", objection_on_sm90, workspace, run);
+    FM_COMPOSED_KERNELS("chained_matmul", sm90_cannot_implement, workspace, run);
 static const fm_operation chained = {"fm_chained_matmul", check, kernels};
 
 fm_status fm_chained_matmul(const fm_chained_matmul_args *args, const fm_context *context) {

@@ -177,7 +177,7 @@ static fm_status run(const void *problem, const fm_exec *exec) {
 }
 
 static const fm_kernel *const kernels[] =
-    FM_COMPOSED_KERNELS("contract", fm_product_objection_on_sm90, workspace, run);
+    FM_COMPOSED_KERNELS("contract", fm_product_sm90_cannot_implement, workspace, run);
 static const fm_operation contract = {"fm_contract", check, kernels};
 
 fm_status fm_contract(const fm_contract_args *args, const fm_context *context) {

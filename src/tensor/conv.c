@@ -150,7 +150,7 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
 }
 
 static const fm_kernel *const kernels[] = FM_COMPOSED_KERNELS(
-    "grouped_conv", fm_product_objection_on_sm90, fm_product_workspace, fm_run_product);
+    "grouped_conv", fm_product_sm90_cannot_implement, fm_product_workspace, fm_run_product);
 static const fm_operation conv = {"fm_grouped_conv", check, kernels};
 
 fm_status fm_grouped_conv(const fm_grouped_conv_args *args, const fm_context *context) {

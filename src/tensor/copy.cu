@@ -74,7 +74,7 @@ FM_DEVICE void turn(const fm_operand_copy &c, run (&values)[RUNS]) {
 __global__ __launch_bounds__(THREADS, 4) void copy_tiles(const __grid_constant__ fm_operand_copy c,
                                                          const unsigned across) {
   __shared__ offsets at;
-  fm_await_predecessor();
+  fm_grid_dependency_sync();
   const int width = 1 << c.width_bits;
   const int height = TILE >> c.width_bits;
   const int64_t first_line = (int64_t)(blockIdx.x / across) * height;

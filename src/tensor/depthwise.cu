@@ -18,7 +18,7 @@ __global__ __launch_bounds__(THREADS, 2) void filter(const __grid_constant__ fm_
   using element = typename codes::element;
   __shared__ fm_result_offsets<place> offsets;
   __shared__ fm_spot all_lines[place::ROWS];
-  fm_await_predecessor();
+  fm_grid_dependency_sync();
   const place at(job);
   offsets.fill(job, at);
   if (threadIdx.x < place::ROWS)

@@ -115,7 +115,7 @@ const fm_kernel *const fm_tensor_product_kernels[] = {
     NULL,
 };
 
-const char *fm_product_objection_on_sm90(const void *problem) {
+const char *fm_product_sm90_cannot_implement(const void *problem) {
   const fm_tensor_product *p = problem;
   if (p->depthwise)
     return "more than one channel in a group";

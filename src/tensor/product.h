@@ -106,7 +106,7 @@ extern const fm_kernel *const fm_tensor_product_kernels[];
 /* By the kernel that `exec` chooses, and nothing if out is empty. */
 size_t fm_product_workspace(const void *problem, const fm_exec *exec);
 fm_status fm_run_product(const void *problem, const fm_exec *exec);
-const char *fm_product_objection_on_sm90(const void *problem);
+const char *fm_product_sm90_cannot_implement(const void *problem);
 
 FM_END_C
 

@@ -1,9 +1,9 @@
 /* Products of tensors on Hopper. A block has 128 rows, half for each of two warpgroups, and all its
- * threads gather lines into a ring of stages. Two blocks share a multiprocessor, so that one
+ * threads gather lines into a pipeline of stages. Two blocks share an SM, so that one
  * multiplies while the other waits, starts or finishes. Instructions are scarce, so one thread
  * works out each address for all. Bound by shared-memory bandwidth. */
 #include "gpu/launch.cuh"
-#include "sm90/copy.cuh"
+#include "sm90/cp_async.cuh"
 #include "sm90/wgmma.cuh"
 #include "tensor/epilogue.cuh"
 #include "tensor/lines.cuh"
@@ -62,22 +62,23 @@ template <int COLUMNS> struct gatherer {
       const fm_spot term = shared.terms[k % (2 * TABLE_TERMS) / FM_TERM_RUN + run()];
 #pragma unroll
       for (int i = 0; i < ROWS / APART; i++)
-        fm_copy_16(to + i * APART * WIDTH, left[i].plus<char>(term.address),
-                   left[i].is_inside(job, term));
+        fm_cp_async_16(to + i * APART * WIDTH, left[i].plus<char>(term.address),
+                       left[i].is_inside(job, term));
 #pragma unroll
       for (int i = 0; i < COLUMNS / APART; i++)
-        fm_copy_16(to + (ROWS + i * APART) * WIDTH, right[i] + 2 * k,
-                   (int)k + run() * FM_TERM_RUN < job.depth);
+        fm_cp_async_16(to + (ROWS + i * APART) * WIDTH, right[i] + 2 * k,
+                       (int)k + run() * FM_TERM_RUN < job.depth);
     }
-    fm_commit_copies();
+    fm_cp_async_commit();
   }
 };
 
 template <fm_dtype TYPE, int VALUES>
 FM_DEVICE void start_stage(float (&sums)[VALUES], const void *stage) {
-  const fm_matrix<WIDTH> left(fm_shared_address(stage) + fm_warpgroup_index() * (ROWS / 2) * WIDTH);
-  const fm_matrix<WIDTH> right(fm_shared_address(stage) + ROWS * WIDTH);
-  fm_wgmma_begin();
+  const fm_smem_desc<WIDTH> left(fm_shared_address(stage) +
+                                 fm_warpgroup_index() * (ROWS / 2) * WIDTH);
+  const fm_smem_desc<WIDTH> right(fm_shared_address(stage) + ROWS * WIDTH);
+  fm_wgmma_fence();
 #pragma unroll
   for (int byte = 0; byte < WIDTH; byte += 2 * FM_TILE)
     if constexpr (VALUES == 64)
@@ -92,23 +93,23 @@ FM_DEVICE void store_plainly(const fm_product_job &job, shared_layout<COLUMNS> &
                              const fm_product_block<ROWS, COLUMNS> &at,
                              const float (&sums)[COLUMNS / 2]) {
   constexpr int ACROSS = COLUMNS / FM_TERM_RUN;
-  const int top = fm_wave_index() * FM_TILE;
+  const int top = fm_warp_index() * FM_TILE;
 #pragma unroll
   for (int piece = 0; piece < COLUMNS / FM_TILE; piece++) {
-    fm_tile_operand rounded;
+    fm_mma_fragment rounded;
 #pragma unroll
     for (int i = 0; i < 4; i++)
       rounded.pairs[i] = fm_narrow_pair(TYPE, sums[8 * piece + 2 * i], sums[8 * piece + 2 * i + 1]);
-    fm_store_matrices(
+    fm_stmatrix(
         fm_shared_address(
             &shared.rounded_sums[top + fm_lane() % 16][piece * FM_TILE + fm_lane() / 16 * 8]),
         rounded);
   }
-  fm_wave_sync();
+  fm_warp_sync();
   const int column = fm_lane() % ACROSS * FM_TERM_RUN;
   uint16_t *out = (uint16_t *)job.p.tensors[FM_OUT].data + shared.offsets.columns[0][column];
 #pragma unroll
-  for (int i = 0; i < FM_TILE; i += FM_WAVE / ACROSS)
+  for (int i = 0; i < FM_TILE; i += FM_WARP_SIZE / ACROSS)
     if (const int row = top + i + fm_lane() / ACROSS;
         at.row + row < job.rows && at.column + column < job.columns)
       *(uint4 *)&out[shared.offsets.rows[0][row]] =
@@ -118,13 +119,13 @@ FM_DEVICE void store_plainly(const fm_product_job &job, shared_layout<COLUMNS> &
 template <int COLUMNS>
 FM_DEVICE void finish(const fm_product_job &job, shared_layout<COLUMNS> &shared,
                       const fm_product_block<ROWS, COLUMNS> &at, const float (&sums)[COLUMNS / 2]) {
-  constexpr int ACROSS = COLUMNS / FM_RESULT_RUN, DOWN = FM_WAVE / ACROSS;
-  const int top = fm_wave_index() * FM_TILE;
+  constexpr int ACROSS = COLUMNS / FM_RESULT_RUN, DOWN = FM_WARP_SIZE / ACROSS;
+  const int top = fm_warp_index() * FM_TILE;
 #pragma unroll
   for (int i = 0; i < COLUMNS / 2; i += 2)
     *(float2 *)&shared.sums[top + fm_tile_row(i % 4)][i / 4 * 8 + fm_tile_column(0)] =
         make_float2(sums[i], sums[i + 1]);
-  fm_wave_sync();
+  fm_warp_sync();
 #pragma unroll 1
   for (int row = top + fm_lane() / ACROSS; row < top + FM_TILE; row += DOWN * FINISHED_ROWS) {
     fm_result_runs<fm_product_block<ROWS, COLUMNS>, FINISHED_ROWS> results = {
@@ -164,7 +165,7 @@ __global__ __launch_bounds__(THREADS, 2) void multiply(const __grid_constant__ f
   shared.list_terms(job, first);
   __syncthreads();
   const gatherer<COLUMNS> lines(shared.lines());
-  fm_await_predecessor();
+  fm_grid_dependency_sync();
 #pragma unroll 1
   for (int stage = 0; stage < STAGES - 1; stage++)
     lines.fill(job, shared, stage, first + stage * DEPTH, end);
@@ -173,13 +174,14 @@ __global__ __launch_bounds__(THREADS, 2) void multiply(const __grid_constant__ f
   prefetch_addend(job, shared);
 
   float sums[COLUMNS / 2] = {};
-  fm_ring<STAGES> ring;
-  for (int k = first; k < end; k += DEPTH, ring.advance()) {
-    fm_wait_for_older_copies<STAGES - 2>();
+  fm_pipeline_state<STAGES> pipeline;
+  for (int k = first; k < end; k += DEPTH, pipeline.advance()) {
+    fm_cp_async_wait<STAGES - 2>();
     fm_fence_async_proxy();
     __syncthreads();
-    start_stage<TYPE>(sums, shared.stages[ring.slot]);
-    lines.fill(job, shared, ring.slot ? ring.slot - 1 : STAGES - 1, k + (STAGES - 1) * DEPTH, end);
+    start_stage<TYPE>(sums, shared.stages[pipeline.slot]);
+    lines.fill(job, shared, pipeline.slot ? pipeline.slot - 1 : STAGES - 1,
+               k + (STAGES - 1) * DEPTH, end);
     if (k % TABLE_TERMS == 0 && k + TABLE_TERMS < end)
       shared.list_terms(job, k + TABLE_TERMS);
     fm_wgmma_wait(sums);
@@ -198,7 +200,7 @@ template <int COLUMNS> fm_status launch(const fm_product_job &job, const fm_exec
 }
 
 fm_status launch_any(const fm_product_job &job, const fm_exec *exec) {
-  const bool fills_gpu = job.blocks(ROWS, 128).x >= (unsigned)exec->gpu_processors;
+  const bool fills_gpu = job.blocks(ROWS, 128).x >= (unsigned)exec->num_sms;
   return job.columns > 64 && fills_gpu ? launch<128>(job, exec) : launch<64>(job, exec);
 }
 
@@ -209,5 +211,5 @@ fm_status run(const void *problem, const fm_exec *exec) {
 } // namespace
 
 const fm_kernel fm_tensor_product_sm90 = {"tensor_product.sm90", FM_BACKEND_SM90,
-                                          fm_product_objection_on_sm90, fm_product_job_workspace,
-                                          run};
+                                          fm_product_sm90_cannot_implement,
+                                          fm_product_job_workspace, run};

@@ -13,7 +13,7 @@ namespace {
 constexpr int THREADS = 256;
 constexpr int IN_FLIGHT = 4;
 /* Several results take more registers. */
-template <bool ONE_RESULT> constexpr int BLOCKS_PER_PROCESSOR = ONE_RESULT ? 5 : 3;
+template <bool ONE_RESULT> constexpr int CTAS_PER_SM = ONE_RESULT ? 5 : 3;
 constexpr int LONG = 32 * IN_FLIGHT; /* runs of terms, past which a team's joining would show */
 
 /* Results and terms are counted in runs. */
@@ -37,19 +37,18 @@ FM_DEVICE void store(const job &work, int64_t result, fm_summary summary) {
 /* Leaves it with member 0 of `size`, who are `apart` threads from each other. */
 FM_DEVICE fm_summary join_team(fm_summary own, int member, int size, int apart) {
   __shared__ fm_summary summaries[THREADS];
-  if (size * apart > FM_WAVE) {
+  if (size * apart > FM_WARP_SIZE) {
     __syncthreads();
     summaries[threadIdx.x] = own;
     __syncthreads();
-    const int in_wave = max(FM_WAVE / apart, 1);
-    for (int other = in_wave; member < in_wave && other < size; other += in_wave)
+    const int in_warp = max(FM_WARP_SIZE / apart, 1);
+    for (int other = in_warp; member < in_warp && other < size; other += in_warp)
       own = fm_join_summaries(own, summaries[threadIdx.x + other * apart]);
-    size = in_wave;
+    size = in_warp;
   }
   for (int mask = apart; mask < size * apart; mask *= 2)
-    own = fm_join_summaries(own,
-                            {fm_from_lane_xor(own.sum, mask), fm_from_lane_xor(own.squares, mask),
-                             fm_from_lane_xor(own.max, mask), fm_from_lane_xor(own.min, mask)});
+    own = fm_join_summaries(own, {fm_shuffle_xor(own.sum, mask), fm_shuffle_xor(own.squares, mask),
+                                  fm_shuffle_xor(own.max, mask), fm_shuffle_xor(own.min, mask)});
   return own;
 }
 
@@ -79,8 +78,9 @@ template <fm_dtype TYPE, int RUN> struct loaded_run {
 
 /* RESULTS is 1 or RUN. */
 template <fm_dtype TYPE, int RUN, int RESULTS>
-__global__ __launch_bounds__(THREADS, BLOCKS_PER_PROCESSOR<RESULTS == 1>) void summarize(
-    const __grid_constant__ job work) {
+__global__
+__launch_bounds__(THREADS,
+                  CTAS_PER_SM<RESULTS == 1>) void summarize(const __grid_constant__ job work) {
   using run = loaded_run<TYPE, RUN>;
   const fm_strided &x = work.p.tensors[FM_SOURCE];
   const int team = 1 << work.team_bits;
@@ -140,7 +140,7 @@ __global__ __launch_bounds__(THREADS, BLOCKS_PER_PROCESSOR<RESULTS == 1>) void s
 
 /* A team for each result. */
 __global__ __launch_bounds__(THREADS) void join_parts(const __grid_constant__ job work) {
-  fm_await_predecessor();
+  fm_grid_dependency_sync();
   const int team = 1 << work.team_bits;
   const int teams = THREADS >> work.team_bits;
   const int member = (int)threadIdx.x / teams;
@@ -172,8 +172,7 @@ job plan(const void *problem, const fm_exec *exec, fm_arena *arena) {
   (p.along_terms ? work.terms : work.results) /= work.run;
 
   const int64_t resident =
-      (int64_t)(p.along_terms ? BLOCKS_PER_PROCESSOR<true>
-                              : BLOCKS_PER_PROCESSOR<false>)*exec->gpu_processors;
+      (int64_t)(p.along_terms ? CTAS_PER_SM<true> : CTAS_PER_SM<false>)*exec->num_sms;
   /* Along the results, a team only makes up for too few of them. */
   const int64_t needed = fm_ceil_div(resident * THREADS, work.results);
   const int most = p.along_terms ? THREADS : THREADS >> bits_of_team(work.results, 16);

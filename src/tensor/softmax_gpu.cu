@@ -105,26 +105,26 @@ struct share {
 };
 
 FM_DEVICE summary join_lanes(summary own, int lanes) {
-  const float largest = fm_wave_reduce(own.largest, fm_larger{}, lanes);
+  const float largest = fm_warp_reduce(own.largest, fm_maximum{}, lanes);
   /* Not fused into the first sum, or the lanes would end with different bits. */
   const float total = fm_rounded_product(own.total, weight_of(own.largest - largest));
-  return {largest, fm_wave_reduce(total, fm_plus{}, lanes)};
+  return {largest, fm_warp_reduce(total, fm_plus{}, lanes)};
 }
 
 /* Over a power of two of neighbouring lanes, or else the whole block. Once in a kernel. */
 FM_DEVICE summary join(summary own, int threads) {
-  __shared__ float largest[FM_MAX_GROUP_WAVES], total[FM_MAX_GROUP_WAVES];
-  if (threads <= FM_WAVE)
+  __shared__ float largest[FM_MAX_GROUP_WARPS], total[FM_MAX_GROUP_WARPS];
+  if (threads <= FM_WARP_SIZE)
     return join_lanes(own, threads);
-  own = join_lanes(own, FM_WAVE);
+  own = join_lanes(own, FM_WARP_SIZE);
   const int lane = fm_lane();
   if (lane == 0) {
-    largest[fm_wave_index()] = own.largest;
-    total[fm_wave_index()] = own.total;
+    largest[fm_warp_index()] = own.largest;
+    total[fm_warp_index()] = own.total;
   }
   __syncthreads();
-  return join_lanes(lane < threads / FM_WAVE ? summary{largest[lane], total[lane]} : summary{},
-                    FM_WAVE);
+  return join_lanes(lane < threads / FM_WARP_SIZE ? summary{largest[lane], total[lane]} : summary{},
+                    FM_WARP_SIZE);
 }
 
 /* `threads` share a row. */
@@ -156,7 +156,7 @@ FM_DEVICE share first_chunk(const fm_softmax_problem &p, unsigned block, int par
 __global__ __launch_bounds__(CHUNK_THREADS, 4) void summarize_parts(const fm_softmax_problem p,
                                                                     const int parts,
                                                                     summary *const summaries) {
-  fm_await_predecessor();
+  fm_grid_dependency_sync();
   summary running;
   for (share own = first_chunk(p, blockIdx.x, parts); own.first < own.length;
        own.first += parts * CHUNK) {
@@ -174,7 +174,7 @@ __global__ __launch_bounds__(CHUNK_THREADS, 4) void write_parts(const fm_softmax
   /* The kernel ahead did not start early and writes only the summaries, so the inputs are ready. */
   share own = first_chunk(p, gridDim.x - 1 - blockIdx.x, parts);
   own.load(p);
-  fm_await_predecessor();
+  fm_grid_dependency_sync();
   const int part = (int)threadIdx.x;
   const summary whole =
       join(part < parts ? summaries[own.row * parts + part] : summary{}, CHUNK_THREADS);
@@ -209,8 +209,8 @@ size_t workspace(const void *problem, const fm_exec *) {
 /* Enough to hold the row, and for a short one to read it a cache line at a time. */
 int threads_per_row(int width) {
   const int64_t least = fm_max(fm_ceil_div(width, HELD), fm_min(fm_ceil_div(width, RUN), 8));
-  if (least > FM_WAVE)
-    return (int)fm_round_up(least, FM_WAVE);
+  if (least > FM_WARP_SIZE)
+    return (int)fm_round_up(least, FM_WARP_SIZE);
   int threads = 1;
   while (threads < least)
     threads *= 2;
@@ -221,7 +221,7 @@ fm_status run(const void *problem, const fm_exec *exec) {
   const fm_softmax_problem &p = *(const fm_softmax_problem *)problem;
   if (fits_a_block(p)) {
     const int each = threads_per_row(p.width);
-    const int threads = each > FM_WAVE ? each : 4 * FM_WAVE;
+    const int threads = each > FM_WARP_SIZE ? each : 4 * FM_WARP_SIZE;
     const dim3 blocks((unsigned)fm_ceil_div(p.rows, threads / each));
     return fm_launch(whole_rows, {blocks, threads, 0}, exec, p, each);
   }

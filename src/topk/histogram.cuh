@@ -2,7 +2,7 @@
 #ifndef FM_TOPK_HISTOGRAM_CUH
 #define FM_TOPK_HISTOGRAM_CUH
 
-#include "gpu/wave.cuh"
+#include "gpu/warp.cuh"
 
 struct fm_bin {
   int index;
@@ -11,7 +11,7 @@ struct fm_bin {
 
 /* Shared memory. */
 struct fm_bin_search {
-  int partials[FM_MAX_GROUP_WAVES];
+  int partials[FM_MAX_GROUP_WARPS];
   fm_bin found;
 };
 

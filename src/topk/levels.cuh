@@ -34,7 +34,7 @@ struct fm_topk_job {
   fm_topk_problem p;    /* an x of FM_I32 is scratch that holds keys; values are their f32 scores */
   int32_t planned_rows; /* at least p.rows; fixes the levels, and so the workspace */
   bool writes_slots;    /* through `table`, whose query first_query is row 0 */
-  bool follows_ours;    /* the kernel ahead of it makes x, and calls fm_await_predecessor */
+  bool follows_ours;    /* the kernel ahead of it makes x, and calls fm_grid_dependency_sync */
   int32_t first_query;
   fm_page_table table;
 };
@@ -55,7 +55,7 @@ struct fm_level_rows {
 struct fm_level {
   fm_level_rows in, out;
   bool first, last;
-  bool starts_early;
+  bool use_pdl;
   int32_t slice, slices; /* a block's x is row * slices + its slice */
   int32_t keep;          /* of each slice; at least 1 */
   int32_t slots;         /* written for each slice, blanks included */
@@ -89,7 +89,7 @@ FM_DEVICE void fm_load_keys(uint32_t (&keys)[N], const char *row, int first, int
                                              : fm_float_of(TYPE == FM_BF16 ? code << 16 : code),
                               sign);
   };
-  if (N > 8 && !fm_wave_any((N - 1) * STEP >= left)) {
+  if (N > 8 && !fm_warp_any((N - 1) * STEP >= left)) {
 #pragma unroll
     for (int i = 0; i < N; i++)
       keys[i] = key_of(own[i * STEP]);
@@ -114,7 +114,7 @@ struct fm_level_row {
     return level.first ? fm_topk_length(&job.p, row) : level.in.width;
   }
 
-  /* keys[i] becomes that of element first + i * STEP, or a blank from `end` on. By a whole wave. */
+  /* keys[i] becomes that of element first + i * STEP, or a blank from `end` on. By a whole warp. */
   template <int STEP, int N>
   __device__ __forceinline__ void load(uint32_t (&keys)[N], int first, int end) const {
     const float sign = job.p.smallest ? -1.0f : 1.0f;
@@ -146,11 +146,11 @@ FM_DEVICE float fm_logit_gap(float x, float largest, float per_temperature) {
   return x == largest ? 0 : (x * 0.5f - largest * 0.5f) * (2 * per_temperature);
 }
 
-/* Every lane gets the wave's total. */
-FM_DEVICE fm_exp_sum fm_wave_exp_sum(fm_exp_sum own, float per_temperature) {
-  const float largest = fm_wave_reduce(own.largest, fm_larger{});
+/* Every lane gets the warp's total. */
+FM_DEVICE fm_exp_sum fm_warp_exp_sum(fm_exp_sum own, float per_temperature) {
+  const float largest = fm_warp_reduce(own.largest, fm_maximum{});
   return {largest,
-          fm_wave_reduce(own.sum * expf(fm_logit_gap(own.largest, largest, per_temperature)),
+          fm_warp_reduce(own.sum * expf(fm_logit_gap(own.largest, largest, per_temperature)),
                          fm_plus{})};
 }
 
@@ -165,16 +165,16 @@ struct fm_normalizer {
   float per_temperature, largest, log_sum;
 };
 
-/* From the first level's sums, by a whole wave. */
+/* From the first level's sums, by a whole warp. */
 FM_DEVICE fm_normalizer fm_normalizer_of(const fm_level_row &from) {
   const fm_level &level = from.level;
   const float per_temperature = 1.0f / fm_topk_temperature(&from.job.p, from.row);
   fm_exp_sum total = {-INFINITY, 0};
 #pragma unroll 1
-  for (int i = fm_lane(); i < level.sums_per_row; i += FM_WAVE)
+  for (int i = fm_lane(); i < level.sums_per_row; i += FM_WARP_SIZE)
     total = fm_merge_exp_sums(total, level.sums[(int64_t)from.row * level.sums_per_row + i],
                               per_temperature);
-  total = fm_wave_exp_sum(total, per_temperature);
+  total = fm_warp_exp_sum(total, per_temperature);
   return {per_temperature, total.largest, total.largest == -INFINITY ? INFINITY : logf(total.sum)};
 }
 
@@ -190,7 +190,7 @@ FM_DEVICE void fm_find_slots(const fm_page_table &table, int sequence, int (&pos
     positions[i] = fm_slot_in_page(&table, fm_settle_index(pages[i]), positions[i]);
 }
 
-/* Whole waves write slots `begin` to `end` - 1 of what the level keeps of a slice, each thread
+/* Whole warps write slots `begin` to `end` - 1 of what the level keeps of a slice, each thread
  * every `threads`-th from begin + thread on. index_at(slot) is in the level's row, or -1 for a
  * blank. */
 template <class IndexAt>

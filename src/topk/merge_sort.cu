@@ -115,14 +115,14 @@ __global__ __launch_bounds__(Tile::THREADS) void sort_tiles(const __grid_constan
   write_tile(row, step, ranks, first);
 }
 
-/* How many of the first `skipped` of a merge come from a. A whole wave probes at once. */
+/* How many of the first `skipped` of a merge come from a. A whole warp probes at once. */
 FM_DEVICE int share_of_first(const uint64_t *a, int a_count, const uint64_t *b, int b_count,
                              int skipped) {
   int low = max(skipped - b_count, 0);
   for (int high = min(skipped, a_count); low < high;) {
-    const int step = (high - low + FM_WAVE - 1) / FM_WAVE;
+    const int step = (high - low + FM_WARP_SIZE - 1) / FM_WARP_SIZE;
     const int probe = low + fm_lane() * step;
-    const int passed = fm_wave_count(probe < high && a[probe] >= b[skipped - 1 - probe]);
+    const int passed = fm_warp_count(probe < high && a[probe] >= b[skipped - 1 - probe]);
     high = min(high, low + passed * step);
     low = passed ? low + (passed - 1) * step + 1 : low;
   }
@@ -145,11 +145,11 @@ __launch_bounds__(long_tile::THREADS) void merge_runs(const __grid_constant__ fm
   const int a_count = min(left, step.run);
   const uint64_t *a = step.from + (int64_t)row.row * level.in.width + (first - skipped);
   const uint64_t *b = a + a_count;
-  if (fm_wave_index() < 2) {
+  if (fm_warp_index() < 2) {
     const int share = share_of_first(a, a_count, b, min(left - a_count, step.run),
-                                     skipped + fm_wave_index() * count);
+                                     skipped + fm_warp_index() * count);
     if (fm_lane() == 0)
-      shares[fm_wave_index()] = share;
+      shares[fm_warp_index()] = share;
   }
   __syncthreads();
   const int from_a = shares[1] - shares[0];

@@ -18,7 +18,7 @@ constexpr int BINS = 1 << 11;
 template <int THREADS_, int OWN_, bool STREAMED_ = false> struct tiling {
   static constexpr int THREADS = THREADS_, OWN = OWN_, CHUNK = THREADS * OWN;
   static constexpr bool STREAMED = STREAMED_;
-  static constexpr int RESIDENT = 1024 / THREADS; /* blocks on a processor */
+  static constexpr int CTAS_PER_SM = 1024 / THREADS;
   using block = fm_block<THREADS>;
 
   struct shared_layout {
@@ -33,18 +33,18 @@ template <int THREADS_, int OWN_, bool STREAMED_ = false> struct tiling {
       };
     };
     fm_bin_search search;
-    fm_exp_sum wave_sums[THREADS / FM_WAVE];
+    fm_exp_sum warp_sums[THREADS / FM_WARP_SIZE];
   };
 };
 
-/* Each wave holds a stretch of its own, with its lanes interleaved. */
+/* Each warp holds a stretch of its own, with its lanes interleaved. */
 template <class T> struct slice_reader {
   const fm_level_row &row;
   int begin, end;
   uint32_t keys[T::OWN];
 
   __device__ __forceinline__ void load(int first) {
-    row.load<FM_WAVE>(keys, first + fm_wave_index() * T::OWN * FM_WAVE + fm_lane(), end);
+    row.load<FM_WARP_SIZE>(keys, first + fm_warp_index() * T::OWN * FM_WARP_SIZE + fm_lane(), end);
   }
 
   /* Calls visit(first element) with each chunk in `keys`, in order. */
@@ -75,14 +75,15 @@ FM_DEVICE void sum_exponentials(slice_reader<T> &reader, typename T::shared_layo
           fm_exp2(fm_logit_gap(fm_level_score(key), own.largest, per_temperature * FM_LOG2_E)), 0);
     total = T::STREAMED ? fm_merge_exp_sums(total, own, per_temperature) : own;
   });
-  total = fm_wave_exp_sum(total, per_temperature);
+  total = fm_warp_exp_sum(total, per_temperature);
   if (fm_lane() == 0)
-    shared.wave_sums[fm_wave_index()] = total;
+    shared.warp_sums[fm_warp_index()] = total;
   __syncthreads();
-  if (fm_wave_index() > 0)
+  if (fm_warp_index() > 0)
     return;
-  total = fm_lane() < T::THREADS / FM_WAVE ? shared.wave_sums[fm_lane()] : fm_exp_sum{-INFINITY, 0};
-  total = fm_wave_exp_sum(total, per_temperature);
+  total = fm_lane() < T::THREADS / FM_WARP_SIZE ? shared.warp_sums[fm_lane()]
+                                                : fm_exp_sum{-INFINITY, 0};
+  total = fm_warp_exp_sum(total, per_temperature);
   if (fm_lane() == 0)
     reader.row.level.sums[blockIdx.x] = total;
 }
@@ -115,7 +116,7 @@ FM_DEVICE threshold find_threshold(slice_reader<T> &reader, typename T::shared_l
     const uint32_t first_bin = prefix >> shift;
     int *bins = (int *)&shared.digits[digit];
     reader.for_each_chunk([&](int) {
-      if (digit == DIGITS - 1 && !fm_wave_any(nearest_above(reader.keys, prefix) < BINS))
+      if (digit == DIGITS - 1 && !fm_warp_any(nearest_above(reader.keys, prefix) < BINS))
         return;
 #pragma unroll
       for (const uint32_t key : reader.keys)
@@ -151,7 +152,7 @@ FM_DEVICE kept_bits mark_kept(const uint32_t (&keys)[T::OWN], typename T::shared
       const four_masks masks = {{fm_ballot(test(keys[i])), fm_ballot(test(keys[i + 1])),
                                  fm_ballot(test(keys[i + 2])), fm_ballot(test(keys[i + 3]))}};
       if (fm_lane() == 0)
-        ((four_masks *)bitmap)[fm_wave_index() * (T::OWN / 4) + i / 4] = masks;
+        ((four_masks *)bitmap)[fm_warp_index() * (T::OWN / 4) + i / 4] = masks;
     }
   };
   mark(shared.above, [&](uint32_t key) { return key > bar.key; });
@@ -226,9 +227,9 @@ template <class T> FM_DEVICE void discard_slice(const slice_reader<T> &reader) {
 
 template <class T>
 __global__ __launch_bounds__(T::THREADS,
-                             T::RESIDENT) void keep_best(const __grid_constant__ fm_topk_job job,
-                                                         const __grid_constant__ fm_level level,
-                                                         const int resident) {
+                             T::CTAS_PER_SM) void keep_best(const __grid_constant__ fm_topk_job job,
+                                                            const __grid_constant__ fm_level level,
+                                                            const int resident) {
   __shared__ typename T::shared_layout shared;
   const int thread = (int)threadIdx.x;
   const fm_level_row row = {job, level,
@@ -237,7 +238,7 @@ __global__ __launch_bounds__(T::THREADS,
   const int begin = slice * level.slice;
   /* Only kernels of the same call run ahead of an early starter, and none writes the lengths. */
   slice_reader<T> reader = {row, begin, max(min(row.length(), begin + level.slice), begin), {}};
-  fm_await_predecessor();
+  fm_grid_dependency_sync();
   if constexpr (!T::STREAMED) {
     reader.load(begin);
     prefetch_successor<T>(job, level, resident);
@@ -279,8 +280,8 @@ __global__ __launch_bounds__(T::THREADS,
 template <class T>
 fm_status launch(const fm_topk_job &job, const fm_level &level, const fm_exec *exec) {
   const dim3 blocks((unsigned)((int64_t)job.p.rows * level.slices));
-  return fm_launch(keep_best<T>, {blocks, T::THREADS, 0, level.starts_early}, exec, job, level,
-                   exec->gpu_processors * T::RESIDENT);
+  return fm_launch(keep_best<T>, {blocks, T::THREADS, 0, level.use_pdl}, exec, job, level,
+                   exec->num_sms * T::CTAS_PER_SM);
 }
 
 } // namespace
@@ -288,7 +289,7 @@ fm_status launch(const fm_topk_job &job, const fm_level &level, const fm_exec *e
 fm_status fm_launch_radix_level(const fm_topk_job &job, const fm_level &level,
                                 const fm_exec *exec) {
   /* Sums of exponentials must not depend on the batch. */
-  const bool few = !job.p.logprobs && (int64_t)job.p.rows * level.slices <= exec->gpu_processors;
+  const bool few = !job.p.logprobs && (int64_t)job.p.rows * level.slices <= exec->num_sms;
   if (level.slice <= 1024)
     return launch<tiling<256, 4>>(job, level, exec);
   if (level.slice <= 4096)

@@ -99,11 +99,11 @@ template <class Group> struct fm_candidates {
     visit(head);
     if (lists == 1 && head.left <= FM_HEAD_CANDIDATES * Group::size)
       return;
-    constexpr int WAVES = Group::size / FM_WAVE;
-    const int teams = lists < WAVES ? 1 : WAVES;
-    const int threads = lists < WAVES ? Group::size : FM_WAVE;
+    constexpr int WARPS = Group::size / FM_WARP_SIZE;
+    const int teams = lists < WARPS ? 1 : WARPS;
+    const int threads = lists < WARPS ? Group::size : FM_WARP_SIZE;
 #pragma unroll 1
-    for (int list = group.thread() / FM_WAVE & (teams - 1); list < lists; list += teams) {
+    for (int list = group.thread() / FM_WARP_SIZE & (teams - 1); list < lists; list += teams) {
       const int count = counts[list];
 #pragma unroll 1
       for (int first = list ? 0 : FM_HEAD_CANDIDATES * Group::size; first < count;
@@ -158,8 +158,8 @@ FM_DEVICE void narrow_by_score(const fm_candidates<Group> &all, int k, fm_select
     least = fminf(least, sample);
     most = fmaxf(most, sample);
   }
-  const uint32_t least_key = fm_wave_min(fm_score_key(least));
-  const uint32_t most_key = fm_wave_max(fm_score_key(most));
+  const uint32_t least_key = fm_warp_min(fm_score_key(least));
+  const uint32_t most_key = fm_warp_max(fm_score_key(most));
   if (fm_lane() == 0) {
     atomicMin(&scratch.least_key, least_key);
     atomicMax(&scratch.most_key, most_key);
@@ -210,8 +210,8 @@ FM_DEVICE void narrow_by_rank(const fm_candidates<Group> &all, int k, fm_select_
       most = max(most, offset);
     }
   });
-  least = fm_wave_reduce(least, fm_smaller{});
-  most = fm_wave_reduce(most, fm_larger{});
+  least = fm_warp_reduce(least, fm_minimum{});
+  most = fm_warp_reduce(most, fm_maximum{});
   if (fm_lane() == 0) {
     atomicMin(&scratch.least, least);
     atomicMax(&scratch.most, most);
@@ -265,9 +265,9 @@ FM_DEVICE void fm_compact_candidates(Group group, fm_candidate *list, int32_t *c
     uint32_t keep = 0;
     batch.for_each([&](fm_candidate c, int i) { keep |= (uint32_t)reaches(c) << i; });
     group.sync(); /* what is kept lands on entries that have been read */
-    const int through = fm_wave_scan(__popc(keep));
-    const int base = fm_lane() == FM_WAVE - 1 ? atomicAdd(&scratch.kept, through) : 0;
-    int to = fm_from_lane(base, FM_WAVE - 1) + through - __popc(keep);
+    const int through = fm_warp_scan(__popc(keep));
+    const int base = fm_lane() == FM_WARP_SIZE - 1 ? atomicAdd(&scratch.kept, through) : 0;
+    int to = fm_shuffle(base, FM_WARP_SIZE - 1) + through - __popc(keep);
 #pragma unroll
     for (int i = 0; i < FM_HEAD_CANDIDATES; i++)
       if (keep >> i & 1)

@@ -2,7 +2,7 @@
 #ifndef FM_TOPK_SORT_CUH
 #define FM_TOPK_SORT_CUH
 
-#include "gpu/wave.cuh"
+#include "gpu/warp.cuh"
 
 /* Sorts any number of keys, largest first, with a bitonic network whose comparators all point one
  * way, so that those past the end can be left out. Ends with a barrier if count > 1. */

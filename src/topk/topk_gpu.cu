@@ -13,8 +13,7 @@ int choose_slice(const fm_topk_job &job, const fm_level &level, const fm_exec *e
   if (width <= FM_RADIX_SLICE || level.keep > FM_RADIX_STAGED)
     return (int)width;
   /* Sums of exponentials must not depend on the batch. */
-  if (!job.p.logprobs &&
-      job.planned_rows * width >= (int64_t)exec->gpu_processors * FM_RADIX_SLICE / 2)
+  if (!job.p.logprobs && job.planned_rows * width >= (int64_t)exec->num_sms * FM_RADIX_SLICE / 2)
     return FM_RADIX_SLICE;
   int64_t slice = LEAST_SLICE;
   while (slice < FM_RADIX_SLICE && slice * slice < width * level.keep)
@@ -59,7 +58,7 @@ fm_status fm_run_levels(const fm_topk_job &job, const fm_exec *exec, fm_arena *a
   level.x_pitch = pitch_of(p.x);
   level.in = {(char *)p.x.data, nullptr, level.x_pitch, 0, p.x.dtype, p.width};
   level.keep = level.slots = (int32_t)fm_max(fm_min(p.k, p.width), 1);
-  level.starts_early = job.follows_ours;
+  level.use_pdl = job.follows_ours;
   for (level.first = true; !level.last; level.first = false) {
     const bool needs_sums = p.logprobs && level.first;
     if (p.sorted && !needs_sums && level.in.width == level.keep && level.keep > FM_BITONIC_KEEP) {
@@ -83,7 +82,7 @@ fm_status fm_run_levels(const fm_topk_job &job, const fm_exec *exec, fm_arena *a
       FM_TRY((is_short && !needs_sums ? fm_launch_bitonic_level : fm_launch_radix_level)(job, level,
                                                                                          exec));
     level.in = level.out;
-    level.starts_early = true;
+    level.use_pdl = true;
   }
   return FM_OK;
 }

@@ -7,14 +7,14 @@
  * band by band, and the blocks that run together are then at work on the same few bands. */
 #include "gpu/launch.cuh"
 #include "train/head_factors.cuh"
-#include "train/sm90/attention_feed.cuh"
+#include "train/sm90/attention_producer.cuh"
 
 namespace {
 
 constexpr int THREADS = MULTIPLIERS + FM_WARPGROUP;
 constexpr int OWN_PANELS = MOST_PANELS / GROUPS;
 constexpr int BAND_KEYS = 4096, MOST_BANDS = 12;
-constexpr int64_t ROW_BYTES = 640 << 20; /* lists of 2048 for a block on every multiprocessor */
+constexpr int64_t ROW_BYTES = 640 << 20; /* lists of 2048 for a block on every SM */
 /* Named barriers, after the warpgroups' own. */
 constexpr int FACTORS_FREE = 5, SLOPES_READY = 6, FACTORS_READY = 7;
 
@@ -42,26 +42,26 @@ FM_DEVICE void make_slopes(shared_layout &shared, const own_heads &heads, float 
 #pragma unroll
   for (int i = 0; i < ROWS / 2; i++)
     dots[i] = scale * fmaf(heads.gate[i / 2 % 2], dots[i], heads.shift[i / 2 % 2]);
-  fm_named_wait(FACTORS_FREE, MULTIPLIERS);
+  fm_named_barrier_sync(FACTORS_FREE, MULTIPLIERS);
 #pragma unroll
   for (int piece = 0; piece < ROWS / FM_TILE; piece++)
     store_piece(shared.a, piece, &dots[8 * piece]);
-  fm_named_arrive(SLOPES_READY, 2 * FM_WARPGROUP);
+  fm_named_barrier_arrive(SLOPES_READY, 2 * FM_WARPGROUP);
 }
 
 template <int PANELS>
 FM_DEVICE void make_factors(shared_layout &shared, const own_heads &heads, float scale) {
   square e;
   find_dots<PANELS>(e, shared.q, shared.kv);
-  fm_named_arrive(FACTORS_FREE, MULTIPLIERS);
+  fm_named_barrier_arrive(FACTORS_FREE, MULTIPLIERS);
 #pragma unroll
   for (int i = 0; i < ROWS / 2; i++)
     e[i] = fm_backward_weight(e[i], scale, heads.shift[i / 2 % 2]);
-  fm_named_wait(SLOPES_READY, 2 * FM_WARPGROUP);
+  fm_named_barrier_sync(SLOPES_READY, 2 * FM_WARPGROUP);
 #pragma unroll
   for (int piece = 0; piece < ROWS / FM_TILE; piece++) {
-    fm_tile_operand a = fm_load_matrices<false>(shared.a + piece_offset(piece));
-    fm_tile_operand p;
+    fm_mma_fragment a = fm_load_matrices<false>(shared.a + piece_offset(piece));
+    fm_mma_fragment p;
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       const float *own = &e[8 * piece + 2 * i];
@@ -69,8 +69,8 @@ FM_DEVICE void make_factors(shared_layout &shared, const own_heads &heads, float
                                 own[1] * fm_float_of(a.pairs[i] & 0xffff0000));
       p.pairs[i] = fm_pack_bf16(own[0] * heads.gate[i % 2], own[1] * heads.gate[i % 2]);
     }
-    fm_store_matrices(fm_shared_address(shared.a) + piece_offset(piece), a);
-    fm_store_matrices(fm_shared_address(shared.p) + piece_offset(piece), p);
+    fm_stmatrix(fm_shared_address(shared.a) + piece_offset(piece), a);
+    fm_stmatrix(fm_shared_address(shared.p) + piece_offset(piece), p);
   }
   fm_fence_async_proxy();
 }
@@ -80,12 +80,12 @@ FM_DEVICE void make_terms(const job &work, shared_layout &shared, int place, int
 #pragma unroll 1
   for (int index = group; index < PANELS; index += GROUPS) {
     square terms;
-    fm_wgmma_begin();
+    fm_wgmma_fence();
     multiply<true, true>(terms, shared.a, shared.q[index], false);
     fm_wgmma_commit();
     if (index < VALUE_PANELS) {
       fm_wgmma_wait(terms);
-      fm_wgmma_begin();
+      fm_wgmma_fence();
       multiply<true, true>(terms, shared.p, shared.grad_out[index], true);
       fm_wgmma_commit();
     }
@@ -125,9 +125,9 @@ FM_DEVICE void walk(const job &work, shared_layout &shared, int group) {
     else if (group == 1)
       make_slopes(shared, heads, work.p.scale);
     else
-      fm_named_arrive(FACTORS_FREE, MULTIPLIERS);
-    fm_named_wait(FACTORS_READY, MULTIPLIERS);
-    fm_wgmma_begin();
+      fm_named_barrier_arrive(FACTORS_FREE, MULTIPLIERS);
+    fm_named_barrier_sync(FACTORS_READY, MULTIPLIERS);
+    fm_wgmma_fence();
 #pragma unroll
     for (int j = 0; j < OWN_PANELS; j++) /* a panel past the last is never stored */
       multiply<false, true>(grad_q[j], shared.a, shared.kv[group + j * GROUPS], true);
@@ -150,10 +150,10 @@ __global__ __launch_bounds__(THREADS, 1) void find_gradients(const __grid_consta
   }
   __syncthreads();
   if (const int group = fm_warpgroup_index(); group == GROUPS) {
-    fm_yield_registers<32>();
-    feed<PANELS>(work, shared);
+    fm_reg_dealloc<32>();
+    produce<PANELS>(work, shared);
   } else {
-    fm_take_registers<160>();
+    fm_reg_alloc<160>();
     walk<PANELS, DETERMINISTIC>(work, shared, group);
   }
 }
@@ -167,7 +167,7 @@ job plan(const void *problem, const fm_exec *exec, fm_arena *arena) {
   return work;
 }
 
-const char *objection(const void *problem) {
+const char *cannot_implement(const void *problem) {
   const fm_gradients &p = *(const fm_gradients *)problem;
   if ((p.dim != 512 && p.dim != 576) || p.value_dim != VALUE_PANELS * ROWS)
     return "D of 512 or 576 and value_dim of 512";
@@ -202,5 +202,5 @@ fm_status run(const void *problem, const fm_exec *exec) {
 
 } // namespace
 
-const fm_kernel fm_sparse_attention_backward_sm90 = {"sparse_attention_backward.sm90",
-                                                     FM_BACKEND_SM90, objection, workspace, run};
+const fm_kernel fm_sparse_attention_backward_sm90 = {
+    "sparse_attention_backward.sm90", FM_BACKEND_SM90, cannot_implement, workspace, run};

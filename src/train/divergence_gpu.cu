@@ -6,16 +6,16 @@
 namespace {
 
 constexpr int THREADS = 512;
-constexpr int WAVES = THREADS / FM_WAVE;
+constexpr int WARPS = THREADS / FM_WARP_SIZE;
 
 template <class Combine> FM_DEVICE float over_block(float value, Combine combine) {
-  __shared__ float partials[WAVES];
-  value = fm_wave_reduce(value, combine);
+  __shared__ float partials[WARPS];
+  value = fm_warp_reduce(value, combine);
   __syncthreads();
   if (fm_lane() == 0)
-    partials[fm_wave_index()] = value;
+    partials[fm_warp_index()] = value;
   __syncthreads();
-  return fm_wave_reduce(partials[fm_lane() % WAVES], combine, WAVES);
+  return fm_warp_reduce(partials[fm_lane() % WARPS], combine, WARPS);
 }
 
 /* Of term(j) for all the row's j. */
@@ -41,7 +41,7 @@ __global__ __launch_bounds__(THREADS) void compare(const fm_loss_problem whole,
     largest = fmaxf(largest, row.scores[j]);
     return row.mass[j];
   });
-  largest = over_block(largest, fm_larger{});
+  largest = over_block(largest, fm_maximum{});
   const float log_total = logf(sum_over<4>(
       row.length, [&](int j) { return fm_exp2((row.scores[j] - largest) * FM_LOG2_E); }));
   const float loss = sum_over<2>(row.length, [&](int j) {

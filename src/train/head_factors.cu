@@ -1,4 +1,4 @@
-/* A wave for each head of each query, and then a block for each head's grad_sink, whose threads
+/* A warp for each head of each query, and then a block for each head's grad_sink, whose threads
  * always take the same terms. Bound by reading out and grad_out. */
 #include "gpu/launch.cuh"
 #include "gpu/packet.cuh"
@@ -7,13 +7,13 @@
 namespace {
 
 constexpr int THREADS = 256;
-constexpr int WAVES = THREADS / FM_WAVE;
+constexpr int WARPS = THREADS / FM_WARP_SIZE;
 
-FM_DEVICE float wave_dot(const uint16_t *a, const uint16_t *b, int length) {
+FM_DEVICE float warp_dot(const uint16_t *a, const uint16_t *b, int length) {
   using packet = fm_packet<4, uint16_t>;
   float sum = 0;
 #pragma unroll 2
-  for (int d = fm_lane() * 8; d < length; d += FM_WAVE * 8) {
+  for (int d = fm_lane() * 8; d < length; d += FM_WARP_SIZE * 8) {
     const packet x = packet::load(a + d, length - d);
     const packet y = packet::load(b + d, length - d);
 #pragma unroll
@@ -22,16 +22,16 @@ FM_DEVICE float wave_dot(const uint16_t *a, const uint16_t *b, int length) {
       sum = fmaf(fm_float_of(x.word[i] & 0xffff0000), fm_float_of(y.word[i] & 0xffff0000), sum);
     }
   }
-  return fm_wave_reduce(sum, fm_plus{});
+  return fm_warp_reduce(sum, fm_plus{});
 }
 
 __global__ __launch_bounds__(THREADS) void make_factors(const fm_attention_gradients p,
                                                         fm_head_factors *factors) {
-  for (int64_t row = (int64_t)blockIdx.x * WAVES + fm_wave_index();
-       row < (int64_t)p.base.lists.queries * p.base.heads; row += (int64_t)gridDim.x * WAVES) {
+  for (int64_t row = (int64_t)blockIdx.x * WARPS + fm_warp_index();
+       row < (int64_t)p.base.lists.queries * p.base.heads; row += (int64_t)gridDim.x * WARPS) {
     const int64_t t = fm_quotient(row, p.base.heads);
     const int64_t h = row - t * p.base.heads;
-    const float delta = wave_dot((const uint16_t *)fm_at(&p.base.grad_out, t, h),
+    const float delta = warp_dot((const uint16_t *)fm_at(&p.base.grad_out, t, h),
                                  (const uint16_t *)fm_at(&p.out, t, h), p.base.value_dim);
     if (fm_lane() == 0)
       factors[row] = fm_head_factors_of(&p, t, h, delta);
@@ -40,16 +40,16 @@ __global__ __launch_bounds__(THREADS) void make_factors(const fm_attention_gradi
 
 __global__ __launch_bounds__(THREADS) void sum_sinks(const fm_attention_gradients p,
                                                      fm_head_factors *factors) {
-  __shared__ float partials[WAVES];
+  __shared__ float partials[WARPS];
   double own = 0;
 #pragma unroll 8
   for (int64_t t = threadIdx.x; t < p.base.lists.queries; t += THREADS)
     own += factors[t * p.base.heads + blockIdx.x].grad_sink;
-  float sum = fm_wave_reduce((float)own, fm_plus{});
+  float sum = fm_warp_reduce((float)own, fm_plus{});
   if (fm_lane() == 0)
-    partials[fm_wave_index()] = sum;
+    partials[fm_warp_index()] = sum;
   __syncthreads();
-  sum = fm_wave_reduce(partials[fm_lane() % WAVES], fm_plus{}, WAVES);
+  sum = fm_warp_reduce(partials[fm_lane() % WARPS], fm_plus{}, WARPS);
   if (threadIdx.x == 0)
     *(float *)fm_at(&p.grad_sink, blockIdx.x, 0) = sum;
 }
@@ -59,7 +59,7 @@ __global__ __launch_bounds__(THREADS) void sum_sinks(const fm_attention_gradient
 fm_status fm_make_head_factors(const fm_attention_gradients &p, fm_head_factors *factors,
                                const fm_exec *exec) {
   const int64_t blocks =
-      fm_min(fm_ceil_div((int64_t)p.base.lists.queries * p.base.heads, WAVES), 1 << 20);
+      fm_min(fm_ceil_div((int64_t)p.base.lists.queries * p.base.heads, WARPS), 1 << 20);
   if (blocks)
     FM_TRY(fm_launch(make_factors, {(unsigned)blocks, THREADS, 0}, exec, p, factors));
   if (!p.grad_sink.data)

@@ -7,7 +7,7 @@ namespace {
 
 template <bool IS_MASS>
 FM_DEVICE void add_heads(const fm_head_sum_problem &p, fm_square_shared &shared, int64_t t,
-                         int group, int first, int count, fm_tile_sum &sums) {
+                         int group, int first, int count, fm_mma_accumulator &sums) {
   __shared__ float per_head[FM_SQUARE];
   const float own = (int)threadIdx.x < count ? fm_per_head(&p, t, first + threadIdx.x) : 0;
   fm_square dots;
@@ -34,12 +34,12 @@ __global__ __launch_bounds__(FM_SQUARE_THREADS, 4) void sum_heads(const fm_head_
     const int64_t t = fm_quotient(task, squares);
     const int first_column = (int)(task - t * squares) * FM_SQUARE;
     if (fm_share_keys(shared, p.lists, t, first_column)) {
-      fm_tile_sum sums = {};
+      fm_mma_accumulator sums = {};
       for (int group = 0; group < p.groups; group++)
         for (int h = 0; h < group_heads; h += FM_SQUARE)
           add_heads<IS_MASS>(p, shared, t, group, group * group_heads + h,
                              min(group_heads - h, FM_SQUARE), sums);
-      fm_tile_store_row_sums(sums, &totals[fm_wave_index() * FM_TILE]);
+      fm_tile_store_row_sums(sums, &totals[fm_warp_index() * FM_TILE]);
       __syncthreads();
     }
     const int j = (int)threadIdx.x;

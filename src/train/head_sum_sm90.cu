@@ -1,10 +1,10 @@
 /* The scores of listed keys and the attention mass on Hopper. A block keeps 64 or 128 heads in
  * shared memory: those of one query, or without lists those of two small ones, which then share
  * their keys. Each of two warpgroups takes 64 columns at a time, and gathers their keys a panel of
- * 64 dimensions at a time into a ring of its own. Bound by that gather, and by shared-memory
+ * 64 dimensions at a time into a pipeline of its own. Bound by that gather, and by shared-memory
  * bandwidth. */
 #include "gpu/launch.cuh"
-#include "sm90/copy.cuh"
+#include "sm90/cp_async.cuh"
 #include "sm90/wgmma.cuh"
 #include "train/head_sum.cuh"
 
@@ -52,13 +52,13 @@ FM_DEVICE void bring_heads(const fm_head_sum_problem &p, const block_place &at,
     const char *from = (const char *)fm_at(&p.q, t, min(h, p.heads - 1)) + byte;
 #pragma unroll
     for (int panel = 0; panel < PANELS; panel++)
-      fm_copy_16(fm_swizzle<WIDTH>(fm_shared_address(shared.q[panel][row]) + byte),
-                 from + panel * WIDTH, h < p.heads);
+      fm_cp_async_16(fm_swizzle<WIDTH>(fm_shared_address(shared.q[panel][row]) + byte),
+                     from + panel * WIDTH, h < p.heads);
     /* A head past the last adds nothing. */
     if (byte == 0)
       shared.per_head[row] = h < p.heads ? fm_per_head(&p, t, h) : p.is_mass ? -INFINITY : 0;
   }
-  fm_wait_for_copies();
+  fm_cp_async_wait_all();
   fm_fence_async_proxy();
   __syncthreads();
 }
@@ -92,10 +92,10 @@ template <int PANELS> struct gatherer {
     const uint32_t to = fm_swizzle<WIDTH>(fm_shared_address(stage) + line() * WIDTH + byte);
 #pragma unroll
     for (int i = 0; i < ROWS / APART; i++)
-      fm_copy_16(to + i * APART * WIDTH,
-                 (const char *)p.k.data + 2 * p.k.stride[0] * keys[i] + panel * WIDTH + byte,
-                 own.start <= keys[i] && keys[i] < own.end);
-    fm_commit_copies();
+      fm_cp_async_16(to + i * APART * WIDTH,
+                     (const char *)p.k.data + 2 * p.k.stride[0] * keys[i] + panel * WIDTH + byte,
+                     own.start <= keys[i] && keys[i] < own.end);
+    fm_cp_async_commit();
     panel = panel + 1 < PANELS ? panel + 1 : 0;
   }
 };
@@ -108,7 +108,7 @@ FM_DEVICE float2 sum_half(const fm_head_sum_problem &p, const float *dots, const
   for (int i = 0; i < ROWS / 2; i++)
     sums[i / 2 % 2] +=
         fm_head_term<IS_MASS>(p, dots[i], per_head[i / 4 * 8 + fm_tile_column(i % 2)]);
-  return make_float2(fm_wave_reduce(sums[0], fm_plus{}, 4), fm_wave_reduce(sums[1], fm_plus{}, 4));
+  return make_float2(fm_warp_reduce(sums[0], fm_plus{}, 4), fm_warp_reduce(sums[1], fm_plus{}, 4));
 }
 
 template <int PANELS, int HALVES>
@@ -136,21 +136,21 @@ __global__ __launch_bounds__(THREADS,
   ahead.advance(p.lists);
   for (int stage = 0; stage < STAGES - 1; stage++)
     ahead.fill(p, stages[stage]);
-  fm_ring<STAGES> ring;
+  fm_pipeline_state<STAGES> pipeline;
   for (int step = first + group.index * ROWS; step < end; step += GROUPS * ROWS) {
     /* Each of four lanes stores one of two keys for one of two halves. */
-    const int column = step + fm_wave_index() % 4 * FM_TILE + fm_lane() / 4 + fm_lane() % 2 * 8;
+    const int column = step + fm_warp_index() % 4 * FM_TILE + fm_lane() / 4 + fm_lane() % 2 * 8;
     const bool is_second = fm_lane() & 2;
     const bool has_key = fm_key_in(&p.lists, is_second ? own[1] : own[0], column) >= 0;
     float dots[HALVES * ROWS / 2] = {};
 #pragma unroll 1
-    for (int panel = 0; panel < PANELS; panel++, ring.advance()) {
-      fm_wait_for_older_copies<STAGES - 2>();
+    for (int panel = 0; panel < PANELS; panel++, pipeline.advance()) {
+      fm_cp_async_wait<STAGES - 2>();
       fm_fence_async_proxy();
       group.sync();
-      const fm_matrix<WIDTH> keys(fm_shared_address(stages[ring.slot]));
-      const fm_matrix<WIDTH> heads(fm_shared_address(shared.q[panel]));
-      fm_wgmma_begin();
+      const fm_smem_desc<WIDTH> keys(fm_shared_address(stages[pipeline.slot]));
+      const fm_smem_desc<WIDTH> heads(fm_shared_address(shared.q[panel]));
+      fm_wgmma_fence();
 #pragma unroll
       for (int byte = 0; byte < WIDTH; byte += 2 * FM_TILE)
         if constexpr (HALVES == 2)
@@ -158,7 +158,7 @@ __global__ __launch_bounds__(THREADS,
         else
           fm_wgmma_square<false, false>(dots, keys.at(byte), heads.at(byte), true);
       fm_wgmma_commit();
-      ahead.fill(p, stages[ring.slot ? ring.slot - 1 : STAGES - 1]);
+      ahead.fill(p, stages[pipeline.slot ? pipeline.slot - 1 : STAGES - 1]);
       fm_wgmma_wait(dots);
     }
     float sum = 0;
@@ -175,7 +175,7 @@ __global__ __launch_bounds__(THREADS,
       ((float *)fm_at(&p.out, is_second ? at.t[1] : at.t[0], 0))[column] =
           has_key ? sum : fm_sum_of_no_key(&p);
   }
-  fm_wait_for_copies();
+  fm_cp_async_wait_all();
 }
 
 int64_t blocks_of(const fm_head_sum_problem &p) {
@@ -197,7 +197,7 @@ fm_status launch_for_heads(const fm_head_sum_problem &p, const fm_exec *exec) {
                                            : launch<PANELS, 2>(p, exec);
 }
 
-const char *objection(const void *problem) {
+const char *cannot_implement(const void *problem) {
   const fm_head_sum_problem &p = *(const fm_head_sum_problem *)problem;
   for (const fm_view *view : {&p.lists.starts, &p.lists.ends, &p.lists.indices})
     if (!fm_is_readable(view))
@@ -221,6 +221,6 @@ fm_status run(const void *problem, const fm_exec *exec) {
 } // namespace
 
 const fm_kernel FM_TYPED_SYMBOL(fm_indexer_selected_sm90) = {
-    "indexer_selected.sm90", FM_BACKEND_SM90, objection, nullptr, run};
+    "indexer_selected.sm90", FM_BACKEND_SM90, cannot_implement, nullptr, run};
 const fm_kernel FM_TYPED_SYMBOL(fm_attention_mass_sm90) = {"attention_mass.sm90", FM_BACKEND_SM90,
-                                                           objection, nullptr, run};
+                                                           cannot_implement, nullptr, run};

@@ -33,13 +33,13 @@ __global__ __launch_bounds__(FM_SQUARE_THREADS, 4) void make_factors(const fm_in
     weights[own] = fm_head_weight(&p, block.t, block.first_head + own);
   }
   fm_square square = block.dots(shared, p.base.q, p.base.dim);
-  fm_tile_sum grad_weights = {};
+  fm_mma_accumulator grad_weights = {};
   square.for_each([&](int tile, int i, float &z) {
     const int j = fm_square::column(tile, i);
     grad_weights.value[i] += shared.keys[j] < 0 ? 0 : grads[j] * fm_relu(z);
     z = z > 0 ? grads[j] * weights[fm_square::row(i)] : 0;
   });
-  fm_tile_store_row_sums(grad_weights, &totals[fm_wave_index() * FM_TILE]);
+  fm_tile_store_row_sums(grad_weights, &totals[fm_warp_index() * FM_TILE]);
   block.store(shared, 0, square);
   if (has_head)
     *share = totals[own];

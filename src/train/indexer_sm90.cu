@@ -8,8 +8,8 @@
 namespace {
 
 constexpr int SUM_THREADS = 256;
-constexpr int WAVES_OF_BLOCKS = 4; /* which even out causal ranges */
-constexpr int LEAST_SPLIT = 16;    /* queries */
+constexpr int WAVES = 4;        /* which even out causal ranges */
+constexpr int LEAST_SPLIT = 16; /* queries */
 
 __global__ __launch_bounds__(SUM_THREADS) void sum_partials(const fm_gradients p,
                                                             const float *partials,
@@ -37,23 +37,22 @@ job plan(const void *problem, const fm_exec *exec, fm_arena *arena) {
   work.p = *(const fm_indexer_gradients *)problem;
   const fm_key_lists &lists = work.p.base.lists;
   work.head_tiles = (int)fm_ceil_div(work.p.base.heads, ROWS);
-  work.splits = (int)fm_clamp((int64_t)WAVES_OF_BLOCKS * exec->gpu_processors /
-                                  fm_ceil_div(lists.keys, BLOCK_KEYS),
+  work.splits = (int)fm_clamp((int64_t)WAVES * exec->num_sms / fm_ceil_div(lists.keys, BLOCK_KEYS),
                               1, fm_ceil_div(lists.queries, LEAST_SPLIT));
   work.partials =
       (float *)fm_arena_take(arena, (int64_t)work.splits * lists.keys * DIM, sizeof(float));
   return work;
 }
 
-/* As [query, row, byte]. An axis of one element has a stride of 0, which the copy engine takes. */
+/* As [query, row, byte]. An axis of one element has a stride of 0, which TMA takes. */
 fm_status map_tiles(const fm_view &x, int64_t queries, int64_t query_stride, int64_t rows,
                     int64_t row_stride, CUtensorMap *map) {
-  const fm_axis axes[] = {
+  const fm_tma_dim axes[] = {
       {2 * DIM, 1, WIDTH}, {rows, 2 * row_stride, ROWS}, {queries, 2 * query_stride, 1}, {1, 0, 1}};
-  return fm_map_boxes(x.data, FM_COUNT(axes), axes, map);
+  return fm_make_tma_desc(x.data, FM_COUNT(axes), axes, map);
 }
 
-const char *objection(const void *problem) {
+const char *cannot_implement(const void *problem) {
   const fm_gradients &p = *(const fm_gradients *)problem;
   if (p.lists.listed)
     return "with indices, D of 128 and the rows of q, k and their gradients aligned to 16 bytes";
@@ -63,7 +62,7 @@ const char *objection(const void *problem) {
     return "at least one query and one key, and T * H under 2^38";
   if (p.lists.keys > FM_SM90_MOST_COLUMNS)
     return "S of at most 2^20";
-  if (!fm_can_map_rows(p.q, 2) || !fm_can_map_rows(p.k))
+  if (!fm_tma_can_address(p.q, 2) || !fm_tma_can_address(p.k))
     return "the rows of q and k aligned to 16 bytes, in rising order";
   return fm_rows_aligned(&p.grad_q, 2, 16) && fm_rows_aligned(&p.grad_k, 1, 16)
              ? nullptr
@@ -93,5 +92,5 @@ fm_status run(const void *problem, const fm_exec *exec) {
 
 } // namespace
 
-const fm_kernel fm_indexer_backward_sm90 = {"indexer_backward.sm90", FM_BACKEND_SM90, objection,
-                                            workspace, run};
+const fm_kernel fm_indexer_backward_sm90 = {"indexer_backward.sm90", FM_BACKEND_SM90,
+                                            cannot_implement, workspace, run};

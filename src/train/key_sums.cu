@@ -1,5 +1,5 @@
 /* Rows are added in a fixed order by giving every element of the sums to one thread. A block owns
- * the keys with its hash: it reads all entries' keys and queues its own, in order. Its waves then
+ * the keys with its hash: it reads all entries' keys and queues its own, in order. Its warps then
  * deal out the columns of each. Bound by reading the rows. */
 #include "gpu/lanes.cuh"
 #include "gpu/launch.cuh"
@@ -46,7 +46,7 @@ fm_status run_sweep(const void *problem, const fm_exec *exec) {
   const fm_key_sweep &pass = *(const fm_key_sweep *)problem;
   const int packets = packets_in(pass.sums.dim);
   const int64_t blocks = fm_min(fm_ceil_div((int64_t)pass.sums.keys * packets, SWEEP_THREADS),
-                                32 * (int64_t)exec->gpu_processors);
+                                32 * (int64_t)exec->num_sms);
   const fm_grid grid = {(unsigned)blocks, SWEEP_THREADS, 0};
   if (pass.kind != FM_CLEAR_SUMS && pass.kind != FM_ROUND_SUMS)
     return fm_launch(sweep_totals, grid, exec, pass);
@@ -55,7 +55,7 @@ fm_status run_sweep(const void *problem, const fm_exec *exec) {
 }
 
 constexpr int THREADS = 1024;
-constexpr int WAVES = THREADS / FM_WAVE;
+constexpr int WARPS = THREADS / FM_WARP_SIZE;
 constexpr int QUEUE = THREADS * PACKET;
 
 struct queued_row {
@@ -65,16 +65,16 @@ struct queued_row {
 /* Any stride between keys still spreads them. */
 FM_DEVICE uint32_t hash_of(int32_t key) { return (uint32_t)key * 0x9e3779b1u; }
 
-/* The first of the columns that this wave has of a key, which may be past the last. */
+/* The first of the columns that this warp has of a key, which may be past the last. */
 FM_DEVICE int own_columns(int32_t key) {
-  return (int)((fm_wave_index() + (hash_of(key) >> 16)) % WAVES) * FM_WAVE * PACKET;
+  return (int)((fm_warp_index() + (hash_of(key) >> 16)) % WARPS) * FM_WARP_SIZE * PACKET;
 }
 
 FM_DEVICE void add_queued(const fm_key_sums &sums, const fm_key_rows &rows, const queued_row *queue,
                           int count) {
   constexpr int IN_FLIGHT = 4;
   __syncthreads();
-  for (int first = 0; first < count; first += FM_WAVE) {
+  for (int first = 0; first < count; first += FM_WARP_SIZE) {
     const int at = first + fm_lane();
     fm_lane_mask own = fm_ballot(at < count && own_columns(queue[at].key) < sums.dim);
     while (own) {
@@ -102,7 +102,7 @@ FM_DEVICE void add_queued(const fm_key_sums &sums, const fm_key_rows &rows, cons
 __global__ __launch_bounds__(THREADS) void add_rows(const fm_key_sums sums, const fm_key_rows rows,
                                                     const int entries) {
   __shared__ queued_row queue[QUEUE];
-  __shared__ int partials[2][WAVES];
+  __shared__ int partials[2][WARPS];
   const auto load_keys = [&](int entry) {
     return float_packet::load((const uint32_t *)rows.keys + entry, entries - entry);
   };
@@ -153,7 +153,7 @@ fm_key_rows fm_plan_key_rows(int64_t entries, int32_t dim, fm_arena *arena) {
 
 fm_status fm_add_key_rows(const fm_key_sums &sums, const fm_key_rows &rows, int64_t entries,
                           const fm_exec *exec) {
-  const int64_t blocks = fm_min(fm_min(entries, sums.keys), exec->gpu_processors);
+  const int64_t blocks = fm_min(fm_min(entries, sums.keys), exec->num_sms);
   if (blocks == 0)
     return FM_OK;
   return fm_launch(add_rows, {(unsigned)blocks, THREADS, 0}, exec, sums, rows, (int)entries);

@@ -1,5 +1,5 @@
 /* The indexer's backward over lists on Hopper. A block is one warpgroup, which keeps grad_q in its
- * registers and gathers the next keys while it multiplies. Several share a multiprocessor, and hide
+ * registers and gathers the next keys while it multiplies. Several share an SM, and hide
  * each other's waits. Bound by the atomic additions of the keys' terms. */
 #include "train/sm90/listed.cuh"
 #include "train/store.cuh"
@@ -8,7 +8,7 @@ namespace {
 
 constexpr int PANELS = 2, DIM = PANELS * ROWS;
 constexpr int LISTED_STEPS = 3;          /* one in use, one being gathered, and one being read */
-constexpr int64_t ROW_BYTES = 144 << 20; /* lists of 2048 for a block on every multiprocessor */
+constexpr int64_t ROW_BYTES = 144 << 20; /* lists of 2048 for a block on every SM */
 
 struct shared_layout {
   panel q[PANELS], k[2][PANELS], a;
@@ -73,7 +73,7 @@ struct head_sums {
   }
 
   __device__ __forceinline__ void add_keys(const shared_layout &shared, int step) {
-    fm_wgmma_begin();
+    fm_wgmma_fence();
 #pragma unroll
     for (int j = 0; j < PANELS; j++)
       multiply<false, true>(grad_q[j], shared.a, shared.k[step % 2][j], true);
@@ -88,7 +88,7 @@ struct head_sums {
 #pragma unroll
     for (int r = 0; r < 2; r++) {
       const int h = heads.first_head + own_row() + 8 * r;
-      const float total = fm_wave_reduce(grad_weight[r], fm_plus{}, 4);
+      const float total = fm_warp_reduce(grad_weight[r], fm_plus{}, 4);
       if (h >= p.base.heads)
         continue;
       if (fm_lane() % 4 == 0)
@@ -123,7 +123,7 @@ __global__ __launch_bounds__(FM_WARPGROUP,
     sums.weight[r] = fm_head_weight(&work.p, heads.t, heads.first_head + own_row() + 8 * r);
 
   for (int step = 0; step * ROWS < max(p.lists.columns, 1); step++) {
-    fm_wait_for_copies();
+    fm_cp_async_wait_all();
     fm_fence_async_proxy();
     __syncthreads();
     gather(p, shared, step + 1);
@@ -134,7 +134,7 @@ __global__ __launch_bounds__(FM_WARPGROUP,
 #pragma unroll 1
     for (int j = 0; j < PANELS; j++) {
       square terms;
-      fm_wgmma_begin();
+      fm_wgmma_fence();
       multiply<true, true>(terms, shared.a, shared.q[j], false);
       fm_wgmma_commit();
       fm_wgmma_wait(terms);
@@ -145,7 +145,7 @@ __global__ __launch_bounds__(FM_WARPGROUP,
           keys[threadIdx.x];
     later.publish(shared, step + 2, own.start, own.end);
   }
-  fm_wait_for_copies();
+  fm_cp_async_wait_all();
   sums.store(work.p, heads);
 }
 
@@ -156,7 +156,7 @@ job plan(const void *problem, const fm_exec *exec, fm_arena *arena) {
   return work;
 }
 
-const char *objection(const void *problem) {
+const char *cannot_implement(const void *problem) {
   const fm_gradients &p = *(const fm_gradients *)problem;
   if (!p.lists.listed || p.dim != DIM)
     return "D of 128, and indices";
@@ -183,4 +183,4 @@ fm_status run(const void *problem, const fm_exec *exec) {
 } // namespace
 
 const fm_kernel fm_listed_indexer_backward_sm90 = {"indexer_backward.sm90", FM_BACKEND_SM90,
-                                                   objection, workspace, run};
+                                                   cannot_implement, workspace, run};

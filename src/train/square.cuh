@@ -1,5 +1,5 @@
 /* The product that the portable training kernels are made of: a block multiplies squares of
- * gathered rows, and each of its waves holds FM_TILE rows of the sum. */
+ * gathered rows, and each of its warps holds FM_TILE rows of the sum. */
 #ifndef FM_TRAIN_SQUARE_CUH
 #define FM_TRAIN_SQUARE_CUH
 
@@ -10,7 +10,7 @@
 
 constexpr int FM_SQUARE = 64;
 constexpr int FM_SQUARE_TILES = FM_SQUARE / FM_TILE;
-constexpr int FM_SQUARE_THREADS = FM_SQUARE_TILES * FM_WAVE;
+constexpr int FM_SQUARE_THREADS = FM_SQUARE_TILES * FM_WARP_SIZE;
 
 struct fm_square_shared {
   static constexpr int PITCH = FM_SQUARE + FM_TILE_PADDING;
@@ -52,9 +52,9 @@ struct fm_square_operand {
 enum fm_rows_are { FM_OUTER, FM_TERMS };
 
 struct fm_square {
-  fm_tile_sum tiles[FM_SQUARE_TILES] = {};
+  fm_mma_accumulator tiles[FM_SQUARE_TILES] = {};
 
-  FM_DEVICE int row(int i) { return fm_wave_index() * FM_TILE + fm_tile_row(i); }
+  FM_DEVICE int row(int i) { return fm_warp_index() * FM_TILE + fm_tile_row(i); }
   FM_DEVICE int column(int tile, int i) { return tile * FM_TILE + fm_tile_column(i); }
 
   /* Adds left_at(k) * right_at(k), two fm_square_operand, for k from `first` to `end` by squares.
@@ -116,18 +116,18 @@ private:
   template <fm_rows_are LEFT, fm_rows_are RIGHT>
   __device__ __forceinline__ void multiply(const uint16_t *left, const uint16_t *right) {
     constexpr int PITCH = fm_square_shared::PITCH;
-    const int top = fm_wave_index() * FM_TILE;
+    const int top = fm_warp_index() * FM_TILE;
 #pragma unroll
     for (int k = 0; k < FM_SQUARE; k += FM_TILE) {
-      const fm_tile_operand a = LEFT == FM_OUTER
+      const fm_mma_fragment a = LEFT == FM_OUTER
                                     ? fm_tile_load_left(&left[top * PITCH + k], PITCH)
                                     : fm_tile_load_left_transposed(&left[k * PITCH + top], PITCH);
 #pragma unroll
       for (int j = 0; j < FM_SQUARE; j += FM_TILE)
-        fm_tile_multiply<FM_BF16>(
-            tiles[j / FM_TILE], a,
-            RIGHT == FM_OUTER ? fm_tile_load_right(&right[j * PITCH + k], PITCH)
-                              : fm_tile_load_right_transposed(&right[k * PITCH + j], PITCH));
+        fm_mma<FM_BF16>(tiles[j / FM_TILE], a,
+                        RIGHT == FM_OUTER
+                            ? fm_tile_load_right(&right[j * PITCH + k], PITCH)
+                            : fm_tile_load_right_transposed(&right[k * PITCH + j], PITCH));
     }
   }
 };

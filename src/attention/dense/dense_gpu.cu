@@ -1,16 +1,16 @@
-/* Dense attention on any GPU. A wave owns 16 rows, whose logits and sums stay in its registers, and
+/* Dense attention on any GPU. A warp owns 16 rows, whose logits and sums stay in its registers, and
  * the block passes a step's keys and then its values through one buffer of shared memory. While the
  * one is multiplied the other is in flight, and pages are looked up two steps ahead.
  *
- * For prefill a block is four waves, bound by reading operands from shared memory. For decode it is
- * one wave, so that a processor's many blocks wait independently, bound by memory bandwidth,
+ * For prefill a block is four warps, bound by reading operands from shared memory. For decode it is
+ * one warp, so that an SM's many blocks wait independently, bound by memory bandwidth,
  * and with e4m3 nearly by the instructions of a step.
  *
  * Steps start at multiples of their size, and one that a row does not see leaves it as it was. So
  * unless keys are split, a row's bits do not depend on its tile. */
 #include "attention/dense/decode.h"
 #include "attention/dense/fetch.cuh"
-#include "attention/dense/work.cuh"
+#include "attention/dense/schedule.cuh"
 #include "gpu/divisor.cuh"
 #include "gpu/launch.cuh"
 #include "gpu/tile.cuh"
@@ -69,13 +69,13 @@ template <cache_type CACHE, int DIM_, bool DECODE_> struct tiling {
   static constexpr bool SCALED = CACHE == E4M3;
   static constexpr int DIM = DIM_, VALUE_DIM = DIM == 192 ? 128 : DIM;
   static constexpr int ROWS = DECODE ? FM_DECODE_ROWS : 64;
-  static constexpr int THREADS = ROWS / FM_TILE * FM_WAVE;
+  static constexpr int THREADS = ROWS / FM_TILE * FM_WARP_SIZE;
   static constexpr bool SHORT_STEPS = DECODE || (FM_SHORT_OF_REGISTERS && (DIM == 256 || SCALED));
   static constexpr int KEYS = DIM == 64 ? 64 : (DIM == 256 ? 16 : 32) * (SHORT_STEPS ? 1 : 2);
-  /* Blocks on a processor. e4m3 rows are shorter, so more of them have to be in flight. */
-  static constexpr int RESIDENT = !DECODE                ? 2 + (DIM == 64 && !FM_SHORT_OF_REGISTERS)
-                                  : SCALED && DIM <= 128 ? 12
-                                                         : 8;
+  /* Blocks on an SM. e4m3 rows are shorter, so more of them have to be in flight. */
+  static constexpr int CTAS_PER_SM = !DECODE ? 2 + (DIM == 64 && !FM_SHORT_OF_REGISTERS)
+                                     : SCALED && DIM <= 128 ? 12
+                                                            : 8;
   static constexpr int KEY_TILES = KEYS / FM_TILE, VALUE_TILES = VALUE_DIM / FM_TILE;
   using keys = fm_fetched_rows<SCALED, THREADS, KEYS, DIM, DECODE>;
   using values = fm_fetched_rows<SCALED, THREADS, KEYS, VALUE_DIM, DECODE>;
@@ -107,12 +107,12 @@ struct row_state {
   float lane_total = 0;
 };
 
-template <class T> struct wave_state {
+template <class T> struct warp_state {
   row_state rows[FM_TILE_OWN_ROWS];
-  fm_tile_sum out[T::VALUE_TILES] = {};
+  fm_mma_accumulator out[T::VALUE_TILES] = {};
 };
 
-FM_DEVICE int block_row(int own) { return fm_wave_index() * FM_TILE + fm_tile_own_row(own); }
+FM_DEVICE int block_row(int own) { return fm_warp_index() * FM_TILE + fm_tile_own_row(own); }
 
 /* A thread's share of finding keys. What it asks for in one step it first uses in the next. */
 template <class T> struct key_finder {
@@ -200,7 +200,7 @@ template <class T> FM_DEVICE void convert_q(typename T::shared_layout &shared) {
 #pragma unroll 4
   for (int i = 0; i < PAIRS * LANES; i += LANES)
     exponent = max(exponent, max(pairs[i] >> 7 & 0xff, pairs[i] >> 23 & 0xff));
-  exponent = fm_wave_reduce(exponent, fm_larger{}, LANES) - F16_TOP;
+  exponent = fm_warp_reduce(exponent, fm_maximum{}, LANES) - F16_TOP;
   const float factor = fm_float_of((254 - exponent) << 23);
 #pragma unroll 4
   for (int i = 0; i < PAIRS * LANES; i += LANES)
@@ -220,7 +220,7 @@ FM_DEVICE void stage_q(typename T::shared_layout &shared, bool aligned) {
 template <class T>
 FM_DEVICE void begin_rows(const fm_dense_problem &p, const fm_dense_work &work,
                           const fm_dense_piece &piece, bool aligned,
-                          typename T::shared_layout &shared, wave_state<T> &state) {
+                          typename T::shared_layout &shared, warp_state<T> &state) {
   const int thread = (int)threadIdx.x;
   if (thread < T::ROWS)
     shared.q_rows[thread] = thread < piece.rows.count
@@ -259,7 +259,7 @@ FM_DEVICE void begin_rows(const fm_dense_problem &p, const fm_dense_work &work,
 
 /* Calls visit(value, own row, key of the step) for each value of the lane's first OWN rows. */
 template <int OWN = FM_TILE_OWN_ROWS, int TILES, class Visit>
-FM_DEVICE void for_values(fm_tile_sum (&tiles)[TILES], Visit visit) {
+FM_DEVICE void for_values(fm_mma_accumulator (&tiles)[TILES], Visit visit) {
 #pragma unroll
   for (int tile = 0; tile < TILES; tile++)
 #pragma unroll
@@ -270,22 +270,22 @@ FM_DEVICE void for_values(fm_tile_sum (&tiles)[TILES], Visit visit) {
 
 template <class T, fm_dtype TYPE>
 FM_DEVICE void multiply_keys(const typename T::shared_layout &shared,
-                             fm_tile_sum (&logits)[T::KEY_TILES]) {
+                             fm_mma_accumulator (&logits)[T::KEY_TILES]) {
   constexpr int PITCH = T::keys::PITCH;
 #pragma unroll
   for (int d = 0; d < T::DIM; d += FM_TILE) {
-    const fm_tile_operand q =
-        fm_tile_load_left(&shared.q[fm_wave_index() * FM_TILE * PITCH + d], PITCH);
+    const fm_mma_fragment q =
+        fm_tile_load_left(&shared.q[fm_warp_index() * FM_TILE * PITCH + d], PITCH);
 #pragma unroll
     for (int tile = 0; tile < T::KEY_TILES; tile++)
-      fm_tile_multiply<TYPE>(logits[tile], q,
-                             fm_tile_load_right(&shared.rows[tile * FM_TILE * PITCH + d], PITCH));
+      fm_mma<TYPE>(logits[tile], q,
+                   fm_tile_load_right(&shared.rows[tile * FM_TILE * PITCH + d], PITCH));
   }
 }
 
-/* Whether a key of the step is absent, or hidden from a row of the wave. */
+/* Whether a key of the step is absent, or hidden from a row of the warp. */
 template <class T>
-FM_DEVICE bool needs_mask(const typename T::shared_layout &shared, const wave_state<T> &state,
+FM_DEVICE bool needs_mask(const typename T::shared_layout &shared, const warp_state<T> &state,
                           int first_key) {
   bool hides = false;
 #pragma unroll
@@ -293,16 +293,16 @@ FM_DEVICE bool needs_mask(const typename T::shared_layout &shared, const wave_st
     hides |=
         first_key < row.first_key || (uint32_t)(first_key + T::KEYS - row.first_key) > row.keys;
 #pragma unroll
-  for (int key = 0; key < T::KEYS; key += FM_WAVE)
+  for (int key = 0; key < T::KEYS; key += FM_WARP_SIZE)
     hides |= shared.factors[(key + fm_lane()) % T::KEYS].logit == MASKED;
-  return fm_wave_any(hides);
+  return fm_warp_any(hides);
 }
 
 /* Turns dot products into logits. */
 template <class T, int OWN>
 FM_DEVICE void find_logits(const fm_dense_problem &p, const typename T::shared_layout &shared,
-                           const wave_state<T> &state, int first_key,
-                           fm_tile_sum (&logits)[T::KEY_TILES]) {
+                           const warp_state<T> &state, int first_key,
+                           fm_mma_accumulator (&logits)[T::KEY_TILES]) {
   if (T::SCALED && (T::DECODE || p.q.dtype == FM_BF16))
     for_values<OWN>(logits, [&](float &logit, int own, int) { logit *= state.rows[own].q_unit; });
   for_values<OWN>(logits, [&](float &logit, int, int key) {
@@ -324,19 +324,19 @@ FM_DEVICE void find_logits(const fm_dense_problem &p, const typename T::shared_l
 
 /* Gives each row the largest of its values and of what `peaks` held. */
 template <int OWN, int TILES>
-FM_DEVICE void find_peaks(fm_tile_sum (&tiles)[TILES], float (&peaks)[OWN]) {
+FM_DEVICE void find_peaks(fm_mma_accumulator (&tiles)[TILES], float (&peaks)[OWN]) {
   for_values<OWN>(tiles,
                   [&](float &value, int own, int) { peaks[own] = fmaxf(peaks[own], value); });
 #pragma unroll
   for (float &peak : peaks)
-    peak = fm_tile_row_reduce(peak, fm_larger{});
+    peak = fm_tile_row_reduce(peak, fm_maximum{});
 }
 
 /* Multiplies probabilities by their values' scales, which no fixed unit could then hold in f16. So
  * a row's unit follows its largest product so far, as the softmax follows its largest logit. */
 template <class T, int OWN>
-FM_DEVICE void apply_value_scales(const typename T::shared_layout &shared, wave_state<T> &state,
-                                  fm_tile_sum (&weights)[T::KEY_TILES], float (&kept)[OWN]) {
+FM_DEVICE void apply_value_scales(const typename T::shared_layout &shared, warp_state<T> &state,
+                                  fm_mma_accumulator (&weights)[T::KEY_TILES], float (&kept)[OWN]) {
   for_values<OWN>(weights,
                   [&](float &weight, int, int key) { weight *= shared.factors[key].value; });
   float peaks[OWN] = {};
@@ -355,8 +355,8 @@ FM_DEVICE void apply_value_scales(const typename T::shared_layout &shared, wave_
 
 /* One step of the online softmax: turns logits into weights, and corrects the earlier sums. */
 template <class T, int OWN>
-FM_DEVICE void weigh(const typename T::shared_layout &shared, wave_state<T> &state,
-                     fm_tile_sum (&tiles)[T::KEY_TILES]) {
+FM_DEVICE void weigh(const typename T::shared_layout &shared, warp_state<T> &state,
+                     fm_mma_accumulator (&tiles)[T::KEY_TILES]) {
   float shifts[OWN];
   float kept[OWN];
 #pragma unroll
@@ -381,13 +381,13 @@ FM_DEVICE void weigh(const typename T::shared_layout &shared, wave_state<T> &sta
 #pragma unroll
   for (const float factor : kept)
     changes |= factor != 1;
-  if (fm_wave_any(changes))
+  if (fm_warp_any(changes))
     for_values<OWN>(state.out, [&](float &sum, int own, int) { sum *= kept[own]; });
 }
 
 template <class T, fm_dtype TYPE>
-FM_DEVICE void round_weights(fm_tile_sum (&tiles)[T::KEY_TILES],
-                             fm_tile_operand (&weights)[T::KEY_TILES]) {
+FM_DEVICE void round_weights(fm_mma_accumulator (&tiles)[T::KEY_TILES],
+                             fm_mma_fragment (&weights)[T::KEY_TILES]) {
   if constexpr (TYPE == FM_F16 && !T::SCALED)
     for_values(tiles, [](float &weight, int, int) { weight *= 1 / F16_UNIT; });
 #pragma unroll
@@ -409,7 +409,7 @@ FM_DEVICE uint32_t not_finite(bool f16, uint32_t pair) {
  */
 template <class T>
 FM_DEVICE void set_values_aside(const fm_dense_problem &p, typename T::shared_layout &shared,
-                                wave_state<T> &state, int first_key) {
+                                warp_state<T> &state, int first_key) {
   constexpr int PITCH = T::values::PITCH;
   const bool f16 = T::multiplies_f16(p);
   const int thread = fm_unhoisted((int)threadIdx.x);
@@ -441,14 +441,14 @@ FM_DEVICE void set_values_aside(const fm_dense_problem &p, typename T::shared_la
 }
 
 template <class T, fm_dtype TYPE>
-FM_DEVICE void add_values(const typename T::shared_layout &shared, wave_state<T> &state,
-                          const fm_tile_operand (&weights)[T::KEY_TILES]) {
+FM_DEVICE void add_values(const typename T::shared_layout &shared, warp_state<T> &state,
+                          const fm_mma_fragment (&weights)[T::KEY_TILES]) {
   constexpr int PITCH = T::values::PITCH;
 #pragma unroll
   for (int tile = 0; tile < T::KEY_TILES; tile++)
 #pragma unroll
     for (int i = 0; i < T::VALUE_TILES; i++)
-      fm_tile_multiply<TYPE>(
+      fm_mma<TYPE>(
           state.out[i], weights[tile],
           fm_tile_load_right_transposed(&shared.rows[(tile * PITCH + i) * FM_TILE], PITCH));
 }
@@ -456,11 +456,11 @@ FM_DEVICE void add_values(const typename T::shared_layout &shared, wave_state<T>
 /* Merges the earlier epochs into a row's sums, and keeps those for the next. */
 template <class T>
 FM_DEVICE void carry_row(const fm_dense_work &work, epoch now, bool exists, int own,
-                         fm_dense_sums_scale &scale, wave_state<T> &state) {
+                         fm_dense_sums_scale &scale, warp_state<T> &state) {
   float *earlier = work.earlier_row(block_row(own), T::VALUE_DIM);
   auto &earlier_scale = *(fm_dense_sums_scale *)&earlier[T::VALUE_DIM];
   const float2 factors = exists && now.resumes ? scale.join(earlier_scale, FM_LOG2_E) : float2{};
-  fm_wave_sync();
+  fm_warp_sync();
   if (!exists)
     return;
   for_values(state.out, [&](float &sum, int owner, int column) {
@@ -476,7 +476,7 @@ FM_DEVICE void carry_row(const fm_dense_work &work, epoch now, bool exists, int 
 
 template <class T>
 FM_DEVICE void store_rows(const fm_dense_problem &p, const fm_dense_work &work,
-                          const fm_dense_piece &piece, epoch now, wave_state<T> &state) {
+                          const fm_dense_piece &piece, epoch now, warp_state<T> &state) {
 #pragma unroll
   for (int own = 0; own < FM_TILE_OWN_ROWS; own++) {
     const row_state &row = state.rows[own];
@@ -508,7 +508,7 @@ FM_DEVICE void store_rows(const fm_dense_problem &p, const fm_dense_work &work,
         keep_order();
       });
     } else {
-      const int64_t at = work.part_row(work.worker(), piece.units_before == 0, block_row(own));
+      const int64_t at = work.part_row(work.cta(), piece.units_before == 0, block_row(own));
       float *to = work.parts + at * T::VALUE_DIM;
       for_outputs(1 / stats.total, [&](int column, float x) { to[column] = x; });
       if (fm_tile_leads_rows())
@@ -521,11 +521,11 @@ template <class T>
 FM_DEVICE void attend_piece(const fm_dense_problem &p, const fm_dense_work &work,
                             const fm_dense_piece &piece, const addressing &memory) {
   auto &shared = fm_shared<typename T::shared_layout>();
-  const float q_scale = T::SCALED ? fm_agreed(fm_float_or(&p.q_scale, 0, 0, 1)) : 1;
+  const float q_scale = T::SCALED ? fm_warp_uniform(fm_float_or(&p.q_scale, 0, 0, 1)) : 1;
   key_finder<T> finder = {piece.sequence, work.kv_head(), {}, {}, {}};
   finder.sequence.keys = piece.keys.end;
   finder.ask_places(p, memory, piece.keys.begin, p.page_numbers.dtype);
-  wave_state<T> state;
+  warp_state<T> state;
   begin_rows(p, work, piece, memory.q_aligned, shared, state);
   finder.share_rows(p, memory, shared.k_rows[0], shared.v_rows[0]);
   finder.ask(p, memory, piece.keys.begin + T::KEYS);
@@ -533,7 +533,7 @@ FM_DEVICE void attend_piece(const fm_dense_problem &p, const fm_dense_work &work
   /* A decode tile often has few rows, and the softmax of the others is then left out. */
   constexpr int HALF = (FM_TILE_OWN_ROWS + 1) / 2;
   const bool is_half_empty = T::DECODE && T::SCALED && HALF < FM_TILE_OWN_ROWS &&
-                             !fm_wave_any(block_row(HALF) < piece.rows.count);
+                             !fm_warp_any(block_row(HALF) < piece.rows.count);
   typename T::keys keys;
   keys.fetch(shared.k_rows[0], memory.caches_aligned);
 
@@ -548,7 +548,7 @@ FM_DEVICE void attend_piece(const fm_dense_problem &p, const fm_dense_work &work
     finder.ask(p, memory, key + 2 * T::KEYS);
     __syncthreads();
 
-    fm_tile_sum tiles[T::KEY_TILES] = {};
+    fm_mma_accumulator tiles[T::KEY_TILES] = {};
     if (T::multiplies_f16(p))
       multiply_keys<T, FM_F16>(shared, tiles);
     else
@@ -560,12 +560,12 @@ FM_DEVICE void attend_piece(const fm_dense_problem &p, const fm_dense_work &work
       find_logits<T, FM_TILE_OWN_ROWS>(p, shared, state, key, tiles);
       weigh<T, FM_TILE_OWN_ROWS>(shared, state, tiles);
     }
-    fm_tile_operand weights[T::KEY_TILES];
+    fm_mma_fragment weights[T::KEY_TILES];
     if (T::multiplies_f16(p))
       round_weights<T, FM_F16>(tiles, weights);
     else
       round_weights<T, FM_BF16>(tiles, weights);
-    const fm_key_range seen_by_all = fm_agreed(shared.seen_by_all);
+    const fm_key_range seen_by_all = fm_warp_uniform(shared.seen_by_all);
     __syncthreads();
 
     values.deposit(shared.rows, shared.v_rows[now], memory.caches_aligned);
@@ -578,7 +578,7 @@ FM_DEVICE void attend_piece(const fm_dense_problem &p, const fm_dense_work &work
     else
       add_values<T, FM_BF16>(shared, state, weights);
   }
-  const bookmark mark = fm_agreed(shared.mark);
+  const bookmark mark = fm_warp_uniform(shared.mark);
   store_rows(p, work, mark.piece, mark.now, state);
 }
 
@@ -596,29 +596,29 @@ FM_DEVICE bool needs_mending(const fm_dense_problem &p, const fm_dense_work &wor
 }
 
 template <class T>
-__global__ __launch_bounds__(T::THREADS, T::RESIDENT) void attend(const fm_dense_problem p,
-                                                                  const fm_dense_work work,
-                                                                  const addressing memory) {
-  fm_await_predecessor();
+__global__ __launch_bounds__(T::THREADS, T::CTAS_PER_SM) void attend(const fm_dense_problem p,
+                                                                     const fm_dense_work work,
+                                                                     const addressing memory) {
+  fm_grid_dependency_sync();
   const bool mends = !T::DECODE && work.mends;
   if (mends && !*work.counter)
     return;
   bookmark &mark = fm_shared<typename T::shared_layout>().mark;
   const auto records = [&] { return work.splits && work.kv_head() == 0 && threadIdx.x == 0; };
   if (records())
-    work.spans[work.worker()] = {};
+    work.spans[work.cta()] = {};
   int resumed = 0; /* the key at which the piece's next epoch starts, once it is past its first */
-  for (int64_t unit = work.worker() * *work.stretch;;) {
+  for (int64_t unit = work.cta() * *work.stretch;;) {
     const int64_t stretch = *work.stretch;
     const int64_t end =
-        fm_min((work.worker() + 1) * stretch, work.starts[fm_dense_sequence_count(&p)]);
+        fm_min((work.cta() + 1) * stretch, work.starts[fm_dense_sequence_count(&p)]);
     if (unit >= end)
       return;
     fm_dense_piece piece(p, work, unit, end);
     if (records() && piece.units_after > 0)
-      work.spans[work.worker()] = {piece.rows,
-                                   (int32_t)fm_quotient(unit - piece.units_before, stretch),
-                                   (int32_t)fm_quotient(end + piece.units_after - 1, stretch)};
+      work.spans[work.cta()] = {piece.rows,
+                                (int32_t)fm_quotient(unit - piece.units_before, stretch),
+                                (int32_t)fm_quotient(end + piece.units_after - 1, stretch)};
     const bool skips = mends && !resumed && !needs_mending<T>(p, work, piece.rows);
     const int begin = max(piece.keys.begin, resumed);
     /* Without splits they end at fixed keys, so that a row's bits are its own. */
@@ -631,9 +631,9 @@ __global__ __launch_bounds__(T::THREADS, T::RESIDENT) void attend(const fm_dense
     __syncthreads();
     if (threadIdx.x == 0)
       mark = {piece, now, unit};
-    attend_piece<T>(p, work, fm_agreed(piece), memory);
-    unit = fm_agreed(mark.next_unit);
-    resumed = fm_agreed(mark.now.goes_on ? mark.piece.keys.end : 0);
+    attend_piece<T>(p, work, fm_warp_uniform(piece), memory);
+    unit = fm_warp_uniform(mark.next_unit);
+    resumed = fm_warp_uniform(mark.now.goes_on ? mark.piece.keys.end : 0);
   }
 }
 
@@ -644,12 +644,13 @@ struct variant {
 
   fm_dense_work plan(const fm_dense_problem &p, const fm_exec *exec, bool mends,
                      fm_arena *arena) const {
-    return fm_plan_dense_work(p, rows, keys, resident * exec->gpu_processors, mends, arena);
+    return fm_plan_dense_work(p, rows, keys, resident * exec->num_sms, mends, arena);
   }
 };
 
 template <class T> variant variant_of() {
-  return {attend<T>, T::THREADS, T::ROWS, T::KEYS, T::RESIDENT, sizeof(typename T::shared_layout)};
+  return {attend<T>, T::THREADS,     T::ROWS,
+          T::KEYS,   T::CTAS_PER_SM, sizeof(typename T::shared_layout)};
 }
 
 template <cache_type CACHE, bool DECODE> variant choose_by_size(int dim) {
@@ -711,7 +712,7 @@ fm_status run(const void *problem, const fm_exec *exec) {
   const fm_dense_work work = chosen.plan(p, exec, false, &arena);
   FM_TRY(fm_count_dense_work(p, work, exec));
   FM_TRY(launch(chosen, p, work, exec));
-  return fm_merge_dense_parts(p, work, exec);
+  return fm_combine_dense_splits(p, work, exec);
 }
 
 } // namespace

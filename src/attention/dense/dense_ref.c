@@ -5,7 +5,7 @@ enum { MAX_DIM = 256 };
 
 static double logit(const fm_dense_problem *p, const double *q, fm_key_place place,
                     int64_t kv_head) {
-  const void *key = fm_dense_row(&p->k, place, kv_head);
+  const void *key = fm_head_row(&p->k, place, kv_head);
   double dot = 0;
   for (int64_t d = 0; d < p->dim; d++)
     dot += q[d] * fm_load_float(key, p->k.dtype, d);
@@ -38,7 +38,7 @@ static void attend(const fm_dense_problem *p, const fm_dense_sequence *sequence,
       continue;
     const double weight = exp(logit(p, q, place, kv_head) - largest);
     const double scaled = weight * fm_dense_page_scale(p, place.page, kv_head, 1);
-    const void *value = fm_dense_row(&p->v, place, kv_head);
+    const void *value = fm_head_row(&p->v, place, kv_head);
     total += weight;
     for (int64_t d = 0; d < p->value_dim; d++)
       sum[d] += scaled * fm_load_float(value, p->v.dtype, d);

@@ -1,14 +1,14 @@
 /* Dense attention on Hopper, for prefill. A persistent block claims tasks of 192 rows, which are
  * queries times the query heads of one key head. One warpgroup copies tiles of 128 keys and values
- * into a ring. Three more have 64 rows each, and make weights while the others multiply; two, if
- * values are 256 wide. With 16-bit operands it is bound by the tensor cores and by power, with FP8
- * probabilities by the instructions that make them, and otherwise by widening the cache.
+ * into a pipeline. Three more have 64 rows each, and make weights while the others multiply; two,
+ * if values are 256 wide. With 16-bit operands it is bound by the tensor cores and by power, with
+ * FP8 probabilities by the instructions that make them, and otherwise by widening the cache.
  *
  * A hidden key's weight is 0, which a value that is not finite turns into NaN. If any result is
  * not finite, the portable kernel goes over those again. */
 #include "attention/dense/decode.h"
-#include "attention/dense/sm90/fp8_attend.cuh"
-#include "attention/dense/sm90/wide_attend.cuh"
+#include "attention/dense/sm90/fp8_consumer.cuh"
+#include "attention/dense/sm90/wide_consumer.cuh"
 #include "core/arena.h"
 #include "gpu/launch.cuh"
 
@@ -17,7 +17,7 @@ namespace {
 constexpr int SECTION = 4;
 constexpr int LONG_KEYS = 4096;
 
-template <class Layout, class Feeder, class Attender, int GROUPS>
+template <class Layout, class Producer, class Attender, int GROUPS>
 __global__ __launch_bounds__((1 + GROUPS) * FM_WARPGROUP,
                              1) void attend(const __grid_constant__ job work) {
   static_assert(sizeof(Layout) <= FM_SM90_SHARED_BYTES);
@@ -31,12 +31,12 @@ __global__ __launch_bounds__((1 + GROUPS) * FM_WARPGROUP,
     fm_fence_async_proxy();
   }
   __syncthreads();
-  fm_await_predecessor();
+  fm_grid_dependency_sync();
   if (fm_warpgroup_index() == 0) {
-    fm_yield_registers<GROUPS == 3 ? 32 : 40>();
-    feed_tasks(work, shared.queue, Feeder{work, shared});
+    fm_reg_dealloc<GROUPS == 3 ? 32 : 40>();
+    produce_tasks(work, shared.queue, Producer{work, shared});
   } else {
-    fm_take_registers<GROUPS == 3 ? 160 : 232>();
+    fm_reg_alloc<GROUPS == 3 ? 160 : 232>();
     attend_tasks(shared.queue, Attender{work, shared});
   }
 }
@@ -47,14 +47,14 @@ struct variant {
   size_t shared_bytes;
 };
 
-template <class Layout, class Feeder, class Attender> variant variant_of() {
+template <class Layout, class Producer, class Attender> variant variant_of() {
   constexpr int GROUPS = decltype(Layout::queue)::GROUPS;
-  return {attend<Layout, Feeder, Attender, GROUPS>, GROUPS, sizeof(Layout)};
+  return {attend<Layout, Producer, Attender, GROUPS>, GROUPS, sizeof(Layout)};
 }
 
 template <fm_dtype Q, bool FP8_CACHE, int DIM = FP8_DIM, int VALUE_DIM = DIM> variant wide() {
   using T = wide_shape<Q, FP8_CACHE, DIM, VALUE_DIM>;
-  return variant_of<wide_layout<T>, wide_feeder<T>, wide_attender<T>>();
+  return variant_of<wide_layout<T>, wide_producer<T>, wide_attender<T>>();
 }
 
 template <fm_dtype Q> variant for_halves(const fm_dense_problem &p) {
@@ -66,7 +66,7 @@ template <fm_dtype Q> variant for_halves(const fm_dense_problem &p) {
 }
 
 template <class Scales> variant narrow() {
-  return variant_of<fp8_layout, fp8_feeder, fp8_attender<Scales>>();
+  return variant_of<fp8_layout, fp8_producer, fp8_attender<Scales>>();
 }
 
 /* Whether a sequence's keys, taken `keys` at a time, never straddle two pages. */
@@ -85,24 +85,24 @@ variant choose_variant(const fm_dense_problem &p) {
   return p.q.dtype == FM_F16 ? for_halves<FM_F16>(p) : for_halves<FM_BF16>(p);
 }
 
-/* Lets the copy engine fetch 16-bit keys, where they lie evenly spaced in runs of 16 or 32. */
+/* Lets TMA fetch 16-bit keys, where they lie evenly spaced in runs of 16 or 32. */
 fm_status map_caches(job &work) {
   const fm_dense_problem &p = work.p;
   const bool flat =
       p.page_size == 1 && (p.paging == FM_PAGES_BY_OFFSETS || p.paging == FM_PAGES_IN_ORDER);
-  const int keys = flat || pages_hold_runs_of(p, FM_WAVE) ? FM_WAVE : FM_WAVE / 2;
+  const int keys = flat || pages_hold_runs_of(p, FM_WARP_SIZE) ? FM_WARP_SIZE : FM_WARP_SIZE / 2;
   if (p.k.dtype == FM_E4M3 || p.pages == 0 || !(flat || pages_hold_runs_of(p, keys)) ||
-      !fm_can_map_rows(p.k, 3) || !fm_can_map_rows(p.v, 3))
+      !fm_tma_can_address(p.k, 3) || !fm_tma_can_address(p.v, 3))
     return FM_OK;
   work.box_keys = keys;
   for (int which = 0; which < 2; which++) {
     const fm_view &cache = which ? p.v : p.k;
     const int64_t size = cache.element_size;
-    const fm_axis axes[] = {{(which ? p.value_dim : p.dim) * size, 1, WIDTH},
-                            {p.kv_heads, cache.stride[2] * size, 1},
-                            {p.page_size, cache.stride[1] * size, flat ? 1 : keys},
-                            {p.pages, cache.stride[0] * size, flat ? keys : 1}};
-    FM_TRY(fm_map_boxes(cache.data, FM_COUNT(axes), axes, &work.caches[which]));
+    const fm_tma_dim axes[] = {{(which ? p.value_dim : p.dim) * size, 1, WIDTH},
+                               {p.kv_heads, cache.stride[2] * size, 1},
+                               {p.page_size, cache.stride[1] * size, flat ? 1 : keys},
+                               {p.pages, cache.stride[0] * size, flat ? keys : 1}};
+    FM_TRY(fm_make_tma_desc(cache.data, FM_COUNT(axes), axes, &work.caches[which]));
   }
   return FM_OK;
 }
@@ -113,7 +113,7 @@ paged_array array_of(const fm_view &view, int key_axis, int head_axis) {
           view.stride[head_axis] * size, 0};
 }
 
-/* Lets the feeders step from tile to tile and from key to row with few instructions. */
+/* Lets the producers step from tile to tile and from key to row with few instructions. */
 void plan_addresses(job &work) {
   const fm_dense_problem &p = work.p;
   work.arrays[0] = array_of(p.k, 1, 2);
@@ -157,12 +157,12 @@ struct plan {
     work.spoiled = mending.counter;
     if (fm_dense_most_keys(&p) > FM_DENSE_EPOCH)
       work.earlier = (float *)fm_arena_take(
-          arena, (int64_t)exec->gpu_processors * EARLIER_THREADS * earlier_floats(p.value_dim / 2),
+          arena, (int64_t)exec->num_sms * EARLIER_THREADS * earlier_floats(p.value_dim / 2),
           sizeof(float));
   }
 };
 
-const char *objection(const void *problem) {
+const char *cannot_implement(const void *problem) {
   const fm_dense_problem &p = *(const fm_dense_problem *)problem;
   if (p.k.dtype == FM_E4M3 && p.dim != FP8_DIM)
     return "a D of 128 for an e4m3 k";
@@ -180,8 +180,8 @@ bool defers(const void *problem, const fm_exec *exec) {
   const int64_t tasks =
       fm_max(fm_ceil_div((int64_t)p.queries * p.heads, choose_variant(p).groups * GROUP_ROWS),
              (int64_t)p.sequences * p.kv_heads);
-  return fm_dense_is_decode(&p) || (!p.batch_invariant && 4 * tasks < exec->gpu_processors &&
-                                    fm_dense_most_keys(&p) > LONG_KEYS);
+  return fm_dense_is_decode(&p) ||
+         (!p.batch_invariant && 4 * tasks < exec->num_sms && fm_dense_most_keys(&p) > LONG_KEYS);
 }
 
 size_t workspace(const void *problem, const fm_exec *exec) {
@@ -201,13 +201,12 @@ fm_status run(const void *problem, const fm_exec *exec) {
   FM_TRY(map_caches(call.work));
   const auto [kernel, groups, shared_bytes] = choose_variant(p);
   FM_TRY(fm_count_dense_work(p, call.tasks, exec, call.mending));
-  FM_TRY(fm_launch(kernel,
-                   {dim3(exec->gpu_processors), (1 + groups) * FM_WARPGROUP, shared_bytes, true},
+  FM_TRY(fm_launch(kernel, {dim3(exec->num_sms), (1 + groups) * FM_WARPGROUP, shared_bytes, true},
                    exec, call.work));
   return call.work.spoiled ? fm_mend_dense(p, call.mending, exec) : FM_OK;
 }
 
 } // namespace
 
-const fm_kernel fm_paged_attention_sm90 = {"paged_attention.sm90", FM_BACKEND_SM90, objection,
-                                           workspace, run};
+const fm_kernel fm_paged_attention_sm90 = {"paged_attention.sm90", FM_BACKEND_SM90,
+                                           cannot_implement, workspace, run};

@@ -46,8 +46,8 @@ static inline void fm_locate_keys(const fm_dense_problem *p, const fm_dense_sequ
     /* A bad scale of v spoils the score, which a mask can hide, and not the weight. */
     tile->k_factors[i] = !isfinite(v_scale) ? NAN : k_factor > FLT_MAX ? FLT_MAX : (float)k_factor;
     tile->v_scales[i] = isfinite(v_scale) ? v_scale : 0;
-    tile->k[i] = fm_dense_row(&p->k, place, kv_head);
-    tile->v[i] = fm_dense_row(&p->v, place, kv_head);
+    tile->k[i] = fm_head_row(&p->k, place, kv_head);
+    tile->v[i] = fm_head_row(&p->v, place, kv_head);
   }
 }
 

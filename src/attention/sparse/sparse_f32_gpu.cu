@@ -1,4 +1,4 @@
-/* Sparse attention in fp32 on any GPU, without tensor cores, which would round the operands. A wave
+/* Sparse attention in fp32 on any GPU, without tensor cores, which would round the operands. A warp
  * keeps a few heads of one query in registers, their elements dealt to its lanes, and walks the
  * lists a row at a time. Bound by the latency of that walk. */
 #include "attention/sparse/sparse_f32.h"
@@ -6,24 +6,24 @@
 
 namespace {
 
-constexpr int WAVES = 4;
+constexpr int WARPS = 4;
 
 /* A lane's share of a row of up to DIM elements. */
 template <int DIM> struct share {
-  static constexpr int COUNT = DIM / FM_WAVE;
+  static constexpr int COUNT = DIM / FM_WARP_SIZE;
   float at[COUNT];
 
   __device__ __forceinline__ void load(const float *row, int dim) {
 #pragma unroll
     for (int i = 0; i < COUNT; i++)
-      at[i] = i * FM_WAVE + fm_lane() < dim ? row[i * FM_WAVE + fm_lane()] : 0;
+      at[i] = i * FM_WARP_SIZE + fm_lane() < dim ? row[i * FM_WARP_SIZE + fm_lane()] : 0;
   }
 
   __device__ __forceinline__ void store(float *row, int dim, float factor) const {
 #pragma unroll
     for (int i = 0; i < COUNT; i++)
-      if (i * FM_WAVE + fm_lane() < dim)
-        row[i * FM_WAVE + fm_lane()] = at[i] * factor;
+      if (i * FM_WARP_SIZE + fm_lane() < dim)
+        row[i * FM_WARP_SIZE + fm_lane()] = at[i] * factor;
   }
 };
 
@@ -46,7 +46,7 @@ template <int DIM> struct head {
     for (int i = 0; i < share<DIM>::COUNT; i++)
       dot = fmaf(q.at[i], row.at[i], dot);
     float carry;
-    const float weight = fm_softmax_admit(&softmax, fm_wave_reduce(dot, fm_plus()) * scale, &carry);
+    const float weight = fm_softmax_admit(&softmax, fm_warp_reduce(dot, fm_plus()) * scale, &carry);
 #pragma unroll
     for (int i = 0; i < share<DIM>::COUNT; i++)
       sums.at[i] = fmaf(row.at[i], weight, sums.at[i] * carry);
@@ -77,8 +77,8 @@ FM_DEVICE void walk(const fm_sparse_problem &p, const fm_sparse_list &list, int6
 
 /* Only LONG lists have more than a chain of entries. */
 template <int DIM, int HEADS, bool LONG>
-__global__ __launch_bounds__(WAVES *FM_WAVE) void attend(const fm_sparse_problem p) {
-  const int first = ((int)blockIdx.y * WAVES + fm_wave_index()) * HEADS;
+__global__ __launch_bounds__(WARPS *FM_WARP_SIZE) void attend(const fm_sparse_problem p) {
+  const int first = ((int)blockIdx.y * WARPS + fm_warp_index()) * HEADS;
   const int64_t t = blockIdx.x;
   if (first >= p.heads)
     return;
@@ -104,8 +104,8 @@ __global__ __launch_bounds__(WAVES *FM_WAVE) void attend(const fm_sparse_problem
 
 template <int DIM, int HEADS, bool LONG = false>
 fm_status launch(const fm_sparse_problem &p, const fm_exec *exec) {
-  const dim3 blocks(p.queries, (unsigned)fm_ceil_div(p.heads, (int64_t)WAVES * HEADS));
-  return fm_launch(attend<DIM, HEADS, LONG>, {blocks, WAVES * FM_WAVE, 0}, exec, p);
+  const dim3 blocks(p.queries, (unsigned)fm_ceil_div(p.heads, (int64_t)WARPS * HEADS));
+  return fm_launch(attend<DIM, HEADS, LONG>, {blocks, WARPS * FM_WARP_SIZE, 0}, exec, p);
 }
 
 fm_status run(const void *problem, const fm_exec *exec) {

@@ -1,5 +1,5 @@
 /* Sparse attention on any GPU, for every shape. A block has a tile of up to 64
- * heads, and takes each query's rows 16 at a time. For the logits, waves divide the heads and the
+ * heads, and takes each query's rows 16 at a time. For the logits, warps divide the heads and the
  * dimensions, with q in registers; for the output, they divide the value's columns. Meanwhile the
  * next rows are in flight, and the next step's are looked up. Bound by reading operands from shared
  * memory, and by the softmax between the two products. */
@@ -11,16 +11,16 @@
 namespace {
 
 constexpr int KEYS = FM_TILE, PER_STEP = FM_STEP / KEYS;
-constexpr int MANY_WAVES = FM_SHORT_OF_REGISTERS ? 16 : 8;
+constexpr int MANY_WARPS = FM_SHORT_OF_REGISTERS ? 16 : 8;
 
-template <int HEADS_, int DIMS, int VALUE_DIMS, int STAGES_, int WAVES> struct tiling {
+template <int HEADS_, int DIMS, int VALUE_DIMS, int STAGES_, int WARPS> struct tiling {
   static constexpr int HEADS = HEADS_, STAGES = STAGES_;
-  static constexpr int THREADS = WAVES * FM_WAVE, ROW_THREADS = THREADS / KEYS;
+  static constexpr int THREADS = WARPS * FM_WARP_SIZE, ROW_THREADS = THREADS / KEYS;
   static constexpr int HEAD_TILES = HEADS / FM_TILE;
-  static constexpr int DIM_PARTS = HEAD_TILES > 1 ? 4 : WAVES, HEAD_PARTS = WAVES / DIM_PARTS;
-  /* A wave's. */
+  static constexpr int DIM_PARTS = HEAD_TILES > 1 ? 4 : WARPS, HEAD_PARTS = WARPS / DIM_PARTS;
+  /* A warp's. */
   static constexpr int Q_TILES = HEAD_TILES / HEAD_PARTS, DIM_TILES = DIMS / DIM_PARTS / FM_TILE;
-  static constexpr int VALUE_TILES = VALUE_DIMS / WAVES / FM_TILE;
+  static constexpr int VALUE_TILES = VALUE_DIMS / WARPS / FM_TILE;
   static constexpr int PITCH = DIMS + FM_TILE_PADDING;
   static constexpr int WEIGHT_PITCH = KEYS + FM_TILE_PADDING;
   using fetched_row = fm_fetched_kv_row<DIMS, ROW_THREADS>;
@@ -33,30 +33,30 @@ template <int HEADS_, int DIMS, int VALUE_DIMS, int STAGES_, int WAVES> struct t
     int present[2][FM_STEP]; /* these two are of a step and the next */
     fm_kv_row located[2][FM_STEP];
     fm_stretch stretch;
-    int wave_steps[WAVES];
+    int warp_steps[WARPS];
   };
   static_assert(sizeof(shared_layout) <= FM_PORTABLE_SHARED_BYTES);
 };
 
-using model_tiling = tiling<64, 576, 512, 2, MANY_WAVES>;
+using model_tiling = tiling<64, 576, 512, 2, MANY_WARPS>;
 using few_heads_tiling = tiling<16, 640, 512, 2, 8>;
-using wide_tiling = tiling<16, FM_KV_MAX_DIM, FM_KV_MAX_DIM, 1, MANY_WAVES>;
+using wide_tiling = tiling<16, FM_KV_MAX_DIM, FM_KV_MAX_DIM, 1, MANY_WARPS>;
 
 template <class T> struct block_state {
-  fm_tile_operand q[T::Q_TILES][T::DIM_TILES];
-  fm_tile_sum out[T::HEAD_TILES][T::VALUE_TILES];
+  fm_mma_fragment q[T::Q_TILES][T::DIM_TILES];
+  fm_mma_accumulator out[T::HEAD_TILES][T::VALUE_TILES];
   fm_online_softmax softmax;
 };
 
 template <class T> FM_DEVICE int own_head_tile(int i) {
-  return fm_wave_index() % T::HEAD_PARTS * T::Q_TILES + i;
+  return fm_warp_index() % T::HEAD_PARTS * T::Q_TILES + i;
 }
-template <class T> FM_DEVICE int own_dim_part() { return fm_wave_index() / T::HEAD_PARTS; }
+template <class T> FM_DEVICE int own_dim_part() { return fm_warp_index() / T::HEAD_PARTS; }
 template <class T> FM_DEVICE int own_dim(int tile) {
   return (own_dim_part<T>() * T::DIM_TILES + tile) * FM_TILE;
 }
 template <class T> FM_DEVICE int own_column(int tile) {
-  return (fm_wave_index() * T::VALUE_TILES + tile) * FM_TILE;
+  return (fm_warp_index() * T::VALUE_TILES + tile) * FM_TILE;
 }
 
 template <class T> FM_DEVICE int own_row() { return (int)(threadIdx.x / T::ROW_THREADS); }
@@ -138,13 +138,13 @@ FM_DEVICE int dot_column(int head, int key) { return key ^ (head & 2) * 4; }
 template <class T>
 FM_DEVICE void multiply_keys(typename T::shared_layout &shared, int stage,
                              const block_state<T> &state) {
-  fm_tile_sum dots[T::Q_TILES] = {};
+  fm_mma_accumulator dots[T::Q_TILES] = {};
 #pragma unroll
   for (int i = 0; i < T::DIM_TILES; i++) {
-    const fm_tile_operand keys = fm_tile_load_right(&shared.rows[stage][own_dim<T>(i)], T::PITCH);
+    const fm_mma_fragment keys = fm_tile_load_right(&shared.rows[stage][own_dim<T>(i)], T::PITCH);
 #pragma unroll
     for (int h = 0; h < T::Q_TILES; h++)
-      fm_tile_multiply<FM_BF16>(dots[h], state.q[h][i], keys);
+      fm_mma<FM_BF16>(dots[h], state.q[h][i], keys);
   }
 #pragma unroll
   for (int h = 0; h < T::Q_TILES; h++)
@@ -212,22 +212,22 @@ FM_DEVICE void scale_output(const typename T::shared_layout &shared, block_state
 template <class T>
 FM_DEVICE void multiply_values(const typename T::shared_layout &shared, int stage,
                                block_state<T> &state) {
-  fm_tile_operand weights[T::HEAD_TILES];
+  fm_mma_fragment weights[T::HEAD_TILES];
 #pragma unroll
   for (int h = 0; h < T::HEAD_TILES; h++)
     weights[h] = fm_tile_load_left(&shared.weights[h * FM_TILE * T::WEIGHT_PITCH], T::WEIGHT_PITCH);
 #pragma unroll
   for (int i = 0; i < T::VALUE_TILES; i++) {
-    const fm_tile_operand values =
+    const fm_mma_fragment values =
         fm_tile_load_right_transposed(&shared.rows[stage][own_column<T>(i)], T::PITCH);
 #pragma unroll
     for (int h = 0; h < T::HEAD_TILES; h++)
-      fm_tile_multiply<FM_BF16>(state.out[h][i], weights[h], values);
+      fm_mma<FM_BF16>(state.out[h][i], weights[h], values);
   }
 }
 
 template <class T>
-FM_DEVICE void store_output(const fm_sparse_problem &p, const fm_split &split,
+FM_DEVICE void store_output(const fm_sparse_problem &p, const fm_split_kv &split,
                             const fm_piece &piece, const block_state<T> &state) {
   const fm_destination to(p, split, piece.query, piece.part);
 #pragma unroll
@@ -251,7 +251,7 @@ FM_DEVICE void store_output(const fm_sparse_problem &p, const fm_split &split,
 }
 
 template <class T>
-FM_DEVICE void attend_piece(const fm_sparse_problem &p, const fm_split &split,
+FM_DEVICE void attend_piece(const fm_sparse_problem &p, const fm_split_kv &split,
                             const fm_piece &piece, bool plain, typename T::shared_layout &shared) {
   const int thread = (int)threadIdx.x;
   constexpr int WEIGHERS = T::HEADS * FM_SOFTMAX_LANES;
@@ -301,17 +301,17 @@ FM_DEVICE void attend_piece(const fm_sparse_problem &p, const fm_split &split,
 
 template <class T>
 __global__ __launch_bounds__(T::THREADS) void attend(const __grid_constant__ fm_sparse_problem p,
-                                                     const __grid_constant__ fm_split split,
+                                                     const __grid_constant__ fm_split_kv split,
                                                      const bool plain) {
   auto &shared = fm_shared<typename T::shared_layout>();
-  fm_find_stretch<T::THREADS>(p, split, shared.stretch, shared.wave_steps);
+  fm_find_stretch<T::THREADS>(p, split, shared.stretch, shared.warp_steps);
   for (int query = shared.stretch.first_query; query <= shared.stretch.last_query;
        query = fm_next_query(split, query))
     attend_piece<T>(p, split, fm_piece(p, split, shared.stretch, query), plain, shared);
 }
 
 struct variant {
-  void (*kernel)(fm_sparse_problem, fm_split, bool);
+  void (*kernel)(fm_sparse_problem, fm_split_kv, bool);
   int threads, heads;
   size_t shared_bytes;
 };
@@ -334,18 +334,18 @@ bool is_plain(const fm_sparse_list &list) {
 
 size_t workspace(const void *problem, const fm_exec *exec) {
   const fm_sparse_problem &p = *(const fm_sparse_problem *)problem;
-  return fm_split_workspace(p, choose(p).heads, exec->gpu_processors, FM_F32);
+  return fm_split_kv_workspace(p, choose(p).heads, exec->num_sms, FM_F32);
 }
 
 fm_status launch(const fm_sparse_problem &p, const fm_exec *exec) {
   const variant chosen = choose(p);
   fm_arena arena = fm_arena_of(exec);
-  fm_split split = fm_plan_split(p, chosen.heads, exec->gpu_processors, FM_F32, &arena);
+  fm_split_kv split = fm_plan_split_kv(p, chosen.heads, exec->num_sms, FM_F32, &arena);
   if (!split.cuts_queries)
-    split.workers = p.queries; /* the GPU then balances uneven lists itself */
+    split.ctas = p.queries; /* the GPU then balances uneven lists itself */
   FM_TRY(fm_launch(chosen.kernel, {split.grid(p), chosen.threads, chosen.shared_bytes}, exec, p,
                    split, is_plain(p.lists[0]) && is_plain(p.lists[1])));
-  return fm_merge_parts(p, split, exec);
+  return fm_combine_splits(p, split, exec);
 }
 
 fm_status run(const void *problem, const fm_exec *exec) {

@@ -3,7 +3,7 @@
  * weights. Two more each hold half of the output's columns; when one is done with a stage, it
  * gathers its half of the rows that come three steps later, and widens those before them if they
  * are FP8. Keeping q out of shared memory is what makes room for the third stage, and q itself
- * arrives as a step of the same ring. Bound by the gather and by power. */
+ * arrives as a step of the same pipeline. Bound by the gather and by power. */
 #include "attention/sparse/sm90/gather.cuh"
 #include "attention/sparse/sm90/narrow.cuh"
 #include "attention/sparse/sm90/wide.cuh"
@@ -22,10 +22,10 @@ template <int HEADS> using sums_of = std::conditional_t<HEADS == 64, wide_sums, 
 /* Returns once no warp reads what this half is about to refill. */
 FM_DEVICE void leave_stage(fm_warpgroup group, int slot) {
   if (group.index == 1) {
-    fm_named_arrive(LAST_PANEL_FREE + slot, 2 * FM_WARPGROUP);
+    fm_named_barrier_arrive(LAST_PANEL_FREE + slot, 2 * FM_WARPGROUP);
     group.sync();
   } else {
-    fm_named_wait(LAST_PANEL_FREE + slot, 2 * FM_WARPGROUP);
+    fm_named_barrier_sync(LAST_PANEL_FREE + slot, 2 * FM_WARPGROUP);
   }
 }
 
@@ -41,42 +41,42 @@ FM_DEVICE void sum_values(const job &work, Shared &shared, fm_warpgroup group) {
   ahead.start(work, shared, half);
   shared.factors_free.arrive();
 
-  fm_ring<STAGES> ring;
+  fm_pipeline_state<STAGES> pipeline;
   uint32_t piece_parity = 0;
   const auto move_on = [&] {
-    ahead.refill(work, shared, half, ring.slot);
-    ahead.start_delivery(shared, half, slot_after(ring.slot, 2));
-    ring.advance();
+    ahead.refill(work, shared, half, pipeline.slot);
+    ahead.start_delivery(shared, half, slot_after(pipeline.slot, 2));
+    pipeline.advance();
   };
   for (int query = first_query; query <= ahead.last_query;
        query = fm_next_query(work.split, query)) {
-    ahead.finish_delivery(shared, half, slot_after(ring.slot, 1));
+    ahead.finish_delivery(shared, half, slot_after(pipeline.slot, 1));
     const fm_piece piece = piece_of(work, shared.stretch, query);
-    shared.weights_ready.wait(ring.step_parity()); /* q has left its stage */
+    shared.weights_ready.wait(pipeline.step_parity()); /* q has left its stage */
     shared.factors_free.arrive();
 
     Sums sums;
     for (int steps = piece.end_step - piece.step; steps > 0; steps--) {
       move_on();
-      auto &stage = shared.stages[ring.slot];
-      shared.weights_ready.wait(ring.step_parity());
+      auto &stage = shared.stages[pipeline.slot];
+      shared.weights_ready.wait(pipeline.step_parity());
       sums.scale(shared.corrections);
       sums.await_turn(half);
       if (steps > 1)
         shared.factors_free.arrive();
       sums.start_adding(
-          fm_matrix<WIDTH>(fm_shared_address(stage[LAST_PANEL])),
-          fm_matrix<WIDTH>(fm_shared_address(stage[half * HALF_PANELS]), PANEL_BYTES));
-      ahead.finish_delivery(shared, half, slot_after(ring.slot, 1));
+          fm_smem_desc<WIDTH>(fm_shared_address(stage[LAST_PANEL])),
+          fm_smem_desc<WIDTH>(fm_shared_address(stage[half * HALF_PANELS]), PANEL_BYTES));
+      ahead.finish_delivery(shared, half, slot_after(pipeline.slot, 1));
       sums.await_sum();
-      leave_stage(group, ring.slot);
+      leave_stage(group, pipeline.slot);
     }
     shared.final_factors_ready.wait(piece_parity);
     piece_parity ^= 1;
     sums.scale(shared.final_factors);
     shared.factors_free.arrive();
     sums.store(fm_destination(work.p, work.split, query, piece.part), half,
-               shared.stages[ring.slot][half * HALF_PANELS]);
+               shared.stages[pipeline.slot][half * HALF_PANELS]);
     move_on();
   }
 }
@@ -98,29 +98,30 @@ FM_DEVICE void store_final_factors(const job &work, typename Weigher::shared_typ
 
 template <class Weigher, int HEADS>
 FM_DEVICE void weigh_keys(const job &work, typename Weigher::shared_type &shared) {
-  fm_ring<STAGES> ring;
+  fm_pipeline_state<STAGES> pipeline;
   const int last_query = fm_uniform(shared.stretch.last_query);
   for (int query = fm_uniform(shared.stretch.first_query); query <= last_query;
        query = fm_next_query(work.split, query)) {
     const fm_piece piece = piece_of(work, shared.stretch, query);
-    shared.full[ring.slot].wait(ring.parity);
-    Weigher weigher(shared, ring.slot);
+    shared.full[pipeline.slot].wait(pipeline.parity);
+    Weigher weigher(shared, pipeline.slot);
     fm_warpgroup{0}.sync();
-    shared.factors_free.wait(ring.step_parity());
+    shared.factors_free.wait(pipeline.step_parity());
     shared.weights_ready.arrive();
-    ring.advance();
+    pipeline.advance();
 
     for (int steps = piece.end_step - piece.step; steps > 0; steps--) {
       float corrections[2];
-      shared.full[ring.slot].wait(ring.parity);
-      weigher.make_weights(shared, ring.slot, work.p.scale, corrections);
-      shared.factors_free.wait(ring.step_parity());
+      shared.full[pipeline.slot].wait(pipeline.parity);
+      weigher.make_weights(shared, pipeline.slot, work.p.scale, corrections);
+      shared.factors_free.wait(pipeline.step_parity());
       if (weigher.stores_factors())
         store_for_rows(&shared.corrections[weigher.first_head()], corrections);
       fm_fence_async_proxy();
       shared.weights_ready.arrive();
-      ring.advance();
-      weigher.pace_halves(steps > 1 && fm_wave_any(shared.full[ring.slot].test(ring.parity)));
+      pipeline.advance();
+      weigher.pace_halves(steps > 1 &&
+                          fm_warp_any(shared.full[pipeline.slot].test(pipeline.parity)));
     }
     store_final_factors<Weigher, HEADS>(work, shared, weigher, piece);
     shared.final_factors_ready.arrive();
@@ -139,14 +140,14 @@ __global__ __launch_bounds__(THREADS, 1) void attend(const __grid_constant__ job
     shared.final_factors_ready.init(FM_WARPGROUP);
     shared.factors_free.init(2 * FM_WARPGROUP);
   }
-  fm_await_predecessor();
-  fm_find_stretch<THREADS>(work.p, work.split, shared.stretch, shared.wave_steps);
+  fm_grid_dependency_sync();
+  fm_find_stretch<THREADS>(work.p, work.split, shared.stretch, shared.warp_steps);
   const fm_warpgroup group = {fm_warpgroup_index()};
   if (group.index == 0) {
-    fm_take_registers<weigher::REGISTERS>();
+    fm_reg_alloc<weigher::REGISTERS>();
     weigh_keys<weigher, HEADS>(work, shared);
   } else {
-    fm_yield_registers<sums::REGISTERS>();
+    fm_reg_dealloc<sums::REGISTERS>();
     sum_values<sums, gatherer<DIM, HEADS, WIDENS>>(work, shared, group);
   }
 }
@@ -177,11 +178,11 @@ int choose_tile(int heads) { return heads <= 8 ? 8 : heads <= 16 ? 16 : heads <=
 
 job plan(const fm_sparse_problem &p, const fm_exec *exec, fm_arena *arena) {
   const fm_sparse_list &list = p.lists[0];
-  return {p, fm_plan_split(p, choose_tile(p.heads), exec->gpu_processors, FM_BF16, arena),
+  return {p, fm_plan_split_kv(p, choose_tile(p.heads), exec->num_sms, FM_BF16, arena),
           (int64_t)p.queries * list.entries >= REREADS * list.cache.slots};
 }
 
-const char *objection(const void *problem) {
+const char *cannot_implement(const void *problem) {
   const fm_sparse_problem &p = *(const fm_sparse_problem *)problem;
   for (const fm_sparse_list &list : p.lists)
     if (!fm_is_readable(&list.indices) || !fm_is_readable(&list.lengths) ||
@@ -202,7 +203,7 @@ const char *objection(const void *problem) {
 
 size_t workspace(const void *problem, const fm_exec *exec) {
   const fm_sparse_problem &p = *(const fm_sparse_problem *)problem;
-  return fm_split_workspace(p, choose_tile(p.heads), exec->gpu_processors, FM_BF16);
+  return fm_split_kv_workspace(p, choose_tile(p.heads), exec->num_sms, FM_BF16);
 }
 
 fm_status run(const void *problem, const fm_exec *exec) {
@@ -210,11 +211,11 @@ fm_status run(const void *problem, const fm_exec *exec) {
     fm_arena arena = fm_arena_of(exec);
     const job work = plan(p, exec, &arena);
     FM_TRY(p.dim == 576 ? launch_for_heads<576>(work, exec) : launch_for_heads<512>(work, exec));
-    return fm_merge_parts(p, work.split, exec);
+    return fm_combine_splits(p, work.split, exec);
   });
 }
 
 } // namespace
 
 const fm_kernel FM_TYPED_SYMBOL(fm_sparse_attention_sm90) = {
-    "sparse_attention.sm90", FM_BACKEND_SM90, objection, workspace, run};
+    "sparse_attention.sm90", FM_BACKEND_SM90, cannot_implement, workspace, run};

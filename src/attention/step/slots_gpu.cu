@@ -6,7 +6,7 @@
 namespace {
 
 constexpr int THREADS = 128;
-constexpr int RESIDENT = 8; /* blocks on a processor */
+constexpr int CTAS_PER_SM = 8;
 
 FM_DEVICE void write_list(const fm_view &positions, const fm_slot_list &list, int t) {
   const fm_sight sight = fm_sight_of(&positions, &list, t);
@@ -32,7 +32,7 @@ fm_status run(const void *problem, const fm_exec *exec) {
   for (int i = 0; i < p.list_count; i++)
     widest = fm_max(widest, p.lists[i].width);
   const int64_t pieces =
-      fm_min(fm_ceil_div(widest, THREADS), fm_ceil_div(RESIDENT * exec->gpu_processors, p.tokens));
+      fm_min(fm_ceil_div(widest, THREADS), fm_ceil_div(CTAS_PER_SM * exec->num_sms, p.tokens));
   const dim3 blocks((unsigned)p.tokens, (unsigned)pieces, (unsigned)p.list_count);
   return fm_launch(list_slots, {blocks, THREADS, 0}, exec, p);
 }

@@ -1,6 +1,6 @@
 /* Numbering a dispatch's rows: a counting sort of the choices that arrived.
  *
- * Each source's choices are cut into runs, one for each wave. A wave counts its run into a cell for
+ * Each source's choices are cut into runs, one for each warp. A warp counts its run into a cell for
  * each expert, which gives every choice a ticket: its cell, and how many came before it there. The
  * block that ends last turns the cells, which are in the order of the rows, into running totals.
  * Bound by the latency of about eight trips to L2. */
@@ -13,7 +13,7 @@ class fm_numbering {
   using problem = fm_dispatch_problem;
   using block = fm_block<FM_PIECE_THREADS>;
   static constexpr int IN_FLIGHT = 8;
-  static constexpr int BATCH = IN_FLIGHT * FM_WAVE;
+  static constexpr int BATCH = IN_FLIGHT * FM_WARP_SIZE;
   static_assert(FM_CELL_PADDING == 4 * block::size);
 
   int choices;   /* of each source: C * k */
@@ -42,7 +42,7 @@ public:
     const int32_t *table = fm_table_from(&mail, n, source);
     const int tokens =
         (int)fm_clamp(fm_notice_from(&mail, n, source)->count, 0, p.exchange.capacity);
-    for (int g = fm_lane(); g < mail.local_experts; g += FM_WAVE)
+    for (int g = fm_lane(); g < mail.local_experts; g += FM_WARP_SIZE)
       desk.cells[g * runs + run] = 0;
     const int begin = run % runs_each * run_length;
     const int end = min(begin + run_length, choices);
@@ -51,23 +51,23 @@ public:
       fm_lane_mask alike[IN_FLIGHT];
 #pragma unroll
       for (int i = 0; i < IN_FLIGHT; i++)
-        tickets[i] = {first + i * FM_WAVE < end ? table[first + i * FM_WAVE] : -1, 0};
+        tickets[i] = {first + i * FM_WARP_SIZE < end ? table[first + i * FM_WARP_SIZE] : -1, 0};
 #pragma unroll
       for (int i = 0; i < IN_FLIGHT; i++) {
-        const bool sent = first + i * FM_WAVE < tokens * p.exchange.choices;
+        const bool sent = first + i * FM_WARP_SIZE < tokens * p.exchange.choices;
         const int g = sent ? fm_local_expert(&mail, tickets[i].x) : -1;
         tickets[i].x = g < 0 ? -1 : g * runs + run;
         alike[i] = fm_lanes_with(g);
-        fm_wave_sync();
+        fm_warp_sync();
         if (g >= 0 && fm_lanes_before(alike[i]) == 0)
           tickets[i].y = atomicAdd(desk.cells + tickets[i].x, fm_count_lanes(alike[i]));
       }
 #pragma unroll
       for (int i = 0; i < IN_FLIGHT; i++) {
         tickets[i].y =
-            fm_from_lane(tickets[i].y, fm_first_lane(alike[i])) + fm_lanes_before(alike[i]);
-        if (first + i * FM_WAVE < end)
-          desk.tickets[source * choices + first + i * FM_WAVE] = tickets[i];
+            fm_shuffle(tickets[i].y, fm_first_lane(alike[i])) + fm_lanes_before(alike[i]);
+        if (first + i * FM_WARP_SIZE < end)
+          desk.tickets[source * choices + first + i * FM_WARP_SIZE] = tickets[i];
       }
     }
     if (p.scatter_at && p.exchange.phases & FM_PHASE_RECEIVE)
@@ -77,7 +77,7 @@ public:
   /* The last block's part. It also writes the counts and the ends. */
   __device__ __forceinline__ void place_groups(const problem &p, const fm_desk &desk,
                                                uint64_t n) const {
-    __shared__ int partials[FM_MAX_GROUP_WAVES];
+    __shared__ int partials[FM_MAX_GROUP_WARPS];
     const fm_mail &mail = p.exchange.round.mail;
     add_up_cells(desk, mail.local_experts * runs, partials);
     const int each = (mail.local_experts + block::size - 1) / block::size;
@@ -127,7 +127,7 @@ private:
                                                   int end) const {
     const fm_mail &mail = p.exchange.round.mail;
     const int rows = p.out_rows * (p.low_latency ? mail.local_experts : 1);
-    for (int choice = begin + fm_lane(); choice < end; choice += FM_WAVE) {
+    for (int choice = begin + fm_lane(); choice < end; choice += FM_WARP_SIZE) {
       int2 &ticket = desk.tickets[source * choices + choice];
       ticket.y = table[p.scatter_at + choice];
       if (ticket.x >= 0 && (ticket.y < 0 || ticket.y >= rows))

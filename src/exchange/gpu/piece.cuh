@@ -1,4 +1,4 @@
-/* A wave's piece of a row and of its scales, between a read and the writes. */
+/* A warp's piece of a row and of its scales, between a read and the writes. */
 #ifndef FM_EXCHANGE_GPU_PIECE_CUH
 #define FM_EXCHANGE_GPU_PIECE_CUH
 
@@ -24,11 +24,11 @@ struct fm_row_place {
 
 constexpr int FM_PIECE_PACKETS = 4; /* of each lane */
 constexpr int FM_PACKET_BYTES = 16;
-constexpr int FM_PIECE_BYTES = FM_PIECE_PACKETS * FM_WAVE * FM_PACKET_BYTES;
+constexpr int FM_PIECE_BYTES = FM_PIECE_PACKETS * FM_WARP_SIZE * FM_PACKET_BYTES;
 
 static inline fm_cut fm_cut_for_copies(const fm_exchange &exchange, int64_t rows) {
   const int64_t pieces = fm_max(fm_ceil_div(exchange.round.value_bytes, FM_PIECE_BYTES),
-                                fm_ceil_div(exchange.scales, FM_WAVE));
+                                fm_ceil_div(exchange.scales, FM_WARP_SIZE));
   return {(int)rows, (int)fm_max(pieces, 1)};
 }
 
@@ -41,7 +41,7 @@ static inline bool fm_has_whole_packets(const fm_exchange &exchange, const fm_vi
 /* WHOLE vouches for fm_has_whole_packets. Otherwise bytes move one at a time. */
 template <bool WHOLE> class fm_piece {
   using packet = std::conditional_t<WHOLE, uint4, uint8_t>;
-  static constexpr int STEP = FM_WAVE * sizeof(packet);
+  static constexpr int STEP = FM_WARP_SIZE * sizeof(packet);
   static constexpr int HELD = WHOLE ? FM_PIECE_PACKETS : 0;
 
   const char *from;
@@ -54,7 +54,8 @@ template <bool WHOLE> class fm_piece {
 public:
   __device__ __forceinline__ fm_piece(const fm_exchange &exchange, fm_row_place row, int piece,
                                       fm_dtype dtype_of_scales)
-      : from(row.values), scale_index(piece * FM_WAVE + fm_lane()), scale_dtype(dtype_of_scales) {
+      : from(row.values), scale_index(piece * FM_WARP_SIZE + fm_lane()),
+        scale_dtype(dtype_of_scales) {
     const int64_t bytes = exchange.round.value_bytes;
     const int start = (int)fm_min((int64_t)piece * FM_PIECE_BYTES, bytes);
     first = start + fm_lane() * (int)sizeof(packet);

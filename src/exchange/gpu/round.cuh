@@ -1,6 +1,6 @@
 /* The steps that every exchange takes on a GPU.
  *
- * A send is one kernel. Its waves write rows into the peers' memory, and the block that ends last
+ * A send is one kernel. Its warps write rows into the peers' memory, and the block that ends last
  * posts the notices. If any peer is staged, a small kernel comes first, in which the rows
  * claim their places. A receive is two kernels: a small one waits, so that a waiting rank leaves
  * the GPU to other streams, and a large one moves the rows. */
@@ -16,14 +16,14 @@
 constexpr int FM_SEND_RESIDENT = 4;
 
 /* The round that a kernel is part of, and whether the rank had failed before it. The kernel may
- * fail meanwhile, so a whole wave finds that together. */
+ * fail meanwhile, so a whole warp finds that together. */
 struct fm_turn {
   uint64_t n;
   bool failed;
 
   FM_DEVICE fm_turn of_receive(const fm_mail &mail) {
     const fm_progress *progress = fm_progress_of(&mail);
-    return {progress->round, fm_wave_any(progress->failure != 0)};
+    return {progress->round, fm_warp_any(progress->failure != 0)};
   }
 
   FM_DEVICE fm_turn of_send(const fm_mail &mail) {
@@ -92,25 +92,25 @@ FM_DEVICE void fm_post_notices(const fm_round &round, const fm_desk &desk, uint6
     *desk.balance = 0;
 }
 
-/* One wave's wait for every peer. It raises what the lowest one reports, or else its silence, which
+/* One warp's wait for every peer. It raises what the lowest one reports, or else its silence, which
  * may follow from another's failure. */
 FM_DEVICE void fm_wait_for_peers(const fm_round &round, const fm_desk &desk, uint64_t n) {
   const fm_mail &mail = round.mail;
   uint32_t balance = 0;
-  for (int peer = fm_lane(); peer - fm_lane() < mail.ranks; peer += FM_WAVE) {
+  for (int peer = fm_lane(); peer - fm_lane() < mail.ranks; peer += FM_WARP_SIZE) {
     const bool exists = peer < mail.ranks;
     const fm_notice *notice = fm_notice_from(&mail, n, exists ? peer : 0);
     const bool came =
         !exists || fm_wait_until([&] { return fm_acquire(&notice->round) >= n; }, mail.timeout_ns);
     const fm_failure told = exists && came ? fm_notice_failure(&round, notice, peer) : 0;
     balance += exists && came ? notice->balance : 0;
-    const int lowest = fm_first_lane(fm_ballot(fm_wave_any(told) ? told != 0 : !came));
+    const int lowest = fm_first_lane(fm_ballot(fm_warp_any(told) ? told != 0 : !came));
     if (lowest == fm_lane())
       fm_raise(mail, desk, told ? told : fm_failure_of(FM_FAILED_SILENT, peer));
     if (lowest >= 0)
       return;
   }
-  if (fm_wave_reduce(balance, fm_plus{}) && fm_lane() == 0)
+  if (fm_warp_reduce(balance, fm_plus{}) && fm_lane() == 0)
     fm_raise(mail, desk, fm_failure_of(FM_FAILED_BALANCE, FM_UNKNOWN_RANK));
 }
 
@@ -130,13 +130,13 @@ FM_DEVICE uint64_t fm_await_notices(const fm_round &round, const fm_desk &desk) 
     are_in &= fm_acquire(&notice->round) == next && !fm_notice_failure(&round, notice, peer);
     balance += notice->balance;
   }
-  if (MAY_COMBINE) /* and then the block is one wave */
-    are_in &= fm_wave_reduce(balance, fm_plus{}) == 0;
+  if (MAY_COMBINE) /* and then the block is one warp */
+    are_in &= fm_warp_reduce(balance, fm_plus{}) == 0;
   if (__syncthreads_and(are_in))
     return next;
-  fm_await_predecessor_alone();
+  fm_grid_dependency_wait();
   const fm_turn turn = fm_turn::of_receive(mail);
-  if (fm_wave_index() == 0 && !turn.failed)
+  if (fm_warp_index() == 0 && !turn.failed)
     fm_wait_for_peers(round, desk, turn.n);
   __syncthreads();
   return turn.n;
@@ -149,7 +149,7 @@ FM_DEVICE void fm_end_wait(const fm_desk &desk, uint64_t n) {
     __threadfence();
   }
   __syncthreads();
-  fm_await_predecessor();
+  fm_grid_dependency_sync();
 }
 
 /* A kernel that only waits. */
@@ -165,7 +165,7 @@ template <class Key> FM_DEVICE bool fm_is_first_with(int key, int first, Key key
   return is_first;
 }
 
-/* Rows are cut into pieces, each for one wave. */
+/* Rows are cut into pieces, each for one warp. */
 struct fm_cut {
   int rows, pieces; /* of each, and at least 1 */
 
@@ -174,7 +174,7 @@ struct fm_cut {
   /* The grids have at least one block, and start early. */
   fm_grid grid() const { return fm_piece_grid(fm_max(total(), 1)); }
 
-  /* Calls `function` with the row and the piece of each of this wave's turns. */
+  /* Calls `function` with the row and the piece of each of this warp's turns. */
   template <class Function>
   __device__ __forceinline__ void for_each(Function function,
                                            int64_t first = fm_first_piece()) const {
@@ -185,19 +185,19 @@ struct fm_cut {
   }
 };
 
-/* Launches a send, which has `waves` turns, and starts the staged messages on their way. */
+/* Launches a send, which has `warps` turns, and starts the staged messages on their way. */
 template <class Problem>
 static fm_status fm_send(void (*claim)(Problem, fm_desk, fm_cut),
                          void (*send)(Problem, fm_desk, fm_cut), const Problem &p, fm_cut cut,
-                         int64_t waves, const fm_exec *exec) {
+                         int64_t warps, const fm_exec *exec) {
   const fm_gpu_rank &rank = fm_gpu_rank_of(p.exchange.group);
   if (rank.nccl) {
     FM_TRY(fm_nccl_admit(p.exchange.group, exec));
     const fm_cut whole_rows = {cut.rows, 1};
     FM_TRY(fm_launch(claim, whole_rows.grid(), exec, p, rank.desk, whole_rows));
   }
-  const int64_t most_blocks = (int64_t)FM_SEND_RESIDENT * exec->gpu_processors;
-  FM_TRY(fm_launch(send, fm_piece_grid(fm_max(waves, 1), most_blocks), exec, p, rank.desk, cut));
+  const int64_t most_blocks = (int64_t)FM_SEND_RESIDENT * exec->num_sms;
+  FM_TRY(fm_launch(send, fm_piece_grid(fm_max(warps, 1), most_blocks), exec, p, rank.desk, cut));
   return rank.nccl ? fm_nccl_carry(p.exchange.group, p.exchange.round, exec) : FM_OK;
 }
 

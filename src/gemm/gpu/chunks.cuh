@@ -5,7 +5,7 @@
 #include "gemm/gemm.h"
 #include "gpu/signal.cuh"
 
-/* The whole wave calls this, and may then read `count` rows of a that take `group`, or fewer if a
+/* The whole warp calls this, and may then read `count` rows of a that take `group`, or fewer if a
  * ends before. */
 FM_DEVICE void fm_await_rows(const fm_gemm_problem &p, int group, int first, int count) {
   const fm_gemm_chunks &chunks = p.chunks;
@@ -18,7 +18,7 @@ FM_DEVICE void fm_await_rows(const fm_gemm_problem &p, int group, int first, int
     if (!fm_wait_until([&] { return fm_acquire(signal) || *late; }, chunks.timeout_ns))
       *late = (int32_t)chunk + 1;
   }
-  fm_wave_sync();
+  fm_warp_sync();
 }
 
 /* The kernel that makes NaN of the results if a chunk was late. */

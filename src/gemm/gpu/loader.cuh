@@ -11,7 +11,7 @@ constexpr int FM_GEMM_PACKET_BYTES = 16;
 
 /* An operand with what the host can work out, which as an argument takes no registers. A run is
  * FM_GEMM_TILE_ROW_BYTES of a row. */
-struct fm_gemm_source : fm_gemm_operand {
+struct fm_gemm_source : fm_operand_view {
   int bits;
   int lane_shift;        /* log2 of the packets in a row of a slice */
   int run_shift_of_k;    /* log2 of the terms in a run */
@@ -21,12 +21,12 @@ struct fm_gemm_source : fm_gemm_operand {
   int scale_size;
   uint32_t block_factor, block_shift;
 
-  explicit fm_gemm_source(const fm_gemm_operand &x)
-      : fm_gemm_operand(x), bits(fm_gemm_bits(format)),
+  explicit fm_gemm_source(const fm_operand_view &x)
+      : fm_operand_view(x), bits(fm_format_bits(format)),
         lane_shift(__builtin_ctz(FM_GEMM_SLICE * bits / 8 / FM_GEMM_PACKET_BYTES)),
         run_shift_of_k(__builtin_ctz(FM_GEMM_TILE_ROW_BYTES * 8 / bits)),
         run_stride(tiled ? FM_GEMM_TILE_BYTES : FM_GEMM_TILE_ROW_BYTES),
-        packet_stride((FM_WAVE >> lane_shift) * (tiled ? FM_GEMM_TILE_ROW_BYTES : row_stride)),
+        packet_stride((FM_WARP_SIZE >> lane_shift) * (tiled ? FM_GEMM_TILE_ROW_BYTES : row_stride)),
         aligned(((uintptr_t)values | group_stride | row_stride) % FM_GEMM_PACKET_BYTES == 0),
         scale_size((int)fm_dtype_size(scale_dtype)),
         block_shift(31 + 32 - __builtin_clz(block_k - 1)) {
@@ -50,14 +50,14 @@ struct fm_gemm_rows {
   int group, first, count;
 };
 
-/* A wave has neighbouring rows of the panel, all of one tile, and holds them as packets whatever
+/* A warp has neighbouring rows of the panel, all of one tile, and holds them as packets whatever
  * the format, of up to MOST_BITS. */
-template <fm_dtype TYPE, int MOST_BITS, int ROWS, int WAVES> class fm_gemm_value_loader {
-  static constexpr int WAVE_ROWS = ROWS / WAVES;
-  static_assert(FM_GEMM_TILE_ROWS % WAVE_ROWS == 0);
+template <fm_dtype TYPE, int MOST_BITS, int ROWS, int WARPS> class fm_gemm_value_loader {
+  static constexpr int WARP_ROWS = ROWS / WARPS;
+  static_assert(FM_GEMM_TILE_ROWS % WARP_ROWS == 0);
   template <int BITS> static constexpr int LANES = FM_GEMM_SLICE * BITS / 8 / FM_GEMM_PACKET_BYTES;
   template <int BITS>
-  static constexpr int PACKETS = (WAVE_ROWS * LANES<BITS> + FM_WAVE - 1) / FM_WAVE;
+  static constexpr int PACKETS = (WARP_ROWS * LANES<BITS> + FM_WARP_SIZE - 1) / FM_WARP_SIZE;
   static constexpr int MOST_PACKETS = PACKETS<MOST_BITS>;
   using packet = fm_packet<4, uint8_t>;
 
@@ -73,23 +73,23 @@ template <fm_dtype TYPE, int MOST_BITS, int ROWS, int WAVES> class fm_gemm_value
   __device__ __forceinline__ void widen(Panel &to, Eight eight_at) const {
     const int row = fm_lane() / LANES<BITS>;
     const int first = fm_lane() % LANES<BITS> * (FM_GEMM_SLICE / LANES<BITS>);
-    if (WAVE_ROWS * LANES<BITS> < FM_WAVE && row >= WAVE_ROWS)
+    if (WARP_ROWS * LANES<BITS> < FM_WARP_SIZE && row >= WARP_ROWS)
       return;
 #pragma unroll
     for (int i = 0; i < PACKETS<BITS>; i++)
 #pragma unroll
       for (int word = 0; word < 4; word += BITS / 4)
-        to.put(fm_wave_index() * WAVE_ROWS + row + i * (FM_WAVE / LANES<BITS>),
+        to.put(fm_warp_index() * WARP_ROWS + row + i * (FM_WARP_SIZE / LANES<BITS>),
                first + word * 32 / BITS, eight_at(&packets[i].word[word]));
   }
 
 public:
   __device__ __forceinline__ fm_gemm_value_loader(const fm_gemm_source &source, fm_gemm_rows rows)
       : x(source) {
-    const int row = fm_wave_index() * WAVE_ROWS + (fm_lane() >> x.lane_shift);
-    const int end = min(rows.count, (fm_wave_index() + 1) * WAVE_ROWS);
-    start = fm_gemm_values_at(&x, rows.group, rows.first + row, place() * FM_GEMM_PACKET_BYTES);
-    count = ((max(end - row, 0) << x.lane_shift) + FM_WAVE - 1) / FM_WAVE;
+    const int row = fm_warp_index() * WARP_ROWS + (fm_lane() >> x.lane_shift);
+    const int end = min(rows.count, (fm_warp_index() + 1) * WARP_ROWS);
+    start = fm_operand_values_at(&x, rows.group, rows.first + row, place() * FM_GEMM_PACKET_BYTES);
+    count = ((max(end - row, 0) << x.lane_shift) + FM_WARP_SIZE - 1) / FM_WARP_SIZE;
   }
 
   __device__ __forceinline__ void fetch(int k, int end) {
@@ -111,13 +111,13 @@ public:
 
   /* Past the end int4 becomes -8, which meets zeros since the other operand is never int4. */
   template <class Panel> __device__ __forceinline__ void deposit(Panel &to) const {
-    if (x.format == FM_GEMM_E4M3)
+    if (x.format == FM_FORMAT_E4M3)
       widen<8>(to, [](const uint32_t *codes) { return fm_widen_e4m3<TYPE>(codes[0], codes[1]); });
-    else if (x.format == FM_GEMM_FP4)
+    else if (x.format == FM_FORMAT_FP4)
       widen<4>(to, [](const uint32_t *codes) { return fm_widen_e2m1<TYPE>(*codes); });
-    else if (x.format == FM_GEMM_INT4)
+    else if (x.format == FM_FORMAT_INT4)
       widen<4>(to, [](const uint32_t *codes) { return fm_widen_int4<TYPE>(*codes); });
-    else if (x.format == FM_GEMM_E5M2)
+    else if (x.format == FM_FORMAT_E5M2)
       widen<8>(to, [](const uint32_t *codes) { return fm_widen_e5m2<TYPE>(codes[0], codes[1]); });
     else if constexpr (MOST_BITS == 16)
       widen<16>(to, [](const uint32_t *codes) {
@@ -134,7 +134,7 @@ struct fm_gemm_scale_code {
   /* Without `exists` it is finite, and without scales 1. */
   __device__ __forceinline__ void fetch(const fm_gemm_source &x, const char *row, int k,
                                         bool exists) {
-    const char *at = row + fm_gemm_scale_block_offset(&x, x.block_of(k)) * x.scale_size;
+    const char *at = row + fm_operand_scale_block_offset(&x, x.block_of(k)) * x.scale_size;
     const int size = exists ? x.scale_size : 0;
     word = size == 4 ? *(const uint32_t *)at : size == 0 ? fm_bits_of(1) : 0;
     half = size == 2 ? *(const uint16_t *)at : 0;
@@ -161,7 +161,7 @@ public:
                                                   bool by_halves)
       : x(source), halves(by_halves), has_row((int)threadIdx.x < rows.count),
         row((const char *)x.scales +
-            fm_gemm_scale_row_offset(&x, rows.group, rows.first + threadIdx.x) * x.scale_size) {}
+            fm_operand_scale_row_offset(&x, rows.group, rows.first + threadIdx.x) * x.scale_size) {}
 
   __device__ __forceinline__ void fetch(int k, int end) {
     codes[0].fetch(x, row, k, has_row);
@@ -178,8 +178,8 @@ public:
 };
 
 /* A loader for gpu/product.cuh. */
-template <fm_dtype TYPE, int MOST_BITS, int ROWS, int WAVES> class fm_gemm_loader {
-  fm_gemm_value_loader<TYPE, MOST_BITS, ROWS, WAVES> values;
+template <fm_dtype TYPE, int MOST_BITS, int ROWS, int WARPS> class fm_gemm_loader {
+  fm_gemm_value_loader<TYPE, MOST_BITS, ROWS, WARPS> values;
   fm_gemm_scale_loader<ROWS> scales;
 
 public:

@@ -1,7 +1,7 @@
 /* Finding a block's next tile of out from group sizes that only the device knows.
  *
  * The rows form stretches: each group's if they come by ends or counts, and otherwise one of all M.
- * Tiles are numbered stretch by stretch, and every wave finds the same one for itself. */
+ * Tiles are numbered stretch by stretch, and every warp finds the same one for itself. */
 #ifndef FM_GEMM_GPU_WALK_CUH
 #define FM_GEMM_GPU_WALK_CUH
 
@@ -22,12 +22,12 @@ struct fm_gemm_tile {
     if (p.grouping != FM_GEMM_ROW_GROUPS)
       return stretch >= least ? stretch : -1;
     uint32_t first = UINT32_MAX;
-    for (int row = fm_lane(); row < rows; row += FM_WAVE) {
+    for (int row = fm_lane(); row < rows; row += FM_WARP_SIZE) {
       const int group = fm_gemm_group_of(&p, 0, first_row + row);
       if (group >= least)
         first = min(first, (uint32_t)group);
     }
-    return (int)fm_wave_min(first);
+    return (int)fm_warp_min(first);
   }
 
   __device__ __forceinline__ bool takes(const fm_gemm_problem &p, int row, int group) const {
@@ -57,28 +57,28 @@ template <class Block> struct fm_gemm_walk {
     if (number >= most_tiles(p))
       return false;
     const int tile_row = (int)fm_quotient(number, across(p));
-    for (; first_stretch < fm_gemm_stretches(p); first_stretch += FM_WAVE) {
+    for (; first_stretch < fm_gemm_stretches(p); first_stretch += FM_WARP_SIZE) {
       const int2 own = rows_of(p, first_stretch + fm_lane());
-      const int through = rows_before + fm_wave_scan(down(own.y));
-      const int lane = fm_wave_count(through <= tile_row);
-      if (lane < FM_WAVE) {
-        const int rows = fm_from_lane(own.y, lane);
-        const int64_t skipped = (int64_t)(fm_from_lane(through, lane) - down(rows)) * across(p);
+      const int through = rows_before + fm_warp_scan(down(own.y));
+      const int lane = fm_warp_count(through <= tile_row);
+      if (lane < FM_WARP_SIZE) {
+        const int rows = fm_shuffle(own.y, lane);
+        const int64_t skipped = (int64_t)(fm_shuffle(through, lane) - down(rows)) * across(p);
         fm_block_corner<Block> corner((unsigned)(number - skipped), down(rows), across(p));
         if (p.chunks.first_row) {
           const int pivot = fm_first_run(&p.chunks, Block::ROWS, down(rows));
           corner.row = (corner.row / Block::ROWS + pivot) % down(rows) * Block::ROWS;
         }
-        tile = {first_stretch + lane, fm_from_lane(own.x, lane) + corner.row,
+        tile = {first_stretch + lane, fm_shuffle(own.x, lane) + corner.row,
                 min(rows - corner.row, Block::ROWS), corner.column,
                 min(p.n - corner.column, Block::COLUMNS)};
-        tile = fm_agreed(tile);
+        tile = fm_warp_uniform(tile);
         if (p.chunks.signals)
           fm_await_rows(p, tile.stretch, tile.first_row, tile.rows);
         return true;
       }
-      rows_before = fm_agreed(fm_from_lane(through, FM_WAVE - 1));
-      end_before = fm_agreed(fm_from_lane(own.x + own.y, FM_WAVE - 1));
+      rows_before = fm_warp_uniform(fm_shuffle(through, FM_WARP_SIZE - 1));
+      end_before = fm_warp_uniform(fm_shuffle(own.x + own.y, FM_WARP_SIZE - 1));
     }
     return false;
   }

@@ -1,13 +1,14 @@
-/* The persistent main loop, and its launch. One warpgroup feeds a ring of stages, and the others
- * multiply. A tiling T, wide or narrow, brings the arithmetic: T::multiply takes a tile's stages
- * into a thread's T::sums, and T::finish stores them, given any further arguments of the kernel. So
- * another epilogue is a tiling that hides `finish`, with a plan that does not store boxes. */
+/* The persistent main loop, and its launch. One warpgroup feeds a pipeline of stages, and the
+ * others multiply. A tiling T, wide or narrow, brings the arithmetic: T::multiply takes a tile's
+ * stages into a thread's T::sums, and T::finish stores them, given any further arguments of the
+ * kernel. So another epilogue is a tiling that hides `finish`, with a plan that does not store
+ * boxes. */
 #ifndef FM_GEMM_SM90_KERNEL_CUH
 #define FM_GEMM_SM90_KERNEL_CUH
 
 #include "core/status.h"
-#include "gemm/sm90/feed.cuh"
 #include "gemm/sm90/plan.cuh"
+#include "gemm/sm90/producer.cuh"
 #include "gpu/launch.cuh"
 
 namespace fm_gemm_on_sm90 {
@@ -29,16 +30,16 @@ FM_DEVICE void consume(const call &c, typename T::shared_layout &shared, int war
     if (!T::CAN_PAIR || !c.plan.stores_boxes)
       T::finish(c, total, shared, t, warp, extras...);
   }
-  /* Shared memory must outlive the copy engine's and the other blocks' use of it. */
+  /* Shared memory must outlive TMA's and the other blocks' use of it. */
   if constexpr (T::CAN_PAIR) {
     T::settle(c, total, shared, at, warp);
-    fm_wait_for_stored_boxes();
+    fm_tma_store_wait();
   }
   if (c.plan.pair * c.plan.splits > 1)
-    fm_cluster_meet();
+    fm_cluster_sync_relaxed();
 }
 
-/* Starts memory on the first weights, a microsecond before the feeders are ready to. L2 is
+/* Starts memory on the first weights, a microsecond before the producers are ready to. L2 is
  * coherent, so this need not wait for the kernel ahead. */
 template <class T> FM_DEVICE void prefetch_weights(const first_boxes &b) {
   constexpr uint32_t BOXES = T::PIECES == 1 ? 4 : 2;
@@ -55,31 +56,31 @@ static __global__ __launch_bounds__(T::THREADS, 1) void multiply(first_boxes fir
                                                                  const __grid_constant__ call c,
                                                                  Extras... extras) {
   auto &shared = fm_shared<typename T::shared_layout>();
-  const int warp = fm_uniform(fm_wave_index());
+  const int warp = fm_uniform(fm_warp_index());
   prefetch_weights<T>(first);
-  if (warp == 1 && fm_elect()) {
-    fm_prefetch_map(c.b);
-    fm_prefetch_map(c.a);
+  if (warp == 1 && fm_elect_one()) {
+    fm_prefetch_tma_desc(c.b);
+    fm_prefetch_tma_desc(c.a);
   }
-  if (warp < T::STAGES && fm_elect()) {
-    shared.full[warp].init(1 + FM_WAVE); /* for the values, and for each lane's scales */
-    shared.empty[warp].init(T::CAN_PAIR ? T::WARPS * c.plan.pair : T::WARPS * FM_WAVE);
+  if (warp < T::STAGES && fm_elect_one()) {
+    shared.full[warp].init(1 + FM_WARP_SIZE); /* for the values, and for each lane's scales */
+    shared.empty[warp].init(T::CAN_PAIR ? T::WARPS * c.plan.pair : T::WARPS * FM_WARP_SIZE);
     fm_fence_async_proxy();
   }
   if (T::CAN_PAIR)
-    fm_cluster_share();
+    fm_cluster_sync();
   else
     __syncthreads();
   if (warp < MOST_STAGES) {
     if constexpr (T::REGISTERS > 0)
-      fm_yield_registers<3 * EVEN_REGISTERS - 2 * T::REGISTERS>();
-    fm_await_predecessor();
+      fm_reg_dealloc<3 * EVEN_REGISTERS - 2 * T::REGISTERS>();
+    fm_grid_dependency_sync();
     if (warp < T::STAGES)
-      feed<T>(c, shared, warp);
+      produce<T>(c, shared, warp);
   } else {
     if constexpr (T::REGISTERS > 0)
-      fm_take_registers<T::REGISTERS>();
-    fm_await_predecessor();
+      fm_reg_alloc<T::REGISTERS>();
+    fm_grid_dependency_sync();
     consume<T>(c, shared, warp - MOST_STAGES, extras...);
   }
 }

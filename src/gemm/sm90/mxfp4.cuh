@@ -22,17 +22,17 @@ FM_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selectors
 
 FM_DEVICE uint32_t byte_of(uint32_t word, int i) { return permute_bytes(word, 0, 0x4440 + i); }
 
-template <fm_gemm_format A> struct widening;
+template <fm_format A> struct widening;
 
 /* To -64 times the value, which puts 6 in e4m3's highest binade. */
-template <> struct widening<FM_GEMM_E4M3> {
+template <> struct widening<FM_FORMAT_E4M3> {
   static constexpr fm_dtype TYPE = FM_E4M3;
   static constexpr int OPERANDS = 1; /* for 32 weights */
   static constexpr float UNIT = -1.0f / 64;
 
   /* Sets this lane's part of row r, 0 or 1, from the 16 bytes at `codes`; to zeros unless `live`.
    */
-  FM_DEVICE void widen(const uint8_t *codes, uint32_t drop, bool live, int r, fm_tile_operand *to) {
+  FM_DEVICE void widen(const uint8_t *codes, uint32_t drop, bool live, int r, fm_mma_fragment *to) {
     const uint32_t small = live ? 0x6c686000 - drop * 0x08080800 : 0;
     const uint32_t large = live ? 0x7c787470 - drop * 0x08080808 : 0;
 #pragma unroll
@@ -45,12 +45,12 @@ template <> struct widening<FM_GEMM_E4M3> {
 };
 
 /* A code's bits, put in the same fields of a bf16, are 2^-126 times its value. */
-template <> struct widening<FM_GEMM_BF16> {
+template <> struct widening<FM_FORMAT_BF16> {
   static constexpr fm_dtype TYPE = FM_BF16;
   static constexpr int OPERANDS = 2;
   static constexpr float UNIT = 1;
 
-  FM_DEVICE void widen(const uint8_t *codes, uint32_t drop, bool live, int r, fm_tile_operand *to) {
+  FM_DEVICE void widen(const uint8_t *codes, uint32_t drop, bool live, int r, fm_mma_fragment *to) {
     const uint32_t multiplier = live ? (127 + 126 - drop) * 0x00800080 : 0;
     const uint4 all = *(const uint4 *)codes;
     const uint32_t words[] = {all.x, all.y, all.z, all.w};
@@ -65,7 +65,7 @@ template <> struct widening<FM_GEMM_BF16> {
   }
 };
 
-template <fm_gemm_format A> FM_DEVICE folded_scales fold(uint32_t codes) {
+template <fm_format A> FM_DEVICE folded_scales fold(uint32_t codes) {
   const uint32_t pairs = __vmaxu2(codes & 0x00ff00ff, permute_bytes(codes, 0, 0x4341));
   const uint32_t top = max(pairs & 0xffff, pairs >> 16);
   const uint32_t drops = top * EACH_BYTE - codes;
@@ -75,19 +75,19 @@ template <fm_gemm_format A> FM_DEVICE folded_scales fold(uint32_t codes) {
   return {codes, 0};
 }
 
-/* A feeder's part, as in scales.cuh. A lane has one block of every ROWS_AT_ONCE-th row. Scales past
- * the end of a row repeat its last. */
+/* A producer's part, as in scales.cuh. A lane has one block of every ROWS_AT_ONCE-th row. Scales
+ * past the end of a row repeat its last. */
 template <class T> struct mxfp4_scales {
-  static constexpr int ROWS_AT_ONCE = FM_WAVE / T::BLOCKS;
+  static constexpr int ROWS_AT_ONCE = FM_WARP_SIZE / T::BLOCKS;
   static constexpr int EACH = T::COLUMNS / ROWS_AT_ONCE;
   const uint8_t *first_row;
   int rows_left;
   uint32_t codes[EACH];
 
-  FM_DEVICE int64_t row_pitch(const fm_gemm_operand &b) {
+  FM_DEVICE int64_t row_pitch(const fm_operand_view &b) {
     return b.tiled ? 1 << b.run_shift : b.scale_row_stride;
   }
-  FM_DEVICE int64_t piece_pitch(const fm_gemm_operand &b) {
+  FM_DEVICE int64_t piece_pitch(const fm_operand_view &b) {
     return b.tiled ? b.scale_row_stride : PIECE * b.scale_row_stride;
   }
 
@@ -98,9 +98,9 @@ template <class T> struct mxfp4_scales {
         rows_left(c.p.n - first_column - fm_lane() / T::BLOCKS) {}
 
   template <class Bits>
-  __device__ __forceinline__ void fetch_as(const fm_gemm_operand &b, int code,
+  __device__ __forceinline__ void fetch_as(const fm_operand_view &b, int code,
                                            uint32_t (&to)[EACH]) const {
-    const uint8_t *piece = first_row + fm_gemm_scale_block_offset(&b, code);
+    const uint8_t *piece = first_row + fm_operand_scale_block_offset(&b, code);
     const uint8_t *at = piece;
     const int left = fm_unhoisted(rows_left);
 #pragma unroll
@@ -136,7 +136,7 @@ template <class T> struct mxfp4_scales {
       to.b.of_row[fm_lane() % T::BLOCKS][i * ROWS_AT_ONCE + fm_lane() / T::BLOCKS] = scales;
       unfolded |= scales.factor == 0;
     }
-    unfolded = fm_wave_any(unfolded);
+    unfolded = fm_warp_any(unfolded);
     if (fm_lane() == 0)
       to.b.all_folded = !unfolded;
   }
@@ -145,7 +145,7 @@ template <class T> struct mxfp4_scales {
 /* A warp's 16 rows of one block, as the left operands of wgmma, and the factors of a lane's two. */
 template <class T> struct widened_block {
   using format = widening<T::A>;
-  fm_tile_operand operands[BLOCK_CODES * format::OPERANDS];
+  fm_mma_fragment operands[BLOCK_CODES * format::OPERANDS];
   float factors[2];
 
   /* A folded row is whole in pass 0 and absent from the others. */
@@ -173,13 +173,13 @@ template <class T> struct widened_block {
   template <int VALUES>
   __device__ __forceinline__ void start_product(float (&part)[VALUES],
                                                 const typename T::stage_values &stage, int block) {
-    const fm_matrix<FM_BOX_BYTES> a(fm_shared_address(stage.a[block * format::OPERANDS]));
+    const fm_smem_desc<FM_BOX_BYTES> a(fm_shared_address(stage.a[block * format::OPERANDS]));
 #pragma unroll
-    for (fm_tile_operand &operand : operands)
+    for (fm_mma_fragment &operand : operands)
 #pragma unroll
       for (uint32_t &pair : operand.pairs)
         asm volatile("" : "+r"(pair)); /* computed before the fence */
-    fm_wgmma_begin();
+    fm_wgmma_fence();
 #pragma unroll
     for (int i = 0; i < (int)FM_COUNT(operands); i++)
       fm_wgmma_held<format::TYPE>(part, operands[i], a.at(i / 4 * sizeof stage.a[0] + i % 4 * 32),

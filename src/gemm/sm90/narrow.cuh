@@ -11,14 +11,14 @@ namespace fm_gemm_on_sm90 {
 
 constexpr int MOST_SPLITS = 4;
 
-template <fm_gemm_format A, fm_gemm_format B, int ROWS, int PIECES>
+template <fm_format A, fm_format B, int ROWS, int PIECES>
 struct narrow : tiling<A, B, ROWS, PIECES * PIECE, 2, PIECES, ROWS * WARP_ROWS * sizeof(float)> {
   using shared_layout = typename narrow::tiling::shared_layout;
   static constexpr int BLOCKS = narrow::tiling::BLOCKS;
   static constexpr int EIGHTS = ROWS / 8;
   using sums = float[ROWS / 2];
   static constexpr bool CAN_PAIR = false, CAN_SPLIT = ROWS <= 64;
-  static constexpr int REGISTERS = ROWS == 128 && B == FM_GEMM_FP4 ? 216 : 0;
+  static constexpr int REGISTERS = ROWS == 128 && B == FM_FORMAT_FP4 ? 216 : 0;
 
   FM_DEVICE float2 scales_of_rows(const float *of_rows, int eight) {
     return *(const float2 *)&of_rows[8 * eight + fm_lane() % 4 * 2];
@@ -30,10 +30,10 @@ struct narrow : tiling<A, B, ROWS, PIECES * PIECE, 2, PIECES, ROWS * WARP_ROWS *
     sums parts[BLOCKS];
 #pragma unroll
     for (int block = 0; block < BLOCKS; block++) {
-      const fm_matrix<FM_BOX_BYTES> a(fm_shared_address(shared.values[slot].a));
-      const fm_matrix<FM_BOX_BYTES> b(fm_shared_address(shared.values[slot].b) +
-                                      piece * PIECE * FM_BOX_BYTES);
-      fm_wgmma_begin();
+      const fm_smem_desc<FM_BOX_BYTES> a(fm_shared_address(shared.values[slot].a));
+      const fm_smem_desc<FM_BOX_BYTES> b(fm_shared_address(shared.values[slot].b) +
+                                         piece * PIECE * FM_BOX_BYTES);
+      fm_wgmma_fence();
 #pragma unroll
       for (int k = 0; k < BLOCK_K; k += 32)
         fm_wgmma_e4m3(parts[block], b.at(block * sizeof shared.values[0].b[0] + k),
@@ -49,7 +49,7 @@ struct narrow : tiling<A, B, ROWS, PIECES * PIECE, 2, PIECES, ROWS * WARP_ROWS *
         factors[block][2 * i] = pair.x * scales.b.of_piece[block][piece];
         factors[block][2 * i + 1] = pair.y * scales.b.of_piece[block][piece];
       }
-      fm_pin(factors[block]);
+      fm_fence_operand(factors[block]);
     }
 #pragma unroll
     for (int block = 0; block < BLOCKS; block++) {
@@ -60,7 +60,7 @@ struct narrow : tiling<A, B, ROWS, PIECES * PIECE, 2, PIECES, ROWS * WARP_ROWS *
 #pragma unroll
       for (int i = 0; i < ROWS / 2; i++)
         total[i] = fmaf(parts[block][i], factors[block][i / 4 * 2 + i % 2], total[i]);
-      fm_pin(total);
+      fm_fence_operand(total);
     }
   }
 
@@ -111,16 +111,16 @@ struct narrow : tiling<A, B, ROWS, PIECES * PIECE, 2, PIECES, ROWS * WARP_ROWS *
       sum = 0;
 #pragma unroll 1
     for (int step = c.plan.own_steps(); step > 0; step--) {
-      const int slot = at.ring.slot;
-      at.ring.advance();
-      const bool next_landed = shared.full[at.ring.slot].test(at.ring.parity);
-      if constexpr (B == FM_GEMM_FP4)
+      const int slot = at.pipeline.slot;
+      at.pipeline.advance();
+      const bool next_landed = shared.full[at.pipeline.slot].test(at.pipeline.parity);
+      if constexpr (B == FM_FORMAT_FP4)
         multiply_fp4(total, shared, slot, warp);
       else
         multiply_fp8(total, shared, slot, warp);
       shared.empty[slot].arrive();
       if (!next_landed)
-        shared.full[at.ring.slot].wait(at.ring.parity);
+        shared.full[at.pipeline.slot].wait(at.pipeline.parity);
     }
   }
 
@@ -130,8 +130,8 @@ struct narrow : tiling<A, B, ROWS, PIECES * PIECE, 2, PIECES, ROWS * WARP_ROWS *
     float4 parts[TURNS][SPLITS];
 #pragma unroll
     for (int i = 0; i < TURNS * SPLITS; i++)
-      parts[i / SPLITS][i % SPLITS] = fm_load_from_block(
-          fours[min(first + i / SPLITS * SPLITS, EIGHTS - 1) * FM_WAVE], i % SPLITS);
+      parts[i / SPLITS][i % SPLITS] = fm_load_from_cta(
+          fours[min(first + i / SPLITS * SPLITS, EIGHTS - 1) * FM_WARP_SIZE], i % SPLITS);
 #pragma unroll
     for (int turn = 0; turn < TURNS; turn++) {
       float4 sum = parts[turn][0];
@@ -141,28 +141,28 @@ struct narrow : tiling<A, B, ROWS, PIECES * PIECE, 2, PIECES, ROWS * WARP_ROWS *
         sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
       }
       if (first + turn * SPLITS < EIGHTS)
-        fours[(first + turn * SPLITS) * FM_WAVE] = sum;
+        fours[(first + turn * SPLITS) * FM_WARP_SIZE] = sum;
     }
   }
 
   /* The sums turn in shared memory, so that of each eight rows a lane has four columns of one. The
-   * blocks of a cluster take turns at those. It has only one tile, so its feeders have exited. */
+   * blocks of a cluster take turns at those. It has only one tile, so its producers have exited. */
   FM_DEVICE void finish(const call &c, const sums &total, shared_layout &shared, const tile &t,
                         int warp) {
     const int lane = fm_lane();
     const int splits = c.plan.splits;
     float *staging = (float *)shared.staging[warp];
-    fm_wave_sync();
+    fm_warp_sync();
 #pragma unroll
     for (int i = 0; i < ROWS / 2; i++)
-      staging[i * FM_WAVE + lane % 4 * 8 + lane / 4] = total[i];
+      staging[i * FM_WARP_SIZE + lane % 4 * 8 + lane / 4] = total[i];
     float4 *fours = (float4 *)staging + lane;
     const int first = fm_cluster_rank();
     const int row = lane / 2 % 4 * 2 + lane / 8 % 2;
     const four_columns columns(c, t, row + 8 * first,
                                warp * WARP_ROWS + lane / 16 * 8 + lane % 2 * 4);
     if (CAN_SPLIT && splits > 1) {
-      fm_cluster_share();
+      fm_cluster_sync();
       if (splits == 2)
         add_over_cluster<2>(fours, first);
       else if (splits == 3)
@@ -170,8 +170,9 @@ struct narrow : tiling<A, B, ROWS, PIECES * PIECE, 2, PIECES, ROWS * WARP_ROWS *
       else
         add_over_cluster<MOST_SPLITS>(fours, first);
     }
-    fm_wave_sync();
-    columns.store<(EIGHTS < 4 ? EIGHTS : 4)>(c, t, &fours[first * FM_WAVE], EIGHTS - first, splits);
+    fm_warp_sync();
+    columns.store<(EIGHTS < 4 ? EIGHTS : 4)>(c, t, &fours[first * FM_WARP_SIZE], EIGHTS - first,
+                                             splits);
   }
 };
 

@@ -12,7 +12,7 @@ struct tile_shape {
 };
 
 /* What the operands lack, or NULL. */
-const char *objection_to_operands(const fm_gemm_problem &p);
+const char *cannot_implement_operands(const fm_gemm_problem &p);
 
 /* The most row tiles that the problem can have, whatever its groups' sizes. */
 int64_t most_row_tiles(const fm_gemm_problem &p, int tile_rows);

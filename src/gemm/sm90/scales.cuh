@@ -1,4 +1,4 @@
-/* A feeder's part in the scales. It fetches a stage's into registers while the stage is still in
+/* A producer's part in the scales. It fetches a stage's into registers while the stage is still in
  * use, and then stores them in fp32, so that they may have any type and strides. */
 #ifndef FM_GEMM_SM90_SCALES_CUH
 #define FM_GEMM_SM90_SCALES_CUH
@@ -63,7 +63,8 @@ template <int EACH, int BLOCKS> struct float_scales {
 #pragma unroll
       for (int i = 0; i < EACH; i++)
         if (fm_lane() < COUNT)
-          to[j][i * FM_WAVE + fm_lane()] = j == 0 || j <= blocks_left ? fm_float_of(bits[j][i]) : 0;
+          to[j][i * FM_WARP_SIZE + fm_lane()] =
+              j == 0 || j <= blocks_left ? fm_float_of(bits[j][i]) : 0;
   }
 };
 

@@ -19,7 +19,7 @@ FM_DEVICE int table_entry(const fm_gemm_problem &p, int i) {
 }
 
 FM_DEVICE uint32_t mask_of_first(int rows) {
-  return __funnelshift_lc(~0u, 0, max(rows - fm_lane() * FM_WAVE, 0));
+  return __funnelshift_lc(~0u, 0, max(rows - fm_lane() * FM_WARP_SIZE, 0));
 }
 
 /* With ends or counts, each group starts a new row tile. The cursor finds a tile's group by moving
@@ -33,7 +33,7 @@ template <int ROWS> struct group_cursor {
     int first, count;
     __device__ __forceinline__ int tiles() const { return (count + ROWS - 1u) / ROWS; }
     __device__ __forceinline__ int window_end() const {
-      return fm_from_lane(first + count, FM_WAVE - 1);
+      return fm_shuffle(first + count, FM_WARP_SIZE - 1);
     }
   };
 
@@ -51,7 +51,7 @@ template <int ROWS> struct group_cursor {
     for (;;) {
       const int previous = __shfl_up_sync(~0u, end, 1);
       const int first = fm_lane() ? previous : rows_before;
-      if (!fm_wave_any(end < first))
+      if (!fm_warp_any(end < first))
         return {first, end - first};
       end = max(end, first);
       ends_fall = true;
@@ -62,20 +62,20 @@ template <int ROWS> struct group_cursor {
     constexpr int AT_ONCE = 4;
     int tiles = 0;
 #pragma unroll 1
-    for (int window = 0; window < p.groups; window += AT_ONCE * FM_WAVE) {
+    for (int window = 0; window < p.groups; window += AT_ONCE * FM_WARP_SIZE) {
       int entries[AT_ONCE];
 #pragma unroll
       for (int i = 0; i < AT_ONCE; i++)
-        entries[i] = entry_of(p, window + i * FM_WAVE + fm_lane());
+        entries[i] = entry_of(p, window + i * FM_WARP_SIZE + fm_lane());
 #pragma unroll
       for (int i = 0; i < AT_ONCE; i++) {
-        const extent rows = extent_of(p, window + i * FM_WAVE + fm_lane(), entries[i]);
+        const extent rows = extent_of(p, window + i * FM_WARP_SIZE + fm_lane(), entries[i]);
         tiles += rows.tiles();
         rows_before = rows.window_end();
       }
     }
     rows_before = 0;
-    return fm_wave_sum(tiles);
+    return fm_warp_sum(tiles);
   }
 
   __device__ __forceinline__ tile_rows find(const fm_gemm_problem &p, int row_tile) {
@@ -86,45 +86,45 @@ template <int ROWS> struct group_cursor {
         first_group = tiles_before = rows_before = 0;
       const bool back = row_tile < tiles_before;
       if (back) {
-        first_group -= FM_WAVE;
+        first_group -= FM_WARP_SIZE;
         rows_before = first_group ? min(max(table_entry(p, first_group - 1), 0), p.m) : 0;
       }
       rows = extent_of(p, first_group + fm_lane(), entry_of(p, first_group + fm_lane()));
-      const int window = fm_wave_sum(rows.tiles());
+      const int window = fm_warp_sum(rows.tiles());
       tiles_before -= back ? window : 0;
       if (row_tile >= tiles_before + window) {
-        first_group += FM_WAVE;
+        first_group += FM_WARP_SIZE;
         tiles_before += window;
         rows_before = rows.window_end();
       } else if (row_tile >= tiles_before) {
         break;
       }
     }
-    const int through = tiles_before + fm_wave_scan(rows.tiles());
-    const int lane = fm_wave_count(through <= row_tile);
+    const int through = tiles_before + fm_warp_scan(rows.tiles());
+    const int lane = fm_warp_count(through <= row_tile);
     const int skipped = (row_tile - (through - rows.tiles())) * (uint32_t)ROWS;
-    return {first_group + lane, fm_from_lane(rows.first + skipped, lane),
-            mask_of_first(min(fm_from_lane(rows.count - skipped, lane), ROWS))};
+    return {first_group + lane, fm_shuffle(rows.first + skipped, lane),
+            mask_of_first(min(fm_shuffle(rows.count - skipped, lane), ROWS))};
   }
 };
 
 /* With an id for each row, a tile is multiplied once for each group in it, in ascending order. */
 template <int ROWS>
 FM_DEVICE tile_rows next_listed_group(const fm_gemm_problem &p, int first_row, int after) {
-  constexpr int WORDS = (ROWS + FM_WAVE - 1) / FM_WAVE;
+  constexpr int WORDS = (ROWS + FM_WARP_SIZE - 1) / FM_WARP_SIZE;
   int ids[WORDS];
   int least = NO_GROUP, greatest = -1;
 #pragma unroll
   for (int i = 0; i < WORDS; i++) {
-    const int row = i * FM_WAVE + fm_lane();
+    const int row = i * FM_WARP_SIZE + fm_lane();
     ids[i] = row < min(ROWS, p.m - first_row) ? table_entry(p, first_row + row) : -1;
     if (ids[i] > after && ids[i] < p.groups) {
       least = min(least, ids[i]);
       greatest = max(greatest, ids[i]);
     }
   }
-  tile_rows rows = {(int)fm_wave_min(least), first_row, 0};
-  rows.more = fm_wave_any(greatest > rows.group);
+  tile_rows rows = {(int)fm_warp_min(least), first_row, 0};
+  rows.more = fm_warp_any(greatest > rows.group);
 #pragma unroll
   for (int i = 0; i < WORDS; i++) {
     const uint32_t word = fm_ballot(ids[i] == rows.group);
@@ -133,7 +133,7 @@ FM_DEVICE tile_rows next_listed_group(const fm_gemm_problem &p, int first_row, i
   return rows;
 }
 
-/* Clusters take turns along bands of rows, so that a wave of them covers a square of the result.
+/* Clusters take turns along bands of rows, so that a warp of them covers a square of the result.
  * The blocks of a pair run in step: one with nothing to do copies the other, and stores no row. */
 template <class T> struct schedule {
   tile_rows rows = {NO_GROUP, 0, 0};
@@ -198,7 +198,7 @@ template <class T> struct schedule {
         continue;
       if (__builtin_expect(c.p.chunks.signals != nullptr, 0)) {
         fm_await_rows(c.p, rows.group, rows.first, T::ROWS);
-        asm volatile("fence.proxy.async.global;" ::: "memory"); /* the copy engine reads them */
+        asm volatile("fence.proxy.async.global;" ::: "memory"); /* TMA reads them */
       }
       return true;
     }

@@ -15,7 +15,7 @@ FM_DEVICE float load_float(const void *data, fm_dtype dtype, int64_t offset) {
                          : fm_load_wide(data, half_type(dtype), offset);
 }
 
-FM_DEVICE float scale_of_column(const fm_gemm_operand &b, int group, int column) {
+FM_DEVICE float scale_of_column(const fm_operand_view &b, int group, int column) {
   const int64_t row =
       b.tiled ? column / PIECE * b.scale_row_stride + column % PIECE : column * b.scale_row_stride;
   return load_float(b.scales, b.scale_dtype, group * b.scale_group_stride + row);
@@ -82,7 +82,7 @@ struct four_columns {
     return ((const uint8_t *)t.row_mask)[(uint32_t)row / 8 + eight] >> (uint32_t)row % 8 & 1;
   }
 
-  /* Stores fours[i * FM_WAVE], which is 8 i rows down, for every `step`-th i below `count`. */
+  /* Stores fours[i * FM_WARP_SIZE], which is 8 i rows down, for every `step`-th i below `count`. */
   template <int AT_ONCE>
   __device__ __forceinline__ void store(const call &c, const tile &t, const float4 *fours,
                                         int count, int step) const {
@@ -98,7 +98,7 @@ struct four_columns {
 #pragma unroll
       for (int i = 0; i < AT_ONCE; i++) {
         const int eight = min(first + i * step, count - 1);
-        const float4 sum = fours[eight * FM_WAVE];
+        const float4 sum = fours[eight * FM_WARP_SIZE];
         sums[i] = {sum.x + bias[0], sum.y + bias[1], sum.z + bias[2], sum.w + bias[3]};
         wanted[i] = has_row(t, eight) & (first + i * step < count);
       }
@@ -120,7 +120,7 @@ struct four_columns {
     for (int eight = 0; eight < count; eight += step)
 #pragma unroll 1
       for (int i = 0; i < 4; i++) {
-        float sum[] = {((const float *)&fours[eight * FM_WAVE])[i]};
+        float sum[] = {((const float *)&fours[eight * FM_WARP_SIZE])[i]};
         store_column(c, t.group, t.first_row + row + 8 * eight, has_row(t, eight), column + i, sum);
       }
   }

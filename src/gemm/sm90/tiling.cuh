@@ -4,7 +4,7 @@
 
 #include "gemm/gemm.h"
 #include "sm90/cluster.cuh"
-#include "sm90/stack.cuh"
+#include "sm90/tma.cuh"
 
 namespace fm_gemm_on_sm90 {
 
@@ -13,7 +13,7 @@ constexpr int BLOCK_K = 128;
 /* A piece is this many rows of b: one box, and in FP8 one scale. */
 constexpr int PIECE = FM_GEMM_TILE_ROWS;
 constexpr int WARP_ROWS = 16; /* of wgmma's M side */
-constexpr int MOST_STAGES = FM_WARPGROUP / FM_WAVE;
+constexpr int MOST_STAGES = FM_WARPGROUP / FM_WARP_SIZE;
 constexpr int NO_GROUP = INT32_MAX;
 
 /* The scale of a row and a block of BLOCK_K is that of row >> row_shift and block >> k_shift. */
@@ -36,14 +36,14 @@ struct plan {
   int splits;   /* blocks of a cluster that share one tile's K */
   int steps, split_steps; /* stages in all of K, and in each block's share but the last */
   int last_block;         /* of BLOCK_K */
-  int box_rows;           /* of a: the copy engine is slow to make up rows that do not exist */
+  int box_rows;           /* of a: TMA is slow to make up rows that do not exist */
   int tiles_across;       /* a row of b in the tiled layout; 0 in the plain one */
   bool reads_b_once;
   bool streams_out;    /* results would push a group's operands out of L2 */
   bool scales_columns; /* b has a scale for each row, which is applied last */
   bool codes_in_words; /* the four MXFP4 scales of a block are one aligned word */
   bool stores_fours;   /* four columns can be stored at once, with at most a bias */
-  bool stores_boxes;   /* whole rows leave through the copy engine */
+  bool stores_boxes;   /* whole rows leave through TMA */
   scale_map a, b;
 
   __device__ __forceinline__ int first_step() const { return fm_cluster_rank() * split_steps; }
@@ -82,38 +82,39 @@ struct alignas(8) folded_scales {
   float factor;
 };
 
-template <fm_gemm_format B, int BLOCKS, int COLUMNS> struct alignas(16) weight_scales {
+template <fm_format B, int BLOCKS, int COLUMNS> struct alignas(16) weight_scales {
   float of_piece[BLOCKS][COLUMNS / PIECE];
 };
-template <int BLOCKS, int COLUMNS> struct alignas(16) weight_scales<FM_GEMM_FP4, BLOCKS, COLUMNS> {
+template <int BLOCKS, int COLUMNS>
+struct alignas(16) weight_scales<FM_FORMAT_FP4, BLOCKS, COLUMNS> {
   folded_scales of_row[BLOCKS][COLUMNS];
   bool all_folded;
 };
 
 /* How far a multiplying warp has come. The stage that it is at has always landed. */
 template <int STAGES> struct progress {
-  fm_ring<STAGES> ring;
+  fm_pipeline_state<STAGES> pipeline;
   uint32_t tiles = 0;
   bool owes = false; /* the last tile is not all stored yet */
 
   template <class Shared> __device__ __forceinline__ void await_next(const Shared &shared) {
-    ring.advance();
-    shared.full[ring.slot].wait(ring.parity);
+    pipeline.advance();
+    shared.full[pipeline.slot].wait(pipeline.parity);
   }
 };
 
 /* A tile is ROWS of a by COLUMNS of b, and a stage holds BLOCKS of its K. One warpgroup feeds and
  * GROUPS multiply, with STAGING bytes for each of their warps to store results through. */
-template <fm_gemm_format A_, fm_gemm_format B_, int ROWS_, int COLUMNS_, int BLOCKS_, int GROUPS_,
+template <fm_format A_, fm_format B_, int ROWS_, int COLUMNS_, int BLOCKS_, int GROUPS_,
           int STAGING>
 struct tiling {
-  static constexpr fm_gemm_format A = A_, B = B_;
+  static constexpr fm_format A = A_, B = B_;
   static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, BLOCKS = BLOCKS_, GROUPS = GROUPS_;
   static constexpr int PIECES = COLUMNS / PIECE;
-  static constexpr int WARPS = GROUPS * FM_WARPGROUP / FM_WAVE;
+  static constexpr int WARPS = GROUPS * FM_WARPGROUP / FM_WARP_SIZE;
   static constexpr int THREADS = (GROUPS + 1) * FM_WARPGROUP;
-  static constexpr int A_BOXES = A == FM_GEMM_BF16 ? 2 * BLOCKS : BLOCKS;
-  static constexpr int B_BOXES = B == FM_GEMM_FP4 ? BLOCKS / 2 : BLOCKS;
+  static constexpr int A_BOXES = A == FM_FORMAT_BF16 ? 2 * BLOCKS : BLOCKS;
+  static constexpr int B_BOXES = B == FM_FORMAT_FP4 ? BLOCKS / 2 : BLOCKS;
 
   struct stage_values {
     uint8_t a[A_BOXES][ROWS * FM_BOX_BYTES];
@@ -124,7 +125,7 @@ struct tiling {
     weight_scales<B, BLOCKS, COLUMNS> b;
   };
 
-  /* Feeders announce up to two tiles ahead for each stage, and two more can be unfinished. */
+  /* Producers announce up to two tiles ahead for each stage, and two more can be unfinished. */
   static constexpr int QUEUE = 4 * MOST_STAGES;
   static constexpr int FIXED_BYTES =
       WARPS * STAGING + QUEUE * sizeof(tile) + 2 * MOST_STAGES * sizeof(fm_mbarrier);

@@ -17,7 +17,8 @@ constexpr int PIECE_BYTES = WARP_ROWS * FM_BOX_BYTES;
 constexpr int CHUNK = 2 * PIECE;
 
 template <int COLUMNS>
-struct wide : tiling<FM_GEMM_E4M3, FM_GEMM_E4M3, 128, COLUMNS, 1, 2, CHUNK / PIECE * PIECE_BYTES> {
+struct wide
+    : tiling<FM_FORMAT_E4M3, FM_FORMAT_E4M3, 128, COLUMNS, 1, 2, CHUNK / PIECE * PIECE_BYTES> {
   using shared_layout = typename wide::tiling::shared_layout;
   using place = progress<wide::STAGES>;
   using sums = float[COLUMNS / 2];
@@ -30,12 +31,13 @@ struct wide : tiling<FM_GEMM_E4M3, FM_GEMM_E4M3, 128, COLUMNS, 1, 2, CHUNK / PIE
     return ((const uint16_t *)t.row_mask)[warp];
   }
 
-  /* Where the copy engine would overwrite rows that are not the tile's. */
-  FM_DEVICE void copy_box_rows(const call &c, const uint8_t *boxes, int count, fm_box_corner corner,
+  /* Where TMA would overwrite rows that are not the tile's. */
+  FM_DEVICE void copy_box_rows(const call &c, const uint8_t *boxes, int count, fm_tma_coord corner,
                                uint32_t rows) {
     const fm_view &out = c.p.out;
 #pragma unroll 1
-    for (uint32_t at = fm_lane() * 16; at < (uint32_t)count * PIECE_BYTES; at += FM_WAVE * 16) {
+    for (uint32_t at = fm_lane() * 16; at < (uint32_t)count * PIECE_BYTES;
+         at += FM_WARP_SIZE * 16) {
       const int row = at / FM_BOX_BYTES % WARP_ROWS;
       const int byte = corner.byte + at / PIECE_BYTES * FM_BOX_BYTES + at % FM_BOX_BYTES;
       if (rows >> row & 1 && byte < 2 * c.p.n)
@@ -51,27 +53,27 @@ struct wide : tiling<FM_GEMM_E4M3, FM_GEMM_E4M3, 128, COLUMNS, 1, 2, CHUNK / PIE
     constexpr int BOXES = (FIRST ? SECOND : CHUNK) / PIECE;
     uint8_t *staging = shared.staging[warp];
     const uint32_t rows = fm_uniform(rows_of_warp(t, warp));
-    const fm_box_corner corner = {fm_uniform(t.slab), fm_uniform(t.first_row) + warp * WARP_ROWS,
-                                  2 * (fm_uniform(t.first_column) + FIRST)};
+    const fm_tma_coord corner = {fm_uniform(t.slab), fm_uniform(t.first_row) + warp * WARP_ROWS,
+                                 2 * (fm_uniform(t.first_column) + FIRST)};
     const uint32_t lane_byte =
         fm_swizzle<FM_BOX_BYTES>(fm_lane() % 16 * FM_BOX_BYTES + fm_lane() / 16 * 16);
-    fm_wait_for_stored_boxes();
-    fm_wave_sync();
+    fm_tma_store_wait();
+    fm_warp_sync();
 #pragma unroll
     for (int i = 0; i < 4 * BOXES; i++)
-      fm_store_matrices(fm_shared_address(staging) + i / 4 * PIECE_BYTES + (lane_byte ^ i % 4 * 32),
-                        fm_pack_piece(&total[FIRST / 2 + 8 * i]));
+      fm_stmatrix(fm_shared_address(staging) + i / 4 * PIECE_BYTES + (lane_byte ^ i % 4 * 32),
+                  fm_pack_piece(&total[FIRST / 2 + 8 * i]));
     fm_fence_async_proxy();
-    fm_wave_sync();
+    fm_warp_sync();
     if (__builtin_expect(rows != 0xffff, 0)) {
       if (rows)
         copy_box_rows(c, staging, BOXES, corner, rows);
-    } else if (fm_elect()) {
+    } else if (fm_elect_one()) {
 #pragma unroll
       for (int i = 0; i < BOXES; i++)
-        fm_store_box(c.out, {corner.matrix, corner.row, corner.byte + i * FM_BOX_BYTES},
+        fm_tma_store(c.out, {corner.matrix, corner.row, corner.byte + i * FM_BOX_BYTES},
                      staging + i * PIECE_BYTES, fm_cache_policy(c.plan.streams_out));
-      fm_commit_stored_boxes();
+      fm_tma_store_commit();
     }
   }
 
@@ -84,17 +86,17 @@ struct wide : tiling<FM_GEMM_E4M3, FM_GEMM_E4M3, 128, COLUMNS, 1, 2, CHUNK / PIE
 
   FM_DEVICE void release(const call &c, shared_layout &shared, int slot) {
     if (fm_lane() < c.plan.pair)
-      fm_arrive_in_block(shared.empty[slot], fm_lane());
+      fm_arrive_in_cta(shared.empty[slot], fm_lane());
   }
 
   template <int VALUES>
   FM_DEVICE void start_chunk(float (&part)[VALUES], const shared_layout &shared, int slot, int warp,
                              int first, bool accumulate = false) {
-    fm_matrix<FM_BOX_BYTES> stage(fm_shared_address(shared.values), 0);
+    fm_smem_desc<FM_BOX_BYTES> stage(fm_shared_address(shared.values), 0);
     stage.low += slot * (sizeof shared.values[0] / 16);
-    fm_matrix<FM_BOX_BYTES> a = stage;
+    fm_smem_desc<FM_BOX_BYTES> a = stage;
     a.low += warp / 4 * (4 * PIECE_BYTES / 16);
-    fm_wgmma_begin();
+    fm_wgmma_fence();
 #pragma unroll
     for (int k = 0; k < BLOCK_K; k += 32)
       fm_wgmma_e4m3(part, a.at(k), stage.at((wide::ROWS + first) * FM_BOX_BYTES + k),
@@ -110,7 +112,7 @@ struct wide : tiling<FM_GEMM_E4M3, FM_GEMM_E4M3, 128, COLUMNS, 1, 2, CHUNK / PIE
       const int to = first / 2 + i;
       total[to] = fmaf(part[i], scales[to / PIECE_VALUES][i / 2 % 2], OPENS ? 0 : total[to]);
     }
-    fm_pin(total);
+    fm_fence_operand(total);
   }
 
   /* The stage that OPENS a tile stores the last chunk of the tile before. The one that `closes` it
@@ -120,7 +122,7 @@ struct wide : tiling<FM_GEMM_E4M3, FM_GEMM_E4M3, 128, COLUMNS, 1, 2, CHUNK / PIE
                                 const tile &t, int warp, bool closes) {
     /* There are registers to have both chunks under way only if the second is small. */
     constexpr bool TOGETHER = SECOND == PIECE;
-    const int slot = at.ring.slot;
+    const int slot = at.pipeline.slot;
     float first[CHUNK / 2];
     [[maybe_unused]] float second[PIECE_VALUES];
     start_chunk(first, shared, slot, warp, 0);
@@ -173,7 +175,7 @@ struct wide : tiling<FM_GEMM_E4M3, FM_GEMM_E4M3, 128, COLUMNS, 1, 2, CHUNK / PIE
       at.owes = false;
 #pragma unroll 1
       for (int step = 0; step < c.plan.steps; step++) {
-        release(c, shared, at.ring.slot);
+        release(c, shared, at.pipeline.slot);
         at.await_next(shared);
       }
       return;
@@ -194,9 +196,9 @@ struct wide : tiling<FM_GEMM_E4M3, FM_GEMM_E4M3, 128, COLUMNS, 1, 2, CHUNK / PIE
       return ((float *)shared.staging[warp])[row * PIECE + (column ^ row % 4 * 8)];
     };
 #pragma unroll 1
-    for (int first = 0; rows && first < COLUMNS; first += FM_WAVE) {
+    for (int first = 0; rows && first < COLUMNS; first += FM_WARP_SIZE) {
       const int lane = fm_lane();
-      fm_wave_sync();
+      fm_warp_sync();
 #pragma unroll
       for (int piece = 0; piece < wide::PIECES; piece++)
         if (first == piece * PIECE)
@@ -204,7 +206,7 @@ struct wide : tiling<FM_GEMM_E4M3, FM_GEMM_E4M3, 128, COLUMNS, 1, 2, CHUNK / PIE
           for (int i = 0; i < PIECE_VALUES; i++)
             staged(lane / 4 + i / 2 % 2 * 8, i / 4 * 8 + lane % 4 * 2 + i % 2) =
                 total[piece * PIECE_VALUES + i];
-      fm_wave_sync();
+      fm_warp_sync();
       float column[WARP_ROWS];
 #pragma unroll
       for (int row = 0; row < WARP_ROWS; row++)

@@ -32,7 +32,7 @@ FM_DEVICE uint4 fm_read_once(const uint4 *from) { return fm_read_only(from); }
 
 FM_DEVICE void fm_prefetch(const void *) {}
 FM_DEVICE void fm_discard_line(void *) {}
-FM_DEVICE void fm_await_predecessor() {}
-FM_DEVICE void fm_await_predecessor_alone() {}
+FM_DEVICE void fm_grid_dependency_sync() {}
+FM_DEVICE void fm_grid_dependency_wait() {}
 
 #endif

@@ -43,7 +43,7 @@ FM_DEVICE uint32_t fm_canonical_bits(float x, float sign) {
   return fm_result_bits(fmaf(x, sign, 0.0f));
 }
 
-template <int N> FM_DEVICE void fm_pin(float (&values)[N]) {
+template <int N> FM_DEVICE void fm_fence_operand(float (&values)[N]) {
 #pragma unroll
   for (float &value : values)
     asm volatile("" : "+v"(value)::"memory");
@@ -65,7 +65,7 @@ template <fm_dtype> FM_DEVICE uint32_t fm_larger_in_pairs(uint32_t a, uint32_t b
 }
 
 /* The instruction takes a byte for each number. */
-FM_DEVICE uint32_t fm_pick_bytes(uint32_t low, uint32_t high, uint32_t numbers) {
+FM_DEVICE uint32_t fm_byte_perm(uint32_t low, uint32_t high, uint32_t numbers) {
   const uint32_t halves = (numbers & 0xff) | (numbers & 0xff00) << 8;
   return __builtin_amdgcn_perm(high, low, (halves | halves << 4) & 0x07070707);
 }
@@ -105,8 +105,8 @@ template <fm_dtype TYPE> FM_DEVICE uint32_t fm_widen_int4_pair(uint32_t codes) {
     return __builtin_bit_cast(uint32_t, __builtin_bit_cast(f16_pair, codes | 0x64006400) -
                                             __builtin_bit_cast(f16_pair, 0x64086408));
   else
-    return fm_pick_bytes(fm_bits_of((float)(codes & 0xff) - 8),
-                         fm_bits_of((float)(codes >> 16) - 8), 0x7632);
+    return fm_byte_perm(fm_bits_of((float)(codes & 0xff) - 8), fm_bits_of((float)(codes >> 16) - 8),
+                        0x7632);
 }
 
 #endif

@@ -5,7 +5,7 @@
 #define FM_GPU_AMD_TILE_CUH
 
 constexpr int FM_TILE_OWN_ROWS = 1;
-constexpr bool FM_SHORT_OF_REGISTERS = FM_WAVE == 32;
+constexpr bool FM_SHORT_OF_REGISTERS = FM_WARP_SIZE == 32;
 
 namespace fm_amd {
 
@@ -29,14 +29,14 @@ FM_DEVICE int right_column() {
 #endif
 }
 
-FM_DEVICE fm_tile_operand load_along(const uint16_t *line) {
-  struct alignas(sizeof(fm_tile_operand)) aligned : fm_tile_operand {};
+FM_DEVICE fm_mma_fragment load_along(const uint16_t *line) {
+  struct alignas(sizeof(fm_mma_fragment)) aligned : fm_mma_fragment {};
   return *(const aligned *)(line + first_term());
 }
 
-FM_DEVICE fm_tile_operand load_across(const uint16_t *line, int pitch) {
+FM_DEVICE fm_mma_fragment load_across(const uint16_t *line, int pitch) {
   const uint16_t *terms = line + first_term() * pitch;
-  fm_tile_operand operand;
+  fm_mma_fragment operand;
 #pragma unroll
   for (int i = 0; i < FM_TILE_VALUES; i += 2)
     operand.pairs[i / 2] = terms[i * pitch] | (uint32_t)terms[(i + 1) * pitch] << 16;
@@ -49,11 +49,11 @@ struct whole_row {
   uint32_t pairs[8];
 };
 
-FM_DEVICE whole_row with_other_half(const fm_tile_operand &own) {
+FM_DEVICE whole_row with_other_half(const fm_mma_fragment &own) {
   whole_row row;
 #pragma unroll
   for (int i = 0; i < 4; i++) {
-    const uint32_t other = fm_from_lane_xor(own.pairs[i], FM_TILE);
+    const uint32_t other = fm_shuffle_xor(own.pairs[i], FM_TILE);
     row.pairs[i] = first_term() ? other : own.pairs[i];
     row.pairs[i + 4] = first_term() ? own.pairs[i] : other;
   }
@@ -62,7 +62,7 @@ FM_DEVICE whole_row with_other_half(const fm_tile_operand &own) {
 #endif
 
 template <fm_dtype TYPE, class Sums>
-FM_DEVICE Sums multiply(const fm_tile_operand &a, const fm_tile_operand &b, Sums c) {
+FM_DEVICE Sums multiply(const fm_mma_fragment &a, const fm_mma_fragment &b, Sums c) {
   using element = std::conditional_t<TYPE == FM_BF16, short, _Float16>;
 #if FM_HIP_WAVE == 64
   const auto x = as_vector<element>(a), y = as_vector<element>(b);
@@ -95,7 +95,7 @@ FM_DEVICE int fm_tile_owner(int) { return 0; }
 FM_DEVICE int fm_tile_own_row(int) { return fm_tile_row(0); }
 FM_DEVICE int fm_tile_seat() { return fm_lane() / FM_TILE; }
 
-FM_DEVICE float fm_tile_lane_sum(const fm_tile_sum &tile, int) {
+FM_DEVICE float fm_tile_lane_sum(const fm_mma_accumulator &tile, int) {
   float sum = tile.value[0] + tile.value[1];
 #pragma unroll
   for (int i = 2; i < FM_TILE_VALUES; i += 2)
@@ -105,28 +105,28 @@ FM_DEVICE float fm_tile_lane_sum(const fm_tile_sum &tile, int) {
 
 template <class Combine> FM_DEVICE float fm_tile_row_reduce(float value, Combine combine) {
 #pragma unroll
-  for (int mask = FM_TILE; mask < FM_WAVE; mask *= 2)
-    value = combine(value, fm_from_lane_xor(value, mask));
+  for (int mask = FM_TILE; mask < FM_WARP_SIZE; mask *= 2)
+    value = combine(value, fm_shuffle_xor(value, mask));
   return value;
 }
 
-FM_DEVICE fm_tile_operand fm_tile_load_left(const uint16_t *corner, int pitch) {
+FM_DEVICE fm_mma_fragment fm_tile_load_left(const uint16_t *corner, int pitch) {
   return fm_amd::load_along(corner + fm_tile_row(0) * pitch);
 }
-FM_DEVICE fm_tile_operand fm_tile_load_left_transposed(const uint16_t *corner, int pitch) {
+FM_DEVICE fm_mma_fragment fm_tile_load_left_transposed(const uint16_t *corner, int pitch) {
   return fm_amd::load_across(corner + fm_tile_row(0), pitch);
 }
-FM_DEVICE fm_tile_operand fm_tile_load_right(const uint16_t *corner, int pitch) {
+FM_DEVICE fm_mma_fragment fm_tile_load_right(const uint16_t *corner, int pitch) {
   return fm_amd::load_along(corner + fm_amd::right_column() * pitch);
 }
-FM_DEVICE fm_tile_operand fm_tile_load_right_transposed(const uint16_t *corner, int pitch) {
+FM_DEVICE fm_mma_fragment fm_tile_load_right_transposed(const uint16_t *corner, int pitch) {
   return fm_amd::load_across(corner + fm_amd::right_column(), pitch);
 }
 
 template <fm_dtype TYPE>
-FM_DEVICE void fm_tile_multiply(fm_tile_sum &sum, const fm_tile_operand &left,
-                                const fm_tile_operand &right) {
-  sum = __builtin_bit_cast(fm_tile_sum,
+FM_DEVICE void fm_mma(fm_mma_accumulator &sum, const fm_mma_fragment &left,
+                      const fm_mma_fragment &right) {
+  sum = __builtin_bit_cast(fm_mma_accumulator,
                            fm_amd::multiply<TYPE>(right, left, fm_amd::as_vector<float>(sum)));
   if constexpr (FM_SHORT_OF_REGISTERS) /* or all later operands would be loaded first */
     __builtin_amdgcn_sched_barrier(0);

@@ -42,13 +42,13 @@ FM_DEVICE void fm_discard_line(void *line) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
 }
 
-FM_DEVICE void fm_await_predecessor() {
+FM_DEVICE void fm_grid_dependency_sync() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-FM_DEVICE void fm_await_predecessor_alone() {
+FM_DEVICE void fm_grid_dependency_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif

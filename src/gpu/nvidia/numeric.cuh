@@ -19,7 +19,7 @@ FM_DEVICE uint32_t fm_canonical_bits(float x, float sign) {
   return bits;
 }
 
-template <int N> FM_DEVICE void fm_pin(float (&values)[N]) {
+template <int N> FM_DEVICE void fm_fence_operand(float (&values)[N]) {
 #pragma unroll
   for (float &value : values)
     asm volatile("" : "+f"(value)::"memory");
@@ -56,7 +56,7 @@ template <fm_dtype TYPE> FM_DEVICE uint32_t fm_larger_in_pairs(uint32_t a, uint3
   return a;
 }
 
-FM_DEVICE uint32_t fm_pick_bytes(uint32_t low, uint32_t high, uint32_t numbers) {
+FM_DEVICE uint32_t fm_byte_perm(uint32_t low, uint32_t high, uint32_t numbers) {
   return __byte_perm(low, high, numbers);
 }
 

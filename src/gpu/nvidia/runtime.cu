@@ -95,7 +95,7 @@ fm_status fm_launch_untyped(const void *kernel, fm_grid grid, const fm_exec *exe
                                                (int)grid.shared_bytes),
                           "reserve shared memory"));
   cudaFuncAttributes built = {};
-  if (grid.starts_early)
+  if (grid.use_pdl)
     FM_TRY(fm_cuda_status(cudaFuncGetAttributes(&built, kernel), "describe a kernel"));
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
@@ -103,9 +103,9 @@ fm_status fm_launch_untyped(const void *kernel, fm_grid grid, const fm_exec *exe
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
-  if (grid.cluster_blocks > 1) {
+  if (grid.cluster_size > 1) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
-    attributes[count++].val.clusterDim = {(unsigned)grid.cluster_blocks, 1, 1};
+    attributes[count++].val.clusterDim = {(unsigned)grid.cluster_size, 1, 1};
   }
   const cudaLaunchConfig_t config = {grid.blocks,       dim3(grid.threads),
                                      grid.shared_bytes, (cudaStream_t)exec->context.stream,

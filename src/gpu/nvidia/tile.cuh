@@ -10,10 +10,10 @@ FM_DEVICE int fm_tile_own_row(int own) { return fm_tile_row(2 * own); }
 FM_DEVICE int fm_tile_seat() { return fm_lane() % 4; }
 
 template <class Combine> FM_DEVICE float fm_tile_row_reduce(float value, Combine combine) {
-  return fm_wave_reduce(value, combine, 4);
+  return fm_warp_reduce(value, combine, 4);
 }
 
-FM_DEVICE float fm_tile_lane_sum(const fm_tile_sum &tile, int own) {
+FM_DEVICE float fm_tile_lane_sum(const fm_mma_accumulator &tile, int own) {
   const float *v = &tile.value[2 * own];
   return (v[0] + v[1]) + (v[4] + v[5]);
 }
@@ -21,9 +21,9 @@ FM_DEVICE float fm_tile_lane_sum(const fm_tile_sum &tile, int own) {
 FM_DEVICE int fm_tile_row(int i) { return fm_lane() / 4 + (i & 2) * 4; }
 FM_DEVICE int fm_tile_column(int i) { return fm_lane() % 4 * 2 + (i & 1) + (i & 4) * 2; }
 
-template <bool TRANSPOSE> FM_DEVICE fm_tile_operand fm_load_matrices(const void *lane_row) {
+template <bool TRANSPOSE> FM_DEVICE fm_mma_fragment fm_load_matrices(const void *lane_row) {
   const uint32_t address = (uint32_t)__cvta_generic_to_shared(lane_row);
-  fm_tile_operand m;
+  fm_mma_fragment m;
   if constexpr (TRANSPOSE)
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(m.pairs[0]), "=r"(m.pairs[1]), "=r"(m.pairs[2]), "=r"(m.pairs[3])
@@ -37,18 +37,18 @@ template <bool TRANSPOSE> FM_DEVICE fm_tile_operand fm_load_matrices(const void 
   return m;
 }
 
-FM_DEVICE fm_tile_operand fm_tile_load_left(const uint16_t *corner, int pitch) {
+FM_DEVICE fm_mma_fragment fm_tile_load_left(const uint16_t *corner, int pitch) {
   return fm_load_matrices<false>(&corner[fm_lane() % 16 * pitch + fm_lane() / 16 * 8]);
 }
-FM_DEVICE fm_tile_operand fm_tile_load_left_transposed(const uint16_t *corner, int pitch) {
+FM_DEVICE fm_mma_fragment fm_tile_load_left_transposed(const uint16_t *corner, int pitch) {
   const int lane = fm_lane();
   return fm_load_matrices<true>(&corner[(lane % 8 + lane / 16 * 8) * pitch + (lane & 8)]);
 }
-FM_DEVICE fm_tile_operand fm_tile_load_right(const uint16_t *corner, int pitch) {
+FM_DEVICE fm_mma_fragment fm_tile_load_right(const uint16_t *corner, int pitch) {
   const int lane = fm_lane();
   return fm_load_matrices<false>(&corner[(lane % 8 + lane / 16 * 8) * pitch + (lane & 8)]);
 }
-FM_DEVICE fm_tile_operand fm_tile_load_right_transposed(const uint16_t *corner, int pitch) {
+FM_DEVICE fm_mma_fragment fm_tile_load_right_transposed(const uint16_t *corner, int pitch) {
   return fm_load_matrices<true>(&corner[fm_lane() % 16 * pitch + fm_lane() / 16 * 8]);
 }
 
@@ -59,8 +59,8 @@ FM_DEVICE fm_tile_operand fm_tile_load_right_transposed(const uint16_t *corner, 
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
 template <fm_dtype TYPE>
-FM_DEVICE void fm_tile_multiply(fm_tile_sum &sum, const fm_tile_operand &left,
-                                const fm_tile_operand &right) {
+FM_DEVICE void fm_mma(fm_mma_accumulator &sum, const fm_mma_fragment &left,
+                      const fm_mma_fragment &right) {
 #pragma unroll
   for (int half = 0; half < 2; half++) {
     float *d = &sum.value[4 * half];

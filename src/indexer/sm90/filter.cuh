@@ -46,7 +46,7 @@ FM_DEVICE void append(const lane_scores<T> &scores, int key, fm_range range, fm_
   uint32_t base = 0;
   if (fm_lane() == leader)
     base = atomicAdd(count, (int)total);
-  base = list_start + fm_from_lane(base, leader);
+  base = list_start + fm_shuffle(base, leader);
 #pragma unroll
   for (int i = 0; i < N; i++)
     if (passes[i])
@@ -70,7 +70,7 @@ template <class T> struct sample {
   }
 };
 
-/* Into the ring, before it starts. */
+/* Into the pipeline, before it starts. */
 template <class T>
 FM_DEVICE void load_sample(const fm_indexer_problem &p, typename T::shared_layout &shared,
                            sample<T> drawn) {
@@ -81,11 +81,11 @@ FM_DEVICE void load_sample(const fm_indexer_problem &p, typename T::shared_layou
     const int key = min(drawn.key(i), p.keys - 1);
     const int slot = i / T::STAGE_KEYS;
     const int row = i % T::STAGE_KEYS;
-    fm_copy_16(fm_shared_address(shared.keys[slot][byte / T::WIDTH]) +
-                   fm_swizzle<T::WIDTH>(row * T::WIDTH + byte % T::WIDTH),
-               (const char *)fm_at(&p.k, key, 0) + byte, true);
+    fm_cp_async_16(fm_shared_address(shared.keys[slot][byte / T::WIDTH]) +
+                       fm_swizzle<T::WIDTH>(row * T::WIDTH + byte % T::WIDTH),
+                   (const char *)fm_at(&p.k, key, 0) + byte, true);
     if (byte == 0 && p.k_scale.data)
-      fm_copy_4(fm_shared_address(&shared.k_scales[slot][row]), fm_at(&p.k_scale, key, 0));
+      fm_cp_async_4(fm_shared_address(&shared.k_scales[slot][row]), fm_at(&p.k_scale, key, 0));
   }
 }
 

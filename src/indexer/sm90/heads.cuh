@@ -20,10 +20,10 @@ FM_DEVICE void fm_sum_heads(const float (&dots)[2 * HEADS], const float (&weight
   sums[1] = chains[2] + chains[3];
   if constexpr (LANES > 1) {
     const bool odd = fm_lane() & 1;
-    sums[0] = (odd ? sums[1] : sums[0]) + fm_from_lane_xor(odd ? sums[0] : sums[1], 1);
+    sums[0] = (odd ? sums[1] : sums[0]) + fm_shuffle_xor(odd ? sums[0] : sums[1], 1);
   }
   if constexpr (LANES > 2)
-    sums[0] += fm_from_lane_xor(sums[0], 2);
+    sums[0] += fm_shuffle_xor(sums[0], 2);
 }
 
 #endif

@@ -4,7 +4,7 @@
 
 #include "indexer/sm90/heads.cuh"
 #include "indexer/sm90/tiling.cuh"
-#include "sm90/copy.cuh"
+#include "sm90/cp_async.cuh"
 #include "sm90/wgmma.cuh"
 
 namespace fm_indexer_sm90 {
@@ -22,16 +22,16 @@ FM_DEVICE void load_q(const fm_indexer_problem &p, typename T::shared_layout &sh
     const int query = first_query + owner / T::LANES;
     const int head = owner % T::LANES * LANE_HEADS + column / 8 * 2 + column % 2;
     const bool exists = query < end_query && head < p.heads;
-    fm_copy_16(fm_shared_address(shared.q[group.index][byte / T::WIDTH]) +
-                   fm_swizzle<T::WIDTH>(column * T::WIDTH + byte % T::WIDTH),
-               exists ? (const char *)fm_at(&p.q, query, head) + byte : p.q.data, exists);
+    fm_cp_async_16(fm_shared_address(shared.q[group.index][byte / T::WIDTH]) +
+                       fm_swizzle<T::WIDTH>(column * T::WIDTH + byte % T::WIDTH),
+                   exists ? (const char *)fm_at(&p.q, query, head) + byte : p.q.data, exists);
   }
 }
 
 template <class T>
-FM_DEVICE void start_dots(float (&dots)[64], fm_matrix<T::WIDTH> keys, int tile,
-                          fm_matrix<T::WIDTH> q) {
-  fm_wgmma_begin();
+FM_DEVICE void start_dots(float (&dots)[64], fm_smem_desc<T::WIDTH> keys, int tile,
+                          fm_smem_desc<T::WIDTH> q) {
+  fm_wgmma_fence();
 #pragma unroll
   for (int byte = 0; byte < T::ROW_BYTES; byte += 32) {
     const int panel = byte / T::WIDTH;
@@ -54,7 +54,7 @@ template <class T> struct lane_scores {
 
 /* What a lane keeps in registers while it scores. */
 template <class T> struct scorer {
-  int warp = fm_uniform(fm_wave_index());
+  int warp = fm_uniform(fm_warp_index());
   int row = warp / 4 * T::GROUP_QUERIES + fm_lane() % 4 / T::LANES;
   int first_key = warp % 4 * 16 + fm_lane() / 4 + (T::LANES > 1 ? fm_lane() % 2 * 8 : 0);
   float weights[LANE_HEADS];
@@ -72,8 +72,8 @@ template <class T> struct scorer {
   __device__ __forceinline__ lane_scores<T> score(const typename T::shared_layout &shared,
                                                   int slot) const {
     constexpr int PER_TILE = lane_scores<T>::PER_TILE;
-    const fm_matrix<T::WIDTH> q(fm_shared_address(shared.q[warp / 4]));
-    const fm_matrix<T::WIDTH> keys(fm_shared_address(shared.keys[slot]));
+    const fm_smem_desc<T::WIDTH> q(fm_shared_address(shared.q[warp / 4]));
+    const fm_smem_desc<T::WIDTH> keys(fm_shared_address(shared.keys[slot]));
     const float *k_scales = &shared.k_scales[slot][first_key];
     lane_scores<T> scores = {};
 #pragma unroll(UNROLLED ? 4 : 1)

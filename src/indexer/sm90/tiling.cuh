@@ -14,7 +14,7 @@ constexpr int LANE_HEADS = 32;
 constexpr int TILE_KEYS = 64;
 constexpr int STAGES = 4;
 
-/* What the feeder tells the block about a stage. */
+/* What the producer tells the block about a stage. */
 struct alignas(8) command {
   int32_t first_key; /* negative after the last stage */
   int32_t flags;     /* COMPACT_FIRST, and a bit for each query whose range meets the stage */
@@ -32,13 +32,13 @@ template <fm_dtype TYPE_, int DIM, int LANES_, bool SELECTS_> struct tiling {
   static constexpr int GROUP_QUERIES = 4 / LANES;
   static constexpr int QUERIES = GROUPS * GROUP_QUERIES;
   static constexpr int STAGE_KEYS = PANELS == 1 ? 256 : 64;
-  /* The feeder sees counts that are this many keys behind the stage it loads. */
+  /* The producer sees counts that are this many keys behind the stage it loads. */
   static constexpr int UNSEEN_KEYS = STAGES * STAGE_KEYS;
   static_assert(2 * UNSEEN_KEYS <= FM_LIST_HEADROOM);
 
   using key_walk = fm_key_walk<STAGE_KEYS, SELECTS>;
 
-  struct feeder_state {
+  struct producer_state {
     key_walk walk;
     int unchecked_stages; /* that are sure to fit in every list */
     bool finished;
@@ -55,7 +55,7 @@ template <fm_dtype TYPE_, int DIM, int LANES_, bool SELECTS_> struct tiling {
     fm_range ranges[QUERIES];
     uint64_t thresholds[QUERIES];
     int32_t counts[QUERIES];
-    feeder_state feeder;
+    producer_state producer;
   };
   static_assert(sizeof(shared_layout) <= FM_SM90_SHARED_BYTES);
 };

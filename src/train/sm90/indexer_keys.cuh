@@ -20,7 +20,7 @@ struct query_note {
   int start, end; /* an empty range ends the walk */
 };
 
-using keys_shared = ring_layout<query_note>;
+using keys_shared = pipeline_layout<query_note>;
 
 FM_DEVICE int block_first_key() { return (int)blockIdx.x * BLOCK_KEYS; }
 
@@ -47,12 +47,12 @@ FM_DEVICE void bring_heads(const job &work, keys_shared &shared, int step, int t
   });
 }
 
-/* Every warp looks at all ranges, a wave's worth at a time, and so counts the same steps. */
+/* Every warp looks at all ranges, a warp's worth at a time, and so counts the same steps. */
 FM_DEVICE void bring_queries(const job &work, keys_shared &shared) {
   const fm_key_lists &lists = work.p.base.lists;
-  const int own_turn = fm_wave_index() % FILLERS;
+  const int own_turn = fm_warp_index() % FILLERS;
   int step = 0; /* only its low bits count */
-  for (int first = (int)blockIdx.y; first < lists.queries; first += FM_WAVE * work.splits) {
+  for (int first = (int)blockIdx.y; first < lists.queries; first += FM_WARP_SIZE * work.splits) {
     const int t = first + fm_lane() * work.splits;
     const fm_query_keys own = t < lists.queries ? fm_keys_of(&lists, t) : fm_query_keys{};
     for (fm_lane_mask left = fm_ballot(fm_may_have_keys(own, block_first_key(), BLOCK_KEYS)); left;
@@ -60,7 +60,7 @@ FM_DEVICE void bring_queries(const job &work, keys_shared &shared) {
       for (int h = 0; h < work.p.base.heads; h += ROWS, step = (step + 1) % (2 * STAGES))
         if (const int lane = fm_first_lane(left); step % FILLERS == own_turn)
           bring_heads(work, shared, step, first + lane * work.splits, h,
-                      fm_from_lane(own.start, lane), fm_from_lane(own.end, lane));
+                      fm_shuffle(own.start, lane), fm_shuffle(own.end, lane));
   }
   if (step % FILLERS == own_turn)
     shared.fill(step, nullptr, 0, 0, [](query_note &note) {
@@ -75,19 +75,19 @@ FM_DEVICE uint32_t finite_part(uint32_t pair) {
 }
 
 /* Adds up to CHAIN stages to the sum, and says whether the walk has ended. */
-FM_DEVICE bool sum_chain(keys_shared &shared, int group, const held_rows &k, fm_ring<STAGES> &ring,
-                         float (&sum)[DIM / 2]) {
+FM_DEVICE bool sum_chain(keys_shared &shared, int group, const held_rows &k,
+                         fm_pipeline_state<STAGES> &pipeline, float (&sum)[DIM / 2]) {
   const int first_key = block_first_key() + group * ROWS;
 #pragma unroll 1
-  for (int step = 0; step < CHAIN; step++, ring.advance()) {
-    shared.full[ring.slot].wait(ring.parity);
-    const query_note &note = shared.notes[ring.slot];
+  for (int step = 0; step < CHAIN; step++, pipeline.advance()) {
+    shared.full[pipeline.slot].wait(pipeline.parity);
+    const query_note &note = shared.notes[pipeline.slot];
     const int end = fm_uniform(note.end);
     if (end == 0)
       return true;
     if (const key_span span = key_span::of(fm_uniform(note.start), end, first_key);
         !span.is_empty()) {
-      const tile *q = &shared.tiles[ring.slot];
+      const tile *q = &shared.tiles[pipeline.slot];
       if (!span.is_whole())
         q = shared.cleaned(*q, group, [](int, uint4 x) {
           return make_uint4(finite_part(x.x), finite_part(x.y), finite_part(x.z), finite_part(x.w));
@@ -99,7 +99,7 @@ FM_DEVICE bool sum_chain(keys_shared &shared, int group, const held_rows &k, fm_
         return fm_pack_bf16(g * w.x, g * w.y) & (span.has(j) ? ~0u : 0);
       });
     }
-    shared.empty[ring.slot].arrive();
+    shared.empty[pipeline.slot].arrive();
   }
   return false;
 }
@@ -110,11 +110,11 @@ FM_DEVICE void sum_queries(const job &work, keys_shared &shared, int group) {
   const held_rows k([&](int j) {
     return first_key + j < p.lists.keys ? fm_at(&p.k, first_key + j, 0) : nullptr;
   });
-  fm_ring<STAGES> ring;
+  fm_pipeline_state<STAGES> pipeline;
 #pragma unroll 1
   for (bool adds = false, ended = false; !ended; adds = true) {
     float sum[DIM / 2] = {};
-    ended = sum_chain(shared, group, k, ring, sum);
+    ended = sum_chain(shared, group, k, pipeline, sum);
 #pragma unroll
     for (int r = 0; r < 2; r++) {
       const int key = first_key + own_row() + 8 * r;
@@ -134,10 +134,10 @@ __global__ __launch_bounds__(THREADS, 1) void find_grad_k(const __grid_constant_
   keys_shared &shared = fm_shared<keys_shared>();
   shared.init();
   if (const int group = fm_warpgroup_index(); group == GROUPS) {
-    fm_yield_registers<FILLER_REGISTERS>();
+    fm_reg_dealloc<FILLER_REGISTERS>();
     bring_queries(work, shared);
   } else {
-    fm_take_registers<GROUP_REGISTERS>();
+    fm_reg_alloc<GROUP_REGISTERS>();
     sum_queries(work, shared, group);
   }
 }

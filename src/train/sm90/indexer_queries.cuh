@@ -21,7 +21,7 @@ struct column_pairs {
   __device__ __forceinline__ uint32_t own(int i) const { return pairs[fm_lane() % 4][i]; }
 };
 
-using queries_shared = ring_layout<column_pairs[GROUPS]>;
+using queries_shared = pipeline_layout<column_pairs[GROUPS]>;
 
 /* A group's share of the block's work, whose range is empty past the last query. */
 struct head_tile {
@@ -62,7 +62,7 @@ struct key_walk {
 
 FM_DEVICE void bring_keys(const job &work, queries_shared &shared, key_walk walk) {
   const head_tile heads[] = {{work, 0}, {work, 1}, {work, 2}};
-  for (int step = fm_wave_index() % FILLERS; step < walk.steps; step += FILLERS) {
+  for (int step = fm_warp_index() % FILLERS; step < walk.steps; step += FILLERS) {
     const int first_key = walk.first_key + step * ROWS;
     float2 grads[GROUPS];
 #pragma unroll
@@ -87,7 +87,7 @@ FM_DEVICE void store_head(const fm_indexer_gradients &p, const head_tile &heads,
     dot = fmaf(fm_float_of(q.pair(r, i) << 16), u[4 * i + 2 * r], dot);
     dot = fmaf(fm_float_of(q.pair(r, i) & 0xffff0000), u[4 * i + 2 * r + 1], dot);
   }
-  dot = fm_wave_reduce(dot, fm_plus{}, 4);
+  dot = fm_warp_reduce(dot, fm_plus{}, 4);
   if (!heads.exists || h >= p.base.heads)
     return;
   if (fm_lane() % 4 == 0)
@@ -110,19 +110,19 @@ FM_DEVICE void sum_keys(const job &work, queries_shared &shared, key_walk walk, 
   const int start = fm_uniform(heads.start);
   const int end = fm_uniform(heads.end);
   float u[DIM / 2] = {};
-  fm_ring<STAGES> ring;
-  for (int step = 0; step < walk.steps; step++, ring.advance()) {
-    shared.full[ring.slot].wait(ring.parity);
+  fm_pipeline_state<STAGES> pipeline;
+  for (int step = 0; step < walk.steps; step++, pipeline.advance()) {
+    shared.full[pipeline.slot].wait(pipeline.parity);
     if (const key_span span = key_span::of(start, end, walk.first_key + step * ROWS);
         !span.is_empty()) {
-      const tile *keys = &shared.tiles[ring.slot];
+      const tile *keys = &shared.tiles[pipeline.slot];
       if (!span.is_whole())
         keys =
             shared.cleaned(*keys, group, [&](int j, uint4 x) { return span.has(j) ? x : uint4{}; });
-      const column_pairs &grads = shared.notes[ring.slot][group];
+      const column_pairs &grads = shared.notes[pipeline.slot][group];
       add_product(u, q, *keys, [&](int, int i) { return grads.own(i); });
     }
-    shared.empty[ring.slot].arrive();
+    shared.empty[pipeline.slot].arrive();
   }
   store_head(work.p, heads, q, u, 0);
   store_head(work.p, heads, q, u, 1);
@@ -133,10 +133,10 @@ __global__ __launch_bounds__(THREADS, 1) void find_grad_q(const __grid_constant_
   shared.init();
   const key_walk walk(work);
   if (const int group = fm_warpgroup_index(); group == GROUPS) {
-    fm_yield_registers<FILLER_REGISTERS>();
+    fm_reg_dealloc<FILLER_REGISTERS>();
     bring_keys(work, shared, walk);
   } else {
-    fm_take_registers<GROUP_REGISTERS>();
+    fm_reg_alloc<GROUP_REGISTERS>();
     sum_keys(work, shared, walk, group);
   }
 }

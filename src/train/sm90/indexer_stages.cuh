@@ -4,7 +4,7 @@
 #ifndef FM_TRAIN_SM90_INDEXER_STAGES_CUH
 #define FM_TRAIN_SM90_INDEXER_STAGES_CUH
 
-#include "sm90/copy.cuh"
+#include "sm90/tma.cuh"
 #include "sm90/wgmma.cuh"
 #include "train/gradients.h"
 
@@ -13,7 +13,7 @@ namespace {
 constexpr int DIM = 128;
 constexpr int ROWS = 64;
 constexpr int GROUPS = 3; /* that multiply; the warps of a fourth take turns at filling stages */
-constexpr int FILLERS = FM_WARPGROUP / FM_WAVE;
+constexpr int FILLERS = FM_WARPGROUP / FM_WARP_SIZE;
 constexpr int THREADS = (GROUPS + 1) * FM_WARPGROUP;
 constexpr int GROUP_REGISTERS = 160, FILLER_REGISTERS = 32;
 constexpr int STAGES = 2 * FILLERS;
@@ -36,7 +36,7 @@ struct key_span {
   __device__ __forceinline__ bool is_whole() const { return first == 0 && end == ROWS; }
 };
 
-template <class Note> struct ring_layout {
+template <class Note> struct pipeline_layout {
   tile tiles[STAGES], copies[GROUPS];
   Note notes[STAGES]; /* what else comes with a stage */
   fm_mbarrier full[STAGES], empty[STAGES];
@@ -46,7 +46,7 @@ template <class Note> struct ring_layout {
     if (threadIdx.x == 0)
 #pragma unroll
       for (int slot = 0; slot < STAGES; slot++) {
-        full[slot].init(FM_WAVE + 1);
+        full[slot].init(FM_WARP_SIZE + 1);
         empty[slot].init(GROUPS * FM_WARPGROUP);
       }
     fm_fence_async_proxy();
@@ -75,9 +75,9 @@ template <class Note> struct ring_layout {
     const int slot = step % STAGES;
     empty[slot].wait((step / STAGES + 1) % 2);
     if (fm_lane() == 0) {
-      full[slot].arrive_expecting(map ? (int)sizeof(tile) : 0);
+      full[slot].arrive_expect_tx(map ? (int)sizeof(tile) : 0);
       for (int panel = 0; map && panel < 2; panel++)
-        fm_copy_box(fm_shared_address(tiles[slot].panels[panel]), *map,
+        fm_tma_load(fm_shared_address(tiles[slot].panels[panel]), *map,
                     {panel * WIDTH, row, query, 0}, full[slot]);
     }
     write(notes[slot]);
@@ -86,7 +86,7 @@ template <class Note> struct ring_layout {
 };
 
 /* The first of the two rows, 8 apart, that this lane holds of a product. */
-FM_DEVICE int own_row() { return fm_wave_index() % 4 * FM_TILE + fm_lane() / 4; }
+FM_DEVICE int own_row() { return fm_warp_index() % 4 * FM_TILE + fm_lane() / 4; }
 
 /* The gradients of scores first_key + 2 * lane and the next, or 0 outside the span. */
 FM_DEVICE float2 load_grads(const fm_indexer_gradients &p, int t, int first_key, key_span span) {
@@ -96,7 +96,7 @@ FM_DEVICE float2 load_grads(const fm_indexer_gradients &p, int t, int first_key,
 }
 
 struct held_rows {
-  fm_tile_operand pieces[DIM / FM_TILE];
+  fm_mma_fragment pieces[DIM / FM_TILE];
 
   /* row_at(i) may be NULL for zeros. */
   template <class RowAt> __device__ __forceinline__ explicit held_rows(RowAt row_at) {
@@ -119,17 +119,16 @@ struct held_rows {
 template <class FactorsAt>
 FM_DEVICE void add_product(float (&sum)[DIM / 2], const held_rows &x, const tile &y,
                            FactorsAt factors_at) {
-  const fm_matrix<WIDTH> rows(fm_shared_address(&y));
+  const fm_smem_desc<WIDTH> rows(fm_shared_address(&y));
   float z[ROWS / 2];
-  fm_wgmma_begin();
+  fm_wgmma_fence();
 #pragma unroll
   for (int i = 0; i < DIM / FM_TILE; i++)
-    fm_wgmma_from_registers<FM_BF16>(z, x.pieces[i], rows.at(i / 4 * PANEL_BYTES + i % 4 * 32),
-                                     i > 0);
+    fm_wgmma_rs<FM_BF16>(z, x.pieces[i], rows.at(i / 4 * PANEL_BYTES + i % 4 * 32), i > 0);
   fm_wgmma_commit();
   fm_wgmma_wait(z);
 
-  fm_tile_operand factors[ROWS / FM_TILE];
+  fm_mma_fragment factors[ROWS / FM_TILE];
 #pragma unroll
   for (int i = 0; i < ROWS / 4; i++) {
     /* The upper half of a number says whether it is positive. */
@@ -139,9 +138,9 @@ FM_DEVICE void add_product(float (&sum)[DIM / 2], const held_rows &x, const tile
     factors[i / 4].pairs[i % 4] = factors_at(i % 2, i / 2) & positive;
   }
 
-  const fm_matrix<WIDTH> terms(fm_shared_address(&y), PANEL_BYTES);
-  fm_pin(sum);
-  fm_wgmma_begin();
+  const fm_smem_desc<WIDTH> terms(fm_shared_address(&y), PANEL_BYTES);
+  fm_fence_operand(sum);
+  fm_wgmma_fence();
 #pragma unroll
   for (int i = 0; i < ROWS / FM_TILE; i++)
     fm_wgmma_transposed_right<FM_BF16>(sum, factors[i], terms.at(i * FM_TILE * WIDTH));

@@ -4,7 +4,7 @@
 #define FM_TRAIN_SM90_LISTED_CUH
 
 #include "gpu/launch.cuh"
-#include "sm90/copy.cuh"
+#include "sm90/cp_async.cuh"
 #include "sm90/wgmma.cuh"
 #include "train/key_sums.cuh"
 
@@ -16,24 +16,24 @@ constexpr int WIDTH = 128; /* bytes in a row of a swizzled panel */
 using panel = uint8_t[ROWS * WIDTH];
 using square = float[ROWS / 2];
 
-FM_DEVICE int own_row() { return fm_wave_index() % 4 * FM_TILE + fm_lane() / 4; }
+FM_DEVICE int own_row() { return fm_warp_index() % 4 * FM_TILE + fm_lane() / 4; }
 
 /* This lane's part in moving a warp's 16 x 16 piece of a panel. */
 FM_DEVICE int piece_offset(int piece) {
-  return (int)fm_swizzle<WIDTH>((fm_wave_index() % 4 * FM_TILE + fm_lane() % 16) * WIDTH +
+  return (int)fm_swizzle<WIDTH>((fm_warp_index() % 4 * FM_TILE + fm_lane() % 16) * WIDTH +
                                 fm_lane() / 16 * 16) ^
          piece * 32;
 }
 
 FM_DEVICE void store_piece(panel &to, int piece, const float *values) {
-  fm_store_matrices(fm_shared_address(to) + piece_offset(piece), fm_pack_piece(values));
+  fm_stmatrix(fm_shared_address(to) + piece_offset(piece), fm_pack_piece(values));
 }
 
 /* A transposed operand has a row for each term of the sum. */
 template <bool TRANSPOSED_LEFT, bool TRANSPOSED_RIGHT>
 FM_DEVICE void multiply(square &sum, const panel &left, const panel &right, bool accumulate) {
-  const fm_matrix<WIDTH> a(fm_shared_address(left));
-  const fm_matrix<WIDTH> b(fm_shared_address(right));
+  const fm_smem_desc<WIDTH> a(fm_shared_address(left));
+  const fm_smem_desc<WIDTH> b(fm_shared_address(right));
 #pragma unroll
   for (int k = 0; k < ROWS; k += FM_TILE)
     fm_wgmma_square<TRANSPOSED_LEFT, TRANSPOSED_RIGHT>(sum, a.at(k * (TRANSPOSED_LEFT ? WIDTH : 2)),
@@ -42,7 +42,7 @@ FM_DEVICE void multiply(square &sum, const panel &left, const panel &right, bool
 }
 
 template <int PANELS> FM_DEVICE void find_dots(square &dots, const panel *heads, const panel *kv) {
-  fm_wgmma_begin();
+  fm_wgmma_fence();
 #pragma unroll
   for (int i = 0; i < PANELS; i++)
     multiply<false, false>(dots, heads[i], kv[i], i > 0);
@@ -61,7 +61,7 @@ FM_DEVICE void copy_rows(panel *to, const void *any_row, RowAt row_at) {
     const uint32_t line = fm_swizzle<WIDTH>(fm_shared_address(to) + i * WIDTH + thread % 8 * 16);
 #pragma unroll
     for (int j = 0; j < PANELS; j++)
-      fm_copy_16(line + j * sizeof(panel), from + j * WIDTH, row);
+      fm_cp_async_16(line + j * sizeof(panel), from + j * WIDTH, row);
   }
 }
 
@@ -83,8 +83,8 @@ struct term_sink {
     row_pitch = (int)fm_round_up(fm_max(p.lists.columns, 1), ROWS);
     blocks_at_once =
         fm_clamp(fm_key_rows_that_fit(row_bytes, p.dim) / row_pitch, 1, blocks_at_once);
-    if (blocks_at_once > exec->gpu_processors)
-      blocks_at_once -= blocks_at_once % exec->gpu_processors;
+    if (blocks_at_once > exec->num_sms)
+      blocks_at_once -= blocks_at_once % exec->num_sms;
     rows = fm_plan_key_rows(fm_min(blocks_at_once, blocks) * row_pitch, p.dim, arena);
   }
 };
@@ -129,8 +129,8 @@ FM_DEVICE void send_terms(const term_sink &work, const int32_t *keys, int place,
 #pragma unroll
     for (int piece = 0; piece < ROWS / FM_TILE; piece++) {
       const float *own = &terms[8 * piece + 2 * r];
-      const float x = fm_from_lane_xor(odd ? own[0] : own[4], 1);
-      const float y = fm_from_lane_xor(odd ? own[1] : own[5], 1);
+      const float x = fm_shuffle_xor(odd ? own[0] : own[4], 1);
+      const float y = fm_shuffle_xor(odd ? own[1] : own[5], 1);
       const float4 run = {odd ? x : own[0], odd ? y : own[1], odd ? own[4] : x, odd ? own[5] : y};
       if (DETERMINISTIC)
         __stcs((float4 *)(row + piece * FM_TILE), run);

@@ -2,8 +2,8 @@
 #ifndef FM_ATTENTION_DENSE_SM90_TASKS_CUH
 #define FM_ATTENTION_DENSE_SM90_TASKS_CUH
 
-#include "attention/dense/work.cuh"
-#include "sm90/copy.cuh"
+#include "attention/dense/schedule.cuh"
+#include "sm90/tma.cuh"
 #include "sm90/wgmma.cuh"
 
 namespace {
@@ -36,7 +36,7 @@ struct job {
   int64_t tile_step;  /* that times KEYS / page_size */
   uint32_t page_units, key_units; /* if a key has one offset in k and v, which fits in 32 bits */
   int tile_rest;                  /* KEYS % page_size */
-  int box_keys;                   /* that the copy engine takes at once; 0 if it cannot */
+  int box_keys;                   /* that TMA takes at once; 0 if it cannot */
   int group;                      /* Hq / Hkv */
   uint32_t per_group;             /* 2^26 / group, rounded up */
   bool paired_scales;             /* one load can fetch those of a key and its value */
@@ -88,7 +88,7 @@ struct tile_note {
     const uint32_t flags =
         (number + 1 == own.end_tile) * IS_LAST | masked * IS_MASKED | immodest * IS_IMMODEST;
     if (fm_lane() == 0) {
-      const int warp = fm_unhoisted(fm_wave_index());
+      const int warp = fm_unhoisted(fm_warp_index());
       ((uint32_t *)&present)[warp] = bits;
       ((uint8_t *)&bytes_of_flags)[warp] = (uint8_t)flags;
       if (warp == 0)

@@ -6,7 +6,7 @@
 
 #include "attention/sparse/sm90/stages.cuh"
 #include "kv_cache/cache.cuh"
-#include "sm90/copy.cuh"
+#include "sm90/cp_async.cuh"
 
 namespace {
 
@@ -48,7 +48,7 @@ struct step_rows {
   uint64_t policy;
 
   __device__ __forceinline__ const uint8_t *line(int i) const {
-    return (const uint8_t *)fm_from_lane((uintptr_t)own.data, line_row(i)) + fm_lane() % 8 * 16;
+    return (const uint8_t *)fm_shuffle((uintptr_t)own.data, line_row(i)) + fm_lane() % 8 * 16;
   }
   __device__ __forceinline__ bool has_line(int i) const { return present >> line_row(i) & 1; }
 };
@@ -60,8 +60,8 @@ template <int DIM> FM_DEVICE void copy_bf16(const step_rows &rows, uint32_t pane
 #pragma unroll
     for (int panel = 0; panel <= HALF_PANELS; panel++)
       if (panel < HALF_PANELS || (DIM > VALUE_DIM && half == 1))
-        fm_gather_16(line_offset(i, panels) + panel * PANEL_BYTES, from + panel * WIDTH,
-                     rows.has_line(i), rows.policy);
+        fm_cp_async_16_hinted(line_offset(i, panels) + panel * PANEL_BYTES, from + panel * WIDTH,
+                              rows.has_line(i), rows.policy);
   }
 }
 
@@ -71,8 +71,9 @@ template <int DIM> FM_DEVICE void copy_fp8(const step_rows &rows, uint32_t panel
   constexpr int TAIL_OFFSET = DIM == FM_V32_DIM ? FM_V32_TAIL_OFFSET : DIM - FM_KV_TAIL;
   constexpr int TAIL_PANEL = (DIM - FM_KV_TAIL) * 2 / WIDTH - HALF_PANELS;
   if (fm_lane() < FM_TILE)
-    fm_copy_small<SCALE_BYTES>(panels + scales_offset(fm_lane()),
-                               rows.own.scales + half * SCALE_BYTES, rows.present >> fm_lane() & 1);
+    fm_cp_async_small<SCALE_BYTES>(panels + scales_offset(fm_lane()),
+                                   rows.own.scales + half * SCALE_BYTES,
+                                   rows.present >> fm_lane() & 1);
 #pragma unroll
   for (int i = 0; i < 4; i++) {
     const uint8_t *from = rows.line(i);
@@ -80,12 +81,12 @@ template <int DIM> FM_DEVICE void copy_fp8(const step_rows &rows, uint32_t panel
     for (int run = 0; run < 2; run++) {
       const int first = half * HALF_CODES + run * WIDTH;
       const bool is_code = DIM == FM_V32_DIM || first + fm_lane() % 8 * 16 < TAIL_OFFSET;
-      fm_gather_16(code_offset(i, fm_lane() % 8 * 16, panels) + 2 * run * PANEL_BYTES, from + first,
-                   rows.has_line(i) && is_code, rows.policy);
+      fm_cp_async_16_hinted(code_offset(i, fm_lane() % 8 * 16, panels) + 2 * run * PANEL_BYTES,
+                            from + first, rows.has_line(i) && is_code, rows.policy);
     }
     if (half == 1)
-      fm_gather_16(line_offset(i, panels) + TAIL_PANEL * PANEL_BYTES, from + TAIL_OFFSET,
-                   rows.has_line(i), rows.policy);
+      fm_cp_async_16_hinted(line_offset(i, panels) + TAIL_PANEL * PANEL_BYTES, from + TAIL_OFFSET,
+                            rows.has_line(i), rows.policy);
   }
 }
 
@@ -138,7 +139,8 @@ template <int DIM, int HEADS, bool WIDENS> struct gatherer {
       rows.own = fm_kv_locate(&cache, own_slot);
       rows.present = fm_ballot(fm_kv_has_slot(&cache, own_slot));
     }
-    rows.policy = !brings_q && work.rereads_rows ? fm_lasting_policy() : fm_cache_policy(brings_q);
+    rows.policy =
+        !brings_q && work.rereads_rows ? fm_evict_last_policy() : fm_cache_policy(brings_q);
     advance(work, shared.stretch); /* first, because the next index is long in coming */
 
     if (half == 0 && fm_lane() == 0)
@@ -151,7 +153,7 @@ template <int DIM, int HEADS, bool WIDENS> struct gatherer {
     if (WIDENS)
       fp8_slots |= (uint32_t)fp8 << slot;
     else
-      shared.full[slot].arrive_after_copies();
+      shared.full[slot].cp_async_arrive();
   }
 
   /* Starts the next step's rows on their way into a free stage. */
@@ -160,17 +162,17 @@ template <int DIM, int HEADS, bool WIDENS> struct gatherer {
     if (query <= last_query)
       request(work, shared, half, slot);
     if (WIDENS)
-      fm_commit_copies();
+      fm_cp_async_commit();
   }
 
-  /* Fills the ring, and leaves stage 1 for finish_delivery. Runs once, so its code is short. */
+  /* Fills the pipeline, and leaves stage 1 for finish_delivery. Runs once, so its code is short. */
   template <class Shared>
   __device__ __forceinline__ void start(const job &work, Shared &shared, int half) {
 #pragma unroll 1
     for (int slot = 0; slot < STAGES; slot++) {
       refill(work, shared, half, slot);
       if (WIDENS && slot > 0)
-        fm_wait_for_older_copies<1>();
+        fm_cp_async_wait<1>();
       if (WIDENS && slot == 1)
         shared.full[0].arrive();
     }
@@ -186,7 +188,7 @@ template <int DIM, int HEADS, bool WIDENS> struct gatherer {
   __device__ __forceinline__ void start_delivery(Shared &shared, int half, int slot) const {
     if (!WIDENS)
       return;
-    fm_wait_for_older_copies<1>();
+    fm_cp_async_wait<1>();
     __syncwarp();
     if (fp8_slots >> slot & 1)
       widen_in_place<DIM, 0, EARLY_LINES>(shared.stages[slot][half * HALF_PANELS], half);

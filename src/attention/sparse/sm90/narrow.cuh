@@ -17,7 +17,7 @@ template <int DIM, int HEADS> struct narrow_weigher {
   };
   using shared_type = shared_layout<scratch>;
 
-  fm_tile_operand q[DIM / FM_TILE];
+  fm_mma_fragment q[DIM / FM_TILE];
   fm_online_softmax softmax[2];
 
   FM_DEVICE bool stores_factors() { return own_warp() < RUNS; }
@@ -49,16 +49,16 @@ template <int DIM, int HEADS> struct narrow_weigher {
   __device__ __forceinline__ void make_weights(shared_type &shared, int slot, float scale,
                                                float (&corrections)[2]) {
     /* Two sums at a time hide each other's latency. */
-    fm_tile_sum sums[2] = {};
+    fm_mma_accumulator sums[2] = {};
 #pragma unroll
     for (int piece = 0; piece < DIM / FM_TILE; piece++)
 #pragma unroll
       for (int run = 0; run < RUNS; run++) {
-        const fm_tile_operand keys =
+        const fm_mma_fragment keys =
             fm_load_matrices<false>(shared.stages[slot][0] + run * FM_TILE * WIDTH +
                                     piece_offset(first_key_run() * FM_TILE, piece));
-        fm_tile_multiply<FM_BF16>(sums[RUNS == 1 ? piece % 2 : run], q[piece],
-                                  {{keys.pairs[0], keys.pairs[2], keys.pairs[1], keys.pairs[3]}});
+        fm_mma<FM_BF16>(sums[RUNS == 1 ? piece % 2 : run], q[piece],
+                        {{keys.pairs[0], keys.pairs[2], keys.pairs[1], keys.pairs[3]}});
       }
     float dots[RUNS * FM_TILE_VALUES];
 #pragma unroll
@@ -72,13 +72,13 @@ template <int DIM, int HEADS> struct narrow_weigher {
 #pragma unroll
     for (float &value : largest)
       value = fm_row_largest(value);
-    share(largest, shared.scratch.largest[slot], fm_larger{});
+    share(largest, shared.scratch.largest[slot], fm_maximum{});
     weigh(dots, largest, softmax, corrections);
 #pragma unroll
     for (int run = 0; run < RUNS; run++)
-      fm_store_matrices(fm_shared_address(shared.stages[slot][LAST_PANEL]) +
-                            piece_offset(first_head(), first_key_run() + run),
-                        fm_pack_piece(&dots[FM_TILE_VALUES * run]));
+      fm_stmatrix(fm_shared_address(shared.stages[slot][LAST_PANEL]) +
+                      piece_offset(first_head(), first_key_run() + run),
+                  fm_pack_piece(&dots[FM_TILE_VALUES * run]));
   }
 
   __device__ __forceinline__ void find_totals(shared_type &shared, float (&totals)[2]) const {
@@ -110,11 +110,12 @@ template <int HEADS> struct narrow_sums {
     }
 #pragma unroll
     for (auto &sum : out)
-      fm_pin(sum);
+      fm_fence_operand(sum);
   }
 
-  __device__ __forceinline__ void start_adding(fm_matrix<WIDTH> weights, fm_matrix<WIDTH> values) {
-    fm_wgmma_begin();
+  __device__ __forceinline__ void start_adding(fm_smem_desc<WIDTH> weights,
+                                               fm_smem_desc<WIDTH> values) {
+    fm_wgmma_fence();
 #pragma unroll
     for (int key = 0; key < FM_STEP; key += FM_TILE)
 #pragma unroll
@@ -128,7 +129,7 @@ template <int HEADS> struct narrow_sums {
     fm_wgmma_wait(out[0]);
 #pragma unroll
     for (auto &sum : out)
-      fm_pin(sum);
+      fm_fence_operand(sum);
   }
 
   __device__ __forceinline__ void store(fm_destination out_rows, int half, uint8_t *) const {
@@ -140,11 +141,11 @@ template <int HEADS> struct narrow_sums {
 #pragma unroll
       for (int panel = 0; panel < HALF_PANELS; panel++) {
         const float *values = &out[panel][first];
-        const uint32_t low = fm_transpose_matrix(fm_pack_bf16(values[0], values[1]));
-        const uint32_t high = fm_transpose_matrix(fm_pack_bf16(values[2], values[3]));
+        const uint32_t low = fm_movmatrix(fm_pack_bf16(values[0], values[1]));
+        const uint32_t high = fm_movmatrix(fm_pack_bf16(values[2], values[3]));
         /* Neighbours trade, so that each lane has four columns in a row. */
         const bool odd = fm_lane() % 2;
-        const uint32_t traded = fm_from_lane_xor(odd ? low : high, 1);
+        const uint32_t traded = fm_shuffle_xor(odd ? low : high, 1);
         if (head < out_rows.heads)
           *(uint2 *)&to[panel * WIDTH] = odd ? uint2{traded, high} : uint2{low, traded};
       }

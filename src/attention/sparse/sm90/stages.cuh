@@ -1,4 +1,4 @@
-/* The ring of stages in the Hopper attention kernels, and who may touch a stage when. */
+/* The pipeline of stages in the Hopper attention kernels, and who may touch a stage when. */
 #ifndef FM_ATTENTION_SPARSE_SM90_STAGES_CUH
 #define FM_ATTENTION_SPARSE_SM90_STAGES_CUH
 
@@ -33,13 +33,13 @@ template <class Scratch> struct shared_layout {
   fm_mbarrier weights_ready, factors_free; /* a phase for each step */
   fm_mbarrier final_factors_ready;         /* and for each piece */
   fm_stretch stretch;
-  int wave_steps[THREADS / FM_WAVE];
+  int warp_steps[THREADS / FM_WARP_SIZE];
 };
 
 /* The kernel's argument. */
 struct job {
   fm_sparse_problem p;
-  fm_split split;
+  fm_split_kv split;
   bool rereads_rows;
 };
 
@@ -55,7 +55,7 @@ FM_DEVICE fm_piece piece_of(const job &work, const fm_stretch &stretch, int quer
   return piece;
 }
 
-FM_DEVICE int own_warp() { return fm_wave_index() % WARPS; }
+FM_DEVICE int own_warp() { return fm_warp_index() % WARPS; }
 FM_DEVICE int warp_first_row() { return own_warp() * FM_TILE; }
 /* The first of the two rows, 8 apart, that this lane holds in a wgmma sum. */
 FM_DEVICE int sum_row() { return warp_first_row() + fm_lane() / 4; }
@@ -75,7 +75,7 @@ FM_DEVICE uint32_t line_offset(int i, uint32_t panel = 0) {
   return fm_swizzle<WIDTH>(line + fm_lane() % 8 * 16) + i / 2 * 8 * WIDTH;
 }
 
-/* Turns a wave's dot products into logits, -inf where `present` lacks the key's bit, and finds the
+/* Turns a warp's dot products into logits, -inf where `present` lacks the key's bit, and finds the
  * largest that this lane has of each of its two rows. */
 template <int VALUES>
 FM_DEVICE void make_logits(float (&dots)[VALUES], float scale, uint64_t present,
@@ -111,7 +111,7 @@ FM_DEVICE void weigh(float (&logits)[VALUES], const float (&row_largest)[2],
     logits[i] = softmax[i / 2 % 2].weigh(logits[i]);
 }
 
-/* Stores a value for each of this lane's two rows, of a wave's 16 from `to` on. */
+/* Stores a value for each of this lane's two rows, of a warp's 16 from `to` on. */
 FM_DEVICE void store_for_rows(float *to, const float (&values)[2]) {
   if (fm_lane() % 4 < 2)
     to[fm_lane() / 4 + fm_lane() % 2 * 8] = fm_lane() % 2 ? values[1] : values[0];

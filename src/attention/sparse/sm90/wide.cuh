@@ -16,7 +16,7 @@ template <int DIM> struct wide_weigher {
   };
   using shared_type = shared_layout<scratch>;
 
-  fm_tile_operand q[REGISTER_PIECES];
+  fm_mma_fragment q[REGISTER_PIECES];
   fm_online_softmax softmax[2];
   bool holding = false; /* the halves, back from the latest weights */
 
@@ -26,21 +26,21 @@ template <int DIM> struct wide_weigher {
   FM_DEVICE void release_halves() {
 #pragma unroll
     for (int half = 0; half < 2; half++)
-      fm_named_arrive(LOGITS_QUEUED + half, 2 * FM_WARPGROUP);
+      fm_named_barrier_arrive(LOGITS_QUEUED + half, 2 * FM_WARPGROUP);
   }
 
   __device__ __forceinline__ wide_weigher(shared_type &shared, int slot) {
     const int first_row = fm_unhoisted(warp_first_row());
 #pragma unroll
     for (int piece = DIM / FM_TILE - 1; piece >= 0; piece--) {
-      const fm_tile_operand loaded =
+      const fm_mma_fragment loaded =
           fm_load_matrices<false>(shared.stages[slot][0] + piece_offset(first_row, piece));
       if (piece < REGISTER_PIECES)
         q[piece] = loaded;
       else
-        fm_store_matrices(fm_shared_address(shared.scratch.q_rest[piece - REGISTER_PIECES]) +
-                              first_piece_offset<PIECE_WIDTH>(first_row),
-                          loaded);
+        fm_stmatrix(fm_shared_address(shared.scratch.q_rest[piece - REGISTER_PIECES]) +
+                        first_piece_offset<PIECE_WIDTH>(first_row),
+                    loaded);
     }
     fm_fence_async_proxy();
   }
@@ -48,18 +48,18 @@ template <int DIM> struct wide_weigher {
   __device__ __forceinline__ void make_weights(shared_type &shared, int slot, float scale,
                                                float (&corrections)[2]) {
     const uint32_t stage = fm_shared_address(shared.stages[slot]);
-    const fm_matrix<WIDTH> keys(stage);
+    const fm_smem_desc<WIDTH> keys(stage);
     fm_fence_async_proxy();
     float dots[32];
-    fm_wgmma_begin();
+    fm_wgmma_fence();
 #pragma unroll
     for (int piece = 0; piece < DIM / FM_TILE; piece++) {
       const uint64_t key_piece = keys.at(piece / 4 * PANEL_BYTES + piece % 4 * PIECE_WIDTH);
       if (piece < REGISTER_PIECES) {
-        fm_wgmma_from_registers<FM_BF16>(dots, q[piece], key_piece, piece > 0);
+        fm_wgmma_rs<FM_BF16>(dots, q[piece], key_piece, piece > 0);
       } else {
         const uint32_t rest = fm_shared_address(shared.scratch.q_rest[piece - REGISTER_PIECES]);
-        fm_wgmma_square<false, false>(dots, fm_matrix<PIECE_WIDTH>(rest).at(0), key_piece, true);
+        fm_wgmma_square<false, false>(dots, fm_smem_desc<PIECE_WIDTH>(rest).at(0), key_piece, true);
       }
     }
     fm_wgmma_commit();
@@ -77,8 +77,8 @@ template <int DIM> struct wide_weigher {
       fm_warpgroup{0}.sync(); /* every warp reads the panel that the weights replace */
 #pragma unroll
     for (int piece = 0; piece < FM_STEP / FM_TILE; piece++)
-      fm_store_matrices(stage + LAST_PANEL * PANEL_BYTES + piece_offset(warp_first_row(), piece),
-                        fm_pack_piece(&dots[8 * piece]));
+      fm_stmatrix(stage + LAST_PANEL * PANEL_BYTES + piece_offset(warp_first_row(), piece),
+                  fm_pack_piece(&dots[8 * piece]));
   }
 
   __device__ __forceinline__ void find_totals(shared_type &, float (&totals)[2]) const {
@@ -100,19 +100,22 @@ struct wide_sums {
   static constexpr int REGISTERS = 160;
   float out[128] = {};
 
-  FM_DEVICE void await_turn(int half) { fm_named_wait(LOGITS_QUEUED + half, 2 * FM_WARPGROUP); }
+  FM_DEVICE void await_turn(int half) {
+    fm_named_barrier_sync(LOGITS_QUEUED + half, 2 * FM_WARPGROUP);
+  }
 
   __device__ __forceinline__ void scale(const float *factors) {
     const float factor[2] = {factors[sum_row()], factors[sum_row() + 8]};
-    if (fm_wave_any(factor[0] != 1.0f || factor[1] != 1.0f))
+    if (fm_warp_any(factor[0] != 1.0f || factor[1] != 1.0f))
 #pragma unroll
       for (int i = 0; i < 128; i++)
         out[i] *= factor[i / 2 % 2];
-    fm_pin(out);
+    fm_fence_operand(out);
   }
 
-  __device__ __forceinline__ void start_adding(fm_matrix<WIDTH> weights, fm_matrix<WIDTH> values) {
-    fm_wgmma_begin();
+  __device__ __forceinline__ void start_adding(fm_smem_desc<WIDTH> weights,
+                                               fm_smem_desc<WIDTH> values) {
+    fm_wgmma_fence();
 #pragma unroll
     for (int key = 0; key < FM_STEP; key += FM_TILE)
       fm_wgmma_n256_transposed(out, weights.at(2 * key), values.at(key * WIDTH));
@@ -125,8 +128,8 @@ struct wide_sums {
   __device__ __forceinline__ void store(fm_destination out_rows, int half, uint8_t *panels) const {
 #pragma unroll
     for (int piece = 0; piece < 16; piece++)
-      fm_store_matrices(fm_shared_address(panels) + piece_offset(warp_first_row(), piece),
-                        fm_pack_piece(&out[8 * piece]));
+      fm_stmatrix(fm_shared_address(panels) + piece_offset(warp_first_row(), piece),
+                  fm_pack_piece(&out[8 * piece]));
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < 4; i++) {

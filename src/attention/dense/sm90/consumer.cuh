@@ -1,6 +1,6 @@
 /* What every warpgroup that multiplies does with its 64 rows of a task. */
-#ifndef FM_ATTENTION_DENSE_SM90_ATTEND_CUH
-#define FM_ATTENTION_DENSE_SM90_ATTEND_CUH
+#ifndef FM_ATTENTION_DENSE_SM90_CONSUMER_CUH
+#define FM_ATTENTION_DENSE_SM90_CONSUMER_CUH
 
 #include "attention/dense/sm90/tasks.cuh"
 #include "attention/softmax.cuh"
@@ -15,7 +15,7 @@ constexpr int VALUES = 64; /* of a thread, in a tile's logits */
 /* Of a task's rows, this lane's number r of two. */
 FM_DEVICE row_place own_row(const job &work, const task &own, int r) {
   return {work, own,
-          (uint32_t)((fm_unhoisted(fm_wave_index()) - 4) * FM_TILE + fm_tile_row(2 * r))};
+          (uint32_t)((fm_unhoisted(fm_warp_index()) - 4) * FM_TILE + fm_tile_row(2 * r))};
 }
 
 FM_DEVICE int column_of(int i) { return i / 4 * 8 + i % 2; } /* from this lane's first */
@@ -37,11 +37,11 @@ FM_DEVICE uint32_t bits_within(fm_key_range seen, int start) {
 template <class Queue>
 FM_DEVICE void start_dots(float (&dots)[VALUES], uint32_t q_address, const uint8_t *front,
                           const uint8_t *back = nullptr) {
-  const fm_matrix<WIDTH> q(q_address);
-  fm_wgmma_begin();
+  const fm_smem_desc<WIDTH> q(q_address);
+  fm_wgmma_fence();
 #pragma unroll
   for (int i = 0; i < 4 * Queue::PANELS; i++) {
-    const fm_matrix<WIDTH> keys(fm_shared_address(i < 8 ? front : back));
+    const fm_smem_desc<WIDTH> keys(fm_shared_address(i < 8 ? front : back));
     fm_wgmma_n128<Queue::Q>(dots, q.at(i / 4 * Queue::Q_PANEL_BYTES + i % 4 * 32),
                             keys.at(i / 4 % 2 * PANEL_BYTES + i % 4 * 32), i > 0);
   }
@@ -59,7 +59,7 @@ FM_DEVICE void find_largest(const float (&values)[VALUES], float (&lane_largest)
 }
 
 template <int N> FM_DEVICE void scale_rows(float (&values)[N], const float (&factors)[2]) {
-  if (fm_wave_any(factors[0] != 1 || factors[1] != 1))
+  if (fm_warp_any(factors[0] != 1 || factors[1] != 1))
 #pragma unroll
     for (int i = 0; i < N; i++)
       values[i] = fm_rounded_product(values[i], factors[i / 2 % 2]);
@@ -82,7 +82,7 @@ FM_DEVICE void store_values(char *row, int r, const float (&out)[N], float facto
     uint2 four = INTERLEAVED ? uint2{pair(i, i + 4), pair(i + 1, i + 5)}
                              : uint2{pair(i, i + 1), pair(i + 4, i + 5)};
     if (!INTERLEAVED) {
-      const uint32_t traded = fm_from_lane_xor(odd ? four.x : four.y, 1);
+      const uint32_t traded = fm_shuffle_xor(odd ? four.x : four.y, 1);
       four = odd ? uint2{traded, four.y} : uint2{four.x, traded};
     }
     /* Under an `if`, each store would get a branch. */

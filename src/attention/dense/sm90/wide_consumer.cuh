@@ -1,9 +1,9 @@
 /* Attending with 16-bit probabilities, whose products add up in the tensor cores. */
-#ifndef FM_ATTENTION_DENSE_SM90_WIDE_ATTEND_CUH
-#define FM_ATTENTION_DENSE_SM90_WIDE_ATTEND_CUH
+#ifndef FM_ATTENTION_DENSE_SM90_WIDE_CONSUMER_CUH
+#define FM_ATTENTION_DENSE_SM90_WIDE_CONSUMER_CUH
 
-#include "attention/dense/sm90/attend.cuh"
-#include "attention/dense/sm90/wide_feed.cuh"
+#include "attention/dense/sm90/consumer.cuh"
+#include "attention/dense/sm90/wide_producer.cuh"
 
 namespace {
 
@@ -104,7 +104,7 @@ template <class T> struct wide_attender {
   using sums_type = row_sums<T::VALUE_DIM>;
   const job &work;
   wide_layout<T> &shared;
-  fm_ring<T::SLOTS> ring = {};
+  fm_pipeline_state<T::SLOTS> pipeline = {};
 
   __device__ __forceinline__ void start_values(float (&weights)[VALUES], float (&corrections)[2],
                                                sums_type &sums) {
@@ -112,10 +112,10 @@ template <class T> struct wide_attender {
      * until the weights no longer fit in registers. */
     const uint32_t zero =
         (fm_bits_of(sums.softmax[0].lane_total) | fm_bits_of(sums.softmax[1].lane_total)) >> 31;
-    await_tile({ring.slot, ring.parity + zero});
+    await_tile({pipeline.slot, pipeline.parity + zero});
     if (T::FP8_CACHE)
-      fold_value_scales(weights, shared.scales[ring.slot], sums.unit, corrections);
-    fm_tile_operand packed[KEYS / FM_TILE];
+      fold_value_scales(weights, shared.scales[pipeline.slot], sums.unit, corrections);
+    fm_mma_fragment packed[KEYS / FM_TILE];
 #pragma unroll
     for (int i = 0; i < VALUES; i += 2) {
       uint32_t &pair = packed[i / 8].pairs[i / 2 % 4];
@@ -127,12 +127,13 @@ template <class T> struct wide_attender {
 #pragma unroll
     for (int part = 0; part < sums_type::PARTS; part++) {
       if (part > 0) {
-        ring.advance();
-        await_tile(ring);
+        pipeline.advance();
+        await_tile(pipeline);
       }
-      fm_pin(sums.out[part]);
-      const fm_matrix<WIDTH> values(fm_shared_address(shared.tiles[ring.slot][0]), PANEL_BYTES);
-      fm_wgmma_begin();
+      fm_fence_operand(sums.out[part]);
+      const fm_smem_desc<WIDTH> values(fm_shared_address(shared.tiles[pipeline.slot][0]),
+                                       PANEL_BYTES);
+      fm_wgmma_fence();
 #pragma unroll
       for (int i = 0; i < KEYS / FM_TILE; i++)
         fm_wgmma_transposed_right<T::VALUE>(sums.out[part], packed[i],
@@ -141,7 +142,7 @@ template <class T> struct wide_attender {
     }
   }
 
-  __device__ __forceinline__ void await_tile(fm_ring<T::SLOTS> at) const {
+  __device__ __forceinline__ void await_tile(fm_pipeline_state<T::SLOTS> at) const {
     shared.full[at.slot].wait(at.parity);
     fm_fence_async_proxy();
   }
@@ -154,17 +155,17 @@ template <class T> struct wide_attender {
     sums_type sums;
     if (T::FP8_CACHE)
       sums.unit[0] = sums.unit[1] = LEAST_UNIT;
-    await_tile(ring);
+    await_tile(pipeline);
     uint32_t flags;
     do {
       float dots[VALUES];
-      const int front = ring.slot;
+      const int front = pipeline.slot;
       if (T::DIM > 128) {
-        ring.advance();
-        await_tile(ring);
+        pipeline.advance();
+        await_tile(pipeline);
       }
       start_dots<typename T::queue>(dots, given.q_address, shared.tiles[front][0],
-                                    shared.tiles[ring.slot][0]);
+                                    shared.tiles[pipeline.slot][0]);
       flags = shared.notes[front].flags();
       fm_wgmma_wait(dots);
       if (T::FP8_CACHE)
@@ -179,8 +180,8 @@ template <class T> struct wide_attender {
       }
       shared.empty[front].arrive();
       if (T::DIM > 128)
-        shared.empty[ring.slot].arrive();
-      ring.advance();
+        shared.empty[pipeline.slot].arrive();
+      pipeline.advance();
 
       float corrections[2];
       advance(dots, to_logit, sums.softmax, corrections);
@@ -190,12 +191,12 @@ template <class T> struct wide_attender {
           scale_rows(part, corrections);
       weigh(dots, to_logit, sums.softmax);
 
-      const int first_slot = ring.slot;
+      const int first_slot = pipeline.slot;
       start_values(dots, corrections, sums);
-      const int last_slot = ring.slot;
-      ring.advance();
+      const int last_slot = pipeline.slot;
+      pipeline.advance();
       if (!(flags & IS_LAST))
-        await_tile(ring);
+        await_tile(pipeline);
 #pragma unroll
       for (auto &part : sums.out)
         fm_wgmma_wait(part);

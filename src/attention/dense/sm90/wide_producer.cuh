@@ -1,9 +1,9 @@
-/* Tiles for 16-bit probabilities: a ring in which keys and values take turns. Whole stretches of a
- * page come by the copy engine, and FP8 rows are widened in place. */
-#ifndef FM_ATTENTION_DENSE_SM90_WIDE_FEED_CUH
-#define FM_ATTENTION_DENSE_SM90_WIDE_FEED_CUH
+/* Tiles for 16-bit probabilities: a pipeline in which keys and values take turns. Whole stretches
+ * of a page come by TMA, and FP8 rows are widened in place. */
+#ifndef FM_ATTENTION_DENSE_SM90_WIDE_PRODUCER_CUH
+#define FM_ATTENTION_DENSE_SM90_WIDE_PRODUCER_CUH
 
-#include "attention/dense/sm90/feed.cuh"
+#include "attention/dense/sm90/producer.cuh"
 #include "kv_cache/cache.cuh"
 
 namespace {
@@ -33,9 +33,9 @@ template <class T> struct wide_layout {
 
 /* The warp's rows of codes in the first panel become rows of both. */
 template <fm_dtype TYPE> FM_DEVICE void widen_rows(uint8_t *tile) {
-  const int first_row = fm_wave_index() * FM_WAVE + fm_lane() / 8;
+  const int first_row = fm_warp_index() * FM_WARP_SIZE + fm_lane() / 8;
 #pragma unroll 2
-  for (int line = 0; line < FM_WAVE / 4; line++) {
+  for (int line = 0; line < FM_WARP_SIZE / 4; line++) {
     const int row = first_row + 4 * line;
     uint2 codes[2];
 #pragma unroll
@@ -60,26 +60,26 @@ template <int PANELS>
 FM_DEVICE void copy_boxes(const job &work, const CUtensorMap &cache, uint32_t to,
                           fm_key_place place, int head, int byte, fm_mbarrier &done) {
   __syncwarp();
-  if (fm_elect())
-    done.arrive_expecting(PANELS * FM_WAVE * WIDTH);
+  if (fm_elect_one())
+    done.arrive_expect_tx(PANELS * FM_WARP_SIZE * WIDTH);
   else
     done.arrive();
 #pragma unroll 1
-  for (int first = 0; first < FM_WAVE; first += work.box_keys) {
+  for (int first = 0; first < FM_WARP_SIZE; first += work.box_keys) {
     const int page = fm_uniform(fm_lane() == first ? place.page : 0);
     const int number = fm_uniform(fm_lane() == first ? place.number : 0);
-    if (fm_elect())
+    if (fm_elect_one())
 #pragma unroll
       for (int panel = 0; panel < PANELS; panel++)
-        fm_copy_box(to + panel * PANEL_BYTES + first * WIDTH, cache,
+        fm_tma_load(to + panel * PANEL_BYTES + first * WIDTH, cache,
                     {byte + panel * WIDTH, head, number, page}, done);
   }
 }
 
-template <class T> struct wide_feeder {
+template <class T> struct wide_producer {
   const job &work;
   wide_layout<T> &shared;
-  fm_ring<T::SLOTS> ring = {};
+  fm_pipeline_state<T::SLOTS> pipeline = {};
   int awaiting = -1; /* the slot of the latest values, if they are yet to be widened */
 
   FM_DEVICE int key() { return (int)threadIdx.x; }
@@ -92,34 +92,34 @@ template <class T> struct wide_feeder {
     const fm_key_place place = cursor.place;
     constexpr bool WIDENS = IS_VALUES ? T::FP8_CACHE : T::WIDENS_KEYS;
     const fm_dense_problem &p = work.p;
-    const int slot = ring.slot;
+    const int slot = pipeline.slot;
     const bool present = fm_dense_is_present(&p, place);
     const uint32_t bits = fm_ballot(present);
     const uint32_t to = own_rows(shared.tiles[slot][0]);
     if (IS_VALUES && LEFT <= 128)
       cursor.advance(work);
-    shared.empty[slot].wait(ring.parity ^ 1);
-    ring.advance();
+    shared.empty[slot].wait(pipeline.parity ^ 1);
+    pipeline.advance();
     if (!IS_VALUES && FIRST == 0)
       shared.notes[slot].write(own, tile, bits, p.soft_cap != 0);
     if (!T::FP8_CACHE && work.box_keys && bits == ~0u)
       return copy_boxes<PANELS>(work, work.caches[IS_VALUES], to, place, head, 2 * FIRST,
                                 shared.full[slot]);
-    copy_rows<PANELS, FM_WAVE / 4, WIDENS>(
+    copy_rows<PANELS, FM_WARP_SIZE / 4, WIDENS>(
         to, PANEL_BYTES, work.arrays[IS_VALUES].at(place, head) + 2 * FIRST, present);
     float *scale = &shared.scales[slot][T::FP8_CACHE ? threadIdx.x : 0];
     if (T::FP8_CACHE && work.scales.data && p.kv_scales.dtype == FM_F32)
-      fm_copy_small<4>(fm_shared_address(scale), work.scales.at({place.page, IS_VALUES}, head),
-                       present);
+      fm_cp_async_small<4>(fm_shared_address(scale), work.scales.at({place.page, IS_VALUES}, head),
+                           present);
     else if (T::FP8_CACHE)
       *scale =
           work.scales.data && present
               ? fm_load_wide(work.scales.at({place.page, IS_VALUES}, head), p.kv_scales.dtype, 0)
               : 1;
     if (!WIDENS)
-      shared.full[slot].arrive_after_copies();
+      shared.full[slot].cp_async_arrive();
     if (T::FP8_CACHE)
-      fm_commit_copies();
+      fm_cp_async_commit();
     if (WIDENS && IS_VALUES)
       awaiting = slot;
   }
@@ -128,7 +128,7 @@ template <class T> struct wide_feeder {
   __device__ __forceinline__ void deliver() {
     if (!T::FP8_CACHE || awaiting < 0)
       return;
-    fm_wait_for_older_copies<1>();
+    fm_cp_async_wait<1>();
     __syncwarp();
     if (T::WIDENS_KEYS) {
       const int slot = awaiting ? awaiting - 1 : T::SLOTS - 1;
@@ -151,7 +151,7 @@ template <class T> struct wide_feeder {
       request<true, 128>(cursor, head, own, tile);
   }
   __device__ __forceinline__ void flush() {
-    fm_commit_copies();
+    fm_cp_async_commit();
     deliver();
   }
 };

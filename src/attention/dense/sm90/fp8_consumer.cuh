@@ -1,11 +1,11 @@
 /* Attending with FP8 probabilities. Each tile's weights are exp2(exponent - largest + 8), so that
  * they fill e4m3's range with no multiply, whatever the tiles before it held. Its product with the
  * values starts from zero, and is then added to the row's sums in fp32. */
-#ifndef FM_ATTENTION_DENSE_SM90_FP8_ATTEND_CUH
-#define FM_ATTENTION_DENSE_SM90_FP8_ATTEND_CUH
+#ifndef FM_ATTENTION_DENSE_SM90_FP8_CONSUMER_CUH
+#define FM_ATTENTION_DENSE_SM90_FP8_CONSUMER_CUH
 
-#include "attention/dense/sm90/attend.cuh"
-#include "attention/dense/sm90/fp8_feed.cuh"
+#include "attention/dense/sm90/consumer.cuh"
+#include "attention/dense/sm90/fp8_producer.cuh"
 
 namespace {
 
@@ -186,8 +186,8 @@ struct promoted_sums {
     const bool odd = fm_unhoisted(fm_lane()) % 2;
     const float tile_shift = odd ? tile.shift[1] : tile.shift[0];
     const float tile_total = (odd ? tile.lane_total[1] : tile.lane_total[0]) +
-                             fm_from_lane_xor(odd ? tile.lane_total[0] : tile.lane_total[1], 1);
-    if (fm_wave_any(tile_shift - shift > SLACK)) {
+                             fm_shuffle_xor(odd ? tile.lane_total[0] : tile.lane_total[1], 1);
+    if (fm_warp_any(tile_shift - shift > SLACK)) {
       const bool leads = tile_shift - shift > SLACK;
       const float correction = leads ? fm_exp2(shift - tile_shift) : 1;
       shift = leads ? tile_shift : shift;
@@ -208,11 +208,11 @@ struct promoted_sums {
   }
 
   __device__ __forceinline__ row_end end_of(int r) const {
-    return {from_keeper(shift, r), from_keeper(pair_total + fm_from_lane_xor(pair_total, 2), r), 1};
+    return {from_keeper(shift, r), from_keeper(pair_total + fm_shuffle_xor(pair_total, 2), r), 1};
   }
 };
 
-FM_DEVICE void pack_weights(const float (&weights)[VALUES], fm_tile_operand (&packed)[KEYS / 32]) {
+FM_DEVICE void pack_weights(const float (&weights)[VALUES], fm_mma_fragment (&packed)[KEYS / 32]) {
 #pragma unroll
   for (int i = 0; i < LANE_KEYS / 2; i++) {
     const float *first = &weights[value_of(i / 2 * 4, i % 2)];
@@ -253,18 +253,18 @@ template <class Scales> struct fp8_attender {
           mask_dealt(dots, work, given.own, facts.note);
       }
       const tile_weights weights = scales.weigh(dots);
-      fm_tile_operand packed[KEYS / 32];
+      fm_mma_fragment packed[KEYS / 32];
       pack_weights(dots, packed);
 
       float factors[2];
       if (Scales::ADVANCES_EARLY)
         sums.advance(weights, factors);
       float product[VALUES];
-      const fm_matrix<WIDTH> values(fm_shared_address(shared.values[stage]));
-      fm_wgmma_begin();
+      const fm_smem_desc<WIDTH> values(fm_shared_address(shared.values[stage]));
+      fm_wgmma_fence();
 #pragma unroll
       for (int i = 0; i < KEYS / 32; i++)
-        fm_wgmma_from_registers<FM_E4M3>(product, packed[i], values.at(i * 32), i > 0);
+        fm_wgmma_rs<FM_E4M3>(product, packed[i], values.at(i * 32), i > 0);
       fm_wgmma_commit();
       if (!Scales::ADVANCES_EARLY)
         sums.advance(weights, factors);

@@ -1,5 +1,5 @@
 /* Counting dense attention's units, and merging its parts. Both are bound by latency. */
-#include "attention/dense/work.cuh"
+#include "attention/dense/schedule.cuh"
 #include "gpu/lane.cuh"
 #include "gpu/launch.cuh"
 #include "gpu/numeric.cuh"
@@ -8,7 +8,7 @@ namespace {
 
 constexpr int LEAST_STRETCH = 4; /* a shorter one costs more to merge than it saves */
 constexpr int COUNT_THREADS = 256;
-constexpr int MERGE_WAVES = 4;
+constexpr int MERGE_WARPS = 4;
 constexpr int MERGE_COLUMNS = 4; /* a lane's */
 constexpr int MERGE_BATCH = 8;   /* parts in flight */
 
@@ -46,7 +46,7 @@ FM_DEVICE void order_offsets(const fm_dense_problem &p, int32_t *copy) {
 __global__ __launch_bounds__(COUNT_THREADS) void count_units(fm_dense_problem p,
                                                              const fm_dense_work first,
                                                              const fm_dense_work second) {
-  fm_await_predecessor();
+  fm_grid_dependency_sync();
   const fm_dense_work work = blockIdx.x ? second : first;
   if (p.q_offsets.data)
     order_offsets(p, work.q_offsets);
@@ -70,7 +70,7 @@ __global__ __launch_bounds__(COUNT_THREADS) void count_units(fm_dense_problem p,
     work.starts[count] = sum;
     *work.counter = 0;
     *work.stretch =
-        fm_max(fm_quotient(sum + work.workers - 1, work.workers), work.splits ? LEAST_STRETCH : 1);
+        fm_max(fm_quotient(sum + work.ctas - 1, work.ctas), work.splits ? LEAST_STRETCH : 1);
   }
 }
 
@@ -97,8 +97,8 @@ struct merged_columns {
     fm_lane_floats<MERGE_COLUMNS> values;
 #pragma unroll
     for (int c = 0; c < MERGE_COLUMNS; c++)
-      values.at[c] = fm_from_lane_xor(sum.at[c], mask);
-    add({fm_from_lane_xor(stats.largest, mask), fm_from_lane_xor(stats.total, mask)}, 1, values);
+      values.at[c] = fm_shuffle_xor(sum.at[c], mask);
+    add({fm_shuffle_xor(stats.largest, mask), fm_shuffle_xor(stats.total, mask)}, 1, values);
   }
 };
 
@@ -108,16 +108,16 @@ FM_DEVICE void merge_columns(const fm_dense_problem &p, const fm_dense_work &wor
   using codes = fm_lane_codes<FM_F32, MERGE_COLUMNS>;
   const int way = fm_lane() & (ways - 1);
   merged_columns merged;
-  for (int first = span.first_worker + way; first <= span.last_worker && column < p.value_dim;
+  for (int first = span.first_cta + way; first <= span.last_cta && column < p.value_dim;
        first += MERGE_BATCH * ways) {
     fm_dense_stats stats[MERGE_BATCH];
     codes parts[MERGE_BATCH] = {};
 #pragma unroll
     for (int i = 0; i < MERGE_BATCH; i++) {
-      const int worker = first + i * ways;
-      const int64_t at = work.part_row(worker, worker == span.first_worker, row);
+      const int cta = first + i * ways;
+      const int64_t at = work.part_row(cta, cta == span.first_cta, row);
       stats[i] = {-INFINITY, 0};
-      if (worker <= span.last_worker) {
+      if (cta <= span.last_cta) {
         stats[i] = work.stats[at];
         parts[i] = codes::load<true>(work.parts + at * p.value_dim, column, MERGE_COLUMNS);
       }
@@ -141,22 +141,22 @@ FM_DEVICE void merge_columns(const fm_dense_problem &p, const fm_dense_work &wor
   out.store((uint16_t *)fm_at(&p.out, query, head) + column, MERGE_COLUMNS);
 }
 
-/* The workers' grid, with a third dimension for many rows. The blocks of all but a tile's last
- * worker share its slices of rows. The more parts it has, the narrower a slice, so that a lane
+/* The CTAs' grid, with a third dimension for many rows. The blocks of all but a tile's last
+ * CTA share its slices of rows. The more parts it has, the narrower a slice, so that a lane
  * has only one batch to wait for. */
-__global__ __launch_bounds__(MERGE_WAVES *FM_WAVE) void merge(const fm_dense_problem p,
-                                                              const fm_dense_work work) {
-  fm_await_predecessor();
-  const fm_dense_span span = work.spans[work.worker()];
-  const int sharers = span.last_worker - span.first_worker;
+__global__ __launch_bounds__(MERGE_WARPS *FM_WARP_SIZE) void merge(const fm_dense_problem p,
+                                                                   const fm_dense_work work) {
+  fm_grid_dependency_sync();
+  const fm_dense_span span = work.spans[work.cta()];
+  const int sharers = span.last_cta - span.first_cta;
   int ways = 1;
-  while (ways < FM_WAVE && ways * MERGE_BATCH <= sharers)
+  while (ways < FM_WARP_SIZE && ways * MERGE_BATCH <= sharers)
     ways *= 2;
-  const int width = FM_WAVE / ways * MERGE_COLUMNS;
+  const int width = FM_WARP_SIZE / ways * MERGE_COLUMNS;
   const int across = (p.value_dim + width - 1) / width;
-  const int block = (work.worker() - span.first_worker) * (int)gridDim.z + (int)blockIdx.z;
-  for (int slice = block * MERGE_WAVES + fm_wave_index(); slice < span.rows.count * across;
-       slice += sharers * (int)gridDim.z * MERGE_WAVES)
+  const int block = (work.cta() - span.first_cta) * (int)gridDim.z + (int)blockIdx.z;
+  for (int slice = block * MERGE_WARPS + fm_warp_index(); slice < span.rows.count * across;
+       slice += sharers * (int)gridDim.z * MERGE_WARPS)
     merge_columns(p, work, span, ways, slice / across,
                   slice % across * width + fm_lane() / ways * MERGE_COLUMNS);
 }
@@ -172,7 +172,7 @@ fm_dense_work fm_plan_dense_tiles(const fm_dense_problem &p, int tile_rows, fm_a
   fm_dense_work work = {};
   work.group = p.heads / p.kv_heads;
   work.tile_rows = tile_rows;
-  work.workers = 1;
+  work.ctas = 1;
   const int64_t count = fm_dense_sequence_count(&p);
   work.starts = (int64_t *)fm_arena_take(arena, count + 1, sizeof(int64_t));
   work.stretch = (int64_t *)fm_arena_take(arena, 1, sizeof(int64_t));
@@ -199,23 +199,22 @@ fm_dense_work fm_plan_dense_work(const fm_dense_problem &p, int tile_rows, int s
   /* With enough tiles of many rows, the GPU's own scheduling evens them out. */
   work.splits = !mends && !p.batch_invariant && resident > 1 && steps > LEAST_STRETCH &&
                 (usual_rows(p) <= tile_rows || even_tiles < 2 * resident);
-  work.workers =
+  work.ctas =
       (int32_t)(work.splits ? fm_min(resident, fm_ceil_div(tiles * (steps + 1), LEAST_STRETCH))
                 : mends     ? fm_clamp(resident, 1, tiles)
                             : tiles);
   work.part_rows = (int32_t)fm_min(ragged ? rows : usual_rows(p), tile_rows);
   if (fm_dense_most_keys(&p) > FM_DENSE_EPOCH)
-    work.earlier = (float *)fm_arena_take(arena,
-                                          (int64_t)work.workers * p.kv_heads * work.part_rows *
-                                              (p.value_dim + work.SCALE_FLOATS),
-                                          sizeof(float));
+    work.earlier = (float *)fm_arena_take(
+        arena, (int64_t)work.ctas * p.kv_heads * work.part_rows * (p.value_dim + work.SCALE_FLOATS),
+        sizeof(float));
   if (!work.splits)
     return work;
 
-  const int64_t part_rows = (int64_t)2 * work.workers * p.kv_heads * work.part_rows;
+  const int64_t part_rows = (int64_t)2 * work.ctas * p.kv_heads * work.part_rows;
   work.parts = (float *)fm_arena_take(arena, part_rows * p.value_dim, sizeof(float));
   work.stats = (fm_dense_stats *)fm_arena_take(arena, part_rows, sizeof(fm_dense_stats));
-  work.spans = (fm_dense_span *)fm_arena_take(arena, work.workers, sizeof(fm_dense_span));
+  work.spans = (fm_dense_span *)fm_arena_take(arena, work.ctas, sizeof(fm_dense_span));
   return work;
 }
 
@@ -225,11 +224,11 @@ fm_status fm_count_dense_work(const fm_dense_problem &p, const fm_dense_work &wo
                    other);
 }
 
-fm_status fm_merge_dense_parts(const fm_dense_problem &p, const fm_dense_work &work,
-                               const fm_exec *exec) {
+fm_status fm_combine_dense_splits(const fm_dense_problem &p, const fm_dense_work &work,
+                                  const fm_exec *exec) {
   if (!work.splits)
     return FM_OK;
   dim3 blocks = work.grid(p);
-  blocks.z = (unsigned)fm_ceil_div(fm_min(usual_rows(p), work.tile_rows), MERGE_WAVES);
-  return fm_launch(merge, {blocks, MERGE_WAVES * FM_WAVE, 0, true}, exec, p, work);
+  blocks.z = (unsigned)fm_ceil_div(fm_min(usual_rows(p), work.tile_rows), MERGE_WARPS);
+  return fm_launch(merge, {blocks, MERGE_WARPS * FM_WARP_SIZE, 0, true}, exec, p, work);
 }

@@ -9,14 +9,14 @@ namespace {
 constexpr int THREADS = 128;
 constexpr int LANE_BYTES = 16;
 
-template <bool SPARE_WORKERS>
-FM_DEVICE fm_spanning_query own_span(const fm_sparse_problem &p, const fm_split &split) {
+template <bool SPARE_CTAS>
+FM_DEVICE fm_spanning_query own_span(const fm_sparse_problem &p, const fm_split_kv &split) {
   const int query = (int)blockIdx.z;
-  if (!split.even_workers)
+  if (!split.even_ctas)
     return split.spanning[query];
-  const int busy = SPARE_WORKERS ? (fm_query_steps(p, query) + FM_CHAIN_STEPS - 1) / FM_CHAIN_STEPS
-                                 : split.even_workers;
-  return {query, query * split.even_workers, query * split.even_workers + busy - 1};
+  const int busy = SPARE_CTAS ? (fm_query_steps(p, query) + FM_CHAIN_STEPS - 1) / FM_CHAIN_STEPS
+                              : split.even_ctas;
+  return {query, query * split.even_ctas, query * split.even_ctas + busy - 1};
 }
 
 template <int COLUMNS> struct running_sum {
@@ -39,30 +39,30 @@ template <int COLUMNS> struct running_sum {
   }
 
   __device__ __forceinline__ void add_lane_xor(int mask) {
-    advance(fm_from_lane_xor(softmax.largest, mask));
-    softmax.lane_total += fm_from_lane_xor(softmax.lane_total, mask);
+    advance(fm_shuffle_xor(softmax.largest, mask));
+    softmax.lane_total += fm_shuffle_xor(softmax.lane_total, mask);
 #pragma unroll
     for (float &value : sum.at)
-      value += fm_from_lane_xor(value, mask);
+      value += fm_shuffle_xor(value, mask);
   }
 };
 
 /* A lane's columns of every part in its block's tile of heads. It reads BATCH parts at a time. */
 template <fm_dtype TYPE, int SHARERS, int BATCH> struct lane_merger {
   static constexpr int COLUMNS = LANE_BYTES / (TYPE == FM_F32 ? 4 : 2);
-  static constexpr int SPAN = FM_WAVE / SHARERS;
+  static constexpr int SPAN = FM_WARP_SIZE / SHARERS;
   static_assert(SPAN * LANE_BYTES % FM_LINE_BYTES == 0);
   using codes = fm_lane_codes<TYPE, COLUMNS>;
 
-  const fm_split &split;
+  const fm_split_kv &split;
   const uint32_t number =
-      (blockIdx.x * (THREADS / FM_WAVE) + fm_wave_index()) * SPAN + fm_lane() % SPAN;
+      (blockIdx.x * (THREADS / FM_WARP_SIZE) + fm_warp_index()) * SPAN + fm_lane() % SPAN;
   const int own_head = (int)(number * COLUMNS / (uint32_t)split.parts.stride[1]);
   const int column = (int)(number * COLUMNS % (uint32_t)split.parts.stride[1]);
 
   /* Past the last part it is that one again, which spares the loads a branch. */
-  __device__ __forceinline__ uint32_t part_at(fm_spanning_query span, int worker) const {
-    return split.part(min(worker, span.last_worker), (int)blockIdx.y, worker == span.first_worker);
+  __device__ __forceinline__ uint32_t part_at(fm_spanning_query span, int cta) const {
+    return split.part(min(cta, span.last_cta), (int)blockIdx.y, cta == span.first_cta);
   }
 
   __device__ __forceinline__ codes *codes_of(uint32_t part) const {
@@ -82,7 +82,7 @@ template <fm_dtype TYPE, int SHARERS, int BATCH> struct lane_merger {
         stats[i] = split.stats[part * split.tile_heads + own_head];
         values[i] = *codes_of(part);
       }
-    fm_wave_sync();
+    fm_warp_sync();
     float peak = -INFINITY;
 #pragma unroll
     for (const fm_row_stats &row : stats)
@@ -90,7 +90,7 @@ template <fm_dtype TYPE, int SHARERS, int BATCH> struct lane_merger {
     merged.advance(peak);
 #pragma unroll
     for (int i = 0; i < BATCH; i++)
-      if (first + i * SHARERS <= span.last_worker)
+      if (first + i * SHARERS <= span.last_cta)
         merged.add(stats[i], values[i].widen());
   }
 
@@ -98,11 +98,11 @@ template <fm_dtype TYPE, int SHARERS, int BATCH> struct lane_merger {
   __device__ __forceinline__ void discard(fm_spanning_query span) const {
     constexpr int LINE_LANES = FM_LINE_BYTES / LANE_BYTES;
     const int in_line = fm_lane() % LINE_LANES;
-    fm_wave_sync();
+    fm_warp_sync();
 #pragma unroll 1
-    for (int worker = span.first_worker + fm_lane() / SPAN * LINE_LANES + in_line;
-         worker <= span.last_worker; worker += SHARERS * LINE_LANES)
-      fm_discard_line(codes_of(part_at(span, worker)) - in_line);
+    for (int cta = span.first_cta + fm_lane() / SPAN * LINE_LANES + in_line; cta <= span.last_cta;
+         cta += SHARERS * LINE_LANES)
+      fm_discard_line(codes_of(part_at(span, cta)) - in_line);
   }
 
   /* A rehearsal reads no parts and writes nothing. */
@@ -110,10 +110,10 @@ template <fm_dtype TYPE, int SHARERS, int BATCH> struct lane_merger {
                                       bool rehearses) const {
     running_sum<COLUMNS> merged;
 #pragma unroll 1
-    for (int first = span.first_worker; first <= span.last_worker; first += SHARERS * BATCH)
+    for (int first = span.first_cta; first <= span.last_cta; first += SHARERS * BATCH)
       add_batch(merged, span, first, !rehearses);
 #pragma unroll
-    for (int mask = SPAN; mask < FM_WAVE; mask *= 2)
+    for (int mask = SPAN; mask < FM_WARP_SIZE; mask *= 2)
       merged.add_lane_xor(mask);
 
     const int head = (int)blockIdx.y * split.tile_heads + own_head;
@@ -133,41 +133,42 @@ template <fm_dtype TYPE, int SHARERS, int BATCH> struct lane_merger {
 };
 
 /* Fetching the code takes as long as running it. So a kernel that can start beside the attention,
- * on idle processors, first runs through it on nothing. */
-template <fm_dtype TYPE, int SHARERS, int BATCH, bool SPARE_WORKERS>
+ * on idle SMs, first runs through it on nothing. */
+template <fm_dtype TYPE, int SHARERS, int BATCH, bool SPARE_CTAS>
 __global__ __launch_bounds__(THREADS, BATCH > 4 ? 4 : 8) void merge(
-    const __grid_constant__ fm_sparse_problem p, const __grid_constant__ fm_split split,
+    const __grid_constant__ fm_sparse_problem p, const __grid_constant__ fm_split_kv split,
     const bool has_time) {
   const lane_merger<TYPE, SHARERS, BATCH> merger = {split};
 #pragma unroll 1
   for (int rehearsals = has_time; rehearsals >= 0; rehearsals--) {
     fm_spanning_query span = {0, 0, 1};
     if (!rehearsals) {
-      fm_await_predecessor();
-      span = own_span<SPARE_WORKERS>(p, split);
+      fm_grid_dependency_sync();
+      span = own_span<SPARE_CTAS>(p, split);
     }
-    if (span.first_worker != span.last_worker)
+    if (span.first_cta != span.last_cta)
       merger.run(p, span, rehearsals);
   }
 }
 
-template <fm_dtype TYPE, int SHARERS, int BATCH, bool SPARE_WORKERS = false>
-fm_status launch(const fm_sparse_problem &p, const fm_split &split, const fm_exec *exec) {
+template <fm_dtype TYPE, int SHARERS, int BATCH, bool SPARE_CTAS = false>
+fm_status launch(const fm_sparse_problem &p, const fm_split_kv &split, const fm_exec *exec) {
   const int64_t lanes = split.parts.stride[0] * split.parts.element_size / LANE_BYTES * SHARERS;
   const dim3 blocks((unsigned)fm_ceil_div(lanes, THREADS), split.grid(p).y,
-                    (unsigned)fm_min(p.queries, split.workers));
-  const bool has_time = 2 * split.workers * (int)blocks.y <= exec->gpu_processors;
-  return fm_launch(merge<TYPE, SHARERS, BATCH, SPARE_WORKERS>, {blocks, THREADS, 0, true}, exec, p,
+                    (unsigned)fm_min(p.queries, split.ctas));
+  const bool has_time = 2 * split.ctas * (int)blocks.y <= exec->num_sms;
+  return fm_launch(merge<TYPE, SHARERS, BATCH, SPARE_CTAS>, {blocks, THREADS, 0, true}, exec, p,
                    split, has_time);
 }
 
 } // namespace
 
-fm_status fm_merge_parts(const fm_sparse_problem &p, const fm_split &split, const fm_exec *exec) {
+fm_status fm_combine_splits(const fm_sparse_problem &p, const fm_split_kv &split,
+                            const fm_exec *exec) {
   if (!split.cuts_queries)
     return FM_OK;
-  const int64_t parts = split.workers / p.queries; /* of a typical query */
-  if (split.has_spare_workers)
+  const int64_t parts = split.ctas / p.queries; /* of a typical query */
+  if (split.has_spare_ctas)
     return split.parts.dtype == FM_F32 ? launch<FM_F32, 1, 4, true>(p, split, exec)
                                        : launch<FM_BF16, 1, 4, true>(p, split, exec);
   if (split.parts.dtype == FM_F32)

@@ -1,7 +1,7 @@
-/* Filling the stages. Each has a warp of its own, which starts the copy engine on the values and
+/* Filling the stages. Each has a warp of its own, which starts TMA on the values and
  * brings the scales itself. */
-#ifndef FM_GEMM_SM90_FEED_CUH
-#define FM_GEMM_SM90_FEED_CUH
+#ifndef FM_GEMM_SM90_PRODUCER_CUH
+#define FM_GEMM_SM90_PRODUCER_CUH
 
 #include "gemm/sm90/mxfp4.cuh"
 #include "gemm/sm90/scales.cuh"
@@ -11,7 +11,7 @@
 
 namespace fm_gemm_on_sm90 {
 
-/* The copy engine's work for one tile. In the tiled layout, a matrix of b is its tiles one below
+/* TMA's work for one tile. In the tiled layout, a matrix of b is its tiles one below
  * the other. */
 template <class T> struct tile_boxes {
   int group, slab, first_row;
@@ -27,7 +27,7 @@ template <class T> struct tile_boxes {
       rows_of_b[i] = first_row_of_piece(c, first_column, i) * max(c.plan.tiles_across, 1);
   }
 
-  __device__ __forceinline__ fm_box_corner corner_in_b(const plan &plan, int piece, int box) const {
+  __device__ __forceinline__ fm_tma_coord corner_in_b(const plan &plan, int piece, int box) const {
     if (!plan.tiles_across)
       return {group, rows_of_b[piece], box * FM_BOX_BYTES};
     const bool exists = T::B_BOXES == 1 || box < plan.tiles_across;
@@ -41,15 +41,15 @@ template <class T> struct tile_boxes {
     const auto load_for_pair = [&](int rank) {
 #pragma unroll
       for (int piece = rank; piece < T::PIECES; piece += 2)
-        fm_load_box_for_pair(place(piece, 0), c.b, corner_in_b(c.plan, piece, step), full, policy);
+        fm_tma_load_multicast(place(piece, 0), c.b, corner_in_b(c.plan, piece, step), full, policy);
     };
-    full.arrive_expecting(sizeof to.b + T::A_BOXES * FM_BOX_BYTES * c.plan.box_rows);
+    full.arrive_expect_tx(sizeof to.b + T::A_BOXES * FM_BOX_BYTES * c.plan.box_rows);
     if (!T::CAN_PAIR || !shares_b) {
 #pragma unroll
       for (int piece = 0; piece < T::PIECES; piece++)
 #pragma unroll
         for (int box = 0; box < T::B_BOXES; box++)
-          fm_load_box(place(piece, box), c.b, corner_in_b(c.plan, piece, step * T::B_BOXES + box),
+          fm_tma_load(place(piece, box), c.b, corner_in_b(c.plan, piece, step * T::B_BOXES + box),
                       full, policy);
     } else if (fm_cluster_rank() == 0) {
       load_for_pair(0);
@@ -58,7 +58,7 @@ template <class T> struct tile_boxes {
     }
 #pragma unroll
     for (int box = 0; box < T::A_BOXES; box++)
-      fm_load_box(to.a[box], c.a, {slab, first_row, (step * T::A_BOXES + box) * FM_BOX_BYTES}, full,
+      fm_tma_load(to.a[box], c.a, {slab, first_row, (step * T::A_BOXES + box) * FM_BOX_BYTES}, full,
                   fm_cache_policy(false));
   }
 };
@@ -84,7 +84,8 @@ FM_DEVICE void wait_cycles(uint32_t cycles) {
 }
 
 /* Whoever has a tile's first step announces the tile, or that there is none. */
-template <class T> FM_DEVICE void feed(const call &c, typename T::shared_layout &shared, int slot) {
+template <class T>
+FM_DEVICE void produce(const call &c, typename T::shared_layout &shared, int slot) {
   schedule<T> tiles(c);
   fm_mbarrier &full = shared.full[slot];
   const int steps = T::CAN_PAIR ? c.plan.steps : c.plan.own_steps();
@@ -99,11 +100,11 @@ template <class T> FM_DEVICE void feed(const call &c, typename T::shared_layout 
     const int first_step = T::CAN_PAIR ? 0 : c.plan.first_step();
     if (step == 0)
       announce(rows, boxes.slab, first_column, shared.tiles[count % T::QUEUE]);
-    float_scales<(T::ROWS + FM_WAVE - 1) / FM_WAVE, T::BLOCKS> of_a(
+    float_scales<(T::ROWS + FM_WARP_SIZE - 1) / FM_WARP_SIZE, T::BLOCKS> of_a(
         c.plan.a, rows.group,
-        [&](int i) { return min(rows.first + i * FM_WAVE + fm_lane(), c.p.m - 1); });
-    std::conditional_t<T::B == FM_GEMM_FP4, mxfp4_scales<T>, piece_scales<T>> of_b(c, rows.group,
-                                                                                   first_column);
+        [&](int i) { return min(rows.first + i * FM_WARP_SIZE + fm_lane(), c.p.m - 1); });
+    std::conditional_t<T::B == FM_FORMAT_FP4, mxfp4_scales<T>, piece_scales<T>> of_b(c, rows.group,
+                                                                                     first_column);
 #pragma unroll 1
     for (; step < steps; step += T::STAGES, fills++) {
       const int first_block = (first_step + step) * T::BLOCKS;
@@ -112,7 +113,7 @@ template <class T> FM_DEVICE void feed(const call &c, typename T::shared_layout 
       shared.empty[slot].wait((fills - 1) % 2);
       if (fills == 0)
         wait_cycles(slot * STAGGER_CYCLES);
-      if (fm_elect())
+      if (fm_elect_one())
         boxes.start(c, first_step + step, shared.values[slot], full);
       of_a.store(c.plan.a, c.plan.last_block - first_block, shared.scales[slot].a);
       of_b.store(c, first_block, shared.scales[slot]);
@@ -121,7 +122,7 @@ template <class T> FM_DEVICE void feed(const call &c, typename T::shared_layout 
   }
   if (step == 0) {
     shared.empty[slot].wait((fills - 1) % 2);
-    if (fm_elect()) {
+    if (fm_elect_one()) {
       shared.tiles[count % T::QUEUE].group = NO_GROUP;
       full.arrive();
     }

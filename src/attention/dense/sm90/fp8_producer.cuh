@@ -1,10 +1,10 @@
 /* Tiles for FP8 probabilities. The FP8 tensor cores want keys along v's rows, so each warp
  * transposes the values that it copied. A tile's keys are dealt to its columns so that the 32 which
  * a lane holds of the logits are neighbours, and so mostly share their scales. */
-#ifndef FM_ATTENTION_DENSE_SM90_FP8_FEED_CUH
-#define FM_ATTENTION_DENSE_SM90_FP8_FEED_CUH
+#ifndef FM_ATTENTION_DENSE_SM90_FP8_PRODUCER_CUH
+#define FM_ATTENTION_DENSE_SM90_FP8_PRODUCER_CUH
 
-#include "attention/dense/sm90/feed.cuh"
+#include "attention/dense/sm90/producer.cuh"
 
 #include <float.h>
 
@@ -58,7 +58,7 @@ FM_DEVICE void transpose_rows(const uint8_t *from, uint8_t *to) {
   const uint32_t target = fm_swizzle<WIDTH>(thread % 16 * WIDTH + thread / 16 * 16);
   constexpr int AHEAD = 2;
   constexpr int STEPS = FP8_DIM / 16;
-  fm_tile_operand loaded[STEPS];
+  fm_mma_fragment loaded[STEPS];
 #pragma unroll
   for (int step = -AHEAD; step < STEPS; step++) {
     if (step + AHEAD < STEPS)
@@ -66,20 +66,20 @@ FM_DEVICE void transpose_rows(const uint8_t *from, uint8_t *to) {
     if (step < 0)
       continue;
     const uint32_t *in = loaded[step].pairs;
-    fm_store_matrices(fm_shared_address(to) + target + step * 16 * WIDTH,
-                      {{__byte_perm(in[0], in[1], 0x6420), __byte_perm(in[0], in[1], 0x7531),
-                        __byte_perm(in[2], in[3], 0x6420), __byte_perm(in[2], in[3], 0x7531)}});
+    fm_stmatrix(fm_shared_address(to) + target + step * 16 * WIDTH,
+                {{__byte_perm(in[0], in[1], 0x6420), __byte_perm(in[0], in[1], 0x7531),
+                  __byte_perm(in[2], in[3], 0x6420), __byte_perm(in[2], in[3], 0x7531)}});
   }
 }
 
-struct fp8_feeder {
+struct fp8_producer {
   const job &work;
   fp8_layout &shared;
   uint32_t count = 0;  /* of tiles requested */
   bool erases = false; /* its latest value, whose scale counts as 0 */
 
   /* Eight neighbouring lanes find eight neighbouring keys. */
-  FM_DEVICE int key() { return fm_lane() / 8 * LANE_KEYS + fm_wave_index() * 8 + fm_lane() % 8; }
+  FM_DEVICE int key() { return fm_lane() / 8 * LANE_KEYS + fm_warp_index() * 8 + fm_lane() % 8; }
 
   /* Where the key of this thread's neighbour number i of eight lies in a tile. */
   FM_DEVICE uint32_t row_of(uint32_t thread, uint32_t i) {
@@ -92,10 +92,10 @@ struct fp8_feeder {
     const uint32_t first_row = fm_swizzle<WIDTH>(row_of(thread, 0) * WIDTH + byte);
     const auto copy_row = [&](int i, const char *key_row, const char *value_row, bool wanted) {
       const uint32_t to = (i % 2 ? first_row ^ (WIDTH + 16) : first_row);
-      fm_copy_16(fm_shared_address(shared.keys[count % STAGES]) + to + i / 2 * 8 * WIDTH, key_row,
-                 wanted);
-      fm_copy_16(fm_shared_address(shared.arriving[count % 2]) + to + i / 2 * 8 * WIDTH, value_row,
-                 wanted);
+      fm_cp_async_16(fm_shared_address(shared.keys[count % STAGES]) + to + i / 2 * 8 * WIDTH,
+                     key_row, wanted);
+      fm_cp_async_16(fm_shared_address(shared.arriving[count % 2]) + to + i / 2 * 8 * WIDTH,
+                     value_row, wanted);
     };
     const char *keys = work.arrays[0].at({}, head) + byte;
     const char *values = work.arrays[1].at({}, head) + byte;
@@ -143,12 +143,12 @@ struct fp8_feeder {
 
   /* Finishes the tile before the one that is being requested. */
   __device__ __forceinline__ void flush() const {
-    fm_commit_copies();
+    fm_cp_async_commit();
     if (count == 0)
       return;
     const uint32_t stage = (count - 1) % STAGES;
     uint8_t *values = shared.arriving[(count - 1) % 2];
-    fm_wait_for_older_copies<1>();
+    fm_cp_async_wait<1>();
     __syncwarp();
     if (erases)
 #pragma unroll 1
@@ -178,7 +178,7 @@ struct fp8_feeder {
     if (capped)
       facts.slopes.of_thread() = factor;
     facts.note.write(own, tile, fm_ballot(present),
-                     fm_wave_any(capped || factor > MOST_MODEST_FACTOR));
+                     fm_warp_any(capped || factor > MOST_MODEST_FACTOR));
   }
   FM_DEVICE void end(key_cursor &, int, const task &, int) {}
 };

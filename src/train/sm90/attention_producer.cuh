@@ -1,6 +1,6 @@
 /* The shared memory of the Hopper attention's backward, and the warpgroup that fills it. */
-#ifndef FM_TRAIN_SM90_ATTENTION_FEED_CUH
-#define FM_TRAIN_SM90_ATTENTION_FEED_CUH
+#ifndef FM_TRAIN_SM90_ATTENTION_PRODUCER_CUH
+#define FM_TRAIN_SM90_ATTENTION_PRODUCER_CUH
 
 #include "gpu/lanes.cuh"
 #include "train/sm90/listed.cuh"
@@ -14,7 +14,7 @@ constexpr int MOST_PANELS = 9;
 constexpr int SCAN_DEPTH = 8; /* entries for each lane at a time */
 /* The keys of two steps are in use while those of the next are listed. */
 constexpr int QUEUE = 512;
-static_assert(QUEUE >= 3 * ROWS + SCAN_DEPTH * FM_WAVE + ROWS);
+static_assert(QUEUE >= 3 * ROWS + SCAN_DEPTH * FM_WARP_SIZE + ROWS);
 
 struct shared_layout {
   panel q[MOST_PANELS], grad_out[VALUE_PANELS], kv[MOST_PANELS];
@@ -47,7 +47,7 @@ struct lister {
       int32_t keys[SCAN_DEPTH];
 #pragma unroll
       for (int i = 0; i < SCAN_DEPTH; i++)
-        keys[i] = fm_key_in(&lists, own, column + i * FM_WAVE + fm_lane());
+        keys[i] = fm_key_in(&lists, own, column + i * FM_WARP_SIZE + fm_lane());
 #pragma unroll
       for (const int32_t key : keys) {
         const fm_lane_mask found = fm_ballot(key >= 0);
@@ -55,20 +55,20 @@ struct lister {
           shared.key(queued + fm_lanes_before(found)) = key;
         queued += fm_count_lanes(found);
       }
-      column += SCAN_DEPTH * FM_WAVE;
+      column += SCAN_DEPTH * FM_WARP_SIZE;
       if (column >= own.end_column) {
         column = 0;
         own.start = own.end;
         own.end += min(work.band, lists.keys - own.end);
       }
     }
-    for (int place = queued + fm_lane(); place < wanted; place += FM_WAVE)
+    for (int place = queued + fm_lane(); place < wanted; place += FM_WARP_SIZE)
       shared.key(place) = -1;
     queued = max(queued, wanted);
   }
 };
 
-template <int PANELS> FM_DEVICE void feed(const job &work, shared_layout &shared) {
+template <int PANELS> FM_DEVICE void produce(const job &work, shared_layout &shared) {
   const fm_gradients &p = work.p.base;
   const head_tile heads(work);
   const auto head_of = [&](const fm_view &x, int h) {
@@ -81,7 +81,7 @@ template <int PANELS> FM_DEVICE void feed(const job &work, shared_layout &shared
   lister list(work, heads.t);
   int place = 0;
   for (;; place += ROWS) {
-    if (group.thread() < FM_WAVE)
+    if (group.thread() < FM_WARP_SIZE)
       list.queue_up_to(place + ROWS, work, shared);
     group.sync();
     shared.kv_free.wait((place / ROWS + 1) % 2);
@@ -90,7 +90,7 @@ template <int PANELS> FM_DEVICE void feed(const job &work, shared_layout &shared
       copy_rows<PANELS>(shared.kv, p.q.data, [&](int j) {
         return shared.key(place + j) < 0 ? nullptr : fm_at(&p.k, shared.key(place + j), 0);
       });
-    shared.kv_full.arrive_after_copies();
+    shared.kv_full.cp_async_arrive();
     shared.kv_full.arrive(); /* which publishes the queue */
     if (!has_keys)
       break;
@@ -99,7 +99,7 @@ template <int PANELS> FM_DEVICE void feed(const job &work, shared_layout &shared
   }
   for (place += group.thread(); place < work.row_pitch; place += FM_WARPGROUP)
     row_keys[place] = -1;
-  fm_wait_for_copies();
+  fm_cp_async_wait_all();
 }
 
 } // namespace

@@ -1,20 +1,20 @@
 /* Sharing sparse attention among blocks. A query's two lists are a run of steps, and the grid is
- * (workers, tiles of heads). Unsplit, a worker takes every so-manyth query. Split, all queries'
- * steps are laid end to end and each worker takes an equal stretch, which it finds for itself from
- * the lengths; a query that spans workers leaves parts in the workspace, for fm_merge_parts. */
-#ifndef FM_ATTENTION_SPARSE_SPLIT_CUH
-#define FM_ATTENTION_SPARSE_SPLIT_CUH
+ * (CTAs, tiles of heads). Unsplit, a CTA takes every so-manyth query. Split, all queries'
+ * steps are laid end to end and each CTA takes an equal stretch, which it finds for itself from
+ * the lengths; a query that spans CTAs leaves parts in the workspace, for fm_combine_splits. */
+#ifndef FM_ATTENTION_SPARSE_SCHEDULE_CUH
+#define FM_ATTENTION_SPARSE_SCHEDULE_CUH
 
 #include "attention/sparse/sparse.h"
 #include "core/arena.h"
-#include "gpu/wave.cuh"
+#include "gpu/warp.cuh"
 
 constexpr int FM_STEP = 64; /* entries of one list */
 /* The most steps in one sum of the tensor cores, which round toward zero. */
 constexpr int FM_CHAIN_STEPS = 2048;
 
 struct fm_spanning_query {
-  int32_t query, first_worker, last_worker; /* no parts if the two are equal */
+  int32_t query, first_cta, last_cta; /* no parts if the two are equal */
 };
 
 /* Of a row's logits in base 2: the largest, and the total of exp2(logit - shift). */
@@ -22,25 +22,24 @@ struct alignas(16) fm_row_stats {
   float peak, shift, total;
 };
 
-struct fm_split {
-  int32_t workers, tile_heads;
+struct fm_split_kv {
+  int32_t ctas, tile_heads;
   bool cuts_queries;
-  /* If nonzero, each query has this many workers, and each of them `even_steps` steps. */
-  int32_t even_workers, even_steps;
-  bool
-      has_spare_workers; /* some of those may lie past their query's lists; not if FM_USUAL_TYPES */
-  fm_view parts;         /* f32 or bf16 [part, head of the tile, V]: sums, not yet divided */
-  fm_row_stats *stats;   /* [part, head of the tile] */
-  /* Unless even: one for each query, or if there are fewer workers, for the last query of each. */
+  /* If nonzero, each query has this many CTAs, and each of them `even_steps` steps. */
+  int32_t even_ctas, even_steps;
+  bool has_spare_ctas; /* some of those may lie past their query's lists; not if FM_USUAL_TYPES */
+  fm_view parts;       /* f32 or bf16 [part, head of the tile, V]: sums, not yet divided */
+  fm_row_stats *stats; /* [part, head of the tile] */
+  /* Unless even: one for each query, or if there are fewer CTAs, for the last query of each. */
   fm_spanning_query *spanning;
 
   dim3 grid(const fm_sparse_problem &p) const {
-    return {(unsigned)workers, (unsigned)fm_ceil_div(p.heads, tile_heads)};
+    return {(unsigned)ctas, (unsigned)fm_ceil_div(p.heads, tile_heads)};
   }
 
-  /* A worker has at most two parts: the rest of one query, and the beginning of another. */
-  __device__ __forceinline__ int part(int worker, int tile, bool begins) const {
-    return (tile * workers + worker) * 2 + begins;
+  /* A CTA has at most two parts: the rest of one query, and the beginning of another. */
+  __device__ __forceinline__ int part(int cta, int tile, bool begins) const {
+    return (tile * ctas + cta) * 2 + begins;
   }
 };
 
@@ -56,16 +55,16 @@ FM_INLINE int64_t fm_most_steps(const fm_sparse_problem *p) {
 }
 
 /* For a GPU that holds `blocks` at once. */
-fm_split fm_plan_split(const fm_sparse_problem &p, int tile_heads, int blocks, fm_dtype part_type,
-                       fm_arena *arena);
+fm_split_kv fm_plan_split_kv(const fm_sparse_problem &p, int tile_heads, int blocks,
+                             fm_dtype part_type, fm_arena *arena);
 
 /* How many queries go in a launch: all, unless their lists are so long that each leaves parts. */
 int32_t fm_queries_at_once(const fm_sparse_problem &p);
 /* The problem of the launch that starts with that query. */
 fm_sparse_problem fm_queries_from(const fm_sparse_problem &p, int32_t first);
 /* Of the plan of any launch. */
-size_t fm_split_workspace(const fm_sparse_problem &p, int tile_heads, int blocks,
-                          fm_dtype part_type);
+size_t fm_split_kv_workspace(const fm_sparse_problem &p, int tile_heads, int blocks,
+                             fm_dtype part_type);
 
 template <class Launch> fm_status fm_for_each_launch(const fm_sparse_problem &p, Launch launch) {
   const int32_t count = fm_queries_at_once(p);
@@ -76,9 +75,10 @@ template <class Launch> fm_status fm_for_each_launch(const fm_sparse_problem &p,
   return FM_OK;
 }
 
-fm_status fm_merge_parts(const fm_sparse_problem &p, const fm_split &split, const fm_exec *exec);
+fm_status fm_combine_splits(const fm_sparse_problem &p, const fm_split_kv &split,
+                            const fm_exec *exec);
 
-/* A worker's steps. */
+/* A CTA's steps. */
 struct fm_stretch {
   int32_t first_query, first_step, last_query, end_step;
 };
@@ -89,19 +89,19 @@ FM_DEVICE int fm_query_steps(const fm_sparse_problem &p, int query) {
 
 /* The block fills in `stretch`, and ends on a barrier. It and `scratch` are shared memory. */
 template <int THREADS>
-FM_DEVICE void fm_find_stretch(const fm_sparse_problem &p, const fm_split &split,
-                               fm_stretch &stretch, int scratch[THREADS / FM_WAVE]) {
-  const uint32_t worker = blockIdx.x;
-  if (threadIdx.x == 0 && split.even_workers) {
-    const int query = (int)(worker / split.even_workers);
-    const int first_step = ((int)worker - query * split.even_workers) * split.even_steps;
+FM_DEVICE void fm_find_stretch(const fm_sparse_problem &p, const fm_split_kv &split,
+                               fm_stretch &stretch, int scratch[THREADS / FM_WARP_SIZE]) {
+  const uint32_t cta = blockIdx.x;
+  if (threadIdx.x == 0 && split.even_ctas) {
+    const int query = (int)(cta / split.even_ctas);
+    const int first_step = ((int)cta - query * split.even_ctas) * split.even_steps;
     const bool is_spare =
-        FM_ANY_TYPES && split.has_spare_workers && first_step >= fm_query_steps(p, query);
+        FM_ANY_TYPES && split.has_spare_ctas && first_step >= fm_query_steps(p, query);
     stretch = {query, first_step, is_spare ? -1 : query, first_step + split.even_steps};
   } else if (threadIdx.x == 0) {
-    stretch = {(int)worker, 0, split.cuts_queries ? -1 : p.queries - 1, INT32_MAX};
+    stretch = {(int)cta, 0, split.cuts_queries ? -1 : p.queries - 1, INT32_MAX};
   }
-  if (split.cuts_queries && !split.even_workers) {
+  if (split.cuts_queries && !split.even_ctas) {
     const int each = (p.queries + THREADS - 1) / THREADS;
     const int first = (int)threadIdx.x * each;
     const int end = min(first + each, p.queries);
@@ -111,15 +111,15 @@ FM_DEVICE void fm_find_stretch(const fm_sparse_problem &p, const fm_split &split
       own += fm_query_steps(p, query);
     uint32_t start = fm_group_scan(fm_block<THREADS>{}, own, scratch);
     const uint32_t total = fm_group_total(fm_block<THREADS>{}, scratch);
-    const uint32_t busy = min((uint32_t)split.workers, total);
-    const bool by_query = p.queries <= split.workers;
+    const uint32_t busy = min((uint32_t)split.ctas, total);
+    const bool by_query = p.queries <= split.ctas;
 #pragma unroll 1
     for (int query = first; query < end; query++) {
       const uint32_t stop = start + (each == 1 ? own : fm_query_steps(p, query));
-      const uint32_t first_worker = ((start + 1) * busy - 1) / total;
-      const uint32_t last_worker = (stop * busy - 1) / total;
-      const uint32_t from = worker * total / busy;
-      const uint32_t to = (worker + 1) * total / busy;
+      const uint32_t first_cta = ((start + 1) * busy - 1) / total;
+      const uint32_t last_cta = (stop * busy - 1) / total;
+      const uint32_t from = cta * total / busy;
+      const uint32_t to = (cta + 1) * total / busy;
       if (start <= from && from < stop) {
         stretch.first_query = query;
         stretch.first_step = (int)(from - start);
@@ -129,10 +129,9 @@ FM_DEVICE void fm_find_stretch(const fm_sparse_problem &p, const fm_split &split
         stretch.last_query = query;
         stretch.end_step = (int)(to - start);
       }
-      if (blockIdx.y == 0 && (by_query ? worker == 0 : ends_stretch))
-        split.spanning[by_query ? query : worker] = {
-            query, (int)first_worker,
-            (int)(by_query || first_worker == worker ? last_worker : first_worker)};
+      if (blockIdx.y == 0 && (by_query ? cta == 0 : ends_stretch))
+        split.spanning[by_query ? query : cta] = {
+            query, (int)first_cta, (int)(by_query || first_cta == cta ? last_cta : first_cta)};
       start = stop;
     }
   }
@@ -146,7 +145,7 @@ struct fm_piece {
   int step, end_step;
   int part; /* -1 if they are the whole query */
 
-  __device__ __forceinline__ fm_piece(const fm_sparse_problem &p, const fm_split &split,
+  __device__ __forceinline__ fm_piece(const fm_sparse_problem &p, const fm_split_kv &split,
                                       const fm_stretch &stretch, int query_)
       : query(query_),
         lengths{fm_sparse_length(&p.lists[0], query_), fm_sparse_length(&p.lists[1], query_)} {
@@ -163,7 +162,7 @@ struct fm_destination {
   int64_t pitch;
   int heads;
 
-  __device__ __forceinline__ fm_destination(const fm_sparse_problem &p, const fm_split &split,
+  __device__ __forceinline__ fm_destination(const fm_sparse_problem &p, const fm_split_kv &split,
                                             int query, int part) {
     const int first_head = (int)blockIdx.y * split.tile_heads;
     first = (char *)(part < 0 ? fm_at(&p.out, query, first_head) : fm_at(&split.parts, part, 0));
@@ -172,8 +171,8 @@ struct fm_destination {
   }
 };
 
-FM_DEVICE int fm_next_query(const fm_split &split, int query) {
-  return query + (split.cuts_queries ? 1 : split.workers);
+FM_DEVICE int fm_next_query(const fm_split_kv &split, int query) {
+  return query + (split.cuts_queries ? 1 : split.ctas);
 }
 
 /* Where a step of a query with these lengths starts. */

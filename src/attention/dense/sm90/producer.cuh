@@ -1,7 +1,7 @@
 /* The warpgroup that claims tasks and fetches their tiles. Each thread finds one key of a tile, a
  * tile ahead, and its warp copies those 32 rows, so any page size will do. */
-#ifndef FM_ATTENTION_DENSE_SM90_FEED_CUH
-#define FM_ATTENTION_DENSE_SM90_FEED_CUH
+#ifndef FM_ATTENTION_DENSE_SM90_PRODUCER_CUH
+#define FM_ATTENTION_DENSE_SM90_PRODUCER_CUH
 
 #include "attention/dense/sm90/tasks.cuh"
 
@@ -56,27 +56,27 @@ FM_DEVICE void copy_rows(uint32_t to, int panel_bytes, const char *row, bool wan
 #pragma unroll
   for (int i = 0; i < LINES; i++) {
     const char *from =
-        (const char *)fm_from_lane((uintptr_t)row, 4 * i + fm_lane() / 8) + fm_lane() % 8 * 16;
+        (const char *)fm_shuffle((uintptr_t)row, 4 * i + fm_lane() / 8) + fm_lane() % 8 * 16;
     const uint32_t line = TO_WIDEN ? (to ^ (to >> 1 & 64)) + 4 * i * WIDTH
                                    : fm_swizzle<WIDTH>(to + i % 2 * 4 * WIDTH) + i / 2 * 8 * WIDTH;
 #pragma unroll
     for (int panel = 0; panel < PANELS; panel++)
-      fm_copy_16(line + panel * panel_bytes, from + panel * WIDTH, present >> 4 * i & 1);
+      fm_cp_async_16(line + panel * panel_bytes, from + panel * WIDTH, present >> 4 * i & 1);
   }
 }
 
-FM_DEVICE int feeding_warp() { return fm_uniform(fm_wave_index()); }
+FM_DEVICE int producer_warp() { return fm_uniform(fm_warp_index()); }
 
 /* The warp's share of a tile. */
 FM_DEVICE uint32_t own_rows(const uint8_t *panel) {
-  return fm_shared_address(panel) + feeding_warp() * FM_WAVE * WIDTH;
+  return fm_shared_address(panel) + producer_warp() * FM_WARP_SIZE * WIDTH;
 }
 
 template <class Queue> FM_DEVICE void request_q(const job &work, const task &own, uint32_t to) {
   constexpr int WARP_ROWS = Queue::ROWS / 4;
 #pragma unroll 1
   for (int first = 0; first < WARP_ROWS; first += 16) {
-    const int in_task = feeding_warp() * WARP_ROWS + first;
+    const int in_task = producer_warp() * WARP_ROWS + first;
     const auto [query, head] = row_place(work, own, in_task + fm_lane());
     copy_rows<Queue::PANELS, 4>(
         to + in_task * WIDTH, Queue::Q_PANEL_BYTES,
@@ -85,11 +85,11 @@ template <class Queue> FM_DEVICE void request_q(const job &work, const task &own
   }
 }
 
-/* Runs a feeder, which has for each tile `begin` and `end`, one of which advances the cursor, and
+/* Runs a producer, which has for each tile `begin` and `end`, one of which advances the cursor, and
  * `flush` after the last. Once `begin` returns, all earlier tiles are on their way without further
  * help, so q may wait for room. */
-template <class Feeder, class Queue>
-FM_DEVICE void feed_tasks(const job &work, Queue &queue, Feeder feeder) {
+template <class Producer, class Queue>
+FM_DEVICE void produce_tasks(const job &work, Queue &queue, Producer producer) {
   for (uint32_t count = 0;; count++) {
     task &own = queue.tasks[count % Queue::TASKS];
     const uint32_t buffer = count % Queue::BUFFERS;
@@ -101,26 +101,26 @@ FM_DEVICE void feed_tasks(const job &work, Queue &queue, Feeder feeder) {
     const int first_tile = fm_uniform(own.first_tile);
     const int end_tile = fm_uniform(own.end_tile);
     if (end_tile == 0) {
-      feeder.flush();
+      producer.flush();
       queue.empty[buffer].wait(parity);
       queue.full[buffer].arrive();
-      return fm_wait_for_copies();
+      return fm_cp_async_wait_all();
     }
     const auto fetch_q = [&] {
       queue.empty[buffer].wait(parity);
       request_q<Queue>(work, own, fm_shared_address(queue.q[buffer]));
-      queue.full[buffer].arrive_after_copies();
+      queue.full[buffer].cp_async_arrive();
     };
     if (Queue::BUFFERS > 1)
       fetch_q();
     const int head = fm_uniform(own.kv_head);
-    key_cursor cursor(work, own.sequence, first_tile * KEYS + Feeder::key());
+    key_cursor cursor(work, own.sequence, first_tile * KEYS + Producer::key());
 #pragma unroll 1
     for (int tile = first_tile; tile < end_tile; tile++) {
-      feeder.begin(cursor, head, own, tile);
+      producer.begin(cursor, head, own, tile);
       if (Queue::BUFFERS == 1 && tile == first_tile)
         fetch_q();
-      feeder.end(cursor, head, own, tile);
+      producer.end(cursor, head, own, tile);
     }
   }
 }

@@ -2,13 +2,13 @@
  *
  * A key head's rows are the pairs of a query and a head of its group, query by query, and each
  * sequence's rows are cut into tiles. A tile costs some units: one, or if keys are split, about one
- * for each step of keys. All units are laid end to end, and each of a key head's workers takes an
- * equal stretch. A tile that spans workers leaves parts in the workspace, which are then merged.
+ * for each step of keys. All units are laid end to end, and each of a key head's CTAs takes an
+ * equal stretch. A tile that spans CTAs leaves parts in the workspace, which are then merged.
  *
- * A worker starts afresh at each epoch of keys and merges those, because tensor cores truncate and
+ * A CTA starts afresh at each epoch of keys and merges those, because tensor cores truncate and
  * a longer sum would drift. */
-#ifndef FM_ATTENTION_DENSE_WORK_CUH
-#define FM_ATTENTION_DENSE_WORK_CUH
+#ifndef FM_ATTENTION_DENSE_SCHEDULE_CUH
+#define FM_ATTENTION_DENSE_SCHEDULE_CUH
 
 #include "attention/dense/dense.h"
 #include "attention/sparse/sparse.h"
@@ -25,10 +25,10 @@ struct fm_dense_rows {
   int32_t count;
 };
 
-/* The tile that goes on past the end of a worker's stretch; no rows if there is none. */
+/* The tile that goes on past the end of a CTA's stretch; no rows if there is none. */
 struct fm_dense_span {
   fm_dense_rows rows;
-  int32_t first_worker, last_worker;
+  int32_t first_cta, last_cta;
 };
 
 /* Of a row's logits: the largest, and the total of exp(logit - largest). */
@@ -56,27 +56,27 @@ struct fm_dense_sums_scale {
 struct fm_dense_work {
   int32_t group; /* Hq / Hkv */
   int32_t tile_rows, step_keys;
-  int32_t workers;
+  int32_t ctas;
   bool splits;
   int64_t *starts;             /* each sequence's first unit, then the total */
-  int64_t *stretch;            /* a worker's units */
+  int64_t *stretch;            /* a CTA's units */
   int32_t *q_offsets;          /* see fm_dense_ordered_offsets */
   unsigned long long *counter; /* cleared with the counting, for a kernel that wants one */
   bool mends; /* only replaces results that are not finite, and only if the counter was raised */
   int32_t part_rows;
-  float *earlier; /* [worker, row, V] and a scale: the epochs so far, if there may be several */
-  float *parts;   /* [part, row, V]: outputs without the sink */
+  float *earlier;        /* [CTA, row, V] and a scale: the epochs so far, if there may be several */
+  float *parts;          /* [part, row, V]: outputs without the sink */
   fm_dense_stats *stats; /* [part, row] */
-  fm_dense_span *spans;  /* [worker] */
+  fm_dense_span *spans;  /* [CTA] */
 
   /* Blocks that start together should read neighbouring heads of a page if keys are split, and
    * otherwise the same keys, with the last tiles first because a causal mask leaves them most. */
   dim3 grid(const fm_dense_problem &p) const {
-    return splits ? dim3(p.kv_heads, workers) : dim3(workers, p.kv_heads);
+    return splits ? dim3(p.kv_heads, ctas) : dim3(ctas, p.kv_heads);
   }
   __device__ __forceinline__ int kv_head() const { return (int)(splits ? blockIdx.x : blockIdx.y); }
-  __device__ __forceinline__ int worker() const {
-    return splits ? (int)blockIdx.y : workers - 1 - (int)blockIdx.x;
+  __device__ __forceinline__ int cta() const {
+    return splits ? (int)blockIdx.y : ctas - 1 - (int)blockIdx.x;
   }
 
   fm_dense_problem ordered(fm_dense_problem p) const {
@@ -86,13 +86,13 @@ struct fm_dense_work {
 
   static constexpr int SCALE_FLOATS = 4;
   __device__ __forceinline__ float *earlier_row(int row, int value_dim) const {
-    return earlier + (((int64_t)kv_head() * workers + worker()) * part_rows + row) *
-                         (value_dim + SCALE_FLOATS);
+    return earlier +
+           (((int64_t)kv_head() * ctas + cta()) * part_rows + row) * (value_dim + SCALE_FLOATS);
   }
 
-  /* A worker has at most two parts: the rest of one tile, and the beginning of another. */
-  __device__ __forceinline__ int64_t part_row(int of_worker, bool begins, int row) const {
-    return (int64_t)((kv_head() * workers + of_worker) * 2 + begins) * part_rows + row;
+  /* A CTA has at most two parts: the rest of one tile, and the beginning of another. */
+  __device__ __forceinline__ int64_t part_row(int of_cta, bool begins, int row) const {
+    return (int64_t)((kv_head() * ctas + of_cta) * 2 + begins) * part_rows + row;
   }
 
   __device__ __forceinline__ int query_of(fm_dense_rows rows, int row) const {
@@ -103,7 +103,7 @@ struct fm_dense_work {
   }
 };
 
-/* Only the tiles, with no workers. */
+/* Only the tiles, with no CTAs. */
 fm_dense_work fm_plan_dense_tiles(const fm_dense_problem &p, int tile_rows, fm_arena *arena);
 
 /* For a GPU that holds `blocks` at once. Work that `mends` has no more than that, and no splits. */
@@ -116,11 +116,11 @@ fm_dense_work fm_plan_dense_mending(const fm_dense_problem &p, const fm_exec *ex
                                     fm_arena *arena);
 fm_status fm_mend_dense(const fm_dense_problem &p, const fm_dense_work &work, const fm_exec *exec);
 
-/* The launches before and after that of the workers. The first can count `other` work too. */
+/* The launches before and after that of the CTAs. The first can count `other` work too. */
 fm_status fm_count_dense_work(const fm_dense_problem &p, const fm_dense_work &work,
                               const fm_exec *exec, const fm_dense_work &other = {});
-fm_status fm_merge_dense_parts(const fm_dense_problem &p, const fm_dense_work &work,
-                               const fm_exec *exec);
+fm_status fm_combine_dense_splits(const fm_dense_problem &p, const fm_dense_work &work,
+                                  const fm_exec *exec);
 
 /* The units of each of a sequence's tiles. Only the balance depends on its being apt. */
 FM_DEVICE int fm_dense_tile_cost(const fm_dense_problem &p, const fm_dense_work &work,
@@ -129,29 +129,29 @@ FM_DEVICE int fm_dense_tile_cost(const fm_dense_problem &p, const fm_dense_work 
   return work.splits ? 1 + (int)((keys + work.step_keys - 1) / (uint32_t)work.step_keys) : 1;
 }
 
-/* The last sequence that starts at or before `unit`. The wave narrows the range by its width. */
+/* The last sequence that starts at or before `unit`. The warp narrows the range by its width. */
 FM_DEVICE int fm_dense_sequence_of(const fm_dense_problem &p, const fm_dense_work &work,
                                    int64_t unit) {
   int first = 0;
   int count = fm_dense_sequence_count(&p);
   while (count > 1) {
-    const int step = (count + FM_WAVE - 1) / FM_WAVE;
+    const int step = (count + FM_WARP_SIZE - 1) / FM_WARP_SIZE;
     const int probe = fm_lane() * step;
     const int skipped =
-        (fm_wave_count(probe < count && work.starts[first + probe] <= unit) - 1) * step;
+        (fm_warp_count(probe < count && work.starts[first + probe] <= unit) - 1) * step;
     first += skipped;
     count = min(step, count - skipped);
   }
   return first;
 }
 
-/* What a worker has of one tile. */
+/* What a CTA has of one tile. */
 struct fm_dense_piece {
   fm_dense_sequence sequence;
   fm_dense_rows rows;
   fm_key_range keys; /* begins at a multiple of a step's keys, whatever the tile */
   int units;
-  int units_before, units_after; /* that are left to other workers */
+  int units_before, units_after; /* that are left to other CTAs */
 
   /* The piece at the front of the units from `unit` to `end` - 1. */
   __device__ __forceinline__ fm_dense_piece(const fm_dense_problem &p, const fm_dense_work &work,

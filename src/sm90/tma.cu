@@ -1,7 +1,7 @@
 #include "core/status.h"
-#include "sm90/copy.cuh"
+#include "sm90/tma.cuh"
 
-bool fm_can_map_rows(const fm_view &view, int outer_dims) {
+bool fm_tma_can_address(const fm_view &view, int outer_dims) {
   for (int d = 0; d < outer_dims; d++) {
     const int64_t pitch = view.stride[d] * view.element_size;
     if (pitch < 0 || pitch >= (int64_t)1 << 40)
@@ -10,7 +10,7 @@ bool fm_can_map_rows(const fm_view &view, int outer_dims) {
   return fm_rows_aligned(&view, outer_dims, 16);
 }
 
-fm_status fm_map_boxes(const void *data, int count, const fm_axis *axes, CUtensorMap *map) {
+fm_status fm_make_tma_desc(const void *data, int count, const fm_tma_dim *axes, CUtensorMap *map) {
   void *encode = nullptr;
   cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault);
   if (!encode)
@@ -37,9 +37,9 @@ fm_status fm_map_boxes(const void *data, int count, const fm_axis *axes, CUtenso
   return FM_OK;
 }
 
-fm_status fm_map_rows(const fm_view &matrix, int64_t rows, int64_t row_bytes, int box_rows,
-                      int box_bytes, CUtensorMap *map) {
-  const fm_axis axes[] = {{row_bytes, 1, box_bytes},
-                          {rows, matrix.stride[0] * matrix.element_size, box_rows}};
-  return fm_map_boxes(matrix.data, FM_COUNT(axes), axes, map);
+fm_status fm_make_tma_desc_2d(const fm_view &matrix, int64_t rows, int64_t row_bytes, int box_rows,
+                              int box_bytes, CUtensorMap *map) {
+  const fm_tma_dim axes[] = {{row_bytes, 1, box_bytes},
+                             {rows, matrix.stride[0] * matrix.element_size, box_rows}};
+  return fm_make_tma_desc(matrix.data, FM_COUNT(axes), axes, map);
 }

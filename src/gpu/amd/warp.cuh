@@ -1,8 +1,8 @@
-/* gpu/wave.cuh on AMD's GPUs. The general permute takes an address and a trip through the shared
+/* gpu/warp.cuh on AMD's GPUs. The general permute takes an address and a trip through the shared
  * memory's crossbar. DPP, within a row of 16 lanes, and permlanex16, between two rows, take
  * neither, and ds_swizzle takes only the trip. */
-#ifndef FM_GPU_AMD_WAVE_CUH
-#define FM_GPU_AMD_WAVE_CUH
+#ifndef FM_GPU_AMD_WARP_CUH
+#define FM_GPU_AMD_WARP_CUH
 
 namespace fm_amd {
 
@@ -69,37 +69,37 @@ template <class T, class Move> FM_DEVICE T by_words(T value, Move move) {
 
 /* Tells the compiler that all lanes agree, which moves what follows to scalar registers. */
 template <class T, class Combine> FM_DEVICE T reduce_to_scalar(T value, Combine combine) {
-  return (T)__builtin_amdgcn_readfirstlane((int)fm_wave_reduce(value, combine));
+  return (T)__builtin_amdgcn_readfirstlane((int)fm_warp_reduce(value, combine));
 }
 
 } // namespace fm_amd
 
-FM_DEVICE int fm_wave_index() {
+FM_DEVICE int fm_warp_index() {
 #ifdef __HIP_DEVICE_COMPILE__ /* which would not see that it is a scalar */
-  return __builtin_amdgcn_readfirstlane((int)(threadIdx.x / FM_WAVE));
+  return __builtin_amdgcn_readfirstlane((int)(threadIdx.x / FM_WARP_SIZE));
 #else
-  return (int)(threadIdx.x / FM_WAVE);
+  return (int)(threadIdx.x / FM_WARP_SIZE);
 #endif
 }
 
-template <class T> FM_DEVICE T fm_agreed(T value) {
+template <class T> FM_DEVICE T fm_warp_uniform(T value) {
   return fm_amd::by_words(value, [](int word) { return __builtin_amdgcn_readfirstlane(word); });
 }
 
-template <class T> FM_DEVICE T fm_from_lane(T value, int lane) {
+template <class T> FM_DEVICE T fm_shuffle(T value, int lane) {
   return fm_amd::by_words(value, [lane](int word) -> int {
     return FM_IS_CONSTANT(lane) ? __builtin_amdgcn_readlane(word, lane)
                                 : __builtin_amdgcn_ds_bpermute(4 * lane, word);
   });
 }
 
-template <class T> FM_DEVICE T fm_from_lane_xor(T value, int mask) {
+template <class T> FM_DEVICE T fm_shuffle_xor(T value, int mask) {
   return fm_amd::by_words(value, [mask](int word) {
     return fm_amd::word_from_lane_xor<1, 2, 3, 4, 7, 8, 15, 16, 31>(word, mask);
   });
 }
 
-FM_DEVICE void fm_wave_sync() {
+FM_DEVICE void fm_warp_sync() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
   __builtin_amdgcn_wave_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
@@ -113,7 +113,7 @@ FM_DEVICE fm_lane_mask fm_ballot(bool condition) {
 #endif
 }
 
-FM_DEVICE bool fm_wave_any(bool condition) { return fm_ballot(condition) != 0; }
+FM_DEVICE bool fm_warp_any(bool condition) { return fm_ballot(condition) != 0; }
 
 /* A turn for each value that some lane has. */
 FM_DEVICE fm_lane_mask fm_lanes_with(int value) {
@@ -127,15 +127,15 @@ FM_DEVICE fm_lane_mask fm_lanes_with(int value) {
   return own;
 }
 
-FM_DEVICE int fm_wave_sum(int value) { return fm_amd::reduce_to_scalar(value, fm_plus{}); }
-FM_DEVICE uint32_t fm_wave_min(uint32_t value) {
-  return fm_amd::reduce_to_scalar(value, fm_smaller{});
+FM_DEVICE int fm_warp_sum(int value) { return fm_amd::reduce_to_scalar(value, fm_plus{}); }
+FM_DEVICE uint32_t fm_warp_min(uint32_t value) {
+  return fm_amd::reduce_to_scalar(value, fm_minimum{});
 }
-FM_DEVICE uint32_t fm_wave_max(uint32_t value) {
-  return fm_amd::reduce_to_scalar(value, fm_larger{});
+FM_DEVICE uint32_t fm_warp_max(uint32_t value) {
+  return fm_amd::reduce_to_scalar(value, fm_maximum{});
 }
 
-FM_DEVICE int fm_wave_scan(int value) {
+FM_DEVICE int fm_warp_scan(int value) {
   using namespace fm_amd;
   value += dpp<ROW_SHIFT_RIGHT + 1>(value);
   value += dpp<ROW_SHIFT_RIGHT + 2>(value);
@@ -143,7 +143,7 @@ FM_DEVICE int fm_wave_scan(int value) {
   value += dpp<ROW_SHIFT_RIGHT + 8>(value);
   int earlier_rows = 0;
 #pragma unroll
-  for (int last = ROW - 1; last < FM_WAVE - 1; last += ROW) {
+  for (int last = ROW - 1; last < FM_WARP_SIZE - 1; last += ROW) {
     const int row = __builtin_amdgcn_readlane(value, last);
     earlier_rows += fm_lane() > last ? row : 0;
   }

@@ -1,0 +1,114 @@
+/* The pipeline that brings a block its keys and their scales. */
+#ifndef FM_INDEXER_SM90_PIPELINE_CUH
+#define FM_INDEXER_SM90_PIPELINE_CUH
+
+#include "indexer/sm90/tiling.cuh"
+#include "sm90/tma.cuh"
+
+namespace fm_indexer_sm90 {
+
+template <class T>
+FM_DEVICE void load_scales(const fm_indexer_problem &p, float *to, int first_key) {
+  const float *scales = (const float *)p.k_scale.data;
+  const int64_t stride = p.k_scale.stride[0];
+  if (stride == 1 && (uintptr_t)scales % 16 == 0 && first_key + T::STAGE_KEYS <= p.keys) {
+#pragma unroll
+    for (int first = 0; first < T::STAGE_KEYS; first += 4 * FM_WARP_SIZE)
+      if (const int key = first + 4 * fm_lane(); key < T::STAGE_KEYS)
+        fm_cp_async_16(fm_shared_address(&to[key]), &scales[first_key + key], true);
+    return;
+  }
+#pragma unroll
+  for (int first = 0; first < T::STAGE_KEYS; first += FM_WARP_SIZE)
+    if (const int key = first + fm_lane(); first_key + key < p.keys)
+      fm_cp_async_4(fm_shared_address(&to[key]), &scales[(first_key + key) * stride]);
+}
+
+/* A warp loads the next stage into `slot`, which is free. It also decides when to compact, so that
+ * all warpgroups do so at the same stage, with no barrier between them, and none holds up the
+ * pipeline alone. */
+template <class T>
+FM_DEVICE void produce(typename T::shared_layout &shared, const CUtensorMap &keys,
+                       const fm_indexer_problem &p, int capacity, int slot) {
+  const int row = fm_lane() % T::QUERIES;
+  const fm_range range = shared.ranges[row];
+  typename T::producer_state state = shared.producer;
+  if (fm_warp_any(state.finished))
+    return;
+  const int first_key = fm_uniform(state.walk.next());
+  const uint32_t rows =
+      __ballot_sync(~0u, first_key >= 0 && fm_meets_range(range, first_key, T::STAGE_KEYS));
+  state.finished = first_key < 0;
+  if (p.k_scale.data && rows)
+    load_scales<T>(p, shared.k_scales[slot], first_key);
+  shared.full[slot].cp_async_arrive();
+
+  bool compact = false;
+  if (T::SELECTS && fm_warp_any(--state.unchecked_stages < 0)) {
+    compact = fm_warp_any(atomicAdd(&shared.counts[row], 0) + T::UNSEEN_KEYS > capacity);
+    state.unchecked_stages = compact ? STAGES - 1 : 0;
+  }
+  __syncwarp();
+  if (fm_elect_one()) {
+    shared.producer = state;
+    shared.commands[slot] = {first_key,
+                             (int32_t)(rows % COMPACT_FIRST) | (compact ? COMPACT_FIRST : 0)};
+    shared.full[slot].arrive_expect_tx(rows ? (int)sizeof shared.keys[0] : 0);
+    if (rows)
+#pragma unroll
+      for (int panel = 0; panel < T::PANELS; panel++)
+        fm_tma_load(shared.keys[slot][panel], keys, first_key, panel * T::WIDTH, shared.full[slot]);
+  }
+  __syncwarp();
+}
+
+/* Leaves the stage that `pipeline` is at. The warpgroups take turns to refill the slot before it,
+ * so that none falls behind; one's arrival here hands the producer's state on to the next. */
+template <class T>
+FM_DEVICE void leave_stage(typename T::shared_layout &shared, const CUtensorMap &keys,
+                           const fm_indexer_problem &p, int capacity,
+                           fm_pipeline_state<STAGES> pipeline, int warp) {
+  static_assert(STAGES == GROUPS);
+  if (warp == pipeline.slot * 5) { /* each on a scheduler of its own */
+    const int before = (pipeline.slot + STAGES - 1) % STAGES;
+    shared.empty[before].wait(pipeline.parity ^ (pipeline.slot == 0));
+    produce<T>(shared, keys, p, capacity, before);
+  }
+  shared.empty[pipeline.slot].arrive();
+}
+
+template <class T>
+FM_DEVICE command await_stage(typename T::shared_layout &shared,
+                              fm_pipeline_state<STAGES> pipeline) {
+  shared.full[pipeline.slot].wait(pipeline.parity);
+  const command stage = shared.commands[pipeline.slot];
+  return {fm_uniform(stage.first_key), fm_uniform(stage.flags)};
+}
+
+/* By one warp. The others may touch the pipeline after the block's next barrier. */
+template <class T>
+FM_DEVICE void start_pipeline(const CUtensorMap &keys, const fm_indexer_problem &p,
+                              const fm_indexer_pass &pass, typename T::shared_layout &shared,
+                              bool again) {
+  if (fm_elect_one()) {
+    shared.producer = {shared.producer.walk, pass.capacity / T::STAGE_KEYS, false};
+    shared.producer.walk.step = 0;
+    for (int slot = 0; slot < STAGES; slot++) {
+      if (again) {
+        shared.full[slot].retire();
+        shared.empty[slot].retire();
+      }
+      shared.full[slot].init(1 + FM_WARP_SIZE);
+      shared.empty[slot].init(THREADS);
+    }
+    fm_fence_async_proxy();
+  }
+  __syncwarp();
+#pragma unroll 1
+  for (int ahead = 0; ahead < STAGES - 1; ahead++)
+    produce<T>(shared, keys, p, pass.capacity, ahead);
+}
+
+} // namespace fm_indexer_sm90
+
+#endif
