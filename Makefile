@@ -77,6 +77,7 @@ lint: $(DEV_TOOLS) ## Check formatting, clang-tidy, ruff and mypy
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/mypy
+	$(VENV)/bin/python tools/check_layers.py
 	$(CONFIGURE) -B $(BUILD)/lint -DFULMEN_CUDA=OFF -DFULMEN_PYTHON=ON \
 	  -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
 	@echo clang-tidy

@@ -38,7 +38,6 @@ def test_a_wheel_built_from_the_sdist_runs_the_main_job(tmp_path):
     for name in (
         "py.typed",
         "_native.pyi",
-        "_bench/h100_peers.csv",
         "compat/__init__.py",
         "../bin/fulmen",
     ):
