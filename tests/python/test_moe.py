@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fulmen
+from experts import E4M3_NOISE, check_rows, checked_products, checked_rounding, first_steps
 from fulmen._bench import moe_oracle, operands, oracle
 from fulmen._bench.operands import INT4, MXFP4, V3_ACTIVATIONS, V3_WEIGHTS, decode
 from support import (
@@ -32,15 +33,27 @@ def filled(value, byte):
     )
 
 
-def check_fp8_layer(got, inputs):
-    """A last bit of the first product can change how a whole block of hidden values is rounded, so
-    only most rows match an oracle that rounds them too. Every row is within that rounding's noise,
-    which is 2.7% on average, of one that does not."""
-    inputs = inputs | {"x": moe_oracle.through_fp8(inputs["x"])}
-    assert oracle.row_error(got, moe_oracle.layer(**inputs)) <= 4e-2
+def check_fp8_layer(got, inputs, gate_up=None):
+    """Every row is within e4m3's noise of an oracle that keeps the hidden values, most match one
+    that rounds its own, and nearly all one that takes ours. `gate_up` is the packed one, if any."""
+    products, hidden = first_steps(inputs["x"], inputs["ids"], gate_up or inputs["gate_up"])
+    got, inputs = on("cpu", (got, inputs))
+    inputs["x"] = moe_oracle.through_fp8(inputs["x"])
+    error = oracle.row_error(got, moe_oracle.layer(**inputs))
+    assert error <= E4M3_NOISE, f"a row is {error:.2e} from the unrounded one"
     rounded = moe_oracle.layer(**inputs, round_hidden=moe_oracle.through_fp8)
     off = (got - rounded).norm(dim=1) > 1e-2 * rounded.norm(dim=1)
-    assert off.sum() <= 1 + len(got) // 3
+    assert off.sum() <= 1 + len(got) // 3, f"{off.sum()} rows are off by more than 1e-2"
+
+    matrices = enumerate(decode(inputs["gate_up"]))
+
+    def take_ours(_):
+        expert, matrix = next(matrices)
+        choices = torch.where(inputs["ids"] == expert)
+        gated = checked_products(products[choices], inputs["x"][choices[0]] @ matrix.T)
+        return checked_rounding(hidden[choices], moe_oracle.swiglu(gated))
+
+    check_rows(got, moe_oracle.layer(**inputs, round_hidden=take_ours))
 
 
 def test_weights_without_normalizing(portable_backend):
@@ -82,8 +95,10 @@ def test_swiglu_leaves_out_rows(portable_backend, quantize, grouping):
     x.view(8, -1)[5:] = torch.nan
     options = {grouping: torch.tensor(groups).int(), "quantize": quantize}
     got = portable_backend(fulmen.swiglu, x=x, **options)
+    if quantize:
+        checked_rounding(decode(got), expected)
     assert oracle.row_error(decode(got) if quantize else got, expected) <= (
-        2**-4 if quantize else 4e-3
+        E4M3_NOISE if quantize else 4e-3
     )
 
 
@@ -107,10 +122,25 @@ def test_the_layer(device, tokens, format, activations):
     got = fulmen.moe_layer(**on(device, inputs), activations=activations).cpu()
     assert (got.dtype, got.shape) == (BF16, inputs["x"].shape)
     if "e4m3" in (format.values, activations):
-        check_fp8_layer(got, inputs)
+        check_fp8_layer(got, on(device, inputs))
     else:
         expected = moe_oracle.layer(**inputs, round_hidden=lambda x: x.bfloat16().double())
         assert oracle.row_error(got, expected) <= 4e-3
+
+
+def test_weights_that_are_slightly_off_are_noticed():
+    inputs = layer_inputs(40)
+    got = fulmen.moe_layer(**inputs | {"weights": 1.007 * inputs["weights"]})
+    with pytest.raises(AssertionError, match="of 40 rows are off"):
+        check_fp8_layer(got, inputs)
+
+
+def test_hidden_values_that_are_slightly_off_are_noticed():
+    x = normal(4, 512, dtype=BF16)
+    with pytest.raises(AssertionError, match="rounding is off"):
+        checked_rounding(
+            1.01 * decode(fulmen.swiglu(x, quantize=True)), moe_oracle.swiglu(x.double())
+        )
 
 
 @pytest.mark.parametrize("format", [V3_WEIGHTS, MXFP4], ids=str)
@@ -132,7 +162,8 @@ def test_the_layer_is_its_steps(device, format, count):
 def test_packed_experts(device, format):
     inputs = on(device, layer_inputs(format=format, hidden=384))
     packed = {name: fulmen.pack(inputs[name]) for name in ("gate_up", "down")}
-    check_fp8_layer(fulmen.moe_layer(**inputs | packed, activations="e4m3"), inputs)
+    got = fulmen.moe_layer(**inputs | packed, activations="e4m3")
+    check_fp8_layer(got, inputs, packed["gate_up"])
     with pytest.raises(ValueError, match=r"gate_up: expected shape \(\.\.\., 256, 352\) from"):
         fulmen.moe_layer(**inputs | packed | {"x": inputs["x"][:, :352]})
 

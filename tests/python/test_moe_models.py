@@ -1,19 +1,27 @@
 """transformers' mixture-of-experts blocks, with tiny random configs, against ours."""
 
+from contextlib import nullcontext
+from functools import partial
 from importlib import import_module
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 import fulmen
-from fulmen._bench import operands, oracle
+from experts import check_rows, checked_products, checked_rounding, first_steps
+from fulmen._bench import moe_oracle, operands, oracle
 from fulmen._bench.operands import MXFP4, V3_WEIGHTS, decode
 from models import transformers
 from support import BF16, normal, on
 
 TOKENS, HIDDEN, VOCABULARY = 70, 256, 50
-# The blocks compute in fp32 on the same weights, so the activations' rounding is the difference.
-TOLERANCES = {"bf16": 1e-2, "e4m3": 8e-2}
+# The blocks compute in fp32 on the same weights. We round to bf16 four times, each by 1.7e-3 of an
+# average row, and the gate doubles the first.
+BF16_TOLERANCE = 1e-2
+# With our FP8 activations two of those are left, but the last is of a sum with the shared expert,
+# which is up to twice as large.
+FP8_TOLERANCE = 8e-3
 
 
 def tiny_block(model_type, name, *arguments, **sizes):
@@ -52,6 +60,34 @@ def by_id(routing):
     return [part.gather(1, routing[1].argsort(dim=1)) for part in routing]
 
 
+class InFp8(TorchFunctionMode):
+    """Gives the products of a block's routed experts the FP8 inputs that ours had."""
+
+    def __init__(self, experts, ids, products, hidden):
+        super().__init__()
+        self.experts, self.ids, self.products, self.hidden = experts, ids, products, hidden
+
+    def ours(self, values, weight):
+        """The rows of this weight's expert, in the block's order."""
+        expert = weight.storage_offset() // weight.numel()
+        return values.transpose(0, 1)[expert == self.ids.T]
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.nn.functional.linear:
+            x, weight = args[:2]
+            if weight._base is self.experts.gate_up_proj:
+                exact = function(moe_oracle.through_fp8(x).float(), weight)
+                return checked_products(self.ours(self.products, weight), exact)
+            if weight._base is self.experts.down_proj:
+                return function(checked_rounding(self.ours(self.hidden, weight), x), weight)
+        return function(*args, **kwargs or {})
+
+
+def check_bf16(got, expected):
+    error = oracle.row_error(got, expected)
+    assert error <= BF16_TOLERANCE, f"a row is off by {error:.2e}"
+
+
 def check_deepseek(block, x, extra, routing, format, device, **options):
     """`extra` is what the block and its router take after x."""
     experts = quantized((block.experts.gate_up_proj, block.experts.down_proj), format, device)
@@ -60,10 +96,15 @@ def check_deepseek(block, x, extra, routing, format, device, **options):
     check_routing(chosen, theirs)
     shared = block.shared_experts(x.float())
     out = fulmen.moe_layer(x.to(device), *chosen, *experts, addend=shared.to(device), **options)
-    expected = block(x.float()[None], *extra)[0]
+    rounding, check = nullcontext(), check_bf16
+    if options["activations"] == "e4m3":
+        steps = first_steps(*on(device, (x, theirs[2].int())), experts[0], options.get("limit"))
+        rounding = InFp8(block.experts, theirs[2], *steps)
+        check = partial(check_rows, tolerance=FP8_TOLERANCE)
+    with rounding:
+        expected = block(x.float()[None], *extra)[0]
     # Without the shared expert, which would dilute an error of ours.
-    error = oracle.row_error(out.cpu() - shared, expected - shared)
-    assert error <= TOLERANCES[options["activations"]]
+    check(out.cpu() - shared, expected - shared)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +119,7 @@ def test_deepseek_v3(device, format, activations):
     check_deepseek(block, x, (), routing, format, device, activations=activations)
 
 
-@pytest.mark.parametrize("activations", TOLERANCES)
+@pytest.mark.parametrize("activations", ["bf16", "e4m3"])
 @pytest.mark.parametrize("kind", ["moe", "hash_moe"])
 def test_deepseek_v4(device, kind, activations):
     config, block = tiny_block(
@@ -107,6 +148,28 @@ def test_deepseek_v4(device, kind, activations):
     )
 
 
+def one_expert_scaled(x, weights, ids, gate_up, down):
+    down.scales[ids[0, 0]] *= 1.03
+    return x, weights, ids, gate_up, down
+
+
+def all_weights_scaled(x, weights, *rest):
+    return x, 1.01 * weights, *rest
+
+
+def a_few_weights_scaled(x, weights, *rest):
+    weights[::10, -1] *= 0.9
+    return x, weights, *rest
+
+
+@pytest.mark.parametrize("fault", [one_expert_scaled, all_weights_scaled, a_few_weights_scaled])
+def test_a_small_fault_is_noticed(monkeypatch, fault):
+    layer = fulmen.moe_layer
+    monkeypatch.setattr(fulmen, "moe_layer", lambda *x, **options: layer(*fault(*x), **options))
+    with pytest.raises(AssertionError, match="rows are off"):
+        test_deepseek_v3("cpu", V3_WEIGHTS, "e4m3")
+
+
 def test_gpt_oss(device):
     sizes = {"intermediate_size": 96, "num_local_experts": 8, "num_experts_per_tok": 4}
     _, block = tiny_block("gpt_oss", "GptOssMLP", **sizes)
@@ -121,4 +184,4 @@ def test_gpt_oss(device):
     }
     gating = {"limit": theirs.limit, "alpha": theirs.alpha, "up_offset": 1, "interleaved": True}
     out = fulmen.moe_layer(x.to(device), *chosen, *experts, **on(device, biases), **gating)
-    assert oracle.row_error(out.cpu(), block(x.float()[None])[0][0]) <= TOLERANCES["bf16"]
+    check_bf16(out.cpu(), block(x.float()[None])[0][0])
