@@ -1,13 +1,14 @@
 """The attention layer of transformers' DeepSeek-V3.2, in fp32, against the same on our kernels."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 import fulmen
-from fulmen._bench import oracle
-from models import tiny_mla
+from fulmen._bench import formats, oracle
+from models import SWAPPED, RoundedIndexer, tiny_mla
 from support import BF16
 
 modeling = pytest.importorskip("transformers.models.deepseek_v32.modeling_deepseek_v32")
@@ -18,7 +19,7 @@ ENDS = torch.arange(1, TOKENS + 1, dtype=torch.int32)
 LAYER_TOLERANCE = 1e-2
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def layer():
     """A tiny model's layer, with real head dimensions, and what passed through it."""
     model = tiny_mla("deepseek_v32", TOPK)
@@ -28,15 +29,32 @@ def layer():
         seen.hidden, seen.rope = kwargs["hidden_states"], kwargs["position_embeddings"]
         seen.output = output[0][0]
 
-    def keep_indices(module, args, output):
-        # Some releases fill the early rows with future positions.
-        seen.indices = oracle.ascending(output[0].masked_fill(output[0] >= ENDS[:, None], -1))
+    def keep_call(module, args, kwargs):
+        seen.index = partial(module, *args, **kwargs)
 
-    seen.attention.register_forward_hook(keep_layer, with_kwargs=True)
-    seen.attention.indexer.register_forward_hook(keep_indices)
-    model(torch.randint(model.config.vocab_size, (1, TOKENS)), use_cache=False)
+    with (
+        seen.attention.register_forward_hook(keep_layer, with_kwargs=True),
+        seen.attention.indexer.register_forward_pre_hook(keep_call, with_kwargs=True),
+    ):
+        model(torch.randint(model.config.vocab_size, (1, TOKENS)), use_cache=False)
+    seen.indices = selection(seen)
     seen.latent_q = seen.attention.q_a_layernorm(seen.attention.q_a_proj(seen.hidden))
     return seen
+
+
+def selection(layer):
+    indices = layer.index()[0]
+    # Some releases fill the early rows with future positions.
+    return oracle.ascending(indices.masked_fill(indices >= ENDS[:, None], -1))
+
+
+def check_selection(layer, indices, format):
+    """Against the model's indexer on queries and keys that are rounded as ours."""
+    with RoundedIndexer(
+        lambda x: formats.decode(*formats.encode(x.to(BF16).float(), format), x.dtype)
+    ):
+        share = (selection(layer) != indices).any(dim=1).float().mean()
+    assert share <= SWAPPED, f"{share:.1%} of the queries chose other keys"
 
 
 def indexer_inputs(layer):
@@ -74,6 +92,7 @@ def missed(layer, indices):
 
 def test_the_layer_runs_on_our_kernels(backend, layer):
     indices = backend(fulmen.indexer_topk, **indexer_inputs(layer), topk=TOPK)
+    check_selection(layer, indices, "bf16")
     # Rounding to bf16 can swap the keys on either side of the cut.
     swapped = missed(layer, indices) > 0
     assert missed(layer, indices).max() <= 1
@@ -89,3 +108,11 @@ def test_fp8_keeps_nearly_all_of_the_selection(backend, layer):
         inputs[name], inputs[f"{name}_scale"] = fulmen.quantize(inputs[name])
     indices = backend(fulmen.indexer_topk, **inputs, topk=TOPK)
     assert missed(layer, indices)[TOPK:].float().mean() < 0.03 * TOPK
+    check_selection(layer, indices, "fp8")
+
+
+def test_weights_that_are_slightly_off_are_noticed(layer):
+    inputs = indexer_inputs(layer)
+    inputs["weights"] *= torch.linspace(0.99, 1.01, 32)
+    with pytest.raises(AssertionError, match="chose other keys"):
+        check_selection(layer, fulmen.indexer_topk(**inputs, topk=TOPK), "bf16")

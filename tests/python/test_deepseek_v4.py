@@ -1,11 +1,24 @@
 """transformers' three kinds of DeepSeek-V4 layer, in prefill and cached decode, against ours."""
 
+from functools import cache
+
 import pytest
 import torch
 
 import fulmen
-from models import BATCH, Pages, check_layer, randomized, record, rope_tables, rotate, transformers
-from support import BF16
+from models import (
+    BATCH,
+    FAULTS,
+    Pages,
+    check_layer,
+    planted,
+    randomized,
+    record,
+    rope_tables,
+    rotate,
+    transformers,
+)
+from support import BF16, Backend
 
 LAYERS = ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]
 # The prefill ends inside a window of either ratio, and decoding closes HCA's second.
@@ -13,7 +26,8 @@ CHUNKS = [246, *[1] * 12, 3, 2]
 TOKENS, TOPK, WINDOW = sum(CHUNKS), 16, 24
 
 
-@pytest.fixture(scope="module")
+@cache  # pytest would rebuild a module's fixture for each back end
+@torch.random.fork_rng(devices=[])
 def recorded():
     """A tiny model with real head dimensions and ratios, and each layer's steps."""
     torch.manual_seed(0)
@@ -150,7 +164,13 @@ class Layer:
 
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
 @pytest.mark.parametrize("number", range(len(LAYERS)), ids=LAYERS)
-def test_the_layer_runs_on_paged_caches(backend, recorded, number, precision):
-    model, layers = recorded
+def test_the_layer_runs_on_paged_caches(backend, number, precision):
+    model, layers = recorded()
     layer = Layer(backend, model, number, precision)
-    check_layer(layers[number], layer, layer.pages, precision)
+    check_layer(layer.attention, layers[number], layer, layer.pages, precision)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_small_fault_is_noticed(monkeypatch, fault):
+    with planted(monkeypatch, fault):
+        test_the_layer_runs_on_paged_caches(Backend("auto", "cpu"), 1, "fp8")

@@ -1,27 +1,40 @@
 """transformers' DeepSeek-V3.2 and GLM-5, in prefill and cached decode, against paged caches."""
 
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
 
 import fulmen
-from models import ROPE, Pages, check_layer, randomized, record, rope_tables, rotate, tiny_mla
-from support import BF16
+from models import (
+    FAULTS,
+    ROPE,
+    Pages,
+    check_layer,
+    planted,
+    randomized,
+    record,
+    rope_tables,
+    rotate,
+    tiny_mla,
+)
+from support import BF16, Backend
 
 CHUNKS = [90, *[1] * 12, 3, 2]
 TOKENS, TOPK = sum(CHUNKS), 24
 
 
-@pytest.fixture(scope="module", params=["deepseek_v32", "glm_moe_dsa"])
-def layer(request):
-    model = randomized(tiny_mla(request.param, TOPK))
+@cache  # pytest would rebuild a module's fixture for each back end
+@torch.random.fork_rng(devices=[])
+def recorded(kind):
+    model = randomized(tiny_mla(kind, TOPK))
     return model, record(model, CHUNKS)[0]
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
-def test_the_layer_runs_on_paged_caches(backend, layer, precision):
-    model, steps = layer
+@pytest.mark.parametrize("kind", ["deepseek_v32", "glm_moe_dsa"])
+def test_the_layer_runs_on_paged_caches(backend, kind, precision):
+    model, steps = recorded(kind)
     attention, indexer = model.layers[0].self_attn, model.layers[0].self_attn.indexer
     rope = rope_tables(model.rotary_emb.inv_freq, TOKENS)
     pages = Pages(backend, TOKENS)
@@ -79,4 +92,10 @@ def test_the_layer_runs_on_paged_caches(backend, layer, precision):
         values = torch.einsum("bnhc,hdc->bnhd", out.float(), to_value)
         return attention.o_proj(values.flatten(2)), chosen
 
-    check_layer(steps, attend, pages, precision)
+    check_layer(attention, steps, attend, pages, precision)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_small_fault_is_noticed(monkeypatch, fault):
+    with planted(monkeypatch, fault):
+        test_the_layer_runs_on_paged_caches(Backend("auto", "cpu"), "deepseek_v32", "fp8")
