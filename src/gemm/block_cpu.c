@@ -1,6 +1,7 @@
-/* For each slice of K, the left operand's lines are loaded once, and the right one's a panel at a
- * time. A tile of FM_TILE_ROWS rows by a panel sums one run in registers, and adds it, scaled, to
- * the block's sums. The next panel is prefetched meanwhile. Bound by the multiply-add units. */
+/* For each slice of K, the left operand's lines are packed once, and the right one's a panel at a
+ * time. The microkernel sums one run for FM_TILE_ROWS rows by a panel in registers, which is then
+ * scaled and added to the block's accumulators. The next panel is prefetched meanwhile. Bound by
+ * the FMA units. */
 #include "gemm/block_cpu.h"
 
 #include "core/interrupt.h"
@@ -13,7 +14,7 @@ enum {
   LINES_AHEAD = 6
 };
 
-static int64_t sums_stride(int64_t columns) {
+static int64_t acc_stride(int64_t columns) {
   return fm_packed_stride(fm_round_up(columns, FM_PANEL_WIDTH));
 }
 
@@ -25,9 +26,8 @@ fm_block_scratch fm_block_scratch_for(fm_arena *arena, int64_t rows, int64_t col
   s.panel = fm_arena_take(arena, (int64_t)SLICE_WORDS * FM_PANEL_WIDTH, sizeof(fm_word));
   s.left_scales = fm_arena_take(arena, rows * MOST_RUNS + FM_LANES, sizeof(float));
   s.panel_scales = fm_arena_take(arena, (int64_t)MOST_RUNS * FM_PANEL_WIDTH, sizeof(float));
-  s.sums = fm_arena_take(arena, rows * sums_stride(columns), sizeof(float));
-  s.totals =
-      fm_take_totals(arena, rows * sums_stride(columns), fm_ceil_div(depth, FM_SHORTEST_RUN));
+  s.acc = fm_arena_take(arena, rows * acc_stride(columns), sizeof(float));
+  s.totals = fm_take_totals(arena, rows * acc_stride(columns), fm_ceil_div(depth, FM_SHORTEST_RUN));
   return s;
 }
 
@@ -80,14 +80,14 @@ static void load_lanes(const fm_block_source *right, panel from, int64_t lane,
 typedef struct product {
   const fm_word *left, *panel;
   const float *left_scales, *panel_scales;
-  float *sums;
-  int64_t sums_stride, words, run_words;
+  float *acc;
+  int64_t acc_stride, words, run_words;
 } product;
 
 typedef fm_vec tile_row[FM_PANEL_VECTORS];
 
-FM_FORCE_INLINE void sum_run(tile_row *tile, int64_t rows, int64_t vectors, const fm_word *left,
-                             const fm_word *right, int64_t words) {
+FM_FORCE_INLINE void microkernel(tile_row *tile, int64_t rows, int64_t vectors, const fm_word *left,
+                                 const fm_word *right, int64_t words) {
   const fm_word *end = left + words;
   do {
     FM_UNROLL
@@ -101,28 +101,27 @@ FM_FORCE_INLINE void sum_run(tile_row *tile, int64_t rows, int64_t vectors, cons
   } while (++left < end);
 }
 
-FM_FORCE_INLINE void add_scaled(float *sums, const fm_vec *terms, int64_t vectors, float left_scale,
+FM_FORCE_INLINE void add_scaled(float *acc, const fm_vec *terms, int64_t vectors, float left_scale,
                                 const float *right_scales) {
   FM_UNROLL
   for (int64_t j = 0; j < vectors; j++) {
     const fm_vec scale = fm_vec_load(right_scales + j * FM_LANES) * left_scale;
-    fm_vec_store(sums + j * FM_LANES,
-                 fm_vec_fma(terms[j], scale, fm_vec_load(sums + j * FM_LANES)));
+    fm_vec_store(acc + j * FM_LANES, fm_vec_fma(terms[j], scale, fm_vec_load(acc + j * FM_LANES)));
   }
 }
 
 FM_FORCE_INLINE void multiply_tile(const product *p, int64_t row, int64_t rows, int64_t vectors) {
   const float *left_scales = p->left_scales + row * MOST_RUNS;
   const float *panel_scales = p->panel_scales;
-  const int64_t stride = p->sums_stride;
-  float *sums = p->sums + row * stride;
+  const int64_t stride = p->acc_stride;
+  float *acc = p->acc + row * stride;
   for (int64_t word = 0; word < p->words; word += p->run_words) {
     tile_row tile[FM_TILE_ROWS] = {0};
-    sum_run(tile, rows, vectors, p->left + row * LINE_STRIDE + word,
-            p->panel + word * FM_PANEL_WIDTH, fm_min(p->run_words, p->words - word));
+    microkernel(tile, rows, vectors, p->left + row * LINE_STRIDE + word,
+                p->panel + word * FM_PANEL_WIDTH, fm_min(p->run_words, p->words - word));
     FM_UNROLL
     for (int64_t i = 0; i < rows; i++)
-      add_scaled(sums + i * stride, tile[i], vectors, left_scales[i * MOST_RUNS], panel_scales);
+      add_scaled(acc + i * stride, tile[i], vectors, left_scales[i * MOST_RUNS], panel_scales);
     left_scales++;
     panel_scales += FM_PANEL_WIDTH;
   }
@@ -151,8 +150,8 @@ static void multiply_panel(const fm_block *block, panel now, const fm_block_scra
                      .panel = s->panel,
                      .left_scales = s->left_scales,
                      .panel_scales = s->panel_scales,
-                     .sums = s->sums + now.first,
-                     .sums_stride = sums_stride(block->columns),
+                     .acc = s->acc + now.first,
+                     .acc_stride = acc_stride(block->columns),
                      .words = words_in(now.slice),
                      .run_words = block->run / FM_WORD_DEPTH};
   panel next = panel_after(block, now);
@@ -176,14 +175,14 @@ static void load_left(const fm_block *block, fm_slice slice, const fm_block_scra
 }
 
 void fm_multiply_block(const fm_block *block, const fm_block_scratch *scratch) {
-  const int64_t stride = sums_stride(block->columns);
+  const int64_t stride = acc_stride(block->columns);
   const int64_t count = block->rows * stride;
-  memset(scratch->sums, 0, (size_t)count * sizeof(float));
+  memset(scratch->acc, 0, (size_t)count * sizeof(float));
   if (scratch->totals)
     memset(scratch->totals, 0, (size_t)count * sizeof(double));
   for (panel now = panel_at(block, 0, 0); now.slice.depth > 0; now = panel_after(block, now)) {
     if (now.first == 0 && scratch->totals && now.slice.k % (FM_LONGEST_CHAIN * block->run) == 0)
-      fm_add_to_totals(scratch->totals, scratch->sums, count);
+      fm_add_to_totals(scratch->totals, scratch->acc, count);
     if (now.first == 0)
       load_left(block, now.slice, scratch);
     for (int64_t lane = 0; lane < FM_PANEL_WIDTH; lane += FM_LANES)
@@ -192,7 +191,7 @@ void fm_multiply_block(const fm_block *block, const fm_block_scratch *scratch) {
     multiply_panel(block, now, scratch);
   }
   if (scratch->totals)
-    fm_round_totals(scratch->totals, scratch->sums, count);
+    fm_round_totals(scratch->totals, scratch->acc, count);
   for (int64_t row = 0; row < block->rows; row++)
-    block->sink.store(block->sink.self, row, scratch->sums + row * stride);
+    block->sink.store(block->sink.self, row, scratch->acc + row * stride);
 }

@@ -1,9 +1,9 @@
 /* The CPU's main loop for block-scaled products. It knows no format and no layout: the caller says
- * how to load a line of each operand and how to store a row of sums.
+ * how to load a line of each operand and how to store a row of results.
  *
- *   sums[i, j] = sum over runs of (left[i, run] . right[j, run]) * (left's scale * right's scale)
+ *   acc[i, j] = sum over runs of (left[i, run] . right[j, run]) * (left's scale * right's scale)
  *
- * Terms are added in the order of k, so a sum's bits depend on its two lines and `run` alone. */
+ * Terms are added in the order of k, so a result's bits depend on its two lines and `run` alone. */
 #ifndef FM_GEMM_BLOCK_CPU_H
 #define FM_GEMM_BLOCK_CPU_H
 
@@ -14,7 +14,7 @@
 #define fm_multiply_block FM_ISA_SYMBOL(fm_multiply_block)
 
 enum {
-  /* The largest block, whose sums and packed slices stay in L2. */
+  /* The largest block, whose accumulators and packed slices stay in L2. */
   FM_BLOCK_ROWS = 40 * FM_TILE_ROWS,
   FM_BLOCK_COLUMNS = 256,
   FM_SLICE_DEPTH = 256 * FM_WORD_DEPTH,
@@ -36,8 +36,8 @@ typedef struct fm_block_source {
 
 typedef struct fm_block_sink {
   const void *self;
-  /* It may read `sums` up to the end of a vector. */
-  void (*store)(const void *self, int64_t row, const float *sums);
+  /* It may read `acc` up to the end of a vector. */
+  void (*store)(const void *self, int64_t row, const float *acc);
 } fm_block_sink;
 
 typedef struct fm_block {
@@ -49,7 +49,7 @@ typedef struct fm_block {
 
 typedef struct fm_block_scratch {
   fm_word *left, *lines, *panel;
-  float *left_scales, *panel_scales, *sums;
+  float *left_scales, *panel_scales, *acc;
   double *totals;
 } fm_block_scratch;
 

@@ -1,6 +1,6 @@
-/* A slice of up to PASS_ROWS rows of a waits in L1 as floats while b's rows stream past, each
+/* A slice of up to PASS_ROWS rows of a stays in L1 as floats while b's rows stream past, each
  * decoded in registers and read once, with lanes along K. Every step of 32 terms is scaled and
- * added to one vector for each row of a. Bound by memory bandwidth, or by decoding. */
+ * added to one accumulator for each row of a. Bound by memory bandwidth, or by decoding. */
 #include "gemm/few_cpu.h"
 
 #include "cpu/totals.h"
@@ -28,7 +28,7 @@ fm_few_scratch fm_few_scratch_for(fm_arena *arena) {
   s.a_scales = fm_arena_take(arena, (int64_t)PASS_ROWS * SCALE_STRIDE, sizeof(float));
   s.b_scales = fm_arena_take(arena, SCALE_STRIDE, sizeof(float));
   s.scales = fm_arena_take(arena, (int64_t)PASS_ROWS * SCALE_STRIDE, sizeof(float));
-  s.sums = fm_arena_take(arena, (int64_t)PASS_ROWS * FM_BLOCK_COLUMNS, sizeof(float));
+  s.acc = fm_arena_take(arena, (int64_t)PASS_ROWS * FM_BLOCK_COLUMNS, sizeof(float));
   s.totals = fm_arena_take(arena, (int64_t)PASS_ROWS * FM_BLOCK_COLUMNS, sizeof(double));
   return s;
 }
@@ -37,7 +37,7 @@ fm_few_scratch fm_few_scratch_for(fm_arena *arena) {
 FM_INLINE int64_t slice_depth(int64_t rows) { return SLICE_TERMS / (rows == 3 ? 4 : rows); }
 
 FM_FORCE_INLINE void add_step(fm_format format, int64_t rows, const uint8_t *codes, const float *a,
-                              const float *scales, fm_vec *sums) {
+                              const float *scales, fm_vec *acc) {
   fm_vec b[FM_STEP_VECTORS];
   FM_UNROLL
   for (int64_t i = 0; i < FM_STEP_VECTORS; i += 2)
@@ -48,7 +48,7 @@ FM_FORCE_INLINE void add_step(fm_format format, int64_t rows, const uint8_t *cod
     FM_UNROLL
     for (int64_t i = 1; i < FM_STEP_VECTORS; i++)
       terms = fm_vec_fma(b[i], fm_vec_load(a + i * FM_LANES), terms);
-    sums[row] = fm_vec_fma(terms, fm_vec_splat(scales[row * SCALE_STRIDE]), sums[row]);
+    acc[row] = fm_vec_fma(terms, fm_vec_splat(scales[row * SCALE_STRIDE]), acc[row]);
   }
 }
 
@@ -64,17 +64,17 @@ FM_FORCE_INLINE void add_pieces(fm_format format, int64_t rows, const stream *b,
   const int64_t end = b->pieces * b->pitch;
   const float *a = s->a + b->first;
   const float *scales = s->scales + b->first / STEP;
-  fm_vec sums[PASS_ROWS] = {0};
+  fm_vec acc[PASS_ROWS] = {0};
   for (int64_t offset = 0; offset < end; offset += b->pitch) {
     __builtin_prefetch(b->upcoming + offset, 0, 2);
     __builtin_prefetch(b->upcoming + offset + FM_GEMM_TILE_ROW_BYTES / 2, 0, 2);
     UNROLL_STEPS
     for (int64_t i = 0; i < fm_steps_in_piece(format); i++, a += STEP)
-      add_step(format, rows, b->codes + offset + i * step_bytes, a, scales++, sums);
+      add_step(format, rows, b->codes + offset + i * step_bytes, a, scales++, acc);
   }
   FM_UNROLL
   for (int64_t row = 0; row < rows; row++)
-    out[row * FM_BLOCK_COLUMNS] += fm_vec_total(sums[row]) * fm_decode_shortfall(format);
+    out[row * FM_BLOCK_COLUMNS] += fm_vec_total(acc[row]) * fm_decode_shortfall(format);
 }
 
 FM_FORCE_INLINE void add_pieces_as(fm_format format, int64_t rows, const stream *b,
@@ -102,14 +102,14 @@ static void add_column(const fm_few *few, int64_t column, int64_t upcoming, fm_s
   const stream whole = {fm_line_values(few->b, column, slice.k),
                         fm_line_values(few->b, upcoming, slice.k), fm_piece_pitch(few->b->of),
                         bytes / FM_GEMM_TILE_ROW_BYTES, 0};
-  add_stream(few, &whole, s, s->sums + column);
+  add_stream(few, &whole, s, s->acc + column);
   if (bytes % FM_GEMM_TILE_ROW_BYTES == 0)
     return;
   uint16_t spare[FM_GEMM_TILE_ROW_BYTES / 2] = {0};
   const uint8_t *codes = memcpy(spare, whole.codes + whole.pieces * whole.pitch,
                                 (size_t)bytes % FM_GEMM_TILE_ROW_BYTES);
   add_stream(few, &(stream){codes, codes, 1, 1, whole.pieces * fm_steps_in_piece(format) * STEP}, s,
-             s->sums + column);
+             s->acc + column);
 }
 
 static void multiply_scales(const fm_few *few, int64_t column, fm_slice slice,
@@ -165,14 +165,14 @@ static void sum_rows(const fm_few *few, const fm_few_scratch *scratch) {
   /* Stale lanes past the last scale could be subnormal, which is slow. */
   memset(scratch->a_scales, 0, (size_t)few->rows * SCALE_STRIDE * sizeof(float));
   memset(scratch->b_scales, 0, SCALE_STRIDE * sizeof(float));
-  memset(scratch->sums, 0, (size_t)few->rows * FM_BLOCK_COLUMNS * sizeof(float));
+  memset(scratch->acc, 0, (size_t)few->rows * FM_BLOCK_COLUMNS * sizeof(float));
   const int64_t depth = slice_depth(few->rows);
   const int64_t slices = fm_ceil_div(few->depth, depth);
   for (int64_t k = 0; k < few->depth; k += depth) {
     fm_checkpoint();
     add_slice(few, (fm_slice){k, fm_min(few->depth - k, depth), STEP}, scratch);
     if (slices > FM_LONGEST_CHAIN)
-      fm_carry_chain(scratch->totals, scratch->sums, few->rows * FM_BLOCK_COLUMNS, k / depth,
+      fm_carry_chain(scratch->totals, scratch->acc, few->rows * FM_BLOCK_COLUMNS, k / depth,
                      slices);
   }
 }
@@ -185,6 +185,6 @@ void fm_multiply_few(const fm_few *few, const fm_few_scratch *scratch) {
     pass.rows = fm_min(few->rows - first, PASS_ROWS);
     sum_rows(&pass, scratch);
     for (int64_t row = 0; row < pass.rows; row++)
-      few->sink.store(few->sink.self, first + row, scratch->sums + row * FM_BLOCK_COLUMNS);
+      few->sink.store(few->sink.self, first + row, scratch->acc + row * FM_BLOCK_COLUMNS);
   }
 }

@@ -7,11 +7,11 @@ namespace {
 
 constexpr int THREADS = 256;
 
-__global__ __launch_bounds__(THREADS) void spoil(const fm_gemm_problem p) {
+__global__ __launch_bounds__(THREADS) void poison(const fm_gemm_problem p) {
   if (!*p.chunks.late)
     return;
   for (int64_t row = blockIdx.x; row < (int64_t)fm_gemm_slabs(&p) * p.m; row += gridDim.x)
-    fm_gemm_spoil_row(&p, row, (int)threadIdx.x, THREADS);
+    fm_gemm_poison_row(&p, row, (int)threadIdx.x, THREADS);
 }
 
 /* A warp for each row. */
@@ -27,8 +27,8 @@ __global__ __launch_bounds__(THREADS) void zero_skipped(const fm_gemm_problem p)
 
 fm_status launch_zeroing(const void *problem, const fm_exec *exec) {
   const fm_gemm_problem &p = *(const fm_gemm_problem *)problem;
-  const int64_t blocks = fm_ceil_div((int64_t)fm_gemm_slabs(&p) * p.m, THREADS / FM_WARP_SIZE);
-  return fm_launch(zero_skipped, {(unsigned)blocks, THREADS, 0}, exec, p);
+  const int64_t ctas = fm_ceil_div((int64_t)fm_gemm_slabs(&p) * p.m, THREADS / FM_WARP_SIZE);
+  return fm_launch(zero_skipped, {(unsigned)ctas, THREADS, 0}, exec, p);
 }
 
 } // namespace
@@ -36,8 +36,8 @@ fm_status launch_zeroing(const void *problem, const fm_exec *exec) {
 FM_HOST_DATA const fm_kernel fm_zero_skipped_gpu = {"zero_skipped.gpu", FM_BACKEND_GPU, nullptr,
                                                     nullptr, launch_zeroing};
 
-fm_status fm_load_spoiler() { return fm_load_kernels(spoil, zero_skipped); }
+fm_status fm_load_poison_kernel() { return fm_load_kernels(poison, zero_skipped); }
 
-fm_status fm_launch_spoiler(const fm_gemm_problem &p, const fm_exec *exec) {
-  return fm_launch(spoil, {dim3(exec->num_sms), THREADS, 0}, exec, p);
+fm_status fm_launch_poison(const fm_gemm_problem &p, const fm_exec *exec) {
+  return fm_launch(poison, {dim3(exec->num_sms), THREADS, 0}, exec, p);
 }

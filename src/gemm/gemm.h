@@ -68,8 +68,8 @@ FM_INLINE void *fm_gemm_out_row(const fm_gemm_problem *p, int64_t group, int64_t
 }
 
 /* Adds the bias, then what out holds if the call accumulates, and stores the result. */
-FM_INLINE void fm_gemm_finish(const fm_gemm_problem *p, int64_t group, int64_t row, int64_t column,
-                              float sum) {
+FM_INLINE void fm_gemm_epilogue(const fm_gemm_problem *p, int64_t group, int64_t row,
+                                int64_t column, float sum) {
   void *out = fm_gemm_out_row(p, group, row);
   sum += fm_gemm_bias(p, group, column);
   if (p->accumulate)
@@ -77,9 +77,9 @@ FM_INLINE void fm_gemm_finish(const fm_gemm_problem *p, int64_t group, int64_t r
   fm_store_float(out, p->out.dtype, column, sum);
 }
 
-/* Makes NaN of columns `first`, `first` + `step` and so on of a row, counted through all slabs,
- * which is what all results become once a chunk is late. */
-FM_INLINE void fm_gemm_spoil_row(const fm_gemm_problem *p, int64_t number, int first, int step) {
+/* Writes NaN to columns `first`, `first` + `step` and so on of a row, counted through all slabs.
+ * All results are poisoned so once a chunk is late. */
+FM_INLINE void fm_gemm_poison_row(const fm_gemm_problem *p, int64_t number, int first, int step) {
   const int32_t group = fm_gemm_group_of(p, (int32_t)(number / p->m), number % p->m);
   for (int64_t column = first; group >= 0 && column < p->n; column += step)
     fm_store_float(fm_gemm_out_row(p, group, number % p->m), p->out.dtype, column, NAN);
@@ -92,10 +92,10 @@ FM_INLINE void *fm_gemm_skipped_row(const fm_gemm_problem *p, int64_t number) {
   return fm_gemm_group_of(p, slab, row) < 0 ? fm_gemm_out_row(p, slab, row) : NULL;
 }
 
-static inline void fm_gemm_spoil_if_late(const fm_gemm_problem *p) {
+static inline void fm_gemm_poison_if_late(const fm_gemm_problem *p) {
   if (p->chunks.late && *p->chunks.late)
     for (int64_t number = 0; number < (int64_t)fm_gemm_slabs(p) * p->m; number++)
-      fm_gemm_spoil_row(p, number, 0, 1);
+      fm_gemm_poison_row(p, number, 0, 1);
 }
 
 /* For an operation that holds a product. The public functions size and run one. */

@@ -113,26 +113,26 @@ typedef struct part {
   float bias[FM_BLOCK_COLUMNS];
 } part;
 
-FM_FORCE_INLINE void store_as(fm_dtype dtype, const part *t, void *out, const float *sums) {
+FM_FORCE_INLINE void store_as(fm_dtype dtype, const part *t, void *out, const float *acc) {
   for (int64_t i = 0; i < t->columns; i += FM_LANES) {
     const int64_t at = t->b.first + i;
     const int64_t count = t->columns - i;
-    fm_vec x = fm_vec_load(sums + i) + fm_vec_load(t->bias + i);
+    fm_vec x = fm_vec_load(acc + i) + fm_vec_load(t->bias + i);
     if (t->p->accumulate)
       x += fm_vec_load_as(dtype, out, at, count);
     fm_run_store(dtype, out, 1, at, count, x);
   }
 }
 
-static void store(const void *self, int64_t line, const float *sums) {
+static void store(const void *self, int64_t line, const float *acc) {
   const part *t = self;
   void *out = fm_gemm_out_row(t->p, t->a.group, fm_row_of_line(&t->a, line));
   if (t->p->out.dtype == FM_BF16)
-    store_as(FM_BF16, t, out, sums);
+    store_as(FM_BF16, t, out, acc);
   else if (t->p->out.dtype == FM_F16)
-    store_as(FM_F16, t, out, sums);
+    store_as(FM_F16, t, out, acc);
   else
-    store_as(FM_F32, t, out, sums);
+    store_as(FM_F32, t, out, acc);
 }
 
 static void multiply(const part *t, bool few_rows, const scratch *s) {
@@ -207,7 +207,7 @@ static fm_status run(const void *problem, const fm_exec *exec) {
   if ((double)j.rows_before[p->groups] * p->n * (p->k + 1) < WORTH_THREADS)
     team.context.threads = 1;
   fm_parallel_for(&team, j.blocks_before[p->groups] * j.blocks_across, block_task, &j);
-  fm_gemm_spoil_if_late(p);
+  fm_gemm_poison_if_late(p);
   return FM_OK;
 }
 

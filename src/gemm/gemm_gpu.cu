@@ -1,10 +1,10 @@
-/* The block-scaled matrix product on any GPU. Persistent blocks take tiles of 64 or
- * 32 rows by 128 columns, and walk K in slices of 64 with the main loop of gpu/product.cuh. Loaders
- * widen every format exactly to f16, or to bf16 if either operand needs it, and each slice's fp32
- * sums are then scaled. A tile whose rows take several groups is multiplied once for each. If tiles
- * are too few to fill the GPU, or K is long, K is split.
- * Bound by instructions: those that load, widen and scale outnumber the multiplications by eight.
- */
+/* The block-scaled matrix product on any GPU. Persistent CTAs take tiles of 64 or 32 rows by 128
+ * columns, and walk K in slices of 64 with the main loop of gpu/product.cuh. Loaders widen every
+ * format exactly to f16, or to bf16 if either operand needs it, and each slice's fp32 partial sums
+ * are then scaled. A tile whose rows take several groups is multiplied once for each. Split-K is
+ * used if tiles are too few to fill the GPU, or K is long.
+ *
+ * Bound by instruction issue: loading, widening and scaling outnumber the MMAs by eight. */
 #include "gemm/gpu/loader.cuh"
 #include "gemm/gpu/walk.cuh"
 #include "gpu/launch.cuh"
@@ -14,7 +14,7 @@
 namespace {
 
 constexpr int FEW_ROWS = 32, MANY_ROWS = 64, COLUMNS = 128;
-constexpr int RUN = 4; /* of sums */
+constexpr int RUN = 4; /* accumulators stored together */
 
 struct sources {
   fm_gemm_source a, b;
@@ -29,26 +29,26 @@ template <fm_dtype TYPE, int MOST_BITS, int ROWS> struct tiling {
   using b_loader = fm_gemm_loader<TYPE, MOST_BITS, COLUMNS, block::WARPS>;
   using shared_layout = fm_product_shared<block>;
   static_assert(sizeof(shared_layout) <= FM_PORTABLE_SHARED_BYTES);
-  /* Blocks on an SM, as registers allow. */
+  /* Limited by registers. */
   static constexpr int CTAS_PER_SM = ROWS == FEW_ROWS ? 3 : 2;
 };
 
-/* fm_gemm_finish for a run of a row. */
-FM_DEVICE void finish_run(const fm_gemm_problem &p, int group, int row, int column,
-                          fm_lane_floats<RUN> sums) {
+/* fm_gemm_epilogue for a run of a row. */
+FM_DEVICE void epilogue(const fm_gemm_problem &p, int group, int row, int column,
+                        fm_lane_floats<RUN> acc) {
   const int count = p.n - column;
 #pragma unroll
   for (int i = 0; i < RUN; i++)
     if (p.bias.data && i < count)
-      sums.at[i] += fm_gemm_bias(&p, group, column + i);
+      acc.at[i] += fm_gemm_bias(&p, group, column + i);
   void *out = fm_gemm_out_row(&p, group, row);
   if (p.accumulate) {
     const fm_lane_floats<RUN> terms = fm_load_run<false, RUN>(out, p.out.dtype, column, count);
 #pragma unroll
     for (int i = 0; i < RUN; i++)
-      sums.at[i] += terms.at[i];
+      acc.at[i] += terms.at[i];
   }
-  fm_store_run<false>(out, p.out.dtype, column, count, sums);
+  fm_store_run<false>(out, p.out.dtype, column, count, acc);
 }
 
 template <class T>
@@ -60,15 +60,15 @@ FM_DEVICE void multiply_tile(const fm_gemm_problem &p, const sources &from, cons
   const auto store = [&](int down, int across, float4 run) {
     if (!tile.takes(p, down, group) || across >= tile.columns)
       return;
-    const fm_lane_floats<RUN> sums = {{run.x, run.y, run.z, run.w}};
+    const fm_lane_floats<RUN> acc = {{run.x, run.y, run.z, run.w}};
     const int row = tile.first_row + down;
     const int column = tile.first_column + across;
     const int slab = p.grouping == FM_GEMM_GROUP_COUNTS ? group : 0;
     if (split.is_split())
       fm_store_run<false>(split.own_sums() + (int64_t)(slab * p.m + row) * p.n, FM_F32, column,
-                          p.n - column, sums);
+                          p.n - column, acc);
     else
-      finish_run(p, group, row, column, sums);
+      epilogue(p, group, row, column, acc);
   };
   fm_multiply_block(fm_shared<typename T::shared_layout>(), block, a, b, split.first(), split.end(),
                     store);
@@ -81,15 +81,15 @@ __global__ __launch_bounds__(T::block::THREADS,
                                                            const sources from,
                                                            const fm_split_k split) {
   fm_grid_dependency_sync();
-  fm_gemm_walk<typename T::block> walk;
+  fm_gemm_scheduler<typename T::block> scheduler;
   fm_gemm_tile tile;
-  for (int64_t number = blockIdx.x; walk.find(p, number, tile); number += gridDim.x)
+  for (int64_t number = blockIdx.x; scheduler.find(p, number, tile); number += gridDim.x)
     for (int group = -1; (group = tile.group_from(p, group + 1)) >= 0;)
       multiply_tile<T>(p, from, split, tile, group);
 }
 
-__global__ __launch_bounds__(FM_ADDING_THREADS) void add_parts(const fm_gemm_problem p,
-                                                               const fm_split_k split) {
+__global__ __launch_bounds__(FM_ADDING_THREADS) void combine_split_k(const fm_gemm_problem p,
+                                                                     const fm_split_k split) {
   fm_grid_dependency_sync();
   const int64_t at = fm_own_element();
   if (at >= split.elements)
@@ -98,7 +98,7 @@ __global__ __launch_bounds__(FM_ADDING_THREADS) void add_parts(const fm_gemm_pro
   const int group = fm_gemm_group_of(&p, number / p.m, number % p.m);
   float sum = 0;
   if (group >= 0 && split.add_up(at, sum))
-    fm_gemm_finish(&p, group, number % p.m, at - (int64_t)number * p.n, sum);
+    fm_gemm_epilogue(&p, group, number % p.m, at - (int64_t)number * p.n, sum);
 }
 
 struct plan {
@@ -108,17 +108,17 @@ struct plan {
 };
 
 template <class T> plan plan_with(const fm_gemm_problem &p, const fm_exec *exec, fm_arena *arena) {
-  using walk = fm_gemm_walk<typename T::block>;
+  using scheduler = fm_gemm_scheduler<typename T::block>;
   const int64_t rows = (int64_t)fm_gemm_slabs(&p) * p.m;
   const int64_t usual_tiles = fm_min(p.groups, fm_ceil_div(rows, p.expected_rows)) *
-                              fm_ceil_div(p.expected_rows, T::block::ROWS) * walk::across(p);
+                              fm_ceil_div(p.expected_rows, T::block::ROWS) * scheduler::across(p);
   const int resident = T::CTAS_PER_SM * exec->num_sms;
   const int run_terms = FM_GEMM_TILE_ROW_BYTES * 8 / fm_format_bits(p.b.format);
   const fm_split_k split =
       fm_plan_split_k(p.k, run_terms, p.batch_invariant ? 1 : resident / usual_tiles,
                       FM_LONGEST_CHAIN * FM_GEMM_BLOCK_STEP, rows * p.n, arena);
-  const dim3 blocks((unsigned)fm_clamp(resident / split.parts, 1, walk::most_tiles(p)));
-  return {multiply<T>, {blocks, T::block::THREADS, sizeof(typename T::shared_layout), true}, split};
+  const dim3 ctas((unsigned)fm_clamp(resident / split.parts, 1, scheduler::most_tiles(p)));
+  return {multiply<T>, {ctas, T::block::THREADS, sizeof(typename T::shared_layout), true}, split};
 }
 
 /* Either height gives a row the same bits. */
@@ -152,7 +152,7 @@ fm_status run(const void *problem, const fm_exec *exec) {
   const sources from = {fm_gemm_source(p.a), fm_gemm_source(p.b),
                         (p.a.block_k | p.b.block_k) % FM_GEMM_SLICE != 0};
   if (p.chunks.signals)
-    FM_TRY(fm_load_kernels(add_parts));
+    FM_TRY(fm_load_kernels(combine_split_k));
   return fm_multiply_as_chunks_arrive(p, exec, [&] {
     return chosen.split.for_each_round([&](const fm_split_k &round) -> fm_status {
       fm_grid grid = chosen.grid;
@@ -160,8 +160,8 @@ fm_status run(const void *problem, const fm_exec *exec) {
       FM_TRY(fm_launch(chosen.kernel, grid, exec, p, from, round));
       if (!round.is_split())
         return FM_OK;
-      const dim3 blocks((unsigned)fm_ceil_div(round.elements, FM_ADDING_THREADS));
-      return fm_launch(add_parts, {blocks, FM_ADDING_THREADS, 0, true}, exec, p, round);
+      const dim3 ctas((unsigned)fm_ceil_div(round.elements, FM_ADDING_THREADS));
+      return fm_launch(combine_split_k, {ctas, FM_ADDING_THREADS, 0, true}, exec, p, round);
     });
   });
 }

@@ -24,9 +24,9 @@ static fm_status run(const void *problem, const fm_exec *exec) {
         fm_await_chunk_of(&p->chunks, (int64_t)slab * p->m + row);
       const int32_t group = fm_gemm_group_of(p, slab, row);
       for (int64_t column = 0; group >= 0 && column < p->n; column++, fm_checkpoint())
-        fm_gemm_finish(p, group, row, column, (float)dot(p, group, row, column));
+        fm_gemm_epilogue(p, group, row, column, (float)dot(p, group, row, column));
     }
-  fm_gemm_spoil_if_late(p);
+  fm_gemm_poison_if_late(p);
   return FM_OK;
 }
 

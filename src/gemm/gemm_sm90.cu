@@ -1,6 +1,7 @@
 /* The block-scaled matrix product on Hopper: the tile shapes, and the choice among them. All of
  * them add a row's blocks in the same order and with the same roundings, so a call is
- * batch-invariant as long as it does not split K. The main loop is in sm90/kernel.cuh. */
+ * batch-invariant as long as it does not split K. The kernel is in sm90/kernel.cuh, and its tilings
+ * in sm90/wide.cuh and sm90/narrow.cuh. */
 #include "gemm/sm90/kernel.cuh"
 #include "gemm/sm90/narrow.cuh"
 #include "gemm/sm90/wide.cuh"
@@ -43,8 +44,8 @@ constexpr candidate CANDIDATES[] = {
 constexpr double MEMORY_BYTES_PER_TIME = 3e6;
 constexpr double SPLIT_TIME = 0.5;
 
-/* A split cluster takes one tile, once, and all clusters have to fit at the same time. Those of
- * more than two blocks leave some SMs over. */
+/* Under split-K a cluster takes a single tile, and all clusters must fit in one wave. Clusters of
+ * more than two CTAs leave some SMs unused. */
 int splits_for(const fm_gemm_problem &p, tile_shape shape, int num_sms) {
   if (!shape.can_split || p.batch_invariant || p.grouping == FM_GEMM_ROW_GROUPS)
     return 1;
@@ -74,7 +75,7 @@ fm_status run(const void *problem, const fm_exec *exec) {
   int best_splits = 1;
   double best_time = INFINITY;
   for (const candidate &c : CANDIDATES) {
-    /* Wide tiles draw a few percent less from memory, which is all that small groups wait for. */
+    /* Wide tiles reach a few percent less memory bandwidth, which alone bounds small groups. */
     const bool too_wide = c.shape.can_pair && p.groups > 1 && 2 * p.expected_rows <= c.shape.rows;
     if (c.a != p.a.format || c.b != p.b.format || too_wide)
       continue;

@@ -1,6 +1,6 @@
-/* A task is a block of out, whose fp32 sums stay in L2 while it walks K. Each step packs a slice of
- * both operands, read in the order that they lie in memory, and multiplies panel by panel. Terms
- * are added in the order of k whatever the blocks are. Bound by the multiply-add units. */
+/* A task is a block of out, whose fp32 accumulators stay in L2 while it walks K. Each step packs a
+ * slice of both operands, read in the order that they lie in memory, and multiplies panel by panel.
+ * Terms are added in the order of k whatever the blocks are. Bound by the FMA units. */
 #include "cpu/matmul.h"
 #include "cpu/parallel.h"
 #include "cpu/run.h"
@@ -12,7 +12,7 @@ enum {
   BLOCK_COLUMNS = 256,
   STEP = 192 * FM_WORD_DEPTH,
   VECTOR_TERMS = FM_LANES * FM_WORD_DEPTH,
-  AHEAD = 16, /* runs of a slice, which are too short for the processor's own prefetcher */
+  AHEAD = 16,              /* runs of a slice, which are too short for the hardware prefetcher */
   WORTH_A_THREAD = 1 << 20 /* multiply-adds */
 };
 
@@ -104,7 +104,7 @@ typedef struct job {
 
 typedef struct scratch {
   fm_word *left, *right;
-  float *sums; /* panels of a block's rows */
+  float *acc; /* panels of a block's rows */
   double *totals;
 } scratch;
 
@@ -116,7 +116,7 @@ static scratch take_scratch(const job *j, fm_arena *arena) {
   s.left = fm_arena_take(arena, left, sizeof(fm_word));
   s.right =
       fm_arena_take(arena, j->columns / FM_PANEL_WIDTH * fm_panel_words(depth), sizeof(fm_word));
-  s.sums = fm_arena_take(arena, j->rows * j->columns, sizeof(float));
+  s.acc = fm_arena_take(arena, j->rows * j->columns, sizeof(float));
   s.totals = fm_take_totals(arena, j->rows * j->columns, fm_ceil_div(j->p->depth, STEP));
   return s;
 }
@@ -136,18 +136,18 @@ static void add_step(slice left, slice right, scratch s, const float *carry) {
     pack_as(FM_F16, left, right, s, &product);
   for (int64_t panel = 0; panel * FM_PANEL_WIDTH < right.lines; panel++) {
     product.b = s.right + panel * fm_panel_words(left.depth);
-    product.c = s.sums + panel * left.lines * FM_PANEL_WIDTH;
+    product.c = s.acc + panel * left.lines * FM_PANEL_WIDTH;
     product.vectors = fm_panel_vectors(right.lines, panel);
     fm_matmul(&product);
   }
 }
 
-FM_FORCE_INLINE void store_as(fm_dtype dtype, fm_view out, const float *sums, int64_t rows,
+FM_FORCE_INLINE void store_as(fm_dtype dtype, fm_view out, const float *acc, int64_t rows,
                               int64_t columns) {
-  for (int64_t i = 0; i < rows; i++, sums += FM_PANEL_WIDTH)
+  for (int64_t i = 0; i < rows; i++, acc += FM_PANEL_WIDTH)
     for (int64_t j = 0; j < columns; j += FM_LANES)
       fm_run_store(dtype, fm_at(&out, i, 0), out.stride[1], j, columns - j,
-                   fm_vec_load(sums + in_panels(j, rows * FM_PANEL_WIDTH)));
+                   fm_vec_load(acc + in_panels(j, rows * FM_PANEL_WIDTH)));
 }
 
 static void block_task(const void *any, int64_t task, int64_t worker) {
@@ -165,22 +165,22 @@ static void block_task(const void *any, int64_t task, int64_t worker) {
   for (int i = 0; i < FM_PANEL_WIDTH; i++)
     ones[i] = 1;
   if (p->depth == 0 || s.totals)
-    memset(s.sums, 0, (size_t)(j->rows * j->columns) * sizeof *s.sums);
+    memset(s.acc, 0, (size_t)(j->rows * j->columns) * sizeof *s.acc);
   for (int64_t k = 0; k < p->depth; k += STEP) {
     const int64_t depth = fm_min(p->depth - k, STEP);
     add_step(slice_of(p->left, row, rows, k, depth), slice_of(p->right, column, columns, k, depth),
              s, k ? ones : NULL);
-    fm_carry_chain(s.totals, s.sums, j->rows * j->columns, k / STEP, fm_ceil_div(p->depth, STEP));
+    fm_carry_chain(s.totals, s.acc, j->rows * j->columns, k / STEP, fm_ceil_div(p->depth, STEP));
   }
 
   fm_view out = p->out;
   out.data = fm_at(&out, row, column);
   if (out.dtype == FM_F32)
-    store_as(FM_F32, out, s.sums, rows, columns);
+    store_as(FM_F32, out, s.acc, rows, columns);
   else if (out.dtype == FM_BF16)
-    store_as(FM_BF16, out, s.sums, rows, columns);
+    store_as(FM_BF16, out, s.acc, rows, columns);
   else
-    store_as(FM_F16, out, s.sums, rows, columns);
+    store_as(FM_F16, out, s.acc, rows, columns);
 }
 
 /* The size of equal blocks of at most `most`, in multiples of `unit`. */

@@ -139,7 +139,7 @@ fm_status describe_limits(uint64_t scratch_bytes, cublasLtMatmulPreference_t lim
   FM_TRY(set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, OPERAND_ALIGNMENT));
   FM_TRY(set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, OPERAND_ALIGNMENT));
   FM_TRY(set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, scratch_bytes));
-  /* The other schemes add the parts of a split K in out's type. */
+  /* The other schemes combine split-K partials in out's type. */
   return set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
              (uint32_t)CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
 }
@@ -215,7 +215,7 @@ fm_status multiply(const fm_matmul_problem &p, const fm_exec *exec) {
   return has_kernel ? FM_OK : fm_plain_matmul_gpu.run(&p, exec);
 }
 
-/* Starting cuBLASLt may allocate, which ends a graph capture unless this thread vouches for it. */
+/* Starting cuBLASLt may allocate, which ends a graph capture unless the capture mode is relaxed. */
 fm_status run(const void *problem, const fm_exec *exec) {
   if (exec->context.device_index >= MOST_DEVICES)
     return fm_plain_matmul_gpu.run(problem, exec);

@@ -1,7 +1,7 @@
-/* The plain matrix product on any GPU. A block has 128 x 128 of out and walks K in slices, loading
- * the next into registers while it multiplies one of two stages in shared memory. If out has too
- * few blocks to fill the GPU, or K is long, K is split.
- * Bound by shared-memory bandwidth on tensor cores, and by the multiply-add units in f32. */
+/* The plain matrix product on any GPU. A CTA has a 128 x 128 tile of out and walks K in slices,
+ * prefetching the next into registers while it multiplies one of two stages in shared memory.
+ * Split-K is used if tiles are too few to fill the GPU, or K is long. Bound by shared-memory
+ * bandwidth on tensor cores, and by the FMA units in f32. */
 #include "gemm/matmul.h"
 #include "gpu/launch.cuh"
 #include "gpu/matmul_fma.cuh"
@@ -24,7 +24,7 @@ template <fm_dtype TYPE_, bool LEFT_ALONG_K, bool RIGHT_ALONG_K> struct tiling {
   using right = fm_slice<element, block::THREADS, block::DEPTH, RIGHT_ALONG_K>;
 };
 
-FM_INLINE unsigned blocks_over(int size) { return (unsigned)fm_ceil_div(size, FM_MATMUL_BLOCK); }
+FM_INLINE unsigned tiles_over(int size) { return (unsigned)fm_ceil_div(size, FM_MATMUL_BLOCK); }
 
 template <class T>
 __global__ __launch_bounds__(T::block::THREADS,
@@ -32,8 +32,8 @@ __global__ __launch_bounds__(T::block::THREADS,
                                                         const fm_split_k split) {
   __shared__ fm_product_shared<typename T::block> shared;
   fm_grid_dependency_sync();
-  const fm_block_corner<typename T::block> corner(blockIdx.x, blocks_over(p.rows),
-                                                  blocks_over(p.columns));
+  const fm_block_corner<typename T::block> corner(blockIdx.x, tiles_over(p.rows),
+                                                  tiles_over(p.columns));
   typename T::left left(p.left, corner.row, p.rows, split.first());
   typename T::right right(p.right, corner.column, p.columns, split.first());
   typename T::block block;
@@ -44,17 +44,17 @@ __global__ __launch_bounds__(T::block::THREADS,
     void *data = fm_at(&out, corner.row, corner.column);
     const int64_t offset = row * out.stride[0] + column * out.stride[1];
     const int count = row < p.rows - corner.row ? p.columns - corner.column - column : 0;
-    const fm_lane_floats<4> sums = {{run.x, run.y, run.z, run.w}};
+    const fm_lane_floats<4> acc = {{run.x, run.y, run.z, run.w}};
     if (T::TYPE == FM_F32 || out.dtype == FM_F32)
-      fm_run_store<FM_F32>(data, offset, out.stride[1], count, sums);
+      fm_run_store<FM_F32>(data, offset, out.stride[1], count, acc);
     else
-      fm_run_store<T::TYPE>(data, offset, out.stride[1], count, sums);
+      fm_run_store<T::TYPE>(data, offset, out.stride[1], count, acc);
   };
   fm_multiply_block(shared, block, left, right, split.first(), split.end(), store);
 }
 
-__global__ __launch_bounds__(FM_ADDING_THREADS) void add_parts(const fm_matmul_problem p,
-                                                               const fm_split_k split) {
+__global__ __launch_bounds__(FM_ADDING_THREADS) void combine_split_k(const fm_matmul_problem p,
+                                                                     const fm_split_k split) {
   fm_grid_dependency_sync();
   const int64_t at = fm_own_element();
   float sum = 0;
@@ -64,12 +64,12 @@ __global__ __launch_bounds__(FM_ADDING_THREADS) void add_parts(const fm_matmul_p
   fm_store_float(fm_at(&p.out, row, at - row * p.columns), p.out.dtype, 0, sum);
 }
 
-int64_t all_blocks(const fm_matmul_problem &p) {
-  return (int64_t)blocks_over(p.rows) * blocks_over(p.columns);
+int64_t all_tiles(const fm_matmul_problem &p) {
+  return (int64_t)tiles_over(p.rows) * tiles_over(p.columns);
 }
 
 fm_split_k split_of(const fm_matmul_problem &p, const fm_exec *exec, fm_arena *arena) {
-  const int64_t parts = p.batch_invariant ? 1 : CTAS_PER_SM * exec->num_sms / all_blocks(p);
+  const int64_t parts = p.batch_invariant ? 1 : CTAS_PER_SM * exec->num_sms / all_tiles(p);
   return fm_plan_split_k(p.depth, TILE_DEPTH, parts, fm_longest_product(p.out.dtype),
                          (int64_t)p.rows * p.columns, arena);
 }
@@ -82,8 +82,8 @@ size_t workspace(const void *problem, const fm_exec *exec) {
 
 template <class T>
 fm_status launch(const fm_matmul_problem &p, const fm_split_k &split, const fm_exec *exec) {
-  const dim3 blocks((unsigned)all_blocks(p), split.parts);
-  return fm_launch(multiply<T>, {blocks, T::block::THREADS, 0}, exec, p, split);
+  const dim3 ctas((unsigned)all_tiles(p), split.parts);
+  return fm_launch(multiply<T>, {ctas, T::block::THREADS, 0}, exec, p, split);
 }
 
 template <bool LEFT_ALONG_K, bool RIGHT_ALONG_K> auto launcher_for(fm_dtype dtype) {
@@ -108,8 +108,8 @@ fm_status run(const void *problem, const fm_exec *exec) {
     FM_TRY(launchers[lies_along_k(p.left)][lies_along_k(p.right)](p, round, exec));
     if (!round.is_split())
       return FM_OK;
-    const dim3 blocks((unsigned)fm_ceil_div(round.elements, FM_ADDING_THREADS));
-    return fm_launch(add_parts, {blocks, FM_ADDING_THREADS, 0, true}, exec, p, round);
+    const dim3 ctas((unsigned)fm_ceil_div(round.elements, FM_ADDING_THREADS));
+    return fm_launch(combine_split_k, {ctas, FM_ADDING_THREADS, 0, true}, exec, p, round);
   });
 }
 

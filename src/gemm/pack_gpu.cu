@@ -1,5 +1,5 @@
-/* Packing weights on any GPU. The blocks that share an x take a row of tiles and its scales, and a
- * thread moves 16 bytes at a time. Bound by memory bandwidth. */
+/* Packing weights on any GPU. The CTAs with one blockIdx.x take a row of tiles and its scales, and
+ * a thread moves 16 bytes at a time. Bound by memory bandwidth. */
 #include "gemm/pack.h"
 #include "gpu/launch.cuh"
 #include "gpu/packet.cuh"
@@ -10,7 +10,7 @@ constexpr int THREADS = 256;
 constexpr int PIECE = 16;
 constexpr int ROW_PIECES = FM_GEMM_TILE_ROW_BYTES / PIECE;
 constexpr int TILE_PIECES = FM_GEMM_TILE_BYTES / PIECE;
-constexpr int MOST_BLOCKS_ACROSS = 1024;
+constexpr int MOST_CTAS_ACROSS = 1024;
 
 using piece = fm_packet<PIECE / 4, uint8_t>;
 
@@ -41,9 +41,9 @@ fm_status run(const void *problem, const fm_exec *exec) {
   const fm_pack_problem &p = *(const fm_pack_problem *)problem;
   const bool whole =
       (address_bits(p.from) | address_bits(p.to) | (uint64_t)p.row_bytes) % PIECE == 0;
-  const dim3 blocks((unsigned)(p.groups * p.tiles_down),
-                    (unsigned)fm_min(p.tiles_across, MOST_BLOCKS_ACROSS));
-  return fm_launch(whole ? pack<true> : pack<false>, {blocks, THREADS, 0}, exec, p);
+  const dim3 ctas((unsigned)(p.groups * p.tiles_down),
+                  (unsigned)fm_min(p.tiles_across, MOST_CTAS_ACROSS));
+  return fm_launch(whole ? pack<true> : pack<false>, {ctas, THREADS, 0}, exec, p);
 }
 
 } // namespace

@@ -40,7 +40,7 @@ static bool has_whole_blocks(const fm_operand_view &x, int least_rows) {
          x.block_k >= BLOCK_K && is_power_of_two(x.block_k);
 }
 
-/* Not ue8m0, which may make up for a scale of a that overflows the sums by itself. */
+/* Not ue8m0, which may make up for a scale of a that overflows the accumulators by itself. */
 static bool scales_columns(const fm_gemm_problem &p) {
   return p.b.format == FM_FORMAT_E4M3 && p.b.block_rows == 1 && p.b.block_k == FM_MAX_ROWS &&
          (p.b.scale_dtype == FM_F32 || p.b.scale_dtype == FM_BF16);
@@ -73,7 +73,7 @@ int64_t most_row_tiles(const fm_gemm_problem &p, int tile_rows) {
   return fm_gemm_slabs(&p) * fm_ceil_div(p.m, tile_rows);
 }
 
-static scale_map map_of_scales(const fm_operand_view &x) {
+static scale_layout layout_of_scales(const fm_operand_view &x) {
   const int64_t size = (int64_t)fm_dtype_size(x.scale_dtype);
   return {(const char *)x.scales,
           x.scale_group_stride * size,
@@ -90,7 +90,7 @@ static bool has_codes_in_words(const fm_gemm_problem &p) {
          (p.b.tiled || p.b.scale_k_stride == 1);
 }
 
-static bool can_store_boxes(const fm_gemm_problem &p) {
+static bool can_use_tma_store(const fm_gemm_problem &p) {
   return p.out.dtype == FM_BF16 && !p.bias.data && !p.accumulate && !scales_columns(p) &&
          p.n % 8 == 0 && fm_tma_can_address_3d(stack_of_out(p));
 }
@@ -123,18 +123,18 @@ plan plan_for(const fm_gemm_problem &p, tile_shape shape, int splits, const fm_e
   plan.last_block = (p.k - 1) / BLOCK_K;
   plan.tiles_across = p.b.tiled ? boxes_across(p) : 0;
   plan.box_rows = (int)fm_min(shape.rows, p.m);
-  plan.a = map_of_scales(p.a);
-  plan.b = scales_columns(p) ? scale_map{} : map_of_scales(p.b);
+  plan.a = layout_of_scales(p.a);
+  plan.b = scales_columns(p) ? scale_layout{} : layout_of_scales(p.b);
   plan.reads_b_once = p.expected_rows <= shape.rows;
   plan.scales_columns = scales_columns(p);
   plan.codes_in_words = has_codes_in_words(p);
-  plan.stores_fours = !p.accumulate && !plan.scales_columns && p.n % 4 == 0 &&
-                      fm_rows_aligned(&p.out, 2, 4 * (int64_t)p.out.element_size);
-  plan.stores_boxes = shape.can_pair && can_store_boxes(p);
+  plan.stores_vectors = !p.accumulate && !plan.scales_columns && p.n % 4 == 0 &&
+                        fm_rows_aligned(&p.out, 2, 4 * (int64_t)p.out.element_size);
+  plan.use_tma_store = shape.can_pair && can_use_tma_store(p);
   return plan;
 }
 
-first_boxes first_boxes_of(const fm_gemm_problem &p, const plan &plan, int stage_boxes) {
+b_prefetch b_prefetch_of(const fm_gemm_problem &p, const plan &plan, int stage_boxes) {
   const fm_operand_view &b = p.b;
   const bool one_row_tile = p.grouping == FM_GEMM_UNGROUPED && plan.row_tiles == 1;
   return {b.values,
@@ -146,10 +146,11 @@ first_boxes first_boxes_of(const fm_gemm_problem &p, const plan &plan, int stage
           (uint32_t)(plan.split_steps * stage_boxes)};
 }
 
-fm_status map_operands(call *c) {
-  FM_TRY(fm_make_tma_desc_3d(stack_of_a(c->p), c->plan.box_rows, &c->a));
-  FM_TRY(fm_make_tma_desc_3d(stack_of_b(c->p), PIECE, &c->b));
-  return c->plan.stores_boxes ? fm_make_tma_desc_3d(stack_of_out(c->p), WARP_ROWS, &c->out) : FM_OK;
+fm_status make_tma_descs(call *c) {
+  FM_TRY(fm_make_tma_desc_3d(stack_of_a(c->p), c->plan.box_rows, &c->desc_a));
+  FM_TRY(fm_make_tma_desc_3d(stack_of_b(c->p), PIECE, &c->desc_b));
+  return c->plan.use_tma_store ? fm_make_tma_desc_3d(stack_of_out(c->p), WARP_ROWS, &c->desc_out)
+                               : FM_OK;
 }
 
 } // namespace fm_gemm_on_sm90

@@ -1,7 +1,7 @@
-/* The layer's first product on Hopper, on the main loop of gemm/sm90. A tile's 256 columns are 128
- * gates and their ups, so a thread ends with both halves of its elements, and four lanes with a
- * whole block of a row.
- * Bound by the tensor cores, and in the epilogue by the units for exponentials and reciprocals. */
+/* The layer's first product on Hopper: the widest tiling of gemm/sm90, with SwiGLU and quantization
+ * as its epilogue. A tile's 256 columns are 128 gates and their ups, so a thread's accumulators
+ * hold matching pairs, and four lanes hold a row's whole block of 128. Bound by the tensor cores,
+ * and in the epilogue by the SFUs' exponentials and reciprocals. */
 #include "gemm/sm90/kernel.cuh"
 #include "gemm/sm90/wide.cuh"
 #include "gpu/lane.cuh"
@@ -16,7 +16,7 @@ using namespace fm_gemm_on_sm90;
 constexpr int CHUNK_BYTES = 16;
 constexpr int ROW_CHUNKS = FM_BOX_BYTES / CHUNK_BYTES;
 constexpr int ROWS_AT_ONCE = FM_WARP_SIZE / ROW_CHUNKS;
-/* With fewer rows in a group, tiles with b on the long side are faster. */
+/* With fewer rows in a group, the narrow tiles are faster. */
 constexpr int LEAST_ROWS = 65;
 
 struct gated : widest {
@@ -24,10 +24,10 @@ struct gated : widest {
   static_assert(COLUMNS == 2 * FM_ACTIVATION_BLOCK && FM_BOX_BYTES == FM_ACTIVATION_BLOCK);
 
   /* Stages the codes of this thread's row `r`, 0 or 1, and returns their scale. */
-  FM_DEVICE float encode_row(const fm_swiglu_problem &p, const sums &total, int r,
+  FM_DEVICE float encode_row(const fm_swiglu_problem &p, const accumulators &acc, int r,
                              uint8_t *staging) {
     const auto rounded = [&](int i) {
-      return fm_float_of(fm_pack_bf16(0, total[i / 2 * 4 + 2 * r + i % 2]));
+      return fm_float_of(fm_pack_bf16(0, acc[i / 2 * 4 + 2 * r + i % 2]));
     };
     fm_lane_floats<VALUES> values;
     float ups[VALUES];
@@ -61,8 +61,8 @@ struct gated : widest {
             __byte_perm(chunk.x, chunk.y, 0x7632), __byte_perm(chunk.z, chunk.w, 0x7632)};
   }
 
-  FM_DEVICE void finish(const call &, const sums &total, shared_layout &shared, const tile &t,
-                        int warp, const fm_swiglu_problem &p) {
+  FM_DEVICE void epilogue(const call &, const accumulators &acc, shared_layout &shared,
+                          const tile &t, int warp, const fm_swiglu_problem &p) {
     const uint32_t rows = fm_uniform(rows_of_warp(t, warp));
     if (!rows)
       return;
@@ -72,7 +72,7 @@ struct gated : widest {
     fm_warp_sync();
 #pragma unroll
     for (int r = 0; r < 2; r++) {
-      const float scale = encode_row(p, total, r, staging);
+      const float scale = encode_row(p, acc, r, staging);
       const int row = fm_lane() / 4 + 8 * r;
       if (fm_lane() % 4 == 0 && rows >> row & 1)
         ((float *)
@@ -113,7 +113,7 @@ fm_status run(const void *problem, const fm_exec *exec) {
   plan plan = plan_for(gemm, SHAPE<gated>, 1, exec);
   plan.column_pitch = FM_ACTIVATION_BLOCK;
   plan.upper_half = swiglu.width;
-  plan.stores_boxes = false;
+  plan.use_tma_store = false;
   return launch<gated>(gemm, plan, exec, swiglu);
 }
 

@@ -21,9 +21,9 @@ FM_DEVICE void fm_await_rows(const fm_gemm_problem &p, int group, int first, int
   fm_warp_sync();
 }
 
-/* The kernel that makes NaN of the results if a chunk was late. */
-fm_status fm_load_spoiler();
-fm_status fm_launch_spoiler(const fm_gemm_problem &p, const fm_exec *exec);
+/* The kernel that fills the results with NaN if a chunk was late. */
+fm_status fm_load_poison_kernel();
+fm_status fm_launch_poison(const fm_gemm_problem &p, const fm_exec *exec);
 
 /* Runs `launch`, which enqueues the product, and then what its chunks need. */
 template <class Launch>
@@ -31,9 +31,9 @@ fm_status fm_multiply_as_chunks_arrive(const fm_gemm_problem &p, const fm_exec *
                                        Launch launch) {
   if (!p.chunks.signals)
     return launch();
-  FM_TRY(fm_load_spoiler());
+  FM_TRY(fm_load_poison_kernel());
   FM_TRY(launch());
-  return fm_launch_spoiler(p, exec);
+  return fm_launch_poison(p, exec);
 }
 
 #endif

@@ -9,8 +9,8 @@
 constexpr int FM_GEMM_SLICE = 2 * FM_GEMM_BLOCK_STEP;
 constexpr int FM_GEMM_PACKET_BYTES = 16;
 
-/* An operand with what the host can work out, which as an argument takes no registers. A run is
- * FM_GEMM_TILE_ROW_BYTES of a row. */
+/* An operand with constants precomputed on the host: as kernel arguments they take no registers. A
+ * run is FM_GEMM_TILE_ROW_BYTES of a row. */
 struct fm_gemm_source : fm_operand_view {
   int bits;
   int lane_shift;        /* log2 of the packets in a row of a slice */
@@ -45,7 +45,7 @@ struct fm_gemm_source : fm_operand_view {
   }
 };
 
-/* The rows of an operand that a block reads. */
+/* The rows of an operand that a CTA reads. */
 struct fm_gemm_rows {
   int group, first, count;
 };
@@ -126,8 +126,8 @@ public:
   }
 };
 
-/* A scale on its way. Each size has a register of its own, since a load would wait for an earlier
- * one to the same register even if only one of them runs. */
+/* A scale whose load is in flight. Each size has a register of its own, since a load would wait for
+ * an earlier one to the same register even if only one of them runs. */
 struct fm_gemm_scale_code {
   uint32_t word, half, byte;
 

@@ -1,26 +1,26 @@
-/* Finding a block's next tile of out from group sizes that only the device knows.
+/* The tile scheduler: finds a CTA's next tile of out from group sizes that only the device knows.
  *
- * The rows form stretches: each group's if they come by ends or counts, and otherwise one of all M.
- * Tiles are numbered stretch by stretch, and every warp finds the same one for itself. */
+ * The rows form segments: one per group if they come by ends or counts, and otherwise one of all M.
+ * Tiles are numbered segment by segment, and every warp finds the same one for itself. */
 #ifndef FM_GEMM_GPU_WALK_CUH
 #define FM_GEMM_GPU_WALK_CUH
 
 #include "gemm/gpu/chunks.cuh"
 #include "gpu/product.cuh"
 
-FM_INLINE int fm_gemm_stretches(const fm_gemm_problem &p) {
+FM_INLINE int fm_gemm_segments(const fm_gemm_problem &p) {
   return p.grouping == FM_GEMM_GROUP_ENDS || p.grouping == FM_GEMM_GROUP_COUNTS ? p.groups : 1;
 }
 
 struct fm_gemm_tile {
-  int stretch;
+  int segment;
   int first_row, rows;
   int first_column, columns;
 
   /* The first group from `least` on that any of its rows takes, or -1. */
   __device__ __forceinline__ int group_from(const fm_gemm_problem &p, int least) const {
     if (p.grouping != FM_GEMM_ROW_GROUPS)
-      return stretch >= least ? stretch : -1;
+      return segment >= least ? segment : -1;
     uint32_t first = UINT32_MAX;
     for (int row = fm_lane(); row < rows; row += FM_WARP_SIZE) {
       const int group = fm_gemm_group_of(&p, 0, first_row + row);
@@ -36,8 +36,8 @@ struct fm_gemm_tile {
   }
 };
 
-template <class Block> struct fm_gemm_walk {
-  int first_stretch = 0; /* of those that the lanes look at */
+template <class Block> struct fm_gemm_scheduler {
+  int first_segment = 0; /* of those that the lanes look at */
   int rows_before = 0;   /* of tiles, in earlier ones */
   int end_before = 0;    /* with ends, the largest of theirs */
 
@@ -50,15 +50,15 @@ template <class Block> struct fm_gemm_walk {
     return (int64_t)(fm_gemm_slabs(&p) * down(p.m) + partial) * across(p);
   }
 
-  /* False if there is no tile of that number, which must not fall from call to call. Waits for
+  /* False if there is no tile of that number, which must not decrease from call to call. Waits for
    * the tile's rows of a. */
   __device__ __forceinline__ bool find(const fm_gemm_problem &p, int64_t number,
                                        fm_gemm_tile &tile) {
     if (number >= most_tiles(p))
       return false;
     const int tile_row = (int)fm_quotient(number, across(p));
-    for (; first_stretch < fm_gemm_stretches(p); first_stretch += FM_WARP_SIZE) {
-      const int2 own = rows_of(p, first_stretch + fm_lane());
+    for (; first_segment < fm_gemm_segments(p); first_segment += FM_WARP_SIZE) {
+      const int2 own = rows_of(p, first_segment + fm_lane());
       const int through = rows_before + fm_warp_scan(down(own.y));
       const int lane = fm_warp_count(through <= tile_row);
       if (lane < FM_WARP_SIZE) {
@@ -69,12 +69,12 @@ template <class Block> struct fm_gemm_walk {
           const int pivot = fm_first_run(&p.chunks, Block::ROWS, down(rows));
           corner.row = (corner.row / Block::ROWS + pivot) % down(rows) * Block::ROWS;
         }
-        tile = {first_stretch + lane, fm_shuffle(own.x, lane) + corner.row,
+        tile = {first_segment + lane, fm_shuffle(own.x, lane) + corner.row,
                 min(rows - corner.row, Block::ROWS), corner.column,
                 min(p.n - corner.column, Block::COLUMNS)};
         tile = fm_warp_uniform(tile);
         if (p.chunks.signals)
-          fm_await_rows(p, tile.stretch, tile.first_row, tile.rows);
+          fm_await_rows(p, tile.segment, tile.first_row, tile.rows);
         return true;
       }
       rows_before = fm_warp_uniform(fm_shuffle(through, FM_WARP_SIZE - 1));
@@ -86,12 +86,12 @@ template <class Block> struct fm_gemm_walk {
 private:
   __host__ __device__ static int down(int rows) { return (rows + Block::ROWS - 1) / Block::ROWS; }
 
-  /* A stretch's first row, and how many it has. */
-  __device__ __forceinline__ int2 rows_of(const fm_gemm_problem &p, int stretch) const {
-    const bool exists = stretch < fm_gemm_stretches(p);
+  /* A segment's first row, and how many it has. */
+  __device__ __forceinline__ int2 rows_of(const fm_gemm_problem &p, int segment) const {
+    const bool exists = segment < fm_gemm_segments(p);
     if (p.grouping == FM_GEMM_UNGROUPED || p.grouping == FM_GEMM_ROW_GROUPS)
       return {0, exists ? p.m : 0};
-    const int limit = exists ? fm_gemm_group_limit(&p, stretch) : 0;
+    const int limit = exists ? fm_gemm_group_limit(&p, segment) : 0;
     const int first = p.grouping == FM_GEMM_GROUP_ENDS ? fm_largest_before(limit, end_before) : 0;
     return {first, max(limit - first, 0)};
   }

@@ -1,8 +1,8 @@
-/* The persistent main loop, and its launch. One warpgroup feeds a pipeline of stages, and the
- * others multiply. A tiling T, wide or narrow, brings the arithmetic: T::multiply takes a tile's
- * stages into a thread's T::sums, and T::finish stores them, given any further arguments of the
- * kernel. So another epilogue is a tiling that hides `finish`, with a plan that does not store
- * boxes. */
+/* The persistent, warp-specialized kernel and its launch. One producer warpgroup fills a pipeline
+ * of stages by TMA, and the consumer warpgroups run wgmma. A tiling T, wide or narrow, has the
+ * arithmetic: T::mainloop adds a tile's stages to a thread's T::accumulators, and T::epilogue
+ * stores them, given any extra kernel arguments. For another epilogue, derive a tiling that hides
+ * `epilogue`, and clear the plan's use_tma_store. */
 #ifndef FM_GEMM_SM90_KERNEL_CUH
 #define FM_GEMM_SM90_KERNEL_CUH
 
@@ -13,35 +13,35 @@
 
 namespace fm_gemm_on_sm90 {
 
-/* What each of three warpgroups starts with. A tiling may ask T::REGISTERS for two of them. */
+/* Registers per thread at launch, with three warpgroups. Consumers may grow to T::REGISTERS. */
 constexpr int EVEN_REGISTERS = 168;
 
 template <class T, class... Extras>
 FM_DEVICE void consume(const call &c, typename T::shared_layout &shared, int warp,
                        const Extras &...extras) {
-  progress<T::STAGES> at;
-  typename T::sums total = {};
+  consumer_state<T::STAGES> at;
+  typename T::accumulators acc = {};
   shared.full[0].wait(0);
   for (;; at.tiles++) {
     const tile &t = shared.tiles[at.tiles % T::QUEUE];
     if (fm_uniform(t.group) == NO_GROUP)
       break;
-    T::multiply(c, total, shared, at, t, warp);
-    if (!T::CAN_PAIR || !c.plan.stores_boxes)
-      T::finish(c, total, shared, t, warp, extras...);
+    T::mainloop(c, acc, shared, at, t, warp);
+    if (!T::CAN_PAIR || !c.plan.use_tma_store)
+      T::epilogue(c, acc, shared, t, warp, extras...);
   }
-  /* Shared memory must outlive TMA's and the other blocks' use of it. */
+  /* Shared memory must outlive TMA's and the other CTAs' use of it. */
   if constexpr (T::CAN_PAIR) {
-    T::settle(c, total, shared, at, warp);
+    T::store_pending(c, acc, shared, at, warp);
     fm_tma_store_wait();
   }
   if (c.plan.pair * c.plan.splits > 1)
     fm_cluster_sync_relaxed();
 }
 
-/* Starts memory on the first weights, a microsecond before the producers are ready to. L2 is
- * coherent, so this need not wait for the kernel ahead. */
-template <class T> FM_DEVICE void prefetch_weights(const first_boxes &b) {
+/* Prefetch the first tiles of b into L2, about 1 us before the producer warps issue their TMA
+ * loads. L2 is coherent, so this may precede the PDL wait. */
+template <class T> FM_DEVICE void prefetch_weights(const b_prefetch &b) {
   constexpr uint32_t BOXES = T::PIECES == 1 ? 4 : 2;
   const uint32_t row = fm_cluster_index() * T::COLUMNS + threadIdx.x / BOXES;
   const uint32_t box = fm_cluster_rank() * b.split_boxes + threadIdx.x % BOXES;
@@ -52,15 +52,15 @@ template <class T> FM_DEVICE void prefetch_weights(const first_boxes &b) {
 }
 
 template <class T, class... Extras>
-static __global__ __launch_bounds__(T::THREADS, 1) void multiply(first_boxes first,
+static __global__ __launch_bounds__(T::THREADS, 1) void multiply(b_prefetch first,
                                                                  const __grid_constant__ call c,
                                                                  Extras... extras) {
   auto &shared = fm_shared<typename T::shared_layout>();
   const int warp = fm_uniform(fm_warp_index());
   prefetch_weights<T>(first);
   if (warp == 1 && fm_elect_one()) {
-    fm_prefetch_tma_desc(c.b);
-    fm_prefetch_tma_desc(c.a);
+    fm_prefetch_tma_desc(c.desc_b);
+    fm_prefetch_tma_desc(c.desc_a);
   }
   if (warp < T::STAGES && fm_elect_one()) {
     shared.full[warp].init(1 + FM_WARP_SIZE); /* for the values, and for each lane's scales */
@@ -92,11 +92,11 @@ template <class T, class... Extras>
 static fm_status launch(const fm_gemm_problem &p, const plan &plan, const fm_exec *exec,
                         const Extras &...extras) {
   call c = {{}, {}, {}, plan, p};
-  FM_TRY(map_operands(&c));
+  FM_TRY(make_tma_descs(&c));
   const int cluster = plan.pair * plan.splits;
   const fm_grid grid = {plan.clusters * cluster, T::THREADS, sizeof(typename T::shared_layout),
                         true, cluster};
-  return fm_launch(multiply<T, Extras...>, grid, exec, first_boxes_of(p, plan, T::B_BOXES), c,
+  return fm_launch(multiply<T, Extras...>, grid, exec, b_prefetch_of(p, plan, T::B_BOXES), c,
                    extras...);
 }
 

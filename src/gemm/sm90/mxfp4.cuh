@@ -1,6 +1,6 @@
-/* MXFP4 weights, widened in registers to the type of a. A block's four scales become one factor,
- * applied in fp32, and four drops below it, which are folded into the values. That is exact in e4m3
- * up to MOST_DROP. A row whose scales lie further apart takes a pass for each instead. */
+/* MXFP4 weights, widened in registers to the type of a. A K block's four scales become one factor,
+ * applied in fp32, and four exponent drops, which are folded into the values. That is exact in e4m3
+ * up to MOST_DROP. A row whose scales lie further apart takes one wgmma pass per scale. */
 #ifndef FM_GEMM_SM90_MXFP4_CUH
 #define FM_GEMM_SM90_MXFP4_CUH
 
@@ -27,7 +27,7 @@ template <fm_format A> struct widening;
 /* To -64 times the value, which puts 6 in e4m3's highest binade. */
 template <> struct widening<FM_FORMAT_E4M3> {
   static constexpr fm_dtype TYPE = FM_E4M3;
-  static constexpr int OPERANDS = 1; /* for 32 weights */
+  static constexpr int FRAGMENTS = 1; /* for 32 weights */
   static constexpr float UNIT = -1.0f / 64;
 
   /* Sets this lane's part of row r, 0 or 1, from the 16 bytes at `codes`; to zeros unless `live`.
@@ -47,7 +47,7 @@ template <> struct widening<FM_FORMAT_E4M3> {
 /* A code's bits, put in the same fields of a bf16, are 2^-126 times its value. */
 template <> struct widening<FM_FORMAT_BF16> {
   static constexpr fm_dtype TYPE = FM_BF16;
-  static constexpr int OPERANDS = 2;
+  static constexpr int FRAGMENTS = 2;
   static constexpr float UNIT = 1;
 
   FM_DEVICE void widen(const uint8_t *codes, uint32_t drop, bool live, int r, fm_mma_fragment *to) {
@@ -75,7 +75,7 @@ template <fm_format A> FM_DEVICE folded_scales fold(uint32_t codes) {
   return {codes, 0};
 }
 
-/* A producer's part, as in scales.cuh. A lane has one block of every ROWS_AT_ONCE-th row. Scales
+/* The producer's side, as in scales.cuh. A lane has one block of every ROWS_AT_ONCE-th row. Scales
  * past the end of a row repeat its last. */
 template <class T> struct mxfp4_scales {
   static constexpr int ROWS_AT_ONCE = FM_WARP_SIZE / T::BLOCKS;
@@ -142,48 +142,48 @@ template <class T> struct mxfp4_scales {
   }
 };
 
-/* A warp's 16 rows of one block, as the left operands of wgmma, and the factors of a lane's two. */
+/* A warp's 16 rows of one block, as wgmma's A fragments, and the factors of a lane's two rows. */
 template <class T> struct widened_block {
   using format = widening<T::A>;
-  fm_mma_fragment operands[BLOCK_CODES * format::OPERANDS];
+  fm_mma_fragment fragments[BLOCK_CODES * format::FRAGMENTS];
   float factors[2];
 
   /* A folded row is whole in pass 0 and absent from the others. */
   template <bool ALL_FOLDED>
-  __device__ __forceinline__ void load(const typename T::shared_layout &shared, int slot, int row,
+  __device__ __forceinline__ void load(const typename T::shared_layout &shared, int stage, int row,
                                        int block, int pass = 0) {
     constexpr int CODE_BYTES = FM_FP4_BLOCK / 2;
     const uint32_t start = fm_swizzle<FM_BOX_BYTES>(row * FM_BOX_BYTES);
 #pragma unroll
     for (int r = 0; r < 2; r++) {
-      const folded_scales scales = shared.scales[slot].b.of_row[block][row + 8 * r];
+      const folded_scales scales = shared.scales[stage].b.of_row[block][row + 8 * r];
       const bool folded = ALL_FOLDED || scales.factor != 0;
       factors[r] = folded ? (pass == 0 ? scales.factor : 0)
                           : fm_ue8m0_to_float(byte_of(scales.bytes, pass)) * format::UNIT;
 #pragma unroll
       for (int j = 0; j < BLOCK_CODES; j++) {
         const uint32_t byte = start ^ (block * BLOCK_CODES + j) * CODE_BYTES;
-        format::widen(shared.values[slot].b[0] + byte + 8 * r * FM_BOX_BYTES,
+        format::widen(shared.values[stage].b[0] + byte + 8 * r * FM_BOX_BYTES,
                       folded ? byte_of(scales.bytes, j) : 0, pass == (folded ? 0 : j), r,
-                      &operands[j * format::OPERANDS]);
+                      &fragments[j * format::FRAGMENTS]);
       }
     }
   }
 
   template <int VALUES>
-  __device__ __forceinline__ void start_product(float (&part)[VALUES],
-                                                const typename T::stage_values &stage, int block) {
-    const fm_smem_desc<FM_BOX_BYTES> a(fm_shared_address(stage.a[block * format::OPERANDS]));
+  __device__ __forceinline__ void issue_wgmma(float (&partial)[VALUES],
+                                              const typename T::stage_values &values, int block) {
+    const fm_smem_desc<FM_BOX_BYTES> a(fm_shared_address(values.a[block * format::FRAGMENTS]));
 #pragma unroll
-    for (fm_mma_fragment &operand : operands)
+    for (fm_mma_fragment &fragment : fragments)
 #pragma unroll
-      for (uint32_t &pair : operand.pairs)
+      for (uint32_t &pair : fragment.pairs)
         asm volatile("" : "+r"(pair)); /* computed before the fence */
     fm_wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < (int)FM_COUNT(operands); i++)
-      fm_wgmma_held<format::TYPE>(part, operands[i], a.at(i / 4 * sizeof stage.a[0] + i % 4 * 32),
-                                  i > 0);
+    for (int i = 0; i < (int)FM_COUNT(fragments); i++)
+      fm_wgmma_held<format::TYPE>(partial, fragments[i],
+                                  a.at(i / 4 * sizeof values.a[0] + i % 4 * 32), i > 0);
     fm_wgmma_commit();
   }
 };

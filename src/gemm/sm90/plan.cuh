@@ -19,10 +19,10 @@ int64_t most_row_tiles(const fm_gemm_problem &p, int tile_rows);
 
 plan plan_for(const fm_gemm_problem &p, tile_shape shape, int splits, const fm_exec *exec);
 
-first_boxes first_boxes_of(const fm_gemm_problem &p, const plan &plan, int stage_boxes);
+b_prefetch b_prefetch_of(const fm_gemm_problem &p, const plan &plan, int stage_boxes);
 
-/* Fills in the maps from the problem and the plan. */
-fm_status map_operands(call *c);
+/* Fills in the TMA descriptors from the problem and the plan. */
+fm_status make_tma_descs(call *c);
 
 } // namespace fm_gemm_on_sm90
 

@@ -1,5 +1,5 @@
-/* Filling the stages. Each has a warp of its own, which starts TMA on the values and
- * brings the scales itself. */
+/* The producer warps, one per stage. Each issues the TMA loads of the values, and loads the scales
+ * itself. */
 #ifndef FM_GEMM_SM90_PRODUCER_CUH
 #define FM_GEMM_SM90_PRODUCER_CUH
 
@@ -11,14 +11,13 @@
 
 namespace fm_gemm_on_sm90 {
 
-/* TMA's work for one tile. In the tiled layout, a matrix of b is its tiles one below
- * the other. */
-template <class T> struct tile_boxes {
+/* One tile's TMA loads. In the tiled layout, a matrix of b is its tiles one below the other. */
+template <class T> struct tile_loads {
   int group, slab, first_row;
   bool shares_b;
   int rows_of_b[T::PIECES];
 
-  __device__ __forceinline__ tile_boxes(const call &c, const tile_rows &rows, int first_column,
+  __device__ __forceinline__ tile_loads(const call &c, const tile_rows &rows, int first_column,
                                         bool shares_b)
       : group(rows.group), slab(c.p.grouping == FM_GEMM_GROUP_COUNTS ? rows.group : 0),
         first_row(rows.first), shares_b(shares_b) {
@@ -27,21 +26,22 @@ template <class T> struct tile_boxes {
       rows_of_b[i] = first_row_of_piece(c, first_column, i) * max(c.plan.tiles_across, 1);
   }
 
-  __device__ __forceinline__ fm_tma_coord corner_in_b(const plan &plan, int piece, int box) const {
+  __device__ __forceinline__ fm_tma_coord coord_in_b(const plan &plan, int piece, int box) const {
     if (!plan.tiles_across)
       return {group, rows_of_b[piece], box * FM_BOX_BYTES};
     const bool exists = T::B_BOXES == 1 || box < plan.tiles_across;
     return {group, rows_of_b[piece] + box * PIECE, exists ? 0 : FM_BOX_BYTES};
   }
 
-  __device__ __forceinline__ void start(const call &c, int step, typename T::stage_values &to,
+  __device__ __forceinline__ void issue(const call &c, int step, typename T::stage_values &to,
                                         fm_mbarrier &full) const {
     const uint64_t policy = fm_cache_policy(c.plan.reads_b_once);
     const auto place = [&](int piece, int box) { return &to.b[box][piece * PIECE * FM_BOX_BYTES]; };
-    const auto load_for_pair = [&](int rank) {
+    const auto load_multicast = [&](int rank) {
 #pragma unroll
       for (int piece = rank; piece < T::PIECES; piece += 2)
-        fm_tma_load_multicast(place(piece, 0), c.b, corner_in_b(c.plan, piece, step), full, policy);
+        fm_tma_load_multicast(place(piece, 0), c.desc_b, coord_in_b(c.plan, piece, step), full,
+                              policy);
     };
     full.arrive_expect_tx(sizeof to.b + T::A_BOXES * FM_BOX_BYTES * c.plan.box_rows);
     if (!T::CAN_PAIR || !shares_b) {
@@ -49,21 +49,21 @@ template <class T> struct tile_boxes {
       for (int piece = 0; piece < T::PIECES; piece++)
 #pragma unroll
         for (int box = 0; box < T::B_BOXES; box++)
-          fm_tma_load(place(piece, box), c.b, corner_in_b(c.plan, piece, step * T::B_BOXES + box),
-                      full, policy);
+          fm_tma_load(place(piece, box), c.desc_b,
+                      coord_in_b(c.plan, piece, step * T::B_BOXES + box), full, policy);
     } else if (fm_cluster_rank() == 0) {
-      load_for_pair(0);
+      load_multicast(0);
     } else {
-      load_for_pair(1);
+      load_multicast(1);
     }
 #pragma unroll
     for (int box = 0; box < T::A_BOXES; box++)
-      fm_tma_load(to.a[box], c.a, {slab, first_row, (step * T::A_BOXES + box) * FM_BOX_BYTES}, full,
-                  fm_cache_policy(false));
+      fm_tma_load(to.a[box], c.desc_a, {slab, first_row, (step * T::A_BOXES + box) * FM_BOX_BYTES},
+                  full, fm_cache_policy(false));
   }
 };
 
-FM_DEVICE void announce(const tile_rows &rows, int slab, int first_column, tile &to) {
+FM_DEVICE void publish_tile(const tile_rows &rows, int slab, int first_column, tile &to) {
   if (fm_lane() < (int)FM_COUNT(to.row_mask))
     to.row_mask[fm_lane()] = rows.mask;
   if (fm_lane() == 0) {
@@ -74,8 +74,8 @@ FM_DEVICE void announce(const tile_rows &rows, int slab, int first_column, tile 
   }
 }
 
-/* Stages that are first asked for at once all land late, and memory then idles until one is free.
- */
+/* If all stages' first loads are issued at once, all land late, and memory then idles until a stage
+ * is free. */
 constexpr uint32_t STAGGER_CYCLES = 200;
 
 FM_DEVICE void wait_cycles(uint32_t cycles) {
@@ -83,23 +83,23 @@ FM_DEVICE void wait_cycles(uint32_t cycles) {
     continue;
 }
 
-/* Whoever has a tile's first step announces the tile, or that there is none. */
+/* The warp with a tile's first step publishes the tile to the consumers, or that none is left. */
 template <class T>
-FM_DEVICE void produce(const call &c, typename T::shared_layout &shared, int slot) {
-  schedule<T> tiles(c);
-  fm_mbarrier &full = shared.full[slot];
+FM_DEVICE void produce(const call &c, typename T::shared_layout &shared, int stage) {
+  tile_scheduler<T> tiles(c);
+  fm_mbarrier &full = shared.full[stage];
   const int steps = T::CAN_PAIR ? c.plan.steps : c.plan.own_steps();
   uint32_t fills = 0;
-  int step = slot;
+  int step = stage;
   uint32_t count = 0;
   for (; tiles.advance(c); count++, step -= steps) {
     const tile_rows rows = {fm_uniform(tiles.rows.group), fm_uniform(tiles.rows.first),
                             tiles.rows.mask};
     const int first_column = fm_uniform(tiles.column_tile * c.plan.column_pitch);
-    const tile_boxes<T> boxes(c, rows, first_column, fm_uniform(tiles.shares_b));
+    const tile_loads<T> loads(c, rows, first_column, fm_uniform(tiles.shares_b));
     const int first_step = T::CAN_PAIR ? 0 : c.plan.first_step();
     if (step == 0)
-      announce(rows, boxes.slab, first_column, shared.tiles[count % T::QUEUE]);
+      publish_tile(rows, loads.slab, first_column, shared.tiles[count % T::QUEUE]);
     float_scales<(T::ROWS + FM_WARP_SIZE - 1) / FM_WARP_SIZE, T::BLOCKS> of_a(
         c.plan.a, rows.group,
         [&](int i) { return min(rows.first + i * FM_WARP_SIZE + fm_lane(), c.p.m - 1); });
@@ -110,18 +110,18 @@ FM_DEVICE void produce(const call &c, typename T::shared_layout &shared, int slo
       const int first_block = (first_step + step) * T::BLOCKS;
       of_a.fetch(c.plan.a, first_block, c.plan.last_block);
       of_b.fetch(c, first_block);
-      shared.empty[slot].wait((fills - 1) % 2);
+      shared.empty[stage].wait((fills - 1) % 2);
       if (fills == 0)
-        wait_cycles(slot * STAGGER_CYCLES);
+        wait_cycles(stage * STAGGER_CYCLES);
       if (fm_elect_one())
-        boxes.start(c, first_step + step, shared.values[slot], full);
-      of_a.store(c.plan.a, c.plan.last_block - first_block, shared.scales[slot].a);
-      of_b.store(c, first_block, shared.scales[slot]);
+        loads.issue(c, first_step + step, shared.values[stage], full);
+      of_a.store(c.plan.a, c.plan.last_block - first_block, shared.scales[stage].a);
+      of_b.store(c, first_block, shared.scales[stage]);
       full.arrive();
     }
   }
   if (step == 0) {
-    shared.empty[slot].wait((fills - 1) % 2);
+    shared.empty[stage].wait((fills - 1) % 2);
     if (fm_elect_one()) {
       shared.tiles[count % T::QUEUE].group = NO_GROUP;
       full.arrive();

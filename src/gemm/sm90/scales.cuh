@@ -1,5 +1,5 @@
-/* A producer's part in the scales. It fetches a stage's into registers while the stage is still in
- * use, and then stores them in fp32, so that they may have any type and strides. */
+/* How a producer warp loads scales. It prefetches a stage's into registers while the stage is still
+ * in use, and then stores them as fp32, so they may have any type and strides. */
 #ifndef FM_GEMM_SM90_SCALES_CUH
 #define FM_GEMM_SM90_SCALES_CUH
 
@@ -13,34 +13,36 @@ template <int EACH, int BLOCKS> struct float_scales {
   uint32_t bits[BLOCKS][EACH];
 
   template <class Row>
-  __device__ __forceinline__ float_scales(const scale_map &map, int group, Row row) {
+  __device__ __forceinline__ float_scales(const scale_layout &layout, int group, Row row) {
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
-      rows[i] =
-          (uint32_t)group * map.group_pitch + (uint32_t)(row(i) >> map.row_shift) * map.row_pitch;
+      rows[i] = (uint32_t)group * layout.group_pitch +
+                (uint32_t)(row(i) >> layout.row_shift) * layout.row_pitch;
       asm volatile("" : "+l"(rows[i])); /* or it is computed again for each stage */
     }
   }
 
   template <class Bits>
-  __device__ __forceinline__ void fetch_as(const scale_map &map, int first_block, int last_block) {
+  __device__ __forceinline__ void fetch_as(const scale_layout &layout, int first_block,
+                                           int last_block) {
 #pragma unroll
     for (int j = 0; j < BLOCKS; j++) {
       const int block = j ? min(first_block + j, last_block) : first_block;
-      const char *column = map.data + (uint32_t)(block >> map.k_shift) * map.k_pitch;
+      const char *column = layout.data + (uint32_t)(block >> layout.k_shift) * layout.k_pitch;
 #pragma unroll
       for (int i = 0; i < EACH; i++)
         bits[j][i] = *(const Bits *)(column + rows[i]);
     }
   }
 
-  __device__ __forceinline__ void fetch(const scale_map &map, int first_block, int last_block) {
-    if (__builtin_expect(map.dtype == FM_F32, 1))
-      fetch_as<uint32_t>(map, first_block, last_block);
-    else if (map.dtype == FM_U8)
-      fetch_as<uint8_t>(map, first_block, last_block);
-    else if (map.dtype == FM_BF16)
-      fetch_as<uint16_t>(map, first_block, last_block);
+  __device__ __forceinline__ void fetch(const scale_layout &layout, int first_block,
+                                        int last_block) {
+    if (__builtin_expect(layout.dtype == FM_F32, 1))
+      fetch_as<uint32_t>(layout, first_block, last_block);
+    else if (layout.dtype == FM_U8)
+      fetch_as<uint8_t>(layout, first_block, last_block);
+    else if (layout.dtype == FM_BF16)
+      fetch_as<uint16_t>(layout, first_block, last_block);
     else
       for_all([](uint32_t) { return 1.0f; });
   }
@@ -52,11 +54,11 @@ template <int EACH, int BLOCKS> struct float_scales {
   }
 
   template <int COUNT>
-  __device__ __forceinline__ void store(const scale_map &map, int blocks_left,
+  __device__ __forceinline__ void store(const scale_layout &layout, int blocks_left,
                                         float (&to)[BLOCKS][COUNT]) {
-    if (map.dtype == FM_U8)
+    if (layout.dtype == FM_U8)
       for_all([](uint32_t code) { return fm_ue8m0_to_float(code); });
-    else if (map.dtype == FM_BF16)
+    else if (layout.dtype == FM_BF16)
       for_all([](uint32_t code) { return fm_bf16_to_float(code); });
 #pragma unroll
     for (int j = 0; j < BLOCKS; j++)

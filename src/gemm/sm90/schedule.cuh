@@ -1,4 +1,4 @@
-/* Which tiles a block takes. Group sizes are read here, on the device, by whole warps. */
+/* The persistent tile scheduler. Group sizes are read here, on the device, by whole warps. */
 #ifndef FM_GEMM_SM90_SCHEDULE_CUH
 #define FM_GEMM_SM90_SCHEDULE_CUH
 
@@ -133,9 +133,10 @@ FM_DEVICE tile_rows next_listed_group(const fm_gemm_problem &p, int first_row, i
   return rows;
 }
 
-/* Clusters take turns along bands of rows, so that a warp of them covers a square of the result.
- * The blocks of a pair run in step: one with nothing to do copies the other, and stores no row. */
-template <class T> struct schedule {
+/* Tiles are rasterized in bands of rows, so that a wave of clusters covers a square of the result.
+ * The CTAs of a pair run in lockstep: one with no work repeats the other's tile, and stores no
+ * row. */
+template <class T> struct tile_scheduler {
   tile_rows rows = {NO_GROUP, 0, 0};
   int column_tile = 0;
   bool shares_b = false;
@@ -145,7 +146,7 @@ template <class T> struct schedule {
   int own_done = -1, other_done = -1; /* the groups that the tiles at `index` have had */
   group_cursor<T::ROWS> cursor;
 
-  __device__ __forceinline__ explicit schedule(const call &c)
+  __device__ __forceinline__ explicit tile_scheduler(const call &c)
       : index(fm_cluster_index()), row_tiles(c.plan.row_tiles) {
     if (c.p.grouping >= FM_GEMM_GROUP_ENDS)
       row_tiles = cursor.count_tiles(c.p);
@@ -162,7 +163,7 @@ template <class T> struct schedule {
     return cursor.find(p, row_tile);
   }
 
-  /* Sets the column tile, and returns the cluster's place down the rows. */
+  /* Sets the column tile, and returns the cluster's index along M. */
   __device__ __forceinline__ int locate(const plan &plan, int height) {
     if (height == 1) {
       column_tile = index;

@@ -1,4 +1,4 @@
-/* The epilogue that takes every case: scales of columns, bias, accumulation and any type. */
+/* The general epilogue: scales of columns, bias, accumulation and any type. */
 #ifndef FM_GEMM_SM90_STORE_CUH
 #define FM_GEMM_SM90_STORE_CUH
 
@@ -26,10 +26,10 @@ FM_DEVICE float bias_of_column(const fm_gemm_problem &p, int group, int column) 
                     group * p.bias.stride[0] + column * p.bias.stride[1]);
 }
 
-/* Stores sums[i] in row first_row + i of one column, where bit i of the mask is set. */
+/* Stores acc[i] in row first_row + i of one column, where bit i of the mask is set. */
 template <int N>
 FM_DEVICE void store_column(const call &c, int group, int first_row, uint32_t mask, int column,
-                            float (&sums)[N]) {
+                            float (&acc)[N]) {
   const fm_gemm_problem &p = c.p;
   if (column >= p.n)
     return;
@@ -38,7 +38,7 @@ FM_DEVICE void store_column(const call &c, int group, int first_row, uint32_t ma
 #pragma unroll
     for (int i = 0; i < N; i++)
       if (mask >> i & 1)
-        action(sums[i], first + i * p.out.stride[1]);
+        action(acc[i], first + i * p.out.stride[1]);
   };
   float *floats = (float *)p.out.data;
   uint16_t *halves = (uint16_t *)p.out.data;
@@ -52,7 +52,7 @@ FM_DEVICE void store_column(const call &c, int group, int first_row, uint32_t ma
         old[i] = load_float(p.out.data, p.out.dtype, first + i * p.out.stride[1]);
 #pragma unroll
     for (int i = 0; i < N; i++)
-      sums[i] = fmaf(sums[i], factor, bias) + old[i];
+      acc[i] = fmaf(acc[i], factor, bias) + old[i];
   }
   if (p.out.dtype == FM_F32)
     for_rows([&](float sum, int64_t at) { floats[at] = sum; });
@@ -82,45 +82,45 @@ struct four_columns {
     return ((const uint8_t *)t.row_mask)[(uint32_t)row / 8 + eight] >> (uint32_t)row % 8 & 1;
   }
 
-  /* Stores fours[i * FM_WARP_SIZE], which is 8 i rows down, for every `step`-th i below `count`. */
+  /* Stores vectors[i * FM_WARP_SIZE], 8 i rows down, for every `step`-th i below `count`. */
   template <int AT_ONCE>
-  __device__ __forceinline__ void store(const call &c, const tile &t, const float4 *fours,
+  __device__ __forceinline__ void store(const call &c, const tile &t, const float4 *vectors,
                                         int count, int step) const {
     if (column >= c.p.n)
       return;
-    if (__builtin_expect(!c.plan.stores_fours, 0))
-      return store_singly(c, t, fours, count, step);
+    if (__builtin_expect(!c.plan.stores_vectors, 0))
+      return store_scalars(c, t, vectors, count, step);
     const int64_t pitch = 8 * c.p.out.stride[1] * c.p.out.element_size;
 #pragma unroll 1
     for (int first = 0; first < count; first += AT_ONCE * step) {
-      float4 sums[AT_ONCE];
+      float4 acc[AT_ONCE];
       bool wanted[AT_ONCE];
 #pragma unroll
       for (int i = 0; i < AT_ONCE; i++) {
         const int eight = min(first + i * step, count - 1);
-        const float4 sum = fours[eight * FM_WARP_SIZE];
-        sums[i] = {sum.x + bias[0], sum.y + bias[1], sum.z + bias[2], sum.w + bias[3]};
+        const float4 sum = vectors[eight * FM_WARP_SIZE];
+        acc[i] = {sum.x + bias[0], sum.y + bias[1], sum.z + bias[2], sum.w + bias[3]};
         wanted[i] = has_row(t, eight) & (first + i * step < count);
       }
 #pragma unroll
       for (int i = 0; i < AT_ONCE; i++) {
         char *to = out + (uint32_t)(first + i * step) * pitch;
         if (wanted[i] && c.p.out.dtype == FM_F32)
-          *(float4 *)to = sums[i];
+          *(float4 *)to = acc[i];
         if (wanted[i] && c.p.out.dtype != FM_F32)
-          *(uint2 *)to = {fm_narrow_pair(half_type(c.p.out.dtype), sums[i].x, sums[i].y),
-                          fm_narrow_pair(half_type(c.p.out.dtype), sums[i].z, sums[i].w)};
+          *(uint2 *)to = {fm_narrow_pair(half_type(c.p.out.dtype), acc[i].x, acc[i].y),
+                          fm_narrow_pair(half_type(c.p.out.dtype), acc[i].z, acc[i].w)};
       }
     }
   }
 
-  __device__ __forceinline__ void store_singly(const call &c, const tile &t, const float4 *fours,
-                                               int count, int step) const {
+  __device__ __forceinline__ void store_scalars(const call &c, const tile &t, const float4 *vectors,
+                                                int count, int step) const {
 #pragma unroll 1
     for (int eight = 0; eight < count; eight += step)
 #pragma unroll 1
       for (int i = 0; i < 4; i++) {
-        float sum[] = {((const float *)&fours[eight * FM_WARP_SIZE])[i]};
+        float sum[] = {((const float *)&vectors[eight * FM_WARP_SIZE])[i]};
         store_column(c, t.group, t.first_row + row + 8 * eight, has_row(t, eight), column + i, sum);
       }
   }

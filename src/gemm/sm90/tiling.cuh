@@ -8,16 +8,16 @@
 
 namespace fm_gemm_on_sm90 {
 
-/* Sums are scaled and promoted to fp32 after each block of this much of K. */
+/* wgmma's partial sums are scaled and promoted to fp32 after each K block of this size. */
 constexpr int BLOCK_K = 128;
-/* A piece is this many rows of b: one box, and in FP8 one scale. */
+/* A piece is this many rows of b: one TMA box, and in FP8 one scale. */
 constexpr int PIECE = FM_GEMM_TILE_ROWS;
 constexpr int WARP_ROWS = 16; /* of wgmma's M side */
 constexpr int MOST_STAGES = FM_WARPGROUP / FM_WARP_SIZE;
 constexpr int NO_GROUP = INT32_MAX;
 
 /* The scale of a row and a block of BLOCK_K is that of row >> row_shift and block >> k_shift. */
-struct scale_map {
+struct scale_layout {
   const char *data;
   int64_t group_pitch, row_pitch, k_pitch; /* in bytes */
   int row_shift, k_shift;
@@ -27,24 +27,24 @@ struct scale_map {
 struct plan {
   int row_tiles; /* where the device does not count them */
   int column_tiles;
-  int first_place; /* the pair or tile, down the rows, that the walk starts at */
+  int first_place; /* the pair or tile along M that the scheduler starts at */
   /* Column tile c starts at row c * column_pitch of b, and its third piece upper_half later. */
   int column_pitch, upper_half;
   int band;     /* pairs or single tiles that are walked down before moving right */
   int clusters; /* in the grid */
   int pair;     /* 2 if a cluster is two tiles, one above the other, that share b; else 1 */
-  int splits;   /* blocks of a cluster that share one tile's K */
-  int steps, split_steps; /* stages in all of K, and in each block's share but the last */
+  int splits;   /* split-K: CTAs of a cluster that share one tile */
+  int steps, split_steps; /* stages in all of K, and in each CTA's split but the last */
   int last_block;         /* of BLOCK_K */
-  int box_rows;           /* of a: TMA is slow to make up rows that do not exist */
+  int box_rows;           /* of a: TMA is slow to zero-fill rows that do not exist */
   int tiles_across;       /* a row of b in the tiled layout; 0 in the plain one */
   bool reads_b_once;
   bool streams_out;    /* results would push a group's operands out of L2 */
   bool scales_columns; /* b has a scale for each row, which is applied last */
   bool codes_in_words; /* the four MXFP4 scales of a block are one aligned word */
-  bool stores_fours;   /* four columns can be stored at once, with at most a bias */
-  bool stores_boxes;   /* whole rows leave through TMA */
-  scale_map a, b;
+  bool stores_vectors; /* four columns can be stored at once, with at most a bias */
+  bool use_tma_store;  /* the epilogue stores whole rows by TMA */
+  scale_layout a, b;
 
   __device__ __forceinline__ int first_step() const { return fm_cluster_rank() * split_steps; }
   __device__ __forceinline__ int own_steps() const {
@@ -53,8 +53,8 @@ struct plan {
 };
 
 /* Where the first boxes of b lie, if cluster i starts with column tile i of the only matrix. Small
- * enough to arrive with the launch, so that a block can ask for them at once. */
-struct first_boxes {
+ * enough to arrive with the launch, so that a CTA can prefetch them at once. */
+struct b_prefetch {
   const uint8_t *data;
   int64_t piece_pitch, row_pitch;
   uint32_t box_pitch;
@@ -63,14 +63,14 @@ struct first_boxes {
 };
 
 struct call {
-  CUtensorMap a, b, out;
+  CUtensorMap desc_a, desc_b, desc_out;
   struct plan plan;
   fm_gemm_problem p;
 };
 
 struct alignas(16) tile {
   uint32_t row_mask[4]; /* the rows that take the group */
-  int group;            /* NO_GROUP after a block's last tile */
+  int group;            /* NO_GROUP after a CTA's last tile */
   int slab;             /* the matrix of a and of out */
   int first_row, first_column;
 };
@@ -91,11 +91,11 @@ struct alignas(16) weight_scales<FM_FORMAT_FP4, BLOCKS, COLUMNS> {
   bool all_folded;
 };
 
-/* How far a multiplying warp has come. The stage that it is at has always landed. */
-template <int STAGES> struct progress {
+/* A consumer warp's position. Its current stage is always full. */
+template <int STAGES> struct consumer_state {
   fm_pipeline_state<STAGES> pipeline;
   uint32_t tiles = 0;
-  bool owes = false; /* the last tile is not all stored yet */
+  bool has_pending_store = false; /* the last tile is not all stored yet */
 
   template <class Shared> __device__ __forceinline__ void await_next(const Shared &shared) {
     pipeline.advance();
@@ -103,16 +103,16 @@ template <int STAGES> struct progress {
   }
 };
 
-/* A tile is ROWS of a by COLUMNS of b, and a stage holds BLOCKS of its K. One warpgroup feeds and
- * GROUPS multiply, with STAGING bytes for each of their warps to store results through. */
-template <fm_format A_, fm_format B_, int ROWS_, int COLUMNS_, int BLOCKS_, int GROUPS_,
+/* A tile is ROWS of a by COLUMNS of b, and a stage holds BLOCKS K blocks. There is one producer
+ * warpgroup and CONSUMERS more, each of whose warps has STAGING bytes for the epilogue. */
+template <fm_format A_, fm_format B_, int ROWS_, int COLUMNS_, int BLOCKS_, int CONSUMERS_,
           int STAGING>
 struct tiling {
   static constexpr fm_format A = A_, B = B_;
-  static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, BLOCKS = BLOCKS_, GROUPS = GROUPS_;
+  static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, BLOCKS = BLOCKS_, CONSUMERS = CONSUMERS_;
   static constexpr int PIECES = COLUMNS / PIECE;
-  static constexpr int WARPS = GROUPS * FM_WARPGROUP / FM_WARP_SIZE;
-  static constexpr int THREADS = (GROUPS + 1) * FM_WARPGROUP;
+  static constexpr int WARPS = CONSUMERS * FM_WARPGROUP / FM_WARP_SIZE;
+  static constexpr int THREADS = (CONSUMERS + 1) * FM_WARPGROUP;
   static constexpr int A_BOXES = A == FM_FORMAT_BF16 ? 2 * BLOCKS : BLOCKS;
   static constexpr int B_BOXES = B == FM_FORMAT_FP4 ? BLOCKS / 2 : BLOCKS;
 
@@ -125,7 +125,7 @@ struct tiling {
     weight_scales<B, BLOCKS, COLUMNS> b;
   };
 
-  /* Producers announce up to two tiles ahead for each stage, and two more can be unfinished. */
+  /* Producers publish up to two tiles ahead for each stage, and two more can be unfinished. */
   static constexpr int QUEUE = 4 * MOST_STAGES;
   static constexpr int FIXED_BYTES =
       WARPS * STAGING + QUEUE * sizeof(tile) + 2 * MOST_STAGES * sizeof(fm_mbarrier);

@@ -1,7 +1,7 @@
-/* Tiles for many rows of FP8. Each of two warpgroups has 64 rows of a, the M side of wgmma, and
- * promotes one chunk of columns while the other multiplies. Whatever else a stage needs, stores of
- * results included, is done while the warpgroup's own product runs. Bound by the tensor cores and
- * by power. */
+/* Tiles for many rows of FP8: 128 rows of a by 128, 192 or 256 of b. Each of two consumer
+ * warpgroups has 64 rows, wgmma's M side, and promotes one chunk of columns while the other
+ * multiplies. All other work, the epilogue included, overlaps the warpgroup's own wgmma. Bound by
+ * the tensor cores and by power. */
 #ifndef FM_GEMM_SM90_WIDE_CUH
 #define FM_GEMM_SM90_WIDE_CUH
 
@@ -10,7 +10,7 @@
 
 namespace fm_gemm_on_sm90 {
 
-/* A thread's sums in a piece of columns, and a warp's bytes of one in bf16. */
+/* A thread's accumulators in a piece of columns, and a warp's bytes of one in bf16. */
 constexpr int PIECE_VALUES = PIECE / 2;
 constexpr int PIECE_BYTES = WARP_ROWS * FM_BOX_BYTES;
 /* A tile's first chunk of columns. Its second has the rest, if any. */
@@ -20,8 +20,8 @@ template <int COLUMNS>
 struct wide
     : tiling<FM_FORMAT_E4M3, FM_FORMAT_E4M3, 128, COLUMNS, 1, 2, CHUNK / PIECE * PIECE_BYTES> {
   using shared_layout = typename wide::tiling::shared_layout;
-  using place = progress<wide::STAGES>;
-  using sums = float[COLUMNS / 2];
+  using state = consumer_state<wide::STAGES>;
+  using accumulators = float[COLUMNS / 2];
   static constexpr bool CAN_PAIR = true, CAN_SPLIT = false;
   static constexpr int REGISTERS = 232;
   static constexpr int SECOND = COLUMNS - CHUNK;
@@ -31,30 +31,30 @@ struct wide
     return ((const uint16_t *)t.row_mask)[warp];
   }
 
-  /* Where TMA would overwrite rows that are not the tile's. */
-  FM_DEVICE void copy_box_rows(const call &c, const uint8_t *boxes, int count, fm_tma_coord corner,
+  /* Plain stores, where a TMA store would overwrite rows that are not the tile's. */
+  FM_DEVICE void copy_box_rows(const call &c, const uint8_t *boxes, int count, fm_tma_coord coord,
                                uint32_t rows) {
     const fm_view &out = c.p.out;
 #pragma unroll 1
     for (uint32_t at = fm_lane() * 16; at < (uint32_t)count * PIECE_BYTES;
          at += FM_WARP_SIZE * 16) {
       const int row = at / FM_BOX_BYTES % WARP_ROWS;
-      const int byte = corner.byte + at / PIECE_BYTES * FM_BOX_BYTES + at % FM_BOX_BYTES;
+      const int byte = coord.byte + at / PIECE_BYTES * FM_BOX_BYTES + at % FM_BOX_BYTES;
       if (rows >> row & 1 && byte < 2 * c.p.n)
         *(uint4 *)((char *)out.data + byte +
-                   2 * (corner.matrix * out.stride[0] + (corner.row + row) * out.stride[1])) =
+                   2 * (coord.matrix * out.stride[0] + (coord.row + row) * out.stride[1])) =
             *(const uint4 *)&boxes[fm_swizzle<FM_BOX_BYTES>(at)];
     }
   }
 
   template <int FIRST>
-  FM_DEVICE void store_chunk(const call &c, const sums &total, shared_layout &shared, const tile &t,
-                             int warp) {
+  FM_DEVICE void store_chunk(const call &c, const accumulators &acc, shared_layout &shared,
+                             const tile &t, int warp) {
     constexpr int BOXES = (FIRST ? SECOND : CHUNK) / PIECE;
     uint8_t *staging = shared.staging[warp];
     const uint32_t rows = fm_uniform(rows_of_warp(t, warp));
-    const fm_tma_coord corner = {fm_uniform(t.slab), fm_uniform(t.first_row) + warp * WARP_ROWS,
-                                 2 * (fm_uniform(t.first_column) + FIRST)};
+    const fm_tma_coord coord = {fm_uniform(t.slab), fm_uniform(t.first_row) + warp * WARP_ROWS,
+                                2 * (fm_uniform(t.first_column) + FIRST)};
     const uint32_t lane_byte =
         fm_swizzle<FM_BOX_BYTES>(fm_lane() % 16 * FM_BOX_BYTES + fm_lane() / 16 * 16);
     fm_tma_store_wait();
@@ -62,81 +62,81 @@ struct wide
 #pragma unroll
     for (int i = 0; i < 4 * BOXES; i++)
       fm_stmatrix(fm_shared_address(staging) + i / 4 * PIECE_BYTES + (lane_byte ^ i % 4 * 32),
-                  fm_pack_piece(&total[FIRST / 2 + 8 * i]));
+                  fm_pack_piece(&acc[FIRST / 2 + 8 * i]));
     fm_fence_async_proxy();
     fm_warp_sync();
     if (__builtin_expect(rows != 0xffff, 0)) {
       if (rows)
-        copy_box_rows(c, staging, BOXES, corner, rows);
+        copy_box_rows(c, staging, BOXES, coord, rows);
     } else if (fm_elect_one()) {
 #pragma unroll
       for (int i = 0; i < BOXES; i++)
-        fm_tma_store(c.out, {corner.matrix, corner.row, corner.byte + i * FM_BOX_BYTES},
+        fm_tma_store(c.desc_out, {coord.matrix, coord.row, coord.byte + i * FM_BOX_BYTES},
                      staging + i * PIECE_BYTES, fm_cache_policy(c.plan.streams_out));
       fm_tma_store_commit();
     }
   }
 
   /* Stores what is left of the tile before, if anything. */
-  FM_DEVICE void settle(const call &c, const sums &total, shared_layout &shared, const place &at,
-                        int warp) {
-    if (at.owes)
-      store_chunk<LAST_CHUNK>(c, total, shared, shared.tiles[(at.tiles - 1) % wide::QUEUE], warp);
+  FM_DEVICE void store_pending(const call &c, const accumulators &acc, shared_layout &shared,
+                               const state &at, int warp) {
+    if (at.has_pending_store)
+      store_chunk<LAST_CHUNK>(c, acc, shared, shared.tiles[(at.tiles - 1) % wide::QUEUE], warp);
   }
 
-  FM_DEVICE void release(const call &c, shared_layout &shared, int slot) {
+  FM_DEVICE void release(const call &c, shared_layout &shared, int stage) {
     if (fm_lane() < c.plan.pair)
-      fm_arrive_in_cta(shared.empty[slot], fm_lane());
+      fm_arrive_in_cta(shared.empty[stage], fm_lane());
   }
 
   template <int VALUES>
-  FM_DEVICE void start_chunk(float (&part)[VALUES], const shared_layout &shared, int slot, int warp,
-                             int first, bool accumulate = false) {
-    fm_smem_desc<FM_BOX_BYTES> stage(fm_shared_address(shared.values), 0);
-    stage.low += slot * (sizeof shared.values[0] / 16);
-    fm_smem_desc<FM_BOX_BYTES> a = stage;
+  FM_DEVICE void issue_wgmma(float (&partial)[VALUES], const shared_layout &shared, int stage,
+                             int warp, int first, bool accumulate = false) {
+    fm_smem_desc<FM_BOX_BYTES> stage_desc(fm_shared_address(shared.values), 0);
+    stage_desc.low += stage * (sizeof shared.values[0] / 16);
+    fm_smem_desc<FM_BOX_BYTES> a = stage_desc;
     a.low += warp / 4 * (4 * PIECE_BYTES / 16);
     fm_wgmma_fence();
 #pragma unroll
     for (int k = 0; k < BLOCK_K; k += 32)
-      fm_wgmma_e4m3(part, a.at(k), stage.at((wide::ROWS + first) * FM_BOX_BYTES + k),
+      fm_wgmma_e4m3(partial, a.at(k), stage_desc.at((wide::ROWS + first) * FM_BOX_BYTES + k),
                     k > 0 || accumulate);
     fm_wgmma_commit();
   }
 
   template <bool OPENS, int VALUES>
-  FM_DEVICE void promote(sums &total, int first, const float (&part)[VALUES],
+  FM_DEVICE void promote(accumulators &acc, int first, const float (&partial)[VALUES],
                          const float (&scales)[wide::PIECES][2]) {
 #pragma unroll
     for (int i = 0; i < VALUES; i++) {
       const int to = first / 2 + i;
-      total[to] = fmaf(part[i], scales[to / PIECE_VALUES][i / 2 % 2], OPENS ? 0 : total[to]);
+      acc[to] = fmaf(partial[i], scales[to / PIECE_VALUES][i / 2 % 2], OPENS ? 0 : acc[to]);
     }
-    fm_fence_operand(total);
+    fm_fence_operand(acc);
   }
 
   /* The stage that OPENS a tile stores the last chunk of the tile before. The one that `closes` it
    * stores its first chunk, a stage earlier, so that both fit through the same staging. */
   template <bool OPENS>
-  FM_DEVICE void multiply_stage(const call &c, sums &total, shared_layout &shared, place &at,
+  FM_DEVICE void multiply_stage(const call &c, accumulators &acc, shared_layout &shared, state &at,
                                 const tile &t, int warp, bool closes) {
-    /* There are registers to have both chunks under way only if the second is small. */
+    /* There are registers to have both chunks in flight only if the second is small. */
     constexpr bool TOGETHER = SECOND == PIECE;
-    const int slot = at.pipeline.slot;
+    const int stage = at.pipeline.slot;
     float first[CHUNK / 2];
     [[maybe_unused]] float second[PIECE_VALUES];
-    start_chunk(first, shared, slot, warp, 0);
+    issue_wgmma(first, shared, stage, warp, 0);
     if constexpr (TOGETHER)
-      start_chunk(second, shared, slot, warp, CHUNK);
+      issue_wgmma(second, shared, stage, warp, CHUNK);
     float scales[wide::PIECES][2];
 #pragma unroll
     for (int i = 0; i < 2 * wide::PIECES; i++) /* in aligned chunks, both pieces have one scale */
       scales[i / 2][i % 2] =
-          shared.scales[slot].a[0][warp * WARP_ROWS + fm_lane() / 4 + i % 2 * 8] *
-          shared.scales[slot].b.of_piece[0][COLUMNS % CHUNK ? i / 2 : i / 4 * 2];
+          shared.scales[stage].a[0][warp * WARP_ROWS + fm_lane() / 4 + i % 2 * 8] *
+          shared.scales[stage].b.of_piece[0][COLUMNS % CHUNK ? i / 2 : i / 4 * 2];
     if constexpr (SECOND == 0 || TOGETHER) {
       if (OPENS)
-        settle(c, total, shared, at, warp);
+        store_pending(c, acc, shared, at, warp);
       at.await_next(shared);
     }
     if constexpr (TOGETHER)
@@ -144,35 +144,35 @@ struct wide
     else
       fm_wgmma_wait(first);
     if constexpr (SECOND == 0)
-      release(c, shared, slot);
-    promote<OPENS>(total, 0, first, scales);
-    const auto end_with = [&](auto &part) {
-      fm_wgmma_wait(part);
-      release(c, shared, slot);
-      promote<OPENS>(total, CHUNK, part, scales);
+      release(c, shared, stage);
+    promote<OPENS>(acc, 0, first, scales);
+    const auto end_with = [&](auto &partial) {
+      fm_wgmma_wait(partial);
+      release(c, shared, stage);
+      promote<OPENS>(acc, CHUNK, partial, scales);
     };
     if constexpr (TOGETHER) {
       if (__builtin_expect(closes, 0))
-        store_chunk<0>(c, total, shared, t, warp);
+        store_chunk<0>(c, acc, shared, t, warp);
       end_with(second);
     } else if constexpr (SECOND > 0) {
-      /* A false flag that it cannot see through keeps the assembler to the same registers. */
-      start_chunk(first, shared, slot, warp, CHUNK, c.plan.band < 0);
+      /* Always false, but opaque to ptxas, which therefore keeps to the same registers. */
+      issue_wgmma(first, shared, stage, warp, CHUNK, c.plan.band < 0);
       if (OPENS)
-        settle(c, total, shared, at, warp);
+        store_pending(c, acc, shared, at, warp);
       if (__builtin_expect(closes, 0))
-        store_chunk<0>(c, total, shared, t, warp);
+        store_chunk<0>(c, acc, shared, t, warp);
       at.await_next(shared);
       end_with(first);
     }
   }
 
-  FM_DEVICE void multiply(const call &c, sums &total, shared_layout &shared, place &at,
+  FM_DEVICE void mainloop(const call &c, accumulators &acc, shared_layout &shared, state &at,
                           const tile &t, int warp) {
-    const bool boxes = c.plan.stores_boxes;
+    const bool use_tma_store = c.plan.use_tma_store;
     if (!fm_uniform(t.row_mask[warp / 4 * 2] | t.row_mask[warp / 4 * 2 + 1])) {
-      settle(c, total, shared, at, warp);
-      at.owes = false;
+      store_pending(c, acc, shared, at, warp);
+      at.has_pending_store = false;
 #pragma unroll 1
       for (int step = 0; step < c.plan.steps; step++) {
         release(c, shared, at.pipeline.slot);
@@ -180,17 +180,17 @@ struct wide
       }
       return;
     }
-    multiply_stage<true>(c, total, shared, at, t, warp, boxes && c.plan.steps == 1);
+    multiply_stage<true>(c, acc, shared, at, t, warp, use_tma_store && c.plan.steps == 1);
 #pragma unroll 1
     for (int left = c.plan.steps - 1; left > 0; left--)
-      multiply_stage<false>(c, total, shared, at, t, warp, boxes && left == 1);
-    at.owes = boxes;
+      multiply_stage<false>(c, acc, shared, at, t, warp, use_tma_store && left == 1);
+    at.has_pending_store = use_tma_store;
   }
 
-  /* For results that do not leave as boxes. Turns each piece in shared memory, so that a lane has
-   * columns of it. Stores of pairs would tie `total` to registers whose banks conflict. */
-  FM_DEVICE void finish(const call &c, const sums &total, shared_layout &shared, const tile &t,
-                        int warp) {
+  /* Without TMA stores. Transposes each piece in shared memory, so that a lane has whole columns.
+   * Storing pairs would tie `acc` to registers whose banks conflict. */
+  FM_DEVICE void epilogue(const call &c, const accumulators &acc, shared_layout &shared,
+                          const tile &t, int warp) {
     const uint32_t rows = fm_uniform(rows_of_warp(t, warp));
     const auto staged = [&](int row, int column)->volatile float & {
       return ((float *)shared.staging[warp])[row * PIECE + (column ^ row % 4 * 8)];
@@ -205,7 +205,7 @@ struct wide
 #pragma unroll
           for (int i = 0; i < PIECE_VALUES; i++)
             staged(lane / 4 + i / 2 % 2 * 8, i / 4 * 8 + lane % 4 * 2 + i % 2) =
-                total[piece * PIECE_VALUES + i];
+                acc[piece * PIECE_VALUES + i];
       fm_warp_sync();
       float column[WARP_ROWS];
 #pragma unroll
