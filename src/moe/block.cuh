@@ -11,7 +11,7 @@
 constexpr int FM_PIECE_THREADS = 256;
 constexpr int FM_PIECE_WARPS = FM_PIECE_THREADS / FM_WARP_SIZE;
 
-/* A warp for each piece, up to `most` blocks. They start early. */
+/* A warp for each piece, up to `most` CTAs, launched with PDL. */
 static inline fm_grid fm_piece_grid(int64_t pieces, int64_t most = 1 << 22) {
   return {dim3((unsigned)fm_min(fm_ceil_div(pieces, FM_PIECE_WARPS), most)), FM_PIECE_THREADS, 0,
           true};

@@ -1,4 +1,4 @@
-/* A block of activations in vectors, on its way out. */
+/* A block of activations held in vectors until it is quantized or stored. */
 #ifndef FM_MOE_BLOCK_CPU_H
 #define FM_MOE_BLOCK_CPU_H
 

@@ -22,7 +22,7 @@ fm_tensor fm_take_table(fm_arena *arena, fm_dtype dtype, int64_t rows, int64_t w
 fm_experts fm_plan_experts(const fm_layer_problem *p, int64_t rows, int64_t usual_rows,
                            fm_arena *arena);
 
-/* Puts each step's query to it, and gives the workspace at which they take turns. */
+/* Queries each step, and returns the size of the workspace that they reuse in turn. */
 fm_status fm_experts_workspace(const fm_experts *experts, const fm_context *context, size_t *bytes);
 
 /* `context` is that of `exec`, with that workspace. */

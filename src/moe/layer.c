@@ -83,13 +83,13 @@ static const char *sm90_cannot_implement(const void *problem) {
   static const fm_kernel *const hopper[] = {FM_IF_SM90(fm_gemm_sm90) NULL};
   const plan query = plan_of(problem, &(fm_arena){0});
   const fm_gemm_args *const products[] = {&query.experts.gate_up, &query.experts.down};
-  const char *cannot_implement = hopper[0] ? NULL : "a build with CUDA";
-  for (size_t i = 0; !cannot_implement && i < FM_COUNT(products); i++) {
+  const char *reason = hopper[0] ? NULL : "a build with CUDA";
+  for (size_t i = 0; !reason && i < FM_COUNT(products); i++) {
     fm_gemm_problem checked;
     fm_check_gemm(products[i], &(fm_checker){0}, &checked);
-    cannot_implement = hopper[0]->cannot_implement(&checked);
+    reason = hopper[0]->cannot_implement(&checked);
   }
-  return cannot_implement;
+  return reason;
 }
 
 static const fm_kernel *const kernels[] =

@@ -20,7 +20,7 @@ static void quantize_row(const fm_permute_problem *p, int64_t token, int64_t row
             : quantize_block(p, token, row, first, p->width - first);
 }
 
-static void spread_token(const fm_permute_problem *p, int64_t token) {
+static void scatter_token(const fm_permute_problem *p, int64_t token) {
   int32_t quantized = -1;
   for (int64_t j = 0; j < p->choices; j++) {
     const int32_t row = *fm_permute_row(p, token, j);
@@ -41,19 +41,19 @@ static int64_t tokens_per_task(const fm_permute_problem *p) {
   return fm_ceil_div(TASK_ELEMENTS, (int64_t)p->width * p->choices);
 }
 
-static void spread_task(const void *problem, int64_t task, int64_t worker) {
+static void scatter_task(const void *problem, int64_t task, int64_t worker) {
   (void)worker;
   const fm_permute_problem *p = problem;
   const int64_t each = tokens_per_task(p);
   for (int64_t token = task * each; token < fm_min((task + 1) * each, p->tokens); token++)
-    spread_token(p, token);
+    scatter_token(p, token);
 }
 
 static fm_status run(const void *problem, const fm_exec *exec) {
   const fm_permute_problem *p = problem;
   fm_permute_number_rows(p);
   if (p->width && p->choices)
-    fm_parallel_for(exec, fm_ceil_div(p->tokens, tokens_per_task(p)), spread_task, p);
+    fm_parallel_for(exec, fm_ceil_div(p->tokens, tokens_per_task(p)), scatter_task, p);
   return FM_OK;
 }
 

@@ -1,8 +1,8 @@
 /* The permutation on any GPU, in two kernels.
  *
- * Numbering is a counting sort. A block owns a run of the choices but counts all of them, those
- * ahead of its run apart, so it needs nothing from another block, and no workspace. There is at
- * most a block for each SM, so the time is that of one pass over the ids.
+ * Numbering is a counting sort. A CTA owns a run of the choices but builds a histogram of all of
+ * them, counting those ahead of its run separately, so it needs nothing from another CTA, and no
+ * workspace. There is at most one CTA per SM, so the time is that of one pass over the ids.
  *
  * Then a warp reads a piece of a token once, quantizes it if asked to, and writes it to each of the
  * token's rows. Bound by memory bandwidth. */
@@ -15,9 +15,9 @@ namespace {
 constexpr int THREADS = 1024;
 constexpr int GROUPS_EACH = FM_PERMUTE_MAX_GROUPS / THREADS;
 constexpr int LEAST_RUN = 64;
-constexpr int IN_FLIGHT = 8; /* ids that a thread asks for at a time */
+constexpr int IN_FLIGHT = 8; /* loads of ids, per thread */
 
-struct tallies {
+struct histograms {
   int next[FM_PERMUTE_MAX_GROUPS]; /* choices ahead of the run, and later a group's next row */
   int rest[FM_PERMUTE_MAX_GROUPS];
   int partials[FM_MAX_GROUP_WARPS];
@@ -35,9 +35,10 @@ template <bool FLAT> FM_DEVICE int group_of(const fm_permute_problem &p, int cho
                        : -1);
 }
 
-template <bool FLAT> FM_DEVICE void count(const fm_permute_problem &p, int begin, tallies &tally) {
+template <bool FLAT>
+FM_DEVICE void count(const fm_permute_problem &p, int begin, histograms &histogram) {
   for (int g = (int)threadIdx.x; g < p.groups; g += THREADS)
-    tally.next[g] = tally.rest[g] = 0;
+    histogram.next[g] = histogram.rest[g] = 0;
   __syncthreads();
   const int total = p.tokens * p.choices;
   for (int first = (int)threadIdx.x; first < total; first += IN_FLIGHT * THREADS) {
@@ -48,12 +49,12 @@ template <bool FLAT> FM_DEVICE void count(const fm_permute_problem &p, int begin
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; i++)
       if (groups[i] >= 0)
-        atomicAdd((first + i * THREADS < begin ? tally.next : tally.rest) + groups[i], 1);
+        atomicAdd((first + i * THREADS < begin ? histogram.next : histogram.rest) + groups[i], 1);
   }
   __syncthreads();
 }
 
-FM_DEVICE void place_groups(const fm_permute_problem &p, tallies &tally) {
+FM_DEVICE void place_groups(const fm_permute_problem &p, histograms &histogram) {
   const int first = (int)threadIdx.x * GROUPS_EACH;
   const int last = min(first + GROUPS_EACH, p.groups);
   const auto padded = [&](int count) {
@@ -62,12 +63,12 @@ FM_DEVICE void place_groups(const fm_permute_problem &p, tallies &tally) {
   int rows = 0;
 #pragma unroll 1
   for (int g = first; g < last; g++)
-    rows += padded(tally.next[g] + tally.rest[g]);
-  int end = fm_group_scan(fm_block<THREADS>{}, rows, tally.partials);
+    rows += padded(histogram.next[g] + histogram.rest[g]);
+  int end = fm_group_scan(fm_block<THREADS>{}, rows, histogram.partials);
 #pragma unroll 1
   for (int g = first; g < last; g++) {
-    const int count = tally.next[g] + tally.rest[g];
-    tally.next[g] += end;
+    const int count = histogram.next[g] + histogram.rest[g];
+    histogram.next[g] += end;
     end += padded(count);
     if (blockIdx.x == 0)
       fm_permute_write_group(&p, g, end, count);
@@ -87,12 +88,12 @@ FM_DEVICE fm_lane_mask lanes_alike(int value, int most) {
 
 template <bool FLAT>
 __global__ __launch_bounds__(THREADS) void number_rows(const fm_permute_problem p, const int run) {
-  __shared__ tallies tally;
+  __shared__ histograms histogram;
   fm_grid_dependency_sync();
   const int begin = (int)blockIdx.x * run;
   const int end = min(begin + run, p.tokens * p.choices);
-  count<FLAT>(p, begin, tally);
-  place_groups(p, tally);
+  count<FLAT>(p, begin, histogram);
+  place_groups(p, histogram);
   for (int first = begin; first < end; first += THREADS) {
     const int choice = first + (int)threadIdx.x;
     const int group = group_of<FLAT>(p, choice, end);
@@ -105,10 +106,10 @@ __global__ __launch_bounds__(THREADS) void number_rows(const fm_permute_problem 
       __syncthreads();
       if (warp != fm_warp_index())
         continue;
-      row = group < 0 ? -1 : tally.next[group] + ahead;
+      row = group < 0 ? -1 : histogram.next[group] + ahead;
       fm_warp_sync();
       if (group >= 0 && alike >> fm_lane() == 1)
-        tally.next[group] = row + 1;
+        histogram.next[group] = row + 1;
     }
     if (choice < end)
       ((int32_t *)p.rows.data)[offset_of<FLAT>(p.rows, p.choices, choice)] = row;
@@ -134,8 +135,8 @@ static_assert(LANE_BYTES == FM_LANE_ACTIVATIONS);
 
 /* TYPE is that of an x to quantize, or FM_U8 to copy bytes. */
 template <fm_dtype TYPE>
-__global__ __launch_bounds__(FM_PIECE_THREADS) void spread(const fm_permute_problem p,
-                                                           const int64_t pieces) {
+__global__ __launch_bounds__(FM_PIECE_THREADS) void scatter(const fm_permute_problem p,
+                                                            const int64_t pieces) {
   fm_grid_dependency_sync();
   for (int64_t piece = fm_first_piece(); piece < p.tokens * pieces; piece += fm_piece_step()) {
     const int64_t token = fm_quotient(piece, pieces);
@@ -187,9 +188,9 @@ fm_status run(const void *problem, const fm_exec *exec) {
   const int64_t places =
       fm_max(fm_ceil_div((int64_t)p.width * p.out.element_size, LANE_BYTES), p.scales);
   const int64_t pieces = fm_ceil_div(places, FM_WARP_SIZE);
-  const auto kernel = !p.quantizes           ? spread<FM_U8>
-                      : p.x.dtype == FM_BF16 ? spread<FM_BF16>
-                                             : spread<FM_F16>;
+  const auto kernel = !p.quantizes           ? scatter<FM_U8>
+                      : p.x.dtype == FM_BF16 ? scatter<FM_BF16>
+                                             : scatter<FM_F16>;
   return fm_launch(kernel, fm_piece_grid(p.tokens * pieces), exec, p, pieces);
 }
 

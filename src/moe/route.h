@@ -24,7 +24,7 @@ FM_INLINE float fm_route_logit(const fm_route_problem *p, int64_t token, int64_t
   return fm_load_float(p->logits.data, p->logits.dtype, token * p->logits.stride[0] + expert);
 }
 
-/* Orders as selection does, and leaves 0 for an expert that is out of the race. */
+/* Orders as selection does, and leaves 0 for an expert that is excluded. */
 FM_INLINE uint32_t fm_route_key(float value) { return fm_score_key(value) + 1; }
 
 FM_INLINE uint32_t fm_route_expert_key(const fm_route_problem *p, int64_t token, int64_t expert,

@@ -7,7 +7,7 @@
 enum { TASK_LOGITS = 1 << 13, ROOM = FM_ROUTE_MAX_EXPERTS + FM_LANES };
 
 /* Vectors compare signed numbers, so keys are kept with their top bit flipped. */
-enum { OUT_OF_THE_RACE = INT32_MIN };
+enum { EXCLUDED = INT32_MIN };
 FM_INLINE int32_t flipped(uint32_t key) { return (int32_t)(key ^ 0x80000000); }
 FM_INLINE uint32_t unflipped(int32_t key) { return (uint32_t)key ^ 0x80000000; }
 
@@ -17,15 +17,15 @@ static void widen_logits(const fm_route_problem *p, int64_t token, float *logits
     fm_vec_store(logits + e, fm_vec_load_as(p->logits.dtype, row, e, p->experts - e));
 }
 
-static fm_softmax_row describe_row(const float *logits, int count) {
+static fm_softmax_row softmax_stats(const float *logits, int count) {
   fm_vec top = fm_vec_splat(-FLT_MAX);
   for (int e = 0; e < count; e += FM_LANES)
     top = fm_vec_max(fm_vec_select(fm_ivec_iota() < count - e, fm_vec_load(logits + e), top), top);
-  const float largest = fm_finite_logit(fm_vec_largest(top));
+  const float row_max = fm_finite_logit(fm_vec_largest(top));
   int64_t terms = 0;
   for (int e = 0; e < count; e++)
-    terms += fm_softmax_term(logits[e], largest);
-  return (fm_softmax_row){largest, fm_softmax_total(terms)};
+    terms += fm_softmax_term(logits[e], row_max);
+  return (fm_softmax_row){row_max, fm_softmax_row_sum(terms)};
 }
 
 FM_FORCE_INLINE void score_as(int score, float *logits, int count, fm_softmax_row row) {
@@ -48,12 +48,12 @@ static void make_keys(const fm_route_problem *p, float *values, fm_softmax_row r
   }
   for (int e = 0; e < count; e++)
     keys[e] = flipped(fm_route_key(values[e]));
-  fm_ivec_store(keys + count, fm_ivec_splat(OUT_OF_THE_RACE));
+  fm_ivec_store(keys + count, fm_ivec_splat(EXCLUDED));
 }
 
 /* The first of the largest keys. Reads whole vectors. */
 static int32_t find_best(const int32_t *keys, int count) {
-  fm_ivec best = fm_ivec_splat(OUT_OF_THE_RACE);
+  fm_ivec best = fm_ivec_splat(EXCLUDED);
   for (int i = 0; i < count; i += FM_LANES) {
     const fm_uvec run = (fm_uvec)fm_ivec_load(keys + i);
     best =
@@ -70,7 +70,7 @@ static int32_t find_best(const int32_t *keys, int count) {
 static int32_t group_key(const fm_route_problem *p, int32_t *members, int size) {
   int32_t *first = members + find_best(members, size);
   const int32_t best = *first;
-  *first = OUT_OF_THE_RACE;
+  *first = EXCLUDED;
   const int32_t second = members[find_best(members, size)];
   *first = best;
   return flipped(fm_route_group_key(p, unflipped(best), unflipped(second)));
@@ -81,13 +81,13 @@ static void drop_groups(const fm_route_problem *p, int32_t *keys) {
   int32_t group_keys[ROOM];
   for (int g = 0; g < p->groups; g++)
     group_keys[g] = group_key(p, keys + g * size, size);
-  fm_ivec_store(group_keys + p->groups, fm_ivec_splat(OUT_OF_THE_RACE));
+  fm_ivec_store(group_keys + p->groups, fm_ivec_splat(EXCLUDED));
   for (int kept = 0; kept < p->keep_groups; kept++)
-    group_keys[find_best(group_keys, p->groups)] = OUT_OF_THE_RACE;
+    group_keys[find_best(group_keys, p->groups)] = EXCLUDED;
   for (int g = 0; g < p->groups; g++)
-    if (group_keys[g] != OUT_OF_THE_RACE)
+    if (group_keys[g] != EXCLUDED)
       for (int e = g * size; e < (g + 1) * size; e++)
-        keys[e] = OUT_OF_THE_RACE;
+        keys[e] = EXCLUDED;
 }
 
 static void route_token(const fm_route_problem *p, int64_t token) {
@@ -96,14 +96,14 @@ static void route_token(const fm_route_problem *p, int64_t token) {
   fm_choices chosen;
   widen_logits(p, token, logits);
   const fm_softmax_row row =
-      p->score == FM_SCORE_SOFTMAX ? describe_row(logits, p->experts) : (fm_softmax_row){0};
+      p->score == FM_SCORE_SOFTMAX ? softmax_stats(logits, p->experts) : (fm_softmax_row){0};
   if (!p->has_table) {
     make_keys(p, logits, row, keys);
     if (p->keep_groups < p->groups)
       drop_groups(p, keys);
     for (int j = 0; j < p->choices; j++) {
       chosen.ids[j] = find_best(keys, p->experts);
-      keys[chosen.ids[j]] = OUT_OF_THE_RACE;
+      keys[chosen.ids[j]] = EXCLUDED;
     }
   }
   fm_route_finish(p, token, &chosen, row);

@@ -1,5 +1,5 @@
-/* Routing on any GPU. A block takes a token: its threads put the experts' keys in shared memory,
- * its warps rank the groups, and the first warp takes the best key k times. Bound by latency. */
+/* Routing on any GPU. A CTA takes a token: its threads put the experts' keys in shared memory, its
+ * warps rank the groups, and the first warp takes the best key k times. Bound by latency. */
 #include "gpu/launch.cuh"
 #include "moe/route.h"
 
@@ -8,23 +8,23 @@ namespace {
 constexpr int THREADS = 128;
 constexpr int WARPS = THREADS / FM_WARP_SIZE;
 
-/* Only as much of it as the problem needs is there. */
+/* The launch allocates only as many keys as the problem has. */
 struct shared {
   fm_choices chosen;
   uint32_t keys[2 * FM_ROUTE_MAX_EXPERTS]; /* the experts', then the groups' */
 };
 
 /* Each warp works this out for itself. */
-FM_DEVICE fm_softmax_row describe_row(const fm_route_problem &p, int token) {
-  float largest = -FLT_MAX;
+FM_DEVICE fm_softmax_row softmax_stats(const fm_route_problem &p, int token) {
+  float row_max = -FLT_MAX;
   for (int e = fm_lane(); e < p.experts; e += FM_WARP_SIZE)
-    largest = fmaxf(largest, fm_finite_logit(fm_route_logit(&p, token, e)));
-  largest = fm_warp_reduce(largest, fm_maximum{});
+    row_max = fmaxf(row_max, fm_finite_logit(fm_route_logit(&p, token, e)));
+  row_max = fm_warp_reduce(row_max, fm_maximum{});
   long long terms = 0;
 #pragma unroll 1
   for (int e = fm_lane(); e < p.experts; e += FM_WARP_SIZE)
-    terms += fm_softmax_term(fm_route_logit(&p, token, e), largest);
-  return {largest, fm_softmax_total(fm_warp_reduce(terms, fm_plus{}))};
+    terms += fm_softmax_term(fm_route_logit(&p, token, e), row_max);
+  return {row_max, fm_softmax_row_sum(fm_warp_reduce(terms, fm_plus{}))};
 }
 
 struct winner {
@@ -67,12 +67,12 @@ FM_DEVICE void drop_groups(const fm_route_problem &p, uint32_t *keys) {
 }
 
 /* A lane reads only keys that it alone clears, so the rounds need no barrier. */
-FM_DEVICE void choose(const fm_route_problem &p, shared &block) {
+FM_DEVICE void choose(const fm_route_problem &p, shared &smem) {
   for (int j = 0; j < p.choices; j++) {
-    const int id = find_best(block.keys, p.experts).index;
+    const int id = find_best(smem.keys, p.experts).index;
     if (fm_lane() == id % FM_WARP_SIZE) {
-      block.keys[id] = 0;
-      block.chosen.ids[j] = id;
+      smem.keys[id] = 0;
+      smem.chosen.ids[j] = id;
     }
   }
   fm_warp_sync();
@@ -80,23 +80,23 @@ FM_DEVICE void choose(const fm_route_problem &p, shared &block) {
 
 __global__ __launch_bounds__(THREADS) void route(const fm_route_problem p) {
   fm_grid_dependency_sync();
-  shared &block = fm_shared<shared>();
+  shared &smem = fm_shared<shared>();
   const int token = (int)blockIdx.x;
   const fm_softmax_row row =
-      p.score == FM_SCORE_SOFTMAX ? describe_row(p, token) : fm_softmax_row{};
+      p.score == FM_SCORE_SOFTMAX ? softmax_stats(p, token) : fm_softmax_row{};
   if (!p.has_table) {
 #pragma unroll 1
     for (int e = (int)threadIdx.x; e < p.experts; e += THREADS)
-      block.keys[e] = fm_route_expert_key(&p, token, e, row);
+      smem.keys[e] = fm_route_expert_key(&p, token, e, row);
     __syncthreads();
     if (p.keep_groups < p.groups)
-      drop_groups(p, block.keys);
+      drop_groups(p, smem.keys);
   }
   if (fm_warp_index() > 0)
     return;
   if (!p.has_table)
-    choose(p, block);
-  fm_choices &chosen = block.chosen;
+    choose(p, smem);
+  fm_choices &chosen = smem.chosen;
 #pragma unroll 1
   for (int j = fm_lane(); j < p.choices; j += FM_WARP_SIZE) {
     if (p.has_table)

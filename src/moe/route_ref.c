@@ -1,19 +1,19 @@
 /* The definition of routing. */
 #include "moe/route.h"
 
-static fm_softmax_row describe_row(const fm_route_problem *p, int64_t token) {
-  float largest = -FLT_MAX;
+static fm_softmax_row softmax_stats(const fm_route_problem *p, int64_t token) {
+  float row_max = -FLT_MAX;
   for (int e = 0; e < p->experts; e++) {
     const float logit = fm_finite_logit(fm_route_logit(p, token, e));
-    largest = logit > largest ? logit : largest;
+    row_max = logit > row_max ? logit : row_max;
   }
   int64_t terms = 0;
   for (int e = 0; e < p->experts; e++)
-    terms += fm_softmax_term(fm_route_logit(p, token, e), largest);
-  return (fm_softmax_row){largest, fm_softmax_total(terms)};
+    terms += fm_softmax_term(fm_route_logit(p, token, e), row_max);
+  return (fm_softmax_row){row_max, fm_softmax_row_sum(terms)};
 }
 
-/* Takes the first of the largest keys out of the race. */
+/* Picks the first of the largest keys, and excludes it from later picks. */
 static int32_t take_best(uint32_t *keys, int count) {
   int32_t best = 0;
   for (int i = 1; i < count; i++)
@@ -68,7 +68,7 @@ static fm_status run(const void *problem, const fm_exec *exec) {
   const fm_route_problem *p = problem;
   fm_choices chosen = {0};
   for (int64_t token = 0; token < p->tokens; token++, fm_checkpoint()) {
-    const fm_softmax_row row = describe_row(p, token);
+    const fm_softmax_row row = softmax_stats(p, token);
     if (!p->has_table)
       choose(p, token, row, chosen.ids);
     fm_route_finish(p, token, &chosen, row);

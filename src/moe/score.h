@@ -55,21 +55,21 @@ FM_INLINE float fm_finite_logit(float logit) {
 
 /* What a softmax needs of its row. */
 typedef struct fm_softmax_row {
-  float largest; /* of fm_finite_logit */
-  float total;
+  float row_max; /* of fm_finite_logit */
+  float row_sum;
 } fm_softmax_row;
 
 /* Terms are summed in fixed point, which no order changes. */
-FM_INLINE int32_t fm_softmax_term(float logit, float largest) {
-  return (int32_t)fm_unfused(fm_score_exp(fm_finite_logit(logit) - largest), 0x1p30f, 0.5f);
+FM_INLINE int32_t fm_softmax_term(float logit, float row_max) {
+  return (int32_t)fm_unfused(fm_score_exp(fm_finite_logit(logit) - row_max), 0x1p30f, 0.5f);
 }
 
-FM_INLINE float fm_softmax_total(int64_t terms) { return (float)terms * 0x1p-30f; }
+FM_INLINE float fm_softmax_row_sum(int64_t terms) { return (float)terms * 0x1p-30f; }
 
 FM_INLINE float fm_score_of(int score, float logit, fm_softmax_row row) {
   const float x = fm_finite_logit(logit);
-  const float small = fm_score_exp(score == FM_SCORE_SOFTMAX ? x - row.largest : -fabsf(x));
-  const float value = score == FM_SCORE_SOFTMAX ? small / row.total
+  const float small = fm_score_exp(score == FM_SCORE_SOFTMAX ? x - row.row_max : -fabsf(x));
+  const float value = score == FM_SCORE_SOFTMAX ? small / row.row_sum
                       : score == FM_SCORE_SIGMOID
                           ? fm_either(x < 0, small, 1) / (1 + small)
                           : sqrtf(fm_either(x < 0, 0, x) + fm_score_log1p(small));

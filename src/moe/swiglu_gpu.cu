@@ -1,6 +1,6 @@
-/* SwiGLU on any GPU. A lane takes 16 gates and their ups, so 8 lanes share a scale. The pieces of
- * the rows that count are dealt to a resident grid's warps in turn, across the groups, so that
- * neither unused rows nor uneven groups cost time. Bound by memory bandwidth. */
+/* SwiGLU on any GPU. A lane takes 16 gates and their ups, so 8 lanes share a scale. The warps of a
+ * persistent grid stride over the pieces of all groups' valid rows, so that neither unused rows nor
+ * uneven groups cost time. Bound by memory bandwidth. */
 #include "gpu/run.cuh"
 #include "moe/block.cuh"
 #include "moe/gate.cuh"

@@ -1,5 +1,5 @@
-/* A task is a run of pieces of tokens. A piece's sums stay in the first cache while its rows stream
- * past, one after another. Bound by memory. */
+/* A task is a run of pieces of tokens. A piece's sums stay in L1 while its rows stream past, one
+ * after another. Bound by memory. */
 #include "cpu/parallel.h"
 #include "cpu/run.h"
 #include "cpu/totals.h"

@@ -1,5 +1,5 @@
 /* The weighted sum of each token's rows on any GPU. A warp takes a piece of a token, and a lane
- * asks for 16 bytes of eight rows before it sums any. Bound by memory bandwidth. */
+ * issues 16-byte loads from eight rows before it sums any. Bound by memory bandwidth. */
 #include "gpu/run.cuh"
 #include "moe/block.cuh"
 #include "moe/unpermute.h"
@@ -40,8 +40,8 @@ FM_DEVICE void add_rows(const fm_unpermute_problem &p, int64_t token, int first_
 }
 
 template <bool WHOLE, int N>
-FM_DEVICE void finish(const fm_unpermute_problem &p, int64_t token, int first,
-                      fm_lane_floats<N> &sums) {
+FM_DEVICE void epilogue(const fm_unpermute_problem &p, int64_t token, int first,
+                        fm_lane_floats<N> &sums) {
   const int count = p.width - first;
   if (p.addend.data) {
     const auto x = fm_load_run<WHOLE, N>(fm_at(&p.addend, token, 0), p.addend.dtype, first, count);
@@ -52,7 +52,7 @@ FM_DEVICE void finish(const fm_unpermute_problem &p, int64_t token, int first,
   fm_store_run<WHOLE>(fm_at(&p.out, token, 0), p.out.dtype, first, count, sums);
 }
 
-/* WHOLE vouches for aligned rows of whole steps, and for choices that make one chain. */
+/* WHOLE requires aligned rows of whole steps, and at most FM_LONGEST_CHAIN choices. */
 template <fm_dtype TYPE, bool WHOLE>
 __global__ __launch_bounds__(FM_PIECE_THREADS,
                              WHOLE ? CTAS_PER_SM : 1) void sum_rows(const fm_unpermute_problem p,
@@ -79,7 +79,7 @@ __global__ __launch_bounds__(FM_PIECE_THREADS,
       for (int i = 0; i < STEP; i++)
         sums.at[i] = (float)(totals[i] + sums.at[i]);
     if (first < p.width)
-      finish<WHOLE>(p, token, first, sums);
+      epilogue<WHOLE>(p, token, first, sums);
   }
 }
 
