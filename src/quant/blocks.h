@@ -6,9 +6,9 @@
 
 FM_BEGIN_C
 
-/* A block's "peak" is the bits of its largest magnitude. FP8 passes over NaN and the infinities;
- * in the other formats they make it at least this. */
-#define FM_INFINITE_PEAK 0x7f800000u
+/* A block's amax, its largest magnitude, is kept as bits. FP8 skips NaN and the infinities; in the
+ * other formats they make it at least this. */
+#define FM_INFINITY_BITS 0x7f800000u
 /* No block of up to this many elements needs a workspace. */
 #define FM_QUANTIZE_LARGE_BLOCK 65536
 
@@ -63,14 +63,14 @@ FM_INLINE fm_quantize_block fm_quantize_block_at(const fm_quantize_problem *p, i
 }
 
 /* Exact in the dtype of the scales, or NaN. */
-FM_INLINE float fm_quantize_block_scale(const fm_quantize_problem *p, uint32_t peak) {
-  const float least = fmaxf(fm_float_of(peak), p->least_amax) * p->inverse_top;
+FM_INLINE float fm_quantize_block_scale(const fm_quantize_problem *p, uint32_t amax_bits) {
+  const float least = fmaxf(fm_float_of(amax_bits), p->least_amax) * p->inverse_top;
   float scale = fm_float_of((fm_bits_of(least) + p->dropped_bits) & ~p->dropped_bits);
   if (p->scales.dtype == FM_F16) {
     scale = ceilf(scale * 0x1p24f) * 0x1p-24f; /* which moves only subnormals */
-    peak = scale > 65504 ? FM_INFINITE_PEAK : peak;
+    amax_bits = scale > 65504 ? FM_INFINITY_BITS : amax_bits;
   }
-  return peak < FM_INFINITE_PEAK ? scale : fm_float_of(0x7fffffff);
+  return amax_bits < FM_INFINITY_BITS ? scale : fm_float_of(0x7fffffff);
 }
 
 FM_INLINE void fm_quantize_store_scale(const fm_quantize_problem *p, void *to, float scale) {
@@ -88,7 +88,7 @@ FM_INLINE void fm_quantize_store_scale(const fm_quantize_problem *p, void *to, f
 FM_INLINE uint8_t fm_zeros_byte(fm_format format) { return format == FM_FORMAT_INT4 ? 0x88 : 0; }
 
 /* Into how many pieces, at most `most`, to cut each block so that there are `wanted` in all. Their
- * peaks meet in the workspace. */
+ * partial amaxes are combined through the workspace. */
 static inline int64_t fm_quantize_pieces(const fm_quantize_problem *p, int64_t wanted,
                                          int64_t most) {
   if (!p->may_use_workspace || p->block_rows * p->block_k <= FM_QUANTIZE_LARGE_BLOCK)

@@ -166,8 +166,8 @@ fm_status run(const void *problem, const fm_exec *exec) {
   const auto kernel = !in_pieces ? kernel_for<1>(p.x.format)
                       : n == 4   ? kernel_for<4>(p.x.format)
                                  : kernel_for<8>(p.x.format);
-  const int64_t blocks = fm_ceil_div(p.groups * t.bands.value * t.columns.value, THREADS);
-  return fm_launch(kernel, {dim3((unsigned)blocks), THREADS, 0}, exec, p, t);
+  const int64_t ctas = fm_ceil_div(p.groups * t.bands.value * t.columns.value, THREADS);
+  return fm_launch(kernel, {dim3((unsigned)ctas), THREADS, 0}, exec, p, t);
 }
 
 } // namespace

@@ -1,4 +1,4 @@
-/* Measuring and encoding a lane's runs of elements, for any format. */
+/* The amax and the encoding of a lane's runs of elements, for any format. */
 #ifndef FM_QUANT_ENCODE_CUH
 #define FM_QUANT_ENCODE_CUH
 
@@ -19,19 +19,20 @@ template <fm_dtype TYPE> FM_DEVICE uint32_t fm_larger_magnitudes(uint32_t a, uin
 
 /* Compares the words as stored, and looks at single elements only if one is not finite. */
 template <int RUNS, fm_dtype TYPE>
-FM_DEVICE uint32_t fm_peak_of(fm_format format, const fm_lane_codes<TYPE, FM_QUANTIZE_RUN> *runs) {
+FM_DEVICE uint32_t fm_amax_bits_of(fm_format format,
+                                   const fm_lane_codes<TYPE, FM_QUANTIZE_RUN> *runs) {
   fm_lane_codes<TYPE, TYPE == FM_F32 ? 1 : 2> largest = {};
 #pragma unroll
   for (int i = 0; i < RUNS; i++)
 #pragma unroll
     for (const uint32_t word : runs[i].codes.word)
       largest.codes.word[0] = fm_larger_magnitudes<TYPE>(largest.codes.word[0], word);
-  uint32_t peak = 0;
+  uint32_t amax_bits = 0;
 #pragma unroll
   for (const float x : largest.widen().at)
-    peak = max(peak, fm_bits_of(x) & 0x7fffffff);
-  if (__builtin_expect(peak < FM_INFINITE_PEAK || fm_format_bits(format) == 4, 1))
-    return peak;
+    amax_bits = max(amax_bits, fm_bits_of(x) & 0x7fffffff);
+  if (__builtin_expect(amax_bits < FM_INFINITY_BITS || fm_format_bits(format) == 4, 1))
+    return amax_bits;
   float amax = 0;
 #pragma unroll
   for (int i = 0; i < RUNS; i++)

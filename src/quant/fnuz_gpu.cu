@@ -1,6 +1,6 @@
-/* Conversion to and from FNUZ on any GPU. While a thread's two packets of 16 codes are on their
- * way, it makes one entry of a table in shared memory. Bound by memory bandwidth. The scales have a
- * launch of their own, a thread for each. */
+/* Conversion to and from FNUZ on any GPU. While a thread's two packets of 16 codes are in flight,
+ * it fills one entry of a lookup table in shared memory. Bound by memory bandwidth. The scales have
+ * a launch of their own, a thread for each. */
 #include "gpu/divisor.cuh"
 #include "gpu/launch.cuh"
 #include "gpu/packet.cuh"
@@ -48,9 +48,9 @@ __global__ __launch_bounds__(THREADS) void convert_scales(const fm_fnuz_problem 
 
 fm_status run(const void *problem, const fm_exec *exec) {
   const fm_fnuz_problem &p = *(const fm_fnuz_problem *)problem;
-  const auto launch = [&](auto kernel, int64_t rows, int64_t across, int per_block) -> fm_status {
-    const dim3 blocks((unsigned)fm_ceil_div(rows * across, per_block));
-    return rows ? fm_launch(kernel, {blocks, THREADS, 0}, exec, p, fm_divisor::of(across)) : FM_OK;
+  const auto launch = [&](auto kernel, int64_t rows, int64_t across, int per_cta) -> fm_status {
+    const dim3 ctas((unsigned)fm_ceil_div(rows * across, per_cta));
+    return rows ? fm_launch(kernel, {ctas, THREADS, 0}, exec, p, fm_divisor::of(across)) : FM_OK;
   };
   FM_TRY(launch(convert_values, p.rows.count, fm_ceil_div(p.rows.width, sizeof(packet)),
                 PACKETS * THREADS));

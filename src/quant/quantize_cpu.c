@@ -1,4 +1,4 @@
-/* A task is a run of consecutive blocks, taken in batches that fit the cache: first all the peaks,
+/* A task is a run of consecutive blocks, taken in batches that fit the cache: first all the amaxes,
  * then all the codes, so that no block waits for its own division. A few large blocks are instead
  * cut into bands of rows, and all threads make each of the two passes. Bound by the vector units
  * that encode, until enough threads share the memory bus. */
@@ -11,7 +11,7 @@ enum { TASK_ELEMENTS = 1 << 15, BATCH_ELEMENTS = 1 << 11, BATCH = 32, PIECES_PER
 typedef struct batch {
   int64_t count;
   fm_quantize_block blocks[BATCH];
-  uint32_t peaks[BATCH];
+  uint32_t amaxes[BATCH];
   float factors[BATCH];
 } batch;
 
@@ -19,27 +19,28 @@ FM_FORCE_INLINE fm_ivec counted_magnitude(fm_vec x, bool finite_only) {
   return finite_only ? fm_vec_magnitude(x) & fm_vec_is_finite(x) : fm_vec_magnitude(x);
 }
 
-FM_FORCE_INLINE uint32_t peak_of(fm_dtype dtype, fm_quantize_block block, int64_t stride,
-                                 bool finite_only) {
+FM_FORCE_INLINE uint32_t amax_bits_of(fm_dtype dtype, fm_quantize_block block, int64_t stride,
+                                      bool finite_only) {
   const int64_t tail = block.width & -FM_LANES;
-  fm_ivec peak = {0};
+  fm_ivec amax_bits = {0};
   for (int64_t row = 0; row < block.rows; row++) {
     const char *x = block.x + row * stride * fm_float_size(dtype);
     for (int64_t k = 0; k < tail; k += FM_LANES)
-      peak =
-          fm_ivec_max(peak, counted_magnitude(fm_vec_load_as(dtype, x, k, FM_LANES), finite_only));
+      amax_bits = fm_ivec_max(
+          amax_bits, counted_magnitude(fm_vec_load_as(dtype, x, k, FM_LANES), finite_only));
     if (tail < block.width)
-      peak = fm_ivec_max(
-          peak, counted_magnitude(fm_vec_load_as(dtype, x, tail, block.width - tail), finite_only));
+      amax_bits = fm_ivec_max(
+          amax_bits,
+          counted_magnitude(fm_vec_load_as(dtype, x, tail, block.width - tail), finite_only));
   }
-  return (uint32_t)fm_ivec_largest(peak);
+  return (uint32_t)fm_ivec_largest(amax_bits);
 }
 
 FM_FORCE_INLINE void measure_as(fm_dtype dtype, const fm_quantize_problem *p, batch *b) {
   for (int64_t i = 0; i < b->count; i++) {
-    b->peaks[i] = peak_of(dtype, b->blocks[i], p->x.stride[2], false);
-    if (b->peaks[i] >= FM_INFINITE_PEAK && fm_format_bits(p->format) == 8)
-      b->peaks[i] = peak_of(dtype, b->blocks[i], p->x.stride[2], true);
+    b->amaxes[i] = amax_bits_of(dtype, b->blocks[i], p->x.stride[2], false);
+    if (b->amaxes[i] >= FM_INFINITY_BITS && fm_format_bits(p->format) == 8)
+      b->amaxes[i] = amax_bits_of(dtype, b->blocks[i], p->x.stride[2], true);
   }
 }
 
@@ -91,7 +92,7 @@ FM_FORCE_INLINE void encode_from(fm_dtype dtype, const fm_quantize_problem *p, c
 
 static void encode(const fm_quantize_problem *p, batch *b, bool stores_scales) {
   for (int64_t i = 0; i < b->count; i++) {
-    const float scale = fm_quantize_block_scale(p, b->peaks[i]);
+    const float scale = fm_quantize_block_scale(p, b->amaxes[i]);
     if (stores_scales)
       fm_quantize_store_scale(p, b->blocks[i].scale, scale);
     b->factors[i] = 1.0f / scale;
@@ -147,8 +148,8 @@ static void quantize_blocks(const void *problem, int64_t task, int64_t worker) {
 typedef struct banded_job {
   const fm_quantize_problem *p;
   int64_t pieces;
-  uint32_t *peaks; /* [blocks, pieces] */
-  bool measures_only;
+  uint32_t *amaxes; /* [blocks, pieces] */
+  bool amax_only;
 } banded_job;
 
 static void quantize_band(const void *any, int64_t task, int64_t worker) {
@@ -165,14 +166,14 @@ static void quantize_band(const void *any, int64_t task, int64_t worker) {
   batch b;
   b.count = 1;
   b.blocks[0] = band;
-  if (job->measures_only) {
+  if (job->amax_only) {
     measure(p, &b);
-    job->peaks[task] = b.peaks[0];
+    job->amaxes[task] = b.amaxes[0];
     return;
   }
-  b.peaks[0] = 0;
+  b.amaxes[0] = 0;
   for (int64_t i = 0; i < job->pieces; i++)
-    b.peaks[0] = (uint32_t)fm_max(b.peaks[0], job->peaks[task - piece + i]);
+    b.amaxes[0] = (uint32_t)fm_max(b.amaxes[0], job->amaxes[task - piece + i]);
   encode(p, &b, piece == 0);
 }
 
@@ -181,7 +182,7 @@ static banded_job plan(const fm_quantize_problem *p, const fm_exec *exec, fm_are
                     fm_quantize_pieces(p, PIECES_PER_THREAD * exec->context.threads, p->block_rows),
                     NULL, true};
   if (job.pieces > 1)
-    job.peaks = fm_arena_take(arena, fm_quantize_blocks(p) * job.pieces, sizeof *job.peaks);
+    job.amaxes = fm_arena_take(arena, fm_quantize_blocks(p) * job.pieces, sizeof *job.amaxes);
   return job;
 }
 
@@ -201,7 +202,7 @@ static fm_status run(const void *problem, const fm_exec *exec) {
     return FM_OK;
   }
   fm_parallel_for(exec, blocks * job.pieces, quantize_band, &job);
-  job.measures_only = false;
+  job.amax_only = false;
   fm_parallel_for(exec, blocks * job.pieces, quantize_band, &job);
   return FM_OK;
 }

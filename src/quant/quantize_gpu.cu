@@ -1,12 +1,12 @@
-/* Block quantization on any GPU. A team of 1 to 256 threads takes a block, and each thread holds
- * four runs of 16 elements in registers, as stored, so blocks of up to 128 x 128 are read once. A
- * larger one is walked in such chunks, forward for its peak and backward to encode it, and if there
- * are few of them, several teams share each over two launches. Short blocks of one row go to a team
- * four at a time, a run from each. Bound by memory bandwidth, since finding a block, which takes
- * more instructions than encoding a run, is paid once for four.
+/* Block quantization on any GPU. A team of 1 to 256 threads takes a quantization block, and each
+ * thread holds four runs of 16 elements in registers, as stored, so blocks of up to 128 x 128 are
+ * read once. A larger one is walked in such chunks, forward for its amax and backward to encode it,
+ * and if there are few of them, several teams share each over two launches. Short blocks of one row
+ * go to a team four at a time, a run from each. Bound by memory bandwidth, since finding a block,
+ * which takes more instructions than encoding a run, is paid once for four.
  *
- * In small calls, which wait for their code to load, and in unaligned ones, a thread has one run.
- */
+ * In small calls, which are bound by instruction fetch, and in unaligned ones, a thread has one
+ * run. */
 #include "core/arena.h"
 #include "gpu/launch.cuh"
 #include "quant/teams.cuh"
@@ -19,45 +19,45 @@ constexpr int MANY_RUNS = 1 << RUN_BITS;
 constexpr int64_t SMALL_CALL = 1 << 20; /* in elements */
 constexpr int PIECES_PER_SM = 8;
 
-constexpr int least_blocks(fm_dtype type) { return type == FM_F32 ? 2 : 4; }
+constexpr int ctas_per_sm(fm_dtype type) { return type == FM_F32 ? 2 : 4; }
 
-/* Piece blockIdx.y of a block is every so many of its chunks. */
+/* Piece blockIdx.y of a block strides over its chunks. */
 struct sharing {
   int pieces;
-  uint32_t *peaks; /* [blocks, pieces] if there are several */
-  bool measures_only;
+  uint32_t *amaxes; /* [blocks, pieces] if there are several */
+  bool amax_only;
 };
 
 template <fm_dtype TYPE, int RUNS>
 __global__ __launch_bounds__(THREADS,
-                             least_blocks(TYPE)) void quantize_blocks(const fm_quantize_problem p,
-                                                                      const fm_teams t,
-                                                                      const sharing shared) {
+                             ctas_per_sm(TYPE)) void quantize_blocks(const fm_quantize_problem p,
+                                                                     const fm_teams t,
+                                                                     const sharing shared) {
   fm_held_runs<TYPE, RUNS> mine = {p, t, t.block(p)};
   const int pieces = shared.pieces;
-  uint32_t peak = 0;
+  uint32_t amax_bits = 0;
   int64_t chunk = blockIdx.y;
-  if (pieces > 1 && !shared.measures_only) {
+  if (pieces > 1 && !shared.amax_only) {
 #pragma unroll 1
     for (int piece = (int)threadIdx.x; piece < pieces; piece += THREADS)
-      peak = max(peak, shared.peaks[t.team() * pieces + piece]);
+      amax_bits = max(amax_bits, shared.amaxes[t.team() * pieces + piece]);
     chunk += fm_quotient(t.chunks - 1 - chunk, pieces) * pieces;
   }
   for (;; chunk += pieces) {
     mine.load(chunk);
-    peak = max(peak, fm_peak_of<RUNS>(p.format, mine.runs));
+    amax_bits = max(amax_bits, fm_amax_bits_of<RUNS>(p.format, mine.runs));
     if (chunk + pieces >= t.chunks)
       break;
   }
-  peak = t.largest(peak);
+  amax_bits = t.reduce_max(amax_bits);
 
   const bool leads = t.member() == 0 && mine.block.rows >= 0;
-  if (shared.measures_only) {
+  if (shared.amax_only) {
     if (leads)
-      shared.peaks[t.team() * pieces + blockIdx.y] = peak;
+      shared.amaxes[t.team() * pieces + blockIdx.y] = amax_bits;
     return;
   }
-  const float scale = fm_quantize_block_scale(&p, peak);
+  const float scale = fm_quantize_block_scale(&p, amax_bits);
   if (leads && blockIdx.y == 0)
     fm_quantize_store_scale(&p, mine.block.scale, scale);
   const float factor = 1.0f / scale;
@@ -70,21 +70,21 @@ __global__ __launch_bounds__(THREADS,
   }
 }
 
-/* A block of `p` is a stack of true ones, whose scales are `scale_step` bytes apart. */
+/* A block of `p` is a stack of one-row blocks, whose scales are `scale_step` bytes apart. */
 template <fm_dtype TYPE>
 __global__ __launch_bounds__(THREADS,
-                             least_blocks(TYPE)) void quantize_stacks(const fm_quantize_problem p,
-                                                                      const fm_teams t,
-                                                                      const int64_t scale_step) {
+                             ctas_per_sm(TYPE)) void quantize_stacks(const fm_quantize_problem p,
+                                                                     const fm_teams t,
+                                                                     const int64_t scale_step) {
   fm_held_runs<TYPE, MANY_RUNS> mine = {p, t, t.block(p)};
   mine.load(0);
-  uint32_t peaks[MANY_RUNS];
+  uint32_t amaxes[MANY_RUNS];
 #pragma unroll
   for (int i = 0; i < MANY_RUNS; i++)
-    peaks[i] = fm_peak_of<1>(p.format, &mine.runs[i]);
-  t.share_in_warp(peaks);
+    amaxes[i] = fm_amax_bits_of<1>(p.format, &mine.runs[i]);
+  t.reduce_in_warp(amaxes);
   mine.store([&](int i) {
-    const float scale = fm_quantize_block_scale(&p, peaks[i]);
+    const float scale = fm_quantize_block_scale(&p, amaxes[i]);
     if (t.member() == 0)
       fm_quantize_store_scale(&p, (char *)mine.block.scale + i * scale_step, scale);
     return 1.0f / scale;
@@ -116,8 +116,8 @@ int run_bits_for(const fm_quantize_problem &p) {
 sharing share(const fm_quantize_problem &p, const fm_teams &t, const fm_exec *exec,
               fm_arena *arena) {
   const int64_t pieces = fm_quantize_pieces(&p, PIECES_PER_SM * exec->num_sms, t.chunks);
-  const int64_t peaks = pieces > 1 ? fm_quantize_blocks(&p) * pieces : 0;
-  return {(int)pieces, (uint32_t *)fm_arena_take(arena, peaks, sizeof(uint32_t)), false};
+  const int64_t amaxes = pieces > 1 ? fm_quantize_blocks(&p) * pieces : 0;
+  return {(int)pieces, (uint32_t *)fm_arena_take(arena, amaxes, sizeof(uint32_t)), false};
 }
 
 size_t workspace(const void *problem, const fm_exec *exec) {
@@ -135,7 +135,7 @@ template <fm_dtype TYPE> fm_status launch_stacks(fm_quantize_problem p, const fm
   fm_teams t = fm_teams::of(p, RUN_BITS);
   if (scale_stride == 1) /* so that a warp writes neighbouring scales */
     t.band_bits = 2;
-  return fm_launch(quantize_stacks<TYPE>, {t.thread_blocks(), THREADS, 0}, exec, p, t,
+  return fm_launch(quantize_stacks<TYPE>, {t.ctas(), THREADS, 0}, exec, p, t,
                    scale_stride * p.scales.element_size);
 }
 
@@ -147,9 +147,9 @@ template <fm_dtype TYPE> fm_status launch(const fm_quantize_problem &p, const fm
   fm_arena arena = fm_arena_of(exec);
   const sharing shared = share(p, t, exec, &arena);
   const auto kernel = run_bits ? quantize_blocks<TYPE, MANY_RUNS> : quantize_blocks<TYPE, 1>;
-  const fm_grid grid = {dim3(t.thread_blocks(), shared.pieces), THREADS, 0};
+  const fm_grid grid = {dim3(t.ctas(), shared.pieces), THREADS, 0};
   if (shared.pieces > 1)
-    FM_TRY(fm_launch(kernel, grid, exec, p, t, sharing{shared.pieces, shared.peaks, true}));
+    FM_TRY(fm_launch(kernel, grid, exec, p, t, sharing{shared.pieces, shared.amaxes, true}));
   return fm_launch(kernel, grid, exec, p, t, shared);
 }
 

@@ -1,4 +1,5 @@
-/* How the GPU's quantizer deals blocks to teams of threads, and what a thread holds of one. */
+/* How the GPU's quantizer assigns quantization blocks to teams of threads, and what a thread holds
+ * of one. */
 #ifndef FM_QUANT_TEAMS_CUH
 #define FM_QUANT_TEAMS_CUH
 
@@ -49,7 +50,7 @@ struct fm_teams {
     return t;
   }
 
-  unsigned thread_blocks() const {
+  unsigned ctas() const {
     const int64_t teams = fm_round_up(strips, 1 << band_bits) * blocks_across.value;
     return (unsigned)fm_ceil_div(teams, FM_TEAMS_THREADS >> team_bits);
   }
@@ -78,27 +79,27 @@ struct fm_teams {
     return mine;
   }
 
-  /* Gives each member of a team within a warp the largest of each of their peaks. */
-  template <int N> __device__ __forceinline__ void share_in_warp(uint32_t (&peaks)[N]) const {
+  /* A max all-reduce of each value, over a team that fits in a warp. */
+  template <int N> __device__ __forceinline__ void reduce_in_warp(uint32_t (&amaxes)[N]) const {
 #pragma unroll 1
     for (int mask = (1 << team_bits) >> 1; mask; mask >>= 1)
 #pragma unroll
-      for (uint32_t &peak : peaks)
-        peak = max(peak, fm_shuffle_xor(peak, mask));
+      for (uint32_t &amax_bits : amaxes)
+        amax_bits = max(amax_bits, fm_shuffle_xor(amax_bits, mask));
   }
 
   /* The same for a team of any size. */
-  __device__ __forceinline__ uint32_t largest(uint32_t peak) const {
+  __device__ __forceinline__ uint32_t reduce_max(uint32_t amax_bits) const {
     const int warps = (1 << team_bits) / FM_WARP_SIZE;
     if (warps <= 1) {
-      uint32_t peaks[] = {peak};
-      share_in_warp(peaks);
-      return peaks[0];
+      uint32_t amaxes[] = {amax_bits};
+      reduce_in_warp(amaxes);
+      return amaxes[0];
     }
     __shared__ uint32_t of_warps[FM_TEAMS_THREADS / FM_WARP_SIZE];
-    peak = fm_warp_max(peak);
+    amax_bits = fm_warp_max(amax_bits);
     if (fm_lane() == 0)
-      of_warps[fm_warp_index()] = peak;
+      of_warps[fm_warp_index()] = amax_bits;
     __syncthreads();
     return fm_warp_max(of_warps[fm_warp_index() ^ (fm_lane() & (warps - 1))]);
   }
