@@ -8,18 +8,18 @@ namespace {
 
 constexpr int THREADS = 256;
 
-/* Blocks that an SM holds. */
+/* As many as the threads of an SM allow. */
 #if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
-constexpr int MOST_RESIDENT = 8;
+constexpr int CTAS_PER_SM = 8;
 #else
-constexpr int MOST_RESIDENT = 6;
+constexpr int CTAS_PER_SM = 6;
 #endif
 
 /* FLAT tensors are one contiguous row, which spares the index arithmetic. */
 template <fm_dtype TYPE, int RUN, bool FLAT>
-__global__ __launch_bounds__(THREADS, FLAT ? MOST_RESIDENT : 4) void add(const fm_add_problem p,
-                                                                         const int64_t runs_per_row,
-                                                                         const int64_t runs) {
+__global__ __launch_bounds__(THREADS, FLAT ? CTAS_PER_SM : 4) void add(const fm_add_problem p,
+                                                                       const int64_t runs_per_row,
+                                                                       const int64_t runs) {
   using codes = fm_lane_codes<TYPE, RUN>;
   using element = typename codes::element;
   const int64_t run = (int64_t)blockIdx.x * THREADS + threadIdx.x;
@@ -46,9 +46,9 @@ template <fm_dtype TYPE> fm_status launch(const fm_add_problem &p, const fm_exec
   const int64_t runs = fm_add_rows(&p) * runs_per_row;
   const bool flat =
       fm_add_rows(&p) == 1 && p.a.stride[0] == 1 && p.b.stride[0] == 1 && p.out.stride[0] == 1;
-  const dim3 blocks((unsigned)fm_ceil_div(runs, THREADS));
-  return fm_launch(flat ? add<TYPE, RUN, true> : add<TYPE, RUN, false>, {blocks, THREADS, 0}, exec,
-                   p, runs_per_row, runs);
+  const dim3 ctas((unsigned)fm_ceil_div(runs, THREADS));
+  return fm_launch(flat ? add<TYPE, RUN, true> : add<TYPE, RUN, false>, {ctas, THREADS, 0}, exec, p,
+                   runs_per_row, runs);
 }
 
 fm_status run(const void *problem, const fm_exec *exec) {

@@ -161,7 +161,7 @@ static const fm_kernel *reducer(const contraction *c, const fm_exec *exec) {
   return fm_choose_kernel(fm_reduce_kernels, &c->rows, &portable);
 }
 
-/* The two take turns at it. */
+/* The product and the reduction reuse one workspace. */
 static size_t workspace(const void *problem, const fm_exec *exec) {
   const contraction *c = problem;
   const size_t product = fm_product_workspace(&c->product, exec);

@@ -1,6 +1,6 @@
-/* A block takes a tile of the copy. It reads runs the way that the operand lies, and if that is
- * across the lines, turns them in shared memory. Bound by memory bandwidth where runs are aligned.
- */
+/* A CTA takes a tile of the copy. It reads runs along the operand's densest dimension, and if that
+ * is across the lines, transposes them in shared memory. Bound by memory bandwidth where runs are
+ * aligned. */
 #include "tensor/copy.cuh"
 
 #include "gpu/launch.cuh"
@@ -51,7 +51,7 @@ FM_DEVICE void read(const fm_operand_copy &c, const offsets &at, int source, run
     values[i] = fm_widen_elements<RUN>(c.sources[source].dtype, codes[i]);
 }
 
-FM_DEVICE void turn(const fm_operand_copy &c, run (&values)[RUNS]) {
+FM_DEVICE void transpose(const fm_operand_copy &c, run (&values)[RUNS]) {
   /* As [term][line], with a run's elements in banks of their own. */
   __shared__ float tile[TILE + TILE / 32 + WIDEST];
   const auto place = [&](int line, int term) {
@@ -106,7 +106,7 @@ __global__ __launch_bounds__(THREADS, 4) void copy_tiles(const __grid_constant__
     }
   }
   if (c.reads_across)
-    turn(c, values);
+    transpose(c, values);
 
 #pragma unroll
   for (int i = 0; i < RUNS; i++) {
@@ -156,6 +156,6 @@ fm_status fm_copy_operand(const fm_operand_copy &c, const fm_exec *exec) {
   if (c.lines == 0 || c.terms == 0)
     return FM_OK;
   const unsigned across = (unsigned)fm_ceil_div(c.pitch, 1 << c.width_bits);
-  const int64_t blocks = fm_ceil_div(c.lines, TILE >> c.width_bits) * across;
-  return fm_launch(copy_tiles, {(unsigned)blocks, THREADS, 0, true}, exec, c, across);
+  const int64_t ctas = fm_ceil_div(c.lines, TILE >> c.width_bits) * across;
+  return fm_launch(copy_tiles, {(unsigned)ctas, THREADS, 0, true}, exec, c, across);
 }

@@ -1,5 +1,5 @@
-/* The epilogue on a GPU. A thread takes a run of columns in each of several rows, and asks for all
- * of a tensor's runs before it uses any. */
+/* The epilogue on a GPU. A thread takes a run of columns in each of several rows, and issues the
+ * loads of all of a tensor's runs before it uses any. */
 #ifndef FM_TENSOR_EPILOGUE_CUH
 #define FM_TENSOR_EPILOGUE_CUH
 
@@ -10,24 +10,24 @@ using fm_result_run = fm_lane_floats<FM_RESULT_RUN>;
 
 FM_DEVICE int fm_lowest_tensor(uint32_t tensors) { return __ffs((int)tensors) - 1; }
 
-/* Where a block's rows and columns are in out and in the epilogue's tensors. */
-template <class Block> struct fm_result_offsets {
+/* Where a tile's rows and columns are in out and in the epilogue's tensors. */
+template <class Tile> struct fm_result_offsets {
   static constexpr int TENSORS = FM_PRODUCT_TENSORS - FM_OUT;
-  int64_t rows[TENSORS][Block::ROWS], columns[TENSORS][Block::COLUMNS];
+  int64_t rows[TENSORS][Tile::ROWS], columns[TENSORS][Tile::COLUMNS];
 
   /* A barrier must follow. Rows and columns past the last repeat it. */
-  __device__ __forceinline__ void fill(const fm_product_job &job, const Block &block) {
+  __device__ __forceinline__ void fill(const fm_product_job &job, const Tile &tile) {
 #pragma unroll 1
     for (uint32_t left = job.given; left; left &= left - 1) {
       const int tensor = fm_lowest_tensor(left) - FM_OUT;
       const fm_strided &x = job.p.tensors[FM_OUT + tensor];
-      for (int i = (int)threadIdx.x; i < Block::ROWS + Block::COLUMNS; i += (int)blockDim.x)
-        if (i < Block::ROWS)
-          rows[tensor][i] = job.modes.offset(FM_BATCH, x, block.batch) +
-                            job.modes.offset(FM_ROWS, x, min(block.row + i, job.rows - 1));
+      for (int i = (int)threadIdx.x; i < Tile::ROWS + Tile::COLUMNS; i += (int)blockDim.x)
+        if (i < Tile::ROWS)
+          rows[tensor][i] = job.modes.offset(FM_BATCH, x, tile.batch) +
+                            job.modes.offset(FM_ROWS, x, min(tile.row + i, job.rows - 1));
         else
-          columns[tensor][i - Block::ROWS] =
-              job.modes.offset(FM_COLUMNS, x, min(block.column + i - Block::ROWS, job.columns - 1));
+          columns[tensor][i - Tile::ROWS] =
+              job.modes.offset(FM_COLUMNS, x, min(tile.column + i - Tile::ROWS, job.columns - 1));
     }
   }
 };
@@ -47,26 +47,26 @@ static __device__ __noinline__ uint32_t fm_narrow_to_bytes(fm_dtype dtype, fm_re
   return codes;
 }
 
-/* The runs from a block's `column` on, in its rows `row`, `row + apart` and so on. */
-template <class Block, int COUNT> struct fm_result_runs {
+/* The runs from a tile's `column` on, in its rows `row`, `row + apart` and so on. */
+template <class Tile, int COUNT> struct fm_result_runs {
   const fm_product_job &job;
-  const fm_result_offsets<Block> &offsets;
+  const fm_result_offsets<Tile> &offsets;
   int row, apart, column;
   fm_result_run runs[COUNT];
 
-  __device__ __forceinline__ void finish(const Block &block) {
+  __device__ __forceinline__ void epilogue(const Tile &tile) {
     if (__builtin_expect(!job.split.is_split(), 1))
-      return finish_whole(block);
+      return apply_epilogue(tile);
     for_values([&](int i, int j, float y) {
-      const int down = block.row + row + i * apart;
-      const int across = block.column + column + j;
+      const int down = tile.row + row + i * apart;
+      const int across = tile.column + column + j;
       if (down < job.rows && across < job.columns)
-        job.split.own_sums()[job.element_at(block.batch, down, across)] = y;
+        job.split.own_sums()[job.element_at(tile.batch, down, across)] = y;
     });
   }
 
-  __device__ __forceinline__ void finish_whole(const Block &block) {
-    if (block.column + column >= job.columns)
+  __device__ __forceinline__ void apply_epilogue(const Tile &tile) {
+    if (tile.column + column >= job.columns)
       return;
     if (job.p.scale != 1)
       for_values([&](int, int, float &y) { y *= job.p.scale; });
@@ -80,7 +80,7 @@ template <class Block, int COUNT> struct fm_result_runs {
         apply(tensor);
     }
     fm_with_width(job.p.tensors[FM_OUT].dtype, [&](auto element) {
-      store<decltype(element)>(job.rows - block.row, job.columns - block.column);
+      store<decltype(element)>(job.rows - tile.row, job.columns - tile.column);
     });
   }
 

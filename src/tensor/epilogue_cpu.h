@@ -4,7 +4,7 @@
 
 #include "tensor/runs_cpu.h"
 
-enum { FM_FINISHED_COLUMNS = 256 };
+enum { FM_EPILOGUE_COLUMNS = 256 };
 
 static inline void fm_activate_all(fm_activator f, float *x, int64_t count) {
   const fm_vec zero = {0};
@@ -27,36 +27,37 @@ static inline void fm_activate_all(fm_activator f, float *x, int64_t count) {
   }
 }
 
-/* Finishes and stores up to FM_FINISHED_COLUMNS sums of one row, which fill whole vectors. */
-static inline void fm_finish_row(const fm_tensor_product *p, int64_t batch, int64_t row,
-                                 int64_t column, int64_t count, float *sums) {
+/* Applies the epilogue to up to FM_EPILOGUE_COLUMNS accumulators of one row, which fill whole
+ * vectors, and stores them. */
+static inline void fm_row_epilogue(const fm_tensor_product *p, int64_t batch, int64_t row,
+                                   int64_t column, int64_t count, float *acc) {
   const fm_stretch_of_group columns = {&p->modes, FM_COLUMNS, column, count};
   for (int64_t i = 0; p->scale != 1 && i < count; i += FM_LANES)
-    fm_vec_store(sums + i, fm_vec_load(sums + i) * p->scale);
+    fm_vec_store(acc + i, fm_vec_load(acc + i) * p->scale);
   for (int tensor = FM_INPUT_SCALE; tensor < FM_PRODUCT_TENSORS; tensor++) {
     const fm_strided *x = &p->tensors[tensor];
     if (tensor == FM_MULTIPLIER)
-      fm_activate_all(p->activator, sums, count);
+      fm_activate_all(p->activator, acc, count);
     if (!x->data)
       continue;
-    float values[FM_FINISHED_COLUMNS + FM_LANES];
+    float values[FM_EPILOGUE_COLUMNS + FM_LANES];
     fm_vec_store(values + count / FM_LANES * FM_LANES, fm_vec_splat(1));
     fm_widen_stretch(values, &columns, x, fm_result_offset(&p->modes, x, batch, row, 0));
     const fm_epilogue_step step = fm_step_for(p, tensor);
     for (int64_t i = 0; i < count; i += FM_LANES) {
-      const fm_vec y = fm_vec_load(sums + i);
+      const fm_vec y = fm_vec_load(acc + i);
       const fm_vec value = fm_vec_load(values + i);
       if (step.adds)
-        fm_vec_store(sums + i, y + step.factor * value);
+        fm_vec_store(acc + i, y + step.factor * value);
       else
-        fm_vec_store(sums + i, step.divides ? y / value : y * value);
+        fm_vec_store(acc + i, step.divides ? y / value : y * value);
     }
   }
   const fm_strided *out = &p->tensors[FM_OUT];
   for (int64_t done = 0, length = 0; done < count; done += length) {
     length = fm_run_length(&columns, done);
     fm_narrow_run(out, fm_result_offset(&p->modes, out, batch, row, column + done),
-                  fm_inner_stride(&p->modes, FM_COLUMNS, out), length, sums + done);
+                  fm_inner_stride(&p->modes, FM_COLUMNS, out), length, acc + done);
   }
 }
 

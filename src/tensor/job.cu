@@ -123,7 +123,7 @@ struct plan {
     job.rows = (int32_t)fm_group_size(&modes, FM_ROWS);
     job.columns = (int32_t)fm_group_size(&modes, FM_COLUMNS);
     job.depth = (int32_t)depth;
-    /* Parts that fp32 results allow are no slower for the others, and fill more of the GPU. */
+    /* Splits short enough for fp32 results are no slower for the others, and fill more SMs. */
     const bool is_long = depth > fm_longest_product(p.tensors[FM_OUT].dtype);
     job.split =
         fm_plan_split_k(job.depth, FM_TERM_RUN, 1, is_long ? fm_longest_product(FM_F32) : INT32_MAX,
@@ -150,28 +150,28 @@ struct plan {
   }
 };
 
-using adding_block = fm_product_block<16, FM_ADDING_THREADS / 16 * FM_RESULT_RUN>;
+using combine_tile = fm_product_tile<16, FM_ADDING_THREADS / 16 * FM_RESULT_RUN>;
 
-/* Adds a round's parts, and after the last takes the sums through the epilogue. */
-__global__
-__launch_bounds__(FM_ADDING_THREADS) void add_parts(const __grid_constant__ fm_product_job given) {
+/* Adds a round's split-K partials, and after the last round runs the epilogue. */
+__global__ __launch_bounds__(FM_ADDING_THREADS) void combine_split_k(
+    const __grid_constant__ fm_product_job given) {
   const fm_product_job &job = fm_in_place(given);
-  __shared__ fm_result_offsets<adding_block> offsets;
-  const adding_block at(job);
+  __shared__ fm_result_offsets<combine_tile> offsets;
+  const combine_tile at(job);
   offsets.fill(job, at);
   __syncthreads();
-  constexpr int ACROSS = adding_block::COLUMNS / FM_RESULT_RUN;
-  fm_result_runs<adding_block, 1> sums = {
+  constexpr int ACROSS = combine_tile::COLUMNS / FM_RESULT_RUN;
+  fm_result_runs<combine_tile, 1> acc = {
       job, offsets, (int)threadIdx.x / ACROSS, 0, (int)threadIdx.x % ACROSS * FM_RESULT_RUN, {}};
-  const int row = at.row + sums.row;
-  const int column = at.column + sums.column;
+  const int row = at.row + acc.row;
+  const int column = at.column + acc.column;
   bool whole = false;
 #pragma unroll
   for (int i = 0; i < FM_RESULT_RUN; i++)
     if (row < job.rows && column + i < job.columns)
-      whole = job.split.add_up(job.element_at(at.batch, row, column + i), sums.runs[0].at[i]);
+      whole = job.split.add_up(job.element_at(at.batch, row, column + i), acc.runs[0].at[i]);
   if (whole)
-    sums.finish_whole(at);
+    acc.apply_epilogue(at);
 }
 
 } // namespace
@@ -194,7 +194,7 @@ fm_status fm_run_product_job(const void *problem, const fm_exec *exec,
     FM_TRY(launch(job, exec));
     if (!round.is_split())
       return FM_OK;
-    const dim3 blocks(job.blocks(adding_block::ROWS, adding_block::COLUMNS).x);
-    return fm_launch(add_parts, {blocks, FM_ADDING_THREADS, 0}, exec, job);
+    const dim3 ctas(job.ctas(combine_tile::ROWS, combine_tile::COLUMNS).x);
+    return fm_launch(combine_split_k, {ctas, FM_ADDING_THREADS, 0}, exec, job);
   });
 }

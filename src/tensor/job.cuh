@@ -9,7 +9,7 @@
 #include "tensor/product.h"
 
 constexpr int FM_TERM_RUN = 8;
-constexpr int FM_RESULT_RUN = 4; /* columns that a thread finishes together */
+constexpr int FM_RESULT_RUN = 4; /* columns that a thread's epilogue takes together */
 
 struct fm_product_job {
   fm_tensor_product p;
@@ -18,11 +18,11 @@ struct fm_product_job {
   /* A bit for each of out and the epilogue's tensors: that it is given, and that it lies in aligned
    * runs of FM_RESULT_RUN. */
   uint32_t given, in_runs;
-  bool is_plain; /* out is the sums in the type of the products, in aligned runs of FM_TERM_RUN */
+  bool is_plain;    /* out is the accumulators as p.type, in aligned runs of FM_TERM_RUN */
   fm_split_k split; /* only if the depth is long; its elements are [batch, rows, columns] */
 
-  /* For blocks of `height` x `width`. */
-  dim3 blocks(int height, int width) const {
+  /* The grid for tiles of `height` x `width`. */
+  dim3 ctas(int height, int width) const {
     return dim3((unsigned)(batch * fm_ceil_div(rows, height) * fm_ceil_div(columns, width)),
                 split.parts);
   }

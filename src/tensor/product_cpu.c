@@ -1,8 +1,8 @@
 /* The right operand is packed into panels once, some of the batch at a time. A task is then a block
- * of out, whose sums stay in L2 while it packs its rows of the left operand a slice at a time.
- * It packs the right one's slice too if whole panels would be large, and mostly empty or used once.
- * Bound by the multiply-add units, or where columns are few by the packing. Depthwise, a task is
- * some rows, with channels as lanes. */
+ * of out, whose accumulators stay in L2 while it packs its rows of the left operand a slice at a
+ * time. It packs the right one's slice too if whole panels would be large, and mostly empty or used
+ * once. Bound by the FMA units, or where columns are few by the packing. Depthwise, a task is some
+ * rows, with channels as lanes. */
 #include "cpu/matmul.h"
 #include "cpu/parallel.h"
 #include "cpu/totals.h"
@@ -117,17 +117,17 @@ static void pack_panel(const void *any, int64_t task, int64_t worker) {
 
 typedef struct scratch {
   fm_word *left, *right;
-  float *sums;
+  float *acc;
   double *totals;
 } scratch;
 
 static scratch take_scratch(const job *work, fm_arena *arena) {
-  const int64_t sums = fm_min(work->panels, BLOCK_PANELS) * BLOCK_ROWS * FM_PANEL_WIDTH;
+  const int64_t count = fm_min(work->panels, BLOCK_PANELS) * BLOCK_ROWS * FM_PANEL_WIDTH;
   scratch s;
   s.left = fm_arena_take(arena, BLOCK_ROWS * fm_packed_stride(fm_words_for(STEP)), sizeof(fm_word));
   s.right = fm_arena_take(arena, work->packs_slices ? fm_panel_words(STEP) : 0, sizeof(fm_word));
-  s.sums = fm_arena_take(arena, sums, sizeof(float));
-  s.totals = fm_take_totals(arena, sums, fm_ceil_div(work->depth, STEP));
+  s.acc = fm_arena_take(arena, count, sizeof(float));
+  s.totals = fm_take_totals(arena, count, fm_ceil_div(work->depth, STEP));
   return s;
 }
 
@@ -145,26 +145,27 @@ static void multiply_block(const void *any, int64_t task, int64_t worker) {
                         .a_depth_stride = 1,
                         .rows = fm_min(work->rows - row, BLOCK_ROWS)};
   if (work->depth == 0 || s.totals)
-    memset(s.sums, 0, panels * size * sizeof(float));
+    memset(s.acc, 0, panels * size * sizeof(float));
   for (int64_t k = 0; k < work->depth; k += STEP, product.carry = work->ones) {
     for (int64_t i = 0; i < product.rows; i++)
       pack_line(s.left + i * product.a_row_stride, work, FM_LEFT, batch, row + i, k);
     product.depth = fm_words_for(fm_min(work->depth - k, STEP));
     for (int64_t j = 0; j < panels; j++) {
-      product.c = s.sums + j * size;
+      product.c = s.acc + j * size;
       if (work->packs_slices)
         pack_slice(s.right, work, batch, first_panel + j, k);
       product.b = work->packs_slices ? s.right : panel_of(work, batch, first_panel + j, k);
       product.vectors = fm_panel_vectors(work->columns, first_panel + j);
       fm_matmul(&product);
     }
-    fm_carry_chain(s.totals, s.sums, panels * size, k / STEP, fm_ceil_div(work->depth, STEP));
+    fm_carry_chain(s.totals, s.acc, panels * size, k / STEP, fm_ceil_div(work->depth, STEP));
   }
   for (int64_t i = 0; i < product.rows; i++)
     for (int64_t j = 0; j < panels; j++) {
       const int64_t column = (first_panel + j) * FM_PANEL_WIDTH;
-      fm_finish_row(work->p, batch, row + i, column, fm_min(work->columns - column, FM_PANEL_WIDTH),
-                    s.sums + j * size + i * FM_PANEL_WIDTH);
+      fm_row_epilogue(work->p, batch, row + i, column,
+                      fm_min(work->columns - column, FM_PANEL_WIDTH),
+                      s.acc + j * size + i * FM_PANEL_WIDTH);
     }
 }
 
@@ -186,9 +187,9 @@ static void filter_channels(const job *work, int64_t row, int64_t column, int64_
   const fm_tensor_product *p = work->p;
   const fm_strided *x = &p->tensors[FM_LEFT];
   const int64_t base = fm_result_offset(&p->modes, x, 0, row, column);
-  float sums[FM_FINISHED_COLUMNS] = {0};
-  float values[FM_FINISHED_COLUMNS + FM_LANES] = {0};
-  double totals[FM_FINISHED_COLUMNS];
+  float acc[FM_EPILOGUE_COLUMNS] = {0};
+  float values[FM_EPILOGUE_COLUMNS + FM_LANES] = {0};
+  double totals[FM_EPILOGUE_COLUMNS];
   for (int64_t tap = 0; tap < work->depth; tap++) {
     int64_t offset = 0;
     if (fm_locate_tap(p, row, tap, &offset))
@@ -196,22 +197,22 @@ static void filter_channels(const job *work, int64_t row, int64_t column, int64_
     else
       memset(values, 0, count * sizeof *values);
     for (int64_t i = 0; i < count; i += FM_LANES)
-      fm_vec_store(sums + i,
+      fm_vec_store(acc + i,
                    fm_vec_fma(fm_vec_load(values + i), fm_vec_load(taps_of(work, tap) + column + i),
-                              fm_vec_load(sums + i)));
+                              fm_vec_load(acc + i)));
     if (work->depth > FM_LONGEST_CHAIN)
-      fm_carry_chain(totals, sums, count, tap, work->depth);
+      fm_carry_chain(totals, acc, count, tap, work->depth);
   }
-  fm_finish_row(p, 0, row, column, count, sums);
+  fm_row_epilogue(p, 0, row, column, count, acc);
 }
 
 static void filter_rows(const void *any, int64_t task, int64_t worker) {
   (void)worker;
   const job *work = any;
   for (int64_t row = task * BLOCK_ROWS; row < fm_min((task + 1) * BLOCK_ROWS, work->rows); row++)
-    for (int64_t column = 0; column < work->columns; column += FM_FINISHED_COLUMNS) {
+    for (int64_t column = 0; column < work->columns; column += FM_EPILOGUE_COLUMNS) {
       fm_checkpoint();
-      filter_channels(work, row, column, fm_min(work->columns - column, FM_FINISHED_COLUMNS));
+      filter_channels(work, row, column, fm_min(work->columns - column, FM_EPILOGUE_COLUMNS));
     }
 }
 

@@ -1,7 +1,8 @@
-/* Products of tensors on Hopper. A block has 128 rows, half for each of two warpgroups, and all its
- * threads gather lines into a pipeline of stages. Two blocks share an SM, so that one
- * multiplies while the other waits, starts or finishes. Instructions are scarce, so one thread
- * works out each address for all. Bound by shared-memory bandwidth. */
+/* Products of tensors on Hopper, as an implicit GEMM. A CTA has a tile of 128 rows, half for each
+ * of two warpgroups, by 64 or 128 columns. All its threads gather lines by cp.async into a pipeline
+ * of 3 or 4 stages. Two CTAs share an SM, so that one runs wgmma while the other waits, or is in
+ * its prologue or epilogue. Issue slots are scarce, so one thread computes each address for all.
+ * Bound by shared-memory bandwidth. */
 #include "gpu/launch.cuh"
 #include "sm90/cp_async.cuh"
 #include "sm90/wgmma.cuh"
@@ -14,7 +15,7 @@ constexpr int THREADS = 2 * FM_WARPGROUP;
 constexpr int ROWS = 128;
 constexpr int WIDTH = 128, DEPTH = WIDTH / 2; /* of a line of a stage, in bytes and in terms */
 constexpr int PER_LINE = DEPTH / FM_TERM_RUN, APART = THREADS / PER_LINE;
-constexpr int FINISHED_ROWS = 8; /* by a thread at a time */
+constexpr int EPILOGUE_ROWS = 8; /* by a thread at a time */
 
 constexpr int TABLE_TERMS = 8 * DEPTH;
 
@@ -22,30 +23,30 @@ template <int COLUMNS> struct shared_layout {
   static constexpr int STAGES = COLUMNS == 64 ? 4 : 3;
   union {
     uint8_t stages[STAGES][ROWS + COLUMNS][WIDTH];
-    float sums[ROWS][COLUMNS + 8];
-    uint16_t rounded_sums[ROWS][COLUMNS + 8];
+    float acc[ROWS][COLUMNS + 8];
+    uint16_t rounded_acc[ROWS][COLUMNS + 8];
   };
-  fm_spot terms[2 * TABLE_TERMS / FM_TERM_RUN]; /* one half is read while the other is written */
-  fm_result_offsets<fm_product_block<ROWS, COLUMNS>> offsets;
+  fm_coord terms[2 * TABLE_TERMS / FM_TERM_RUN]; /* one half is read while the other is written */
+  fm_result_offsets<fm_product_tile<ROWS, COLUMNS>> offsets;
 
   /* They are read before that stage is first filled. */
-  __device__ __forceinline__ fm_spot *lines() { return (fm_spot *)stages[STAGES - 1]; }
+  __device__ __forceinline__ fm_coord *lines() { return (fm_coord *)stages[STAGES - 1]; }
 
   __device__ __forceinline__ void list_terms(const fm_product_job &job, int first) {
     if (threadIdx.x < TABLE_TERMS / FM_TERM_RUN)
       terms[first % (2 * TABLE_TERMS) / FM_TERM_RUN + threadIdx.x] =
-          fm_term_spot<uint16_t>(job, first + (int)threadIdx.x * FM_TERM_RUN);
+          fm_term_coord<uint16_t>(job, first + (int)threadIdx.x * FM_TERM_RUN);
   }
 };
 
 template <int COLUMNS> struct gatherer {
-  fm_spot left[ROWS / APART];
+  fm_coord left[ROWS / APART];
   const char *right[COLUMNS / APART];
 
   FM_DEVICE int line() { return (int)(threadIdx.x / PER_LINE); }
   FM_DEVICE int run() { return (int)(threadIdx.x % PER_LINE); }
 
-  __device__ __forceinline__ explicit gatherer(const fm_spot *lines) {
+  __device__ __forceinline__ explicit gatherer(const fm_coord *lines) {
 #pragma unroll
     for (int i = 0; i < ROWS / APART; i++)
       left[i] = lines[line() + i * APART];
@@ -59,7 +60,7 @@ template <int COLUMNS> struct gatherer {
     const uint32_t to =
         fm_shared_address(shared.stages[stage]) + fm_swizzle<WIDTH>(line() * WIDTH + run() * 16);
     if ((int)k < end) {
-      const fm_spot term = shared.terms[k % (2 * TABLE_TERMS) / FM_TERM_RUN + run()];
+      const fm_coord term = shared.terms[k % (2 * TABLE_TERMS) / FM_TERM_RUN + run()];
 #pragma unroll
       for (int i = 0; i < ROWS / APART; i++)
         fm_cp_async_16(to + i * APART * WIDTH, left[i].plus<char>(term.address),
@@ -74,7 +75,7 @@ template <int COLUMNS> struct gatherer {
 };
 
 template <fm_dtype TYPE, int VALUES>
-FM_DEVICE void start_stage(float (&sums)[VALUES], const void *stage) {
+FM_DEVICE void issue_wgmma(float (&acc)[VALUES], const void *stage) {
   const fm_smem_desc<WIDTH> left(fm_shared_address(stage) +
                                  fm_warpgroup_index() * (ROWS / 2) * WIDTH);
   const fm_smem_desc<WIDTH> right(fm_shared_address(stage) + ROWS * WIDTH);
@@ -82,16 +83,16 @@ FM_DEVICE void start_stage(float (&sums)[VALUES], const void *stage) {
 #pragma unroll
   for (int byte = 0; byte < WIDTH; byte += 2 * FM_TILE)
     if constexpr (VALUES == 64)
-      fm_wgmma_n128<TYPE>(sums, left.at(byte), right.at(byte), true);
+      fm_wgmma_n128<TYPE>(acc, left.at(byte), right.at(byte), true);
     else
-      fm_wgmma_square<false, false, TYPE>(sums, left.at(byte), right.at(byte), true);
+      fm_wgmma_square<false, false, TYPE>(acc, left.at(byte), right.at(byte), true);
   fm_wgmma_commit();
 }
 
 template <fm_dtype TYPE, int COLUMNS>
 FM_DEVICE void store_plainly(const fm_product_job &job, shared_layout<COLUMNS> &shared,
-                             const fm_product_block<ROWS, COLUMNS> &at,
-                             const float (&sums)[COLUMNS / 2]) {
+                             const fm_product_tile<ROWS, COLUMNS> &at,
+                             const float (&acc)[COLUMNS / 2]) {
   constexpr int ACROSS = COLUMNS / FM_TERM_RUN;
   const int top = fm_warp_index() * FM_TILE;
 #pragma unroll
@@ -99,10 +100,10 @@ FM_DEVICE void store_plainly(const fm_product_job &job, shared_layout<COLUMNS> &
     fm_mma_fragment rounded;
 #pragma unroll
     for (int i = 0; i < 4; i++)
-      rounded.pairs[i] = fm_narrow_pair(TYPE, sums[8 * piece + 2 * i], sums[8 * piece + 2 * i + 1]);
+      rounded.pairs[i] = fm_narrow_pair(TYPE, acc[8 * piece + 2 * i], acc[8 * piece + 2 * i + 1]);
     fm_stmatrix(
         fm_shared_address(
-            &shared.rounded_sums[top + fm_lane() % 16][piece * FM_TILE + fm_lane() / 16 * 8]),
+            &shared.rounded_acc[top + fm_lane() % 16][piece * FM_TILE + fm_lane() / 16 * 8]),
         rounded);
   }
   fm_warp_sync();
@@ -113,33 +114,33 @@ FM_DEVICE void store_plainly(const fm_product_job &job, shared_layout<COLUMNS> &
     if (const int row = top + i + fm_lane() / ACROSS;
         at.row + row < job.rows && at.column + column < job.columns)
       *(uint4 *)&out[shared.offsets.rows[0][row]] =
-          *(const uint4 *)&shared.rounded_sums[row][column];
+          *(const uint4 *)&shared.rounded_acc[row][column];
 }
 
 template <int COLUMNS>
-FM_DEVICE void finish(const fm_product_job &job, shared_layout<COLUMNS> &shared,
-                      const fm_product_block<ROWS, COLUMNS> &at, const float (&sums)[COLUMNS / 2]) {
+FM_DEVICE void epilogue(const fm_product_job &job, shared_layout<COLUMNS> &shared,
+                        const fm_product_tile<ROWS, COLUMNS> &at, const float (&acc)[COLUMNS / 2]) {
   constexpr int ACROSS = COLUMNS / FM_RESULT_RUN, DOWN = FM_WARP_SIZE / ACROSS;
   const int top = fm_warp_index() * FM_TILE;
 #pragma unroll
   for (int i = 0; i < COLUMNS / 2; i += 2)
-    *(float2 *)&shared.sums[top + fm_tile_row(i % 4)][i / 4 * 8 + fm_tile_column(0)] =
-        make_float2(sums[i], sums[i + 1]);
+    *(float2 *)&shared.acc[top + fm_tile_row(i % 4)][i / 4 * 8 + fm_tile_column(0)] =
+        make_float2(acc[i], acc[i + 1]);
   fm_warp_sync();
 #pragma unroll 1
-  for (int row = top + fm_lane() / ACROSS; row < top + FM_TILE; row += DOWN * FINISHED_ROWS) {
-    fm_result_runs<fm_product_block<ROWS, COLUMNS>, FINISHED_ROWS> results = {
+  for (int row = top + fm_lane() / ACROSS; row < top + FM_TILE; row += DOWN * EPILOGUE_ROWS) {
+    fm_result_runs<fm_product_tile<ROWS, COLUMNS>, EPILOGUE_ROWS> results = {
         job, shared.offsets, row, DOWN, fm_lane() % ACROSS * FM_RESULT_RUN, {}};
 #pragma unroll
-    for (int i = 0; i < FINISHED_ROWS; i++) {
-      const float4 run = *(const float4 *)&shared.sums[row + i * DOWN][results.column];
+    for (int i = 0; i < EPILOGUE_ROWS; i++) {
+      const float4 run = *(const float4 *)&shared.acc[row + i * DOWN][results.column];
       results.runs[i] = {{run.x, run.y, run.z, run.w}};
     }
-    results.finish(at);
+    results.epilogue(at);
   }
 }
 
-/* Asks for the start and the middle of each row of the addend, which is as large as out. */
+/* Prefetches the start and the middle of each row of the addend, which is as large as out. */
 template <int COLUMNS>
 FM_DEVICE void prefetch_addend(const fm_product_job &job, const shared_layout<COLUMNS> &shared) {
   constexpr int TENSOR = FM_ADDEND - FM_OUT;
@@ -156,10 +157,10 @@ template <fm_dtype TYPE, int COLUMNS>
 __global__ __launch_bounds__(THREADS, 2) void multiply(const __grid_constant__ fm_product_job job) {
   constexpr int STAGES = shared_layout<COLUMNS>::STAGES;
   auto &shared = fm_shared<shared_layout<COLUMNS>>();
-  const fm_product_block<ROWS, COLUMNS> at(job);
+  const fm_product_tile<ROWS, COLUMNS> at(job);
   const int thread = (int)threadIdx.x;
   if (thread < ROWS + COLUMNS)
-    shared.lines()[thread] = fm_line_spot<uint16_t>(
+    shared.lines()[thread] = fm_line_coord<uint16_t>(
         job, thread < ROWS, at.batch, thread < ROWS ? at.row + thread : at.column + thread - ROWS);
   const int first = job.split.first(), end = job.split.end();
   shared.list_terms(job, first);
@@ -173,34 +174,34 @@ __global__ __launch_bounds__(THREADS, 2) void multiply(const __grid_constant__ f
   __syncthreads();
   prefetch_addend(job, shared);
 
-  float sums[COLUMNS / 2] = {};
+  float acc[COLUMNS / 2] = {};
   fm_pipeline_state<STAGES> pipeline;
   for (int k = first; k < end; k += DEPTH, pipeline.advance()) {
     fm_cp_async_wait<STAGES - 2>();
     fm_fence_async_proxy();
     __syncthreads();
-    start_stage<TYPE>(sums, shared.stages[pipeline.slot]);
+    issue_wgmma<TYPE>(acc, shared.stages[pipeline.slot]);
     lines.fill(job, shared, pipeline.slot ? pipeline.slot - 1 : STAGES - 1,
                k + (STAGES - 1) * DEPTH, end);
     if (k % TABLE_TERMS == 0 && k + TABLE_TERMS < end)
       shared.list_terms(job, k + TABLE_TERMS);
-    fm_wgmma_wait(sums);
+    fm_wgmma_wait(acc);
   }
   __syncthreads();
   if (job.is_plain)
-    store_plainly<TYPE>(job, shared, at, sums);
+    store_plainly<TYPE>(job, shared, at, acc);
   else
-    finish(job, shared, at, sums);
+    epilogue(job, shared, at, acc);
 }
 
 template <int COLUMNS> fm_status launch(const fm_product_job &job, const fm_exec *exec) {
   return fm_launch(job.p.type == FM_BF16 ? multiply<FM_BF16, COLUMNS> : multiply<FM_F16, COLUMNS>,
-                   {job.blocks(ROWS, COLUMNS), THREADS, sizeof(shared_layout<COLUMNS>), true}, exec,
+                   {job.ctas(ROWS, COLUMNS), THREADS, sizeof(shared_layout<COLUMNS>), true}, exec,
                    job);
 }
 
 fm_status launch_any(const fm_product_job &job, const fm_exec *exec) {
-  const bool fills_gpu = job.blocks(ROWS, 128).x >= (unsigned)exec->num_sms;
+  const bool fills_gpu = job.ctas(ROWS, 128).x >= (unsigned)exec->num_sms;
   return job.columns > 64 && fills_gpu ? launch<128>(job, exec) : launch<64>(job, exec);
 }
 

@@ -28,7 +28,7 @@ FM_INLINE fm_summary fm_summary_of_nothing(void) {
 }
 
 /* Its max and min may pass over a NaN. The squares are NaN exactly if an element is. */
-FM_INLINE fm_summary fm_join_summaries(fm_summary a, fm_summary b) {
+FM_INLINE fm_summary fm_combine_summaries(fm_summary a, fm_summary b) {
   const fm_summary both = {a.sum + b.sum, a.squares + b.squares, a.max > b.max ? a.max : b.max,
                            a.min < b.min ? a.min : b.min};
   return both;

@@ -25,7 +25,7 @@ typedef struct job {
   const fm_reduce_problem *p;
   int64_t strip, strips_per_line, strips; /* a line is a run of the results' fastest mode */
   int64_t splits, split_terms;
-  wide_summary *parts; /* [results, splits], if there are several */
+  wide_summary *partials; /* [results, splits], if there are several */
 } job;
 
 static const wide_summary nothing = {0, 0, -INFINITY, INFINITY};
@@ -35,14 +35,14 @@ FM_FORCE_INLINE lanes no_lanes(void) {
 }
 
 /* Lanes past `count` hold zeros, which must not count as extremes. */
-FM_FORCE_INLINE void admit(lanes *to, fm_vec x, int64_t count) {
+FM_FORCE_INLINE void accumulate(lanes *to, fm_vec x, int64_t count) {
   const fm_vec extreme =
       count < FM_LANES ? fm_vec_select(fm_ivec_iota() < (int32_t)count, x, fm_vec_splat(x[0])) : x;
   *to = (lanes){to->sum + x, fm_vec_fma(x, x, to->squares), fm_vec_max(extreme, to->max),
                 fm_vec_min(extreme, to->min)};
 }
 
-FM_FORCE_INLINE void join(wide_summary *to, wide_summary more) {
+FM_FORCE_INLINE void combine(wide_summary *to, wide_summary more) {
   *to = (wide_summary){to->sum + more.sum, to->squares + more.squares,
                        more.max > to->max ? more.max : to->max,
                        more.min < to->min ? more.min : to->min};
@@ -71,11 +71,11 @@ FM_FORCE_INLINE void sum_along_terms(const fm_reduce_problem *p, fm_dtype dtype,
     lanes own = no_lanes();
     int64_t i = 0;
     for (; i + FM_LANES <= count; i += FM_LANES)
-      admit(&own, fm_run_load(dtype, run, step, i, FM_LANES), FM_LANES);
+      accumulate(&own, fm_run_load(dtype, run, step, i, FM_LANES), FM_LANES);
     if (i < count)
-      admit(&own, fm_run_load(dtype, run, step, i, count - i), count - i);
-    join(to, (wide_summary){fm_vec_total(own.sum), fm_vec_total(own.squares),
-                            fm_vec_largest(own.max), -fm_vec_largest(-own.min)});
+      accumulate(&own, fm_run_load(dtype, run, step, i, count - i), count - i);
+    combine(to, (wide_summary){fm_vec_total(own.sum), fm_vec_total(own.squares),
+                               fm_vec_largest(own.max), -fm_vec_largest(-own.min)});
     term += count;
   }
 }
@@ -90,12 +90,12 @@ FM_FORCE_INLINE void sum_along_results(const fm_reduce_problem *p, fm_dtype dtyp
     for (const int64_t stop = fm_min(term + BURST, end); term < stop; term++) {
       const void *run = address_of(p, dtype, result, term);
       for (int64_t i = 0; i < count; i += FM_LANES)
-        admit(&own[i / FM_LANES], fm_run_load(dtype, run, step, i, count - i), FM_LANES);
+        accumulate(&own[i / FM_LANES], fm_run_load(dtype, run, step, i, count - i), FM_LANES);
     }
     for (int64_t i = 0; i < count; i++) {
       const lanes *x = &own[i / FM_LANES];
       const int64_t lane = i % FM_LANES;
-      join(&to[i], (wide_summary){x->sum[lane], x->squares[lane], x->max[lane], x->min[lane]});
+      combine(&to[i], (wide_summary){x->sum[lane], x->squares[lane], x->max[lane], x->min[lane]});
     }
   }
 }
@@ -120,7 +120,7 @@ FM_FORCE_INLINE void sum_strip(const job *work, fm_dtype dtype, int64_t task) {
     sum_along_results(p, dtype, first, count, term, end, summaries);
   for (int64_t i = 0; i < count; i++)
     if (work->splits > 1)
-      work->parts[(first + i) * work->splits + split] = summaries[i];
+      work->partials[(first + i) * work->splits + split] = summaries[i];
     else
       store(p, first + i, summaries[i]);
 }
@@ -147,7 +147,7 @@ static job plan(const fm_reduce_problem *p, fm_arena *arena) {
       fm_clamp(p->terms / (TASK_ELEMENTS / work.strip), 1, fm_ceil_div(ENOUGH_TASKS, work.strips));
   work.split_terms = fm_ceil_div(p->terms, work.splits);
   if (work.splits > 1)
-    work.parts = fm_arena_take(arena, p->results * work.splits, sizeof *work.parts);
+    work.partials = fm_arena_take(arena, p->results * work.splits, sizeof *work.partials);
   return work;
 }
 
@@ -162,10 +162,10 @@ static fm_status run(const void *problem, const fm_exec *exec) {
   fm_arena arena = fm_arena_of(exec);
   const job work = plan(problem, &arena);
   fm_parallel_for(exec, work.strips * work.splits, strip_task, &work);
-  for (int64_t result = 0; work.parts && result < work.p->results; result++) {
+  for (int64_t result = 0; work.partials && result < work.p->results; result++) {
     wide_summary whole = nothing;
     for (int64_t split = 0; split < work.splits; split++)
-      join(&whole, work.parts[result * work.splits + split]);
+      combine(&whole, work.partials[result * work.splits + split]);
     store(work.p, result, whole);
   }
   return FM_OK;

@@ -1,7 +1,7 @@
 /* Reductions on any GPU. A thread reads runs of 16 bytes the way that x is densest, so that a run
- * is either terms of one result or one term each of several. A team of threads deals out a result's
- * terms. When results are few, blocks split the terms too, and a second kernel joins their parts.
- * Bound by memory bandwidth. */
+ * is either terms of one result or one term each of several. A team of threads strides over a
+ * result's terms. When results are few, CTAs split the terms too, and a second kernel combines
+ * their partials. Bound by memory bandwidth. */
 #include "core/arena.h"
 #include "gpu/lane.cuh"
 #include "gpu/launch.cuh"
@@ -14,7 +14,7 @@ constexpr int THREADS = 256;
 constexpr int IN_FLIGHT = 4;
 /* Several results take more registers. */
 template <bool ONE_RESULT> constexpr int CTAS_PER_SM = ONE_RESULT ? 5 : 3;
-constexpr int LONG = 32 * IN_FLIGHT; /* runs of terms, past which a team's joining would show */
+constexpr int LONG = 32 * IN_FLIGHT; /* runs of terms, past which a team's reduction would show */
 
 /* Results and terms are counted in runs. */
 struct job {
@@ -22,7 +22,7 @@ struct job {
   fm_divided_modes modes;
   int64_t results, terms;
   int run = 1, team_bits = 0, splits = 1;
-  fm_summary *parts = nullptr; /* [splits, p.results], if there are several */
+  fm_summary *partials = nullptr; /* [splits, p.results], if there are several */
 };
 
 FM_DEVICE void store(const job &work, int64_t result, fm_summary summary) {
@@ -34,8 +34,8 @@ FM_DEVICE void store(const job &work, int64_t result, fm_summary summary) {
       ((float *)out.data)[work.modes.offset(FM_KEPT, out, (int32_t)result)] = values[i];
 }
 
-/* Leaves it with member 0 of `size`, who are `apart` threads from each other. */
-FM_DEVICE fm_summary join_team(fm_summary own, int member, int size, int apart) {
+/* Member 0 gets the result. The `size` members are `apart` threads from each other. */
+FM_DEVICE fm_summary reduce_team(fm_summary own, int member, int size, int apart) {
   __shared__ fm_summary summaries[THREADS];
   if (size * apart > FM_WARP_SIZE) {
     __syncthreads();
@@ -43,12 +43,13 @@ FM_DEVICE fm_summary join_team(fm_summary own, int member, int size, int apart) 
     __syncthreads();
     const int in_warp = max(FM_WARP_SIZE / apart, 1);
     for (int other = in_warp; member < in_warp && other < size; other += in_warp)
-      own = fm_join_summaries(own, summaries[threadIdx.x + other * apart]);
+      own = fm_combine_summaries(own, summaries[threadIdx.x + other * apart]);
     size = in_warp;
   }
   for (int mask = apart; mask < size * apart; mask *= 2)
-    own = fm_join_summaries(own, {fm_shuffle_xor(own.sum, mask), fm_shuffle_xor(own.squares, mask),
-                                  fm_shuffle_xor(own.max, mask), fm_shuffle_xor(own.min, mask)});
+    own =
+        fm_combine_summaries(own, {fm_shuffle_xor(own.sum, mask), fm_shuffle_xor(own.squares, mask),
+                                   fm_shuffle_xor(own.max, mask), fm_shuffle_xor(own.min, mask)});
   return own;
 }
 
@@ -130,16 +131,17 @@ __launch_bounds__(THREADS,
 
 #pragma unroll
   for (int i = 0; i < RESULTS; i++) {
-    const fm_summary whole = join_team(summaries[i], member, team, work.p.along_terms ? 1 : teams);
+    const fm_summary whole =
+        reduce_team(summaries[i], member, team, work.p.along_terms ? 1 : teams);
     if (exists && member == 0 && work.splits > 1)
-      work.parts[blockIdx.y * work.p.results + result + i] = whole;
+      work.partials[blockIdx.y * work.p.results + result + i] = whole;
     else if (exists && member == 0)
       store(work, result + i, whole);
   }
 }
 
 /* A team for each result. */
-__global__ __launch_bounds__(THREADS) void join_parts(const __grid_constant__ job work) {
+__global__ __launch_bounds__(THREADS) void combine_splits(const __grid_constant__ job work) {
   fm_grid_dependency_sync();
   const int team = 1 << work.team_bits;
   const int teams = THREADS >> work.team_bits;
@@ -148,15 +150,15 @@ __global__ __launch_bounds__(THREADS) void join_parts(const __grid_constant__ jo
   fm_summary whole = fm_summary_of_nothing();
 #pragma unroll 4
   for (int split = member; result < work.p.results && split < work.splits; split += team)
-    whole = fm_join_summaries(whole, work.parts[split * work.p.results + result]);
-  whole = join_team(whole, member, team, teams);
+    whole = fm_combine_summaries(whole, work.partials[split * work.p.results + result]);
+  whole = reduce_team(whole, member, team, teams);
   if (member == 0 && result < work.p.results)
     store(work, result, whole);
 }
 
 int bits_of_team(int64_t wanted, int most) { return fm_bits_to_hold(fm_clamp(wanted, 1, most)); }
 
-int64_t blocks_for(int64_t results, int team_bits) {
+int64_t ctas_for(int64_t results, int team_bits) {
   return fm_ceil_div(results, THREADS >> team_bits);
 }
 
@@ -181,12 +183,12 @@ job plan(const void *problem, const fm_exec *exec, fm_arena *arena) {
       fm_min(wanted, work.terms / (work.terms > LONG ? 4 * IN_FLIGHT : IN_FLIGHT)), most);
   const int64_t walk = work.terms >> work.team_bits;
   const int64_t filling =
-      fm_min(resident / blocks_for(work.results, work.team_bits), walk / (2 * (int64_t)IN_FLIGHT));
+      fm_min(resident / ctas_for(work.results, work.team_bits), walk / (2 * (int64_t)IN_FLIGHT));
   const int64_t chain = walk * (p.along_terms ? work.run : 1); /* of a thread, if it is not split */
   work.splits =
       (int)fm_clamp(fm_max(filling, fm_ceil_div(chain, 2 * FM_LONGEST_CHAIN)), 1, 1 << 15);
   if (work.splits > 1)
-    work.parts = (fm_summary *)fm_arena_take(arena, work.splits * p.results, sizeof(fm_summary));
+    work.partials = (fm_summary *)fm_arena_take(arena, work.splits * p.results, sizeof(fm_summary));
   return work;
 }
 
@@ -208,14 +210,14 @@ fm_status run(const void *problem, const fm_exec *exec) {
   job work = plan(problem, exec, &arena);
   const fm_dtype dtype = work.p.tensors[FM_SOURCE].dtype;
   const auto narrow = dtype == FM_BF16 ? kernel_for<FM_BF16>(work) : kernel_for<FM_F16>(work);
-  const dim3 blocks((unsigned)blocks_for(work.results, work.team_bits), work.splits);
-  FM_TRY(fm_launch(dtype == FM_F32 ? kernel_for<FM_F32>(work) : narrow, {blocks, THREADS, 0}, exec,
+  const dim3 ctas((unsigned)ctas_for(work.results, work.team_bits), work.splits);
+  FM_TRY(fm_launch(dtype == FM_F32 ? kernel_for<FM_F32>(work) : narrow, {ctas, THREADS, 0}, exec,
                    work));
   if (work.splits == 1)
     return FM_OK;
   work.team_bits = bits_of_team(work.splits / IN_FLIGHT, THREADS);
-  return fm_launch(join_parts,
-                   {(unsigned)blocks_for(work.p.results, work.team_bits), THREADS, 0, true}, exec,
+  return fm_launch(combine_splits,
+                   {(unsigned)ctas_for(work.p.results, work.team_bits), THREADS, 0, true}, exec,
                    work);
 }
 

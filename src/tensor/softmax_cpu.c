@@ -1,7 +1,7 @@
 /* A row is cut into blocks that fit in L1. A row of one block is read once, and its exponentials
- * are kept for the output. A longer one folds its blocks into a running maximum and sum, and is
- * read again. A task is a few rows, or a block if there are fewer rows than threads; blocks are
- * folded in the same order either way. Bound by memory bandwidth, or in cache by exp2. */
+ * are kept for the output. A longer one takes an online softmax over its blocks, and is read again.
+ * A task is a few rows, or a block if there are fewer rows than threads; blocks are combined in the
+ * same order either way. Bound by memory bandwidth, or in cache by exp2. */
 #include "cpu/parallel.h"
 #include "cpu/run.h"
 #include "tensor/softmax.h"
@@ -9,7 +9,7 @@
 enum { BLOCK = 4096, RUN = 16 * FM_LANES, TASK_ELEMENTS = 4 * BLOCK, WORTH_SPLITTING = 16 * BLOCK };
 
 typedef struct summary {
-  double largest, total; /* the sum is of exp(x - largest) */
+  double row_max, row_sum; /* the sum is of exp(x - row_max) */
 } summary;
 
 typedef struct block {
@@ -32,12 +32,12 @@ FM_FORCE_INLINE fm_vec within(block b, int64_t i, fm_vec x, float otherwise) {
 }
 
 FM_FORCE_INLINE float widen_as(fm_dtype dtype, block b, fm_vec *values) {
-  fm_vec largest = fm_vec_splat(FM_SOFTMAX_FLOOR);
+  fm_vec row_max = fm_vec_splat(FM_SOFTMAX_FLOOR);
   for (int64_t i = 0; i < b.length; i += FM_LANES, values++) {
     *values = within(b, i, fm_vec_load_as(dtype, b.x, i, b.length - i), -INFINITY);
-    largest = fm_vec_max(*values, largest);
+    row_max = fm_vec_max(*values, row_max);
   }
-  return fm_vec_largest(largest);
+  return fm_vec_largest(row_max);
 }
 
 /* Fills whole vectors, padded with -inf, and returns the largest element that is not NaN. */
@@ -47,41 +47,42 @@ static float widen(const fm_softmax_problem *p, block b, fm_vec *values) {
   return p->x.dtype == FM_BF16 ? widen_as(FM_BF16, b, values) : widen_as(FM_F16, b, values);
 }
 
-/* exp(gap), but 0 under 2^-100, since subnormal numbers would slow the multiplications tenfold. */
-FM_FORCE_INLINE fm_vec weight_of(fm_vec gap) {
-  const fm_vec exponent = gap * 1.4426950408889634f;
+/* exp(shifted), but 0 under 2^-100, since subnormal numbers would slow the multiplications
+ * tenfold. */
+FM_FORCE_INLINE fm_vec exp_of(fm_vec shifted) {
+  const fm_vec exponent = shifted * 1.4426950408889634f;
   return fm_vec_exp2(fm_vec_select(exponent < -100, fm_vec_splat(-127), exponent));
 }
 
-/* Leaves in `values` each element's weight, or for a logarithm its gap to the largest. */
+/* Leaves in `values` exp(x - row_max), or for a logarithm x - row_max. */
 static summary summarize(const fm_softmax_problem *p, block b, fm_vec *values) {
-  const float largest = widen(p, b, values);
-  const bool keep_gaps = p->log;
+  const float row_max = widen(p, b, values);
+  const bool keep_shifted = p->log;
   fm_vec sums = {0};
   for (int64_t first = 0; first < b.length; first += RUN) {
     fm_vec run = {0}; /* short sums keep the rounding errors small */
     for (int64_t i = first; i < fm_min(first + RUN, b.length); i += FM_LANES, values++) {
-      const fm_vec gap = *values - largest;
-      const fm_vec weight = weight_of(gap);
-      *values = keep_gaps ? gap : weight;
-      run += weight;
+      const fm_vec shifted = *values - row_max;
+      const fm_vec numerator = exp_of(shifted);
+      *values = keep_shifted ? shifted : numerator;
+      run += numerator;
     }
     sums += run;
   }
-  return (summary){largest, fm_vec_total(sums)};
+  return (summary){row_max, fm_vec_total(sums)};
 }
 
-static summary join(summary a, summary b) {
-  const double largest = fmax(a.largest, b.largest);
-  return (summary){largest,
-                   a.total * exp(a.largest - largest) + b.total * exp(b.largest - largest)};
+static summary combine(summary a, summary b) {
+  const double row_max = fmax(a.row_max, b.row_max);
+  return (summary){row_max,
+                   a.row_sum * exp(a.row_max - row_max) + b.row_sum * exp(b.row_max - row_max)};
 }
 
 FM_FORCE_INLINE void write_as(fm_dtype dtype, const fm_softmax_problem *p, block b,
-                              const fm_vec *values, float total) {
+                              const fm_vec *values, float row_sum) {
   const float masked = fm_softmax_masked(p);
-  const float factor = p->log ? 1 : 1 / total;
-  const float shift = p->log ? logf(total) : 0;
+  const float factor = p->log ? 1 : 1 / row_sum;
+  const float shift = p->log ? logf(row_sum) : 0;
   int64_t i = 0;
   for (; i < b.length; i += FM_LANES, values++)
     fm_run_store(dtype, b.out, 1, i, b.width - i, within(b, i, *values * factor - shift, masked));
@@ -89,22 +90,22 @@ FM_FORCE_INLINE void write_as(fm_dtype dtype, const fm_softmax_problem *p, block
     fm_run_store(dtype, b.out, 1, i, b.width - i, fm_vec_splat(masked));
 }
 
-/* `values` are weights or gaps, relative to the row's largest element. */
+/* `values` are as `summarize` leaves them, with the whole row's maximum. */
 static void write_block(const fm_softmax_problem *p, block b, const fm_vec *values, summary row) {
-  const float total = row.total == 0 ? 1 : (float)row.total;
+  const float row_sum = row.row_sum == 0 ? 1 : (float)row.row_sum;
   if (p->out.dtype == FM_F32)
-    write_as(FM_F32, p, b, values, total);
+    write_as(FM_F32, p, b, values, row_sum);
   else if (p->out.dtype == FM_BF16)
-    write_as(FM_BF16, p, b, values, total);
+    write_as(FM_BF16, p, b, values, row_sum);
   else
-    write_as(FM_F16, p, b, values, total);
+    write_as(FM_F16, p, b, values, row_sum);
 }
 
 static void reread_block(const fm_softmax_problem *p, block b, fm_vec *values, summary row) {
   widen(p, b, values);
   for (int64_t i = 0; i * FM_LANES < b.length; i++) {
-    const fm_vec gap = values[i] - (float)row.largest;
-    values[i] = p->log ? gap : weight_of(gap);
+    const fm_vec shifted = values[i] - (float)row.row_max;
+    values[i] = p->log ? shifted : exp_of(shifted);
   }
   write_block(p, b, values, row);
 }
@@ -118,7 +119,7 @@ static void softmax_row(const fm_softmax_problem *p, int64_t row) {
     return;
   }
   for (int64_t first = BLOCK; first < p->width; first += BLOCK, fm_checkpoint())
-    whole = join(whole, summarize(p, block_at(p, row, first), values));
+    whole = combine(whole, summarize(p, block_at(p, row, first), values));
   for (int64_t first = 0; first < p->width; first += BLOCK, fm_checkpoint())
     reread_block(p, block_at(p, row, first), values, whole);
 }
@@ -186,7 +187,7 @@ static fm_status run(const void *problem, const fm_exec *exec) {
   fm_parallel_for(exec, p->rows * s.blocks, summarize_task, &s);
   for (int64_t first = 0; first < p->rows * s.blocks; first += s.blocks)
     for (int64_t i = 1; i < s.blocks; i++)
-      s.summaries[first] = join(s.summaries[first], s.summaries[first + i]);
+      s.summaries[first] = combine(s.summaries[first], s.summaries[first + i]);
   fm_parallel_for(exec, p->rows * s.blocks, reread_task, &s);
   return FM_OK;
 }

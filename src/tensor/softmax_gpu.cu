@@ -1,6 +1,6 @@
 /* The softmax on any GPU. A thread holds 32 elements, and N alone decides how threads share a row.
- * One that fits in a block's registers is read once. A longer one is dealt out in chunks to many
- * blocks: a first kernel gives each block's running maximum and sum, and a second joins those and
+ * One that fits in a CTA's registers is read once. A longer one is split in chunks over many CTAs:
+ * a first kernel gives each CTA's online-softmax maximum and sum, and a second combines those and
  * reads the chunks again, latest first, while L2 still has them. Bound by memory bandwidth. */
 #include "core/arena.h"
 #include "gpu/launch.cuh"
@@ -17,11 +17,11 @@ constexpr int CHUNK_THREADS = 256;
 constexpr int CHUNK = CHUNK_THREADS * HELD;
 
 struct alignas(8) summary {
-  float largest = FM_SOFTMAX_FLOOR;
-  float total = 0; /* of exp(x - largest) */
+  float row_max = FM_SOFTMAX_FLOOR;
+  float row_sum = 0; /* of exp(x - row_max) */
 };
 
-FM_DEVICE float weight_of(float gap) { return fm_exp2(gap * FM_LOG2_E); }
+FM_DEVICE float exp_of(float shifted) { return fm_exp2(shifted * FM_LOG2_E); }
 
 /* One thread's elements of a row: run i starts at first + i * pitch. */
 struct share {
@@ -64,27 +64,27 @@ struct share {
   }
 
   __device__ __forceinline__ summary added_to(summary earlier) const {
-    float largest = earlier.largest;
+    float row_max = earlier.row_max;
 #pragma unroll
     for (int i = 0; i < HELD; i++)
-      largest = fmaxf(largest, runs[i / RUN].at[i % RUN]);
-    float total = 0;
+      row_max = fmaxf(row_max, runs[i / RUN].at[i % RUN]);
+    float row_sum = 0;
 #pragma unroll
     for (int i = 0; i < HELD; i++)
-      total += weight_of(runs[i / RUN].at[i % RUN] - largest);
-    return {largest, fmaf(earlier.total, weight_of(earlier.largest - largest), total)};
+      row_sum += exp_of(runs[i / RUN].at[i % RUN] - row_max);
+    return {row_max, fmaf(earlier.row_sum, exp_of(earlier.row_max - row_max), row_sum)};
   }
 
   __device__ __forceinline__ void write(const fm_softmax_problem &p, summary whole) {
-    const float total = whole.total == 0 ? 1 : whole.total;
+    const float row_sum = whole.row_sum == 0 ? 1 : whole.row_sum;
     if (p.log) {
-      const float shift = logf(total);
-      map([&](float x) { return x - whole.largest - shift; });
+      const float shift = logf(row_sum);
+      map([&](float x) { return x - whole.row_max - shift; });
     } else {
-      const float factor = 1 / total;
-      map([&](float x) { return weight_of(x - whole.largest) * factor; });
+      const float factor = 1 / row_sum;
+      map([&](float x) { return exp_of(x - whole.row_max) * factor; });
     }
-    if (isnan(total)) /* it has spread to the padding */
+    if (isnan(row_sum)) /* it has spread to the padding */
 #pragma unroll
       for (int i = 0; i < HELD; i++)
         if (first + i / RUN * pitch + i % RUN >= length)
@@ -104,27 +104,28 @@ struct share {
   }
 };
 
-FM_DEVICE summary join_lanes(summary own, int lanes) {
-  const float largest = fm_warp_reduce(own.largest, fm_maximum{}, lanes);
+FM_DEVICE summary combine_lanes(summary own, int lanes) {
+  const float row_max = fm_warp_reduce(own.row_max, fm_maximum{}, lanes);
   /* Not fused into the first sum, or the lanes would end with different bits. */
-  const float total = fm_rounded_product(own.total, weight_of(own.largest - largest));
-  return {largest, fm_warp_reduce(total, fm_plus{}, lanes)};
+  const float row_sum = fm_rounded_product(own.row_sum, exp_of(own.row_max - row_max));
+  return {row_max, fm_warp_reduce(row_sum, fm_plus{}, lanes)};
 }
 
-/* Over a power of two of neighbouring lanes, or else the whole block. Once in a kernel. */
-FM_DEVICE summary join(summary own, int threads) {
-  __shared__ float largest[FM_MAX_GROUP_WARPS], total[FM_MAX_GROUP_WARPS];
+/* Over a power of two of neighbouring lanes, or else the whole CTA. Once in a kernel. */
+FM_DEVICE summary combine(summary own, int threads) {
+  __shared__ float row_max[FM_MAX_GROUP_WARPS], row_sum[FM_MAX_GROUP_WARPS];
   if (threads <= FM_WARP_SIZE)
-    return join_lanes(own, threads);
-  own = join_lanes(own, FM_WARP_SIZE);
+    return combine_lanes(own, threads);
+  own = combine_lanes(own, FM_WARP_SIZE);
   const int lane = fm_lane();
   if (lane == 0) {
-    largest[fm_warp_index()] = own.largest;
-    total[fm_warp_index()] = own.total;
+    row_max[fm_warp_index()] = own.row_max;
+    row_sum[fm_warp_index()] = own.row_sum;
   }
   __syncthreads();
-  return join_lanes(lane < threads / FM_WARP_SIZE ? summary{largest[lane], total[lane]} : summary{},
-                    FM_WARP_SIZE);
+  return combine_lanes(lane < threads / FM_WARP_SIZE ? summary{row_max[lane], row_sum[lane]}
+                                                     : summary{},
+                       FM_WARP_SIZE);
 }
 
 /* `threads` share a row. */
@@ -138,70 +139,70 @@ __global__ __launch_bounds__(MOST_THREADS) void whole_rows(const fm_softmax_prob
                present ? fm_softmax_length(&p, row) : 0,
                {}};
   own.load(p);
-  const summary whole = join(own.added_to({}), threads);
+  const summary whole = combine(own.added_to({}), threads);
   if (present)
     own.write(p, whole);
 }
 
-/* A row's `parts` blocks take its chunks in turn. */
-FM_DEVICE share first_chunk(const fm_softmax_problem &p, unsigned block, int parts) {
-  const int64_t row = block / parts;
+/* A row's `splits` CTAs stride over its chunks. */
+FM_DEVICE share first_chunk(const fm_softmax_problem &p, unsigned cta, int splits) {
+  const int64_t row = cta / splits;
   return {row,
-          (int)(block % parts * CHUNK + threadIdx.x * RUN),
+          (int)(cta % splits * CHUNK + threadIdx.x * RUN),
           CHUNK_THREADS * RUN,
           fm_softmax_length(&p, row),
           {}};
 }
 
-__global__ __launch_bounds__(CHUNK_THREADS, 4) void summarize_parts(const fm_softmax_problem p,
-                                                                    const int parts,
-                                                                    summary *const summaries) {
+__global__ __launch_bounds__(CHUNK_THREADS, 4) void summarize_splits(const fm_softmax_problem p,
+                                                                     const int splits,
+                                                                     summary *const summaries) {
   fm_grid_dependency_sync();
   summary running;
-  for (share own = first_chunk(p, blockIdx.x, parts); own.first < own.length;
-       own.first += parts * CHUNK) {
+  for (share own = first_chunk(p, blockIdx.x, splits); own.first < own.length;
+       own.first += splits * CHUNK) {
     own.load(p);
     running = own.added_to(running);
   }
-  running = join(running, CHUNK_THREADS);
+  running = combine(running, CHUNK_THREADS);
   if (threadIdx.x == 0)
     summaries[blockIdx.x] = running;
 }
 
-__global__ __launch_bounds__(CHUNK_THREADS, 4) void write_parts(const fm_softmax_problem p,
-                                                                const int parts,
-                                                                summary *const summaries) {
-  /* The kernel ahead did not start early and writes only the summaries, so the inputs are ready. */
-  share own = first_chunk(p, gridDim.x - 1 - blockIdx.x, parts);
+__global__ __launch_bounds__(CHUNK_THREADS, 4) void write_splits(const fm_softmax_problem p,
+                                                                 const int splits,
+                                                                 summary *const summaries) {
+  /* Load before the PDL wait: the previous kernel had no PDL, and writes only the summaries. */
+  share own = first_chunk(p, gridDim.x - 1 - blockIdx.x, splits);
   own.load(p);
   fm_grid_dependency_sync();
-  const int part = (int)threadIdx.x;
+  const int split = (int)threadIdx.x;
   const summary whole =
-      join(part < parts ? summaries[own.row * parts + part] : summary{}, CHUNK_THREADS);
+      combine(split < splits ? summaries[own.row * splits + split] : summary{}, CHUNK_THREADS);
   for (;;) {
     own.write(p, whole);
-    own.first += parts * CHUNK;
+    own.first += splits * CHUNK;
     if (own.first >= p.width)
       break;
     own.load(p);
   }
 }
 
-bool fits_a_block(const fm_softmax_problem &p) { return p.width <= MOST_THREADS * HELD; }
+bool fits_a_cta(const fm_softmax_problem &p) { return p.width <= MOST_THREADS * HELD; }
 
-/* At most one for each thread that joins them. */
-int parts_of(const fm_softmax_problem &p) {
+/* At most one for each thread that combines them. */
+int splits_of(const fm_softmax_problem &p) {
   return (int)fm_min(fm_ceil_div(p.width, CHUNK), CHUNK_THREADS);
 }
 
 summary *take_summaries(const fm_softmax_problem &p, fm_arena *arena) {
-  return (summary *)fm_arena_take(arena, (int64_t)p.rows * parts_of(p), sizeof(summary));
+  return (summary *)fm_arena_take(arena, (int64_t)p.rows * splits_of(p), sizeof(summary));
 }
 
 size_t workspace(const void *problem, const fm_exec *) {
   const fm_softmax_problem &p = *(const fm_softmax_problem *)problem;
   fm_arena arena = {};
-  if (!fits_a_block(p))
+  if (!fits_a_cta(p))
     take_summaries(p, &arena);
   return fm_arena_bytes(&arena);
 }
@@ -219,18 +220,18 @@ int threads_per_row(int width) {
 
 fm_status run(const void *problem, const fm_exec *exec) {
   const fm_softmax_problem &p = *(const fm_softmax_problem *)problem;
-  if (fits_a_block(p)) {
+  if (fits_a_cta(p)) {
     const int each = threads_per_row(p.width);
     const int threads = each > FM_WARP_SIZE ? each : 4 * FM_WARP_SIZE;
-    const dim3 blocks((unsigned)fm_ceil_div(p.rows, threads / each));
-    return fm_launch(whole_rows, {blocks, threads, 0}, exec, p, each);
+    const dim3 ctas((unsigned)fm_ceil_div(p.rows, threads / each));
+    return fm_launch(whole_rows, {ctas, threads, 0}, exec, p, each);
   }
   fm_arena arena = fm_arena_of(exec);
   summary *summaries = take_summaries(p, &arena);
-  const int parts = parts_of(p);
-  const dim3 blocks((unsigned)p.rows * parts);
-  FM_TRY(fm_launch(summarize_parts, {blocks, CHUNK_THREADS, 0}, exec, p, parts, summaries));
-  return fm_launch(write_parts, {blocks, CHUNK_THREADS, 0, true}, exec, p, parts, summaries);
+  const int splits = splits_of(p);
+  const dim3 ctas((unsigned)p.rows * splits);
+  FM_TRY(fm_launch(summarize_splits, {ctas, CHUNK_THREADS, 0}, exec, p, splits, summaries));
+  return fm_launch(write_splits, {ctas, CHUNK_THREADS, 0, true}, exec, p, splits, summaries);
 }
 
 } // namespace

@@ -4,18 +4,18 @@
 static void softmax_row(const fm_softmax_problem *p, int64_t row) {
   const void *x = fm_at(&p->x, row, 0);
   const int64_t length = fm_softmax_length(p, row);
-  double largest = FM_SOFTMAX_FLOOR;
+  double row_max = FM_SOFTMAX_FLOOR;
   for (int64_t i = 0; i < length; i++, fm_checkpoint_at(i))
-    largest = fmax(largest, fm_load_float(x, p->x.dtype, i));
-  double total = 0;
+    row_max = fmax(row_max, fm_load_float(x, p->x.dtype, i));
+  double row_sum = 0;
   for (int64_t i = 0; i < length; i++, fm_checkpoint_at(i))
-    total += exp(fm_load_float(x, p->x.dtype, i) - largest);
+    row_sum += exp(fm_load_float(x, p->x.dtype, i) - row_max);
 
   for (int64_t i = 0; i < p->width; i++, fm_checkpoint_at(i)) {
     double result = fm_softmax_masked(p);
-    if (i < length && total != 0) {
-      const double gap = fm_load_float(x, p->x.dtype, i) - largest;
-      result = p->log ? gap - log(total) : exp(gap) / total;
+    if (i < length && row_sum != 0) {
+      const double shifted = fm_load_float(x, p->x.dtype, i) - row_max;
+      result = p->log ? shifted - log(row_sum) : exp(shifted) / row_sum;
     }
     fm_store_float(fm_at(&p->out, row, 0), p->out.dtype, i, (float)result);
   }
