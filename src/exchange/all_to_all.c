@@ -37,12 +37,12 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   e->width = (int32_t)d.size;
   e->scales = (int32_t)s.size;
   p->out_rows = (int32_t)m.size;
-  const fm_cargo cargo = {.values = args.x.dtype,
-                          .scales = args.x_scales.dtype,
-                          .table_words = n.size,
-                          .slots = e->capacity,
-                          .most_packed = e->capacity};
-  return fm_end_exchange(checker, cargo, e);
+  const fm_payload payload = {.values = args.x.dtype,
+                              .scales = args.x_scales.dtype,
+                              .table_words = n.size,
+                              .slots = e->capacity,
+                              .most_packed = e->capacity};
+  return fm_end_exchange(checker, payload, e);
 }
 
 static const fm_kernel *const kernels[] = {

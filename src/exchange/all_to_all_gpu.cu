@@ -1,5 +1,5 @@
-/* The all-to-all on any GPU. Every block adds up the runs for itself, and then a warp copies a
- * piece of a row. Bound by memory bandwidth. */
+/* The all-to-all on any GPU. Every CTA takes its own prefix sum of the ranks' run lengths, and then
+ * a warp copies a piece of a row. Bound by memory bandwidth. */
 #include "exchange/gpu/piece.cuh"
 
 namespace {
@@ -13,8 +13,8 @@ struct runs {
   int starts[FM_MAX_RANKS + 1];
   int partials[FM_MAX_GROUP_WARPS];
 
-  /* The block calls this with the lengths in `starts`. False if they do not fit. */
-  __device__ __forceinline__ bool add_up(const fm_exchange &exchange, int room) {
+  /* The whole CTA calls this with the lengths in `starts`. False if they do not fit. */
+  __device__ __forceinline__ bool scan(const fm_exchange &exchange, int room) {
     const int ranks = exchange.round.mail.ranks;
     const int first = (int)threadIdx.x * RANKS_EACH;
     const int last = min(first + RANKS_EACH, ranks);
@@ -65,7 +65,7 @@ FM_DEVICE int measure_runs(const problem &p, const fm_desk &desk, fm_turn turn, 
     if (fm_lane() == 0)
       to.starts[rank] = (int)fm_min(length, exchange.capacity + 1);
   }
-  const bool fits = to.add_up(exchange, exchange.tokens);
+  const bool fits = to.scan(exchange, exchange.tokens);
   if (!fits && threadIdx.x == 0)
     fm_raise_own(mail, desk, FM_FAILED_SENDING);
   return fits && !turn.failed ? to.starts[mail.ranks] : 0;
@@ -93,9 +93,9 @@ __global__ __launch_bounds__(FM_PIECE_THREADS) void claim(const problem p, const
 }
 
 template <bool WHOLE>
-__global__ __launch_bounds__(FM_PIECE_THREADS, FM_SEND_RESIDENT) void send(const problem p,
-                                                                           const fm_desk desk,
-                                                                           const fm_cut cut) {
+__global__ __launch_bounds__(FM_PIECE_THREADS, FM_SEND_CTAS_PER_SM) void send(const problem p,
+                                                                              const fm_desk desk,
+                                                                              const fm_cut cut) {
   __shared__ runs sent;
   fm_grid_dependency_sync();
   const fm_round &round = p.exchange.round;
@@ -127,7 +127,7 @@ __global__ __launch_bounds__(FM_PIECE_THREADS) void receive(const problem p, con
   for (int rank = (int)threadIdx.x; rank < mail.ranks; rank += FM_PIECE_THREADS)
     received.starts[rank] =
         (int)fm_clamp(fm_notice_from(&mail, turn.n, rank)->count, 0, p.exchange.capacity);
-  const bool fits = received.add_up(p.exchange, p.out_rows);
+  const bool fits = received.scan(p.exchange, p.out_rows);
   if (!fits && threadIdx.x == 0)
     fm_raise_own(mail, desk, FM_FAILED_RECEIVING);
   const bool failed = turn.failed || !fits;
@@ -157,9 +157,9 @@ fm_status run(const void *any, const fm_exec *exec) {
     return FM_OK;
   FM_TRY(fm_launch_wait(exchange, exec));
   const fm_cut cut = fm_cut_for_copies(exchange, fm_min(p.out_rows, most_rows));
-  const int64_t most_blocks = (int64_t)FM_SEND_RESIDENT * exec->num_sms;
+  const int64_t most_ctas = (int64_t)FM_SEND_CTAS_PER_SM * exec->num_sms;
   return fm_launch(fm_has_whole_packets(exchange, p.out, 1) ? receive<true> : receive<false>,
-                   fm_piece_grid(fm_max(cut.total(), 1), most_blocks), exec, p,
+                   fm_piece_grid(fm_max(cut.total(), 1), most_ctas), exec, p,
                    fm_gpu_rank_of(exchange.group).desk, cut);
 }
 

@@ -53,10 +53,10 @@ static fm_status check_turn(const fm_exchange *e) {
                                    : "before a receive");
 }
 
-fm_status fm_end_exchange(fm_checker *checker, fm_cargo cargo, fm_exchange *e) {
+fm_status fm_end_exchange(fm_checker *checker, fm_payload payload, fm_exchange *e) {
   fm_round *round = &e->round;
-  const int64_t scale_bytes = e->scales * (int64_t)fm_dtype_size(cargo.scales);
-  round->value_bytes = e->width * (int64_t)fm_dtype_size(cargo.values);
+  const int64_t scale_bytes = e->scales * (int64_t)fm_dtype_size(payload.scales);
+  round->value_bytes = e->width * (int64_t)fm_dtype_size(payload.values);
   if (round->value_bytes + scale_bytes > e->group->args.max_row_bytes)
     return fm_fail(FM_INVALID_ARGUMENT,
                    "x: expected rows of at most the group's max_row_bytes, %" PRId64
@@ -64,12 +64,13 @@ fm_status fm_end_exchange(fm_checker *checker, fm_cargo cargo, fm_exchange *e) {
                    e->group->args.max_row_bytes, round->value_bytes + scale_bytes);
   round->scales_at = fm_round_up(round->value_bytes, FM_SCALES_ALIGNMENT);
   round->pitch = fm_round_up(round->scales_at + scale_bytes, FM_MAIL_LINE);
-  round->places_at = (int64_t)sizeof(fm_notice) + fm_round_up(4 * cargo.table_words, FM_MAIL_LINE);
-  round->packed_at = round->places_at + fm_round_up(4 * cargo.slots, FM_MAIL_LINE);
-  round->most_packed = (int32_t)cargo.most_packed;
+  round->places_at =
+      (int64_t)sizeof(fm_notice) + fm_round_up(4 * payload.table_words, FM_MAIL_LINE);
+  round->packed_at = round->places_at + fm_round_up(4 * payload.slots, FM_MAIL_LINE);
+  round->most_packed = (int32_t)payload.most_packed;
   round->source_slots = e->kind == FM_EXCHANGE_COMBINE ? 0 : e->capacity;
-  const int64_t agreed[] = {e->kind,   e->capacity,  e->choices,   e->width,
-                            e->scales, cargo.values, cargo.scales, cargo.options};
+  const int64_t agreed[] = {e->kind,   e->capacity,    e->choices,     e->width,
+                            e->scales, payload.values, payload.scales, payload.options};
   for (size_t i = 0; i < FM_COUNT(agreed); i++)
     round->signature = fm_hash(round->signature, agreed[i]);
   round->signature |= 1;

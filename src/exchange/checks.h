@@ -35,15 +35,15 @@ static inline fm_dim fm_group_dim(const char *name, int64_t size) {
 }
 
 /* What travels in a round. */
-typedef struct fm_cargo {
+typedef struct fm_payload {
   fm_dtype values, scales; /* the latter FM_DTYPE_NONE without them */
   int64_t table_words;
   int64_t slots, most_packed; /* of one source */
   int64_t options;            /* any more that the ranks must agree on */
-} fm_cargo;
+} fm_payload;
 
 /* Ends a check, once the sizes in `e` are set: lays the round out, and sees that it is its turn. */
-fm_status fm_end_exchange(fm_checker *checker, fm_cargo cargo, fm_exchange *e);
+fm_status fm_end_exchange(fm_checker *checker, fm_payload payload, fm_exchange *e);
 
 /* fm_dispatch_run, for a problem that begins with an fm_exchange. */
 fm_status fm_run_exchange(const fm_operation *operation, const void *args,

@@ -42,11 +42,11 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   e->width = (int32_t)d.size;
   p->x_rows = (int32_t)m.size;
   const int64_t each = p->prereduces ? 1 : fm_min(k.size, e->round.mail.local_experts);
-  const fm_cargo cargo = {.values = args.x.dtype,
-                          .slots = c.size * k.size,
-                          .most_packed = c.size * each,
-                          .options = p->prereduces + 2 * fm_is_given(&args.ticket)};
-  return fm_end_exchange(checker, cargo, e);
+  const fm_payload payload = {.values = args.x.dtype,
+                              .slots = c.size * k.size,
+                              .most_packed = c.size * each,
+                              .options = p->prereduces + 2 * fm_is_given(&args.ticket)};
+  return fm_end_exchange(checker, payload, e);
 }
 
 static const fm_kernel *const kernels[] = {

@@ -1,6 +1,6 @@
 /* The combine on any GPU. A warp takes a piece of one token. To send, it copies the token's rows to
- * its rank, or their sum. To receive, it sums the rows that came, asking for several before it adds
- * any. Bound by memory bandwidth. */
+ * its rank, or their sum. To receive, it sums the rows that came, with several loads in flight.
+ * Bound by memory bandwidth. */
 #include "exchange/gpu/piece.cuh"
 #include "gpu/run.cuh"
 
@@ -78,10 +78,10 @@ template <fm_dtype TYPE, bool WHOLE>
 using received_sum = summed_piece<TYPE, WHOLE, 1, WHOLE ? 8 : 2>;
 
 /* One of the R * C tokens that this rank may have rows of. */
-struct guest {
+struct source_token {
   int source, token;
 
-  __device__ __forceinline__ guest(const problem &p, int number)
+  __device__ __forceinline__ source_token(const problem &p, int number)
       : source(number / p.exchange.capacity), token(number % p.exchange.capacity) {}
 
   /* -1 if the choice has none. */
@@ -102,7 +102,7 @@ __global__ __launch_bounds__(FM_PIECE_THREADS) void claim(const problem p, const
                                                           const fm_cut cut) {
   fm_grid_dependency_sync();
   cut.for_each([&](int number, int) {
-    const guest of(p, number);
+    const source_token of(p, number);
     for (int choice = fm_lane(); choice - fm_lane() < p.exchange.choices; choice += FM_WARP_SIZE) {
       const bool has_row = of.row(p, desk, choice) >= 0;
       const fm_lane_mask present = fm_ballot(has_row);
@@ -115,7 +115,8 @@ __global__ __launch_bounds__(FM_PIECE_THREADS) void claim(const problem p, const
 }
 
 template <bool WHOLE>
-FM_DEVICE void send_copies(const problem &p, const fm_desk &desk, uint64_t n, guest of, int index) {
+FM_DEVICE void send_copies(const problem &p, const fm_desk &desk, uint64_t n, source_token of,
+                           int index) {
   for (int first = 0; first < p.exchange.choices; first += FM_WARP_SIZE) {
     const int row = of.row(p, desk, first + fm_lane());
     for (fm_lane_mask left = fm_ballot(row >= 0); left; left &= left - 1) {
@@ -129,7 +130,8 @@ FM_DEVICE void send_copies(const problem &p, const fm_desk &desk, uint64_t n, gu
 }
 
 template <fm_dtype TYPE, bool WHOLE>
-FM_DEVICE void send_sum(const problem &p, const fm_desk &desk, uint64_t n, guest of, int index) {
+FM_DEVICE void send_sum(const problem &p, const fm_desk &desk, uint64_t n, source_token of,
+                        int index) {
   sent_sum<TYPE, WHOLE> piece(p, index);
   char *to = nullptr;
   for (int first = 0; first < p.exchange.choices; first += FM_WARP_SIZE) {
@@ -146,39 +148,39 @@ FM_DEVICE void send_sum(const problem &p, const fm_desk &desk, uint64_t n, guest
 }
 
 /* The grid's last warps start on this, since they have the fewest rows. */
-FM_DEVICE void add_to_balance(const problem &p, const fm_desk &desk) {
+FM_DEVICE void add_to_checksum(const problem &p, const fm_desk &desk) {
   const int choices = p.exchange.choices;
   const int count = p.exchange.round.mail.ranks * p.exchange.capacity * choices;
   const int warp = (int)(fm_piece_step() - 1 - fm_first_piece());
   if (warp * FM_WARP_SIZE >= count)
     return;
-  uint32_t balance = warp == 0 && fm_lane() == 0 ? fm_balance_of_ticket(&p) : 0;
+  uint32_t checksum = warp == 0 && fm_lane() == 0 ? fm_checksum_of_ticket(&p) : 0;
 #pragma unroll 1
   for (int at = warp * FM_WARP_SIZE + fm_lane(); at < count;
        at += (int)fm_piece_step() * FM_WARP_SIZE) {
-    const guest of(p, at / choices);
-    balance += fm_balance_of_choice(&p, of.source, of.token, at % choices);
+    const source_token of(p, at / choices);
+    checksum += fm_checksum_of_choice(&p, of.source, of.token, at % choices);
   }
-  balance = fm_warp_reduce(balance, fm_plus{});
+  checksum = fm_warp_reduce(checksum, fm_plus{});
   if (fm_lane() == 0)
-    atomicAdd(desk.balance, balance);
+    atomicAdd(desk.checksum, checksum);
 }
 
 /* SUMS is the dtype to pre-reduce in, if any. */
 template <fm_dtype SUMS, bool WHOLE>
-__global__ __launch_bounds__(FM_PIECE_THREADS, FM_SEND_RESIDENT) void send(const problem p,
-                                                                           const fm_desk desk,
-                                                                           const fm_cut cut) {
+__global__ __launch_bounds__(FM_PIECE_THREADS, FM_SEND_CTAS_PER_SM) void send(const problem p,
+                                                                              const fm_desk desk,
+                                                                              const fm_cut cut) {
   fm_grid_dependency_sync();
   const fm_turn turn = fm_turn::of_send(p.exchange.round.mail);
   fm_check_capacity(p.exchange, desk);
-  add_to_balance(p, desk);
+  add_to_checksum(p, desk);
   if (!turn.failed)
     cut.for_each([&](int number, int index) {
       if constexpr (SUMS == FM_DTYPE_NONE)
-        send_copies<WHOLE>(p, desk, turn.n, guest(p, number), index);
+        send_copies<WHOLE>(p, desk, turn.n, source_token(p, number), index);
       else
-        send_sum<SUMS, WHOLE>(p, desk, turn.n, guest(p, number), index);
+        send_sum<SUMS, WHOLE>(p, desk, turn.n, source_token(p, number), index);
     });
   fm_post_notices<true>(p.exchange.round, desk, turn.n, [](int) { return 0; });
 }
@@ -230,10 +232,10 @@ template <fm_dtype TYPE> auto receiver(bool whole) {
 }
 
 fm_status run_send(const problem &p, const fm_exec *exec) {
-  const int64_t guests = (int64_t)p.exchange.round.mail.ranks * p.exchange.capacity;
+  const int64_t source_tokens = (int64_t)p.exchange.round.mail.ranks * p.exchange.capacity;
   const bool whole = fm_has_whole_packets(p.exchange, p.x, 1);
-  const fm_cut cut = p.prereduces ? cut_for_sums(p.exchange, guests, SEND_STEPS)
-                                  : fm_cut_for_copies(p.exchange, guests);
+  const fm_cut cut = p.prereduces ? cut_for_sums(p.exchange, source_tokens, SEND_STEPS)
+                                  : fm_cut_for_copies(p.exchange, source_tokens);
   const auto of_sums = p.x.dtype == FM_F32    ? sender<FM_F32>(whole)
                        : p.x.dtype == FM_BF16 ? sender<FM_BF16>(whole)
                                               : sender<FM_F16>(whole);

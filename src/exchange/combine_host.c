@@ -36,14 +36,14 @@ static bool send(fm_host_job *job) {
   const fm_exchange *e = &p->exchange;
   if (e->tokens > e->capacity)
     return false;
-  job->balance = fm_balance_of_ticket(p);
+  job->checksum = fm_checksum_of_ticket(p);
   int64_t rows = 0;
   int64_t tokens = 0; /* up to the last that has a row */
   for (int32_t peer = 0; peer < e->round.mail.ranks; peer++)
     for (int32_t t = 0; t < e->capacity; t++)
       for (int32_t j = 0, found = 0; j < e->choices; j++) {
         const int32_t row = fm_combined_row(p, peer, t, j);
-        job->balance += fm_balance_of_choice(p, peer, t, j);
+        job->checksum += fm_checksum_of_choice(p, peer, t, j);
         if (row < 0)
           continue;
         const bool travels = !p->prereduces || found++ == 0;

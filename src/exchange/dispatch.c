@@ -53,7 +53,7 @@ static fm_status check_output(fm_checker *checker, fm_tensor_rule rule,
 }
 
 static fm_status check_rows(fm_checker *checker, const fm_moe_dispatch_args *args, fm_dim *t,
-                            fm_cargo cargo, fm_dispatch_problem *p) {
+                            fm_payload payload, fm_dispatch_problem *p) {
   fm_exchange *e = &p->exchange;
   if (p->quantizes && fm_is_given(&args->x_scales))
     return fm_fail(FM_INVALID_ARGUMENT, "x_scales: expected none, as x is being quantized");
@@ -70,13 +70,13 @@ static fm_status check_rows(fm_checker *checker, const fm_moe_dispatch_args *arg
 
   fm_dim m = FM_DIM("M", 0, FM_MAX_ROWS / (p->low_latency ? e->round.mail.local_experts : 1));
   const uint32_t output = fm_output_of(e, FM_PHASE_RECEIVE);
-  const uint32_t with_output = output | (cargo.scales ? 0 : FM_OPTIONAL);
+  const uint32_t with_output = output | (payload.scales ? 0 : FM_OPTIONAL);
   const fm_tensor_rule outputs[] = {
-      {"out", &args->out, &p->out, FM_TYPE(cargo.values), output | FM_DENSE_ROWS, {&m, &d}},
+      {"out", &args->out, &p->out, FM_TYPE(payload.values), output | FM_DENSE_ROWS, {&m, &d}},
       {"out_scales",
        &args->out_scales,
        &p->out_scales,
-       FM_TYPE(cargo.scales),
+       FM_TYPE(payload.scales),
        with_output,
        {&m, &s}},
   };
@@ -105,17 +105,17 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   if (p->low_latency && (p->alignment > 1 || fm_is_given(&args.group_ends)))
     return fm_fail(FM_INVALID_ARGUMENT, "%s: expected none, as out is [G, M, D]",
                    p->alignment > 1 ? "alignment" : "group_ends");
-  fm_cargo cargo = {.values = p->quantizes ? FM_E4M3 : args.x.dtype,
-                    .scales = p->quantizes ? FM_F32 : args.x_scales.dtype,
-                    .slots = e->capacity,
-                    .most_packed = e->capacity};
+  fm_payload payload = {.values = p->quantizes ? FM_E4M3 : args.x.dtype,
+                        .scales = p->quantizes ? FM_F32 : args.x_scales.dtype,
+                        .slots = e->capacity,
+                        .most_packed = e->capacity};
   fm_dim t = FM_DIM("T", 0, FM_MAX_ROWS);
-  FM_TRY(check_rows(checker, &args, &t, cargo, p));
+  FM_TRY(check_rows(checker, &args, &t, payload, p));
   FM_TRY(check_choices(checker, &args, &t, p));
   FM_TRY(fm_check_ticket(checker, &args.ticket, FM_OUTPUT, &p->ticket));
-  cargo.table_words = fm_max(p->weights_at, p->scatter_at) + (int64_t)e->capacity * e->choices;
-  cargo.options = (p->weights_at != 0) + 2 * (p->scatter_at != 0);
-  return fm_end_exchange(checker, cargo, e);
+  payload.table_words = fm_max(p->weights_at, p->scatter_at) + (int64_t)e->capacity * e->choices;
+  payload.options = (p->weights_at != 0) + 2 * (p->scatter_at != 0);
+  return fm_end_exchange(checker, payload, e);
 }
 
 static const fm_kernel *const kernels[] = {

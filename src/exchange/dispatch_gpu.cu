@@ -116,9 +116,9 @@ FM_DEVICE void send_tables(const problem &p, int tokens, uint64_t n) {
 }
 
 template <class Piece>
-__global__ __launch_bounds__(FM_PIECE_THREADS, FM_SEND_RESIDENT) void send(const problem p,
-                                                                           const fm_desk desk,
-                                                                           const fm_cut cut) {
+__global__ __launch_bounds__(FM_PIECE_THREADS, FM_SEND_CTAS_PER_SM) void send(const problem p,
+                                                                              const fm_desk desk,
+                                                                              const fm_cut cut) {
   fm_grid_dependency_sync();
   const fm_round &round = p.exchange.round;
   const fm_turn turn = fm_turn::of_send(round.mail);
@@ -146,7 +146,7 @@ __global__ __launch_bounds__(FM_PIECE_THREADS) void number(const problem p, cons
                                                            const fm_numbering numbering) {
   const uint64_t n = fm_await_notices<false>(p.exchange.round, desk);
   numbering.count_run(p, desk, n);
-  if (!fm_is_last_block(desk))
+  if (!fm_is_last_cta(desk))
     return;
   numbering.place_groups(p, desk, n);
   if (threadIdx.x == 0)
@@ -169,13 +169,13 @@ FM_DEVICE void note_row(const problem &p, uint64_t n, int source, int token, int
       row < 0 ? 0 : weights[token * p.exchange.choices + choice];
 }
 
-constexpr int RECEIVE_RESIDENT = 5;
+constexpr int RECEIVE_CTAS_PER_SM = 5;
 
 template <bool WHOLE>
 __global__ __launch_bounds__(FM_PIECE_THREADS,
-                             RECEIVE_RESIDENT) void receive(const problem p, const fm_desk desk,
-                                                            const fm_numbering numbering,
-                                                            const fm_cut cut) {
+                             RECEIVE_CTAS_PER_SM) void receive(const problem p, const fm_desk desk,
+                                                               const fm_numbering numbering,
+                                                               const fm_cut cut) {
   fm_grid_dependency_sync();
   const fm_exchange &exchange = p.exchange;
   const fm_turn turn = fm_turn::of_receive(exchange.round.mail);
@@ -219,9 +219,9 @@ fm_status run_send(const problem &p, const fm_exec *exec) {
   return fm_send(claim, kernel, p, cut, cut.total() + cut_tables(exchange, tokens).total(), exec);
 }
 
-/* A short receive leaves room on each SM, so that the kernel after it can start early. */
+/* A short receive leaves room on each SM, so that PDL can start the next kernel. */
 fm_grid receive_grid(fm_cut cut, const fm_exec *exec) {
-  const int64_t roomy = (int64_t)(RECEIVE_RESIDENT - 1) * exec->num_sms;
+  const int64_t roomy = (int64_t)(RECEIVE_CTAS_PER_SM - 1) * exec->num_sms;
   return cut.grid().blocks.x <= 4 * roomy ? fm_piece_grid(cut.total(), roomy) : cut.grid();
 }
 

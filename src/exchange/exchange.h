@@ -73,31 +73,31 @@ FM_INLINE float fm_row_weight(const fm_combine_problem *p, int64_t peer, int64_t
 }
 
 /* Of a slot on its way between two ranks, or of a rank's ticket. */
-FM_INLINE uint32_t fm_balance_term(int64_t from, int64_t to, uint32_t number) {
+FM_INLINE uint32_t fm_checksum_term(int64_t from, int64_t to, uint32_t number) {
   const uint64_t hash = fm_hash(fm_hash(0, (from * FM_MAX_RANKS + to) << 32 | number), 0);
   return (uint32_t)(hash >> 32);
 }
 
-/* What choice j of token t of a peer adds to this rank's balance. For the rank's own tokens, that
+/* What choice j of token t of a peer adds to this rank's checksum. For the rank's own tokens, that
  * includes what it expects. */
-FM_INLINE uint32_t fm_balance_of_choice(const fm_combine_problem *p, int32_t peer, int32_t t,
-                                        int32_t j) {
+FM_INLINE uint32_t fm_checksum_of_choice(const fm_combine_problem *p, int32_t peer, int32_t t,
+                                         int32_t j) {
   const fm_mail *mail = &p->exchange.round.mail;
   const uint32_t slot = (uint32_t)(t * p->exchange.choices + j);
   const bool is_own = peer == mail->rank && t < p->exchange.tokens;
   const int32_t id = is_own ? fm_index_at(&p->ids, t, j) : -1;
   const bool gives = fm_combined_row(p, peer, t, j) >= 0;
   const int32_t server = fm_rank_of_expert(mail, id);
-  return (gives ? fm_balance_term(mail->rank, peer, slot) : 0) -
-         (server >= 0 ? fm_balance_term(server, peer, slot) : 0);
+  return (gives ? fm_checksum_term(mail->rank, peer, slot) : 0) -
+         (server >= 0 ? fm_checksum_term(server, peer, slot) : 0);
 }
 
 /* Each rank gives its ticket to the next, and expects the same from the one before. */
-FM_INLINE uint32_t fm_balance_of_ticket(const fm_combine_problem *p) {
+FM_INLINE uint32_t fm_checksum_of_ticket(const fm_combine_problem *p) {
   const fm_mail *mail = &p->exchange.round.mail;
   const uint32_t ticket = p->ticket.data ? (uint32_t)fm_index_at(&p->ticket, 0, 0) : 0;
-  return fm_balance_term(FM_MAX_RANKS, (mail->rank + 1) % mail->ranks, ticket) -
-         fm_balance_term(FM_MAX_RANKS, mail->rank, ticket);
+  return fm_checksum_term(FM_MAX_RANKS, (mail->rank + 1) % mail->ranks, ticket) -
+         fm_checksum_term(FM_MAX_RANKS, mail->rank, ticket);
 }
 
 FM_INLINE void fm_write_ticket(const fm_dispatch_problem *p, uint64_t round) {

@@ -167,7 +167,7 @@ void lay_out_scratch(fm_group *group, fm_arena *arena) {
   take(mail.peers, mail.ranks);
   take(desk.awaited, 1);
   take(desk.arrived, 1);
-  take(desk.balance, 1);
+  take(desk.checksum, 1);
   take(desk.packed, mail.ranks);
   take(desk.starts, mail.local_experts);
   take(desk.cells, mail.local_experts * fm_max(FM_MOST_RUNS, mail.ranks) + FM_CELL_PADDING);

@@ -299,7 +299,7 @@ fm_status fm_group_report(const fm_group *group, int32_t *culprit) {
   if (!failure)
     return FM_OK;
   const int32_t rank = (int32_t)(failure & 0xffff);
-  if (failure >> 16 == FM_FAILED_BALANCE)
+  if (failure >> 16 == FM_FAILED_CHECKSUM)
     return fm_fail(FM_MISMATCH, "the ranks combined with the results of different dispatches");
   if (rank == FM_UNKNOWN_RANK)
     return fm_fail(FM_TIMEOUT, "NCCL lost a rank on another machine, and cannot tell which");

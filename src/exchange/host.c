@@ -23,7 +23,7 @@ fm_status fm_host_run(const void *problem, const fm_exec *exec, const fm_row_ker
         fm_notice_to(mail, job.round, peer)->rows = 0;
     if (!progress->failure && !plan->send(&job))
       progress->failure = fm_failure_of(FM_FAILED_SENDING, mail->rank);
-    fm_host_post(e, job.round, job.balance);
+    fm_host_post(e, job.round, job.checksum);
   }
   if (e->phases == FM_PHASE_SEND)
     return FM_OK;

@@ -25,7 +25,7 @@ typedef struct fm_row_kernels {
   void (*quantize)(const uint16_t *x, fm_dtype dtype, int64_t width, bool power_of_two,
                    uint8_t *codes, float *scales);
   void (*sum)(const fm_terms *terms, int64_t width, fm_dtype dtype, void *out);
-  /* Optional: a copy past the caches, and what must follow such copies before others read them. */
+  /* Optional: a non-temporal copy, and what must follow such copies before others read them. */
   void (*stream)(void *to, const void *from, size_t bytes);
   void (*fence)(void);
   bool threaded;
@@ -36,8 +36,8 @@ typedef struct fm_host_job {
   const fm_row_kernels *kernels;
   const fm_exec *exec;
   uint64_t round;
-  bool streams;     /* set by fm_host_for */
-  uint32_t balance; /* for the notices */
+  bool streams;      /* set by fm_host_for */
+  uint32_t checksum; /* for the notices */
 } fm_host_job;
 
 /* What a plan does in each phase. */
@@ -86,7 +86,7 @@ void fm_host_pack(const fm_host_job *job, char *slot, fm_host_row from);
 void fm_host_unpack(const fm_host_job *job, fm_host_row to, const char *slot);
 
 /* The transport's part: gives each peer its notice, and waits for theirs. */
-void fm_host_post(const fm_exchange *exchange, uint64_t round, uint32_t balance);
+void fm_host_post(const fm_exchange *exchange, uint64_t round, uint32_t checksum);
 void fm_host_await(const fm_exchange *exchange, uint64_t round);
 
 #endif

@@ -120,7 +120,7 @@ static void close_host(fm_group *group) {
 const fm_transport fm_host_transport = {
     .open = open_host, .connect = connect_host, .close = close_host};
 
-void fm_host_post(const fm_exchange *exchange, uint64_t round, uint32_t balance) {
+void fm_host_post(const fm_exchange *exchange, uint64_t round, uint32_t checksum) {
   const fm_mail *mail = &exchange->round.mail;
   const fm_messenger *messenger = &exchange->group->args.messenger;
   host *own = exchange->group->own;
@@ -136,7 +136,7 @@ void fm_host_post(const fm_exchange *exchange, uint64_t round, uint32_t balance)
       __atomic_store_n(&notice->failure, failure, __ATOMIC_RELAXED);
     } else {
       notice->signature = exchange->round.signature;
-      notice->balance = balance;
+      notice->checksum = checksum;
     }
     __atomic_store_n(&notice->round, round, __ATOMIC_RELEASE);
     if (!peer->staged)
@@ -196,7 +196,7 @@ void fm_host_await(const fm_exchange *exchange, uint64_t round) {
   /* A peer's own report says more than another's silence, which may follow from it. */
   fm_failure reported = 0;
   fm_failure silent = 0;
-  uint32_t balance = 0;
+  uint32_t checksum = 0;
   for (int32_t r = mail->ranks - 1; r >= 0; r--) {
     if (!has_arrived(group, round, r)) {
       silent = fm_failure_of(FM_FAILED_SILENT, r);
@@ -207,10 +207,10 @@ void fm_host_await(const fm_exchange *exchange, uint64_t round) {
     const fm_failure failure =
         fm_notice_failure(&exchange->round, fm_notice_from(mail, round, r), r);
     reported = failure ? failure : reported;
-    balance += fm_notice_from(mail, round, r)->balance;
+    checksum += fm_notice_from(mail, round, r)->checksum;
   }
-  if (!reported && !silent && balance)
-    reported = fm_failure_of(FM_FAILED_BALANCE, FM_UNKNOWN_RANK);
+  if (!reported && !silent && checksum)
+    reported = fm_failure_of(FM_FAILED_CHECKSUM, FM_UNKNOWN_RANK);
   own->all_know |= reported != 0;
   if (!progress->failure)
     progress->failure = reported ? reported : silent;

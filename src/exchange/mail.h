@@ -34,11 +34,11 @@ enum {
   FM_FAILED_SENDING,    /* FM_OVERFLOW: more rows than the capacity, or than x has */
   FM_FAILED_RECEIVING,  /* FM_OVERFLOW: a row outside out */
   FM_FAILED_SIGNATURE,  /* FM_MISMATCH */
-  FM_FAILED_BALANCE,    /* FM_MISMATCH: see fm_notice */
+  FM_FAILED_CHECKSUM,   /* FM_MISMATCH: see fm_notice */
   FM_FAILED_INTERRUPTED /* FM_TIMEOUT */
 };
 
-enum { FM_UNKNOWN_RANK = 0xffff }; /* for FM_FAILED_SILENT and FM_FAILED_BALANCE */
+enum { FM_UNKNOWN_RANK = 0xffff }; /* for FM_FAILED_SILENT and FM_FAILED_CHECKSUM */
 
 FM_INLINE fm_failure fm_failure_of(int cause, int64_t rank) {
   return (fm_failure)cause << 16 | (fm_failure)rank;
@@ -58,7 +58,7 @@ typedef struct __attribute__((aligned(FM_MAIL_LINE))) fm_notice {
   int32_t rows;       /* in a staged message */
   /* In a combine, a hash of the rows that the sender gives less one of those that it expects. All
    * ranks' add up to 0 if they go by one dispatch. */
-  uint32_t balance;
+  uint32_t checksum;
 } fm_notice;
 
 typedef struct fm_peer {

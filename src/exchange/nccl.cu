@@ -1,11 +1,11 @@
 /* NCCL is found in the running process, since the caller's communicator came from there.
  *
- * Its kernels wait without a limit. So a small kernel before and after each transfer counts a beat
- * in the host's memory, and whenever the host waits, it watches the beats. If a transfer outlasts
- * the timeout, the host fails the group and revokes the communicator, which ends NCCL's kernels.
- * An NCCL that cannot revoke can only abort, which frees the communicator, so there the group
- * splits off one of its own. Its host calls wait without a limit too, when they connect or abort,
- * so those run on a thread that can be left behind. */
+ * Its kernels wait without a limit. So a small kernel before and after each transfer advances a
+ * heartbeat in the host's memory, and whenever the host waits, it watches that. If a transfer
+ * outlasts the timeout, the host fails the group and revokes the communicator, which ends NCCL's
+ * kernels. An NCCL that cannot revoke can only abort, which frees the communicator, so there the
+ * group splits off one of its own. Its host calls wait without a limit too, when they connect or
+ * abort, so those run on a thread that can be left behind. */
 #include "exchange/gpu/nccl.cuh"
 
 #include <atomic>
@@ -55,7 +55,7 @@ struct traffic {
 };
 
 /* In the host's memory, where the device reaches it too. */
-struct pulse {
+struct heartbeat {
   volatile uint64_t beats; /* odd during a transfer */
   volatile bool stopped;
   traffic with[FM_MAX_RANKS];
@@ -67,9 +67,9 @@ using steady = std::chrono::steady_clock;
 
 struct fm_nccl {
   library calls;
-  cudaStream_t carrier, witness;
+  cudaStream_t transfer_stream, watchdog_stream;
   cudaEvent_t packed, landed;
-  pulse *shared;
+  heartbeat *shared;
   /* Copies, which outlive the group if a thread is left behind. */
   int rank, ranks;
   int64_t timeout_ns;
@@ -102,13 +102,13 @@ __device__ void blame(const fm_mail &mail, const fm_desk &desk) {
 __global__ void find_culprit(const fm_mail mail, const fm_desk desk) { blame(mail, desk); }
 
 /* Whatever a stopped transfer left in the messages, no receive will take it for rows. */
-__global__ void beat(const fm_mail mail, const fm_desk desk, pulse *shared) {
+__global__ void beat(const fm_mail mail, const fm_desk desk, heartbeat *shared) {
   if (shared->stopped)
     blame(mail, desk);
   shared->beats = shared->beats + 1;
 }
 
-__global__ void report_traffic(const fm_mail mail, pulse *shared) {
+__global__ void report_traffic(const fm_mail mail, heartbeat *shared) {
   const uint64_t n = fm_progress_of(&mail)->round;
   const int peer = (int)threadIdx.x;
   if (!mail.peers[peer].staged)
@@ -169,7 +169,7 @@ fm_status check_communicator(const fm_group *group, const library &calls) {
 }
 
 /* Polls for at most the group's timeout. */
-template <class Done> bool comes_true(const fm_group *group, Done done) {
+template <class Done> bool poll_until(const fm_group *group, Done done) {
   const steady::time_point start = steady::now();
   for (;;) {
     const steady::duration waited = steady::now() - start;
@@ -205,7 +205,7 @@ template <class Call> int within_timeout(const fm_group *group, Call call) {
     delete shared;
     return NCCL_SYSTEM_ERROR;
   }
-  if (!comes_true(group, [&] { return shared->result != NCCL_IN_PROGRESS; })) {
+  if (!poll_until(group, [&] { return shared->result != NCCL_IN_PROGRESS; })) {
     pthread_detach(thread);
     nccl_of(group).is_left_behind = true;
     return NCCL_IN_PROGRESS;
@@ -231,10 +231,10 @@ void end_communicator(const fm_group *group) {
 /* Names the culprit first, from messages that are still as NCCL's kernels left them. */
 fm_status stop(const fm_group *group) {
   fm_nccl &nccl = nccl_of(group);
-  const fm_exec exec = on_stream(group, nccl.witness);
+  const fm_exec exec = on_stream(group, nccl.watchdog_stream);
   nccl.shared->stopped = true;
   FM_TRY(fm_launch(find_culprit, {dim3(1), 1, 0}, &exec, group->mail, fm_gpu_rank_of(group).desk));
-  comes_true(group, [&] { return *group->failure; });
+  poll_until(group, [&] { return *group->failure; });
   end_communicator(group);
   return FM_OK;
 }
@@ -263,10 +263,10 @@ template <class Ends> int enqueue(const fm_nccl &nccl, int64_t first, Ends ends_
     const ends end = with.staged ? ends_with(peer) : ends{};
     if (end.sent > first)
       note(nccl.calls.send(with.out + first, end.sent - first, NCCL_BYTES, peer, nccl.comm,
-                           nccl.carrier));
+                           nccl.transfer_stream));
     if (end.received > first)
       note(nccl.calls.recv(with.in + first, end.received - first, NCCL_BYTES, peer, nccl.comm,
-                           nccl.carrier));
+                           nccl.transfer_stream));
   }
   note(nccl.calls.group_end());
   return outcome(nccl, nccl.comm, result);
@@ -275,7 +275,7 @@ template <class Ends> int enqueue(const fm_nccl &nccl, int64_t first, Ends ends_
 /* If NCCL refuses, as it does once it has lost a peer, the group fails on the device. */
 template <class Ends> fm_status transfer(const fm_group *group, int64_t first, Ends ends_with) {
   const fm_nccl &nccl = nccl_of(group);
-  const fm_exec exec = on_stream(group, nccl.carrier);
+  const fm_exec exec = on_stream(group, nccl.transfer_stream);
   const auto count_beat = [&] {
     return fm_launch(beat, {dim3(1), 1, 0}, &exec, group->mail, fm_gpu_rank_of(group).desk,
                      nccl.shared);
@@ -302,11 +302,11 @@ int connect(fm_nccl &nccl, void *callers) {
 
 fm_status transfer_real_rows(const fm_group *group, const fm_round &round) {
   const fm_nccl &nccl = nccl_of(group);
-  const fm_exec exec = on_stream(group, nccl.carrier);
+  const fm_exec exec = on_stream(group, nccl.transfer_stream);
   FM_TRY(transfer(group, 0, notices_only));
   FM_TRY(
       fm_launch(report_traffic, {dim3(1), group->mail.ranks, 0}, &exec, group->mail, nccl.shared));
-  FM_TRY(fm_nccl_watch(group, nccl.carrier));
+  FM_TRY(fm_nccl_watch(group, nccl.transfer_stream));
   const auto end_of = [&](int32_t rows) {
     return rows < 0 ? 0 : fm_message_bytes(&round, fm_min(rows, round.most_packed));
   };
@@ -333,12 +333,13 @@ fm_status fm_nccl_open(fm_group *group) {
   memcpy(nccl->peers, group->peers, nccl->ranks * sizeof(fm_peer));
   nccl->comm = calls.revoke ? group->args.nccl : nullptr;
   const char *action = "prepare for NCCL";
-  FM_TRY(fm_cuda_status(cudaHostAlloc(&nccl->shared, sizeof(pulse), cudaHostAllocMapped), action));
+  FM_TRY(
+      fm_cuda_status(cudaHostAlloc(&nccl->shared, sizeof(heartbeat), cudaHostAllocMapped), action));
   nccl->shared->beats = 0;
   nccl->shared->stopped = false;
   int least = 0, greatest = 0;
   FM_TRY(fm_cuda_status(cudaDeviceGetStreamPriorityRange(&least, &greatest), action));
-  for (cudaStream_t *stream : {&nccl->carrier, &nccl->witness})
+  for (cudaStream_t *stream : {&nccl->transfer_stream, &nccl->watchdog_stream})
     FM_TRY(fm_cuda_status(cudaStreamCreateWithPriority(stream, cudaStreamNonBlocking, greatest),
                           action));
   for (cudaEvent_t *event : {&nccl->packed, &nccl->landed})
@@ -347,7 +348,7 @@ fm_status fm_nccl_open(fm_group *group) {
       within_timeout(group, [nccl, callers = group->args.nccl] { return connect(*nccl, callers); });
   if (result != NCCL_IN_PROGRESS) {
     FM_TRY(nccl_status(calls, result, "connect"));
-    if (comes_true(group, [&] { return !is_busy(nccl->carrier); }))
+    if (poll_until(group, [&] { return !is_busy(nccl->transfer_stream); }))
       return FM_OK;
   }
   /* An abort would free the communicator under the thread. */
@@ -371,11 +372,11 @@ fm_status fm_nccl_carry(const fm_group *group, const fm_round &round, const fm_e
   const fm_nccl &nccl = nccl_of(group);
   const char *action = "order NCCL's stream";
   FM_TRY(fm_cuda_status(cudaEventRecord(nccl.packed, (cudaStream_t)exec->context.stream), action));
-  FM_TRY(fm_cuda_status(cudaStreamWaitEvent(nccl.carrier, nccl.packed), action));
+  FM_TRY(fm_cuda_status(cudaStreamWaitEvent(nccl.transfer_stream, nccl.packed), action));
   const int64_t whole = fm_message_bytes(&round, round.most_packed);
   FM_TRY(group->args.synchronize ? transfer_real_rows(group, round)
                                  : transfer(group, 0, [&](int) { return ends{whole, whole}; }));
-  return fm_cuda_status(cudaEventRecord(nccl.landed, nccl.carrier), action);
+  return fm_cuda_status(cudaEventRecord(nccl.landed, nccl.transfer_stream), action);
 }
 
 fm_status fm_nccl_join(const fm_group *group, const fm_exec *exec) {
@@ -391,7 +392,7 @@ fm_status fm_nccl_watch(const fm_group *group, cudaStream_t stream) {
   for (bool has_stopped = false; is_busy(stream);) {
     const uint64_t beats = nccl.shared->beats;
     const auto has_moved = [&] { return nccl.shared->beats != beats || !is_busy(stream); };
-    if (comes_true(group, has_moved) || beats % 2 == 0)
+    if (poll_until(group, has_moved) || beats % 2 == 0)
       continue;
     FM_TRY(stop(group));
     if (has_stopped)
@@ -403,9 +404,11 @@ fm_status fm_nccl_watch(const fm_group *group, cudaStream_t stream) {
 
 bool fm_nccl_close(fm_group *group) {
   fm_nccl &nccl = nccl_of(group);
-  const auto is_idle = [&] { return nccl.shared->beats % 2 == 0 && !is_busy(nccl.carrier); };
-  if (nccl.is_left_behind || (nccl.landed && !comes_true(group, is_idle) &&
-                              (stop(group) != FM_OK || !comes_true(group, is_idle))))
+  const auto is_idle = [&] {
+    return nccl.shared->beats % 2 == 0 && !is_busy(nccl.transfer_stream);
+  };
+  if (nccl.is_left_behind || (nccl.landed && !poll_until(group, is_idle) &&
+                              (stop(group) != FM_OK || !poll_until(group, is_idle))))
     return false;
   if (!nccl.calls.revoke)
     end_communicator(group);
@@ -414,7 +417,7 @@ bool fm_nccl_close(fm_group *group) {
   for (cudaEvent_t event : {nccl.packed, nccl.landed})
     if (event)
       (void)fm_handled(cudaEventDestroy(event));
-  for (cudaStream_t stream : {nccl.carrier, nccl.witness})
+  for (cudaStream_t stream : {nccl.transfer_stream, nccl.watchdog_stream})
     if (stream)
       (void)fm_handled(cudaStreamDestroy(stream));
   (void)fm_handled(cudaFreeHost(nccl.shared));

@@ -1,6 +1,6 @@
 /* What the exchanges do to a row, in vectors. A sum keeps a few vectors in registers while all its
- * rows stream past together. A large copy bypasses the caches, which spares reading each line that
- * it is about to replace. Bound by memory. */
+ * rows stream past together. A large copy uses non-temporal stores, which spare reading each line
+ * that it is about to replace. Bound by memory. */
 #include "cpu/run.h"
 #include "cpu/stream.h"
 #include "exchange/host.h"

@@ -1,4 +1,4 @@
-/* What a GPU rank keeps besides its mail. */
+/* A GPU rank's private state, which unlike its mail no peer writes. */
 #ifndef FM_EXCHANGE_GPU_DESK_CUH
 #define FM_EXCHANGE_GPU_DESK_CUH
 
@@ -13,8 +13,8 @@ constexpr int FM_CELL_PADDING = 1024; /* the cells are read in whole shares */
 /* Scratch on the device. The counters are 0 between kernels. */
 struct fm_desk {
   uint64_t *awaited;        /* the latest round that a receive has waited for */
-  uint32_t *arrived;        /* counts a kernel's blocks */
-  uint32_t *balance;        /* of a send, so far */
+  uint32_t *arrived;        /* counts a kernel's finished CTAs */
+  uint32_t *checksum;       /* of a send, so far */
   int32_t *packed;          /* [R]: counts the rows of each staged message */
   int32_t *cells;           /* [G, runs], and FM_CELL_PADDING more */
   int32_t *starts;          /* [G] */
@@ -28,7 +28,7 @@ struct fm_nccl;
 struct fm_gpu_rank {
   fm_desk desk;
   char *scratch; /* the desk, mail.peers and the staged messages */
-  /* Whose blocks this rank holds: as one of their users in this process, or by CUDA IPC. */
+  /* Whose memory blocks this rank holds: as one of their users in this process, or by CUDA IPC. */
   bool shares[FM_MAX_RANKS], imports[FM_MAX_RANKS];
   int leases[FM_MAX_RANKS]; /* of the imported ones */
   fm_nccl *nccl;            /* if any peer is staged */

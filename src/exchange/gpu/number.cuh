@@ -2,8 +2,8 @@
  *
  * Each source's choices are cut into runs, one for each warp. A warp counts its run into a cell for
  * each expert, which gives every choice a ticket: its cell, and how many came before it there. The
- * block that ends last turns the cells, which are in the order of the rows, into running totals.
- * Bound by the latency of about eight trips to L2. */
+ * last CTA to finish takes a prefix sum of the cells, which are in the order of the rows. Bound by
+ * the latency of about eight trips to L2. */
 #ifndef FM_EXCHANGE_GPU_NUMBER_CUH
 #define FM_EXCHANGE_GPU_NUMBER_CUH
 
@@ -11,10 +11,10 @@
 
 class fm_numbering {
   using problem = fm_dispatch_problem;
-  using block = fm_block<FM_PIECE_THREADS>;
+  using cta = fm_block<FM_PIECE_THREADS>;
   static constexpr int IN_FLIGHT = 8;
   static constexpr int BATCH = IN_FLIGHT * FM_WARP_SIZE;
-  static_assert(FM_CELL_PADDING == 4 * block::size);
+  static_assert(FM_CELL_PADDING == 4 * cta::size);
 
   int choices;   /* of each source: C * k */
   int runs_each; /* likewise */
@@ -74,13 +74,13 @@ public:
       take_given_rows(p, desk, table, source, begin, end);
   }
 
-  /* The last block's part. It also writes the counts and the ends. */
+  /* The last CTA's part. It also writes the counts and the ends. */
   __device__ __forceinline__ void place_groups(const problem &p, const fm_desk &desk,
                                                uint64_t n) const {
     __shared__ int partials[FM_MAX_GROUP_WARPS];
     const fm_mail &mail = p.exchange.round.mail;
-    add_up_cells(desk, mail.local_experts * runs, partials);
-    const int each = (mail.local_experts + block::size - 1) / block::size;
+    scan_cells(desk, mail.local_experts * runs, partials);
+    const int each = (mail.local_experts + cta::size - 1) / cta::size;
     const int first = (int)threadIdx.x * each;
     const int last = min(first + each, mail.local_experts);
     const auto count_of = [&](int g) { return desk.cells[(g + 1) * runs] - desk.cells[g * runs]; };
@@ -95,7 +95,7 @@ public:
       blocks += blocks_of(count_of(g));
       most = max(most, count_of(g));
     }
-    int64_t end = (int64_t)fm_group_scan(block{}, blocks, partials) * p.alignment;
+    int64_t end = (int64_t)fm_group_scan(cta{}, blocks, partials) * p.alignment;
     const int64_t needed = p.low_latency ? most : end + (int64_t)blocks * p.alignment;
     const bool overflows = p.exchange.phases & FM_PHASE_RECEIVE && needed > p.out_rows;
     fm_end_wait(desk, n);
@@ -135,8 +135,8 @@ private:
     }
   }
 
-  /* Each cell, and the one after the last, becomes the sum of those before it. */
-  FM_DEVICE void add_up_cells(const fm_desk &desk, int cells, int *partials) {
+  /* An exclusive prefix sum in place, with the total after the last cell. */
+  FM_DEVICE void scan_cells(const fm_desk &desk, int cells, int *partials) {
     const int each = cells / FM_CELL_PADDING + 1;
     const int first = (int)threadIdx.x * each;
     const auto four_at = [&](int i) {
@@ -150,7 +150,7 @@ private:
       const int4 four = four_at(i);
       sum += four.x + four.y + four.z + four.w;
     }
-    sum = fm_group_scan(block{}, sum, partials);
+    sum = fm_group_scan(cta{}, sum, partials);
 #pragma unroll 1
     for (int i = first; i < first + each; i++) {
       const int4 four = four_at(i);

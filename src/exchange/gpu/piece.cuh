@@ -38,7 +38,7 @@ static inline bool fm_has_whole_packets(const fm_exchange &exchange, const fm_vi
          fm_rows_aligned(&rows, outer_dims, FM_PACKET_BYTES);
 }
 
-/* WHOLE vouches for fm_has_whole_packets. Otherwise bytes move one at a time. */
+/* WHOLE requires fm_has_whole_packets. Otherwise bytes move one at a time. */
 template <bool WHOLE> class fm_piece {
   using packet = std::conditional_t<WHOLE, uint4, uint8_t>;
   static constexpr int STEP = FM_WARP_SIZE * sizeof(packet);
