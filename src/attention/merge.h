@@ -35,7 +35,7 @@ FM_INLINE void fm_merge_checkpoint(int64_t part) {
 
 /* A head's softmax over its parts and its sink, in fp32. */
 typedef struct fm_merge_softmax {
-  float largest, total, factor;
+  float row_max, row_sum, factor;
 } fm_merge_softmax;
 
 FM_INLINE bool fm_merge_is_long(const fm_merge_problem *p) {
@@ -47,28 +47,28 @@ FM_INLINE fm_merge_softmax fm_merge_softmax_of(const fm_merge_problem *p, int64_
   /* Finite, so that empty parts and an absent sink weigh 0 and not NaN. */
   fm_merge_softmax softmax = {-FLT_MAX, 0, 0};
   for (int32_t part = 0; part < p->part_count; part++, fm_merge_checkpoint(part))
-    softmax.largest = fmaxf(softmax.largest, fm_merge_part_lse(p, part, t, h));
+    softmax.row_max = fmaxf(softmax.row_max, fm_merge_part_lse(p, part, t, h));
   float sum = 0;
   for (int32_t part = 0; part < p->part_count; part++, fm_merge_checkpoint(part)) {
-    sum += expf(fm_merge_part_lse(p, part, t, h) - softmax.largest);
+    sum += expf(fm_merge_part_lse(p, part, t, h) - softmax.row_max);
     if (is_long)
-      fm_carry(&softmax.total, &sum);
+      fm_carry(&softmax.row_sum, &sum);
   }
-  softmax.total += sum;
+  softmax.row_sum += sum;
   softmax.factor =
-      1 / (softmax.total + expf(fm_float_or(&p->sink, h, 0, -INFINITY) - softmax.largest));
+      1 / (softmax.row_sum + expf(fm_float_or(&p->sink, h, 0, -INFINITY) - softmax.row_max));
   return softmax;
 }
 
 /* The weight of a part that is not empty. */
 FM_INLINE float fm_merge_weight(fm_merge_softmax softmax, float part_lse) {
-  return expf(part_lse - softmax.largest) * softmax.factor;
+  return expf(part_lse - softmax.row_max) * softmax.factor;
 }
 
 FM_INLINE void fm_merge_store_lse(const fm_merge_problem *p, int64_t t, int64_t h,
                                   fm_merge_softmax softmax) {
   if (p->lse.data)
-    *(float *)fm_at(&p->lse, t, h) = softmax.largest + logf(softmax.total);
+    *(float *)fm_at(&p->lse, t, h) = softmax.row_max + logf(softmax.row_sum);
 }
 
 extern const fm_kernel fm_merge_attention_reference, fm_merge_attention_gpu;

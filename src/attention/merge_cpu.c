@@ -1,4 +1,4 @@
-/* A task is a run of heads, numbered across queries. A stretch of one head's sums stays in L1 while
+/* A task is a run of heads, numbered across queries. A chunk of one head's sums stays in L1 while
  * its parts stream past. Bound by memory bandwidth. */
 #include "attention/merge.h"
 #include "cpu/parallel.h"

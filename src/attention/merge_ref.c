@@ -2,23 +2,23 @@
 #include "attention/merge.h"
 
 static void merge_head(const fm_merge_problem *p, int64_t t, int64_t h) {
-  double largest = -DBL_MAX;
+  double row_max = -DBL_MAX;
   for (int64_t part = 0; part < p->part_count; part++, fm_checkpoint_at(part))
-    largest = fmax(largest, fm_merge_part_lse(p, part, t, h));
-  double total = 0;
+    row_max = fmax(row_max, fm_merge_part_lse(p, part, t, h));
+  double row_sum = 0;
   for (int64_t part = 0; part < p->part_count; part++, fm_checkpoint_at(part))
-    total += exp(fm_merge_part_lse(p, part, t, h) - largest);
+    row_sum += exp(fm_merge_part_lse(p, part, t, h) - row_max);
   if (p->lse.data)
-    *(float *)fm_at(&p->lse, t, h) = (float)(largest + log(total));
+    *(float *)fm_at(&p->lse, t, h) = (float)(row_max + log(row_sum));
 
-  const double divisor = total + exp(fm_float_or(&p->sink, h, 0, -INFINITY) - largest);
+  const double divisor = row_sum + exp(fm_float_or(&p->sink, h, 0, -INFINITY) - row_max);
   void *out = fm_at(&p->out, t, h);
   for (int64_t d = 0; d < p->value_dim; d++) {
     double sum = 0;
     for (int64_t part = 0; part < p->part_count; part++, fm_checkpoint_at(part)) {
       const float lse = fm_merge_part_lse(p, part, t, h);
       if (lse != -INFINITY)
-        sum += exp(lse - largest) / divisor *
+        sum += exp(lse - row_max) / divisor *
                fm_load_float(fm_merge_part(p, part, t, h), p->parts.dtype, d);
     }
     fm_store_float(out, p->out.dtype, d, (float)sum);

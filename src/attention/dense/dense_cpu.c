@@ -1,13 +1,13 @@
 /* A row is a query and one of the heads that share a key head. A task is a block of a sequence's
  * rows, which lie along the lanes of a few panels. Keys and values are packed a tile at a time for
- * the whole block, and are the broadcast operand of both products, scores = k q^T and
- * out^T += v^T p, which prefetch the next tile. Bound by the multiply-add units.
+ * the whole block, and are the broadcast operand of both products, S^T = K Q^T and O^T += V^T P^T,
+ * which prefetch the next tile. Bound by the multiply-add units.
  *
  * Tiles start at fixed positions and an unseen key adds an exact zero, so a row's bits do not
  * depend on its block. Unless the call is batch-invariant, a sequence with few rows takes the
- * narrow products; and when panels are few, tasks split their keys and a second pass merges the
- * parts. The shapes decide both, and the thread count neither. A long walk starts afresh at each
- * epoch, and merges those, so that no sum has a long chain. */
+ * narrow products; and when panels are few, tasks split their keys (split-KV) and a second pass
+ * combines the partials. The shapes decide both, and the thread count neither. The accumulators
+ * restart at each epoch of keys, and the epochs are merged, which bounds the rounding error. */
 #include "attention/dense/hidden_cpu.h"
 #include "attention/dense/narrow_cpu.h"
 #include "attention/dense/softmax_cpu.h"
@@ -15,7 +15,7 @@
 #include "cpu/store_f16.h"
 
 enum {
-  MAX_PANELS = FM_LANES == 16 ? 4 : 8, /* whose queries and sums fit in L2 beside a tile */
+  MAX_PANELS = FM_LANES == 16 ? 4 : 8, /* whose Q and accumulators fit in L2 beside a tile */
   TASKS_WANTED = 64,
   EPOCH = FM_LONGEST_CHAIN * FM_KEY_TILE,
   SPLIT_TILES = 480 / FM_KEY_TILE /* enough work to hide a merge */
@@ -29,8 +29,8 @@ typedef struct dense_job {
   int64_t blocks;        /* of one key head; until they are counted, a bound */
   int64_t *first_blocks; /* of each sequence */
   int32_t *q_offsets;
-  fm_shares scratch; /* one for each worker */
-  fm_shares parts;   /* with splits, one for each task */
+  fm_shares scratch;  /* one for each worker */
+  fm_shares partials; /* with splits, one for each task */
 } dense_job;
 
 /* Consecutive rows of a sequence, whose row r is head r % group of query r / group. */
@@ -107,14 +107,14 @@ static dense_job plan(const fm_dense_problem *p, const fm_exec *exec, fm_arena *
   if (job.splits > 1) {
     one = (fm_arena){0};
     take_state(p, &one);
-    job.parts = fm_take_shares(arena, tasks, &one);
+    job.partials = fm_take_shares(arena, tasks, &one);
   }
   return job;
 }
 
 static fm_dense_problem with_ordered_offsets(const fm_dense_problem *p, int32_t *copy) {
-  for (int32_t b = 0, largest = 0; p->q_offsets.data && b <= p->sequences; b++)
-    copy[b] = largest = (int32_t)fm_max(largest, fm_length_or(&p->q_offsets, b, p->queries, 0));
+  for (int32_t b = 0, highest = 0; p->q_offsets.data && b <= p->sequences; b++)
+    copy[b] = highest = (int32_t)fm_max(highest, fm_length_or(&p->q_offsets, b, p->queries, 0));
   fm_dense_problem ordered = *p;
   ordered.q_offsets = fm_dense_ordered_offsets(p, copy);
   return ordered;
@@ -214,9 +214,10 @@ static void start_panel(const fm_dense_problem *p, const block *rows, int64_t nu
   fm_softmax_clear(p, part->state, part->of.rows);
 }
 
-/* Turns the dot products of the panel's rows at `lane` into weights, and stores their carry. */
-static void weigh(const fm_dense_problem *p, const scratch *s, const panel *part,
-                  const fm_key_tile *tile, int64_t keys, int64_t lane, float *carry) {
+/* Turns the scores of the panel's rows at `lane` into probabilities, and stores the rescale
+ * factors. */
+static void softmax_step(const fm_dense_problem *p, const scratch *s, const panel *part,
+                         const fm_key_tile *tile, int64_t keys, int64_t lane, float *carry) {
   const bool masked = tile->has_gaps || tile->first < part->begins[part->of.rows - 1] ||
                       tile->first + keys > part->ends[0];
   const fm_score_column column = {s->scores + lane, keys, masked, fm_ivec_load(part->begins + lane),
@@ -242,11 +243,11 @@ static void attend_tile(const fm_dense_problem *p, const scratch *s, const panel
                           .upcoming = next_k});
   float carry[FM_PANEL_WIDTH];
   for (int64_t lane = 0; lane <= last; lane += FM_LANES) {
-    weigh(p, s, part, tile, keys, lane, carry);
+    softmax_step(p, s, part, tile, keys, lane, carry);
     if (FM_WORD_DEPTH > 1)
-      fm_weights_to_words(s->scores + lane, keys);
+      fm_probs_to_words(s->scores + lane, keys);
   }
-  fm_matmul(&(fm_product){.c = part->state->sums,
+  fm_matmul(&(fm_product){.c = part->state->acc,
                           .a = s->packed.v,
                           .b = s->scores,
                           .a_row_stride = 1,
@@ -284,17 +285,17 @@ static void attend_narrow(const fm_dense_problem *p, const scratch *s, const fm_
                           const fm_key_tile *next) {
   float carry[FM_LANES];
   fm_narrow_scores(p, s->narrow, tile, next, s->scores);
-  weigh(p, s, s->panels, tile, tile->count, 0, carry);
-  fm_narrow_add(p, s->narrow, tile, s->scores, carry);
+  softmax_step(p, s, s->panels, tile, tile->count, 0, carry);
+  fm_narrow_pv(p, s->narrow, tile, s->scores, carry);
 }
 
 static void add_set_aside(const fm_dense_problem *p, const scratch *s, const block *rows) {
   for (int64_t i = 0; s->aside->count && i < rows->rows; i++)
     if (is_narrow(p, rows))
-      fm_add_set_aside(p, s->aside, seen_by(p, rows, i), s->narrow->sums[i], 1);
+      fm_add_set_aside(p, s->aside, seen_by(p, rows, i), s->narrow->acc[i], 1);
     else
       fm_add_set_aside(p, s->aside, seen_by(p, rows, i),
-                       s->panels[i / FM_PANEL_WIDTH].state->sums + i % FM_PANEL_WIDTH,
+                       s->panels[i / FM_PANEL_WIDTH].state->acc + i % FM_PANEL_WIDTH,
                        FM_PANEL_WIDTH);
 }
 
@@ -322,7 +323,7 @@ static void attend_keys(const fm_dense_problem *p, const scratch *s, const block
   }
   for (int64_t i = 0; narrow && i < rows->rows; i++)
     for (int64_t d = 0; d < p->value_dim; d++)
-      s->panels[0].state->sums[d * FM_PANEL_WIDTH + i] = s->narrow->sums[i][d];
+      s->panels[0].state->acc[d * FM_PANEL_WIDTH + i] = s->narrow->acc[i][d];
 }
 
 /* As attend_keys, an epoch at a time. */
@@ -346,21 +347,22 @@ static void attend_epochs(const fm_dense_problem *p, const scratch *s, const blo
   }
 }
 
-/* Writes a row's lse, and returns the factor that turns its sums into its output. */
+/* Writes a row's lse, and returns the factor that turns its accumulators into its output. */
 static float finish_row(const fm_dense_problem *p, row_place at, const fm_panel_softmax *state,
                         int64_t lane) {
-  const float total = state->total[lane];
-  const float lse = total == 0 ? -INFINITY : state->largest[lane] * fm_score_unit(p) + logf(total);
+  const float row_sum = state->row_sum[lane];
+  const float lse =
+      row_sum == 0 ? -INFINITY : state->row_max[lane] * fm_score_unit(p) + logf(row_sum);
   if (p->lse.data)
     *(float *)fm_at(&p->lse, at.t, at.h) = lse;
-  if (total == 0)
+  if (row_sum == 0)
     return 0;
   if (!p->sink.data)
-    return state->unit[lane] / total;
+    return state->unit[lane] / row_sum;
   /* An lse past fp32's range is not the equal of an infinite sink. */
   const float excess =
       fm_float_or(&p->sink, at.h, 0, 0) - (isinf(lse) ? copysignf(FLT_MAX, lse) : lse);
-  return state->unit[lane] / (total * (1 + expf(excess)));
+  return state->unit[lane] / (row_sum * (1 + expf(excess)));
 }
 
 static void finish_vector(const fm_dense_problem *p, const block *rows,
@@ -374,11 +376,11 @@ static void finish_vector(const fm_dense_problem *p, const block *rows,
     out[i] = fm_at(&p->out, at.t, at.h);
   }
   for (int64_t d = 0; d < p->value_dim; d += FM_LANES) {
-    fm_vec sums[FM_LANES];
-    fm_vec_load_columns(sums, state->sums + d * FM_PANEL_WIDTH + lane, FM_PANEL_WIDTH);
+    fm_vec acc[FM_LANES];
+    fm_vec_load_columns(acc, state->acc + d * FM_PANEL_WIDTH + lane, FM_PANEL_WIDTH);
     for (int64_t i = 0; i < count; i++) {
       /* Unseen values would set a zero's sign. */
-      const fm_vec result = factors[i] == 0 ? (fm_vec){0} : sums[i] * factors[i] + 0.0f;
+      const fm_vec result = factors[i] == 0 ? (fm_vec){0} : acc[i] * factors[i] + 0.0f;
       if (p->out.dtype == FM_F16)
         fm_vec_store_f16(out[i] + d, result);
       else
@@ -393,8 +395,8 @@ static void finish_panel(const fm_dense_problem *p, const block *rows,
     finish_vector(p, rows, state, lane);
 }
 
-static fm_panel_softmax *part_of(const dense_job *job, int64_t task) {
-  fm_arena arena = fm_share(job->parts, task);
+static fm_panel_softmax *partial_of(const dense_job *job, int64_t task) {
+  fm_arena arena = fm_share(job->partials, task);
   return take_state(job->p, &arena);
 }
 
@@ -410,7 +412,7 @@ static void attend_task(const void *given, int64_t task, int64_t worker) {
   scratch s = {0};
   take_scratch(job, &arena, &s);
   if (job->splits > 1)
-    s.panels[0].state = part_of(job, task);
+    s.panels[0].state = partial_of(job, task);
   int64_t panels = 0;
   for (; panels < job->panels && panels * FM_PANEL_WIDTH < rows.rows; panels++)
     start_panel(p, &rows, panels, &s.panels[panels]);
@@ -422,20 +424,20 @@ static void attend_task(const void *given, int64_t task, int64_t worker) {
     finish_panel(p, &s.panels[i].of, s.panels[i].state);
 }
 
-static void merge_task(const void *given, int64_t task, int64_t worker) {
+static void combine_task(const void *given, int64_t task, int64_t worker) {
   (void)worker;
   const dense_job *job = given;
   const block rows = block_at(job, task);
   const int64_t parts = share_keys(job, &rows).parts;
   if (parts == 1)
     return;
-  fm_panel_softmax *merged = part_of(job, task * job->splits);
+  fm_panel_softmax *merged = partial_of(job, task * job->splits);
   for (int64_t split = 1; split < parts; split++)
-    fm_softmax_merge(job->p, merged, part_of(job, task * job->splits + split), rows.rows);
+    fm_softmax_merge(job->p, merged, partial_of(job, task * job->splits + split), rows.rows);
   finish_panel(job->p, &rows, merged);
 }
 
-/* The kernel that takes this one's place where its words cannot hold the queries. */
+/* The fallback kernel for f16 queries, which packed bf16 words cannot hold. */
 static const fm_kernel *stand_in(const fm_dense_problem *p) {
   return FM_F32_WORDS_IF(p->q.dtype == FM_F16, fm_paged_attention);
 }
@@ -463,7 +465,7 @@ static fm_status run(const void *problem, const fm_exec *exec) {
   const int64_t blocks = job.blocks * job.p->kv_heads;
   fm_parallel_for(exec, blocks * job.splits, attend_task, &job);
   if (job.splits > 1)
-    fm_parallel_for(exec, blocks, merge_task, &job);
+    fm_parallel_for(exec, blocks, combine_task, &job);
   return FM_OK;
 }
 

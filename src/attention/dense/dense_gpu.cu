@@ -1,13 +1,13 @@
-/* Dense attention on any GPU. A warp owns 16 rows, whose logits and sums stay in its registers, and
- * the block passes a step's keys and then its values through one buffer of shared memory. While the
- * one is multiplied the other is in flight, and pages are looked up two steps ahead.
+/* Dense attention on any GPU. A warp owns 16 rows, whose scores and accumulators stay in registers.
+ * The CTA passes a step's K tile and then its V tile through one shared-memory buffer: while one is
+ * multiplied the other is in flight, and pages are looked up two steps ahead.
  *
- * For prefill a block is four warps, bound by reading operands from shared memory. For decode it is
- * one warp, so that an SM's many blocks wait independently, bound by memory bandwidth,
- * and with e4m3 nearly by the instructions of a step.
+ * For prefill a CTA is four warps, bound by operand reads from shared memory. For decode it is one
+ * warp, so that an SM's many CTAs stall independently; it is bound by memory bandwidth, and with
+ * e4m3 nearly by the instructions of a step.
  *
- * Steps start at multiples of their size, and one that a row does not see leaves it as it was. So
- * unless keys are split, a row's bits do not depend on its tile. */
+ * Steps start at multiples of their size, and a fully masked step leaves a row unchanged. So
+ * without split-KV, a row's bits do not depend on its tile. */
 #include "attention/dense/decode.h"
 #include "attention/dense/fetch.cuh"
 #include "attention/dense/schedule.cuh"
@@ -52,8 +52,7 @@ struct epoch {
   bool resumes, goes_on;
 };
 
-/* What a block needs only after an epoch's last step. It waits in shared memory, not in registers.
- */
+/* What the epilogue needs. It waits in shared memory, to spare registers in the main loop. */
 struct bookmark {
   fm_dense_piece piece; /* cut down to the epoch's keys */
   epoch now;
@@ -72,7 +71,7 @@ template <cache_type CACHE, int DIM_, bool DECODE_> struct tiling {
   static constexpr int THREADS = ROWS / FM_TILE * FM_WARP_SIZE;
   static constexpr bool SHORT_STEPS = DECODE || (FM_SHORT_OF_REGISTERS && (DIM == 256 || SCALED));
   static constexpr int KEYS = DIM == 64 ? 64 : (DIM == 256 ? 16 : 32) * (SHORT_STEPS ? 1 : 2);
-  /* Blocks on an SM. e4m3 rows are shorter, so more of them have to be in flight. */
+  /* e4m3 rows are shorter, so more of them have to be in flight. */
   static constexpr int CTAS_PER_SM = !DECODE ? 2 + (DIM == 64 && !FM_SHORT_OF_REGISTERS)
                                      : SCALED && DIM <= 128 ? 12
                                                             : 8;
@@ -100,11 +99,11 @@ template <cache_type CACHE, int DIM_, bool DECODE_> struct tiling {
 /* Of one of a lane's rows. */
 struct row_state {
   int first_key;
-  uint32_t keys;    /* that it sees */
-  float q_unit = 1; /* what 1 stands for in its q */
-  float unit;       /* the same in its weights, and so in its sums */
-  float largest = -INFINITY;
-  float lane_total = 0;
+  uint32_t keys;    /* how many it sees */
+  float q_unit = 1; /* the scale of its row of Q */
+  float unit;       /* the scale of its probabilities, and so of its accumulators */
+  float row_max = -INFINITY;
+  float lane_sum = 0;
 };
 
 template <class T> struct warp_state {
@@ -112,9 +111,9 @@ template <class T> struct warp_state {
   fm_mma_accumulator out[T::VALUE_TILES] = {};
 };
 
-FM_DEVICE int block_row(int own) { return fm_warp_index() * FM_TILE + fm_tile_own_row(own); }
+FM_DEVICE int cta_row(int own) { return fm_warp_index() * FM_TILE + fm_tile_own_row(own); }
 
-/* A thread's share of finding keys. What it asks for in one step it first uses in the next. */
+/* A thread's share of the page lookups. Each load is issued a step before it is used. */
 template <class T> struct key_finder {
   static constexpr int OWN = (T::KEYS + T::THREADS - 1) / T::THREADS;
   fm_dense_sequence sequence; /* cut off at the piece's last key */
@@ -154,8 +153,8 @@ template <class T> struct key_finder {
     });
   }
 
-  /* For the scales of the keys that it has found, and the places of those from `first_key`. Types
-   * that need converting wait for their loads, so the usual ones have a branch to themselves. */
+  /* Loads the scales of the keys already located, and the pages of those from `first_key` on. Types
+   * that need converting stall on their loads, so the usual ones have a branch to themselves. */
   __device__ __forceinline__ void ask(const fm_dense_problem &p, const addressing &memory,
                                       int first_key) {
     if (__builtin_expect(memory.has_usual_types, 1)) {
@@ -180,7 +179,7 @@ template <class T> struct key_finder {
                                                 key_factors *factors) const {
     for_own_keys([&](int i, int key) {
       const float of_k = k_scales[i], of_v = v_scales[i];
-      /* A bad scale of v spoils the logit, which a mask can hide, and not the weight. */
+      /* A bad scale of v spoils the logit, which a mask can hide, and not the probability. */
       factors[key] = T::SCALED && !isfinite(of_v)
                          ? key_factors{NAN, 0}
                          : key_factors{of_k == MASKED ? MASKED : of_k * q_scale * p.scale, of_v};
@@ -188,7 +187,7 @@ template <class T> struct key_finder {
   }
 };
 
-/* Turns rows of bf16 into f16, each in a unit of its own. That is exact for every element within
+/* Turns rows of bf16 into f16, each with a scale of its own. That is exact for every element within
  * 2^31 of its row's largest, and far cheaper than widening each key to bf16. */
 template <class T> FM_DEVICE void convert_q(typename T::shared_layout &shared) {
   constexpr int LANES = T::THREADS / T::ROWS;
@@ -247,12 +246,11 @@ FM_DEVICE void begin_rows(const fm_dense_problem &p, const fm_dense_work &work,
   for (int own = 0; own < FM_TILE_OWN_ROWS; own++) {
     row_state &row = state.rows[own];
     /* A missing row is never stored, so it need not make a step one that is masked. */
-    const fm_key_range seen = block_row(own) < piece.rows.count
-                                  ? piece.visible(p, work, block_row(own))
-                                  : fm_key_range{0, INT32_MAX};
+    const fm_key_range seen = cta_row(own) < piece.rows.count ? piece.visible(p, work, cta_row(own))
+                                                              : fm_key_range{0, INT32_MAX};
     row.first_key = seen.begin;
     row.keys = max(seen.end - seen.begin, 0);
-    row.q_unit = converts ? shared.q_units[block_row(own)] : 1;
+    row.q_unit = converts ? shared.q_units[cta_row(own)] : 1;
     row.unit = T::SCALED ? FLT_MIN : T::multiplies_f16(p) ? F16_UNIT : 1;
   }
 }
@@ -269,8 +267,8 @@ FM_DEVICE void for_values(fm_mma_accumulator (&tiles)[TILES], Visit visit) {
 }
 
 template <class T, fm_dtype TYPE>
-FM_DEVICE void multiply_keys(const typename T::shared_layout &shared,
-                             fm_mma_accumulator (&logits)[T::KEY_TILES]) {
+FM_DEVICE void multiply_qk(const typename T::shared_layout &shared,
+                           fm_mma_accumulator (&logits)[T::KEY_TILES]) {
   constexpr int PITCH = T::keys::PITCH;
 #pragma unroll
   for (int d = 0; d < T::DIM; d += FM_TILE) {
@@ -298,7 +296,7 @@ FM_DEVICE bool needs_mask(const typename T::shared_layout &shared, const warp_st
   return fm_warp_any(hides);
 }
 
-/* Turns dot products into logits. */
+/* Scales, caps and masks the scores. */
 template <class T, int OWN>
 FM_DEVICE void find_logits(const fm_dense_problem &p, const typename T::shared_layout &shared,
                            const warp_state<T> &state, int first_key,
@@ -322,80 +320,82 @@ FM_DEVICE void find_logits(const fm_dense_problem &p, const typename T::shared_l
     });
 }
 
-/* Gives each row the largest of its values and of what `peaks` held. */
+/* Folds each row's values into its entry of `maxima`. */
 template <int OWN, int TILES>
-FM_DEVICE void find_peaks(fm_mma_accumulator (&tiles)[TILES], float (&peaks)[OWN]) {
+FM_DEVICE void reduce_row_max(fm_mma_accumulator (&tiles)[TILES], float (&maxima)[OWN]) {
   for_values<OWN>(tiles,
-                  [&](float &value, int own, int) { peaks[own] = fmaxf(peaks[own], value); });
+                  [&](float &value, int own, int) { maxima[own] = fmaxf(maxima[own], value); });
 #pragma unroll
-  for (float &peak : peaks)
-    peak = fm_tile_row_reduce(peak, fm_maximum{});
+  for (float &maximum : maxima)
+    maximum = fm_tile_row_reduce(maximum, fm_maximum{});
 }
 
-/* Multiplies probabilities by their values' scales, which no fixed unit could then hold in f16. So
- * a row's unit follows its largest product so far, as the softmax follows its largest logit. */
+/* Multiplies probabilities by their values' scales, after which no fixed scale keeps them in f16's
+ * range. So a row's `unit` tracks its largest product so far, as row_max tracks its logits. */
 template <class T, int OWN>
 FM_DEVICE void apply_value_scales(const typename T::shared_layout &shared, warp_state<T> &state,
-                                  fm_mma_accumulator (&weights)[T::KEY_TILES], float (&kept)[OWN]) {
-  for_values<OWN>(weights,
-                  [&](float &weight, int, int key) { weight *= shared.factors[key].value; });
-  float peaks[OWN] = {};
-  find_peaks(weights, peaks);
+                                  fm_mma_accumulator (&probs)[T::KEY_TILES],
+                                  float (&corrections)[OWN]) {
+  for_values<OWN>(probs, [&](float &prob, int, int key) { prob *= shared.factors[key].value; });
+  float maxima[OWN] = {};
+  reduce_row_max(probs, maxima);
   float inverses[OWN];
 #pragma unroll
   for (int own = 0; own < OWN; own++) {
     float &unit = state.rows[own].unit;
-    const float carried = unit * kept[own];
-    unit = fmaxf(carried, fmaxf(peaks[own] * F16_UNIT, FLT_MIN));
+    const float carried = unit * corrections[own];
+    unit = fmaxf(carried, fmaxf(maxima[own] * F16_UNIT, FLT_MIN));
     inverses[own] = 1 / unit;
-    kept[own] = carried == unit ? 1 : carried * inverses[own];
+    corrections[own] = carried == unit ? 1 : carried * inverses[own];
   }
-  for_values<OWN>(weights, [&](float &weight, int own, int) { weight *= inverses[own]; });
+  for_values<OWN>(probs, [&](float &prob, int own, int) { prob *= inverses[own]; });
 }
 
-/* One step of the online softmax: turns logits into weights, and corrects the earlier sums. */
+/* One step of the online softmax: turns logits into probabilities, and rescales the
+ * accumulators. */
 template <class T, int OWN>
-FM_DEVICE void weigh(const typename T::shared_layout &shared, warp_state<T> &state,
-                     fm_mma_accumulator (&tiles)[T::KEY_TILES]) {
+FM_DEVICE void softmax_step(const typename T::shared_layout &shared, warp_state<T> &state,
+                            fm_mma_accumulator (&tiles)[T::KEY_TILES]) {
   float shifts[OWN];
-  float kept[OWN];
+  float corrections[OWN];
 #pragma unroll
   for (int own = 0; own < OWN; own++)
-    shifts[own] = state.rows[own].largest;
-  find_peaks(tiles, shifts);
+    shifts[own] = state.rows[own].row_max;
+  reduce_row_max(tiles, shifts);
 #pragma unroll
   for (int own = 0; own < OWN; own++) {
     row_state &row = state.rows[own];
-    kept[own] = shifts[own] > row.largest ? fm_exp2((row.largest - shifts[own]) * FM_LOG2_E) : 1;
-    row.lane_total = fm_rounded_product(row.lane_total, kept[own]);
-    row.largest = shifts[own];
-    shifts[own] = fmaxf(shifts[own], -FLT_MAX); /* so that a masked stretch gives 0 and not NaN */
+    corrections[own] =
+        shifts[own] > row.row_max ? fm_exp2((row.row_max - shifts[own]) * FM_LOG2_E) : 1;
+    row.lane_sum = fm_rounded_product(row.lane_sum, corrections[own]);
+    row.row_max = shifts[own];
+    shifts[own] = fmaxf(shifts[own], -FLT_MAX); /* so that a masked row gives 0 and not NaN */
   }
   for_values<OWN>(tiles, [&](float &value, int own, int) {
     value = fm_exp2((value - shifts[own]) * FM_LOG2_E);
-    state.rows[own].lane_total += value;
+    state.rows[own].lane_sum += value;
   });
   if constexpr (T::SCALED)
-    apply_value_scales<T, OWN>(shared, state, tiles, kept);
+    apply_value_scales<T, OWN>(shared, state, tiles, corrections);
   bool changes = false;
 #pragma unroll
-  for (const float factor : kept)
+  for (const float factor : corrections)
     changes |= factor != 1;
   if (fm_warp_any(changes))
-    for_values<OWN>(state.out, [&](float &sum, int own, int) { sum *= kept[own]; });
+    for_values<OWN>(state.out, [&](float &acc, int own, int) { acc *= corrections[own]; });
 }
 
 template <class T, fm_dtype TYPE>
-FM_DEVICE void round_weights(fm_mma_accumulator (&tiles)[T::KEY_TILES],
-                             fm_mma_fragment (&weights)[T::KEY_TILES]) {
+FM_DEVICE void round_probs(fm_mma_accumulator (&tiles)[T::KEY_TILES],
+                           fm_mma_fragment (&probs)[T::KEY_TILES]) {
   if constexpr (TYPE == FM_F16 && !T::SCALED)
-    for_values(tiles, [](float &weight, int, int) { weight *= 1 / F16_UNIT; });
+    for_values(tiles, [](float &prob, int, int) { prob *= 1 / F16_UNIT; });
 #pragma unroll
   for (int tile = 0; tile < T::KEY_TILES; tile++)
-    weights[tile] = fm_tile_as_left<TYPE>(tiles[tile]);
+    probs[tile] = fm_tile_as_left<TYPE>(tiles[tile]);
 }
 
-/* Keeps the compiler from gathering a seldom used loop's loads, which would take registers. */
+/* Keeps the compiler from hoisting a cold loop's loads, which would take registers. */
 FM_DEVICE void keep_order() { asm volatile("" ::: "memory"); }
 
 /* Has the top bit of each 16-bit code set that is not finite. */
@@ -404,9 +404,8 @@ FM_DEVICE uint32_t not_finite(bool f16, uint32_t pair) {
   return ((pair & exponents) + (0x80008000 - exponents)) & 0x80008000;
 }
 
-/* A weight of 0 would not keep a value that is not finite from a row that does not see it. So in a
- * step that hides keys, such values go straight to the rows that see them, and zeros replace them.
- */
+/* 0 * inf is NaN, so a probability of 0 does not mask a non-finite value. In a step with masked
+ * keys, such values are added directly to the rows that see them, and zeroed in the V tile. */
 template <class T>
 FM_DEVICE void set_values_aside(const fm_dense_problem &p, typename T::shared_layout &shared,
                                 warp_state<T> &state, int first_key) {
@@ -425,12 +424,12 @@ FM_DEVICE void set_values_aside(const fm_dense_problem &p, typename T::shared_la
     return;
 #pragma unroll 1
   for (int key = 0; key < T::KEYS; key++)
-    for_values(state.out, [&](float &sum, int own, int column) {
+    for_values(state.out, [&](float &acc, int own, int column) {
       const row_state &row = state.rows[own];
       const uint16_t code = shared.rows[key * PITCH + column];
       const float value = f16 ? fm_widen_f16(code) : fm_bf16_to_float(code);
       const bool is_seen = (uint32_t)(first_key + key - row.first_key) < row.keys;
-      sum = is_seen && !isfinite(value) ? sum + value : sum;
+      acc = is_seen && !isfinite(value) ? acc + value : acc;
       keep_order();
     });
   __syncthreads();
@@ -441,33 +440,33 @@ FM_DEVICE void set_values_aside(const fm_dense_problem &p, typename T::shared_la
 }
 
 template <class T, fm_dtype TYPE>
-FM_DEVICE void add_values(const typename T::shared_layout &shared, warp_state<T> &state,
-                          const fm_mma_fragment (&weights)[T::KEY_TILES]) {
+FM_DEVICE void multiply_pv(const typename T::shared_layout &shared, warp_state<T> &state,
+                           const fm_mma_fragment (&probs)[T::KEY_TILES]) {
   constexpr int PITCH = T::values::PITCH;
 #pragma unroll
   for (int tile = 0; tile < T::KEY_TILES; tile++)
 #pragma unroll
     for (int i = 0; i < T::VALUE_TILES; i++)
       fm_mma<TYPE>(
-          state.out[i], weights[tile],
+          state.out[i], probs[tile],
           fm_tile_load_right_transposed(&shared.rows[(tile * PITCH + i) * FM_TILE], PITCH));
 }
 
-/* Merges the earlier epochs into a row's sums, and keeps those for the next. */
+/* Merges the earlier epochs into a row's accumulators, and saves those for the next. */
 template <class T>
 FM_DEVICE void carry_row(const fm_dense_work &work, epoch now, bool exists, int own,
-                         fm_dense_sums_scale &scale, warp_state<T> &state) {
-  float *earlier = work.earlier_row(block_row(own), T::VALUE_DIM);
-  auto &earlier_scale = *(fm_dense_sums_scale *)&earlier[T::VALUE_DIM];
+                         fm_dense_acc_scale &scale, warp_state<T> &state) {
+  float *earlier = work.earlier_row(cta_row(own), T::VALUE_DIM);
+  auto &earlier_scale = *(fm_dense_acc_scale *)&earlier[T::VALUE_DIM];
   const float2 factors = exists && now.resumes ? scale.join(earlier_scale, FM_LOG2_E) : float2{};
   fm_warp_sync();
   if (!exists)
     return;
-  for_values(state.out, [&](float &sum, int owner, int column) {
+  for_values(state.out, [&](float &acc, int owner, int column) {
     if (owner == own && now.resumes)
-      sum = fmaf(earlier[column], factors.y, sum * factors.x);
+      acc = fmaf(earlier[column], factors.y, acc * factors.x);
     if (owner == own && now.goes_on)
-      earlier[column] = sum;
+      earlier[column] = acc;
     keep_order();
   });
   if (now.goes_on && fm_tile_leads_rows())
@@ -480,37 +479,36 @@ FM_DEVICE void store_rows(const fm_dense_problem &p, const fm_dense_work &work,
 #pragma unroll
   for (int own = 0; own < FM_TILE_OWN_ROWS; own++) {
     const row_state &row = state.rows[own];
-    const bool exists = block_row(own) < piece.rows.count;
-    fm_dense_sums_scale scale = {row.largest, fm_tile_row_reduce(row.lane_total, fm_plus{}),
-                                 row.unit};
+    const bool exists = cta_row(own) < piece.rows.count;
+    fm_dense_acc_scale scale = {row.row_max, fm_tile_row_reduce(row.lane_sum, fm_plus{}), row.unit};
     if (now.resumes || now.goes_on)
       carry_row(work, now, exists, own, scale, state);
     if (!exists || now.goes_on)
       continue;
-    const fm_dense_stats stats = {scale.shift, scale.total};
+    const fm_dense_stats stats = {scale.shift, scale.row_sum};
     const auto for_outputs = [&](float factor, auto store) {
-      for_values(state.out, [&](float &sum, int owner, int column) {
+      for_values(state.out, [&](float &acc, int owner, int column) {
         if (owner == own)
-          store(column, stats.total == 0 ? 0 : fmaf(sum * factor, scale.unit, 0));
+          store(column, stats.row_sum == 0 ? 0 : fmaf(acc * factor, scale.unit, 0));
       });
     };
     if (piece.is_whole()) {
-      const int query = work.query_of(piece.rows, block_row(own));
-      const int head = work.head_of(piece.rows, block_row(own));
-      const bool mends = !T::DECODE && work.mends;
-      const bool keeps_lse = mends && p.lse.data && !isnan(*(float *)fm_at(&p.lse, query, head));
+      const int query = work.query_of(piece.rows, cta_row(own));
+      const int head = work.head_of(piece.rows, cta_row(own));
+      const bool is_fixup = !T::DECODE && work.is_fixup;
+      const bool keeps_lse = is_fixup && p.lse.data && !isnan(*(float *)fm_at(&p.lse, query, head));
       uint16_t *to = (uint16_t *)fm_at(&p.out, query, head);
       const float factor =
-          fm_dense_conclude(p, query, head, stats, !keeps_lse && fm_tile_leads_rows());
+          fm_dense_finalize(p, query, head, stats, !keeps_lse && fm_tile_leads_rows());
       for_outputs(factor, [&](int column, float x) {
-        if (!mends || not_finite(p.out.dtype == FM_F16, to[column]))
+        if (!is_fixup || not_finite(p.out.dtype == FM_F16, to[column]))
           to[column] = (uint16_t)fm_narrow_pair(p.out.dtype, x, 0);
         keep_order();
       });
     } else {
-      const int64_t at = work.part_row(work.cta(), piece.units_before == 0, block_row(own));
-      float *to = work.parts + at * T::VALUE_DIM;
-      for_outputs(1 / stats.total, [&](int column, float x) { to[column] = x; });
+      const int64_t at = work.partial_row(work.cta(), piece.units_before == 0, cta_row(own));
+      float *to = work.partials + at * T::VALUE_DIM;
+      for_outputs(1 / stats.row_sum, [&](int column, float x) { to[column] = x; });
       if (fm_tile_leads_rows())
         work.stats[at] = stats;
     }
@@ -533,7 +531,7 @@ FM_DEVICE void attend_piece(const fm_dense_problem &p, const fm_dense_work &work
   /* A decode tile often has few rows, and the softmax of the others is then left out. */
   constexpr int HALF = (FM_TILE_OWN_ROWS + 1) / 2;
   const bool is_half_empty = T::DECODE && T::SCALED && HALF < FM_TILE_OWN_ROWS &&
-                             !fm_warp_any(block_row(HALF) < piece.rows.count);
+                             !fm_warp_any(cta_row(HALF) < piece.rows.count);
   typename T::keys keys;
   keys.fetch(shared.k_rows[0], memory.caches_aligned);
 
@@ -550,21 +548,21 @@ FM_DEVICE void attend_piece(const fm_dense_problem &p, const fm_dense_work &work
 
     fm_mma_accumulator tiles[T::KEY_TILES] = {};
     if (T::multiplies_f16(p))
-      multiply_keys<T, FM_F16>(shared, tiles);
+      multiply_qk<T, FM_F16>(shared, tiles);
     else
-      multiply_keys<T, FM_BF16>(shared, tiles);
+      multiply_qk<T, FM_BF16>(shared, tiles);
     if (is_half_empty) {
       find_logits<T, HALF>(p, shared, state, key, tiles);
-      weigh<T, HALF>(shared, state, tiles);
+      softmax_step<T, HALF>(shared, state, tiles);
     } else {
       find_logits<T, FM_TILE_OWN_ROWS>(p, shared, state, key, tiles);
-      weigh<T, FM_TILE_OWN_ROWS>(shared, state, tiles);
+      softmax_step<T, FM_TILE_OWN_ROWS>(shared, state, tiles);
     }
-    fm_mma_fragment weights[T::KEY_TILES];
+    fm_mma_fragment probs[T::KEY_TILES];
     if (T::multiplies_f16(p))
-      round_weights<T, FM_F16>(tiles, weights);
+      round_probs<T, FM_F16>(tiles, probs);
     else
-      round_weights<T, FM_BF16>(tiles, weights);
+      round_probs<T, FM_BF16>(tiles, probs);
     const fm_key_range seen_by_all = fm_warp_uniform(shared.seen_by_all);
     __syncthreads();
 
@@ -574,17 +572,17 @@ FM_DEVICE void attend_piece(const fm_dense_problem &p, const fm_dense_work &work
     keys.fetch(shared.k_rows[now ^ 1], memory.caches_aligned);
     __syncthreads();
     if (T::multiplies_f16(p))
-      add_values<T, FM_F16>(shared, state, weights);
+      multiply_pv<T, FM_F16>(shared, state, probs);
     else
-      add_values<T, FM_BF16>(shared, state, weights);
+      multiply_pv<T, FM_BF16>(shared, state, probs);
   }
   const bookmark mark = fm_warp_uniform(shared.mark);
   store_rows(p, work, mark.piece, mark.now, state);
 }
 
 template <class T>
-FM_DEVICE bool needs_mending(const fm_dense_problem &p, const fm_dense_work &work,
-                             fm_dense_rows rows) {
+FM_DEVICE bool needs_fixup(const fm_dense_problem &p, const fm_dense_work &work,
+                           fm_dense_rows rows) {
   uint32_t found = 0;
 #pragma unroll 1
   for (int at = (int)threadIdx.x; at < rows.count * T::VALUE_DIM; at += T::THREADS) {
@@ -600,28 +598,28 @@ __global__ __launch_bounds__(T::THREADS, T::CTAS_PER_SM) void attend(const fm_de
                                                                      const fm_dense_work work,
                                                                      const addressing memory) {
   fm_grid_dependency_sync();
-  const bool mends = !T::DECODE && work.mends;
-  if (mends && !*work.counter)
+  const bool is_fixup = !T::DECODE && work.is_fixup;
+  if (is_fixup && !*work.counter)
     return;
   bookmark &mark = fm_shared<typename T::shared_layout>().mark;
   const auto records = [&] { return work.splits && work.kv_head() == 0 && threadIdx.x == 0; };
   if (records())
     work.spans[work.cta()] = {};
   int resumed = 0; /* the key at which the piece's next epoch starts, once it is past its first */
-  for (int64_t unit = work.cta() * *work.stretch;;) {
-    const int64_t stretch = *work.stretch;
+  for (int64_t unit = work.cta() * *work.units_per_cta;;) {
+    const int64_t units_per_cta = *work.units_per_cta;
     const int64_t end =
-        fm_min((work.cta() + 1) * stretch, work.starts[fm_dense_sequence_count(&p)]);
+        fm_min((work.cta() + 1) * units_per_cta, work.starts[fm_dense_sequence_count(&p)]);
     if (unit >= end)
       return;
     fm_dense_piece piece(p, work, unit, end);
     if (records() && piece.units_after > 0)
       work.spans[work.cta()] = {piece.rows,
-                                (int32_t)fm_quotient(unit - piece.units_before, stretch),
-                                (int32_t)fm_quotient(end + piece.units_after - 1, stretch)};
-    const bool skips = mends && !resumed && !needs_mending<T>(p, work, piece.rows);
+                                (int32_t)fm_quotient(unit - piece.units_before, units_per_cta),
+                                (int32_t)fm_quotient(end + piece.units_after - 1, units_per_cta)};
+    const bool skips = is_fixup && !resumed && !needs_fixup<T>(p, work, piece.rows);
     const int begin = max(piece.keys.begin, resumed);
-    /* Without splits they end at fixed keys, so that a row's bits are its own. */
+    /* Without split-KV, epochs end at fixed keys, so that a row's bits are its own. */
     const int epoch_end = (work.splits ? begin : begin & -FM_DENSE_EPOCH) + FM_DENSE_EPOCH;
     const epoch now = {resumed > 0, !skips && epoch_end < piece.keys.end};
     piece.keys = {begin, min(piece.keys.end, epoch_end)};
@@ -642,9 +640,9 @@ struct variant {
   int threads, rows, keys, resident;
   size_t shared_bytes;
 
-  fm_dense_work plan(const fm_dense_problem &p, const fm_exec *exec, bool mends,
+  fm_dense_work plan(const fm_dense_problem &p, const fm_exec *exec, bool is_fixup,
                      fm_arena *arena) const {
-    return fm_plan_dense_work(p, rows, keys, resident * exec->num_sms, mends, arena);
+    return fm_plan_dense_work(p, rows, keys, resident * exec->num_sms, is_fixup, arena);
   }
 };
 
@@ -717,12 +715,12 @@ fm_status run(const void *problem, const fm_exec *exec) {
 
 } // namespace
 
-fm_dense_work fm_plan_dense_mending(const fm_dense_problem &p, const fm_exec *exec,
-                                    fm_arena *arena) {
+fm_dense_work fm_plan_dense_fixup(const fm_dense_problem &p, const fm_exec *exec, fm_arena *arena) {
   return choose_by_type<false>(p).plan(p, exec, true, arena);
 }
 
-fm_status fm_mend_dense(const fm_dense_problem &p, const fm_dense_work &work, const fm_exec *exec) {
+fm_status fm_fix_up_dense(const fm_dense_problem &p, const fm_dense_work &work,
+                          const fm_exec *exec) {
   return launch(choose_by_type<false>(p), p, work, exec);
 }
 

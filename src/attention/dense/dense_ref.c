@@ -23,30 +23,30 @@ static void attend(const fm_dense_problem *p, const fm_dense_sequence *sequence,
   for (int64_t d = 0; d < p->dim; d++)
     q[d] = fm_load_float(fm_at(&p->q, t, h), p->q.dtype, d);
 
-  double largest = -INFINITY;
+  double row_max = -INFINITY;
   for (int32_t s = seen.begin; s < seen.end; s++, fm_checkpoint_at(s)) {
     const fm_key_place place = fm_dense_place(p, sequence, s);
     if (fm_dense_is_present(p, place))
-      largest = fmax(largest, logit(p, q, place, kv_head));
+      row_max = fmax(row_max, logit(p, q, place, kv_head));
   }
 
-  double total = 0;
+  double row_sum = 0;
   double sum[MAX_DIM] = {0};
   for (int32_t s = seen.begin; s < seen.end; s++, fm_checkpoint_at(s)) {
     const fm_key_place place = fm_dense_place(p, sequence, s);
     if (!fm_dense_is_present(p, place))
       continue;
-    const double weight = exp(logit(p, q, place, kv_head) - largest);
-    const double scaled = weight * fm_dense_page_scale(p, place.page, kv_head, 1);
+    const double prob = exp(logit(p, q, place, kv_head) - row_max);
+    const double scaled = prob * fm_dense_page_scale(p, place.page, kv_head, 1);
     const void *value = fm_head_row(&p->v, place, kv_head);
-    total += weight;
+    row_sum += prob;
     for (int64_t d = 0; d < p->value_dim; d++)
       sum[d] += scaled * fm_load_float(value, p->v.dtype, d);
   }
 
-  const double lse = largest + log(total);
+  const double lse = row_max + log(row_sum);
   const double sink = fm_float_or(&p->sink, h, 0, -INFINITY);
-  const double factor = total == 0 ? 0 : 1 / (total * (1 + exp(sink - lse)));
+  const double factor = row_sum == 0 ? 0 : 1 / (row_sum * (1 + exp(sink - lse)));
   for (int64_t d = 0; d < p->value_dim; d++)
     fm_store_float(fm_at(&p->out, t, h), p->out.dtype, d, (float)(sum[d] * factor));
   if (p->lse.data)

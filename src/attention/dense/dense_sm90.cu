@@ -1,11 +1,12 @@
-/* Dense attention on Hopper, for prefill. A persistent block claims tasks of 192 rows, which are
- * queries times the query heads of one key head. One warpgroup copies tiles of 128 keys and values
- * into a pipeline. Three more have 64 rows each, and make weights while the others multiply; two,
- * if values are 256 wide. With 16-bit operands it is bound by the tensor cores and by power, with
- * FP8 probabilities by the instructions that make them, and otherwise by widening the cache.
+/* Dense attention on Hopper, for prefill. A persistent CTA claims tasks of 192 rows, which are
+ * queries times the query heads of one KV head. A producer warpgroup loads K and V tiles of 128
+ * keys into a pipeline. Three consumer warpgroups have 64 rows each, and one's softmax overlaps the
+ * others' wgmmas; there are two if V is 256 wide. With 16-bit operands it is bound by the tensor
+ * cores and by power, with FP8 probabilities by the softmax's instructions, and otherwise by
+ * widening the cache.
  *
- * A hidden key's weight is 0, which a value that is not finite turns into NaN. If any result is
- * not finite, the portable kernel goes over those again. */
+ * A masked key's probability is 0, which a non-finite value turns into NaN. If any output is not
+ * finite, the portable kernel recomputes those in a fixup pass. */
 #include "attention/dense/decode.h"
 #include "attention/dense/sm90/fp8_consumer.cuh"
 #include "attention/dense/sm90/wide_consumer.cuh"
@@ -17,15 +18,15 @@ namespace {
 constexpr int SECTION = 4;
 constexpr int LONG_KEYS = 4096;
 
-template <class Layout, class Producer, class Attender, int GROUPS>
+template <class Layout, class Producer, class Consumer, int GROUPS>
 __global__ __launch_bounds__((1 + GROUPS) * FM_WARPGROUP,
                              1) void attend(const __grid_constant__ job work) {
   static_assert(sizeof(Layout) <= FM_SM90_SHARED_BYTES);
   auto &shared = fm_shared<Layout>();
   if (threadIdx.x == 0) {
-    for (size_t slot = 0; slot < FM_COUNT(shared.full); slot++) {
-      shared.full[slot].init(FM_WARPGROUP);
-      shared.empty[slot].init(GROUPS * FM_WARPGROUP);
+    for (size_t stage = 0; stage < FM_COUNT(shared.full); stage++) {
+      shared.full[stage].init(FM_WARPGROUP);
+      shared.empty[stage].init(GROUPS * FM_WARPGROUP);
     }
     shared.queue.init();
     fm_fence_async_proxy();
@@ -37,7 +38,7 @@ __global__ __launch_bounds__((1 + GROUPS) * FM_WARPGROUP,
     produce_tasks(work, shared.queue, Producer{work, shared});
   } else {
     fm_reg_alloc<GROUPS == 3 ? 160 : 232>();
-    attend_tasks(shared.queue, Attender{work, shared});
+    consume_tasks(shared.queue, Consumer{work, shared});
   }
 }
 
@@ -47,14 +48,14 @@ struct variant {
   size_t shared_bytes;
 };
 
-template <class Layout, class Producer, class Attender> variant variant_of() {
+template <class Layout, class Producer, class Consumer> variant variant_of() {
   constexpr int GROUPS = decltype(Layout::queue)::GROUPS;
-  return {attend<Layout, Producer, Attender, GROUPS>, GROUPS, sizeof(Layout)};
+  return {attend<Layout, Producer, Consumer, GROUPS>, GROUPS, sizeof(Layout)};
 }
 
 template <fm_dtype Q, bool FP8_CACHE, int DIM = FP8_DIM, int VALUE_DIM = DIM> variant wide() {
   using T = wide_shape<Q, FP8_CACHE, DIM, VALUE_DIM>;
-  return variant_of<wide_layout<T>, wide_producer<T>, wide_attender<T>>();
+  return variant_of<wide_layout<T>, wide_producer<T>, wide_consumer<T>>();
 }
 
 template <fm_dtype Q> variant for_halves(const fm_dense_problem &p) {
@@ -66,7 +67,7 @@ template <fm_dtype Q> variant for_halves(const fm_dense_problem &p) {
 }
 
 template <class Scales> variant narrow() {
-  return variant_of<fp8_layout, fp8_producer, fp8_attender<Scales>>();
+  return variant_of<fp8_layout, fp8_producer, fp8_consumer<Scales>>();
 }
 
 /* Whether a sequence's keys, taken `keys` at a time, never straddle two pages. */
@@ -86,7 +87,7 @@ variant choose_variant(const fm_dense_problem &p) {
 }
 
 /* Lets TMA fetch 16-bit keys, where they lie evenly spaced in runs of 16 or 32. */
-fm_status map_caches(job &work) {
+fm_status make_tma_descs(job &work) {
   const fm_dense_problem &p = work.p;
   const bool flat =
       p.page_size == 1 && (p.paging == FM_PAGES_BY_OFFSETS || p.paging == FM_PAGES_IN_ORDER);
@@ -102,7 +103,7 @@ fm_status map_caches(job &work) {
                                {p.kv_heads, cache.stride[2] * size, 1},
                                {p.page_size, cache.stride[1] * size, flat ? 1 : keys},
                                {p.pages, cache.stride[0] * size, flat ? keys : 1}};
-    FM_TRY(fm_make_tma_desc(cache.data, FM_COUNT(axes), axes, &work.caches[which]));
+    FM_TRY(fm_make_tma_desc(cache.data, FM_COUNT(axes), axes, &work.tma_descs[which]));
   }
   return FM_OK;
 }
@@ -140,13 +141,13 @@ void plan_addresses(job &work) {
 }
 
 struct plan {
-  fm_dense_work tasks, mending = {};
+  fm_dense_work tasks, fixup = {};
   job work = {};
 
   plan(const fm_dense_problem &p, const fm_exec *exec, fm_arena *arena)
       : tasks(fm_plan_dense_tiles(p, choose_variant(p).groups * GROUP_ROWS, arena)) {
     if (fm_dense_may_hide_keys(&p))
-      mending = fm_plan_dense_mending(p, exec, arena);
+      fixup = fm_plan_dense_fixup(p, exec, arena);
     work.p = tasks.ordered(p);
     plan_addresses(work);
     work.group = tasks.group;
@@ -154,7 +155,7 @@ struct plan {
     work.section = p.kv_heads % SECTION ? p.kv_heads : SECTION;
     work.tasks_before = tasks.starts;
     work.next_task = tasks.counter;
-    work.spoiled = mending.counter;
+    work.saw_nonfinite = fixup.counter;
     if (fm_dense_most_keys(&p) > FM_DENSE_EPOCH)
       work.earlier = (float *)fm_arena_take(
           arena, (int64_t)exec->num_sms * EARLIER_THREADS * earlier_floats(p.value_dim / 2),
@@ -174,7 +175,7 @@ const char *cannot_implement(const void *problem) {
   return nullptr;
 }
 
-/* With few rows, the portable kernel is the faster one here too, since it splits the keys. */
+/* With few rows, the portable kernel is the faster one here too, since it has split-KV. */
 bool defers(const void *problem, const fm_exec *exec) {
   const fm_dense_problem &p = *(const fm_dense_problem *)problem;
   const int64_t tasks =
@@ -198,12 +199,12 @@ fm_status run(const void *problem, const fm_exec *exec) {
   fm_arena arena = fm_arena_of(exec);
   const fm_dense_problem &p = *(const fm_dense_problem *)problem;
   plan call(p, exec, &arena);
-  FM_TRY(map_caches(call.work));
+  FM_TRY(make_tma_descs(call.work));
   const auto [kernel, groups, shared_bytes] = choose_variant(p);
-  FM_TRY(fm_count_dense_work(p, call.tasks, exec, call.mending));
+  FM_TRY(fm_count_dense_work(p, call.tasks, exec, call.fixup));
   FM_TRY(fm_launch(kernel, {dim3(exec->num_sms), (1 + groups) * FM_WARPGROUP, shared_bytes, true},
                    exec, call.work));
-  return call.work.spoiled ? fm_mend_dense(p, call.mending, exec) : FM_OK;
+  return call.work.saw_nonfinite ? fm_fix_up_dense(p, call.fixup, exec) : FM_OK;
 }
 
 } // namespace

@@ -1,5 +1,5 @@
-/* Bringing rows of q, k or v to shared memory by way of registers, so that the block can
- * multiply while they are in flight. */
+/* Staging rows of Q, K or V through registers into shared memory, so that the CTA can multiply
+ * while the loads are in flight. */
 #ifndef FM_ATTENTION_DENSE_FETCH_CUH
 #define FM_ATTENTION_DENSE_FETCH_CUH
 
@@ -13,7 +13,7 @@ FM_DEVICE const char *fm_zero_row() {
 }
 
 /* Elements are e4m3, which become f16, or else of 16 bits, which are kept. ALONE says that no other
- * block reads the rows. */
+ * CTA reads the rows. */
 template <bool E4M3, int THREADS, int ROWS, int WIDTH, bool ALONE = false> struct fm_fetched_rows {
   static constexpr int PITCH = WIDTH + FM_TILE_PADDING;
   static constexpr int PACKET = E4M3 ? 16 : 8;             /* elements */
@@ -51,7 +51,7 @@ template <bool E4M3, int THREADS, int ROWS, int WIDTH, bool ALONE = false> struc
     }
   }
 
-  /* Fills to[ROWS][PITCH] with tile operands. */
+  /* Fills to[ROWS][PITCH] with MMA operands. */
   __device__ __forceinline__ void deposit(uint16_t *to, const char *const *rows,
                                           bool aligned) const {
     if (!aligned)

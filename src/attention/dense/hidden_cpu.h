@@ -1,5 +1,5 @@
-/* Values that are not finite, in a tile that only some of a block's rows see. A weight of 0 would
- * not keep them from the others, so the products get copies with zeros in their places. */
+/* Non-finite values in a partly masked tile. 0 * inf is NaN, so a probability of 0 does not mask
+ * them, and P V gets copies with zeros in their places. */
 #ifndef FM_ATTENTION_DENSE_HIDDEN_CPU_H
 #define FM_ATTENTION_DENSE_HIDDEN_CPU_H
 
@@ -41,16 +41,17 @@ static inline void fm_set_values_aside(const fm_dense_problem *p, fm_key_range s
   }
 }
 
-/* Adds what was set aside of the keys that a row sees to its sums, which lie `step` apart. */
+/* Adds what was set aside of the keys that a row sees to its accumulators, which lie `step`
+ * apart. */
 static inline void fm_add_set_aside(const fm_dense_problem *p, const fm_set_aside *aside,
-                                    fm_key_range seen, float *sums, int64_t step) {
+                                    fm_key_range seen, float *acc, int64_t step) {
   for (int32_t i = 0; i < aside->count; i++)
     for (int64_t d = 0;
          aside->positions[i] >= seen.begin && aside->positions[i] < seen.end && d < p->value_dim;
          d++) {
       const float x = fm_load_float(aside->values[i], p->v.dtype, d);
       if (!isfinite(x))
-        sums[d * step] += x;
+        acc[d * step] += x;
     }
 }
 

@@ -43,7 +43,7 @@ static inline void fm_locate_keys(const fm_dense_problem *p, const fm_dense_sequ
     const double k_factor = factor * fm_dense_page_scale(p, place.page, kv_head, 0);
     tile->positions[i] = first + i;
     const float v_scale = fm_dense_page_scale(p, place.page, kv_head, 1);
-    /* A bad scale of v spoils the score, which a mask can hide, and not the weight. */
+    /* A bad scale of v spoils the score, which a mask can hide, and not the probability. */
     tile->k_factors[i] = !isfinite(v_scale) ? NAN : k_factor > FLT_MAX ? FLT_MAX : (float)k_factor;
     tile->v_scales[i] = isfinite(v_scale) ? v_scale : 0;
     tile->k[i] = fm_head_row(&p->k, place, kv_head);

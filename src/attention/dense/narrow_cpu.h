@@ -12,11 +12,11 @@ enum {
 
 typedef struct fm_narrow {
   _Alignas(fm_vec) float q[FM_NARROW_ROWS][FM_DENSE_MAX_DIM]; /* zeros past `rows` */
-  float sums[FM_NARROW_ROWS][FM_DENSE_MAX_DIM];
+  float acc[FM_NARROW_ROWS][FM_DENSE_MAX_DIM];
   int64_t rows;
 } fm_narrow;
 
-/* Lane i is the sum of the lanes of x[i], which are spent. */
+/* Lane i is the sum of the lanes of x[i], which are clobbered. */
 FM_FORCE_INLINE fm_vec fm_sums_of(fm_vec x[FM_LANES]) {
   FM_UNROLL
   for (int level = 1; level <= FM_LANE_BITS; level++) {
@@ -37,9 +37,9 @@ static inline void fm_prefetch_row(const void *row, int64_t bytes) {
 }
 
 /* The dot products of rows `row` on with as many keys from `first` on as fill a vector. */
-FM_FORCE_INLINE fm_vec fm_narrow_dots(fm_dtype dtype, int64_t dim, const fm_narrow *narrow,
-                                      int64_t row, const fm_key_tile *tile, int64_t first) {
-  fm_vec dots[FM_LANES] = {0};
+FM_FORCE_INLINE fm_vec fm_narrow_qk(fm_dtype dtype, int64_t dim, const fm_narrow *narrow,
+                                    int64_t row, const fm_key_tile *tile, int64_t first) {
+  fm_vec acc[FM_LANES] = {0};
   for (int64_t d = 0; d < dim; d += FM_LANES) {
     FM_UNROLL
     for (int i = 0; i < FM_LANES; i += FM_NARROW_STEP) {
@@ -47,10 +47,10 @@ FM_FORCE_INLINE fm_vec fm_narrow_dots(fm_dtype dtype, int64_t dim, const fm_narr
       const fm_vec elements = fm_vec_load_as(dtype, key, d, FM_LANES);
       FM_UNROLL
       for (int r = 0; r < FM_NARROW_STEP; r++)
-        dots[i + r] = fm_vec_fma(elements, fm_vec_load(narrow->q[row + r] + d), dots[i + r]);
+        acc[i + r] = fm_vec_fma(elements, fm_vec_load(narrow->q[row + r] + d), acc[i + r]);
     }
   }
-  return fm_sums_of(dots);
+  return fm_sums_of(acc);
 }
 
 FM_FORCE_INLINE void fm_narrow_scores_as(fm_dtype dtype, const fm_dense_problem *p,
@@ -65,11 +65,11 @@ FM_FORCE_INLINE void fm_narrow_scores_as(fm_dtype dtype, const fm_dense_problem 
     for (int64_t i = 0; i < KEYS; i++)
       fm_vec_store(scores + i * FM_PANEL_WIDTH, (fm_vec){0});
     for (int64_t row = 0; row < narrow->rows; row += FM_NARROW_STEP) {
-      float dots[KEYS][FM_NARROW_STEP];
-      const fm_vec all = fm_narrow_dots(dtype, p->dim, narrow, row, tile, first);
-      memcpy(dots, &all, sizeof all);
+      float by_key[KEYS][FM_NARROW_STEP];
+      const fm_vec all = fm_narrow_qk(dtype, p->dim, narrow, row, tile, first);
+      memcpy(by_key, &all, sizeof all);
       for (int64_t i = 0; i < KEYS; i++)
-        memcpy(scores + i * FM_PANEL_WIDTH + row, dots[i], sizeof dots[i]);
+        memcpy(scores + i * FM_PANEL_WIDTH + row, by_key[i], sizeof by_key[i]);
     }
   }
 }
@@ -87,40 +87,39 @@ static inline void fm_narrow_scores(const fm_dense_problem *p, const fm_narrow *
 }
 
 /* For FM_NARROW_STEP rows, and FM_PANEL_WIDTH of their outputs from number d on. */
-FM_FORCE_INLINE void fm_narrow_add_as(fm_dtype dtype, float (*rows)[FM_DENSE_MAX_DIM], int64_t d,
-                                      const fm_key_tile *tile, const float *weights,
-                                      const float *carry) {
-  enum { SUMS = FM_NARROW_STEP * FM_PANEL_VECTORS };
-  fm_vec sums[SUMS];
+FM_FORCE_INLINE void fm_narrow_pv_as(fm_dtype dtype, float (*rows)[FM_DENSE_MAX_DIM], int64_t d,
+                                     const fm_key_tile *tile, const float *probs,
+                                     const float *carry) {
+  enum { ACCUMULATORS = FM_NARROW_STEP * FM_PANEL_VECTORS };
+  fm_vec acc[ACCUMULATORS];
   FM_UNROLL
-  for (int64_t i = 0; i < SUMS; i++)
-    sums[i] = fm_vec_load(rows[i % FM_NARROW_STEP] + d + i / FM_NARROW_STEP * FM_LANES) *
-              carry[i % FM_NARROW_STEP];
-  for (int64_t key = 0; key < tile->count; key++, weights += FM_PANEL_WIDTH) {
+  for (int64_t i = 0; i < ACCUMULATORS; i++)
+    acc[i] = fm_vec_load(rows[i % FM_NARROW_STEP] + d + i / FM_NARROW_STEP * FM_LANES) *
+             carry[i % FM_NARROW_STEP];
+  for (int64_t key = 0; key < tile->count; key++, probs += FM_PANEL_WIDTH) {
     FM_UNROLL
-    for (int64_t i = 0; i < SUMS; i++) {
+    for (int64_t i = 0; i < ACCUMULATORS; i++) {
       const fm_vec elements =
           fm_vec_load_as(dtype, tile->v[key], d + i / FM_NARROW_STEP * FM_LANES, FM_LANES);
-      sums[i] = fm_vec_fma(elements, fm_vec_splat(weights[i % FM_NARROW_STEP]), sums[i]);
+      acc[i] = fm_vec_fma(elements, fm_vec_splat(probs[i % FM_NARROW_STEP]), acc[i]);
     }
   }
   FM_UNROLL
-  for (int64_t i = 0; i < SUMS; i++)
-    fm_vec_store(rows[i % FM_NARROW_STEP] + d + i / FM_NARROW_STEP * FM_LANES, sums[i]);
+  for (int64_t i = 0; i < ACCUMULATORS; i++)
+    fm_vec_store(rows[i % FM_NARROW_STEP] + d + i / FM_NARROW_STEP * FM_LANES, acc[i]);
 }
 
-/* sums[r] = sums[r] * carry[r] + sum_i weights[i, r] * v[i], where `weights` is a panel. */
-static inline void fm_narrow_add(const fm_dense_problem *p, fm_narrow *narrow,
-                                 const fm_key_tile *tile, const float *weights,
-                                 const float *carry) {
+/* acc[r] = acc[r] * carry[r] + sum_i probs[i, r] * v[i], where `probs` is a panel. */
+static inline void fm_narrow_pv(const fm_dense_problem *p, fm_narrow *narrow,
+                                const fm_key_tile *tile, const float *probs, const float *carry) {
   for (int64_t row = 0; row < narrow->rows; row += FM_NARROW_STEP)
     for (int64_t d = 0; d < p->value_dim; d += FM_PANEL_WIDTH)
       if (p->v.dtype == FM_E4M3)
-        fm_narrow_add_as(FM_E4M3, narrow->sums + row, d, tile, weights + row, carry + row);
+        fm_narrow_pv_as(FM_E4M3, narrow->acc + row, d, tile, probs + row, carry + row);
       else if (p->v.dtype == FM_F16)
-        fm_narrow_add_as(FM_F16, narrow->sums + row, d, tile, weights + row, carry + row);
+        fm_narrow_pv_as(FM_F16, narrow->acc + row, d, tile, probs + row, carry + row);
       else
-        fm_narrow_add_as(FM_BF16, narrow->sums + row, d, tile, weights + row, carry + row);
+        fm_narrow_pv_as(FM_BF16, narrow->acc + row, d, tile, probs + row, carry + row);
 }
 
 #endif

@@ -1,12 +1,12 @@
-/* Sharing dense attention among blocks.
+/* Scheduling dense attention over CTAs.
  *
- * A key head's rows are the pairs of a query and a head of its group, query by query, and each
- * sequence's rows are cut into tiles. A tile costs some units: one, or if keys are split, about one
- * for each step of keys. All units are laid end to end, and each of a key head's CTAs takes an
- * equal stretch. A tile that spans CTAs leaves parts in the workspace, which are then merged.
+ * A KV head's rows are the pairs of a query and a head of its group, query by query, and each
+ * sequence's rows are cut into tiles. A tile costs one unit of work, or with split-KV about one for
+ * each step of keys. Each of a KV head's CTAs takes an equal range of all the units, as in
+ * stream-K. A tile that spans CTAs leaves partials in the workspace for the combine kernel.
  *
- * A CTA starts afresh at each epoch of keys and merges those, because tensor cores truncate and
- * a longer sum would drift. */
+ * The accumulators restart at each epoch of keys, and the epochs are merged, because tensor cores
+ * truncate and a longer sum would drift. */
 #ifndef FM_ATTENTION_DENSE_SCHEDULE_CUH
 #define FM_ATTENTION_DENSE_SCHEDULE_CUH
 
@@ -25,30 +25,30 @@ struct fm_dense_rows {
   int32_t count;
 };
 
-/* The tile that goes on past the end of a CTA's stretch; no rows if there is none. */
+/* The tile that goes on past the end of a CTA's range; no rows if there is none. */
 struct fm_dense_span {
   fm_dense_rows rows;
   int32_t first_cta, last_cta;
 };
 
-/* Of a row's logits: the largest, and the total of exp(logit - largest). */
+/* A row's softmax statistics: row_sum adds up exp(logit - row_max). */
 struct alignas(8) fm_dense_stats {
-  float largest, total;
+  float row_max, row_sum;
 };
 
-/* Of a row's sums over some keys: its weights are exp(logit - shift), in the kernel's own base, and
- * the sums count in units of `unit`. */
-struct fm_dense_sums_scale {
-  float shift, total, unit;
+/* How a row's accumulators are scaled: its probabilities are exp(logit - shift), in the kernel's
+ * own base, and the accumulators count in units of `unit`. */
+struct fm_dense_acc_scale {
+  float shift, row_sum, unit;
 
-  /* Takes in an earlier epoch, and returns the factors for this one's sums and for that one's. A
-   * row that saw nothing in one keeps every bit of the other. */
-  __device__ __forceinline__ float2 join(fm_dense_sums_scale earlier, float to_log2) {
+  /* Merges in an earlier epoch, and returns the factors for this one's accumulators and for that
+   * one's. A row that saw no key in one keeps every bit of the other. */
+  __device__ __forceinline__ float2 join(fm_dense_acc_scale earlier, float to_log2) {
     const float top = fmaxf(shift, earlier.shift);
     const float kept = shift == top ? 1 : fm_exp2((shift - top) * to_log2);
     const float taken = earlier.shift == top ? 1 : fm_exp2((earlier.shift - top) * to_log2);
     const float2 units = {unit * kept, earlier.unit * taken};
-    *this = {top, total * kept + earlier.total * taken, fmaxf(units.x, units.y)};
+    *this = {top, row_sum * kept + earlier.row_sum * taken, fmaxf(units.x, units.y)};
     return {units.x / unit, units.y / unit};
   }
 };
@@ -59,18 +59,18 @@ struct fm_dense_work {
   int32_t ctas;
   bool splits;
   int64_t *starts;             /* each sequence's first unit, then the total */
-  int64_t *stretch;            /* a CTA's units */
+  int64_t *units_per_cta;      /* set by the planning kernel */
   int32_t *q_offsets;          /* see fm_dense_ordered_offsets */
   unsigned long long *counter; /* cleared with the counting, for a kernel that wants one */
-  bool mends; /* only replaces results that are not finite, and only if the counter was raised */
-  int32_t part_rows;
+  bool is_fixup; /* only replaces non-finite outputs, and only if the counter is set */
+  int32_t partial_rows;
   float *earlier;        /* [CTA, row, V] and a scale: the epochs so far, if there may be several */
-  float *parts;          /* [part, row, V]: outputs without the sink */
-  fm_dense_stats *stats; /* [part, row] */
+  float *partials;       /* [partial, row, V]: outputs without the sink */
+  fm_dense_stats *stats; /* [partial, row] */
   fm_dense_span *spans;  /* [CTA] */
 
-  /* Blocks that start together should read neighbouring heads of a page if keys are split, and
-   * otherwise the same keys, with the last tiles first because a causal mask leaves them most. */
+  /* CTAs of one wave should read neighbouring heads of a page with split-KV, and otherwise the same
+   * keys, with the last tiles first because a causal mask leaves them most. */
   dim3 grid(const fm_dense_problem &p) const {
     return splits ? dim3(p.kv_heads, ctas) : dim3(ctas, p.kv_heads);
   }
@@ -87,12 +87,12 @@ struct fm_dense_work {
   static constexpr int SCALE_FLOATS = 4;
   __device__ __forceinline__ float *earlier_row(int row, int value_dim) const {
     return earlier +
-           (((int64_t)kv_head() * ctas + cta()) * part_rows + row) * (value_dim + SCALE_FLOATS);
+           (((int64_t)kv_head() * ctas + cta()) * partial_rows + row) * (value_dim + SCALE_FLOATS);
   }
 
-  /* A CTA has at most two parts: the rest of one tile, and the beginning of another. */
-  __device__ __forceinline__ int64_t part_row(int of_cta, bool begins, int row) const {
-    return (int64_t)((kv_head() * ctas + of_cta) * 2 + begins) * part_rows + row;
+  /* A CTA has at most two partials: the rest of one tile, and the beginning of another. */
+  __device__ __forceinline__ int64_t partial_row(int of_cta, bool begins, int row) const {
+    return (int64_t)((kv_head() * ctas + of_cta) * 2 + begins) * partial_rows + row;
   }
 
   __device__ __forceinline__ int query_of(fm_dense_rows rows, int row) const {
@@ -106,23 +106,23 @@ struct fm_dense_work {
 /* Only the tiles, with no CTAs. */
 fm_dense_work fm_plan_dense_tiles(const fm_dense_problem &p, int tile_rows, fm_arena *arena);
 
-/* For a GPU that holds `blocks` at once. Work that `mends` has no more than that, and no splits. */
+/* A fixup pass has at most `resident_ctas`, and no split-KV. */
 fm_dense_work fm_plan_dense_work(const fm_dense_problem &p, int tile_rows, int step_keys,
-                                 int blocks, bool mends, fm_arena *arena);
+                                 int resident_ctas, bool is_fixup, fm_arena *arena);
 
-/* The portable kernel, behind one that lets a value which is not finite reach rows that do not see
- * it. That one raises the work's counter if any result is not finite. */
-fm_dense_work fm_plan_dense_mending(const fm_dense_problem &p, const fm_exec *exec,
-                                    fm_arena *arena);
-fm_status fm_mend_dense(const fm_dense_problem &p, const fm_dense_work &work, const fm_exec *exec);
+/* The fixup pass: the portable kernel, run after one that lets a non-finite value leak through the
+ * mask. That one sets the work's counter if any output is not finite. */
+fm_dense_work fm_plan_dense_fixup(const fm_dense_problem &p, const fm_exec *exec, fm_arena *arena);
+fm_status fm_fix_up_dense(const fm_dense_problem &p, const fm_dense_work &work,
+                          const fm_exec *exec);
 
-/* The launches before and after that of the CTAs. The first can count `other` work too. */
+/* The planning and combine launches. The first can count `other` work too. */
 fm_status fm_count_dense_work(const fm_dense_problem &p, const fm_dense_work &work,
                               const fm_exec *exec, const fm_dense_work &other = {});
 fm_status fm_combine_dense_splits(const fm_dense_problem &p, const fm_dense_work &work,
                                   const fm_exec *exec);
 
-/* The units of each of a sequence's tiles. Only the balance depends on its being apt. */
+/* The units of each of a sequence's tiles. A poor estimate only hurts the load balance. */
 FM_DEVICE int fm_dense_tile_cost(const fm_dense_problem &p, const fm_dense_work &work,
                                  const fm_dense_sequence &sequence) {
   const uint32_t keys = (uint32_t)min(sequence.keys, p.window);
@@ -187,13 +187,13 @@ struct fm_dense_piece {
   }
 };
 
-/* Stores lse if `stores`, and returns the factor from the row's weighted sum to its output. */
-FM_DEVICE float fm_dense_conclude(const fm_dense_problem &p, int query, int head,
+/* Stores lse if `stores`, and returns the factor from the row's accumulators to its output. */
+FM_DEVICE float fm_dense_finalize(const fm_dense_problem &p, int query, int head,
                                   fm_dense_stats row, bool stores) {
-  const float lse = row.largest + logf(row.total);
+  const float lse = row.row_max + logf(row.row_sum);
   if (p.lse.data && stores)
     *(float *)fm_at(&p.lse, query, head) = lse;
-  return row.total == 0 ? 0 : fm_sink_gate(&p.sink, head, lse) / row.total;
+  return row.row_sum == 0 ? 0 : fm_sink_gate(&p.sink, head, lse) / row.row_sum;
 }
 
 #endif

@@ -7,12 +7,12 @@
 
 /* A logit is a score times fm_score_unit. Scaling only differences keeps huge logits finite. */
 typedef struct fm_panel_softmax {
-  _Alignas(FM_ARENA_ALIGNMENT) float largest[FM_PANEL_WIDTH]; /* score */
-  float total[FM_PANEL_WIDTH];
-  /* What `sums` are multiples of: the largest product of a probability and its value's scale. So
-   * the term that counts most is 1, which a word holds exactly. */
+  _Alignas(FM_ARENA_ALIGNMENT) float row_max[FM_PANEL_WIDTH]; /* score */
+  float row_sum[FM_PANEL_WIDTH];
+  /* The scale of `acc`: the largest product of a probability and its value's scale. So the term
+   * that counts most is 1, which a word holds exactly. */
   float unit[FM_PANEL_WIDTH];
-  float sums[]; /* a row for each of the V outputs */
+  float acc[]; /* a row for each of the V outputs */
 } fm_panel_softmax;
 
 FM_INLINE float fm_score_unit(const fm_dense_problem *p) {
@@ -22,11 +22,11 @@ FM_INLINE float fm_score_unit(const fm_dense_problem *p) {
 static inline void fm_softmax_clear(const fm_dense_problem *p, fm_panel_softmax *state,
                                     int64_t rows) {
   for (int64_t lane = 0; lane < rows; lane += FM_LANES) {
-    fm_vec_store(state->largest + lane, fm_vec_splat(-FLT_MAX));
-    fm_vec_store(state->total + lane, (fm_vec){0});
+    fm_vec_store(state->row_max + lane, fm_vec_splat(-FLT_MAX));
+    fm_vec_store(state->row_sum + lane, (fm_vec){0});
     fm_vec_store(state->unit + lane, fm_vec_splat(p->kv_scales.data ? FLT_MIN : 1));
     for (int64_t d = 0; d < p->value_dim; d++)
-      fm_vec_store(state->sums + d * FM_PANEL_WIDTH + lane, (fm_vec){0});
+      fm_vec_store(state->acc + d * FM_PANEL_WIDTH + lane, (fm_vec){0});
   }
 }
 
@@ -51,9 +51,9 @@ typedef struct fm_score_column {
   fm_ivec begin, end; /* what each lane sees */
 } fm_score_column;
 
-/* Turns dot products into scores, and returns the largest of them and `largest`. */
+/* Turns dot products into scores, and returns the largest of them and `row_max`. */
 FM_FORCE_INLINE fm_vec fm_score(bool capped, const fm_key_tile *tile, fm_score_column column,
-                                fm_vec largest) {
+                                fm_vec row_max) {
   for (int64_t i = 0; i < column.keys; i++) {
     float *at = column.at + i * FM_PANEL_WIDTH;
     const fm_vec x = fm_vec_load(at) * tile->k_factors[i];
@@ -67,12 +67,12 @@ FM_FORCE_INLINE fm_vec fm_score(bool capped, const fm_key_tile *tile, fm_score_c
       score = fm_vec_select(seen, score, fm_vec_splat(-INFINITY));
     }
     fm_vec_store(at, score);
-    largest = fm_vec_max(score, largest);
+    row_max = fm_vec_max(score, row_max);
   }
-  return largest;
+  return row_max;
 }
 
-static inline void fm_weights_to_words(float *column, int64_t keys) {
+static inline void fm_probs_to_words(float *column, int64_t keys) {
   for (int64_t word = 0; word < fm_words_for(keys); word++) {
     fm_vec terms[FM_WORD_DEPTH];
     FM_UNROLL
@@ -84,28 +84,30 @@ static inline void fm_weights_to_words(float *column, int64_t keys) {
   }
 }
 
-/* Turns the dot products of the rows at `lane` into the weights of the values, and returns the
- * factor for their earlier sums. A lane that sees none of the keys keeps every bit of its state. */
+/* Turns the dot products of the rows at `lane` into probabilities times their values' scales, and
+ * returns the accumulators' rescale factor. A lane that sees none of the keys keeps every bit of
+ * its state. */
 static inline fm_vec fm_softmax_update(const fm_dense_problem *p, const fm_key_tile *tile,
                                        fm_score_column column, fm_panel_softmax *state,
                                        int64_t lane) {
-  const fm_vec before = fm_vec_load(state->largest + lane);
-  const fm_vec largest = p->soft_cap == 0 ? fm_score(false, tile, column, before)
+  const fm_vec before = fm_vec_load(state->row_max + lane);
+  const fm_vec row_max = p->soft_cap == 0 ? fm_score(false, tile, column, before)
                                           : fm_score(true, tile, column, before);
   const float to_log2 = fm_score_unit(p) * FM_LOG2_E;
-  fm_vec total = {0};
+  fm_vec tile_sum = {0};
   fm_vec unit = fm_vec_splat(FLT_MIN);
   for (int64_t i = 0; i < column.keys; i++) {
     float *at = column.at + i * FM_PANEL_WIDTH;
-    const fm_vec probability = fm_vec_exp2((fm_vec_load(at) - largest) * to_log2);
-    const fm_vec weight = probability * tile->v_scales[i];
-    total += probability;
-    unit = fm_vec_max(weight, unit);
-    fm_vec_store(at, weight);
+    const fm_vec probability = fm_vec_exp2((fm_vec_load(at) - row_max) * to_log2);
+    const fm_vec scaled = probability * tile->v_scales[i];
+    tile_sum += probability;
+    unit = fm_vec_max(scaled, unit);
+    fm_vec_store(at, scaled);
   }
-  const fm_vec carry = fm_vec_exp2((before - largest) * to_log2);
-  fm_vec_store(state->largest + lane, largest);
-  fm_vec_store(state->total + lane, fm_vec_fma(fm_vec_load(state->total + lane), carry, total));
+  const fm_vec carry = fm_vec_exp2((before - row_max) * to_log2);
+  fm_vec_store(state->row_max + lane, row_max);
+  fm_vec_store(state->row_sum + lane,
+               fm_vec_fma(fm_vec_load(state->row_sum + lane), carry, tile_sum));
   if (!p->kv_scales.data)
     return carry;
   const fm_vec earlier = fm_vec_load(state->unit + lane) * carry;
@@ -122,14 +124,14 @@ static inline void fm_softmax_merge(const fm_dense_problem *p, fm_panel_softmax 
                                     const fm_panel_softmax *from, int64_t rows) {
   const float to_log2 = fm_score_unit(p) * FM_LOG2_E;
   for (int64_t lane = 0; lane < rows; lane += FM_LANES) {
-    const fm_vec ours = fm_vec_load(into->largest + lane);
-    const fm_vec theirs = fm_vec_load(from->largest + lane);
-    const fm_vec largest = fm_vec_max(ours, theirs);
-    fm_vec kept = fm_vec_exp2((ours - largest) * to_log2);
-    fm_vec added = fm_vec_exp2((theirs - largest) * to_log2);
-    fm_vec_store(into->largest + lane, largest);
-    fm_vec_store(into->total + lane,
-                 fm_vec_load(into->total + lane) * kept + fm_vec_load(from->total + lane) * added);
+    const fm_vec ours = fm_vec_load(into->row_max + lane);
+    const fm_vec theirs = fm_vec_load(from->row_max + lane);
+    const fm_vec row_max = fm_vec_max(ours, theirs);
+    fm_vec kept = fm_vec_exp2((ours - row_max) * to_log2);
+    fm_vec added = fm_vec_exp2((theirs - row_max) * to_log2);
+    fm_vec_store(into->row_max + lane, row_max);
+    fm_vec_store(into->row_sum + lane, fm_vec_load(into->row_sum + lane) * kept +
+                                           fm_vec_load(from->row_sum + lane) * added);
     kept *= fm_vec_load(into->unit + lane);
     added *= fm_vec_load(from->unit + lane);
     const fm_vec unit = fm_vec_max(kept, added);
@@ -137,8 +139,8 @@ static inline void fm_softmax_merge(const fm_dense_problem *p, fm_panel_softmax 
     kept /= unit;
     added /= unit;
     for (int64_t i = lane; i < (int64_t)p->value_dim * FM_PANEL_WIDTH; i += FM_PANEL_WIDTH)
-      fm_vec_store(into->sums + i,
-                   fm_vec_load(into->sums + i) * kept + fm_vec_load(from->sums + i) * added);
+      fm_vec_store(into->acc + i,
+                   fm_vec_load(into->acc + i) * kept + fm_vec_load(from->acc + i) * added);
   }
 }
 

@@ -1,5 +1,5 @@
-/* Merging the parts that split attention leaves. A lane has 16 bytes of one head's row, and when
- * parts are many, SHARERS lanes divide them. Bound by the latency of L2. */
+/* Sparse attention's split-KV combine. A lane has 16 bytes of one head's row, and when partials are
+ * many, SHARERS lanes divide them. Bound by the latency of L2. */
 #include "attention/softmax.cuh"
 #include "gpu/lane.cuh"
 #include "gpu/launch.cuh"
@@ -23,32 +23,32 @@ template <int COLUMNS> struct running_sum {
   fm_online_softmax softmax;
   fm_lane_floats<COLUMNS> sum = {};
 
-  __device__ __forceinline__ void advance(float peak) {
-    const float kept = softmax.advance(peak);
+  __device__ __forceinline__ void advance(float true_max) {
+    const float kept = softmax.advance(true_max);
 #pragma unroll
     for (float &value : sum.at)
       value *= kept;
   }
 
-  __device__ __forceinline__ void add(fm_row_stats row, const fm_lane_floats<COLUMNS> &part) {
+  __device__ __forceinline__ void add(fm_row_stats row, const fm_lane_floats<COLUMNS> &partial) {
     const float weight = fm_exp2(row.shift - softmax.shift());
-    softmax.lane_total += weight * row.total;
+    softmax.lane_sum += weight * row.row_sum;
 #pragma unroll
     for (int i = 0; i < COLUMNS; i++)
-      sum.at[i] += weight * part.at[i];
+      sum.at[i] += weight * partial.at[i];
   }
 
   __device__ __forceinline__ void add_lane_xor(int mask) {
-    advance(fm_shuffle_xor(softmax.largest, mask));
-    softmax.lane_total += fm_shuffle_xor(softmax.lane_total, mask);
+    advance(fm_shuffle_xor(softmax.row_max, mask));
+    softmax.lane_sum += fm_shuffle_xor(softmax.lane_sum, mask);
 #pragma unroll
     for (float &value : sum.at)
       value += fm_shuffle_xor(value, mask);
   }
 };
 
-/* A lane's columns of every part in its block's tile of heads. It reads BATCH parts at a time. */
-template <fm_dtype TYPE, int SHARERS, int BATCH> struct lane_merger {
+/* A lane's columns of every partial in its CTA's tile of heads, read BATCH partials at a time. */
+template <fm_dtype TYPE, int SHARERS, int BATCH> struct lane_combiner {
   static constexpr int COLUMNS = LANE_BYTES / (TYPE == FM_F32 ? 4 : 2);
   static constexpr int SPAN = FM_WARP_SIZE / SHARERS;
   static_assert(SPAN * LANE_BYTES % FM_LINE_BYTES == 0);
@@ -57,20 +57,20 @@ template <fm_dtype TYPE, int SHARERS, int BATCH> struct lane_merger {
   const fm_split_kv &split;
   const uint32_t number =
       (blockIdx.x * (THREADS / FM_WARP_SIZE) + fm_warp_index()) * SPAN + fm_lane() % SPAN;
-  const int own_head = (int)(number * COLUMNS / (uint32_t)split.parts.stride[1]);
-  const int column = (int)(number * COLUMNS % (uint32_t)split.parts.stride[1]);
+  const int own_head = (int)(number * COLUMNS / (uint32_t)split.partials.stride[1]);
+  const int column = (int)(number * COLUMNS % (uint32_t)split.partials.stride[1]);
 
-  /* Past the last part it is that one again, which spares the loads a branch. */
-  __device__ __forceinline__ uint32_t part_at(fm_spanning_query span, int cta) const {
-    return split.part(min(cta, span.last_cta), (int)blockIdx.y, cta == span.first_cta);
+  /* Clamped to the last partial, which spares the loads a branch. */
+  __device__ __forceinline__ uint32_t partial_at(fm_spanning_query span, int cta) const {
+    return split.partial(min(cta, span.last_cta), (int)blockIdx.y, cta == span.first_cta);
   }
 
-  __device__ __forceinline__ codes *codes_of(uint32_t part) const {
-    return (codes *)split.parts.data +
-           (part * ((uint32_t)split.parts.stride[0] / COLUMNS) + number);
+  __device__ __forceinline__ codes *codes_of(uint32_t partial) const {
+    return (codes *)split.partials.data +
+           (partial * ((uint32_t)split.partials.stride[0] / COLUMNS) + number);
   }
 
-  __device__ __forceinline__ void add_batch(running_sum<COLUMNS> &merged, fm_spanning_query span,
+  __device__ __forceinline__ void add_batch(running_sum<COLUMNS> &combined, fm_spanning_query span,
                                             int first, bool reads) const {
     first += fm_lane() / SPAN;
     fm_row_stats stats[BATCH] = {};
@@ -78,23 +78,24 @@ template <fm_dtype TYPE, int SHARERS, int BATCH> struct lane_merger {
     if (reads)
 #pragma unroll
       for (int i = 0; i < BATCH; i++) {
-        const uint32_t part = part_at(span, first + i * SHARERS);
-        stats[i] = split.stats[part * split.tile_heads + own_head];
-        values[i] = *codes_of(part);
+        const uint32_t partial = partial_at(span, first + i * SHARERS);
+        stats[i] = split.stats[partial * split.tile_heads + own_head];
+        values[i] = *codes_of(partial);
       }
     fm_warp_sync();
-    float peak = -INFINITY;
+    float true_max = -INFINITY;
 #pragma unroll
     for (const fm_row_stats &row : stats)
-      peak = fmaxf(peak, row.peak);
-    merged.advance(peak);
+      true_max = fmaxf(true_max, row.true_max);
+    combined.advance(true_max);
 #pragma unroll
     for (int i = 0; i < BATCH; i++)
       if (first + i * SHARERS <= span.last_cta)
-        merged.add(stats[i], values[i].widen());
+        combined.add(stats[i], values[i].widen());
   }
 
-  /* The lanes of a line take its parts in turn. */
+  /* Drops the partials from L2 without a write-back. The lanes of a cache line take them in
+   * turn. */
   __device__ __forceinline__ void discard(fm_spanning_query span) const {
     constexpr int LINE_LANES = FM_LINE_BYTES / LANE_BYTES;
     const int in_line = fm_lane() % LINE_LANES;
@@ -102,79 +103,80 @@ template <fm_dtype TYPE, int SHARERS, int BATCH> struct lane_merger {
 #pragma unroll 1
     for (int cta = span.first_cta + fm_lane() / SPAN * LINE_LANES + in_line; cta <= span.last_cta;
          cta += SHARERS * LINE_LANES)
-      fm_discard_line(codes_of(part_at(span, cta)) - in_line);
+      fm_discard_line(codes_of(partial_at(span, cta)) - in_line);
   }
 
-  /* A rehearsal reads no parts and writes nothing. */
+  /* A dry run reads no partials and writes nothing. */
   __device__ __forceinline__ void run(const fm_sparse_problem &p, fm_spanning_query span,
-                                      bool rehearses) const {
-    running_sum<COLUMNS> merged;
+                                      bool is_dry_run) const {
+    running_sum<COLUMNS> combined;
 #pragma unroll 1
     for (int first = span.first_cta; first <= span.last_cta; first += SHARERS * BATCH)
-      add_batch(merged, span, first, !rehearses);
+      add_batch(combined, span, first, !is_dry_run);
 #pragma unroll
     for (int mask = SPAN; mask < FM_WARP_SIZE; mask *= 2)
-      merged.add_lane_xor(mask);
+      combined.add_lane_xor(mask);
 
     const int head = (int)blockIdx.y * split.tile_heads + own_head;
-    const bool stores = !rehearses && fm_lane() < SPAN && head < p.heads;
-    const fm_online_softmax &softmax = merged.softmax;
-    const float factor = softmax.conclude(p, span.query, min(head, p.heads - 1),
-                                          {softmax.largest, softmax.largest, softmax.lane_total},
+    const bool stores = !is_dry_run && fm_lane() < SPAN && head < p.heads;
+    const fm_online_softmax &softmax = combined.softmax;
+    const float factor = softmax.finalize(p, span.query, min(head, p.heads - 1),
+                                          {softmax.row_max, softmax.row_max, softmax.lane_sum},
                                           stores && column == 0);
 #pragma unroll
-    for (float &value : merged.sum.at)
+    for (float &value : combined.sum.at)
       value *= factor;
-    merged.sum.to_bf16().store((uint16_t *)fm_at(&p.out, span.query, head) + column,
-                               stores ? p.value_dim - column : 0);
-    if (!rehearses)
+    combined.sum.to_bf16().store((uint16_t *)fm_at(&p.out, span.query, head) + column,
+                                 stores ? p.value_dim - column : 0);
+    if (!is_dry_run)
       discard(span);
   }
 };
 
-/* Fetching the code takes as long as running it. So a kernel that can start beside the attention,
- * on idle SMs, first runs through it on nothing. */
+/* Fetching the instructions takes as long as running them. So when PDL can start this kernel on
+ * idle SMs beside the attention, a dry run first warms the instruction cache. */
 template <fm_dtype TYPE, int SHARERS, int BATCH, bool SPARE_CTAS>
-__global__ __launch_bounds__(THREADS, BATCH > 4 ? 4 : 8) void merge(
+__global__ __launch_bounds__(THREADS, BATCH > 4 ? 4 : 8) void combine_splits(
     const __grid_constant__ fm_sparse_problem p, const __grid_constant__ fm_split_kv split,
     const bool has_time) {
-  const lane_merger<TYPE, SHARERS, BATCH> merger = {split};
+  const lane_combiner<TYPE, SHARERS, BATCH> combiner = {split};
 #pragma unroll 1
-  for (int rehearsals = has_time; rehearsals >= 0; rehearsals--) {
+  for (int dry_runs = has_time; dry_runs >= 0; dry_runs--) {
     fm_spanning_query span = {0, 0, 1};
-    if (!rehearsals) {
+    if (!dry_runs) {
       fm_grid_dependency_sync();
       span = own_span<SPARE_CTAS>(p, split);
     }
     if (span.first_cta != span.last_cta)
-      merger.run(p, span, rehearsals);
+      combiner.run(p, span, dry_runs);
   }
 }
 
 template <fm_dtype TYPE, int SHARERS, int BATCH, bool SPARE_CTAS = false>
 fm_status launch(const fm_sparse_problem &p, const fm_split_kv &split, const fm_exec *exec) {
-  const int64_t lanes = split.parts.stride[0] * split.parts.element_size / LANE_BYTES * SHARERS;
+  const int64_t lanes =
+      split.partials.stride[0] * split.partials.element_size / LANE_BYTES * SHARERS;
   const dim3 blocks((unsigned)fm_ceil_div(lanes, THREADS), split.grid(p).y,
                     (unsigned)fm_min(p.queries, split.ctas));
   const bool has_time = 2 * split.ctas * (int)blocks.y <= exec->num_sms;
-  return fm_launch(merge<TYPE, SHARERS, BATCH, SPARE_CTAS>, {blocks, THREADS, 0, true}, exec, p,
-                   split, has_time);
+  return fm_launch(combine_splits<TYPE, SHARERS, BATCH, SPARE_CTAS>, {blocks, THREADS, 0, true},
+                   exec, p, split, has_time);
 }
 
 } // namespace
 
 fm_status fm_combine_splits(const fm_sparse_problem &p, const fm_split_kv &split,
                             const fm_exec *exec) {
-  if (!split.cuts_queries)
+  if (!split.splits_kv)
     return FM_OK;
-  const int64_t parts = split.ctas / p.queries; /* of a typical query */
+  const int64_t partials = split.ctas / p.queries; /* of a typical query */
   if (split.has_spare_ctas)
-    return split.parts.dtype == FM_F32 ? launch<FM_F32, 1, 4, true>(p, split, exec)
-                                       : launch<FM_BF16, 1, 4, true>(p, split, exec);
-  if (split.parts.dtype == FM_F32)
+    return split.partials.dtype == FM_F32 ? launch<FM_F32, 1, 4, true>(p, split, exec)
+                                          : launch<FM_BF16, 1, 4, true>(p, split, exec);
+  if (split.partials.dtype == FM_F32)
     return launch<FM_F32, 1, 4>(p, split, exec);
-  return parts > 8   ? launch<FM_BF16, 4, 8>(p, split, exec)
-         : parts > 4 ? launch<FM_BF16, 1, 8>(p, split, exec)
-         : parts > 2 ? launch<FM_BF16, 1, 4>(p, split, exec)
-                     : launch<FM_BF16, 1, 2>(p, split, exec);
+  return partials > 8   ? launch<FM_BF16, 4, 8>(p, split, exec)
+         : partials > 4 ? launch<FM_BF16, 1, 8>(p, split, exec)
+         : partials > 2 ? launch<FM_BF16, 1, 4>(p, split, exec)
+                        : launch<FM_BF16, 1, 2>(p, split, exec);
 }

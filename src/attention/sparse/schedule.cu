@@ -3,9 +3,9 @@
 
 namespace {
 
-constexpr int MERGE_COST = 3; /* in steps */
-constexpr int MAX_ROUNDS = 8; /* with more queries than this for each CTA, they even out */
-constexpr int MAX_CTAS = 256; /* times MAX_STEPS fits 32 bits */
+constexpr int COMBINE_COST = 3; /* in steps */
+constexpr int MAX_ROUNDS = 8;   /* with more queries than this for each CTA, they even out */
+constexpr int MAX_CTAS = 256;   /* times MAX_STEPS fits 32 bits */
 constexpr int MAX_STEPS = 1 << 23;
 constexpr int CHAINS_AT_ONCE = 1024;
 
@@ -13,16 +13,17 @@ bool is_ragged(const fm_sparse_problem &p) {
   return p.lists[0].lengths.dtype != FM_DTYPE_NONE || p.lists[1].lengths.dtype != FM_DTYPE_NONE;
 }
 
-bool should_cut(const fm_sparse_problem &p, int64_t ctas) {
+bool should_split(const fm_sparse_problem &p, int64_t ctas) {
   const int64_t steps = fm_most_steps(&p);
   const int64_t rounds = fm_ceil_div(p.queries, ctas);
   if (p.batch_invariant || rounds > MAX_ROUNDS || p.queries * steps > MAX_STEPS)
     return false;
-  return (is_ragged(p) && steps > 3 * MERGE_COST) ||
-         rounds * steps > fm_ceil_div(p.queries * steps, ctas) + MERGE_COST;
+  return (is_ragged(p) && steps > 3 * COMBINE_COST) ||
+         rounds * steps > fm_ceil_div(p.queries * steps, ctas) + COMBINE_COST;
 }
 
-/* A few CTAs fewer, if equal queries then start where stretches do: that makes fewer parts. */
+/* A few CTAs fewer, if equal queries then start where the CTAs' ranges do: that makes fewer
+ * partials. */
 int64_t aligned_ctas(int64_t queries, int64_t ctas) {
   const int64_t rounds = fm_ceil_div(queries, ctas);
   const int64_t aligned = rounds == 1             ? ctas / queries * queries
@@ -31,7 +32,7 @@ int64_t aligned_ctas(int64_t queries, int64_t ctas) {
   return 10 * aligned >= 9 * ctas ? aligned : ctas;
 }
 
-void cut_into_stretches(const fm_sparse_problem &p, int64_t ctas, fm_split_kv &split) {
+void split_into_ranges(const fm_sparse_problem &p, int64_t ctas, fm_split_kv &split) {
   const int64_t steps = fm_most_steps(&p);
   split.ctas = (int32_t)fm_min(aligned_ctas(p.queries, ctas), p.queries * steps);
   if (!is_ragged(p) && split.ctas % p.queries == 0) {
@@ -43,35 +44,36 @@ void cut_into_stretches(const fm_sparse_problem &p, int64_t ctas, fm_split_kv &s
 
 } // namespace
 
-fm_split_kv fm_plan_split_kv(const fm_sparse_problem &p, int tile_heads, int blocks,
-                             fm_dtype part_type, fm_arena *arena) {
+fm_split_kv fm_plan_split_kv(const fm_sparse_problem &p, int tile_heads, int resident_ctas,
+                             fm_dtype partial_type, fm_arena *arena) {
   const int64_t tiles = fm_ceil_div(p.heads, tile_heads);
-  const int64_t ctas = fm_clamp(blocks / tiles, 1, MAX_CTAS);
+  const int64_t ctas = fm_clamp(resident_ctas / tiles, 1, MAX_CTAS);
   fm_split_kv split = {};
   split.tile_heads = tile_heads;
   split.ctas = (int32_t)fm_min(ctas, p.queries);
   const int64_t steps = fm_most_steps(&p);
-  split.cuts_queries = should_cut(p, ctas);
-  if (steps > FM_CHAIN_STEPS &&
-      (!split.cuts_queries || p.queries * steps > ctas * FM_CHAIN_STEPS)) {
-    /* The cuts stand at fixed steps, so a query's bits are its own. */
-    split.cuts_queries = split.has_spare_ctas = true;
+  split.splits_kv = should_split(p, ctas);
+  if (steps > FM_CHAIN_STEPS && (!split.splits_kv || p.queries * steps > ctas * FM_CHAIN_STEPS)) {
+    /* The splits stand at fixed steps, so a query's bits are its own. */
+    split.splits_kv = split.has_spare_ctas = true;
     split.even_steps = FM_CHAIN_STEPS;
     split.even_ctas = (int32_t)fm_ceil_div(steps, FM_CHAIN_STEPS);
     split.ctas = split.even_ctas * p.queries;
-  } else if (split.cuts_queries) {
-    cut_into_stretches(p, ctas, split);
+  } else if (split.splits_kv) {
+    split_into_ranges(p, ctas, split);
   } else {
     return split;
   }
 
-  /* Rows are whole cache lines, which the merge can then discard. */
-  const int32_t size = (int32_t)fm_dtype_size(part_type);
+  /* Rows are whole cache lines, which the combine can then discard. */
+  const int32_t size = (int32_t)fm_dtype_size(partial_type);
   const int64_t row = fm_round_up(p.value_dim, FM_LINE_BYTES / size);
   const int64_t rows = 2 * tiles * split.ctas * tile_heads;
-  char *parts = (char *)fm_arena_take(arena, rows * row * size + FM_LINE_BYTES, 1);
-  split.parts = {
-      parts + (0 - (uintptr_t)parts) % FM_LINE_BYTES, {tile_heads * row, row}, part_type, size};
+  char *partials = (char *)fm_arena_take(arena, rows * row * size + FM_LINE_BYTES, 1);
+  split.partials = {partials + (0 - (uintptr_t)partials) % FM_LINE_BYTES,
+                    {tile_heads * row, row},
+                    partial_type,
+                    size};
   split.stats = (fm_row_stats *)fm_arena_take(arena, rows, sizeof(fm_row_stats));
   split.spanning = (fm_spanning_query *)fm_arena_take(arena, split.ctas, sizeof(fm_spanning_query));
   return split;
@@ -99,15 +101,15 @@ fm_sparse_problem fm_queries_from(const fm_sparse_problem &p, int32_t first) {
   return rest;
 }
 
-size_t fm_split_kv_workspace(const fm_sparse_problem &p, int tile_heads, int blocks,
-                             fm_dtype part_type) {
+size_t fm_split_kv_workspace(const fm_sparse_problem &p, int tile_heads, int resident_ctas,
+                             fm_dtype partial_type) {
   const int32_t count = fm_queries_at_once(p);
   fm_arena first = {};
   fm_arena last = {};
-  fm_plan_split_kv(count == p.queries ? p : fm_queries_from(p, 0), tile_heads, blocks, part_type,
-                   &first);
+  fm_plan_split_kv(count == p.queries ? p : fm_queries_from(p, 0), tile_heads, resident_ctas,
+                   partial_type, &first);
   if (p.queries % count)
-    fm_plan_split_kv(fm_queries_from(p, p.queries / count * count), tile_heads, blocks, part_type,
-                     &last);
+    fm_plan_split_kv(fm_queries_from(p, p.queries / count * count), tile_heads, resident_ctas,
+                     partial_type, &last);
   return fm_arena_bytes(first.used > last.used ? &first : &last);
 }

@@ -1,7 +1,7 @@
-/* Sharing sparse attention among blocks. A query's two lists are a run of steps, and the grid is
- * (CTAs, tiles of heads). Unsplit, a CTA takes every so-manyth query. Split, all queries'
- * steps are laid end to end and each CTA takes an equal stretch, which it finds for itself from
- * the lengths; a query that spans CTAs leaves parts in the workspace, for fm_combine_splits. */
+/* Scheduling sparse attention over a grid of (CTAs, tiles of heads). A step is 64 entries of one of
+ * a query's two lists. Without split-KV, CTAs stride over the queries. With it, each CTA takes an
+ * equal range of all queries' steps, as in stream-K, and finds that range itself from the lengths.
+ * A query that spans CTAs leaves partials in the workspace for fm_combine_splits. */
 #ifndef FM_ATTENTION_SPARSE_SCHEDULE_CUH
 #define FM_ATTENTION_SPARSE_SCHEDULE_CUH
 
@@ -10,26 +10,26 @@
 #include "gpu/warp.cuh"
 
 constexpr int FM_STEP = 64; /* entries of one list */
-/* The most steps in one sum of the tensor cores, which round toward zero. */
+/* The most steps in one accumulator, since tensor cores round toward zero. */
 constexpr int FM_CHAIN_STEPS = 2048;
 
 struct fm_spanning_query {
-  int32_t query, first_cta, last_cta; /* no parts if the two are equal */
+  int32_t query, first_cta, last_cta; /* no partials if the two are equal */
 };
 
-/* Of a row's logits in base 2: the largest, and the total of exp2(logit - shift). */
+/* A row's softmax statistics in base 2: row_sum adds up exp2(logit - shift). */
 struct alignas(16) fm_row_stats {
-  float peak, shift, total;
+  float true_max, shift, row_sum;
 };
 
 struct fm_split_kv {
   int32_t ctas, tile_heads;
-  bool cuts_queries;
+  bool splits_kv;
   /* If nonzero, each query has this many CTAs, and each of them `even_steps` steps. */
   int32_t even_ctas, even_steps;
   bool has_spare_ctas; /* some of those may lie past their query's lists; not if FM_USUAL_TYPES */
-  fm_view parts;       /* f32 or bf16 [part, head of the tile, V]: sums, not yet divided */
-  fm_row_stats *stats; /* [part, head of the tile] */
+  fm_view partials;    /* f32 or bf16 [partial, head of the tile, V], unnormalized */
+  fm_row_stats *stats; /* [partial, head of the tile] */
   /* Unless even: one for each query, or if there are fewer CTAs, for the last query of each. */
   fm_spanning_query *spanning;
 
@@ -37,8 +37,8 @@ struct fm_split_kv {
     return {(unsigned)ctas, (unsigned)fm_ceil_div(p.heads, tile_heads)};
   }
 
-  /* A CTA has at most two parts: the rest of one query, and the beginning of another. */
-  __device__ __forceinline__ int part(int cta, int tile, bool begins) const {
+  /* A CTA has at most two partials: the rest of one query, and the beginning of another. */
+  __device__ __forceinline__ int partial(int cta, int tile, bool begins) const {
     return (tile * ctas + cta) * 2 + begins;
   }
 };
@@ -54,17 +54,18 @@ FM_INLINE int64_t fm_most_steps(const fm_sparse_problem *p) {
   return fm_steps_of(p->lists[0].entries, p->lists[1].entries);
 }
 
-/* For a GPU that holds `blocks` at once. */
-fm_split_kv fm_plan_split_kv(const fm_sparse_problem &p, int tile_heads, int blocks,
-                             fm_dtype part_type, fm_arena *arena);
+/* `resident_ctas` is how many the GPU runs at once. */
+fm_split_kv fm_plan_split_kv(const fm_sparse_problem &p, int tile_heads, int resident_ctas,
+                             fm_dtype partial_type, fm_arena *arena);
 
-/* How many queries go in a launch: all, unless their lists are so long that each leaves parts. */
+/* How many queries go in a launch: all, unless their lists are so long that each leaves
+ * partials. */
 int32_t fm_queries_at_once(const fm_sparse_problem &p);
 /* The problem of the launch that starts with that query. */
 fm_sparse_problem fm_queries_from(const fm_sparse_problem &p, int32_t first);
 /* Of the plan of any launch. */
-size_t fm_split_kv_workspace(const fm_sparse_problem &p, int tile_heads, int blocks,
-                             fm_dtype part_type);
+size_t fm_split_kv_workspace(const fm_sparse_problem &p, int tile_heads, int resident_ctas,
+                             fm_dtype partial_type);
 
 template <class Launch> fm_status fm_for_each_launch(const fm_sparse_problem &p, Launch launch) {
   const int32_t count = fm_queries_at_once(p);
@@ -79,7 +80,7 @@ fm_status fm_combine_splits(const fm_sparse_problem &p, const fm_split_kv &split
                             const fm_exec *exec);
 
 /* A CTA's steps. */
-struct fm_stretch {
+struct fm_cta_range {
   int32_t first_query, first_step, last_query, end_step;
 };
 
@@ -87,21 +88,21 @@ FM_DEVICE int fm_query_steps(const fm_sparse_problem &p, int query) {
   return fm_steps_of(fm_sparse_length(&p.lists[0], query), fm_sparse_length(&p.lists[1], query));
 }
 
-/* The block fills in `stretch`, and ends on a barrier. It and `scratch` are shared memory. */
+/* The CTA fills in `range`, and ends on a barrier. It and `scratch` are shared memory. */
 template <int THREADS>
-FM_DEVICE void fm_find_stretch(const fm_sparse_problem &p, const fm_split_kv &split,
-                               fm_stretch &stretch, int scratch[THREADS / FM_WARP_SIZE]) {
+FM_DEVICE void fm_find_cta_range(const fm_sparse_problem &p, const fm_split_kv &split,
+                                 fm_cta_range &range, int scratch[THREADS / FM_WARP_SIZE]) {
   const uint32_t cta = blockIdx.x;
   if (threadIdx.x == 0 && split.even_ctas) {
     const int query = (int)(cta / split.even_ctas);
     const int first_step = ((int)cta - query * split.even_ctas) * split.even_steps;
     const bool is_spare =
         FM_ANY_TYPES && split.has_spare_ctas && first_step >= fm_query_steps(p, query);
-    stretch = {query, first_step, is_spare ? -1 : query, first_step + split.even_steps};
+    range = {query, first_step, is_spare ? -1 : query, first_step + split.even_steps};
   } else if (threadIdx.x == 0) {
-    stretch = {(int)cta, 0, split.cuts_queries ? -1 : p.queries - 1, INT32_MAX};
+    range = {(int)cta, 0, split.splits_kv ? -1 : p.queries - 1, INT32_MAX};
   }
-  if (split.cuts_queries && !split.even_ctas) {
+  if (split.splits_kv && !split.even_ctas) {
     const int each = (p.queries + THREADS - 1) / THREADS;
     const int first = (int)threadIdx.x * each;
     const int end = min(first + each, p.queries);
@@ -110,26 +111,26 @@ FM_DEVICE void fm_find_stretch(const fm_sparse_problem &p, const fm_split_kv &sp
     for (int query = first; query < end; query++)
       own += fm_query_steps(p, query);
     uint32_t start = fm_group_scan(fm_block<THREADS>{}, own, scratch);
-    const uint32_t total = fm_group_total(fm_block<THREADS>{}, scratch);
-    const uint32_t busy = min((uint32_t)split.ctas, total);
+    const uint32_t all_steps = fm_group_total(fm_block<THREADS>{}, scratch);
+    const uint32_t busy = min((uint32_t)split.ctas, all_steps);
     const bool by_query = p.queries <= split.ctas;
 #pragma unroll 1
     for (int query = first; query < end; query++) {
       const uint32_t stop = start + (each == 1 ? own : fm_query_steps(p, query));
-      const uint32_t first_cta = ((start + 1) * busy - 1) / total;
-      const uint32_t last_cta = (stop * busy - 1) / total;
-      const uint32_t from = cta * total / busy;
-      const uint32_t to = (cta + 1) * total / busy;
+      const uint32_t first_cta = ((start + 1) * busy - 1) / all_steps;
+      const uint32_t last_cta = (stop * busy - 1) / all_steps;
+      const uint32_t from = cta * all_steps / busy;
+      const uint32_t to = (cta + 1) * all_steps / busy;
       if (start <= from && from < stop) {
-        stretch.first_query = query;
-        stretch.first_step = (int)(from - start);
+        range.first_query = query;
+        range.first_step = (int)(from - start);
       }
-      const bool ends_stretch = start < to && to <= stop;
-      if (ends_stretch) {
-        stretch.last_query = query;
-        stretch.end_step = (int)(to - start);
+      const bool ends_range = start < to && to <= stop;
+      if (ends_range) {
+        range.last_query = query;
+        range.end_step = (int)(to - start);
       }
-      if (blockIdx.y == 0 && (by_query ? cta == 0 : ends_stretch))
+      if (blockIdx.y == 0 && (by_query ? cta == 0 : ends_range))
         split.spanning[by_query ? query : cta] = {
             query, (int)first_cta, (int)(by_query || first_cta == cta ? last_cta : first_cta)};
       start = stop;
@@ -138,41 +139,44 @@ FM_DEVICE void fm_find_stretch(const fm_sparse_problem &p, const fm_split_kv &sp
   __syncthreads();
 }
 
-/* The steps of one query that fall to this block. */
+/* The steps of one query that fall to this CTA. */
 struct fm_piece {
   int query;
   int lengths[FM_SPARSE_LISTS];
   int step, end_step;
-  int part; /* -1 if they are the whole query */
+  int partial; /* -1 if they are the whole query */
 
   __device__ __forceinline__ fm_piece(const fm_sparse_problem &p, const fm_split_kv &split,
-                                      const fm_stretch &stretch, int query_)
+                                      const fm_cta_range &range, int query_)
       : query(query_),
         lengths{fm_sparse_length(&p.lists[0], query_), fm_sparse_length(&p.lists[1], query_)} {
     const int steps = fm_steps_of(lengths[0], lengths[1]);
-    step = query == stretch.first_query ? stretch.first_step : 0;
-    end_step = query == stretch.last_query ? min(stretch.end_step, steps) : steps;
-    part = end_step - step == steps ? -1 : split.part((int)blockIdx.x, (int)blockIdx.y, step == 0);
+    step = query == range.first_query ? range.first_step : 0;
+    end_step = query == range.last_query ? min(range.end_step, steps) : steps;
+    partial =
+        end_step - step == steps ? -1 : split.partial((int)blockIdx.x, (int)blockIdx.y, step == 0);
   }
 };
 
-/* Where a piece's output goes: the first head of the block's tile, and the distance to the next. */
+/* Where a piece's output goes: the first head of the CTA's tile, and the distance to the next. */
 struct fm_destination {
   char *first;
   int64_t pitch;
   int heads;
 
   __device__ __forceinline__ fm_destination(const fm_sparse_problem &p, const fm_split_kv &split,
-                                            int query, int part) {
+                                            int query, int partial) {
     const int first_head = (int)blockIdx.y * split.tile_heads;
-    first = (char *)(part < 0 ? fm_at(&p.out, query, first_head) : fm_at(&split.parts, part, 0));
-    pitch = part < 0 ? 2 * p.out.stride[1] : split.parts.stride[1] * split.parts.element_size;
+    first = (char *)(partial < 0 ? fm_at(&p.out, query, first_head)
+                                 : fm_at(&split.partials, partial, 0));
+    pitch =
+        partial < 0 ? 2 * p.out.stride[1] : split.partials.stride[1] * split.partials.element_size;
     heads = p.heads - first_head;
   }
 };
 
 FM_DEVICE int fm_next_query(const fm_split_kv &split, int query) {
-  return query + (split.cuts_queries ? 1 : split.ctas);
+  return query + (split.splits_kv ? 1 : split.ctas);
 }
 
 /* Where a step of a query with these lengths starts. */

@@ -1,11 +1,12 @@
 /* A task is one query and a group of its heads, which lie along the lanes throughout: the online
  * softmax needs no shuffles, and no head's bits depend on its group. The valid rows of both lists
- * are packed a tile at a time, and are the broadcast operand of both products, logits = kv q^T and
- * out^T += kv^T p, and the second prefetches the next tile. Bound by the multiply-add units.
+ * are packed a tile at a time, and are the broadcast operand of both products, S^T = KV Q^T and O^T
+ * += KV^T P^T, and the second prefetches the next tile. Bound by the multiply-add units.
  *
  * The tiles form segments, which depend only on the number of valid rows. Each has a softmax of its
- * own, and they are merged in order. When queries are few, a task takes one segment and a second
- * pass merges them. The arithmetic is the same either way, so every call is batch-invariant. */
+ * own, and they are merged in order. When queries are few, a task takes one segment (split-KV) and
+ * a second pass combines them. The arithmetic is the same either way, so every call is
+ * batch-invariant. */
 #include "attention/sparse/sparse.h"
 #include "cpu/parallel.h"
 #include "kv_cache/load_cpu.h"
@@ -17,18 +18,18 @@ enum {
   KEY_TILE = 8 * FM_TILE_ROWS * FM_WORD_DEPTH,
   SEGMENT_TILES = 288 / KEY_TILE, /* enough work to hide a merge */
   MAX_SEGMENTS = 16,              /* bounds the workspace; past it they grow, up to a chain */
-  MAX_GROUP = 64,                 /* heads whose queries and sums fit in L2 beside a tile */
+  MAX_GROUP = 64,                 /* heads whose Q and accumulators fit in L2 beside a tile */
   MAX_PANELS = MAX_GROUP / FM_PANEL_WIDTH
 };
 
 /* The softmax of one panel of heads over some rows. Maxima are of sign(scale) * q . kv: scaling
  * only differences keeps huge logits exact and finite. */
 typedef struct partial {
-  bool empty; /* then `sums` is undefined */
-  _Alignas(FM_ARENA_ALIGNMENT) float largest[FM_PANEL_WIDTH];
-  float total[FM_PANEL_WIDTH];   /* of the probabilities, for lse */
+  bool empty; /* then `acc` is undefined */
+  _Alignas(FM_ARENA_ALIGNMENT) float row_max[FM_PANEL_WIDTH];
+  float row_sum[FM_PANEL_WIDTH]; /* of the probabilities, for lse */
   float divisor[FM_PANEL_WIDTH]; /* of them as words hold them, so their rounding cancels in out */
-  _Alignas(FM_ARENA_ALIGNMENT) float sums[]; /* a row for each of the V outputs */
+  _Alignas(FM_ARENA_ALIGNMENT) float acc[]; /* a row for each of the V outputs */
 } partial;
 
 typedef struct sparse_job {
@@ -78,8 +79,8 @@ static int64_t value_stride(const fm_sparse_problem *p) {
 }
 
 static partial *take_partial(const fm_sparse_problem *p, fm_arena *arena) {
-  const int64_t sums = fm_round_up(p->value_dim, FM_LANES) * FM_PANEL_WIDTH;
-  return fm_arena_take(arena, 1, sizeof(partial) + sums * sizeof(float));
+  const int64_t acc = fm_round_up(p->value_dim, FM_LANES) * FM_PANEL_WIDTH;
+  return fm_arena_take(arena, 1, sizeof(partial) + acc * sizeof(float));
 }
 
 static int64_t group_panels(const sparse_job *job) {
@@ -219,29 +220,29 @@ static void pack_queries(const fm_sparse_problem *p, int64_t t, int64_t first_he
 static void clear(partial *state) {
   state->empty = true;
   for (int i = 0; i < FM_PANEL_WIDTH; i++) {
-    state->largest[i] = -FLT_MAX;
-    state->total[i] = state->divisor[i] = 0;
+    state->row_max[i] = -FLT_MAX;
+    state->row_sum[i] = state->divisor[i] = 0;
   }
 }
 
 /* Turns the vector of heads at `lane` from dot products into probabilities, and returns the factor
- * that brings their earlier sums to the new maximum. */
+ * that brings their accumulators to the new maximum. */
 static fm_vec update_softmax(float scale, partial *state, int64_t lane, float *logits,
                              int64_t keys) {
   float *column = logits + lane;
   const float sign = copysignf(1, scale);
-  const fm_vec before = fm_vec_load(state->largest + lane);
-  fm_vec largest = before;
+  const fm_vec before = fm_vec_load(state->row_max + lane);
+  fm_vec row_max = before;
   for (int64_t i = 0; i < keys; i++) {
     /* A product that overflowed is held at the limit, or its difference from itself is NaN. */
     const fm_vec dot = fm_vec_load(column + i * FM_PANEL_WIDTH) * sign;
     const fm_vec held = fm_vec_min(fm_vec_splat(FLT_MAX), fm_vec_max(fm_vec_splat(-FLT_MAX), dot));
     fm_vec_store(column + i * FM_PANEL_WIDTH, held);
-    largest = fm_vec_max(held, largest);
+    row_max = fm_vec_max(held, row_max);
   }
 
   const float to_log2 = fabsf(scale) * FM_LOG2_E;
-  fm_vec total = {0};
+  fm_vec tile_sum = {0};
   fm_vec divisor = {0};
   for (int64_t word = 0; word < fm_words_for(keys); word++) {
     fm_vec terms[FM_WORD_DEPTH] = {0};
@@ -250,18 +251,19 @@ static fm_vec update_softmax(float scale, partial *state, int64_t lane, float *l
       const int64_t i = word * FM_WORD_DEPTH + j;
       if (i >= keys)
         continue;
-      const fm_vec weight =
-          fm_vec_exp2((fm_vec_load(column + i * FM_PANEL_WIDTH) - largest) * to_log2);
-      terms[j] = fm_words_round(weight);
-      total += weight;
+      const fm_vec prob =
+          fm_vec_exp2((fm_vec_load(column + i * FM_PANEL_WIDTH) - row_max) * to_log2);
+      terms[j] = fm_words_round(prob);
+      tile_sum += prob;
       divisor += terms[j];
     }
     fm_vec_store(column + word * FM_PANEL_WIDTH, fm_words_join(terms));
   }
 
-  const fm_vec carry = fm_vec_exp2((before - largest) * to_log2);
-  fm_vec_store(state->largest + lane, largest);
-  fm_vec_store(state->total + lane, fm_vec_fma(fm_vec_load(state->total + lane), carry, total));
+  const fm_vec carry = fm_vec_exp2((before - row_max) * to_log2);
+  fm_vec_store(state->row_max + lane, row_max);
+  fm_vec_store(state->row_sum + lane,
+               fm_vec_fma(fm_vec_load(state->row_sum + lane), carry, tile_sum));
   fm_vec_store(state->divisor + lane,
                fm_vec_fma(fm_vec_load(state->divisor + lane), carry, divisor));
   return carry;
@@ -281,7 +283,7 @@ static void attend_tile(const fm_sparse_problem *p, const scratch *s, const pane
   float carry[FM_PANEL_WIDTH];
   for (int64_t lane = 0; lane < part->heads; lane += FM_LANES)
     fm_vec_store(carry + lane, update_softmax(p->scale, state, lane, s->logits, keys));
-  fm_matmul(&(fm_product){.c = state->sums,
+  fm_matmul(&(fm_product){.c = state->acc,
                           .a = s->values,
                           .b = s->logits,
                           .a_row_stride = 1,
@@ -303,29 +305,30 @@ static void merge(const fm_sparse_problem *p, partial *into, const partial *from
                   int64_t end) {
   const float to_log2 = fabsf(p->scale) * FM_LOG2_E;
   for (int64_t lane = begin; lane < end; lane += FM_LANES) {
-    const fm_vec ours = fm_vec_load(into->largest + lane);
-    const fm_vec theirs = fm_vec_load(from->largest + lane);
-    const fm_vec largest = fm_vec_max(ours, theirs);
-    const fm_vec kept = fm_vec_exp2((ours - largest) * to_log2);
-    const fm_vec added = fm_vec_exp2((theirs - largest) * to_log2);
-    fm_vec_store(into->largest + lane, largest);
-    blend(into->total + lane, kept, from->total + lane, added);
+    const fm_vec ours = fm_vec_load(into->row_max + lane);
+    const fm_vec theirs = fm_vec_load(from->row_max + lane);
+    const fm_vec row_max = fm_vec_max(ours, theirs);
+    const fm_vec kept = fm_vec_exp2((ours - row_max) * to_log2);
+    const fm_vec added = fm_vec_exp2((theirs - row_max) * to_log2);
+    fm_vec_store(into->row_max + lane, row_max);
+    blend(into->row_sum + lane, kept, from->row_sum + lane, added);
     blend(into->divisor + lane, kept, from->divisor + lane, added);
     for (int64_t i = lane; i < p->value_dim * FM_PANEL_WIDTH; i += FM_PANEL_WIDTH)
-      blend(into->sums + i, kept, from->sums + i, added);
+      blend(into->acc + i, kept, from->acc + i, added);
   }
 }
 
-/* Writes head h's lse, and returns the factor that turns its sums into its output. */
+/* Writes head h's lse, and returns the factor that turns its accumulators into its output. */
 static float finish_head(const fm_sparse_problem *p, int64_t t, int64_t h, const partial *state,
                          int64_t lane) {
-  const float lse =
-      state->empty ? -INFINITY : state->largest[lane] * fabsf(p->scale) + logf(state->total[lane]);
+  const float lse = state->empty
+                        ? -INFINITY
+                        : state->row_max[lane] * fabsf(p->scale) + logf(state->row_sum[lane]);
   if (p->lse.data)
     *(float *)fm_at(&p->lse, t, h) = lse;
   if (p->max_logits.data)
     *(float *)fm_at(&p->max_logits, t, h) =
-        isfinite(lse) ? state->largest[lane] * fabsf(p->scale) : lse;
+        isfinite(lse) ? state->row_max[lane] * fabsf(p->scale) : lse;
   if (state->empty)
     return 0;
   /* An lse past fp32's range is neither an empty list nor the equal of an infinite sink. */
@@ -344,13 +347,13 @@ static void finish_vector(const fm_sparse_problem *p, int64_t t, int64_t first_h
     out[i] = fm_at(&p->out, t, first_head + i);
   }
   for (int64_t d = 0; d < p->value_dim; d += FM_LANES) {
-    fm_vec sums[FM_LANES];
+    fm_vec acc[FM_LANES];
     if (state->empty)
-      memset(sums, 0, sizeof sums);
+      memset(acc, 0, sizeof acc);
     else
-      fm_vec_load_columns(sums, state->sums + d * FM_PANEL_WIDTH + lane, FM_PANEL_WIDTH);
+      fm_vec_load_columns(acc, state->acc + d * FM_PANEL_WIDTH + lane, FM_PANEL_WIDTH);
     for (int64_t i = 0; i < heads; i++)
-      fm_vec_store_bf16(out[i] + d, sums[i] * factors[i], p->value_dim - d);
+      fm_vec_store_bf16(out[i] + d, acc[i] * factors[i], p->value_dim - d);
   }
 }
 
@@ -411,7 +414,7 @@ static void attend_task(const void *given, int64_t task, int64_t worker) {
 }
 
 /* The second pass, for one vector of a query's heads. */
-static void merge_task(const void *given, int64_t task, int64_t worker) {
+static void combine_task(const void *given, int64_t task, int64_t worker) {
   (void)worker;
   const sparse_job *job = given;
   const int64_t vectors = fm_ceil_div(job->p->heads, FM_LANES);
@@ -441,7 +444,7 @@ static fm_status run(const void *problem, const fm_exec *exec) {
   const sparse_job job = plan(p, exec, &arena);
   fm_parallel_for(exec, job.tasks, attend_task, &job);
   if (job.splits > 1)
-    fm_parallel_for(exec, p->queries * fm_ceil_div(p->heads, FM_LANES), merge_task, &job);
+    fm_parallel_for(exec, p->queries * fm_ceil_div(p->heads, FM_LANES), combine_task, &job);
   return FM_OK;
 }
 

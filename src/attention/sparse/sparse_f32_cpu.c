@@ -1,5 +1,5 @@
-/* A task is a few heads of one query, whose q and sums stay in L1 while the listed rows stream
- * past, once each. Bound by loads and stores of L1. */
+/* A task is a few heads of one query, whose q and accumulators stay in L1 while the listed rows
+ * stream past, once each. Bound by loads and stores of L1. */
 #include "attention/sparse/sparse_f32.h"
 #include "cpu/convert.h"
 #include "cpu/parallel.h"
@@ -8,7 +8,7 @@
 enum { HEADS = 4, MOST_VECTORS = FM_KV_MAX_DIM / FM_LANES };
 
 typedef struct head_group {
-  fm_vec q[HEADS][MOST_VECTORS], sums[HEADS][MOST_VECTORS];
+  fm_vec q[HEADS][MOST_VECTORS], acc[HEADS][MOST_VECTORS];
   float totals[HEADS][FM_KV_MAX_DIM];
   fm_running_softmax softmax[HEADS], carried[HEADS];
 } head_group;
@@ -22,28 +22,28 @@ FM_FORCE_INLINE void load_row(fm_vec *to, const float *row, int64_t dim) {
 static void admit_row(const fm_sparse_problem *p, head_group *group, const float *elements) {
   fm_vec row[MOST_VECTORS];
   load_row(row, elements, p->dim);
-  fm_vec dots[HEADS] = {0};
+  fm_vec scores[HEADS] = {0};
   for (int64_t i = 0; i * FM_LANES < p->dim; i++) {
     FM_UNROLL
     for (int h = 0; h < HEADS; h++)
-      dots[h] = fm_vec_fma(group->q[h][i], row[i], dots[h]);
+      scores[h] = fm_vec_fma(group->q[h][i], row[i], scores[h]);
   }
   const int64_t vectors = fm_ceil_div(p->value_dim, FM_LANES);
   for (int h = 0; h < HEADS; h++) {
     float carry;
-    const float weight =
-        fm_softmax_admit(&group->softmax[h], fm_vec_total(dots[h]) * p->scale, &carry);
+    const float prob =
+        fm_softmax_admit(&group->softmax[h], fm_vec_total(scores[h]) * p->scale, &carry);
     for (int64_t i = 0; i < vectors; i++)
-      group->sums[h][i] = fm_vec_fma(row[i], fm_vec_splat(weight), group->sums[h][i] * carry);
+      group->acc[h][i] = fm_vec_fma(row[i], fm_vec_splat(prob), group->acc[h][i] * carry);
   }
 }
 
-static void carry_sums(const fm_sparse_problem *p, head_group *group) {
+static void carry_acc(const fm_sparse_problem *p, head_group *group) {
   for (int h = 0; h < HEADS; h++) {
     const float factor = fm_softmax_carry(&group->carried[h], &group->softmax[h]);
     for (int64_t d = 0; d < p->value_dim; d++)
       group->totals[h][d] *= factor;
-    fm_carry_each(group->totals[h], (float *)group->sums[h], p->value_dim);
+    fm_carry_each(group->totals[h], (float *)group->acc[h], p->value_dim);
   }
   fm_checkpoint();
 }
@@ -65,9 +65,9 @@ static void attend(const void *problem, int64_t task, int64_t worker) {
       if (slot >= 0)
         admit_row(p, &group, fm_sparse_f32_row(list, slot));
       if (j && j % FM_SPARSE_F32_CHAIN == 0)
-        carry_sums(p, &group);
+        carry_acc(p, &group);
     }
-  carry_sums(p, &group);
+  carry_acc(p, &group);
   for (int h = 0; h < HEADS && first + h < p->heads; h++) {
     const float factor = fm_softmax_factor(p, first + h, group.carried[h]);
     float *out = fm_at(&p->out, t, first + h);

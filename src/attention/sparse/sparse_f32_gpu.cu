@@ -1,5 +1,5 @@
 /* Sparse attention in fp32 on any GPU, without tensor cores, which would round the operands. A warp
- * keeps a few heads of one query in registers, their elements dealt to its lanes, and walks the
+ * keeps a few heads of one query in registers, their elements striped over its lanes, and walks the
  * lists a row at a time. Bound by the latency of that walk. */
 #include "attention/sparse/sparse_f32.h"
 #include "gpu/launch.cuh"
@@ -28,15 +28,15 @@ template <int DIM> struct share {
 };
 
 template <int DIM> struct head {
-  share<DIM> q, sums, totals;
+  share<DIM> q, acc, totals;
   fm_running_softmax softmax, carried;
 
-  __device__ __forceinline__ void carry_sums() {
+  __device__ __forceinline__ void carry_acc() {
     const float factor = fm_softmax_carry(&carried, &softmax);
 #pragma unroll
     for (int i = 0; i < share<DIM>::COUNT; i++) {
       totals.at[i] *= factor;
-      fm_carry(&totals.at[i], &sums.at[i]);
+      fm_carry(&totals.at[i], &acc.at[i]);
     }
   }
 
@@ -46,10 +46,10 @@ template <int DIM> struct head {
     for (int i = 0; i < share<DIM>::COUNT; i++)
       dot = fmaf(q.at[i], row.at[i], dot);
     float carry;
-    const float weight = fm_softmax_admit(&softmax, fm_warp_reduce(dot, fm_plus()) * scale, &carry);
+    const float prob = fm_softmax_admit(&softmax, fm_warp_reduce(dot, fm_plus()) * scale, &carry);
 #pragma unroll
     for (int i = 0; i < share<DIM>::COUNT; i++)
-      sums.at[i] = fmaf(row.at[i], weight, sums.at[i] * carry);
+      acc.at[i] = fmaf(row.at[i], prob, acc.at[i] * carry);
   }
 };
 
@@ -64,7 +64,7 @@ FM_DEVICE void walk(const fm_sparse_problem &p, const fm_sparse_list &list, int6
     if (LONG && j && j % FM_SPARSE_F32_CHAIN == 0)
 #pragma unroll
       for (int h = 0; h < HEADS; h++)
-        heads[h].carry_sums();
+        heads[h].carry_acc();
     if (slot < 0)
       continue;
     share<DIM> row;
@@ -94,7 +94,7 @@ __global__ __launch_bounds__(WARPS *FM_WARP_SIZE) void attend(const fm_sparse_pr
   for (int h = 0; h < HEADS; h++) {
     if (first + h >= p.heads)
       break;
-    heads[h].carry_sums();
+    heads[h].carry_acc();
     heads[h].totals.store((float *)fm_at(&p.out, t, first + h), p.value_dim,
                           fm_softmax_factor(&p, first + h, heads[h].carried));
     if (fm_lane() == 0)

@@ -1,8 +1,8 @@
-/* Sparse attention on any GPU, for every shape. A block has a tile of up to 64
- * heads, and takes each query's rows 16 at a time. For the logits, warps divide the heads and the
- * dimensions, with q in registers; for the output, they divide the value's columns. Meanwhile the
- * next rows are in flight, and the next step's are looked up. Bound by reading operands from shared
- * memory, and by the softmax between the two products. */
+/* Sparse attention on any GPU, for every shape. A CTA has a tile of up to 64 heads, and takes each
+ * query's rows 16 at a time. For Q K^T, warps divide the heads and the dimensions, with Q in
+ * registers; for P V, they divide V's columns. Meanwhile the next rows are in flight, and the next
+ * step's are looked up. Bound by operand reads from shared memory, and by the softmax between the
+ * two products. */
 #include "attention/softmax.cuh"
 #include "gpu/launch.cuh"
 #include "gpu/tile.cuh"
@@ -22,17 +22,17 @@ template <int HEADS_, int DIMS, int VALUE_DIMS, int STAGES_, int WARPS> struct t
   static constexpr int Q_TILES = HEAD_TILES / HEAD_PARTS, DIM_TILES = DIMS / DIM_PARTS / FM_TILE;
   static constexpr int VALUE_TILES = VALUE_DIMS / WARPS / FM_TILE;
   static constexpr int PITCH = DIMS + FM_TILE_PADDING;
-  static constexpr int WEIGHT_PITCH = KEYS + FM_TILE_PADDING;
+  static constexpr int PROB_PITCH = KEYS + FM_TILE_PADDING;
   using fetched_row = fm_fetched_kv_row<DIMS, ROW_THREADS>;
 
   struct alignas(16) shared_layout {
     uint16_t rows[STAGES][KEYS * PITCH];
-    uint16_t weights[HEADS * WEIGHT_PITCH];
-    float dots[DIM_PARTS][HEADS][KEYS]; /* by dot_column */
+    uint16_t probs[HEADS * PROB_PITCH];
+    float scores[DIM_PARTS][HEADS][KEYS]; /* by score_column */
     float factors[HEADS];
     int present[2][FM_STEP]; /* these two are of a step and the next */
     fm_kv_row located[2][FM_STEP];
-    fm_stretch stretch;
+    fm_cta_range range;
     int warp_steps[WARPS];
   };
   static_assert(sizeof(shared_layout) <= FM_PORTABLE_SHARED_BYTES);
@@ -42,7 +42,7 @@ using model_tiling = tiling<64, 576, 512, 2, MANY_WARPS>;
 using few_heads_tiling = tiling<16, 640, 512, 2, 8>;
 using wide_tiling = tiling<16, FM_KV_MAX_DIM, FM_KV_MAX_DIM, 1, MANY_WARPS>;
 
-template <class T> struct block_state {
+template <class T> struct cta_state {
   fm_mma_fragment q[T::Q_TILES][T::DIM_TILES];
   fm_mma_accumulator out[T::HEAD_TILES][T::VALUE_TILES];
   fm_online_softmax softmax;
@@ -63,7 +63,7 @@ template <class T> FM_DEVICE int own_row() { return (int)(threadIdx.x / T::ROW_T
 
 template <class T>
 FM_DEVICE void load_q(const fm_sparse_problem &p, typename T::shared_layout &shared, int query,
-                      block_state<T> &state) {
+                      cta_state<T> &state) {
 #pragma unroll 1
   for (int tile = 0; tile < T::HEAD_TILES; tile++) {
     const int head = (int)blockIdx.y * T::HEADS + tile * FM_TILE + own_row<T>();
@@ -133,26 +133,26 @@ template <class T> struct gatherer {
 };
 
 /* Swapping the halves of every other two heads spreads a tile's stores over the banks. */
-FM_DEVICE int dot_column(int head, int key) { return key ^ (head & 2) * 4; }
+FM_DEVICE int score_column(int head, int key) { return key ^ (head & 2) * 4; }
 
 template <class T>
-FM_DEVICE void multiply_keys(typename T::shared_layout &shared, int stage,
-                             const block_state<T> &state) {
-  fm_mma_accumulator dots[T::Q_TILES] = {};
+FM_DEVICE void multiply_qk(typename T::shared_layout &shared, int stage,
+                           const cta_state<T> &state) {
+  fm_mma_accumulator scores[T::Q_TILES] = {};
 #pragma unroll
   for (int i = 0; i < T::DIM_TILES; i++) {
     const fm_mma_fragment keys = fm_tile_load_right(&shared.rows[stage][own_dim<T>(i)], T::PITCH);
 #pragma unroll
     for (int h = 0; h < T::Q_TILES; h++)
-      fm_mma<FM_BF16>(dots[h], state.q[h][i], keys);
+      fm_mma<FM_BF16>(scores[h], state.q[h][i], keys);
   }
 #pragma unroll
   for (int h = 0; h < T::Q_TILES; h++)
 #pragma unroll
     for (int v = 0; v < FM_TILE_VALUES; v += 2)
-      *(float2 *)&shared.dots[own_dim_part<T>()][own_head_tile<T>(h) * FM_TILE + fm_tile_row(v)]
-                             [dot_column(fm_tile_row(v), fm_tile_column(v))] = {
-          dots[h].value[v], dots[h].value[v + 1]};
+      *(float2 *)&shared.scores[own_dim_part<T>()][own_head_tile<T>(h) * FM_TILE + fm_tile_row(v)]
+                               [score_column(fm_tile_row(v), fm_tile_column(v))] = {
+          scores[h].value[v], scores[h].value[v + 1]};
 }
 
 /* Four keys' logits for one head. */
@@ -165,39 +165,40 @@ template <class T> struct own_logits {
 
   FM_DEVICE own_logits read(const fm_sparse_problem &p, const typename T::shared_layout &shared,
                             unsigned tile) {
-    float4 dots = *(const float4 *)&shared.dots[0][head()][dot_column(head(), first())];
+    float4 scores = *(const float4 *)&shared.scores[0][head()][score_column(head(), first())];
 #pragma unroll
-    for (int part = 1; part < T::DIM_PARTS; part++) {
-      const float4 more = *(const float4 *)&shared.dots[part][head()][dot_column(head(), first())];
-      dots = {dots.x + more.x, dots.y + more.y, dots.z + more.z, dots.w + more.w};
+    for (int dim_part = 1; dim_part < T::DIM_PARTS; dim_part++) {
+      const float4 more =
+          *(const float4 *)&shared.scores[dim_part][head()][score_column(head(), first())];
+      scores = {scores.x + more.x, scores.y + more.y, scores.z + more.z, scores.w + more.w};
     }
     const int4 present =
         *(const int4 *)&shared.present[tile / PER_STEP % 2][tile % PER_STEP * KEYS + first()];
-    const auto logit = [&](int exists, float dot) {
-      return exists ? fm_rounded_product(dot, p.scale * FM_LOG2_E) : -INFINITY;
+    const auto logit = [&](int exists, float score) {
+      return exists ? fm_rounded_product(score, p.scale * FM_LOG2_E) : -INFINITY;
     };
-    return {{logit(present.x, dots.x), logit(present.y, dots.y), logit(present.z, dots.z),
-             logit(present.w, dots.w)}};
+    return {{logit(present.x, scores.x), logit(present.y, scores.y), logit(present.z, scores.z),
+             logit(present.w, scores.w)}};
   }
 
-  /* Returns whether the head's earlier sums have to be scaled. */
-  __device__ __forceinline__ bool weigh(typename T::shared_layout &shared,
-                                        fm_online_softmax &softmax) {
-    const float largest = fmaxf(fmaxf(values[0], values[1]), fmaxf(values[2], values[3]));
-    const float correction = softmax.advance(fm_row_largest(softmax.hide_if_minor(largest)));
+  /* Returns whether the head's accumulators have to be rescaled. */
+  __device__ __forceinline__ bool softmax_step(typename T::shared_layout &shared,
+                                               fm_online_softmax &softmax) {
+    const float lane_max = fmaxf(fmaxf(values[0], values[1]), fmaxf(values[2], values[3]));
+    const float correction = softmax.advance(fm_row_max(softmax.hide_if_minor(lane_max)));
     if (first() == 0)
       shared.factors[head()] = correction;
 #pragma unroll
     for (float &value : values)
-      value = softmax.weigh(value);
-    *(uint2 *)&shared.weights[head() * T::WEIGHT_PITCH + first()] =
+      value = softmax.probability(value);
+    *(uint2 *)&shared.probs[head() * T::PROB_PITCH + first()] =
         make_uint2(fm_pack_bf16(values[0], values[1]), fm_pack_bf16(values[2], values[3]));
     return correction != 1;
   }
 };
 
 template <class T>
-FM_DEVICE void scale_output(const typename T::shared_layout &shared, block_state<T> &state) {
+FM_DEVICE void scale_output(const typename T::shared_layout &shared, cta_state<T> &state) {
 #pragma unroll
   for (int h = 0; h < T::HEAD_TILES; h++)
 #pragma unroll
@@ -210,26 +211,26 @@ FM_DEVICE void scale_output(const typename T::shared_layout &shared, block_state
 }
 
 template <class T>
-FM_DEVICE void multiply_values(const typename T::shared_layout &shared, int stage,
-                               block_state<T> &state) {
-  fm_mma_fragment weights[T::HEAD_TILES];
+FM_DEVICE void multiply_pv(const typename T::shared_layout &shared, int stage,
+                           cta_state<T> &state) {
+  fm_mma_fragment probs[T::HEAD_TILES];
 #pragma unroll
   for (int h = 0; h < T::HEAD_TILES; h++)
-    weights[h] = fm_tile_load_left(&shared.weights[h * FM_TILE * T::WEIGHT_PITCH], T::WEIGHT_PITCH);
+    probs[h] = fm_tile_load_left(&shared.probs[h * FM_TILE * T::PROB_PITCH], T::PROB_PITCH);
 #pragma unroll
   for (int i = 0; i < T::VALUE_TILES; i++) {
     const fm_mma_fragment values =
         fm_tile_load_right_transposed(&shared.rows[stage][own_column<T>(i)], T::PITCH);
 #pragma unroll
     for (int h = 0; h < T::HEAD_TILES; h++)
-      fm_mma<FM_BF16>(state.out[h][i], weights[h], values);
+      fm_mma<FM_BF16>(state.out[h][i], probs[h], values);
   }
 }
 
 template <class T>
 FM_DEVICE void store_output(const fm_sparse_problem &p, const fm_split_kv &split,
-                            const fm_piece &piece, const block_state<T> &state) {
-  const fm_destination to(p, split, piece.query, piece.part);
+                            const fm_piece &piece, const cta_state<T> &state) {
+  const fm_destination to(p, split, piece.query, piece.partial);
 #pragma unroll
   for (int h = 0; h < T::HEAD_TILES; h++)
 #pragma unroll
@@ -241,10 +242,10 @@ FM_DEVICE void store_output(const fm_sparse_problem &p, const fm_split_kv &split
         const int column = own_column<T>(i) + fm_tile_column(v);
         const int count = head < to.heads ? p.value_dim - column : 0;
         const float *pair = &state.out[h][i].value[v];
-        if (piece.part < 0)
+        if (piece.partial < 0)
           fm_packet<1, uint16_t>{{fm_pack_bf16(pair[0], pair[1])}}.store((uint16_t *)row + column,
                                                                          count);
-        else if (count > 0) /* a part's rows are whole lines */
+        else if (count > 0) /* a partial's rows are whole lines */
           *(float2 *)((float *)row + column) = {pair[0], pair[1]};
       }
     }
@@ -254,9 +255,9 @@ template <class T>
 FM_DEVICE void attend_piece(const fm_sparse_problem &p, const fm_split_kv &split,
                             const fm_piece &piece, bool plain, typename T::shared_layout &shared) {
   const int thread = (int)threadIdx.x;
-  constexpr int WEIGHERS = T::HEADS * FM_SOFTMAX_LANES;
-  const bool weighs = WEIGHERS == T::THREADS || thread < WEIGHERS;
-  block_state<T> state = {};
+  constexpr int SOFTMAX_THREADS = T::HEADS * FM_SOFTMAX_LANES;
+  const bool runs_softmax = SOFTMAX_THREADS == T::THREADS || thread < SOFTMAX_THREADS;
+  cta_state<T> state = {};
   gatherer<T> rows = {p, piece, plain, shared};
   rows.locate(piece.step);
   load_q(p, shared, piece.query, state);
@@ -268,17 +269,17 @@ FM_DEVICE void attend_piece(const fm_sparse_problem &p, const fm_split_kv &split
 #pragma unroll 1
   for (unsigned tile = first_tile; tile < end_tile; tile++) {
     const int stage = (int)(tile % T::STAGES);
-    multiply_keys(shared, stage, state);
+    multiply_qk(shared, stage, state);
     __syncthreads();
-    own_logits<T> logits = weighs ? own_logits<T>::read(p, shared, tile) : own_logits<T>{};
+    own_logits<T> logits = runs_softmax ? own_logits<T>::read(p, shared, tile) : own_logits<T>{};
     if constexpr (T::STAGES == 2)
       rows.deliver(tile + 1);
-    const bool rescales = weighs && logits.weigh(shared, state.softmax);
+    const bool rescales = runs_softmax && logits.softmax_step(shared, state.softmax);
     if (tile % PER_STEP == 0)
       rows.locate((int)(tile / PER_STEP) + 1);
     if (__syncthreads_or(rescales))
       scale_output(shared, state);
-    multiply_values(shared, stage, state);
+    multiply_pv(shared, stage, state);
     if constexpr (T::STAGES == 1) {
       __syncthreads();
       rows.deliver(tile + 1);
@@ -287,10 +288,10 @@ FM_DEVICE void attend_piece(const fm_sparse_problem &p, const fm_split_kv &split
   }
 
   __syncthreads();
-  if (weighs) {
+  if (runs_softmax) {
     const int head = thread / FM_SOFTMAX_LANES;
-    const float factor =
-        state.softmax.finish(p, split, piece.query, piece.part, head, state.softmax.row_total());
+    const float factor = state.softmax.finish(p, split, piece.query, piece.partial, head,
+                                              state.softmax.reduce_sum());
     if (thread % FM_SOFTMAX_LANES == 0)
       shared.factors[head] = factor;
   }
@@ -304,10 +305,10 @@ __global__ __launch_bounds__(T::THREADS) void attend(const __grid_constant__ fm_
                                                      const __grid_constant__ fm_split_kv split,
                                                      const bool plain) {
   auto &shared = fm_shared<typename T::shared_layout>();
-  fm_find_stretch<T::THREADS>(p, split, shared.stretch, shared.warp_steps);
-  for (int query = shared.stretch.first_query; query <= shared.stretch.last_query;
+  fm_find_cta_range<T::THREADS>(p, split, shared.range, shared.warp_steps);
+  for (int query = shared.range.first_query; query <= shared.range.last_query;
        query = fm_next_query(split, query))
-    attend_piece<T>(p, split, fm_piece(p, split, shared.stretch, query), plain, shared);
+    attend_piece<T>(p, split, fm_piece(p, split, shared.range, query), plain, shared);
 }
 
 struct variant {
@@ -341,7 +342,7 @@ fm_status launch(const fm_sparse_problem &p, const fm_exec *exec) {
   const variant chosen = choose(p);
   fm_arena arena = fm_arena_of(exec);
   fm_split_kv split = fm_plan_split_kv(p, chosen.heads, exec->num_sms, FM_F32, &arena);
-  if (!split.cuts_queries)
+  if (!split.splits_kv)
     split.ctas = p.queries; /* the GPU then balances uneven lists itself */
   FM_TRY(fm_launch(chosen.kernel, {split.grid(p), chosen.threads, chosen.shared_bytes}, exec, p,
                    split, is_plain(p.lists[0]) && is_plain(p.lists[1])));

@@ -25,34 +25,34 @@ static double logit(const fm_sparse_problem *p, int64_t t, int64_t h, const doub
 static void attend(const fm_sparse_problem *p, int64_t t, int64_t h) {
   const fm_sparse_list *const end = p->lists + FM_SPARSE_LISTS;
   double row[FM_KV_MAX_DIM] = {0};
-  double largest = -INFINITY;
+  double row_max = -INFINITY;
   for (const fm_sparse_list *list = p->lists; list < end; list++)
     for (int32_t j = 0; j < fm_sparse_length(list, t); j++, fm_checkpoint_at(j))
       if (read_row(p, list, t, j, row))
-        largest = fmax(largest, logit(p, t, h, row));
+        row_max = fmax(row_max, logit(p, t, h, row));
 
-  double total = 0;
+  double row_sum = 0;
   double sum[FM_KV_MAX_DIM] = {0};
   for (const fm_sparse_list *list = p->lists; list < end; list++)
     for (int32_t j = 0; j < fm_sparse_length(list, t); j++, fm_checkpoint_at(j)) {
       if (!read_row(p, list, t, j, row))
         continue;
-      const double weight = exp(logit(p, t, h, row) - largest);
-      total += weight;
+      const double prob = exp(logit(p, t, h, row) - row_max);
+      row_sum += prob;
       for (int64_t d = 0; d < p->value_dim; d++)
-        sum[d] += weight * row[d];
+        sum[d] += prob * row[d];
     }
 
-  const double lse = largest + log(total);
+  const double lse = row_max + log(row_sum);
   const double sink = fm_float_or(&p->sink, h, 0, -INFINITY);
-  const double factor = total == 0 ? 0 : 1 / (total * (1 + exp(sink - lse)));
+  const double factor = row_sum == 0 ? 0 : 1 / (row_sum * (1 + exp(sink - lse)));
   void *out = fm_at(&p->out, t, h);
   for (int64_t d = 0; d < p->value_dim; d++)
     fm_store_float(out, p->out.dtype, d, (float)(sum[d] * factor));
   if (p->lse.data)
     *(float *)fm_at(&p->lse, t, h) = (float)lse;
   if (p->max_logits.data)
-    *(float *)fm_at(&p->max_logits, t, h) = (float)(isnan(total) ? total : largest);
+    *(float *)fm_at(&p->max_logits, t, h) = (float)(isnan(row_sum) ? row_sum : row_max);
 }
 
 static fm_status run(const void *problem, const fm_exec *exec) {

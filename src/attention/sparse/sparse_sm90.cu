@@ -1,9 +1,10 @@
-/* Sparse attention on Hopper. A persistent block has a tile of 8 to 64 heads, and takes its
- * queries' lists 64 rows at a time. One warpgroup holds q in registers and makes the softmax
- * weights. Two more each hold half of the output's columns; when one is done with a stage, it
- * gathers its half of the rows that come three steps later, and widens those before them if they
- * are FP8. Keeping q out of shared memory is what makes room for the third stage, and q itself
- * arrives as a step of the same pipeline. Bound by the gather and by power. */
+/* Sparse attention on Hopper. A persistent CTA has a tile of 8 to 64 heads, and takes its queries'
+ * lists 64 rows at a time through a three-stage pipeline. One warpgroup holds Q in registers and
+ * computes Q K^T and the softmax. Two more each accumulate P V for half of the output's columns,
+ * and are also the producers: when one is done with a stage, it gathers its half of the rows that
+ * come three steps later, and widens those before them if they are FP8. Keeping Q out of shared
+ * memory is what makes room for the third stage, and Q itself arrives as a step of the same
+ * pipeline. Bound by the gather and by power. */
 #include "attention/sparse/sm90/gather.cuh"
 #include "attention/sparse/sm90/narrow.cuh"
 #include "attention/sparse/sm90/wide.cuh"
@@ -16,28 +17,31 @@ namespace {
 constexpr int64_t REREADS = 4; /* of the average row, from which L2 should favour the rows */
 
 template <int DIM, int HEADS>
-using weigher_of = std::conditional_t<HEADS == 64, wide_weigher<DIM>, narrow_weigher<DIM, HEADS>>;
-template <int HEADS> using sums_of = std::conditional_t<HEADS == 64, wide_sums, narrow_sums<HEADS>>;
+using qk_group_of =
+    std::conditional_t<HEADS == 64, wide_qk_group<DIM>, narrow_qk_group<DIM, HEADS>>;
+template <int HEADS>
+using accumulators_of =
+    std::conditional_t<HEADS == 64, wide_accumulators, narrow_accumulators<HEADS>>;
 
 /* Returns once no warp reads what this half is about to refill. */
-FM_DEVICE void leave_stage(fm_warpgroup group, int slot) {
+FM_DEVICE void leave_stage(fm_warpgroup group, int stage) {
   if (group.index == 1) {
-    fm_named_barrier_arrive(LAST_PANEL_FREE + slot, 2 * FM_WARPGROUP);
+    fm_named_barrier_arrive(LAST_PANEL_FREE + stage, 2 * FM_WARPGROUP);
     group.sync();
   } else {
-    fm_named_barrier_sync(LAST_PANEL_FREE + slot, 2 * FM_WARPGROUP);
+    fm_named_barrier_sync(LAST_PANEL_FREE + stage, 2 * FM_WARPGROUP);
   }
 }
 
-FM_DEVICE int slot_after(int slot, int steps) {
-  return slot + steps < STAGES ? slot + steps : slot + steps - STAGES;
+FM_DEVICE int stage_after(int stage, int steps) {
+  return stage + steps < STAGES ? stage + steps : stage + steps - STAGES;
 }
 
-template <class Sums, class Gatherer, class Shared>
-FM_DEVICE void sum_values(const job &work, Shared &shared, fm_warpgroup group) {
+template <class Accumulators, class Gatherer, class Shared>
+FM_DEVICE void run_pv(const job &work, Shared &shared, fm_warpgroup group) {
   const int half = group.index - 1;
-  const int first_query = fm_uniform(shared.stretch.first_query);
-  Gatherer ahead = {first_query, fm_uniform(shared.stretch.last_query)};
+  const int first_query = fm_uniform(shared.range.first_query);
+  Gatherer ahead = {first_query, fm_uniform(shared.range.last_query)};
   ahead.start(work, shared, half);
   shared.factors_free.arrive();
 
@@ -45,115 +49,114 @@ FM_DEVICE void sum_values(const job &work, Shared &shared, fm_warpgroup group) {
   uint32_t piece_parity = 0;
   const auto move_on = [&] {
     ahead.refill(work, shared, half, pipeline.slot);
-    ahead.start_delivery(shared, half, slot_after(pipeline.slot, 2));
+    ahead.start_delivery(shared, half, stage_after(pipeline.slot, 2));
     pipeline.advance();
   };
   for (int query = first_query; query <= ahead.last_query;
        query = fm_next_query(work.split, query)) {
-    ahead.finish_delivery(shared, half, slot_after(pipeline.slot, 1));
-    const fm_piece piece = piece_of(work, shared.stretch, query);
-    shared.weights_ready.wait(pipeline.step_parity()); /* q has left its stage */
+    ahead.finish_delivery(shared, half, stage_after(pipeline.slot, 1));
+    const fm_piece piece = piece_of(work, shared.range, query);
+    shared.probs_ready.wait(pipeline.step_parity()); /* q has left its stage */
     shared.factors_free.arrive();
 
-    Sums sums;
+    Accumulators acc;
     for (int steps = piece.end_step - piece.step; steps > 0; steps--) {
       move_on();
-      auto &stage = shared.stages[pipeline.slot];
-      shared.weights_ready.wait(pipeline.step_parity());
-      sums.scale(shared.corrections);
-      sums.await_turn(half);
+      auto &panels = shared.stages[pipeline.slot];
+      shared.probs_ready.wait(pipeline.step_parity());
+      acc.scale(shared.corrections);
+      acc.await_turn(half);
       if (steps > 1)
         shared.factors_free.arrive();
-      sums.start_adding(
-          fm_smem_desc<WIDTH>(fm_shared_address(stage[LAST_PANEL])),
-          fm_smem_desc<WIDTH>(fm_shared_address(stage[half * HALF_PANELS]), PANEL_BYTES));
-      ahead.finish_delivery(shared, half, slot_after(pipeline.slot, 1));
-      sums.await_sum();
+      acc.issue_pv(fm_smem_desc<WIDTH>(fm_shared_address(panels[LAST_PANEL])),
+                   fm_smem_desc<WIDTH>(fm_shared_address(panels[half * HALF_PANELS]), PANEL_BYTES));
+      ahead.finish_delivery(shared, half, stage_after(pipeline.slot, 1));
+      acc.await_pv();
       leave_stage(group, pipeline.slot);
     }
     shared.final_factors_ready.wait(piece_parity);
     piece_parity ^= 1;
-    sums.scale(shared.final_factors);
+    acc.scale(shared.final_factors);
     shared.factors_free.arrive();
-    sums.store(fm_destination(work.p, work.split, query, piece.part), half,
-               shared.stages[pipeline.slot][half * HALF_PANELS]);
+    acc.store(fm_destination(work.p, work.split, query, piece.partial), half,
+              shared.stages[pipeline.slot][half * HALF_PANELS]);
     move_on();
   }
 }
 
-template <class Weigher, int HEADS>
-FM_DEVICE void store_final_factors(const job &work, typename Weigher::shared_type &shared,
-                                   const Weigher &weigher, const fm_piece &piece) {
+template <class QkGroup, int HEADS>
+FM_DEVICE void store_final_factors(const job &work, typename QkGroup::shared_type &shared,
+                                   const QkGroup &qk_group, const fm_piece &piece) {
   float factors[2];
-  weigher.find_totals(shared, factors);
-  if (!weigher.stores_factors())
+  qk_group.reduce_row_sums(shared, factors);
+  if (!qk_group.stores_factors())
     return;
-  const int head = fm_unhoisted(weigher.first_head() + fm_tile_row(0));
+  const int head = fm_unhoisted(qk_group.first_head() + fm_tile_row(0));
 #pragma unroll
   for (int r = 0; r < (HEADS > 8 ? 2 : 1); r++)
-    factors[r] = weigher.softmax[r].finish(work.p, work.split, piece.query, piece.part,
-                                           head + 8 * r, factors[r]);
-  store_for_rows(&shared.final_factors[weigher.first_head()], factors);
+    factors[r] = qk_group.softmax[r].finish(work.p, work.split, piece.query, piece.partial,
+                                            head + 8 * r, factors[r]);
+  store_for_rows(&shared.final_factors[qk_group.first_head()], factors);
 }
 
-template <class Weigher, int HEADS>
-FM_DEVICE void weigh_keys(const job &work, typename Weigher::shared_type &shared) {
+template <class QkGroup, int HEADS>
+FM_DEVICE void run_qk_softmax(const job &work, typename QkGroup::shared_type &shared) {
   fm_pipeline_state<STAGES> pipeline;
-  const int last_query = fm_uniform(shared.stretch.last_query);
-  for (int query = fm_uniform(shared.stretch.first_query); query <= last_query;
+  const int last_query = fm_uniform(shared.range.last_query);
+  for (int query = fm_uniform(shared.range.first_query); query <= last_query;
        query = fm_next_query(work.split, query)) {
-    const fm_piece piece = piece_of(work, shared.stretch, query);
+    const fm_piece piece = piece_of(work, shared.range, query);
     shared.full[pipeline.slot].wait(pipeline.parity);
-    Weigher weigher(shared, pipeline.slot);
+    QkGroup qk_group(shared, pipeline.slot);
     fm_warpgroup{0}.sync();
     shared.factors_free.wait(pipeline.step_parity());
-    shared.weights_ready.arrive();
+    shared.probs_ready.arrive();
     pipeline.advance();
 
     for (int steps = piece.end_step - piece.step; steps > 0; steps--) {
       float corrections[2];
       shared.full[pipeline.slot].wait(pipeline.parity);
-      weigher.make_weights(shared, pipeline.slot, work.p.scale, corrections);
+      qk_group.compute_probs(shared, pipeline.slot, work.p.scale, corrections);
       shared.factors_free.wait(pipeline.step_parity());
-      if (weigher.stores_factors())
-        store_for_rows(&shared.corrections[weigher.first_head()], corrections);
+      if (qk_group.stores_factors())
+        store_for_rows(&shared.corrections[qk_group.first_head()], corrections);
       fm_fence_async_proxy();
-      shared.weights_ready.arrive();
+      shared.probs_ready.arrive();
       pipeline.advance();
-      weigher.pace_halves(steps > 1 &&
-                          fm_warp_any(shared.full[pipeline.slot].test(pipeline.parity)));
+      qk_group.pace_halves(steps > 1 &&
+                           fm_warp_any(shared.full[pipeline.slot].test(pipeline.parity)));
     }
-    store_final_factors<Weigher, HEADS>(work, shared, weigher, piece);
+    store_final_factors<QkGroup, HEADS>(work, shared, qk_group, piece);
     shared.final_factors_ready.arrive();
   }
 }
 
 template <int DIM, int HEADS, bool WIDENS>
 __global__ __launch_bounds__(THREADS, 1) void attend(const __grid_constant__ job work) {
-  using weigher = weigher_of<DIM, HEADS>;
-  using sums = sums_of<HEADS>;
-  auto &shared = fm_shared<typename weigher::shared_type>();
+  using qk_group = qk_group_of<DIM, HEADS>;
+  using accumulators = accumulators_of<HEADS>;
+  auto &shared = fm_shared<typename qk_group::shared_type>();
   if (threadIdx.x == 0) {
     for (fm_mbarrier &full : shared.full)
       full.init(2 * FM_WARPGROUP);
-    shared.weights_ready.init(FM_WARPGROUP);
+    shared.probs_ready.init(FM_WARPGROUP);
     shared.final_factors_ready.init(FM_WARPGROUP);
     shared.factors_free.init(2 * FM_WARPGROUP);
   }
   fm_grid_dependency_sync();
-  fm_find_stretch<THREADS>(work.p, work.split, shared.stretch, shared.warp_steps);
+  fm_find_cta_range<THREADS>(work.p, work.split, shared.range, shared.warp_steps);
   const fm_warpgroup group = {fm_warpgroup_index()};
   if (group.index == 0) {
-    fm_reg_alloc<weigher::REGISTERS>();
-    weigh_keys<weigher, HEADS>(work, shared);
+    fm_reg_alloc<qk_group::REGISTERS>();
+    run_qk_softmax<qk_group, HEADS>(work, shared);
   } else {
-    fm_reg_dealloc<sums::REGISTERS>();
-    sum_values<sums, gatherer<DIM, HEADS, WIDENS>>(work, shared, group);
+    fm_reg_dealloc<accumulators::REGISTERS>();
+    run_pv<accumulators, gatherer<DIM, HEADS, WIDENS>>(work, shared, group);
   }
 }
 
 template <int DIM, int HEADS> fm_status launch(const job &work, const fm_exec *exec) {
-  constexpr size_t BYTES = sizeof(typename weigher_of<DIM, HEADS>::shared_type);
+  constexpr size_t BYTES = sizeof(typename qk_group_of<DIM, HEADS>::shared_type);
   static_assert(BYTES <= FM_SM90_SHARED_BYTES);
   const fm_sparse_list *lists = work.p.lists;
   const bool widens = lists[0].cache.format != FM_KV_BF16 || lists[1].cache.format != FM_KV_BF16;

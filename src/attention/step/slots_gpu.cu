@@ -1,5 +1,5 @@
-/* Listing slots on any GPU. A token has a block, or several while tokens are few and lists long,
- * and a thread looks up one slot at a time. In decode this costs little more than its launch. */
+/* Listing slots on any GPU. A token has a CTA, or several while tokens are few and lists long, and
+ * a thread looks up one slot at a time. In decode this costs little more than its launch. */
 #include "attention/step/slots.h"
 #include "gpu/launch.cuh"
 

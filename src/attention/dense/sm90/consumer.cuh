@@ -1,4 +1,4 @@
-/* What every warpgroup that multiplies does with its 64 rows of a task. */
+/* What every consumer warpgroup does with its 64 rows of a task. */
 #ifndef FM_ATTENTION_DENSE_SM90_CONSUMER_CUH
 #define FM_ATTENTION_DENSE_SM90_CONSUMER_CUH
 
@@ -10,7 +10,7 @@
 
 namespace {
 
-constexpr int VALUES = 64; /* of a thread, in a tile's logits */
+constexpr int VALUES = 64; /* of a thread, in a tile's scores */
 
 /* Of a task's rows, this lane's number r of two. */
 FM_DEVICE row_place own_row(const job &work, const task &own, int r) {
@@ -35,27 +35,27 @@ FM_DEVICE uint32_t bits_within(fm_key_range seen, int start) {
 
 /* The keys' first two panels are at `front`, and any others at `back`. */
 template <class Queue>
-FM_DEVICE void start_dots(float (&dots)[VALUES], uint32_t q_address, const uint8_t *front,
-                          const uint8_t *back = nullptr) {
+FM_DEVICE void issue_qk(float (&scores)[VALUES], uint32_t q_address, const uint8_t *front,
+                        const uint8_t *back = nullptr) {
   const fm_smem_desc<WIDTH> q(q_address);
   fm_wgmma_fence();
 #pragma unroll
   for (int i = 0; i < 4 * Queue::PANELS; i++) {
     const fm_smem_desc<WIDTH> keys(fm_shared_address(i < 8 ? front : back));
-    fm_wgmma_n128<Queue::Q>(dots, q.at(i / 4 * Queue::Q_PANEL_BYTES + i % 4 * 32),
+    fm_wgmma_n128<Queue::Q>(scores, q.at(i / 4 * Queue::Q_PANEL_BYTES + i % 4 * 32),
                             keys.at(i / 4 % 2 * PANEL_BYTES + i % 4 * 32), i > 0);
   }
   fm_wgmma_commit();
 }
 
-FM_DEVICE void find_largest(const float (&values)[VALUES], float (&lane_largest)[2]) {
-  float largest[4] = {values[0], values[1], values[2], values[3]};
+FM_DEVICE void find_lane_max(const float (&values)[VALUES], float (&lane_max)[2]) {
+  float maxima[4] = {values[0], values[1], values[2], values[3]};
 #pragma unroll
   for (int i = 4; i < VALUES; i++)
-    largest[i % 4] = fmaxf(largest[i % 4], values[i]);
+    maxima[i % 4] = fmaxf(maxima[i % 4], values[i]);
 #pragma unroll
   for (int r = 0; r < 2; r++)
-    lane_largest[r] = fmaxf(largest[2 * r], largest[2 * r + 1]);
+    lane_max[r] = fmaxf(maxima[2 * r], maxima[2 * r + 1]);
 }
 
 template <int N> FM_DEVICE void scale_rows(float (&values)[N], const float (&factors)[2]) {
@@ -65,10 +65,11 @@ template <int N> FM_DEVICE void scale_rows(float (&values)[N], const float (&fac
       values[i] = fm_rounded_product(values[i], factors[i / 2 % 2]);
 }
 
-using row_end = fm_dense_sums_scale; /* in base 2 */
+using row_end = fm_dense_acc_scale; /* in base 2 */
 
-/* With INTERLEAVED, the sums' columns are the even ones of each 16 of the output and then the odd
- * ones, which leaves each lane four in a row. Otherwise neighbours trade to that end. */
+/* With INTERLEAVED, the accumulators' columns are the even ones of each 16 of the output and then
+ * the odd ones, which leaves each lane four in a row. Otherwise neighbouring lanes swap to the same
+ * end. */
 template <bool INTERLEAVED, fm_dtype TYPE, int N>
 FM_DEVICE void store_values(char *row, int r, const float (&out)[N], float factor, bool sees,
                             bool exists) {
@@ -100,21 +101,21 @@ FM_DEVICE void store_row(const job &work, const task &own, fm_dtype type, int r,
   const fm_dense_problem &p = work.p;
   const auto [query, head] = own_row(work, own, r);
   const bool exists = query < own.sequence.queries;
-  const float lse = (end.shift + __log2f(end.total)) * FM_LN_2;
-  const float factor = __fdividef(fm_sink_gate(&p.sink, head, lse), end.total) * end.unit;
+  const float lse = (end.shift + __log2f(end.row_sum)) * FM_LN_2;
+  const float factor = __fdividef(fm_sink_gate(&p.sink, head, lse), end.row_sum) * end.unit;
   if (exists && p.lse.data && fm_lane() % 4 == 0)
     *(float *)fm_at(&p.lse, own.sequence.first_query + query, head) = lse;
   char *row = (char *)fm_at(&p.out, own.sequence.first_query + query, head);
   if (type == FM_BF16)
-    store_values<INTERLEAVED, FM_BF16>(row, r, out, factor, end.total != 0, exists);
+    store_values<INTERLEAVED, FM_BF16>(row, r, out, factor, end.row_sum != 0, exists);
   else
-    store_values<INTERLEAVED, FM_F16>(row, r, out, factor, end.total != 0, exists);
+    store_values<INTERLEAVED, FM_F16>(row, r, out, factor, end.row_sum != 0, exists);
 }
 
 constexpr int EARLIER_THREADS = 3 * FM_WARPGROUP;
 constexpr __host__ __device__ int earlier_floats(int values) { return values + 8; }
 
-/* Merges the earlier epochs into a row's sums, and keeps those for the next. */
+/* Merges the earlier epochs into a row's accumulators, and saves those for the next. */
 template <int N>
 FM_DEVICE void carry_row(const job &work, const task &own, int r, row_end &end, float (&out)[N]) {
   volatile float *earlier = work.earlier + blockIdx.x * (EARLIER_THREADS * earlier_floats(N)) +
@@ -131,7 +132,7 @@ FM_DEVICE void carry_row(const job &work, const task &own, int r, row_end &end, 
   if (own.end_tile == own.final_tile)
     return;
   at(scale) = end.shift;
-  at(scale + 1) = end.total;
+  at(scale + 1) = end.row_sum;
   at(scale + 2) = end.unit;
 #pragma unroll
   for (int i = 0; i < N; i++)
@@ -139,7 +140,7 @@ FM_DEVICE void carry_row(const job &work, const task &own, int r, row_end &end, 
       at(i) = out[i];
 }
 
-/* Ends a task. end_of(r) describes the sums of this lane's row r. */
+/* The epilogue. end_of(r) gives the scale of the accumulators of this lane's row r. */
 template <bool INTERLEAVED, int N, class EndOf>
 FM_DEVICE void finish_task(const job &work, const task &own, fm_dtype type, float (&out)[N],
                            EndOf end_of) {
@@ -148,8 +149,8 @@ FM_DEVICE void finish_task(const job &work, const task &own, fm_dtype type, floa
 #pragma unroll
   for (int i = 0; i < N; i += 4)
     zero = fmaf(out[i], 0, fmaf(out[i + 1], 0, zero));
-  if (work.spoiled && zero != 0)
-    *work.spoiled = 1;
+  if (work.saw_nonfinite && zero != 0)
+    *work.saw_nonfinite = 1;
   const bool goes_on = own.end_tile < own.final_tile;
 #pragma unroll
   for (int r = 0; r < 2; r++) {
@@ -161,15 +162,15 @@ FM_DEVICE void finish_task(const job &work, const task &own, fm_dtype type, floa
   }
 }
 
-/* A task, as a warpgroup's attender gets it. */
+/* A task, as a consumer gets it. */
 struct assignment {
   const task &own;
   uint32_t q_address;
   fm_mbarrier &q_done;
 };
 
-template <class Attender, class Queue>
-FM_DEVICE void attend_tasks(Queue &queue, Attender attender) {
+template <class Consumer, class Queue>
+FM_DEVICE void consume_tasks(Queue &queue, Consumer consumer) {
   const uint32_t offset = (fm_warpgroup_index() - 1) * GROUP_ROWS * WIDTH;
   for (uint32_t count = 0;; count++) {
     const uint32_t buffer = count % Queue::BUFFERS;
@@ -178,7 +179,7 @@ FM_DEVICE void attend_tasks(Queue &queue, Attender attender) {
     const task &own = queue.tasks[count % Queue::TASKS];
     if (fm_uniform(own.end_tile) == 0)
       return;
-    attender.attend({own, fm_shared_address(queue.q[buffer]) + offset, queue.empty[buffer]});
+    consumer.attend({own, fm_shared_address(queue.q[buffer]) + offset, queue.empty[buffer]});
   }
 }
 

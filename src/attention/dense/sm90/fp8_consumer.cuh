@@ -1,6 +1,6 @@
-/* Attending with FP8 probabilities. Each tile's weights are exp2(exponent - largest + 8), so that
- * they fill e4m3's range with no multiply, whatever the tiles before it held. Its product with the
- * values starts from zero, and is then added to the row's sums in fp32. */
+/* The consumer for FP8 probabilities. A tile's P is exp2(exponent - tile max + 8), which fills
+ * e4m3's range with no multiply, whatever earlier tiles held. Each tile's P V starts from zero, and
+ * is then promoted: added to the row's accumulators in fp32. */
 #ifndef FM_ATTENTION_DENSE_SM90_FP8_CONSUMER_CUH
 #define FM_ATTENTION_DENSE_SM90_FP8_CONSUMER_CUH
 
@@ -10,12 +10,12 @@
 namespace {
 
 constexpr float TOP_EXPONENT = 8;
-constexpr float SLACK = 8; /* by which a tile's shift may pass the row's before sums are rescaled */
+constexpr float SLACK = 8; /* a tile's shift may pass the row's by this without a rescale */
 
 /* A lane's value i stands for its key number i / 4 * 2 + i % 2 in row i / 2 % 2. */
 FM_DEVICE constexpr int value_of(int key, int r) { return key / 2 * 4 + 2 * r + key % 2; }
 
-FM_DEVICE void mask_dealt(float (&dots)[VALUES], const job &work, const task &own,
+FM_DEVICE void mask_dealt(float (&scores)[VALUES], const job &work, const task &own,
                           const tile_note &note) {
   const uint4 present = note.present;
   const uint32_t own_bytes = 0x40 + fm_lane() % 4 * 0x11;
@@ -28,27 +28,25 @@ FM_DEVICE void mask_dealt(float (&dots)[VALUES], const job &work, const task &ow
 #pragma unroll
     for (int key = 0; key < LANE_KEYS; key++)
       if (!(bits >> key & 1))
-        dots[value_of(key, r)] = -INFINITY;
+        scores[value_of(key, r)] = -INFINITY;
   }
 }
 
 /* What to subtract from a tile's exponents; -inf if the row sees none of it. */
-FM_DEVICE float shift_for(float lane_largest) {
-  return __fadd_ru(fm_row_largest(lane_largest), -TOP_EXPONENT);
-}
+FM_DEVICE float shift_for(float lane_max) { return __fadd_ru(fm_row_max(lane_max), -TOP_EXPONENT); }
 
 FM_DEVICE float finite_shift(float shift) { return fmaxf(shift, -FLT_MAX); }
 
 /* Of this lane's two rows of a tile. */
-struct tile_weights {
+struct tile_stats {
   float shift[2];
-  float lane_total[2] = {}; /* without the values' scales */
+  float lane_sum[2] = {}; /* without the values' scales */
 };
 
-/* Turns dot products into weights, where every key has scales of its own. It is made while the dot
- * products are on their way, and `tame` comes first in a tile that IS_IMMODEST. */
+/* Turns scores into probabilities, where every key has its own scales. It is constructed while Q
+ * K^T is in flight, and `prescale` comes first in a tile that NEEDS_PRESCALE. */
 struct scales_by_key {
-  static constexpr bool ADVANCES_EARLY = false; /* before the product with the values starts */
+  static constexpr bool ADVANCES_EARLY = false; /* before P V is issued */
   const key_facts &facts;
   const uint32_t zero; /* but ptxas cannot know */
   const float4 first_factors, first_offsets;
@@ -82,32 +80,33 @@ struct scales_by_key {
     }
   }
 
-  __device__ __forceinline__ void tame(float (&dots)[VALUES], bool capped) const {
+  __device__ __forceinline__ void prescale(float (&scores)[VALUES], bool capped) const {
     if (capped)
       visit_all<0, 4>(
-          dots, [](float &dot, int, float slope) { dot = tanhf(dot * slope); }, facts.slopes);
+          scores, [](float &score, int, float slope) { score = tanhf(score * slope); },
+          facts.slopes);
   }
 
-  __device__ __forceinline__ tile_weights weigh(float (&dots)[VALUES]) const {
-    const auto to_exponent = [](float &dot, int, float factor, float offset) {
-      dot = fmaf(dot, factor, offset);
+  __device__ __forceinline__ tile_stats to_probs(float (&scores)[VALUES]) const {
+    const auto to_exponent = [](float &score, int, float factor, float offset) {
+      score = fmaf(score, factor, offset);
     };
-    visit_four(dots, 0, to_exponent, first_factors, first_offsets);
-    visit_all<4, 16>(dots, to_exponent, facts.factors, facts.offsets);
-    float largest[2];
-    find_largest(dots, largest);
-    tile_weights tile = {{shift_for(largest[0]), shift_for(largest[1])}};
-    const auto to_weight = [&](float &exponent, int r, float inverse) {
+    visit_four(scores, 0, to_exponent, first_factors, first_offsets);
+    visit_all<4, 16>(scores, to_exponent, facts.factors, facts.offsets);
+    float lane_max[2];
+    find_lane_max(scores, lane_max);
+    tile_stats tile = {{shift_for(lane_max[0]), shift_for(lane_max[1])}};
+    const auto to_prob = [&](float &exponent, int r, float inverse) {
       exponent = fm_exp2(exponent - finite_shift(tile.shift[r]));
-      tile.lane_total[r] = fmaf(exponent, inverse, tile.lane_total[r]);
+      tile.lane_sum[r] = fmaf(exponent, inverse, tile.lane_sum[r]);
     };
-    visit_all<0, 24>(dots, to_weight, facts.inverses);
+    visit_all<0, 24>(scores, to_prob, facts.inverses);
     return tile;
   }
 };
 
 /* The same with no soft cap, where each run of RUN keys has the scales of its first. One
- * multiply-add then takes a dot product to its shifted exponent. */
+ * multiply-add then takes a score to its shifted exponent. */
 struct scales_by_run {
   static constexpr bool ADVANCES_EARLY = true;
   static constexpr int RUN = 16;
@@ -123,10 +122,10 @@ struct scales_by_run {
     }
   }
 
-  __device__ __forceinline__ void tame(float (&dots)[VALUES], bool) {
+  __device__ __forceinline__ void prescale(float (&scores)[VALUES], bool) {
 #pragma unroll
     for (int i = 0; i < VALUES; i++)
-      dots[i] = fmaf(dots[i], factors[i / (2 * RUN)], offsets[i / (2 * RUN)]);
+      scores[i] = fmaf(scores[i], factors[i / (2 * RUN)], offsets[i / (2 * RUN)]);
 #pragma unroll
     for (int run = 0; run < RUNS; run++) {
       factors[run] = 1;
@@ -134,64 +133,63 @@ struct scales_by_run {
     }
   }
 
-  __device__ __forceinline__ float largest_exponent(const float (&dots)[VALUES], int r) const {
-    float largest = -INFINITY;
+  __device__ __forceinline__ float max_exponent(const float (&scores)[VALUES], int r) const {
+    float lane_max = -INFINITY;
 #pragma unroll
     for (int run = 0; run < RUNS; run++) {
-      float dot = dots[value_of(run * RUN, r)];
+      float score = scores[value_of(run * RUN, r)];
 #pragma unroll
       for (int key = 1; key < RUN; key++)
-        dot = fmaxf(dot, dots[value_of(run * RUN + key, r)]);
-      const float exponent = fmaf(dot, factors[run], offsets[run]);
-      largest = run ? fmaxf(largest, exponent) : exponent;
+        score = fmaxf(score, scores[value_of(run * RUN + key, r)]);
+      const float exponent = fmaf(score, factors[run], offsets[run]);
+      lane_max = run ? fmaxf(lane_max, exponent) : exponent;
     }
-    return largest;
+    return lane_max;
   }
 
-  __device__ __forceinline__ tile_weights weigh(float (&dots)[VALUES]) const {
-    tile_weights tile;
+  __device__ __forceinline__ tile_stats to_probs(float (&scores)[VALUES]) const {
+    tile_stats tile;
 #pragma unroll
     for (int r = 0; r < 2; r++) {
-      tile.shift[r] = shift_for(largest_exponent(dots, r));
+      tile.shift[r] = shift_for(max_exponent(scores, r));
 #pragma unroll
       for (int run = 0; run < RUNS; run++) {
         const float offset = offsets[run] - finite_shift(tile.shift[r]);
-        float total = 0;
+        float run_sum = 0;
 #pragma unroll
         for (int key = 0; key < RUN; key++) {
-          float &dot = dots[value_of(run * RUN + key, r)];
-          dot = fm_exp2(fmaf(dot, factors[run], offset));
-          total = key ? total + dot : dot;
+          float &score = scores[value_of(run * RUN + key, r)];
+          score = fm_exp2(fmaf(score, factors[run], offset));
+          run_sum = key ? run_sum + score : score;
         }
-        tile.lane_total[r] = fmaf(total, inverses[run], tile.lane_total[r]);
+        tile.lane_sum[r] = fmaf(run_sum, inverses[run], tile.lane_sum[r]);
       }
     }
     return tile;
   }
 };
 
-/* Of the neighbouring lane, or this one, that keeps row r's books. */
+/* From the lane of this pair that holds row r's statistics. */
 FM_DEVICE float from_keeper(float value, int r) { return __shfl_sync(~0u, value, r, 2); }
 
-/* What a warpgroup has of its rows so far, for weights of exp2(exponent - shift). Registers are
- * short, so even lanes keep the shift and a pair's total for one row, and odd lanes for the other.
- */
-struct promoted_sums {
+/* A warpgroup's accumulators, for probabilities of exp2(exponent - shift). Registers are short, so
+ * even lanes keep the shift and a lane pair's sum for one row, and odd lanes for the other. */
+struct promoted_accumulators {
   float shift = -INFINITY;
-  float pair_total = 0;
+  float pair_sum = 0;
   float out[VALUES] = {};
 
-  /* Takes in a tile's totals, and finds the factors for its product. */
-  __device__ __forceinline__ void advance(const tile_weights &tile, float (&factors)[2]) {
+  /* Folds in a tile's statistics, and finds the factors for its P V. */
+  __device__ __forceinline__ void advance(const tile_stats &tile, float (&factors)[2]) {
     const bool odd = fm_unhoisted(fm_lane()) % 2;
     const float tile_shift = odd ? tile.shift[1] : tile.shift[0];
-    const float tile_total = (odd ? tile.lane_total[1] : tile.lane_total[0]) +
-                             fm_shuffle_xor(odd ? tile.lane_total[0] : tile.lane_total[1], 1);
+    const float tile_sum = (odd ? tile.lane_sum[1] : tile.lane_sum[0]) +
+                           fm_shuffle_xor(odd ? tile.lane_sum[0] : tile.lane_sum[1], 1);
     if (fm_warp_any(tile_shift - shift > SLACK)) {
       const bool leads = tile_shift - shift > SLACK;
       const float correction = leads ? fm_exp2(shift - tile_shift) : 1;
       shift = leads ? tile_shift : shift;
-      pair_total *= correction;
+      pair_sum *= correction;
 #pragma unroll
       for (int r = 0; r < 2; r++) {
         const float own = from_keeper(correction, r);
@@ -201,21 +199,21 @@ struct promoted_sums {
       }
     }
     const float factor = fm_exp2(tile_shift - finite_shift(shift));
-    pair_total = fmaf(tile_total, factor, pair_total);
+    pair_sum = fmaf(tile_sum, factor, pair_sum);
 #pragma unroll
     for (int r = 0; r < 2; r++)
       factors[r] = from_keeper(factor, r);
   }
 
   __device__ __forceinline__ row_end end_of(int r) const {
-    return {from_keeper(shift, r), from_keeper(pair_total + fm_shuffle_xor(pair_total, 2), r), 1};
+    return {from_keeper(shift, r), from_keeper(pair_sum + fm_shuffle_xor(pair_sum, 2), r), 1};
   }
 };
 
-FM_DEVICE void pack_weights(const float (&weights)[VALUES], fm_mma_fragment (&packed)[KEYS / 32]) {
+FM_DEVICE void pack_probs(const float (&probs)[VALUES], fm_mma_fragment (&packed)[KEYS / 32]) {
 #pragma unroll
   for (int i = 0; i < LANE_KEYS / 2; i++) {
-    const float *first = &weights[value_of(i / 2 * 4, i % 2)];
+    const float *first = &probs[value_of(i / 2 * 4, i % 2)];
     asm volatile("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; "
                  "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
                  : "=r"(packed[i / 4].pairs[i % 4])
@@ -223,42 +221,42 @@ FM_DEVICE void pack_weights(const float (&weights)[VALUES], fm_mma_fragment (&pa
   }
 }
 
-template <class Scales> struct fp8_attender {
+template <class Scales> struct fp8_consumer {
   const job &work;
   fp8_layout &shared;
   uint32_t count = 0; /* of tiles */
 
   __device__ __forceinline__ void await_tile() const {
-    shared.full[count % STAGES].wait(count / STAGES & 1);
+    shared.full[count % FP8_STAGES].wait(count / FP8_STAGES & 1);
   }
 
   __device__ __forceinline__ void attend(assignment given) {
-    promoted_sums sums;
+    promoted_accumulators acc;
     await_tile();
     uint32_t flags;
     do {
-      const uint32_t stage = count++ % STAGES;
+      const uint32_t stage = count++ % FP8_STAGES;
       const key_facts &facts = shared.facts[stage];
-      float dots[VALUES];
-      start_dots<fp8_queue>(dots, given.q_address, shared.keys[stage]);
+      float scores[VALUES];
+      issue_qk<fp8_queue>(scores, given.q_address, shared.keys[stage]);
       flags = facts.note.flags();
       Scales scales(facts, flags);
-      fm_wgmma_wait(dots);
+      fm_wgmma_wait(scores);
       if (flags) {
         if (flags & IS_LAST)
           given.q_done.arrive();
-        if (flags & IS_IMMODEST)
-          scales.tame(dots, work.p.soft_cap != 0);
+        if (flags & NEEDS_PRESCALE)
+          scales.prescale(scores, work.p.soft_cap != 0);
         if (flags & IS_MASKED)
-          mask_dealt(dots, work, given.own, facts.note);
+          mask_dealt(scores, work, given.own, facts.note);
       }
-      const tile_weights weights = scales.weigh(dots);
+      const tile_stats stats = scales.to_probs(scores);
       fm_mma_fragment packed[KEYS / 32];
-      pack_weights(dots, packed);
+      pack_probs(scores, packed);
 
       float factors[2];
       if (Scales::ADVANCES_EARLY)
-        sums.advance(weights, factors);
+        acc.advance(stats, factors);
       float product[VALUES];
       const fm_smem_desc<WIDTH> values(fm_shared_address(shared.values[stage]));
       fm_wgmma_fence();
@@ -267,17 +265,17 @@ template <class Scales> struct fp8_attender {
         fm_wgmma_rs<FM_E4M3>(product, packed[i], values.at(i * 32), i > 0);
       fm_wgmma_commit();
       if (!Scales::ADVANCES_EARLY)
-        sums.advance(weights, factors);
+        acc.advance(stats, factors);
       if (!(flags & IS_LAST))
         await_tile();
       fm_wgmma_wait(product);
       shared.empty[stage].arrive();
 #pragma unroll
       for (int i = 0; i < VALUES; i++)
-        sums.out[i] = fmaf(product[i], factors[i / 2 % 2], sums.out[i]);
+        acc.out[i] = fmaf(product[i], factors[i / 2 % 2], acc.out[i]);
     } while (!(flags & IS_LAST));
-    finish_task<true>(work, given.own, work.p.out.dtype, sums.out,
-                      [&](int r) { return sums.end_of(r); });
+    finish_task<true>(work, given.own, work.p.out.dtype, acc.out,
+                      [&](int r) { return acc.end_of(r); });
   }
 };
 

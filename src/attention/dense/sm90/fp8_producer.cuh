@@ -1,6 +1,6 @@
-/* Tiles for FP8 probabilities. The FP8 tensor cores want keys along v's rows, so each warp
- * transposes the values that it copied. A tile's keys are dealt to its columns so that the 32 which
- * a lane holds of the logits are neighbours, and so mostly share their scales. */
+/* The producer for FP8 probabilities. FP8 wgmma needs V K-major, so each warp transposes the values
+ * that it copied. A tile's keys are permuted so that the 32 scores that a lane holds of a row are
+ * of consecutive keys, which mostly share their scales. */
 #ifndef FM_ATTENTION_DENSE_SM90_FP8_PRODUCER_CUH
 #define FM_ATTENTION_DENSE_SM90_FP8_PRODUCER_CUH
 
@@ -12,17 +12,18 @@ namespace {
 
 constexpr int FP8_DIM = 128;
 using fp8_queue = task_queue<FM_E4M3, FP8_DIM, 3>;
-constexpr int STAGES = 4;
+constexpr int FP8_STAGES = 4;
 constexpr int LANE_KEYS = 32;
 constexpr float LEAST_VALUE_SCALE = 0x1p-64f;
-/* Up to this, exponents stay under 2^23, where their rounding cannot make a weight overflow. */
-constexpr float MOST_MODEST_FACTOR = 0.25f;
+/* Up to this, exponents stay under 2^23, where their rounding cannot make a probability
+ * overflow. */
+constexpr float MAX_FUSED_FACTOR = 0.25f;
 
 /* A number for each key, laid out so that neighbouring lanes read neighbouring fours. */
 struct alignas(16) key_table {
   float fours[LANE_KEYS / 4][4][4];
 
-  /* Of this feeding thread's key. */
+  /* Of this producer thread's key. */
   __device__ __forceinline__ float &of_thread() {
     const uint32_t thread = fm_unhoisted((int)threadIdx.x);
     return fours[thread / 32 * 2 + thread / 4 % 2][thread / 8 % 4][thread % 4];
@@ -33,25 +34,26 @@ struct alignas(16) key_table {
   }
 };
 
-/* A key's exponent is its dot product times `factors`, plus `offsets`: its logit in base 2, plus
- * the logarithm of its value's scale. `inverses` takes that scale out of a weight again. Under a
- * soft cap, a dot product first becomes the tanh of itself times `slopes`. */
+/* A key's exponent is its score times `factors`, plus `offsets`: its logit in base 2, plus the
+ * logarithm of its value's scale. `inverses` takes that scale out of a probability again. Under a
+ * soft cap, a score first becomes tanh(score * `slopes`). */
 struct key_facts {
   key_table factors, offsets, inverses, slopes;
   tile_note note;
 };
 
 struct fp8_layout {
-  uint8_t keys[STAGES][PANEL_BYTES];
-  uint8_t values[STAGES][PANEL_BYTES]; /* transposed */
-  uint8_t arriving[2][PANEL_BYTES];    /* values as the cache has them */
+  uint8_t keys[FP8_STAGES][PANEL_BYTES];
+  uint8_t values[FP8_STAGES][PANEL_BYTES]; /* transposed */
+  uint8_t arriving[2][PANEL_BYTES];        /* values as the cache has them */
   fp8_queue queue;
-  key_facts facts[STAGES];
-  fm_mbarrier full[STAGES], empty[STAGES];
+  key_facts facts[FP8_STAGES];
+  fm_mbarrier full[FP8_STAGES], empty[FP8_STAGES];
 };
 
-/* The warp's 32 rows become 32 bytes of each row of `to`, in the order in which a lane's weights
- * pack into a left operand. Of each 16 rows of `to`, the first 8 are v's even columns. */
+/* The warp's 32 rows become 32 bytes of each row of `to`, in the order in which a lane's
+ * probabilities pack into an A fragment. Of each 16 rows of `to`, the first 8 are v's even
+ * columns. */
 FM_DEVICE void transpose_rows(const uint8_t *from, uint8_t *to) {
   const uint32_t thread = fm_unhoisted((int)threadIdx.x);
   const uint32_t source = fm_swizzle<WIDTH>(thread * WIDTH);
@@ -92,7 +94,7 @@ struct fp8_producer {
     const uint32_t first_row = fm_swizzle<WIDTH>(row_of(thread, 0) * WIDTH + byte);
     const auto copy_row = [&](int i, const char *key_row, const char *value_row, bool wanted) {
       const uint32_t to = (i % 2 ? first_row ^ (WIDTH + 16) : first_row);
-      fm_cp_async_16(fm_shared_address(shared.keys[count % STAGES]) + to + i / 2 * 8 * WIDTH,
+      fm_cp_async_16(fm_shared_address(shared.keys[count % FP8_STAGES]) + to + i / 2 * 8 * WIDTH,
                      key_row, wanted);
       fm_cp_async_16(fm_shared_address(shared.arriving[count % 2]) + to + i / 2 * 8 * WIDTH,
                      value_row, wanted);
@@ -124,9 +126,9 @@ struct fp8_producer {
 
   /* Returns the scales of this thread's key and value. */
   __device__ __forceinline__ float2 request(key_cursor &cursor, int head, bool present) const {
-    const uint32_t stage = count % STAGES;
+    const uint32_t stage = count % FP8_STAGES;
     const fm_key_place place = cursor.place;
-    shared.empty[stage].wait(~(count / STAGES) & 1);
+    shared.empty[stage].wait(~(count / FP8_STAGES) & 1);
     copy(place, present, head);
     float2 scales = {1, 1};
     /* A scale that all pages share stands for its neighbours' even if this page is masked. */
@@ -146,7 +148,7 @@ struct fp8_producer {
     fm_cp_async_commit();
     if (count == 0)
       return;
-    const uint32_t stage = (count - 1) % STAGES;
+    const uint32_t stage = (count - 1) % FP8_STAGES;
     uint8_t *values = shared.arriving[(count - 1) % 2];
     fm_cp_async_wait<1>();
     __syncwarp();
@@ -166,19 +168,19 @@ struct fp8_producer {
     const bool present = fm_dense_is_present(&work.p, cursor.place);
     const auto [key_scale, given_scale] = request(cursor, fm_unhoisted(head), present);
     flush();
-    key_facts &facts = shared.facts[count++ % STAGES];
+    key_facts &facts = shared.facts[count++ % FP8_STAGES];
     erases = given_scale < LEAST_VALUE_SCALE;
     const float value_scale = erases ? LEAST_VALUE_SCALE : given_scale;
     facts.offsets.of_thread() = __log2f(value_scale);
     facts.inverses.of_thread() = __fdividef(1, value_scale);
-    /* Never 0, so that a masked dot product stays -inf. */
+    /* Never 0, so that a masked score stays -inf. */
     const float factor = fmaxf(key_scale * own.factor, FLT_MIN);
     const bool capped = work.p.soft_cap != 0;
     facts.factors.of_thread() = capped ? work.p.soft_cap * FM_LOG2_E : factor;
     if (capped)
       facts.slopes.of_thread() = factor;
     facts.note.write(own, tile, fm_ballot(present),
-                     fm_warp_any(capped || factor > MOST_MODEST_FACTOR));
+                     fm_warp_any(capped || factor > MAX_FUSED_FACTOR));
   }
   FM_DEVICE void end(key_cursor &, int, const task &, int) {}
 };

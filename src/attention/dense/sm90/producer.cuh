@@ -1,5 +1,5 @@
-/* The warpgroup that claims tasks and fetches their tiles. Each thread finds one key of a tile, a
- * tile ahead, and its warp copies those 32 rows, so any page size will do. */
+/* The producer warpgroup, which claims tasks and loads their tiles. Each thread finds one key of a
+ * tile, a tile ahead, and its warp copies those 32 rows, so any page size will do. */
 #ifndef FM_ATTENTION_DENSE_SM90_PRODUCER_CUH
 #define FM_ATTENTION_DENSE_SM90_PRODUCER_CUH
 
@@ -28,7 +28,7 @@ struct key_cursor {
 
   __device__ __forceinline__ void find_page(const fm_dense_problem &p) {
     place.page = left > 0 ? (int)entry : -1;
-    if (left > 0 && p.page_numbers.dtype == FM_I64) /* first, or the next load is waited for */
+    if (left > 0 && p.page_numbers.dtype == FM_I64) /* first, or the next load stalls */
       place.page = fm_settle_index(fm_request_index((const void *)entry, FM_I64, 0, true));
     if (left > 0 && p.page_numbers.dtype == FM_I32)
       place.page = __ldg((const int32_t *)entry);
@@ -86,8 +86,8 @@ template <class Queue> FM_DEVICE void request_q(const job &work, const task &own
 }
 
 /* Runs a producer, which has for each tile `begin` and `end`, one of which advances the cursor, and
- * `flush` after the last. Once `begin` returns, all earlier tiles are on their way without further
- * help, so q may wait for room. */
+ * `flush` after the last. Once `begin` returns, all earlier tiles will complete without further
+ * help, so it is safe to block until Q's buffer is free. */
 template <class Producer, class Queue>
 FM_DEVICE void produce_tasks(const job &work, Queue &queue, Producer producer) {
   for (uint32_t count = 0;; count++) {

@@ -1,4 +1,4 @@
-/* The tasks of the Hopper dense kernels, and the queue that hands them to the warpgroups. */
+/* The tasks of the Hopper dense kernels, and the queue that hands them to the consumers. */
 #ifndef FM_ATTENTION_DENSE_SM90_TASKS_CUH
 #define FM_ATTENTION_DENSE_SM90_TASKS_CUH
 
@@ -8,7 +8,7 @@
 
 namespace {
 
-constexpr int GROUP_ROWS = 64; /* of a warpgroup that multiplies */
+constexpr int GROUP_ROWS = 64; /* of a consumer */
 constexpr int KEYS = 128;      /* of a tile */
 constexpr int WIDTH = 128;     /* bytes in a row of a swizzled panel */
 constexpr int PANEL_BYTES = KEYS * WIDTH;
@@ -29,22 +29,22 @@ struct paged_array {
 
 /* The kernel's argument. */
 struct job {
-  CUtensorMap caches[2]; /* k and v, if there are boxes */
+  CUtensorMap tma_descs[2]; /* of k and v, if box_keys is set */
   fm_dense_problem p;
   paged_array arrays[2], scales;
   int64_t entry_step; /* in bytes between page numbers, or 1 where pages are simply counted */
   int64_t tile_step;  /* that times KEYS / page_size */
   uint32_t page_units, key_units; /* if a key has one offset in k and v, which fits in 32 bits */
   int tile_rest;                  /* KEYS % page_size */
-  int box_keys;                   /* that TMA takes at once; 0 if it cannot */
+  int box_keys;                   /* in a TMA box; 0 without TMA */
   int group;                      /* Hq / Hkv */
   uint32_t per_group;             /* 2^26 / group, rounded up */
   bool paired_scales;             /* one load can fetch those of a key and its value */
   int section;                    /* key heads whose tasks are interleaved */
   int64_t *tasks_before;          /* each sequence, and all of them, for one key head */
   unsigned long long *next_task;
-  unsigned long long *spoiled; /* if keys may be hidden: raised by a result that is not finite */
-  float *earlier;              /* each multiplying thread's sums over the epochs so far */
+  unsigned long long *saw_nonfinite; /* set by a non-finite output, if keys may be masked */
+  float *earlier;                    /* each consumer thread's accumulators of earlier epochs */
 };
 
 struct task {
@@ -55,8 +55,8 @@ struct task {
   int final_tile;                /* its rows' end_tile in their last epoch */
   int resumes;                   /* the rows of the task before */
   int first_whole, end_whole;    /* the tiles that every row sees whole */
-  float factor; /* from a dot product, times its page's scale, to its logit in base 2, or to what a
- soft cap takes the tanh of */
+  float factor; /* from a score, times its page's scale, to its logit in base 2, or to what a soft
+                   cap takes the tanh of */
 };
 
 /* What a task's row stands for. */
@@ -72,21 +72,20 @@ struct row_place {
   }
 };
 
-/* What is special about a tile. IS_IMMODEST: its dot products need taming before they are weighed.
- */
-enum : uint32_t { IS_LAST = 0x01010101, IS_MASKED = 0x02020202, IS_IMMODEST = 0x04040404 };
+/* A tile's flags. NEEDS_PRESCALE: its scores are scaled or capped in a pass before the softmax. */
+enum : uint32_t { IS_LAST = 0x01010101, IS_MASKED = 0x02020202, NEEDS_PRESCALE = 0x04040404 };
 
-/* Comes with a tile's keys, so that those who multiply hold no registers for their place in a task.
- */
+/* Comes with each K tile, so that consumers hold no registers for their place in a task. */
 struct tile_note {
-  uint4 present;           /* each feeding warp's ballot of its keys */
+  uint4 present;           /* each producer warp's ballot of its keys */
   uint32_t bytes_of_flags; /* and its byte of flags */
   int tile;
 
-  __device__ __forceinline__ void write(const task &own, int number, uint32_t bits, bool immodest) {
+  __device__ __forceinline__ void write(const task &own, int number, uint32_t bits,
+                                        bool prescales) {
     const bool masked = number < own.first_whole || number >= own.end_whole || bits != ~0u;
     const uint32_t flags =
-        (number + 1 == own.end_tile) * IS_LAST | masked * IS_MASKED | immodest * IS_IMMODEST;
+        (number + 1 == own.end_tile) * IS_LAST | masked * IS_MASKED | prescales * NEEDS_PRESCALE;
     if (fm_lane() == 0) {
       const int warp = fm_unhoisted(fm_warp_index());
       ((uint32_t *)&present)[warp] = bits;
@@ -98,8 +97,8 @@ struct tile_note {
   __device__ __forceinline__ uint32_t flags() const { return fm_uniform((int)bytes_of_flags); }
 };
 
-/* Hands task number n and its rows of q to GROUPS warpgroups. Short rows leave room for those of
- * the next task. */
+/* Hands task number n and its rows of q to GROUPS consumers. Short rows leave room for those of the
+ * next task. */
 template <fm_dtype Q_, int DIM, int GROUPS_> struct task_queue {
   static constexpr fm_dtype Q = Q_;
   static constexpr int GROUPS = GROUPS_;

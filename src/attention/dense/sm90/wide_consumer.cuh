@@ -1,4 +1,4 @@
-/* Attending with 16-bit probabilities, whose products add up in the tensor cores. */
+/* The consumer for 16-bit probabilities, where P V accumulates in the tensor cores. */
 #ifndef FM_ATTENTION_DENSE_SM90_WIDE_CONSUMER_CUH
 #define FM_ATTENTION_DENSE_SM90_WIDE_CONSUMER_CUH
 
@@ -7,11 +7,11 @@
 
 namespace {
 
-/* Past this, the rounding of the largest logit could make its own weight overflow. */
+/* Past this, the rounding of the largest logit could make its own probability overflow. */
 constexpr float HUGE_LOGIT = 0x1p20f;
 constexpr float LEAST_UNIT = 0x1p-120f;
 
-FM_DEVICE void mask(float (&dots)[VALUES], const job &work, const task &own,
+FM_DEVICE void mask(float (&scores)[VALUES], const job &work, const task &own,
                     const tile_note &note) {
   const uint32_t words[] = {note.present.x, note.present.y, note.present.z, note.present.w};
 #pragma unroll
@@ -24,125 +24,126 @@ FM_DEVICE void mask(float (&dots)[VALUES], const job &work, const task &own,
 #pragma unroll
       for (int i = 0; i < 16; i++)
         if (i / 2 % 2 == r && !(bits >> column_of(i) & 1))
-          dots[16 * word + i] = -INFINITY;
+          scores[16 * word + i] = -INFINITY;
     }
   }
 }
 
-FM_DEVICE void apply_page_scales(float (&dots)[VALUES], const float *scales) {
+FM_DEVICE void apply_page_scales(float (&scores)[VALUES], const float *scales) {
 #pragma unroll
   for (int i = 0; i < VALUES; i += 4) {
     const float2 scale = *(const float2 *)&scales[column_of(i) + fm_lane() % 4 * 2];
 #pragma unroll
     for (int j = 0; j < 4; j++)
-      dots[i + j] = fm_rounded_product(dots[i + j], j % 2 ? scale.y : scale.x);
+      scores[i + j] = fm_rounded_product(scores[i + j], j % 2 ? scale.y : scale.x);
   }
 }
 
-/* Makes each dot product the tanh of itself times `factor`. */
-FM_DEVICE void cap(float (&dots)[VALUES], float factor) {
+/* The soft cap's tanh. */
+FM_DEVICE void cap(float (&scores)[VALUES], float factor) {
 #pragma unroll
-  for (float &dot : dots)
-    dot = tanhf(dot * factor);
+  for (float &score : scores)
+    score = tanhf(score * factor);
 }
 
-/* What a warpgroup has of its rows so far. */
-template <int VALUE_DIM> struct row_sums {
-  static constexpr int PARTS = (VALUE_DIM + 127) / 128; /* one for each slot of values */
+/* A consumer's accumulators and softmax statistics. */
+template <int VALUE_DIM> struct accumulators {
+  static constexpr int PARTS = (VALUE_DIM + 127) / 128; /* one for each stage of V */
   fm_online_softmax softmax[2];
   float out[PARTS][VALUE_DIM / PARTS / 2] = {};
   float unit[2] = {1, 1}; /* that `out` counts in */
 };
 
-/* Takes in dot products, whose logits in base 2 are `scale` times them, and finds the factors for
- * the earlier sums. */
-FM_DEVICE void advance(const float (&dots)[VALUES], float scale, fm_online_softmax (&softmax)[2],
+/* Updates row_max from the scores, whose logits in base 2 are `scale` times them, and finds the
+ * accumulators' rescale factors. */
+FM_DEVICE void advance(const float (&scores)[VALUES], float scale, fm_online_softmax (&softmax)[2],
                        float (&corrections)[2]) {
-  float largest[2];
-  find_largest(dots, largest);
+  float lane_max[2];
+  find_lane_max(scores, lane_max);
 #pragma unroll
   for (int r = 0; r < 2; r++) {
-    const float logit = fm_rounded_product(largest[r], scale);
-    corrections[r] = softmax[r].advance(fm_row_largest(softmax[r].hide_if_minor(logit)));
+    const float logit = fm_rounded_product(lane_max[r], scale);
+    corrections[r] = softmax[r].advance(fm_row_max(softmax[r].hide_if_minor(logit)));
   }
 }
 
-/* Then turns them into weights. */
-FM_DEVICE void weigh(float (&dots)[VALUES], float scale, fm_online_softmax (&softmax)[2]) {
+/* Then turns the scores into probabilities. */
+FM_DEVICE void softmax_step(float (&scores)[VALUES], float scale, fm_online_softmax (&softmax)[2]) {
   const bool huge[] = {fabsf(softmax[0].shift()) > HUGE_LOGIT,
                        fabsf(softmax[1].shift()) > HUGE_LOGIT};
-  scale_rows(dots, {huge[0] ? scale : 1, huge[1] ? scale : 1});
+  scale_rows(scores, {huge[0] ? scale : 1, huge[1] ? scale : 1});
 #pragma unroll
   for (int i = 0; i < VALUES; i++) {
     fm_online_softmax &row = softmax[i / 2 % 2];
-    dots[i] = fm_exp2(fmaf(dots[i], huge[i / 2 % 2] ? 1 : scale, -row.shift()));
-    row.lane_total += dots[i];
+    scores[i] = fm_exp2(fmaf(scores[i], huge[i / 2 % 2] ? 1 : scale, -row.shift()));
+    row.lane_sum += scores[i];
   }
 }
 
-/* Multiplies weights by their values' scales, in units of the row's largest such product so far,
- * which bf16 then holds exactly. Turns `corrections` into those for sums in the new units. */
-FM_DEVICE void fold_value_scales(float (&weights)[VALUES], const float *scales, float (&unit)[2],
+/* Multiplies probabilities by their values' scales, in units of the row's largest such product so
+ * far, which bf16 then holds exactly. Turns `corrections` into those for accumulators in the new
+ * units. */
+FM_DEVICE void fold_value_scales(float (&probs)[VALUES], const float *scales, float (&unit)[2],
                                  float (&corrections)[2]) {
-  apply_page_scales(weights, scales);
-  float largest[2];
-  find_largest(weights, largest);
+  apply_page_scales(probs, scales);
+  float lane_max[2];
+  find_lane_max(probs, lane_max);
   float per_unit[2];
 #pragma unroll
   for (int r = 0; r < 2; r++) {
     const float before = unit[r] * corrections[r];
-    unit[r] = fmaxf(fmaxf(before, fm_row_largest(largest[r])), LEAST_UNIT);
+    unit[r] = fmaxf(fmaxf(before, fm_row_max(lane_max[r])), LEAST_UNIT);
     per_unit[r] = __fdividef(1, unit[r]);
     corrections[r] = before == unit[r] ? 1 : before * per_unit[r];
   }
 #pragma unroll
   for (int i = 0; i < VALUES; i++)
-    weights[i] *= per_unit[i / 2 % 2];
+    probs[i] *= per_unit[i / 2 % 2];
 }
 
-template <class T> struct wide_attender {
-  using sums_type = row_sums<T::VALUE_DIM>;
+template <class T> struct wide_consumer {
+  using acc_type = accumulators<T::VALUE_DIM>;
   const job &work;
   wide_layout<T> &shared;
-  fm_pipeline_state<T::SLOTS> pipeline = {};
+  fm_pipeline_state<T::STAGES> pipeline = {};
 
-  __device__ __forceinline__ void start_values(float (&weights)[VALUES], float (&corrections)[2],
-                                               sums_type &sums) {
-    /* A total is never negative, but ptxas cannot know, and so does not put off the additions
-     * until the weights no longer fit in registers. */
+  __device__ __forceinline__ void issue_pv(float (&probs)[VALUES], float (&corrections)[2],
+                                           acc_type &acc) {
+    /* A sum is never negative, but ptxas cannot know, and so does not put off the additions until
+     * the probabilities no longer fit in registers. */
     const uint32_t zero =
-        (fm_bits_of(sums.softmax[0].lane_total) | fm_bits_of(sums.softmax[1].lane_total)) >> 31;
+        (fm_bits_of(acc.softmax[0].lane_sum) | fm_bits_of(acc.softmax[1].lane_sum)) >> 31;
     await_tile({pipeline.slot, pipeline.parity + zero});
     if (T::FP8_CACHE)
-      fold_value_scales(weights, shared.scales[pipeline.slot], sums.unit, corrections);
+      fold_value_scales(probs, shared.scales[pipeline.slot], acc.unit, corrections);
     fm_mma_fragment packed[KEYS / FM_TILE];
 #pragma unroll
     for (int i = 0; i < VALUES; i += 2) {
       uint32_t &pair = packed[i / 8].pairs[i / 2 % 4];
-      pair = fm_narrow_pair(T::VALUE, weights[i], weights[i + 1]);
+      pair = fm_narrow_pair(T::VALUE, probs[i], probs[i + 1]);
       asm volatile("" : "+r"(pair));
     }
     if (T::FP8_CACHE)
-      scale_rows(sums.out[0], corrections);
+      scale_rows(acc.out[0], corrections);
 #pragma unroll
-    for (int part = 0; part < sums_type::PARTS; part++) {
+    for (int part = 0; part < acc_type::PARTS; part++) {
       if (part > 0) {
         pipeline.advance();
         await_tile(pipeline);
       }
-      fm_fence_operand(sums.out[part]);
+      fm_fence_operand(acc.out[part]);
       const fm_smem_desc<WIDTH> values(fm_shared_address(shared.tiles[pipeline.slot][0]),
                                        PANEL_BYTES);
       fm_wgmma_fence();
 #pragma unroll
       for (int i = 0; i < KEYS / FM_TILE; i++)
-        fm_wgmma_transposed_right<T::VALUE>(sums.out[part], packed[i],
+        fm_wgmma_transposed_right<T::VALUE>(acc.out[part], packed[i],
                                             values.at(i * FM_TILE * WIDTH));
       fm_wgmma_commit();
     }
   }
 
-  __device__ __forceinline__ void await_tile(fm_pipeline_state<T::SLOTS> at) const {
+  __device__ __forceinline__ void await_tile(fm_pipeline_state<T::STAGES> at) const {
     shared.full[at.slot].wait(at.parity);
     fm_fence_async_proxy();
   }
@@ -152,31 +153,31 @@ template <class T> struct wide_attender {
     const fm_dense_problem &p = work.p;
     const float to_logit = fm_float_of(fm_uniform(
         (int)fm_bits_of(fmaxf(p.soft_cap != 0 ? p.soft_cap * FM_LOG2_E : own.factor, FLT_MIN))));
-    sums_type sums;
+    acc_type acc;
     if (T::FP8_CACHE)
-      sums.unit[0] = sums.unit[1] = LEAST_UNIT;
+      acc.unit[0] = acc.unit[1] = LEAST_UNIT;
     await_tile(pipeline);
     uint32_t flags;
     do {
-      float dots[VALUES];
+      float scores[VALUES];
       const int front = pipeline.slot;
       if (T::DIM > 128) {
         pipeline.advance();
         await_tile(pipeline);
       }
-      start_dots<typename T::queue>(dots, given.q_address, shared.tiles[front][0],
-                                    shared.tiles[pipeline.slot][0]);
+      issue_qk<typename T::queue>(scores, given.q_address, shared.tiles[front][0],
+                                  shared.tiles[pipeline.slot][0]);
       flags = shared.notes[front].flags();
-      fm_wgmma_wait(dots);
+      fm_wgmma_wait(scores);
       if (T::FP8_CACHE)
-        apply_page_scales(dots, shared.scales[front]);
+        apply_page_scales(scores, shared.scales[front]);
       if (flags) {
         if (flags & IS_LAST)
           given.q_done.arrive();
-        if (flags & IS_IMMODEST)
-          cap(dots, own.factor);
+        if (flags & NEEDS_PRESCALE)
+          cap(scores, own.factor);
         if (flags & IS_MASKED)
-          mask(dots, work, own, shared.notes[front]);
+          mask(scores, work, own, shared.notes[front]);
       }
       shared.empty[front].arrive();
       if (T::DIM > 128)
@@ -184,30 +185,30 @@ template <class T> struct wide_attender {
       pipeline.advance();
 
       float corrections[2];
-      advance(dots, to_logit, sums.softmax, corrections);
+      advance(scores, to_logit, acc.softmax, corrections);
       if (!T::FP8_CACHE)
 #pragma unroll
-        for (auto &part : sums.out)
+        for (auto &part : acc.out)
           scale_rows(part, corrections);
-      weigh(dots, to_logit, sums.softmax);
+      softmax_step(scores, to_logit, acc.softmax);
 
-      const int first_slot = pipeline.slot;
-      start_values(dots, corrections, sums);
-      const int last_slot = pipeline.slot;
+      const int first_stage = pipeline.slot;
+      issue_pv(scores, corrections, acc);
+      const int last_stage = pipeline.slot;
       pipeline.advance();
       if (!(flags & IS_LAST))
         await_tile(pipeline);
 #pragma unroll
-      for (auto &part : sums.out)
+      for (auto &part : acc.out)
         fm_wgmma_wait(part);
-      shared.empty[first_slot].arrive();
-      if (sums_type::PARTS > 1)
-        shared.empty[last_slot].arrive();
+      shared.empty[first_stage].arrive();
+      if (acc_type::PARTS > 1)
+        shared.empty[last_stage].arrive();
     } while (!(flags & IS_LAST));
     finish_task<false>(work, own, T::Q == FM_E4M3 ? p.out.dtype : T::Q,
-                       (float (&)[T::VALUE_DIM / 2]) sums.out, [&](int r) {
-                         return row_end{sums.softmax[r].largest, sums.softmax[r].row_total(),
-                                        sums.unit[r]};
+                       (float (&)[T::VALUE_DIM / 2]) acc.out, [&](int r) {
+                         return row_end{acc.softmax[r].row_max, acc.softmax[r].reduce_sum(),
+                                        acc.unit[r]};
                        });
   }
 };

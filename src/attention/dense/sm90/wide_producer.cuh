@@ -1,5 +1,5 @@
-/* Tiles for 16-bit probabilities: a pipeline in which keys and values take turns. Whole stretches
- * of a page come by TMA, and FP8 rows are widened in place. */
+/* The producer for 16-bit probabilities. K and V tiles alternate in one pipeline. Runs of keys
+ * within a page come by TMA, the others by cp.async, and FP8 rows are widened in place. */
 #ifndef FM_ATTENTION_DENSE_SM90_WIDE_PRODUCER_CUH
 #define FM_ATTENTION_DENSE_SM90_WIDE_PRODUCER_CUH
 
@@ -16,19 +16,19 @@ template <fm_dtype Q_, bool FP8_CACHE_, int DIM_, int VALUE_DIM_> struct wide_sh
   static constexpr fm_dtype VALUE = FP8_CACHE ? FM_BF16 : Q;
   static constexpr int DIM = DIM_, VALUE_DIM = VALUE_DIM_;
   static constexpr int GROUPS = VALUE_DIM > 128 ? 2 : 3;
-  /* A slot has room for 128 columns, so a wider tile takes two. */
-  static constexpr int SLOTS = DIM == 192 ? 4 : 5;
+  /* A stage has room for 128 columns, so a wider tile takes two. */
+  static constexpr int STAGES = DIM == 192 ? 4 : 5;
   using queue = task_queue<Q, DIM, GROUPS>;
   static_assert(!FP8_CACHE || DIM == 128);
 };
 
 template <class T> struct wide_layout {
-  static constexpr int SLOTS = T::SLOTS;
-  uint8_t tiles[SLOTS][2][PANEL_BYTES];
+  static constexpr int STAGES = T::STAGES;
+  uint8_t tiles[STAGES][2][PANEL_BYTES];
   typename T::queue queue;
-  alignas(16) float scales[SLOTS][T::FP8_CACHE ? KEYS : 1];
-  tile_note notes[SLOTS];
-  fm_mbarrier full[SLOTS], empty[SLOTS];
+  alignas(16) float scales[STAGES][T::FP8_CACHE ? KEYS : 1];
+  tile_note notes[STAGES];
+  fm_mbarrier full[STAGES], empty[STAGES];
 };
 
 /* The warp's rows of codes in the first panel become rows of both. */
@@ -57,8 +57,8 @@ template <fm_dtype TYPE> FM_DEVICE void widen_rows(uint8_t *tile) {
 
 /* The warp's rows, all of which are present, from `byte` on. */
 template <int PANELS>
-FM_DEVICE void copy_boxes(const job &work, const CUtensorMap &cache, uint32_t to,
-                          fm_key_place place, int head, int byte, fm_mbarrier &done) {
+FM_DEVICE void tma_load_rows(const job &work, const CUtensorMap &desc, uint32_t to,
+                             fm_key_place place, int head, int byte, fm_mbarrier &done) {
   __syncwarp();
   if (fm_elect_one())
     done.arrive_expect_tx(PANELS * FM_WARP_SIZE * WIDTH);
@@ -71,7 +71,7 @@ FM_DEVICE void copy_boxes(const job &work, const CUtensorMap &cache, uint32_t to
     if (fm_elect_one())
 #pragma unroll
       for (int panel = 0; panel < PANELS; panel++)
-        fm_tma_load(to + panel * PANEL_BYTES + first * WIDTH, cache,
+        fm_tma_load(to + panel * PANEL_BYTES + first * WIDTH, desc,
                     {byte + panel * WIDTH, head, number, page}, done);
   }
 }
@@ -79,12 +79,12 @@ FM_DEVICE void copy_boxes(const job &work, const CUtensorMap &cache, uint32_t to
 template <class T> struct wide_producer {
   const job &work;
   wide_layout<T> &shared;
-  fm_pipeline_state<T::SLOTS> pipeline = {};
-  int awaiting = -1; /* the slot of the latest values, if they are yet to be widened */
+  fm_pipeline_state<T::STAGES> pipeline = {};
+  int awaiting = -1; /* the stage of the latest V tile, if they are yet to be widened */
 
   FM_DEVICE int key() { return (int)threadIdx.x; }
 
-  /* Fills a slot with the columns from FIRST on. */
+  /* Fills a stage with the columns from FIRST on. */
   template <bool IS_VALUES, int FIRST>
   __device__ __forceinline__ void request(key_cursor &cursor, int head, const task &own, int tile) {
     constexpr int LEFT = (IS_VALUES ? T::VALUE_DIM : T::DIM) - FIRST;
@@ -92,22 +92,22 @@ template <class T> struct wide_producer {
     const fm_key_place place = cursor.place;
     constexpr bool WIDENS = IS_VALUES ? T::FP8_CACHE : T::WIDENS_KEYS;
     const fm_dense_problem &p = work.p;
-    const int slot = pipeline.slot;
+    const int stage = pipeline.slot;
     const bool present = fm_dense_is_present(&p, place);
     const uint32_t bits = fm_ballot(present);
-    const uint32_t to = own_rows(shared.tiles[slot][0]);
+    const uint32_t to = own_rows(shared.tiles[stage][0]);
     if (IS_VALUES && LEFT <= 128)
       cursor.advance(work);
-    shared.empty[slot].wait(pipeline.parity ^ 1);
+    shared.empty[stage].wait(pipeline.parity ^ 1);
     pipeline.advance();
     if (!IS_VALUES && FIRST == 0)
-      shared.notes[slot].write(own, tile, bits, p.soft_cap != 0);
+      shared.notes[stage].write(own, tile, bits, p.soft_cap != 0);
     if (!T::FP8_CACHE && work.box_keys && bits == ~0u)
-      return copy_boxes<PANELS>(work, work.caches[IS_VALUES], to, place, head, 2 * FIRST,
-                                shared.full[slot]);
+      return tma_load_rows<PANELS>(work, work.tma_descs[IS_VALUES], to, place, head, 2 * FIRST,
+                                   shared.full[stage]);
     copy_rows<PANELS, FM_WARP_SIZE / 4, WIDENS>(
         to, PANEL_BYTES, work.arrays[IS_VALUES].at(place, head) + 2 * FIRST, present);
-    float *scale = &shared.scales[slot][T::FP8_CACHE ? threadIdx.x : 0];
+    float *scale = &shared.scales[stage][T::FP8_CACHE ? threadIdx.x : 0];
     if (T::FP8_CACHE && work.scales.data && p.kv_scales.dtype == FM_F32)
       fm_cp_async_small<4>(fm_shared_address(scale), work.scales.at({place.page, IS_VALUES}, head),
                            present);
@@ -117,11 +117,11 @@ template <class T> struct wide_producer {
               ? fm_load_wide(work.scales.at({place.page, IS_VALUES}, head), p.kv_scales.dtype, 0)
               : 1;
     if (!WIDENS)
-      shared.full[slot].cp_async_arrive();
+      shared.full[stage].cp_async_arrive();
     if (T::FP8_CACHE)
       fm_cp_async_commit();
     if (WIDENS && IS_VALUES)
-      awaiting = slot;
+      awaiting = stage;
   }
 
   /* Widens the step before the latest request. */
@@ -131,9 +131,9 @@ template <class T> struct wide_producer {
     fm_cp_async_wait<1>();
     __syncwarp();
     if (T::WIDENS_KEYS) {
-      const int slot = awaiting ? awaiting - 1 : T::SLOTS - 1;
-      widen_rows<T::Q>(shared.tiles[slot][0]);
-      shared.full[slot].arrive();
+      const int stage = awaiting ? awaiting - 1 : T::STAGES - 1;
+      widen_rows<T::Q>(shared.tiles[stage][0]);
+      shared.full[stage].arrive();
     }
     widen_rows<T::VALUE>(shared.tiles[awaiting][0]);
     shared.full[awaiting].arrive();

@@ -1,6 +1,7 @@
-/* Filling the stages. A warp brings 16 rows of its half of the columns, and the second half brings
- * the last panel too. FP8 codes land in the warp's own rows of panels 0 and 2 of its half, and
- * their scales in panel 1; a step later it widens them to bf16 where they lie. */
+/* The producer's work, done by the two P V warpgroups. A warp gathers 16 rows of its half of the
+ * columns by cp.async, and the second half the last panel too. FP8 codes land in the warp's own
+ * rows of panels 0 and 2 of its half, and their scales in panel 1; a step later it widens them to
+ * bf16 where they lie. */
 #ifndef FM_ATTENTION_SPARSE_SM90_GATHER_CUH
 #define FM_ATTENTION_SPARSE_SM90_GATHER_CUH
 
@@ -90,7 +91,7 @@ template <int DIM> FM_DEVICE void copy_fp8(const step_rows &rows, uint32_t panel
   }
 }
 
-/* Walks the block's steps ahead of the arithmetic. Each piece starts with a step that brings q. */
+/* Walks the CTA's steps ahead of the MMAs. Each piece starts with a step that brings q. */
 template <int DIM, int HEADS, bool WIDENS> struct gatherer {
   /* Of the warp's four lines of rows, it widens these before it starts a product, and the rest
    * while that runs. */
@@ -101,13 +102,13 @@ template <int DIM, int HEADS, bool WIDENS> struct gatherer {
   int lengths[FM_SPARSE_LISTS] = {};
   int step = 0, end_step = 0;
   fm_pending_index index = {}; /* this lane's, loaded a step ahead */
-  uint32_t fp8_slots = 0;      /* a bit for each stage that awaits widening */
+  uint32_t fp8_stages = 0;     /* a bit for each stage that awaits widening */
 
   FM_DEVICE int lane_row() { return warp_first_row() + fm_lane() % FM_TILE; }
 
-  __device__ __forceinline__ void advance(const job &work, const fm_stretch &stretch) {
+  __device__ __forceinline__ void advance(const job &work, const fm_cta_range &range) {
     if (brings_q) {
-      const fm_piece piece = piece_of(work, stretch, query);
+      const fm_piece piece = piece_of(work, range, query);
       lengths[0] = piece.lengths[0];
       lengths[1] = piece.lengths[1];
       step = piece.step;
@@ -125,7 +126,7 @@ template <int DIM, int HEADS, bool WIDENS> struct gatherer {
   }
 
   template <class Shared>
-  __device__ __forceinline__ void request(const job &work, Shared &shared, int half, int slot) {
+  __device__ __forceinline__ void request(const job &work, Shared &shared, int half, int stage) {
     const fm_sparse_problem &p = work.p;
     const fm_kv_cache &cache = p.lists[fm_step_start(lengths, step).list].cache;
     const bool fp8 = WIDENS && !brings_q && cache.format != FM_KV_BF16;
@@ -141,67 +142,68 @@ template <int DIM, int HEADS, bool WIDENS> struct gatherer {
     }
     rows.policy =
         !brings_q && work.rereads_rows ? fm_evict_last_policy() : fm_cache_policy(brings_q);
-    advance(work, shared.stretch); /* first, because the next index is long in coming */
+    advance(work, shared.range); /* first, because the next index is long in coming */
 
     if (half == 0 && fm_lane() == 0)
-      shared.present[slot][own_warp()] = (uint16_t)rows.present;
-    const uint32_t panels = fm_shared_address(shared.stages[slot][half * HALF_PANELS]);
+      shared.present[stage][own_warp()] = (uint16_t)rows.present;
+    const uint32_t panels = fm_shared_address(shared.stages[stage][half * HALF_PANELS]);
     if (fp8)
       copy_fp8<DIM>(rows, panels, half);
     else
       copy_bf16<DIM>(rows, panels, half);
     if (WIDENS)
-      fp8_slots |= (uint32_t)fp8 << slot;
+      fp8_stages |= (uint32_t)fp8 << stage;
     else
-      shared.full[slot].cp_async_arrive();
+      shared.full[stage].cp_async_arrive();
   }
 
-  /* Starts the next step's rows on their way into a free stage. */
+  /* Issues the copies of the next step's rows into a free stage. */
   template <class Shared>
-  __device__ __forceinline__ void refill(const job &work, Shared &shared, int half, int slot) {
+  __device__ __forceinline__ void refill(const job &work, Shared &shared, int half, int stage) {
     if (query <= last_query)
-      request(work, shared, half, slot);
+      request(work, shared, half, stage);
     if (WIDENS)
       fm_cp_async_commit();
   }
 
-  /* Fills the pipeline, and leaves stage 1 for finish_delivery. Runs once, so its code is short. */
+  /* The prologue: fills the pipeline, and leaves stage 1 for finish_delivery. Runs once, so its
+   * code is short. */
   template <class Shared>
   __device__ __forceinline__ void start(const job &work, Shared &shared, int half) {
 #pragma unroll 1
-    for (int slot = 0; slot < STAGES; slot++) {
-      refill(work, shared, half, slot);
-      if (WIDENS && slot > 0)
+    for (int stage = 0; stage < STAGES; stage++) {
+      refill(work, shared, half, stage);
+      if (WIDENS && stage > 0)
         fm_cp_async_wait<1>();
-      if (WIDENS && slot == 1)
+      if (WIDENS && stage == 1)
         shared.full[0].arrive();
     }
-    if (!WIDENS || !(fp8_slots & 2))
+    if (!WIDENS || !(fp8_stages & 2))
       return;
     __syncwarp();
     widen_in_place<DIM, 0, 4, 1>(shared.stages[1][half * HALF_PANELS], half);
-    fp8_slots ^= 2;
+    fp8_stages ^= 2;
   }
 
   /* With finish_delivery, hands over the stage that was refilled before the latest. */
   template <class Shared>
-  __device__ __forceinline__ void start_delivery(Shared &shared, int half, int slot) const {
+  __device__ __forceinline__ void start_delivery(Shared &shared, int half, int stage) const {
     if (!WIDENS)
       return;
     fm_cp_async_wait<1>();
     __syncwarp();
-    if (fp8_slots >> slot & 1)
-      widen_in_place<DIM, 0, EARLY_LINES>(shared.stages[slot][half * HALF_PANELS], half);
+    if (fp8_stages >> stage & 1)
+      widen_in_place<DIM, 0, EARLY_LINES>(shared.stages[stage][half * HALF_PANELS], half);
   }
 
   template <class Shared>
-  __device__ __forceinline__ void finish_delivery(Shared &shared, int half, int slot) {
+  __device__ __forceinline__ void finish_delivery(Shared &shared, int half, int stage) {
     if (!WIDENS)
       return;
-    if (fp8_slots >> slot & 1)
-      widen_in_place<DIM, EARLY_LINES, 4>(shared.stages[slot][half * HALF_PANELS], half);
-    fp8_slots &= ~(1u << slot);
-    shared.full[slot].arrive();
+    if (fp8_stages >> stage & 1)
+      widen_in_place<DIM, EARLY_LINES, 4>(shared.stages[stage][half * HALF_PANELS], half);
+    fp8_stages &= ~(1u << stage);
+    shared.full[stage].arrive();
   }
 };
 

@@ -1,5 +1,5 @@
-/* The arithmetic for a tile of 8, 16 or 32 heads. For the logits, warps divide the keys, with all
- * of q in registers; the output is summed transposed, so that the heads are its columns. */
+/* The MMAs for a tile of 8, 16 or 32 heads. For Q K^T, warps divide the keys, with all of Q in
+ * registers. P V is computed transposed, so that the heads are the wgmma's N. */
 #ifndef FM_ATTENTION_SPARSE_SM90_NARROW_CUH
 #define FM_ATTENTION_SPARSE_SM90_NARROW_CUH
 
@@ -7,13 +7,13 @@
 
 namespace {
 
-template <int DIM, int HEADS> struct narrow_weigher {
+template <int DIM, int HEADS> struct narrow_qk_group {
   static constexpr int REGISTERS = 216;
   /* A warp has one run of 16 heads, and as many runs of 16 keys as there are of heads. */
   static constexpr int RUNS = (HEADS + FM_TILE - 1) / FM_TILE;
   struct scratch {
-    float largest[STAGES][WARPS][FM_TILE];
-    float totals[WARPS][FM_TILE];
+    float tile_max[STAGES][WARPS][FM_TILE];
+    float row_sums[WARPS][FM_TILE];
   };
   using shared_type = shared_layout<scratch>;
 
@@ -39,59 +39,59 @@ template <int DIM, int HEADS> struct narrow_weigher {
     }
   }
 
-  __device__ __forceinline__ narrow_weigher(shared_type &shared, int slot) {
+  __device__ __forceinline__ narrow_qk_group(shared_type &shared, int stage) {
 #pragma unroll
-    for (int piece = 0; piece < DIM / FM_TILE; piece++)
-      q[piece] =
-          fm_load_matrices<false>(shared.stages[slot][0] + piece_offset(first_head(), piece));
+    for (int fragment = 0; fragment < DIM / FM_TILE; fragment++)
+      q[fragment] = fm_load_matrices<false>(shared.stages[stage][0] +
+                                            fragment_offset(first_head(), fragment));
   }
 
-  __device__ __forceinline__ void make_weights(shared_type &shared, int slot, float scale,
-                                               float (&corrections)[2]) {
-    /* Two sums at a time hide each other's latency. */
-    fm_mma_accumulator sums[2] = {};
+  __device__ __forceinline__ void compute_probs(shared_type &shared, int stage, float scale,
+                                                float (&corrections)[2]) {
+    /* Two accumulators hide each other's latency. */
+    fm_mma_accumulator acc[2] = {};
 #pragma unroll
-    for (int piece = 0; piece < DIM / FM_TILE; piece++)
+    for (int fragment = 0; fragment < DIM / FM_TILE; fragment++)
 #pragma unroll
       for (int run = 0; run < RUNS; run++) {
         const fm_mma_fragment keys =
-            fm_load_matrices<false>(shared.stages[slot][0] + run * FM_TILE * WIDTH +
-                                    piece_offset(first_key_run() * FM_TILE, piece));
-        fm_mma<FM_BF16>(sums[RUNS == 1 ? piece % 2 : run], q[piece],
+            fm_load_matrices<false>(shared.stages[stage][0] + run * FM_TILE * WIDTH +
+                                    fragment_offset(first_key_run() * FM_TILE, fragment));
+        fm_mma<FM_BF16>(acc[RUNS == 1 ? fragment % 2 : run], q[fragment],
                         {{keys.pairs[0], keys.pairs[2], keys.pairs[1], keys.pairs[3]}});
       }
-    float dots[RUNS * FM_TILE_VALUES];
+    float scores[RUNS * FM_TILE_VALUES];
 #pragma unroll
     for (int i = 0; i < RUNS * FM_TILE_VALUES; i++)
-      dots[i] = RUNS == 1 ? sums[0].value[i] + sums[1].value[i]
-                          : sums[i / FM_TILE_VALUES].value[i % FM_TILE_VALUES];
+      scores[i] = RUNS == 1 ? acc[0].value[i] + acc[1].value[i]
+                            : acc[i / FM_TILE_VALUES].value[i % FM_TILE_VALUES];
 
-    float largest[2];
-    make_logits(dots, scale, *(const uint64_t *)shared.present[slot] >> first_key_run() * FM_TILE,
-                largest);
+    float tile_max[2];
+    make_logits(scores, scale,
+                *(const uint64_t *)shared.present[stage] >> first_key_run() * FM_TILE, tile_max);
 #pragma unroll
-    for (float &value : largest)
-      value = fm_row_largest(value);
-    share(largest, shared.scratch.largest[slot], fm_maximum{});
-    weigh(dots, largest, softmax, corrections);
+    for (float &value : tile_max)
+      value = fm_row_max(value);
+    share(tile_max, shared.scratch.tile_max[stage], fm_maximum{});
+    softmax_step(scores, tile_max, softmax, corrections);
 #pragma unroll
     for (int run = 0; run < RUNS; run++)
-      fm_stmatrix(fm_shared_address(shared.stages[slot][LAST_PANEL]) +
-                      piece_offset(first_head(), first_key_run() + run),
-                  fm_pack_piece(&dots[FM_TILE_VALUES * run]));
+      fm_stmatrix(fm_shared_address(shared.stages[stage][LAST_PANEL]) +
+                      fragment_offset(first_head(), first_key_run() + run),
+                  fm_pack_piece(&scores[FM_TILE_VALUES * run]));
   }
 
-  __device__ __forceinline__ void find_totals(shared_type &shared, float (&totals)[2]) const {
-    totals[0] = softmax[0].row_total();
-    totals[1] = softmax[1].row_total();
-    share(totals, shared.scratch.totals, fm_plus{});
+  __device__ __forceinline__ void reduce_row_sums(shared_type &shared, float (&row_sums)[2]) const {
+    row_sums[0] = softmax[0].reduce_sum();
+    row_sums[1] = softmax[1].reduce_sum();
+    share(row_sums, shared.scratch.row_sums, fm_plus{});
   }
 
   FM_DEVICE void pace_halves(bool) {}
 };
 
-/* Half of the output's columns: a sum of 64 of them by the heads for each panel. */
-template <int HEADS> struct narrow_sums {
+/* Half of the output's columns: an accumulator of 64 columns by HEADS for each panel. */
+template <int HEADS> struct narrow_accumulators {
   static constexpr int REGISTERS = 144;
   static constexpr int VALUES = HEADS / 2;
   float out[HALF_PANELS][VALUES] = {};
@@ -109,27 +109,26 @@ template <int HEADS> struct narrow_sums {
         out[panel][i] *= factor;
     }
 #pragma unroll
-    for (auto &sum : out)
-      fm_fence_operand(sum);
+    for (auto &acc : out)
+      fm_fence_operand(acc);
   }
 
-  __device__ __forceinline__ void start_adding(fm_smem_desc<WIDTH> weights,
-                                               fm_smem_desc<WIDTH> values) {
+  __device__ __forceinline__ void issue_pv(fm_smem_desc<WIDTH> probs, fm_smem_desc<WIDTH> values) {
     fm_wgmma_fence();
 #pragma unroll
     for (int key = 0; key < FM_STEP; key += FM_TILE)
 #pragma unroll
       for (int panel = 0; panel < HALF_PANELS; panel++)
         fm_wgmma_transposed_left(out[panel], values.at(panel * PANEL_BYTES + key * WIDTH),
-                                 weights.at(2 * key));
+                                 probs.at(2 * key));
     fm_wgmma_commit();
   }
 
-  __device__ __forceinline__ void await_sum() {
+  __device__ __forceinline__ void await_pv() {
     fm_wgmma_wait(out[0]);
 #pragma unroll
-    for (auto &sum : out)
-      fm_fence_operand(sum);
+    for (auto &acc : out)
+      fm_fence_operand(acc);
   }
 
   __device__ __forceinline__ void store(fm_destination out_rows, int half, uint8_t *) const {
@@ -143,7 +142,7 @@ template <int HEADS> struct narrow_sums {
         const float *values = &out[panel][first];
         const uint32_t low = fm_movmatrix(fm_pack_bf16(values[0], values[1]));
         const uint32_t high = fm_movmatrix(fm_pack_bf16(values[2], values[3]));
-        /* Neighbours trade, so that each lane has four columns in a row. */
+        /* Neighbouring lanes swap, so that each lane has four columns in a row. */
         const bool odd = fm_lane() % 2;
         const uint32_t traded = fm_shuffle_xor(odd ? low : high, 1);
         if (head < out_rows.heads)

@@ -14,15 +14,15 @@ constexpr int VALUE_DIM = 512;
 constexpr int WIDTH = 128; /* bytes in a row of a swizzled panel */
 constexpr int PANEL_BYTES = FM_STEP * WIDTH;
 constexpr int HALF_PANELS = VALUE_DIM / WIDTH;
-/* After the value's panels: a row's last 64 dimensions, if it has them, and then the weights. */
+/* After the value's panels: a row's last 64 dimensions, if it has them, and then P. */
 constexpr int LAST_PANEL = 2 * HALF_PANELS;
-constexpr int PIECE_WIDTH = 32; /* bytes in the 16 dimensions of one multiplication */
+constexpr int FRAGMENT_WIDTH = 32; /* bytes in the 16 dimensions of one MMA */
 
 /* Named barriers, after the warpgroups' own. */
-constexpr int LOGITS_QUEUED = 4;   /* one for each half */
+constexpr int QK_ISSUED = 4;       /* one for each half */
 constexpr int LAST_PANEL_FREE = 6; /* one for each stage */
 
-/* `Scratch` belongs to the warpgroup that makes the weights. */
+/* `Scratch` belongs to the Q K^T warpgroup. */
 template <class Scratch> struct shared_layout {
   uint8_t stages[STAGES][LAST_PANEL + 1][PANEL_BYTES];
   Scratch scratch;
@@ -30,9 +30,9 @@ template <class Scratch> struct shared_layout {
   float final_factors[64];
   alignas(8) uint16_t present[STAGES][WARPS]; /* a bit for each row of the stage */
   fm_mbarrier full[STAGES];
-  fm_mbarrier weights_ready, factors_free; /* a phase for each step */
-  fm_mbarrier final_factors_ready;         /* and for each piece */
-  fm_stretch stretch;
+  fm_mbarrier probs_ready, factors_free; /* a phase for each step */
+  fm_mbarrier final_factors_ready;       /* and for each piece */
+  fm_cta_range range;
   int warp_steps[THREADS / FM_WARP_SIZE];
 };
 
@@ -44,28 +44,29 @@ struct job {
 };
 
 /* A piece, in uniform registers. */
-FM_DEVICE fm_piece piece_of(const job &work, const fm_stretch &stretch, int query) {
-  fm_piece piece(work.p, work.split, stretch, query);
+FM_DEVICE fm_piece piece_of(const job &work, const fm_cta_range &range, int query) {
+  fm_piece piece(work.p, work.split, range, query);
 #pragma unroll
   for (int &length : piece.lengths)
     length = fm_uniform(length);
   piece.step = fm_uniform(piece.step);
   piece.end_step = fm_uniform(piece.end_step);
-  piece.part = fm_uniform(piece.part);
+  piece.partial = fm_uniform(piece.partial);
   return piece;
 }
 
 FM_DEVICE int own_warp() { return fm_warp_index() % WARPS; }
 FM_DEVICE int warp_first_row() { return own_warp() * FM_TILE; }
-/* The first of the two rows, 8 apart, that this lane holds in a wgmma sum. */
-FM_DEVICE int sum_row() { return warp_first_row() + fm_lane() / 4; }
+/* The first of the two rows, 8 apart, that this lane holds in a wgmma accumulator. */
+FM_DEVICE int acc_row() { return warp_first_row() + fm_lane() / 4; }
 
-/* This lane's part in moving 16 x 16 piece number `piece` of a row of panels. */
-template <int ROW_BYTES> FM_DEVICE uint32_t first_piece_offset(int first_row) {
+/* This lane's ldmatrix or stmatrix address for a 16 x 16 fragment of a row of panels. */
+template <int ROW_BYTES> FM_DEVICE uint32_t first_fragment_offset(int first_row) {
   return fm_swizzle<ROW_BYTES>((first_row + fm_lane() % 16) * ROW_BYTES + fm_lane() / 16 * 16);
 }
-FM_DEVICE uint32_t piece_offset(int first_row, int piece) {
-  return (first_piece_offset<WIDTH>(first_row) ^ piece % 4 * PIECE_WIDTH) + piece / 4 * PANEL_BYTES;
+FM_DEVICE uint32_t fragment_offset(int first_row, int fragment) {
+  return (first_fragment_offset<WIDTH>(first_row) ^ fragment % 4 * FRAGMENT_WIDTH) +
+         fragment / 4 * PANEL_BYTES;
 }
 
 /* Global memory is moved four rows of a panel at a time, by 16 bytes a lane. */
@@ -75,40 +76,40 @@ FM_DEVICE uint32_t line_offset(int i, uint32_t panel = 0) {
   return fm_swizzle<WIDTH>(line + fm_lane() % 8 * 16) + i / 2 * 8 * WIDTH;
 }
 
-/* Turns a warp's dot products into logits, -inf where `present` lacks the key's bit, and finds the
+/* Turns a warp's scores into logits, -inf where `present` lacks the key's bit, and finds the
  * largest that this lane has of each of its two rows. */
 template <int VALUES>
-FM_DEVICE void make_logits(float (&dots)[VALUES], float scale, uint64_t present,
-                           float (&lane_largest)[2]) {
+FM_DEVICE void make_logits(float (&scores)[VALUES], float scale, uint64_t present,
+                           float (&lane_max)[2]) {
 #pragma unroll
-  for (float &dot : dots)
-    dot = fm_rounded_product(dot, scale * FM_LOG2_E);
+  for (float &score : scores)
+    score = fm_rounded_product(score, scale * FM_LOG2_E);
   if (~present << (64 - 2 * VALUES)) {
     present >>= fm_lane() % 4 * 2;
 #pragma unroll
     for (int i = 0; i < VALUES; i++)
       if (!(present >> (i / 4 * 8 + i % 2) & 1))
-        dots[i] = -INFINITY;
+        scores[i] = -INFINITY;
   }
-  float largest[4] = {dots[0], dots[1], dots[2], dots[3]};
+  float maxima[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
   for (int i = 4; i < VALUES; i++)
-    largest[i % 4] = fmaxf(largest[i % 4], dots[i]);
+    maxima[i % 4] = fmaxf(maxima[i % 4], scores[i]);
 #pragma unroll
   for (int r = 0; r < 2; r++)
-    lane_largest[r] = fmaxf(largest[2 * r], largest[2 * r + 1]);
+    lane_max[r] = fmaxf(maxima[2 * r], maxima[2 * r + 1]);
 }
 
-/* Turns those logits into softmax weights in place. */
+/* Turns those logits into probabilities in place. */
 template <int VALUES>
-FM_DEVICE void weigh(float (&logits)[VALUES], const float (&row_largest)[2],
-                     fm_online_softmax (&softmax)[2], float (&corrections)[2]) {
+FM_DEVICE void softmax_step(float (&logits)[VALUES], const float (&tile_max)[2],
+                            fm_online_softmax (&softmax)[2], float (&corrections)[2]) {
 #pragma unroll
   for (int r = 0; r < 2; r++)
-    corrections[r] = softmax[r].advance(row_largest[r]);
+    corrections[r] = softmax[r].advance(tile_max[r]);
 #pragma unroll
   for (int i = 0; i < VALUES; i++)
-    logits[i] = softmax[i / 2 % 2].weigh(logits[i]);
+    logits[i] = softmax[i / 2 % 2].probability(logits[i]);
 }
 
 /* Stores a value for each of this lane's two rows, of a warp's 16 from `to` on. */
