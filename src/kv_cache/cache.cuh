@@ -21,7 +21,7 @@ FM_DEVICE fm_kv_packet fm_widen_codes(uint32_t first_four, uint32_t last_four, f
 }
 
 /* One row on its way to shared memory, as LANES neighbouring threads hold it. Nothing is converted
- * on fetching, so that does not wait. */
+ * on fetching, so the loads do not stall. */
 template <int DIMS, int LANES> class fm_fetched_kv_row {
   static constexpr int APART = LANES * FM_KV_PACKET;
   static constexpr int PACKETS = (DIMS + APART - 1) / APART;
@@ -31,7 +31,7 @@ template <int DIMS, int LANES> class fm_fetched_kv_row {
   FM_DEVICE int first() { return (int)(threadIdx.x % LANES) * FM_KV_PACKET; }
 
 public:
-  /* Of bf16, with zeros past `dim` and for a NULL row. WHOLE vouches for aligned packets. */
+  /* Of bf16, with zeros past `dim` and for a NULL row. WHOLE promises aligned packets. */
   template <bool WHOLE> __device__ __forceinline__ void fetch(const void *row, int dim) {
     const uint16_t *from = (const uint16_t *)fm_global_pointer(fm_global_address(row)) + first();
     const int left = row ? dim - first() : 0;

@@ -16,7 +16,7 @@ typedef struct compress_job {
 } compress_job;
 
 typedef struct softmax {
-  fm_vec largest[MAX_PARTS], total[MAX_PARTS], sum[MAX_PARTS];
+  fm_vec max_logit[MAX_PARTS], exp_sum[MAX_PARTS], sum[MAX_PARTS];
 } softmax;
 
 /* Takes `count` channels of a row, from channel d on, into one of the two passes. */
@@ -27,11 +27,11 @@ FM_FORCE_INLINE void add_channels(fm_dtype dtype, fm_compress_row row, fm_dtype 
   const fm_vec logit =
       fm_vec_load_as(dtype, row.gate, d, count) + fm_vec_load_as(bias_dtype, bias, d, count);
   if (!summing) {
-    s->largest[i] = fm_vec_max(s->largest[i], logit);
+    s->max_logit[i] = fm_vec_max(s->max_logit[i], logit);
     return;
   }
-  const fm_vec weight = fm_vec_exp2((logit - s->largest[i]) * FM_LOG2_E);
-  s->total[i] += weight;
+  const fm_vec weight = fm_vec_exp2((logit - s->max_logit[i]) * FM_LOG2_E);
+  s->exp_sum[i] += weight;
   s->sum[i] = fm_vec_fma(weight, fm_vec_load_as(dtype, row.x, d, count), s->sum[i]);
 }
 
@@ -58,14 +58,14 @@ FM_FORCE_INLINE void pool(const fm_compress_problem *p, fm_dtype dtype, fm_compr
   const int64_t parts = fm_ceil_div(p->dim, FM_LANES);
   softmax s;
   for (int64_t i = 0; i < parts; i++) {
-    s.largest[i] = fm_vec_splat(-FLT_MAX); /* finite, so that a logit of -inf always weighs 0 */
-    s.total[i] = s.sum[i] = (fm_vec){0};
+    s.max_logit[i] = fm_vec_splat(-FLT_MAX); /* finite, so that a logit of -inf always weighs 0 */
+    s.exp_sum[i] = s.sum[i] = (fm_vec){0};
   }
   add_rows(p, dtype, entry, false, &s);
   add_rows(p, dtype, entry, true, &s);
   for (int64_t i = 0; i < parts; i++)
     fm_vec_store(x + i * FM_LANES,
-                 fm_vec_select(s.total[i] == 0, (fm_vec){0}, s.sum[i] / s.total[i]));
+                 fm_vec_select(s.exp_sum[i] == 0, (fm_vec){0}, s.sum[i] / s.exp_sum[i]));
 }
 
 static void normalize(const compress_job *job, float *x) {

@@ -1,4 +1,4 @@
-/* The compressor on any GPU. A block looks through a few tokens and makes the entries that they
+/* The compressor on any GPU. A CTA looks through a few tokens and makes the entries that they
  * close, one after another. A thread has four channels; a team of threads has them all, and a long
  * window's rows are dealt out to several teams. D and W alone fix that division, and so the bits.
  * Bound by memory bandwidth in prefill and by its latency in decode. */
@@ -22,42 +22,43 @@ using run_of_floats = fm_lane_floats<RUN>;
 struct division {
   int team_size; /* whole warps */
   int teams;
-  int tokens; /* of a block; at most FM_WARP_SIZE */
+  int tokens; /* of a CTA; at most FM_WARP_SIZE */
   bool saves; /* the same launch saves the rows */
 };
 
-/* Pinned, or all that follows from it would stay in registers from token to token, and spill. */
+/* Opaque to the compiler, or all that follows from it would be hoisted out of the token loop, and
+ * spill. */
 FM_DEVICE int thread_index() {
   float bits[] = {fm_float_of(threadIdx.x)};
   fm_fence_operand(bits);
   return (int)fm_bits_of(bits[0]);
 }
 
-/* One channel's running sums, relative to `largest`. */
+/* One channel's online softmax, with sums relative to `max_logit`. */
 struct softmax {
-  float largest; /* finite at the start, so that a logit of -inf always weighs 0 */
-  float total, sum;
+  float max_logit; /* finite at the start, so that a logit of -inf always weighs 0 */
+  float exp_sum, sum;
 
-  __device__ __forceinline__ float weigh(float logit) const {
-    return fm_exp2((logit - largest) * FM_LOG2_E);
+  __device__ __forceinline__ float exp_from_max(float logit) const {
+    return fm_exp2((logit - max_logit) * FM_LOG2_E);
   }
 
   /* Products are fused or not by hand, so that every instance of the kernel rounds alike. */
   __device__ __forceinline__ void raise_to(float logit) {
-    const float before = largest;
-    largest = fmaxf(largest, logit);
-    total = fm_rounded_product(total, weigh(before));
-    sum = fm_rounded_product(sum, weigh(before));
+    const float before = max_logit;
+    max_logit = fmaxf(max_logit, logit);
+    exp_sum = fm_rounded_product(exp_sum, exp_from_max(before));
+    sum = fm_rounded_product(sum, exp_from_max(before));
   }
 
   __device__ __forceinline__ void add(const softmax &part) {
-    const float weight = weigh(part.largest);
-    total = fmaf(weight, part.total, total);
+    const float weight = exp_from_max(part.max_logit);
+    exp_sum = fmaf(weight, part.exp_sum, exp_sum);
     sum = fmaf(weight, part.sum, sum);
   }
 };
 
-/* The block's shared memory. */
+/* The CTA's shared memory. */
 struct scratch {
   fm_compress_row *rows; /* [W] */
   softmax *parts;        /* [teams - 1, RUN, team_size] */
@@ -76,7 +77,7 @@ struct scratch {
   }
 };
 
-/* A TYPE other than FM_DTYPE_NONE vouches for the dtype, and for a whole and aligned run. */
+/* A TYPE other than FM_DTYPE_NONE promises the dtype, and a whole and aligned run. */
 template <fm_dtype TYPE>
 FM_DEVICE run_of_floats load(const char *row, fm_dtype dtype, int first, int dim) {
   run_of_floats x;
@@ -112,11 +113,11 @@ FM_DEVICE void add_rows(const fm_compress_problem &p, const fm_compress_row *row
   }
 #pragma unroll
   for (int i = 0; i < RUN; i++) {
-    float largest = logits[0].at[i];
+    float max_logit = logits[0].at[i];
 #pragma unroll
     for (int r = 1; r < BATCH; r++)
-      largest = fmaxf(largest, logits[r].at[i]);
-    channels[i].raise_to(largest);
+      max_logit = fmaxf(max_logit, logits[r].at[i]);
+    channels[i].raise_to(max_logit);
 #pragma unroll
     for (int r = 0; r < BATCH; r++)
       channels[i].add({logits[r].at[i], 1, values[r].at[i]});
@@ -156,10 +157,10 @@ FM_DEVICE void pool(const fm_compress_problem &p, const division &by, const scra
     for (int i = 0; i < RUN; i++) {
 #pragma unroll 1
       for (int other = 1; other < by.teams; other++) {
-        channels[i].raise_to(part(other, i).largest);
+        channels[i].raise_to(part(other, i).max_logit);
         channels[i].add(part(other, i));
       }
-      const float pooled = channels[i].total == 0 ? 0 : channels[i].sum / channels[i].total;
+      const float pooled = channels[i].exp_sum == 0 ? 0 : channels[i].sum / channels[i].exp_sum;
       shared.pooled[member * RUN + i] = pooled;
       squares = fmaf(pooled, pooled, squares);
     }
@@ -212,7 +213,7 @@ FM_DEVICE void write_entry(const fm_compress_problem &p, const division &by, con
   words.store((uint32_t *)fm_at(&p.matrix, entry.slot, 0) + first, p.dim - first);
 }
 
-/* By the whole block, in units of two bytes whatever the dtype. */
+/* By the whole CTA, in units of two bytes whatever the dtype. */
 FM_DEVICE void save_row(const fm_compress_problem &p, int t) {
   uint16_t *to = (uint16_t *)fm_compress_saved_row(&p, t);
   if (!to)

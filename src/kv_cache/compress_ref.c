@@ -6,21 +6,21 @@
 
 static double pool(const fm_compress_problem *p, const fm_compress_row *rows, int32_t d) {
   float logits[2 * FM_COMPRESS_MAX_RATIO];
-  double largest = -FLT_MAX; /* finite, so that a logit of -inf always weighs 0 */
+  double max_logit = -FLT_MAX; /* finite, so that a logit of -inf always weighs 0 */
   for (int32_t j = 0; j < p->span; j++) {
     logits[j] = rows[j].x ? fm_load_float(rows[j].gate, p->x.dtype, d) +
                                 fm_load_float(fm_compress_bias(p, j), p->bias.dtype, d)
                           : -INFINITY;
-    largest = fmax(largest, logits[j]);
+    max_logit = fmax(max_logit, logits[j]);
   }
-  double total = 0;
+  double exp_sum = 0;
   double sum = 0;
   for (int32_t j = 0; j < p->span; j++) {
-    const double weight = exp(logits[j] - largest);
-    total += weight;
+    const double weight = exp(logits[j] - max_logit);
+    exp_sum += weight;
     sum += rows[j].x ? weight * fm_load_float(rows[j].x, p->x.dtype, d) : 0;
   }
-  return total == 0 ? 0 : sum / total;
+  return exp_sum == 0 ? 0 : sum / exp_sum;
 }
 
 static void normalize(const fm_compress_problem *p, double *x) {

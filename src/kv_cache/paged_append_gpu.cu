@@ -1,6 +1,6 @@
-/* Appending to dense attention's caches on any GPU, with a launch for each pass of append.h. A few
- * lanes share one head of a token, and the grid's second dimension is k and v. Bound by latency for
- * a decode step, and otherwise by memory bandwidth. */
+/* Appending to dense attention's caches on any GPU, with a launch for each pass of paged_append.h.
+ * A few lanes share one head of a token, and the grid's second dimension is k and v. Bound by
+ * latency for a decode step, and otherwise by memory bandwidth. */
 #include "gpu/lane.cuh"
 #include "gpu/launch.cuh"
 #include "gpu/numeric.cuh"
@@ -144,7 +144,7 @@ FM_DEVICE uint8_t largest_kept_code(const fm_paged_append_problem &p,
 
 __global__ __launch_bounds__(THREADS) void pool_notes(const fm_paged_append_problem p,
                                                       const fm_append_ledger ledger) {
-  /* The first pass does not start early, so the caller's tensors are ready before it ends. */
+  /* The first pass is launched without PDL, so the caller's tensors are ready before it ends. */
   const own_head<1> own(p);
   const int live = own.place.page < 0 ? 0 : fm_append_live_rows(&p, own.place.page);
   fm_grid_dependency_sync();
