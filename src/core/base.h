@@ -32,10 +32,10 @@
 #define FM_MAX_ROWS ((int64_t)1 << 30)
 
 /* The most terms that are added to one fp32 sum in turn. Rounding then costs at most 2^-15 of it,
- * so longer sums keep a total of such sums in a second place. */
+ * so longer sums have two levels: each such sum is flushed to a total. */
 #define FM_LONGEST_CHAIN 1024
 
-/* Moves a sum to its total, but for what that would round away. */
+/* Flushes a sum to its total, and leaves the rounding error in the sum, as in Kahan summation. */
 FM_INLINE void fm_carry(float *total, float *sum) {
   const float before = *total;
   *total = before + *sum;

@@ -12,16 +12,16 @@ typedef struct plan {
 
 const fm_kernel *fm_choose_kernel(const fm_kernel *const *kernels, const void *problem,
                                   const fm_exec *exec) {
-  const char *cannot_implement = "a kernel, and this operation has none for it";
+  const char *unmet = "a kernel, and this operation has none for it";
   for (const fm_kernel *const *kernel = kernels; *kernel; kernel++) {
     if (!(exec->backends >> (*kernel)->backend & 1))
       continue;
-    cannot_implement = (*kernel)->cannot_implement ? (*kernel)->cannot_implement(problem) : NULL;
-    if (!cannot_implement)
+    unmet = (*kernel)->cannot_implement ? (*kernel)->cannot_implement(problem) : NULL;
+    if (!unmet)
       return *kernel;
   }
   fm_fail(FM_UNSUPPORTED, "context.backend: %s needs %s", fm_backend_name(exec->context.backend),
-          cannot_implement);
+          unmet);
   return NULL;
 }
 

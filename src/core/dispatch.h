@@ -35,7 +35,7 @@ fm_status fm_dispatch_workspace(const fm_operation *operation, const void *args,
 fm_status fm_dispatch_kernel(const fm_operation *operation, const void *args,
                              const fm_context *context, void *problem, const char **name);
 
-/* The first that `exec` can run and that does not object; or NULL, with the error set. */
+/* The first that `exec` can run and that can implement the problem; or NULL, with the error set. */
 const fm_kernel *fm_choose_kernel(const fm_kernel *const *kernels, const void *problem,
                                   const fm_exec *exec);
 

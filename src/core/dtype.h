@@ -128,8 +128,8 @@ FM_INLINE int32_t fm_load_index(const void *data, fm_dtype dtype, int64_t offset
   return (int32_t)fm_clamp(((const int64_t *)data)[offset], INT32_MIN, INT32_MAX);
 }
 
-/* An index on its way from memory. Nothing is computed from it until fm_settle_index, so a GPU
- * thread does not wait for the load before then. */
+/* An index whose load is in flight. Nothing is computed from it until fm_settle_index, so a GPU
+ * thread does not stall on the load before then. */
 typedef struct fm_pending_index {
   int32_t low, high;
 } fm_pending_index;

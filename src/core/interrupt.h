@@ -1,5 +1,5 @@
-/* Ending a CPU call early. Kernels hold no locks and no memory, so a thread leaves by a long jump
- * from its next checkpoint, and no kernel has to pass the news on. */
+/* Ending a CPU call early. Kernels hold no locks and no memory, so a thread leaves by longjmp from
+ * its next checkpoint, and no kernel has to pass the news on. */
 #ifndef FM_CORE_INTERRUPT_H
 #define FM_CORE_INTERRUPT_H
 

@@ -6,7 +6,7 @@
 
 #include "core/interrupt.h"
 
-/* Whether this thread came through a fork, be that before the library was loaded. */
+/* Whether this thread came through a fork, even before the library was loaded. */
 bool fm_came_through_fork(void);
 
 /* Has another thread run `body`, and waits for it; or does nothing if there is none to be had. */

@@ -14,7 +14,7 @@
 #define fm_pack_columns FM_ISA_SYMBOL(fm_pack_columns)
 
 enum {
-  /* The sums in registers: 24 of AVX-512's 32, or 12 of 16. */
+  /* The microkernel's accumulators: 24 of AVX-512's 32, or 12 of 16. */
   FM_TILE_ROWS = 6,
   FM_PANEL_VECTORS = FM_LANES == 16 ? 4 : 2,
   FM_PANEL_WIDTH = FM_PANEL_VECTORS * FM_LANES

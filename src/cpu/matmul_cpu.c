@@ -1,6 +1,7 @@
-/* A tile of FM_TILE_ROWS rows by up to FM_PANEL_VECTORS vectors stays in registers for the whole
- * depth; each step loads a row of b and broadcasts a word from each row of a. Operands are expected
- * in L2, which streams them fast enough. Bound by the multiply-add units. */
+/* The GEMM microkernel. Accumulators of FM_TILE_ROWS rows by up to FM_PANEL_VECTORS vectors stay in
+ * registers for the whole depth; each step loads a row of b and broadcasts a word from each row of
+ * a. Operands are expected in L2, which streams them fast enough. Bound by the multiply-add
+ * units. */
 #include "cpu/matmul.h"
 
 #include "core/interrupt.h"
@@ -37,36 +38,35 @@ FM_FORCE_INLINE void prefetch_some(prefetcher *ahead) {
 
 typedef fm_vec tile_row[FM_PANEL_VECTORS];
 
-FM_FORCE_INLINE void store_sums(const tile_row sums, float *c, const float *carry,
-                                int64_t vectors) {
+FM_FORCE_INLINE void store_acc(const tile_row acc, float *c, const float *carry, int64_t vectors) {
   FM_UNROLL
   for (int64_t j = 0; j < vectors; j++, c += FM_LANES)
-    fm_vec_store(c, carry ? fm_vec_fma(fm_vec_load(c), fm_vec_load(carry + j * FM_LANES), sums[j])
-                          : sums[j]);
+    fm_vec_store(c, carry ? fm_vec_fma(fm_vec_load(c), fm_vec_load(carry + j * FM_LANES), acc[j])
+                          : acc[j]);
 }
 
-FM_FORCE_INLINE void add_terms(tile_row sums, fm_word a, const fm_word *b, int64_t vectors) {
+FM_FORCE_INLINE void add_terms(tile_row acc, fm_word a, const fm_word *b, int64_t vectors) {
   FM_UNROLL
   for (int64_t j = 0; j < vectors; j++)
-    sums[j] = fm_words_dot(fm_vec_splat(a), fm_vec_load(b + j * FM_LANES), sums[j]);
+    acc[j] = fm_words_dot(fm_vec_splat(a), fm_vec_load(b + j * FM_LANES), acc[j]);
 }
 
 /* Computes the product's first `rows` rows and leaves the others in `m`. */
 FM_FORCE_INLINE void multiply_tile(fm_product *m, int64_t rows, int64_t vectors) {
-  tile_row sums[FM_TILE_ROWS] = {0};
+  tile_row acc[FM_TILE_ROWS] = {0};
   const fm_word *a = m->a;
   const fm_word *b = m->b;
   const fm_word *end = b + m->depth * FM_PANEL_WIDTH;
   do {
     FM_UNROLL
     for (int64_t i = 0; i < rows; i++)
-      add_terms(sums[i], a[i * m->a_row_stride], b, vectors);
+      add_terms(acc[i], a[i * m->a_row_stride], b, vectors);
     a += m->a_depth_stride;
     b += FM_PANEL_WIDTH;
   } while (b < end);
   FM_UNROLL
   for (int64_t i = 0; i < rows; i++)
-    store_sums(sums[i], m->c + i * FM_PANEL_WIDTH, m->carry, vectors);
+    store_acc(acc[i], m->c + i * FM_PANEL_WIDTH, m->carry, vectors);
   m->a += rows * m->a_row_stride;
   m->c += rows * FM_PANEL_WIDTH;
   m->rows -= rows;

@@ -29,8 +29,8 @@ static void take_tasks(void *given) {
     }
 }
 
-/* In place of OpenMP's barrier, at which the caller could not be asked. A long wait sleeps for a
- * small share of its length. */
+/* In place of OpenMP's barrier, at which the caller could not poll for an interrupt. A long wait
+ * sleeps for a small share of its length. */
 static void await_team(loop *l, int size) {
   enum { SPIN_NS = 20000, YIELD_NS = 10000000 };
   const int64_t start = fm_host_nanoseconds();

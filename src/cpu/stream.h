@@ -1,4 +1,4 @@
-/* Copying past the caches, on the instruction sets that define FM_CAN_STREAM. */
+/* Copies by non-temporal stores, on the instruction sets that define FM_CAN_STREAM. */
 #ifndef FM_CPU_STREAM_H
 #define FM_CPU_STREAM_H
 

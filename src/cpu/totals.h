@@ -1,4 +1,4 @@
-/* The second place of a long sum: see FM_LONGEST_CHAIN. */
+/* Two-level summation, for sums longer than FM_LONGEST_CHAIN. */
 #ifndef FM_CPU_TOTALS_H
 #define FM_CPU_TOTALS_H
 

@@ -18,8 +18,8 @@ typedef float fm_word;
 /* The kernel to run instead for operands that these words cannot hold, if there are such. */
 #define FM_F32_WORDS_IF(needed, stem) ((void)(needed), NULL)
 
-/* Adds the dot product of a's and b's words to `sum`, lane by lane. */
-FM_INLINE fm_vec fm_words_dot(fm_vec a, fm_vec b, fm_vec sum) { return fm_vec_fma(a, b, sum); }
+/* Adds the dot product of a's and b's words to `acc`, lane by lane. */
+FM_INLINE fm_vec fm_words_dot(fm_vec a, fm_vec b, fm_vec acc) { return fm_vec_fma(a, b, acc); }
 
 /* A vector of words from a row of bf16 or e4m3, by the rules of fm_vec_load_as. */
 FM_FORCE_INLINE fm_vec fm_words_load(fm_dtype dtype, const void *row, int64_t offset,

@@ -1,4 +1,4 @@
-/* Adding to fp32 numbers in global memory that other threads add to as well. */
+/* Atomic adds of fp32 numbers in global memory. */
 #ifndef FM_GPU_ACCUMULATE_CUH
 #define FM_GPU_ACCUMULATE_CUH
 

@@ -12,14 +12,14 @@
 #define FM_KERNEL_HANDLE(kernel) ((const void *)(kernel))
 #endif
 
-/* All that a portable kernel may use: AMD's 64 KiB, less what a barrier that votes takes there. */
+/* All that a portable kernel may use: AMD's 64 KiB, less what __syncthreads_or takes there. */
 constexpr size_t FM_PORTABLE_SHARED_BYTES = 63 << 10;
 
 struct fm_grid {
   dim3 blocks;
   int threads;
   size_t shared_bytes; /* must be the same in every launch of a kernel, if over 48 KiB */
-  /* May start before the kernel ahead of it ends, so it calls fm_grid_dependency_sync. */
+  /* Programmatic dependent launch. The kernel must call fm_grid_dependency_sync. */
   bool use_pdl = false;
   int cluster_size = 1; /* along x; more only for Hopper kernels */
 };
@@ -37,8 +37,8 @@ static fm_status fm_launch(void (*kernel)(Arguments...), fm_grid grid, const fm_
 
 fm_status fm_load_kernel(const void *kernel);
 
-/* A kernel is loaded at its first launch, which may wait for the running ones. So those that come
- * behind a kernel that waits for the host, or for a later launch, are loaded beforehand. */
+/* Lazy loading loads a kernel at its first launch, which may wait for the running ones. So preload
+ * those that follow a kernel that waits for the host, or for a later launch. */
 template <class... Kernels> static fm_status fm_load_kernels(Kernels... kernels) {
   for (const void *kernel : {FM_KERNEL_HANDLE(kernels)...})
     FM_TRY(fm_load_kernel(kernel));

@@ -1,5 +1,5 @@
-/* A block of an f32 product by IEEE multiply-adds. Each of 8 x 16 threads has eight patches of
- * 4 x 4. Shared memory holds both slices as [k][row], so a patch's side is one load. */
+/* A CTA's 128 x 128 block of an f32 product, by IEEE FMAs. Each of 8 x 16 threads has eight patches
+ * of 4 x 4. Shared memory holds both slices as [k][row], so a patch's side is one load. */
 #ifndef FM_GPU_MATMUL_FMA_CUH
 #define FM_GPU_MATMUL_FMA_CUH
 
@@ -37,7 +37,7 @@ template <bool LEFT_ALONG_K, bool RIGHT_ALONG_K> struct fm_fma_block {
   };
   struct outbox {};
 
-  run sums[4 * DOWN][ACROSS] = {};
+  run acc[4 * DOWN][ACROSS] = {};
 
   /* Where this thread's patches start. */
   FM_DEVICE int row_of(int i) { return (int)(threadIdx.x / 16) * 4 + i * (FM_MATMUL_BLOCK / DOWN); }
@@ -59,7 +59,7 @@ template <bool LEFT_ALONG_K, bool RIGHT_ALONG_K> struct fm_fma_block {
       for (int i = 0; i < 4 * DOWN; i++)
 #pragma unroll
         for (int j = 0; j < 4 * ACROSS; j++) {
-          float &sum = sums[i][j / 4].at[j % 4];
+          float &sum = acc[i][j / 4].at[j % 4];
           sum = fmaf(left[i / 4].at[i % 4], right[j / 4].at[j % 4], sum);
         }
     }
@@ -70,7 +70,7 @@ template <bool LEFT_ALONG_K, bool RIGHT_ALONG_K> struct fm_fma_block {
     for (int i = 0; i < 4 * DOWN; i++)
 #pragma unroll
       for (int j = 0; j < ACROSS; j++) {
-        const float *sum = sums[i][j].at;
+        const float *sum = acc[i][j].at;
         store(row_of(i / 4) + i % 4, column_of(j), float4{sum[0], sum[1], sum[2], sum[3]});
       }
   }

@@ -1,5 +1,5 @@
-/* Arithmetic and conversions that GPUs spell differently. Pairs hold their first element in the
- * low bits. */
+/* Arithmetic and conversions that differ between vendors. Pairs hold their first element in the low
+ * bits. */
 #ifndef FM_GPU_NUMERIC_CUH
 #define FM_GPU_NUMERIC_CUH
 
@@ -23,7 +23,8 @@ FM_DEVICE uint32_t fm_result_bits(float x);
 /* The bits of x * sign, with that NaN and one zero, +0. */
 FM_DEVICE uint32_t fm_canonical_bits(float x, float sign);
 
-/* Has the values computed here: the compiler may not move their making or their use across. */
+/* A compiler barrier for registers: neither the values' computation nor their use moves across
+ * it. */
 template <int N> FM_DEVICE void fm_fence_operand(float (&values)[N]);
 
 /* One instruction each, good to an ulp or two. A subnormal result is 0. */

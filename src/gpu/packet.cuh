@@ -1,4 +1,4 @@
-/* A few neighbouring elements in registers, moved by wide accesses where alignment allows. */
+/* A few neighbouring elements in registers, moved by vector accesses where alignment allows. */
 #ifndef FM_GPU_PACKET_CUH
 #define FM_GPU_PACKET_CUH
 
@@ -8,7 +8,7 @@ template <int WORDS, class Element> struct alignas(WORDS < 4 ? 4 * WORDS : 16) f
   static constexpr int PER_WORD = 4 / sizeof(Element);
   uint32_t word[WORDS];
 
-  /* Reads at most `count` elements; the rest are zero. WHOLE vouches for the count and the
+  /* Reads at most `count` elements; the rest are zero. WHOLE promises the count and the
    * alignment. */
   template <bool WHOLE = false> FM_DEVICE fm_packet load(const Element *from, int count) {
     if (WHOLE || (count >= WORDS * PER_WORD && (uintptr_t)from % alignof(fm_packet) == 0))

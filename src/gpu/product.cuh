@@ -4,8 +4,8 @@
  *
  *   two loaders   fetch(k, end) starts to read an operand's slice from term k on, slice after
  *                 slice, and deposit(panel) puts it in shared memory, with zeros from `end` on
- *   a block       add(stage) multiplies a stage's left and right panels, DEPTH terms, into its sums
- *   an epilogue   store(row, column, run), which the block's drain calls for runs of its sums */
+ *   a block       add(stage) adds the product of a stage's panels, DEPTH terms, to its accumulators
+ *   an epilogue   store(row, column, run), which the block's drain calls for each run of them */
 #ifndef FM_GPU_PRODUCT_CUH
 #define FM_GPU_PRODUCT_CUH
 
@@ -16,8 +16,8 @@ template <class Block> union fm_product_shared {
   typename Block::outbox outbox;
 };
 
-/* A turn fetches one slice and adds the one before, so the first only fetches. The threads have to
- * meet at a barrier before they use `shared` for another product. */
+/* Double-buffered: an iteration fetches one slice and multiplies the one before, so the first only
+ * fetches. The CTA must sync before it uses `shared` for another product. */
 template <class Block, class Left, class Right, class Store>
 FM_DEVICE void fm_multiply_block(fm_product_shared<Block> &shared, Block &block, Left &left,
                                  Right &right, int first, int end, Store store) {
@@ -38,8 +38,8 @@ FM_DEVICE void fm_multiply_block(fm_product_shared<Block> &shared, Block &block,
   block.drain(shared.outbox, store);
 }
 
-/* Where block `number` of `down` x `across` starts. They go through bands of rows column by column,
- * so that those which run together share slices in L2. */
+/* Where block `number` of `down` x `across` starts. The order is swizzled, column by column through
+ * bands of rows, so that the CTAs of a wave share slices in L2. */
 template <class Block> struct fm_block_corner {
   int row, column;
 

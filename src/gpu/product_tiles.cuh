@@ -1,4 +1,4 @@
-/* A block of a matrix product on tensor cores, for the main loop in product.cuh. */
+/* A CTA's block of a matrix product on tensor cores, for the main loop in product.cuh. */
 #ifndef FM_GPU_PRODUCT_TILES_CUH
 #define FM_GPU_PRODUCT_TILES_CUH
 
@@ -50,19 +50,19 @@ struct fm_tile_block {
     Right right;
   };
 
-  /* A row of tiles for each warp, which turns them into runs of a row. */
+  /* The epilogue's staging buffer: a row of tiles for each warp, read back as runs of a row. */
   struct alignas(16) outbox {
     float strips[WARPS][FM_TILE][WIDTH + 8];
   };
 
   bool halves = false; /* whether the halves of a scaled line have scales of their own */
-  fm_mma_accumulator sums[DOWN][ACROSS] = {};
+  fm_mma_accumulator acc[DOWN][ACROSS] = {};
 
   __device__ __forceinline__ void add(const stage &from) {
     if constexpr (!Left::SCALED) {
 #pragma unroll
       for (int k = 0; k < DEPTH; k += FM_TILE)
-        multiply<1>(from, k, sums, [](int) {});
+        multiply<1>(from, k, acc, [](int) {});
     } else if (halves) {
       [[maybe_unused]] constexpr int TOGETHER = FM_SHORT_OF_REGISTERS ? 1 : 2;
 #pragma unroll TOGETHER
@@ -82,7 +82,7 @@ struct fm_tile_block {
       for (int held = 0; held < DOWN; held++) /* registers have no run-time index */
         if (held == i)
           for_values([&](int j, int v) {
-            strip[fm_tile_row(v)][j * FM_TILE + fm_tile_column(v)] = sums[held][j].value[v];
+            strip[fm_tile_row(v)][j * FM_TILE + fm_tile_column(v)] = acc[held][j].value[v];
           });
       fm_warp_sync();
 #pragma unroll 1
@@ -141,7 +141,7 @@ private:
       for_values([&](int j, int v) {
         const float scale =
             from.left.scales[span][row_of(i) + fm_tile_row(v)] * right_scales[j].value[v];
-        sums[i][j].value[v] = fmaf(unscaled[i][j].value[v], scale, sums[i][j].value[v]);
+        acc[i][j].value[v] = fmaf(unscaled[i][j].value[v], scale, acc[i][j].value[v]);
       });
     });
   }

@@ -33,8 +33,8 @@ FM_DEVICE typename fm_lane_codes<TYPE, N>::packet fm_narrow(const fm_lane_floats
   return codes;
 }
 
-/* At most `count` neighbours from row[first] on, of any of the three dtypes. WHOLE vouches that all
- * are there, and aligned. */
+/* At most `count` neighbours from row[first] on, of any of the three dtypes. WHOLE promises that
+ * all are there, and aligned. */
 template <bool WHOLE, int N>
 FM_DEVICE fm_lane_floats<N> fm_load_run(const void *row, fm_dtype dtype, int first, int count) {
   fm_lane_floats<N> x;

@@ -1,17 +1,18 @@
-/* Words by which a kernel talks to other GPUs, other processes and the host while it runs. */
+/* Flags by which a kernel synchronizes with other GPUs, other processes and the host while it
+ * runs. */
 #ifndef FM_GPU_SIGNAL_CUH
 #define FM_GPU_SIGNAL_CUH
 
 #include "gpu/memory.cuh"
 
 /* What its writer wrote before releasing this value is visible to later reads, and after a barrier
- * to the block's. */
+ * to the CTA's. */
 FM_DEVICE uint64_t fm_acquire(const uint64_t *word);
 FM_DEVICE int32_t fm_acquire(const int32_t *word);
 FM_DEVICE void fm_release(uint64_t *word, uint64_t value);
 
-/* Counts a block in, after its barrier, and returns how many of this GPU's came before. What those
- * wrote is covered by this block's next fm_release. */
+/* Counts a CTA in, after its barrier, and returns how many of this GPU's came before. What those
+ * wrote is covered by this CTA's next fm_release. */
 FM_DEVICE uint32_t fm_arrive(uint32_t *count);
 
 FM_DEVICE uint64_t fm_nanoseconds();

@@ -1,6 +1,6 @@
-/* Split-K: a product's K in parts, one for each blockIdx.y, whose sums a second kernel adds in
- * order, in double. It fills a GPU when the result is small, and keeps a long sum accurate. Parts
- * that the workspace cannot hold at once come in several rounds. */
+/* Split-K: each blockIdx.y takes a range of K, and a combine kernel adds the partials in order, in
+ * double. It fills a GPU when the result is small, and keeps a long sum accurate. Partials that the
+ * workspace cannot hold at once come in several rounds. */
 #ifndef FM_GPU_SPLIT_K_CUH
 #define FM_GPU_SPLIT_K_CUH
 
@@ -19,19 +19,19 @@ struct fm_split_k {
   int start, stop;  /* the round's terms */
   int all;          /* K */
   int64_t elements; /* of the result */
-  float *sums;      /* [parts, elements], if K is split */
+  float *partials;  /* [parts, elements], if K is split */
   double *totals;   /* [elements], over the earlier rounds */
 
   __host__ __device__ bool is_split() const { return depth < all; }
   __device__ __forceinline__ int first() const { return start + (int)blockIdx.y * depth; }
   __device__ __forceinline__ int end() const { return min(first() + depth, stop); }
-  __device__ __forceinline__ float *own_sums() const { return sums + blockIdx.y * elements; }
+  __device__ __forceinline__ float *own_sums() const { return partials + blockIdx.y * elements; }
 
-  /* Adds the round's parts of an element, and returns whether `whole` is then its result. */
+  /* Adds the round's partials of an element, and returns whether `whole` is then its result. */
   __device__ __forceinline__ bool add_up(int64_t element, float &whole) const {
     double total = start ? totals[element] : 0;
     constexpr int IN_FLIGHT = 16;
-    const float *from = sums + element;
+    const float *from = partials + element;
 #pragma unroll 1
     for (int left = parts; left > 0; left -= IN_FLIGHT) {
       float terms[IN_FLIGHT];
@@ -67,8 +67,8 @@ struct fm_split_k {
 static inline fm_split_k fm_plan_split_k(int all, int unit, int64_t wanted, int longest,
                                          int64_t elements, fm_arena *arena) {
   constexpr int SHORTEST_PART = 256;
-  constexpr int MOST_SUMS = 1 << 23, MOST_PARTS = 1 << 15;
-  const int64_t fitting = fm_clamp(MOST_SUMS / fm_max(elements, 1), 1, MOST_PARTS);
+  constexpr int MOST_FLOATS = 1 << 23, MOST_PARTS = 1 << 15;
+  const int64_t fitting = fm_clamp(MOST_FLOATS / fm_max(elements, 1), 1, MOST_PARTS);
   wanted = fm_min(fm_min(wanted, all / SHORTEST_PART), fitting);
   const int64_t depth =
       fm_min(wanted < 2 ? all : fm_round_up(fm_ceil_div(all, wanted), unit), longest);
@@ -76,12 +76,12 @@ static inline fm_split_k fm_plan_split_k(int all, int unit, int64_t wanted, int 
     return {1, all, 0, all, all, elements, nullptr, nullptr};
   const int64_t parts = fm_min(fm_ceil_div(all, depth), fitting);
   const int64_t stop = fm_min(parts * depth, all);
-  float *sums = (float *)fm_arena_take(arena, parts * elements, sizeof(float));
+  float *partials = (float *)fm_arena_take(arena, parts * elements, sizeof(float));
   double *totals = (double *)fm_arena_take(arena, stop < all ? elements : 0, sizeof(double));
-  return {(int)parts, (int)depth, 0, (int)stop, all, elements, sums, totals};
+  return {(int)parts, (int)depth, 0, (int)stop, all, elements, partials, totals};
 }
 
-/* The grid that adds the parts has a thread for each element. */
+/* The combine kernel has a thread for each element. */
 constexpr int FM_ADDING_THREADS = 256;
 
 FM_DEVICE int64_t fm_own_element() { return (int64_t)blockIdx.x * FM_ADDING_THREADS + threadIdx.x; }

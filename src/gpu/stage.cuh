@@ -1,4 +1,4 @@
-/* Bringing rows of any alignment and width from global to shared memory, as tile operands. */
+/* Bringing rows of any alignment and width from global to shared memory, as MMA operands. */
 #ifndef FM_GPU_STAGE_CUH
 #define FM_GPU_STAGE_CUH
 
@@ -8,7 +8,7 @@
 /* What a tile operand of each stored type is: e4m3 widens exactly to f16. */
 template <fm_dtype STORED> constexpr fm_dtype FM_OPERAND_TYPE = STORED == FM_E4M3 ? FM_F16 : STORED;
 
-/* The block fills to[ROWS][COLUMNS + FM_TILE_PADDING] with the first `width` elements of each
+/* The CTA fills to[ROWS][COLUMNS + FM_TILE_PADDING] with the first `width` elements of each
  * row_at(row), then zeros. A NULL row is all zeros. */
 template <fm_dtype STORED, int THREADS, int ROWS, int COLUMNS, class RowAt>
 FM_DEVICE void fm_stage_rows(uint16_t *to, int width, RowAt row_at) {

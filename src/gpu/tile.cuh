@@ -1,5 +1,5 @@
-/* The matrix tile: a warp multiplies 16 x 16 matrices of bf16 or f16 into fp32 on tensor cores.
- * Which lane holds which element is each vendor's secret. */
+/* The portable MMA: a warp multiplies 16 x 16 matrices of bf16 or f16 into fp32 on tensor cores.
+ * The fragment layout differs between vendors. */
 #ifndef FM_GPU_TILE_CUH
 #define FM_GPU_TILE_CUH
 
@@ -40,9 +40,9 @@ FM_DEVICE fm_mma_fragment fm_tile_load_left_transposed(const uint16_t *corner, i
 FM_DEVICE fm_mma_fragment fm_tile_load_right(const uint16_t *corner, int pitch);
 FM_DEVICE fm_mma_fragment fm_tile_load_right_transposed(const uint16_t *corner, int pitch);
 
-/* sum += left * right, both FM_BF16 or both FM_F16. */
+/* acc += left * right, both FM_BF16 or both FM_F16. */
 template <fm_dtype TYPE>
-FM_DEVICE void fm_mma(fm_mma_accumulator &sum, const fm_mma_fragment &left,
+FM_DEVICE void fm_mma(fm_mma_accumulator &acc, const fm_mma_fragment &left,
                       const fm_mma_fragment &right);
 
 /* These also say, by FM_SHORT_OF_REGISTERS, whether a kernel that fills a lane's registers on
@@ -55,7 +55,7 @@ FM_DEVICE void fm_mma(fm_mma_accumulator &sum, const fm_mma_fragment &left,
 
 constexpr int FM_TILE_ROW_LANES = FM_WARP_SIZE * FM_TILE_OWN_ROWS / FM_TILE;
 
-/* Rounds sums to the left operand of another product. */
+/* Rounds an accumulator to the left operand of another product. */
 template <fm_dtype TYPE> FM_DEVICE fm_mma_fragment fm_tile_as_left(const fm_mma_accumulator &tile) {
   fm_mma_fragment left;
 #pragma unroll

@@ -1,5 +1,5 @@
-/* Warps (warps) and groups of them. Portable kernels reach other lanes only through this file,
- * and assume of FM_WARP_SIZE only that it is 32 or 64. */
+/* Warps (AMD's waves) and groups of them. Portable kernels reach other lanes only through this
+ * file, and assume of FM_WARP_SIZE only that it is 32 or 64. */
 #ifndef FM_GPU_WARP_CUH
 #define FM_GPU_WARP_CUH
 
@@ -42,7 +42,7 @@ FM_DEVICE fm_lane_mask fm_lanes_with(int value); /* that have this lane's value 
 FM_DEVICE int fm_warp_sum(int value);
 FM_DEVICE uint32_t fm_warp_min(uint32_t value);
 FM_DEVICE uint32_t fm_warp_max(uint32_t value);
-FM_DEVICE int fm_warp_scan(int value); /* the sum over this lane and those before it */
+FM_DEVICE int fm_warp_scan(int value); /* inclusive */
 
 FM_DEVICE int fm_count_lanes(fm_lane_mask lanes) {
   return (int)(FM_WARP_SIZE == 64 ? __popcll(lanes) : __popc((uint32_t)lanes));
@@ -83,7 +83,7 @@ FM_DEVICE int fm_largest_before(int value, int least) {
   return fm_lane() ? max(before, least) : least;
 }
 
-/* A group is whole warps with a barrier of their own. This one is the block. */
+/* A group is whole warps with a barrier of their own. This one is the CTA. */
 template <int THREADS> struct fm_block {
   static constexpr int size = THREADS;
   __device__ int thread() const { return (int)threadIdx.x; }
@@ -92,8 +92,8 @@ template <int THREADS> struct fm_block {
 
 constexpr int FM_MAX_GROUP_WARPS = 1024 / FM_WARP_SIZE;
 
-/* The sum over the group's earlier threads. `partials` is shared memory, free to reuse after the
- * group's next barrier. */
+/* An exclusive scan over the group. `partials` is shared memory, free to reuse after the group's
+ * next barrier. */
 template <class Group> FM_DEVICE int fm_group_scan(Group group, int value, int *partials) {
   const int warp = group.thread() / FM_WARP_SIZE;
   const int through = fm_warp_scan(value);

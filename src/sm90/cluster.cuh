@@ -1,4 +1,5 @@
-/* Clusters of blocks. A block launched without one is a cluster by itself. */
+/* Thread block clusters and distributed shared memory. A CTA launched without one is a cluster by
+ * itself. */
 #ifndef FM_SM90_CLUSTER_CUH
 #define FM_SM90_CLUSTER_CUH
 
@@ -21,7 +22,7 @@ FM_DEVICE void fm_cluster_sync_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
-/* The same, after which the cluster sees what each block has put in its own shared memory. */
+/* The same, after which the cluster sees what each CTA has put in its own shared memory. */
 FM_DEVICE void fm_cluster_sync() {
 #if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 8 /* the lighter fence needs PTX 8.6 */
   asm volatile("fence.acq_rel.cluster;" ::: "memory");
@@ -31,7 +32,7 @@ FM_DEVICE void fm_cluster_sync() {
   fm_cluster_sync_relaxed();
 }
 
-/* Where a variable of this block's shared memory lies in the block of that rank. */
+/* The address of this shared-memory variable in the CTA of that rank. */
 FM_DEVICE uint32_t fm_map_to_cta(const void *variable, int rank) {
   uint32_t address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;"

@@ -45,7 +45,7 @@ template <int BYTES> FM_DEVICE void fm_cp_async_small(uint32_t to, const void *f
                : "memory");
 }
 
-/* Copies for memory that is read in long stretches: L2 fetches 256 bytes at a time. */
+/* Copies for memory that is read in long runs: L2 fetches 256 bytes at a time. */
 FM_DEVICE void fm_cp_async_stream_16(uint32_t to, const void *from, uint64_t policy) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2;" ::"r"(to),
                "l"(from), "l"(policy)
@@ -63,7 +63,7 @@ FM_DEVICE void fm_cp_async_4(uint32_t to, const void *from) {
 
 FM_DEVICE void fm_cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-/* Waits for all of this thread's committed batches but the latest PENDING. */
+/* Waits for all of this thread's committed groups but the latest PENDING. */
 template <int PENDING> FM_DEVICE void fm_cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }

@@ -97,7 +97,7 @@ struct alignas(8) fm_mbarrier {
   }
 };
 
-/* A position in a pipeline of buffers, with the parity of its barriers' current phase. */
+/* A position in a pipeline's stages, with the parity of its barriers' current phase. */
 template <int SLOTS> struct fm_pipeline_state {
   int slot = 0;
   uint32_t parity = 0;

@@ -10,7 +10,7 @@ bool fm_tma_can_address(const fm_view &view, int outer_dims) {
   return fm_rows_aligned(&view, outer_dims, 16);
 }
 
-fm_status fm_make_tma_desc(const void *data, int count, const fm_tma_dim *axes, CUtensorMap *map) {
+fm_status fm_make_tma_desc(const void *data, int count, const fm_tma_dim *axes, CUtensorMap *desc) {
   void *encode = nullptr;
   cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault);
   if (!encode)
@@ -29,7 +29,7 @@ fm_status fm_make_tma_desc(const void *data, int count, const fm_tma_dim *axes, 
                                      : box[0] == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                     : CU_TENSOR_MAP_SWIZZLE_32B;
   const CUresult result = ((decltype(&cuTensorMapEncodeTiled))encode)(
-      map, CU_TENSOR_MAP_DATA_TYPE_UINT8, count, (void *)data, shape, pitch + 1, box, steps,
+      desc, CU_TENSOR_MAP_DATA_TYPE_UINT8, count, (void *)data, shape, pitch + 1, box, steps,
       CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS)
@@ -38,8 +38,8 @@ fm_status fm_make_tma_desc(const void *data, int count, const fm_tma_dim *axes, 
 }
 
 fm_status fm_make_tma_desc_2d(const fm_view &matrix, int64_t rows, int64_t row_bytes, int box_rows,
-                              int box_bytes, CUtensorMap *map) {
+                              int box_bytes, CUtensorMap *desc) {
   const fm_tma_dim axes[] = {{row_bytes, 1, box_bytes},
                              {rows, matrix.stride[0] * matrix.element_size, box_rows}};
-  return fm_make_tma_desc(matrix.data, FM_COUNT(axes), axes, map);
+  return fm_make_tma_desc(matrix.data, FM_COUNT(axes), axes, desc);
 }

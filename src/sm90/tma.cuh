@@ -13,29 +13,30 @@ bool fm_tma_can_address(const fm_view &view, int outer_dims = 1);
 struct fm_tma_dim {
   int64_t size;
   int64_t pitch; /* in bytes */
-  int box;       /* how much of it one copy takes */
+  int box;       /* the box's extent along it */
 };
 
-/* Maps up to five axes, of which the first counts a row's bytes, for copies that are swizzled at
- * the width of its box. What lies outside arrives as zeros. */
-fm_status fm_make_tma_desc(const void *data, int count, const fm_tma_dim *axes, CUtensorMap *map);
+/* Encodes a descriptor of up to five axes, of which the first counts a row's bytes. The swizzle is
+ * as wide as that axis's box. Out-of-bounds elements are read as zeros. */
+fm_status fm_make_tma_desc(const void *data, int count, const fm_tma_dim *axes, CUtensorMap *desc);
 
 /* The same for a matrix. */
 fm_status fm_make_tma_desc_2d(const fm_view &matrix, int64_t rows, int64_t row_bytes, int box_rows,
-                              int box_bytes, CUtensorMap *map);
+                              int box_bytes, CUtensorMap *desc);
 
-FM_DEVICE void fm_tma_load(void *to, const CUtensorMap &map, int row, int byte, fm_mbarrier &done) {
+FM_DEVICE void fm_tma_load(void *to, const CUtensorMap &desc, int row, int byte,
+                           fm_mbarrier &done) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], "
                "[%1, {%2, %3}], [%4];" ::"r"(fm_shared_address(to)),
-               "l"(&map), "r"(byte), "r"(row), "r"(done.address())
+               "l"(&desc), "r"(byte), "r"(row), "r"(done.address())
                : "memory");
 }
 
-/* From a map of four axes. */
-FM_DEVICE void fm_tma_load(uint32_t to, const CUtensorMap &map, int4 corner, fm_mbarrier &done) {
+/* From a descriptor of four axes. */
+FM_DEVICE void fm_tma_load(uint32_t to, const CUtensorMap &desc, int4 corner, fm_mbarrier &done) {
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], "
                "[%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
-               "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w),
+               "l"(&desc), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w),
                "r"(done.address())
                : "memory");
 }
@@ -59,41 +60,42 @@ static inline bool fm_tma_can_address_3d(const fm_stack &stack) {
 }
 
 /* What lies outside the stack is read as zeros, and not written. */
-static inline fm_status fm_make_tma_desc_3d(const fm_stack &stack, int box_rows, CUtensorMap *map) {
+static inline fm_status fm_make_tma_desc_3d(const fm_stack &stack, int box_rows,
+                                            CUtensorMap *desc) {
   const fm_tma_dim axes[] = {{stack.row_bytes, 1, FM_BOX_BYTES},
                              {stack.rows, stack.row_pitch, box_rows},
                              {stack.matrices, stack.matrix_pitch, 1}};
-  return fm_make_tma_desc(stack.data, FM_COUNT(axes), axes, map);
+  return fm_make_tma_desc(stack.data, FM_COUNT(axes), axes, desc);
 }
 
-FM_DEVICE void fm_prefetch_tma_desc(const CUtensorMap &map) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+FM_DEVICE void fm_prefetch_tma_desc(const CUtensorMap &desc) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&desc) : "memory");
 }
 
-FM_DEVICE void fm_tma_load(void *to, const CUtensorMap &map, fm_tma_coord at, fm_mbarrier &done,
+FM_DEVICE void fm_tma_load(void *to, const CUtensorMap &desc, fm_tma_coord at, fm_mbarrier &done,
                            uint64_t policy) {
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(fm_shared_address(to)),
-               "l"(&map), "r"(at.byte), "r"(at.row), "r"(at.matrix), "r"(done.address()),
+               "l"(&desc), "r"(at.byte), "r"(at.row), "r"(at.matrix), "r"(done.address()),
                "l"(policy)
                : "memory");
 }
 
-/* To the same place, and the same barrier, in both blocks of a cluster of two. */
-FM_DEVICE void fm_tma_load_multicast(void *to, const CUtensorMap &map, fm_tma_coord at,
+/* To the same place, and the same barrier, in both CTAs of a cluster of two. */
+FM_DEVICE void fm_tma_load_multicast(void *to, const CUtensorMap &desc, fm_tma_coord at,
                                      fm_mbarrier &done, uint64_t policy) {
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(
                    fm_shared_address(to)),
-               "l"(&map), "r"(at.byte), "r"(at.row), "r"(at.matrix), "r"(done.address()),
+               "l"(&desc), "r"(at.byte), "r"(at.row), "r"(at.matrix), "r"(done.address()),
                "h"((uint16_t)3), "l"(policy)
                : "memory");
 }
 
-FM_DEVICE void fm_tma_store(const CUtensorMap &map, fm_tma_coord at, const void *from,
+FM_DEVICE void fm_tma_store(const CUtensorMap &desc, fm_tma_coord at, const void *from,
                             uint64_t policy) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint "
-               "[%0, {%1, %2, %3}], [%4], %5;" ::"l"(&map),
+               "[%0, {%1, %2, %3}], [%4], %5;" ::"l"(&desc),
                "r"(at.byte), "r"(at.row), "r"(at.matrix), "r"(fm_shared_address(from)), "l"(policy)
                : "memory");
 }

@@ -1,28 +1,28 @@
-/* sum[64 x N] (+)= a[64 x 32 bytes] b[N x 32 bytes]^T at every width N that the matrix product
+/* acc[64 x N] (+)= a[64 x 32 bytes] b[N x 32 bytes]^T at every width N that the matrix product
  * uses. A thread holds N / 2 values. */
 #ifndef FM_SM90_WGMMA_WIDTHS_CUH
 #define FM_SM90_WGMMA_WIDTHS_CUH
 
 #include "sm90/wgmma.cuh"
 
-#define FM_SUM_8(mode, i) FM_SUM_4(mode, i), FM_SUM_4(mode, (i) + 4)
-#define FM_SUM_96(mode, i) FM_SUM_64(mode, i), FM_SUM_32(mode, (i) + 64)
+#define FM_ACC_8(mode, i) FM_ACC_4(mode, i), FM_ACC_4(mode, (i) + 4)
+#define FM_ACC_96(mode, i) FM_ACC_64(mode, i), FM_ACC_32(mode, (i) + 64)
 #define FM_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define FM_NAMES_96                                                                                \
   FM_NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
               "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 
-/* The statement for one width, in a function that has `sum`, VALUES and `accumulate`. */
+/* The statement for one width, in a function that has `acc`, VALUES and `accumulate`. */
 #define FM_AT_WIDTH(n, values, types, flag, operands, tail, ...)                        \
   if constexpr (VALUES == (values))                                                     \
   asm volatile("{ .reg .pred p; setp.ne.u32 p, " flag                                   \
                ", 0; wgmma.mma_async.sync.aligned.m64n" #n types " {" FM_NAMES_##values \
                "}, " operands ", p, " tail "; }"                                        \
-               : FM_SUM_##values("+f", 0)                                               \
+               : FM_ACC_##values("+f", 0)                                               \
                : "r"((uint32_t)accumulate), __VA_ARGS__)
 
 template <int VALUES>
-FM_DEVICE void fm_wgmma_e4m3(float (&sum)[VALUES], uint64_t a, uint64_t b, bool accumulate) {
+FM_DEVICE void fm_wgmma_e4m3(float (&acc)[VALUES], uint64_t a, uint64_t b, bool accumulate) {
 #define FM_ISSUE(n, values, flag, operands) \
   FM_AT_WIDTH(n, values, "k32.f32.e4m3.e4m3", flag, operands, "1, 1", "l"(a), "l"(b))
   FM_ISSUE(16, 8, "%8", "%9, %10");
@@ -35,7 +35,7 @@ FM_DEVICE void fm_wgmma_e4m3(float (&sum)[VALUES], uint64_t a, uint64_t b, bool 
 
 /* With each warp's rows of a in registers, for FM_E4M3 or FM_BF16. */
 template <fm_dtype TYPE, int VALUES>
-FM_DEVICE void fm_wgmma_held(float (&sum)[VALUES], const fm_mma_fragment &a, uint64_t b,
+FM_DEVICE void fm_wgmma_held(float (&acc)[VALUES], const fm_mma_fragment &a, uint64_t b,
                              bool accumulate) {
 #define FM_INPUTS "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "l"(b)
 #define FM_ISSUE(n, values, flag, operands)                                            \
@@ -54,10 +54,10 @@ FM_DEVICE void fm_wgmma_held(float (&sum)[VALUES], const fm_mma_fragment &a, uin
 
 #undef FM_AT_WIDTH
 
-/* Waits for all committed work but the latest batch, which `sum` is not part of. */
-template <int N> FM_DEVICE void fm_wgmma_wait_for_older(float (&sum)[N]) {
+/* Waits for all committed groups but the latest, which `acc` is not part of. */
+template <int N> FM_DEVICE void fm_wgmma_wait_for_older(float (&acc)[N]) {
   asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
-  fm_fence_operand(sum);
+  fm_fence_operand(acc);
 }
 
 #endif

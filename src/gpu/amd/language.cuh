@@ -31,7 +31,7 @@ static_assert(FM_HIP_WAVE == 32);
 #undef __noinline__
 #define __noinline__
 
-/* HIP's second bound counts waves and not blocks, and the registers differ too. */
+/* HIP's second bound counts waves and not CTAs, and the registers differ too. */
 #undef __launch_bounds__
 #define __launch_bounds__(...) FM_AT_MOST_THREADS(fm_first_bound(__VA_ARGS__))
 constexpr int fm_first_bound(int threads, int = 0) { return threads; }

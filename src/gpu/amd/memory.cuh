@@ -1,4 +1,4 @@
-/* gpu/memory.cuh on AMD's GPUs, which have no such hints, and start no kernel early. */
+/* gpu/memory.cuh on AMD's GPUs, which have no such hints, and no PDL. */
 #ifndef FM_GPU_AMD_MEMORY_CUH
 #define FM_GPU_AMD_MEMORY_CUH
 

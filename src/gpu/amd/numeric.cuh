@@ -90,7 +90,7 @@ template <fm_dtype TYPE> FM_DEVICE uint32_t fm_pack_fp8(float first, float secon
 
 FM_DEVICE float fm_widen_f16(uint16_t code) { return (float)__builtin_bit_cast(_Float16, code); }
 
-/* Mending what FNUZ's conversion makes of -0 and NaN would take longer than this. */
+/* Correcting what FNUZ's conversion makes of -0 and NaN would take longer than this. */
 FM_DEVICE uint32_t fm_widen_pair(uint32_t codes) {
   using fm_amd::f16_pair;
   return __builtin_bit_cast(uint32_t, __builtin_bit_cast(f16_pair, fm_e4m3_in_f16_fields(codes)) *

@@ -1,6 +1,7 @@
 /* gpu/tile.cuh by MFMA on waves of 64, and by WMMA on waves of 32. Lane l has row l % 16 of an
  * operand, and the run of terms that l / 16 names. The instructions leave a lane part of a column
- * of the product, so they are given its transpose, and then sums lie as left operands do. */
+ * of the product, so they are given its transpose, and then accumulators are laid out as left
+ * operands are. */
 #ifndef FM_GPU_AMD_TILE_CUH
 #define FM_GPU_AMD_TILE_CUH
 
@@ -61,8 +62,8 @@ FM_DEVICE whole_row with_other_half(const fm_mma_fragment &own) {
 }
 #endif
 
-template <fm_dtype TYPE, class Sums>
-FM_DEVICE Sums multiply(const fm_mma_fragment &a, const fm_mma_fragment &b, Sums c) {
+template <fm_dtype TYPE, class Accumulator>
+FM_DEVICE Accumulator multiply(const fm_mma_fragment &a, const fm_mma_fragment &b, Accumulator c) {
   using element = std::conditional_t<TYPE == FM_BF16, short, _Float16>;
 #if FM_HIP_WAVE == 64
   const auto x = as_vector<element>(a), y = as_vector<element>(b);
@@ -124,10 +125,10 @@ FM_DEVICE fm_mma_fragment fm_tile_load_right_transposed(const uint16_t *corner, 
 }
 
 template <fm_dtype TYPE>
-FM_DEVICE void fm_mma(fm_mma_accumulator &sum, const fm_mma_fragment &left,
+FM_DEVICE void fm_mma(fm_mma_accumulator &acc, const fm_mma_fragment &left,
                       const fm_mma_fragment &right) {
-  sum = __builtin_bit_cast(fm_mma_accumulator,
-                           fm_amd::multiply<TYPE>(right, left, fm_amd::as_vector<float>(sum)));
+  acc = __builtin_bit_cast(fm_mma_accumulator,
+                           fm_amd::multiply<TYPE>(right, left, fm_amd::as_vector<float>(acc)));
   if constexpr (FM_SHORT_OF_REGISTERS) /* or all later operands would be loaded first */
     __builtin_amdgcn_sched_barrier(0);
 }

@@ -115,7 +115,7 @@ FM_DEVICE fm_lane_mask fm_ballot(bool condition) {
 
 FM_DEVICE bool fm_warp_any(bool condition) { return fm_ballot(condition) != 0; }
 
-/* A turn for each value that some lane has. */
+/* One iteration for each value that some lane has. */
 FM_DEVICE fm_lane_mask fm_lanes_with(int value) {
   fm_lane_mask own = 0;
   for (fm_lane_mask left = fm_ballot(true); left;) {

@@ -59,11 +59,11 @@ FM_DEVICE fm_mma_fragment fm_tile_load_right_transposed(const uint16_t *corner, 
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
 template <fm_dtype TYPE>
-FM_DEVICE void fm_mma(fm_mma_accumulator &sum, const fm_mma_fragment &left,
+FM_DEVICE void fm_mma(fm_mma_accumulator &acc, const fm_mma_fragment &left,
                       const fm_mma_fragment &right) {
 #pragma unroll
   for (int half = 0; half < 2; half++) {
-    float *d = &sum.value[4 * half];
+    float *d = &acc.value[4 * half];
     const uint32_t *a = left.pairs;
     const uint32_t *b = &right.pairs[2 * half];
     if constexpr (TYPE == FM_BF16)
