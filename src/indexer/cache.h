@@ -17,12 +17,12 @@ typedef struct fm_key_cache {
   fm_key_format format;
 } fm_key_cache;
 
-FM_INLINE uint8_t *fm_cached_key(const fm_key_cache *cache, int32_t page, int32_t number) {
-  return cache->data + page * cache->page_bytes + (int64_t)number * cache->key_bytes;
+FM_INLINE uint8_t *fm_cached_key(const fm_key_cache *cache, int32_t page, int32_t page_offset) {
+  return cache->data + page * cache->page_bytes + (int64_t)page_offset * cache->key_bytes;
 }
 
-FM_INLINE uint8_t *fm_cached_scale(const fm_key_cache *cache, int32_t page, int32_t number) {
-  return fm_cached_key(cache, page, cache->page_size) + (int64_t)number * cache->scale_bytes;
+FM_INLINE uint8_t *fm_cached_scale(const fm_key_cache *cache, int32_t page, int32_t page_offset) {
+  return fm_cached_key(cache, page, cache->page_size) + (int64_t)page_offset * cache->scale_bytes;
 }
 
 /* Checks the argument `cache` for keys of `dim` elements. `flags` are those of a tensor rule. */

@@ -46,7 +46,7 @@ static void select_row(const fm_indexer_problem *p, const fm_indexer_operands *o
 }
 
 static uint64_t *take_heap(const fm_indexer_problem *p, fm_arena *arena) {
-  return fm_arena_take(arena, fm_indexer_most_selected(p), sizeof(uint64_t));
+  return fm_arena_take(arena, fm_indexer_max_selected(p), sizeof(uint64_t));
 }
 
 size_t fm_indexer_define_topk_workspace(const void *problem, const fm_exec *exec) {

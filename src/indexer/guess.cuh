@@ -12,8 +12,7 @@ FM_DEVICE int fm_samples_to_pass(int k, int samples, int length) {
   return (int)(expected + 4.2f * __fsqrt_rn(expected)) + 4;
 }
 
-/* A rank that `wanted` of the samples reach, or 0. By a whole warp; `count` is a multiple of 256.
- */
+/* A rank that `wanted` samples reach, or 0. Warp-collective; `count` is a multiple of 256. */
 FM_DEVICE uint64_t fm_guess_threshold(const fm_candidate *samples, int count, int wanted) {
   constexpr int OWN = FM_MAX_SAMPLES / FM_WARP_SIZE;
   constexpr int CHUNK = 256 / FM_WARP_SIZE;

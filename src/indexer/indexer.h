@@ -38,7 +38,7 @@ FM_INLINE float fm_indexer_weight(const fm_indexer_problem *p, int64_t t, int64_
 FM_INLINE float fm_scaled_score(float sum, float k_scale) { return fmaf(sum, k_scale, 0.0f); }
 
 /* The most keys that a query can select. */
-FM_INLINE int32_t fm_indexer_most_selected(const fm_indexer_problem *p) {
+FM_INLINE int32_t fm_indexer_max_selected(const fm_indexer_problem *p) {
   return (int32_t)fm_min(p->topk, p->keys);
 }
 

@@ -1,5 +1,6 @@
-/* The indexer on any GPU, for the shapes that prefill_gpu.cu leaves. A block takes 8 queries and
- * walks their keys 128 at a time. Bound by staging q through shared memory. */
+/* The indexer on any GPU, for the shapes that prefill_gpu.cu does not take. A CTA takes 8 queries
+ * and loops over their keys in tiles of 128, which its warps share as in tiles.cuh. Bound by
+ * staging q through shared memory. */
 #include "indexer/prefill_gpu.cuh"
 #include "indexer/tiles.cuh"
 
@@ -30,7 +31,7 @@ __global__ __launch_bounds__(THREADS, CTAS_PER_SM) void score(const fm_indexer_p
   shared_layout &shared = fm_shared<shared_layout>();
   const int thread = (int)threadIdx.x;
   const bool selects = pass.entries;
-  const int first_query = fm_block_first_query(pass, QUERIES);
+  const int first_query = fm_cta_first_query(pass, QUERIES);
   const fm_range lane_range = fm_pass_range(p, pass, first_query + fm_lane() % QUERIES);
   if (thread < QUERIES) {
     shared.ranges[thread] = lane_range;
@@ -71,16 +72,16 @@ __global__ __launch_bounds__(THREADS, CTAS_PER_SM) void score(const fm_indexer_p
       if (shared.counts[row] + KEYS > pass.capacity)
         fm_compact_candidates(fm_block<THREADS>{}, fm_list_of(pass, first_query + row),
                               &shared.counts[row], &shared.thresholds[row],
-                              fm_indexer_most_selected(&p), shared.scratch);
+                              fm_indexer_max_selected(&p), shared.scratch);
   }
   if (selects && thread < QUERIES && first_query + thread < pass.end_query)
     pass.counts[fm_list_index(pass, first_query + thread)] = shared.counts[thread];
 }
 
-fm_status launch(const fm_indexer_problem &p, const fm_indexer_pass &pass, dim3 blocks,
+fm_status launch(const fm_indexer_problem &p, const fm_indexer_pass &pass, dim3 grid,
                  const fm_exec *exec) {
   return fm_launch(p.q.dtype == FM_E4M3 ? score<FM_E4M3> : score<FM_BF16>,
-                   {blocks, THREADS, sizeof(shared_layout)}, exec, p, pass);
+                   {grid, THREADS, sizeof(shared_layout)}, exec, p, pass);
 }
 
 fm_indexer_tiling tiling_for(const fm_indexer_problem &p) {

@@ -1,12 +1,13 @@
-/* The indexer on Hopper. Four warpgroups share a pipeline of key tiles, the M side of wgmma. Each
- * keeps 128 heads of its own queries in shared memory as the N side, and runs its ReLU and weighted
- * sum while the others multiply. Heads are ordered so that a lane's 32 columns are 32 heads of one
- * query, which leaves little or nothing to sum across lanes. They take turns to feed the pipeline:
- * a warp for that alone would cost every thread 16 registers. Bound by the tensor cores and by
- * power.
+/* The indexer on Hopper. A CTA's four warpgroups share a 4-stage TMA pipeline of keys, which are
+ * the M side of wgmma, 64 at a time. Each warpgroup keeps 128 heads of its own queries in shared
+ * memory as the N side, and runs its epilogue (ReLU and weighted sum) while the others multiply.
+ * Heads are ordered so that a lane's 32 columns are 32 heads of one query, which leaves little or
+ * nothing to reduce across lanes. The warpgroups take turns as the producer, because a dedicated
+ * producer warp would cost every thread 16 registers. Bound by the tensor cores and by power.
  *
- * For top-k, a block first scores a sample of its keys and guesses thresholds that pass a little
- * more than topk. A guess that proves too high costs a second walk, never a wrong result. */
+ * For top-k, a CTA first scores a sample of its keys and guesses thresholds that pass a little more
+ * than topk. A guess that proves too high costs a second pass over the keys, never a wrong
+ * result. */
 #include "indexer/sm90/filter.cuh"
 #include "indexer/sm90/pipeline.cuh"
 
@@ -18,13 +19,13 @@ template <class T>
 FM_DEVICE sample<T> set_up(const fm_indexer_problem &p, const fm_indexer_pass &pass,
                            typename T::shared_layout &shared) {
   const int thread = (int)threadIdx.x;
-  const int first_query = fm_block_first_query(pass, T::QUERIES);
+  const int first_query = fm_cta_first_query(pass, T::QUERIES);
   const fm_warpgroup group = {fm_warpgroup_index()};
-  load_q<T>(p, shared, group, first_query + group.index * T::GROUP_QUERIES, pass.end_query);
+  load_q<T>(p, shared, group, first_query + group.index * T::WARPGROUP_QUERIES, pass.end_query);
   const fm_range range = fm_pass_range(p, pass, first_query + thread % T::QUERIES);
   typename T::key_walk walk;
   walk.start(range);
-  const sample<T> drawn(walk, fm_indexer_most_selected(&p));
+  const sample<T> drawn(walk, fm_indexer_max_selected(&p));
   load_sample<T>(p, shared, drawn);
 
   const int query = first_query + thread / (T::LANES * LANE_HEADS);
@@ -48,21 +49,22 @@ FM_DEVICE sample<T> set_up(const fm_indexer_problem &p, const fm_indexer_pass &p
   return drawn;
 }
 
-/* Scores the stage that `pipeline` is at, which has landed, and those after it until one is the
- * last or asks for compaction. Returns that one's command. Compaction needs the registers, so all
- * that the loop keeps in them is loaded here. */
+/* The main loop. Scores the current stage, which is full, and those after it until one is the last
+ * or asks for compaction; returns that one's stage_info. Compaction needs the registers, so all
+ * that the loop keeps in them is reloaded here. */
 template <class T>
-FM_DEVICE command score_stages(const CUtensorMap &keys, const fm_indexer_problem &p,
-                               const fm_indexer_pass &pass, typename T::shared_layout &shared,
-                               fm_pipeline_state<STAGES> &pipeline, command stage) {
+FM_DEVICE stage_info score_stages(const CUtensorMap &k_desc, const fm_indexer_problem &p,
+                                  const fm_indexer_pass &pass, typename T::shared_layout &shared,
+                                  fm_pipeline_state<STAGES> &pipeline, stage_info stage) {
   const scorer<T> lane(shared);
-  const int first_query = fm_block_first_query(pass, T::QUERIES);
-  const uint32_t own_rows = ((1 << T::GROUP_QUERIES) - 1) << lane.warp / 4 * T::GROUP_QUERIES;
+  const int first_query = fm_cta_first_query(pass, T::QUERIES);
+  const uint32_t own_rows = ((1 << T::WARPGROUP_QUERIES) - 1)
+                            << lane.warp / 4 * T::WARPGROUP_QUERIES;
   do {
     if (stage.flags & own_rows) {
-      /* Unrolled, narrower rows tempt the assembler to overlap two tiles, which spills. */
+      /* With narrower rows, unrolling lets ptxas overlap two tiles, which spills. */
       const lane_scores<T> scores = lane.template score<T::ROW_BYTES == 128>(shared, pipeline.slot);
-      const fm_range range = lane.is_spare() ? fm_range{0, 0} : shared.ranges[lane.row];
+      const fm_range range = lane.is_duplicate() ? fm_range{0, 0} : shared.ranges[lane.row];
       const int key = stage.first_key + lane.first_key;
       if constexpr (T::SELECTS)
         append<T>(scores, key, range, fm_score_filter(shared.thresholds[lane.row], stage.first_key),
@@ -75,15 +77,15 @@ FM_DEVICE command score_stages(const CUtensorMap &keys, const fm_indexer_problem
             ((float *)p.scores.data + (first_query + lane.row) * p.scores.stride[0] +
              key)[scores.offset(i)] = scores.at[i];
     }
-    leave_stage<T>(shared, keys, p, pass.capacity, pipeline, lane.warp);
+    consumer_release<T>(shared, k_desc, p, pass.capacity, pipeline, lane.warp);
     pipeline.advance();
-    stage = await_stage<T>(shared, pipeline);
+    stage = consumer_wait<T>(shared, pipeline);
   } while (stage.first_key >= 0 && !(stage.flags & COMPACT_FIRST));
   return stage;
 }
 
 template <class T>
-__global__ __launch_bounds__(THREADS, 1) void score(const __grid_constant__ CUtensorMap keys,
+__global__ __launch_bounds__(THREADS, 1) void score(const __grid_constant__ CUtensorMap k_desc,
                                                     const __grid_constant__ fm_indexer_problem p,
                                                     const __grid_constant__ fm_indexer_pass pass) {
   auto &shared = fm_shared<typename T::shared_layout>();
@@ -94,10 +96,10 @@ __global__ __launch_bounds__(THREADS, 1) void score(const __grid_constant__ CUte
   }
   const int warp = fm_uniform(fm_warp_index());
   if (warp == THREADS / FM_WARP_SIZE - 1)
-    start_pipeline<T>(keys, p, pass, shared, false);
-  const int query = fm_block_first_query(pass, T::QUERIES) + warp;
+    start_pipeline<T>(k_desc, p, pass, shared, false);
+  const int query = fm_cta_first_query(pass, T::QUERIES) + warp;
   if (drawn.count && warp < T::QUERIES && query < pass.end_query) {
-    const int wanted = fm_samples_to_pass(fm_indexer_most_selected(&p), drawn.count, drawn.length);
+    const int wanted = fm_samples_to_pass(fm_indexer_max_selected(&p), drawn.count, drawn.length);
     const uint64_t guess = fm_guess_threshold(fm_list_of(pass, query), drawn.count, wanted);
     if (fm_lane() == 0)
       shared.thresholds[warp] = guess;
@@ -106,28 +108,28 @@ __global__ __launch_bounds__(THREADS, 1) void score(const __grid_constant__ CUte
   for (;;) {
     __syncthreads();
     fm_pipeline_state<STAGES> pipeline;
-    for (command stage = await_stage<T>(shared, pipeline); stage.first_key >= 0;) {
+    for (stage_info stage = consumer_wait<T>(shared, pipeline); stage.first_key >= 0;) {
       if (T::SELECTS && stage.flags & COMPACT_FIRST)
         compact_lists<T>(p, pass, shared, {fm_warpgroup_index()});
-      stage = score_stages<T>(keys, p, pass, shared, pipeline, stage);
+      stage = score_stages<T>(k_desc, p, pass, shared, pipeline, stage);
     }
-    if (!T::SELECTS || !reopen_wrong_guesses<T>(p, shared))
+    if (!T::SELECTS || !reset_wrong_guesses<T>(p, shared))
       break;
     if (fm_uniform(fm_warp_index()) == 0)
-      start_pipeline<T>(keys, p, pass, shared, true);
+      start_pipeline<T>(k_desc, p, pass, shared, true);
   }
-  const int own_query = fm_block_first_query(pass, T::QUERIES) + (int)threadIdx.x;
+  const int own_query = fm_cta_first_query(pass, T::QUERIES) + (int)threadIdx.x;
   if (T::SELECTS && threadIdx.x < T::QUERIES && own_query < pass.end_query)
     pass.counts[fm_list_index(pass, own_query)] = shared.counts[threadIdx.x];
 }
 
 template <class T>
-fm_status launch(const fm_indexer_problem &p, const fm_indexer_pass &pass, dim3 blocks,
+fm_status launch(const fm_indexer_problem &p, const fm_indexer_pass &pass, dim3 grid,
                  const fm_exec *exec) {
-  CUtensorMap keys = {};
+  CUtensorMap k_desc = {};
   if (p.keys > 0)
-    FM_TRY(fm_make_tma_desc_2d(p.k, p.keys, T::ROW_BYTES, T::STAGE_KEYS, T::WIDTH, &keys));
-  return fm_launch(score<T>, {blocks, THREADS, sizeof(typename T::shared_layout)}, exec, keys, p,
+    FM_TRY(fm_make_tma_desc_2d(p.k, p.keys, T::ROW_BYTES, T::STAGE_KEYS, T::WIDTH, &k_desc));
+  return fm_launch(score<T>, {grid, THREADS, sizeof(typename T::shared_layout)}, exec, k_desc, p,
                    pass);
 }
 
@@ -167,8 +169,7 @@ const char *cannot_implement(const void *problem) {
                                  : "the rows of k aligned to 16 bytes, in ascending order";
 }
 
-/* The pipeline copies scales as they are, so those of 16 bits are widened first, into the
- * workspace. */
+/* cp.async cannot convert, so 16-bit scales are first widened into the workspace. */
 bool has_narrow_scales(const fm_indexer_problem &p) { return p.k_scale.element_size == 2; }
 
 __global__ __launch_bounds__(THREADS) void widen(const fm_view scales, const int keys, float *to) {
@@ -190,8 +191,8 @@ template <bool SELECTS> fm_status run(const void *problem, const fm_exec *exec) 
   fm_indexer_problem p = *(const fm_indexer_problem *)problem;
   if (has_narrow_scales(p) && p.keys) {
     float *scales = (float *)((char *)exec->context.workspace + own_bytes<SELECTS>(p, exec));
-    const dim3 blocks((unsigned)fm_ceil_div(p.keys, THREADS));
-    FM_TRY(fm_launch(widen, {blocks, THREADS, 0}, exec, p.k_scale, p.keys, scales));
+    const dim3 grid((unsigned)fm_ceil_div(p.keys, THREADS));
+    FM_TRY(fm_launch(widen, {grid, THREADS, 0}, exec, p.k_scale, p.keys, scales));
     p.k_scale = {scales, {1}, FM_F32, sizeof(float)};
   }
   return (SELECTS ? fm_indexer_run_topk : fm_indexer_run_scores)(p, tiling_for<SELECTS>(p), exec);

@@ -11,7 +11,7 @@ constexpr int BITMAP_KEYS = 200 << 10;
 constexpr int64_t WORKSPACE_BUDGET = 256 << 20;
 constexpr int MIN_SPLIT_KEYS = 1024;
 
-using block = fm_block<THREADS>;
+using cta = fm_block<THREADS>;
 
 /* A launch reserves only as much of the last two as it needs. */
 struct finish_shared {
@@ -30,11 +30,11 @@ bool uses_bitmap(const fm_indexer_problem &p) {
   return !p.sorted && !p.values.data && p.keys <= BITMAP_KEYS && p.topk <= SHARED_SORT_KEYS;
 }
 
-FM_DEVICE void emit_by_sort(const fm_indexer_problem &p, int query, const fm_candidates<block> &all,
+FM_DEVICE void emit_by_sort(const fm_indexer_problem &p, int query, const fm_candidates<cta> &all,
                             int total, int k, uint64_t *sort_space) {
   finish_shared &shared = fm_shared<finish_shared>();
   uint64_t *ranks =
-      sort_space ? sort_space + (int64_t)blockIdx.x * fm_indexer_most_selected(&p) : shared.ranks;
+      sort_space ? sort_space + (int64_t)blockIdx.x * fm_indexer_max_selected(&p) : shared.ranks;
   if (threadIdx.x == 0)
     shared.taken = 0;
   fm_select_candidates(all, total, k, shared.scratch, shared.boundary,
@@ -49,8 +49,8 @@ FM_DEVICE void emit_by_sort(const fm_indexer_problem &p, int query, const fm_can
     fm_indexer_emit(&p, query, start, slot, p.sorted ? ranks[slot] : fm_rank_swap(ranks[slot]));
 }
 
-FM_DEVICE void emit_by_bitmap(const fm_indexer_problem &p, int query,
-                              const fm_candidates<block> &all, int total, int k) {
+FM_DEVICE void emit_by_bitmap(const fm_indexer_problem &p, int query, const fm_candidates<cta> &all,
+                              int total, int k) {
   finish_shared &shared = fm_shared<finish_shared>();
   const int thread = (int)threadIdx.x;
   const int words = (p.keys + 31) / 32;
@@ -85,17 +85,17 @@ FM_DEVICE void emit_by_bitmap(const fm_indexer_problem &p, int query,
     out[slot] = (int32_t)shared.words[slot] - origin;
 }
 
-/* One block a query. Bound by reading the lists. */
+/* Combines a query's lists into its top-k, one CTA per query. Bound by reading the lists. */
 template <bool BITMAP>
 __global__ __launch_bounds__(THREADS, 3) void finish(const fm_indexer_problem p,
                                                      const fm_indexer_pass pass) {
   const int query = pass.first_query + (int)blockIdx.x;
   const int64_t first_list = (int64_t)blockIdx.x * pass.splits;
-  const fm_candidates<block> all = {{},
-                                    pass.entries + first_list * pass.capacity,
-                                    pass.counts + first_list,
-                                    pass.splits,
-                                    pass.capacity};
+  const fm_candidates<cta> all = {{},
+                                  pass.entries + first_list * pass.capacity,
+                                  pass.counts + first_list,
+                                  pass.splits,
+                                  pass.capacity};
   int total = 0;
 #pragma unroll 1
   for (int list = 1 + fm_lane(); list < all.lists; list += FM_WARP_SIZE)
@@ -117,17 +117,17 @@ size_t finish_shared_bytes(const fm_indexer_problem &p) {
   return offsetof(finish_shared, words) + bytes;
 }
 
-/* Splitting the keys fills the GPU when queries are few, but each split keeps a topk of its own,
- * so more are taken only for a clear gain. */
+/* Split-KV fills the GPU when queries are few, but each split keeps a topk of its own, so more
+ * splits are taken only for a clear gain. */
 int choose_splits(int64_t queries, const fm_indexer_tiling &tiling, const fm_exec *exec,
-                  int64_t most) {
-  const int64_t blocks = fm_ceil_div(queries, tiling.queries);
-  const int64_t resident = (int64_t)exec->num_sms * tiling.per_sm;
+                  int64_t max_splits) {
+  const int64_t ctas = fm_ceil_div(queries, tiling.queries);
+  const int64_t resident = (int64_t)exec->num_sms * tiling.ctas_per_sm;
   const auto time_with = [&](int splits) {
-    return (double)fm_ceil_div(blocks * splits, resident) / splits;
+    return (double)fm_ceil_div(ctas * splits, resident) / splits;
   };
   int best = 1;
-  for (int splits = 2; splits <= fm_min(most, exec->num_sms); splits++)
+  for (int splits = 2; splits <= fm_min(max_splits, exec->num_sms); splits++)
     if (time_with(splits) < 0.9 * time_with(best))
       best = splits;
   return best;
@@ -135,8 +135,8 @@ int choose_splits(int64_t queries, const fm_indexer_tiling &tiling, const fm_exe
 
 fm_status launch_scoring(const fm_indexer_problem &p, const fm_indexer_tiling &tiling,
                          const fm_indexer_pass &pass, const fm_exec *exec) {
-  const int64_t blocks = fm_ceil_div(pass.end_query - pass.first_query, tiling.queries);
-  return tiling.launch(p, pass, dim3((unsigned)blocks, pass.splits), exec);
+  const int64_t ctas = fm_ceil_div(pass.end_query - pass.first_query, tiling.queries);
+  return tiling.launch(p, pass, dim3((unsigned)ctas, pass.splits), exec);
 }
 
 int64_t useful_splits(const fm_indexer_problem &p) { return fm_max(p.keys / MIN_SPLIT_KEYS, 1); }
@@ -144,19 +144,19 @@ int64_t useful_splits(const fm_indexer_problem &p) { return fm_max(p.keys / MIN_
 /* The first pass, with as many queries as the budget allows. The layout ignores S. */
 fm_indexer_pass plan_topk(const fm_indexer_problem &p, const fm_indexer_tiling &tiling,
                           const fm_exec *exec, fm_arena *arena) {
-  const int64_t k = fm_indexer_most_selected(&p);
+  const int64_t k = fm_indexer_max_selected(&p);
   /* Just short of 4k, so that 4096 queries with k = 2048 take one pass. */
   const int64_t capacity = fm_round_up(fm_max(4 * k - 16, k + FM_LIST_HEADROOM), 16);
   const int64_t sort_keys = k > SHARED_SORT_KEYS ? k : 0;
   const int64_t list_bytes = (capacity + sort_keys) * 8 + 4;
-  const int64_t most_lists = fm_max((WORKSPACE_BUDGET - 4 * FM_ARENA_ALIGNMENT) / list_bytes, 1);
-  const int64_t even_share = fm_ceil_div(p.queries, fm_ceil_div(p.queries, most_lists));
+  const int64_t max_lists = fm_max((WORKSPACE_BUDGET - 4 * FM_ARENA_ALIGNMENT) / list_bytes, 1);
+  const int64_t even_share = fm_ceil_div(p.queries, fm_ceil_div(p.queries, max_lists));
   const int64_t queries =
-      fm_min(fm_round_up(even_share, tiling.queries), fm_min(most_lists, p.queries));
+      fm_min(fm_round_up(even_share, tiling.queries), fm_min(max_lists, p.queries));
 
   fm_indexer_pass pass = {};
   pass.end_query = (int32_t)queries;
-  pass.splits = choose_splits(queries, tiling, exec, most_lists / queries);
+  pass.splits = choose_splits(queries, tiling, exec, max_lists / queries);
   pass.capacity = (int32_t)capacity;
   const int64_t lists = queries * pass.splits;
   pass.entries = (fm_candidate *)fm_arena_take(arena, lists * capacity, sizeof *pass.entries);
@@ -192,9 +192,9 @@ fm_status fm_indexer_run_topk(const fm_indexer_problem &p, const fm_indexer_tili
   for (; pass.first_query < p.queries; pass.first_query = pass.end_query) {
     pass.end_query = (int32_t)fm_min(pass.first_query + queries, p.queries);
     FM_TRY(launch_scoring(p, tiling, pass, exec));
-    const dim3 blocks(pass.end_query - pass.first_query);
+    const dim3 grid(pass.end_query - pass.first_query);
     FM_TRY(fm_launch(uses_bitmap(p) ? finish<true> : finish<false>,
-                     {blocks, THREADS, finish_shared_bytes(p)}, exec, p, pass));
+                     {grid, THREADS, finish_shared_bytes(p)}, exec, p, pass));
   }
   return FM_OK;
 }

@@ -1,4 +1,4 @@
-/* How the GPU kernels fuse scoring with top-k. A scoring block takes a few queries and a split of
+/* How the GPU kernels fuse scoring with top-k. A scoring CTA takes a few queries and a split of
  * their keys. It appends each score that reaches its query's threshold to a list in the workspace,
  * and when a list fills it keeps the best and raises the threshold. A second kernel then selects
  * from each query's lists. */
@@ -12,7 +12,7 @@
 /* A list's capacity is at least topk plus this. */
 constexpr int FM_LIST_HEADROOM = 5120;
 
-/* One launch of a scoring kernel: grid x runs over blocks of queries, grid y over splits. */
+/* One launch of a scoring kernel: grid x runs over tiles of queries, grid y over splits. */
 struct fm_indexer_pass {
   int32_t first_query, end_query;
   int32_t splits;
@@ -22,11 +22,11 @@ struct fm_indexer_pass {
   uint64_t *sort_space;  /* [query][topk], if shared memory cannot hold that many */
 };
 
-/* The blocks of a scoring kernel. */
+/* How a scoring kernel divides queries among CTAs. */
 struct fm_indexer_tiling {
-  int queries; /* in a block */
-  int per_sm;  /* blocks resident at once */
-  fm_status (*launch)(const fm_indexer_problem &, const fm_indexer_pass &, dim3 blocks,
+  int queries;     /* in a CTA */
+  int ctas_per_sm; /* CTAs resident at once */
+  fm_status (*launch)(const fm_indexer_problem &, const fm_indexer_pass &, dim3 grid,
                       const fm_exec *);
 };
 
@@ -37,8 +37,8 @@ size_t fm_indexer_topk_bytes(const fm_indexer_problem &p, const fm_indexer_tilin
 fm_status fm_indexer_run_topk(const fm_indexer_problem &p, const fm_indexer_tiling &tiling,
                               const fm_exec *exec);
 
-/* The block's first query. Late queries tend to have the longest ranges, so they start first. */
-FM_DEVICE int fm_block_first_query(const fm_indexer_pass &pass, int queries) {
+/* The CTA's first query. Late queries tend to have the longest ranges, so they start first. */
+FM_DEVICE int fm_cta_first_query(const fm_indexer_pass &pass, int queries) {
   return pass.first_query + (int)(gridDim.x - 1 - blockIdx.x) * queries;
 }
 
@@ -63,13 +63,13 @@ FM_DEVICE bool fm_meets_range(fm_range range, int first, int count) {
   return max(range.start, first) < min(range.end, first + count);
 }
 
-/* The tiles of KEYS keys that a block scores. The walk is in bit-reversed order for top-k, so that
- * the first tiles sample the whole range and no trend in the scores keeps the thresholds low. */
+/* The tiles of KEYS keys that a CTA scores. For top-k they come in bit-reversed order, so that the
+ * first tiles sample the whole range and no trend in the scores keeps the thresholds low. */
 template <int KEYS, bool SCATTERED> struct fm_key_walk {
   int first_tile, tiles;
   int step, steps;
 
-  /* By a whole warp, each lane bringing one query's range, or an empty one. */
+  /* Warp-collective. Each lane passes one query's range, or an empty one. */
   __device__ __forceinline__ void start(fm_range range) {
     const bool empty = range.start == range.end;
     const int start = (int)(fm_warp_min(empty ? INT32_MAX : range.start) / KEYS);
@@ -96,7 +96,7 @@ template <int KEYS, bool SCATTERED> struct fm_key_walk {
   }
 };
 
-/* The block's share of setting its queries' scores outside their ranges to -inf. */
+/* The CTA's share of setting its queries' scores outside their ranges to -inf. */
 FM_DEVICE void fm_fill_outside(const fm_indexer_problem &p, int first_query, int queries) {
   const int step = (int)(gridDim.y * blockDim.x);
   for (int query = first_query; query < min(first_query + queries, p.queries); query++) {

@@ -10,8 +10,7 @@ FM_BEGIN_C
 
 typedef struct fm_paged_indexer_problem {
   /* With T as one dimension. `ends` holds the lengths; k, k_scale and starts are absent, and so is
-   * q_scale under an FP4 q. `keys` is max_pages * page_size, and for scores no more than their S.
-   */
+   * q_scale under an FP4 q. `keys` is max_pages * page_size, and for scores at most their S. */
   fm_indexer_problem indexer;
   fm_view q_block_scales; /* u8 [T, H, D / 32] with a last stride of 1, if q is in FP4 */
   fm_key_cache cache;

@@ -6,16 +6,16 @@ static int32_t sequence_of(const fm_indexer_problem *indexer, int32_t t) {
   return fm_sequence_of(&fm_paged_problem_of(indexer)->table, t);
 }
 
-/* Puts `count` keys of a page, from its key `number`, in the tile from its key `first`. */
-static void point_at(const fm_key_cache *cache, int32_t page, int32_t number, int32_t count,
+/* Puts `count` keys of a page, from its key `page_offset`, in the tile from its key `first`. */
+static void point_at(const fm_key_cache *cache, int32_t page, int32_t page_offset, int32_t count,
                      fm_key_tile *tile, int32_t first) {
-  const uint8_t *key = fm_cached_key(cache, page, number);
-  const uint8_t *scale = fm_cached_scale(cache, page, number);
+  const uint8_t *key = fm_cached_key(cache, page, page_offset);
+  const uint8_t *scale = fm_cached_scale(cache, page, page_offset);
   for (int32_t i = first; i < first + count;
        i++, key += cache->key_bytes, scale += cache->scale_bytes) {
     tile->at[i] = key;
     tile->scales_at[i] = scale;
-    __builtin_prefetch(scale, 0, 2); /* the products fetch the keys alone */
+    __builtin_prefetch(scale, 0, 2); /* the matmul prefetches only the keys */
   }
 }
 
@@ -36,10 +36,10 @@ static void locate(const fm_indexer_problem *indexer, int32_t sequence, fm_key_t
       return;
     }
     tile->masked = masked;
-    const int32_t number = s - entry * page_size;
+    const int32_t page_offset = s - entry * page_size;
     if (!masked)
-      point_at(&p->cache, page, number, (int32_t)fm_min(page_size - number, keys.end - s), tile,
-               s - keys.start);
+      point_at(&p->cache, page, page_offset, (int32_t)fm_min(page_size - page_offset, keys.end - s),
+               tile, s - keys.start);
   }
 }
 

@@ -1,5 +1,6 @@
-/* The paged indexer on any GPU, for every shape. A block takes up to 8 queries of a sequence and
- * 128 of its keys at a time. FP4 is widened to bf16, which is exact. Bound by staging. */
+/* The paged indexer on any GPU, for every shape. A persistent CTA takes up to 8 queries of a
+ * sequence and 128 of its keys at a time, which its warps share as in tiles.cuh. FP4 is widened to
+ * bf16, which is exact. Bound by staging the operands through shared memory. */
 #include "indexer/paged_passes.cuh"
 #include "indexer/tiles.cuh"
 

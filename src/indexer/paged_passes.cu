@@ -14,7 +14,7 @@ __global__ __launch_bounds__(THREADS) void fill_outside(const fm_paged_indexer_p
 }
 
 /* Keeps a pass's count of tiles within int32. */
-int64_t most_queries(const fm_indexer_problem &p) {
+int64_t max_queries(const fm_indexer_problem &p) {
   return fm_min(p.queries, FM_MAX_ROWS / (p.keys / 64 + 16));
 }
 
@@ -23,8 +23,8 @@ fm_view from_row(fm_view view, int64_t row) {
   return view;
 }
 
-/* Takes the workspace of passes of `planned` queries, and runs the one that starts at `first`
- * unless there is no scorer. */
+/* Reserves workspace for a pass of `planned` queries and, unless `score` is null, runs the pass
+ * that starts at `first`. */
 fm_status topk_pass(const fm_paged_indexer_problem &p, int32_t planned, int32_t first,
                     fm_paged_scorer score, const fm_exec *exec, fm_arena *arena) {
   const fm_indexer_problem &in = p.indexer;
@@ -52,7 +52,7 @@ size_t topk_bytes(const fm_paged_indexer_problem &p, int32_t planned, const fm_e
 }
 
 int32_t plan_topk(const fm_paged_indexer_problem &p, const fm_exec *exec) {
-  int64_t queries = most_queries(p.indexer);
+  int64_t queries = max_queries(p.indexer);
   for (int64_t bytes; queries > 1 && (bytes = (int64_t)topk_bytes(p, (int32_t)queries, exec)) >
                                          WORKSPACE_BUDGET;) {
     queries = fm_max(queries * WORKSPACE_BUDGET / bytes, 1);
@@ -67,15 +67,15 @@ fm_status fm_paged_run_scores(const fm_paged_indexer_problem &p, fm_paged_scorer
                               const fm_exec *exec) {
   const fm_indexer_problem &in = p.indexer;
   for (int32_t first = 0, end; first < in.queries; first = end) {
-    end = (int32_t)fm_min(first + most_queries(in), in.queries);
+    end = (int32_t)fm_min(first + max_queries(in), in.queries);
     FM_TRY(score(p,
                  {first, end, (uint32_t *)fm_at(&in.scores, first, 0), in.scores.stride[0], false},
                  exec));
   }
   if (in.keep_outside)
     return FM_OK;
-  const dim3 blocks(in.queries, (unsigned)fm_min(fm_ceil_div(p.score_columns, 32 * THREADS), 1024));
-  return fm_launch(fill_outside, {blocks, THREADS, 0}, exec, p);
+  const dim3 grid(in.queries, (unsigned)fm_min(fm_ceil_div(p.score_columns, 32 * THREADS), 1024));
+  return fm_launch(fill_outside, {grid, THREADS, 0}, exec, p);
 }
 
 size_t fm_paged_topk_workspace(const void *problem, const fm_exec *exec) {

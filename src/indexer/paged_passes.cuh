@@ -1,6 +1,6 @@
 /* How both GPU back ends run the paged indexer. A persistent kernel scores a pass of queries; for
- * top-k it leaves their keys in the workspace for the levels of topk/levels.cuh. At decode those
- * are 3% of the bytes that scoring reads, and mostly stay in L2. */
+ * top-k it leaves the scores, as sort keys, in the workspace for the levels of topk/levels.cuh. At
+ * decode those are 3% of the bytes that scoring reads, and mostly stay in L2. */
 #ifndef FM_INDEXER_PAGED_PASSES_CUH
 #define FM_INDEXER_PAGED_PASSES_CUH
 
@@ -37,7 +37,7 @@ FM_DEVICE uint32_t fm_pass_bits(const fm_paged_pass &pass, float score, bool mas
                       : fm_bits_of(masked ? -INFINITY : score);
 }
 
-/* Neighbouring queries of one sequence, which share their reads of it. */
+/* Consecutive queries of one sequence, which share the loads of its keys. */
 struct fm_query_group {
   int first, count;
   int sequence; /* -1 if masked */
@@ -50,20 +50,21 @@ struct fm_schedule_scratch {
   int start_query, start_offset;
 };
 
-/* Divides a pass's tiles of KEYS keys evenly among the blocks, from the lengths on the device. */
+/* The tile scheduler. As in stream-K, each CTA takes an equal range of all the pass's tiles of KEYS
+ * keys, computed from the lengths on the device. */
 template <int THREADS, int KEYS> struct fm_paged_schedule {
   /* Starting on a group costs about as much as this many tiles. */
   static constexpr int OVERHEAD = 512 / KEYS;
   const fm_paged_indexer_problem &p;
   const fm_paged_pass &pass;
-  int most_queries; /* in a group; a power of two */
+  int max_queries; /* in a group; a power of two */
 
   __device__ __forceinline__ bool starts_group(int query) const {
     if (query == pass.first_query || query == pass.end_query)
       return true;
     if (!p.table.sequences.data)
-      return (query % p.table.queries_per_sequence & (most_queries - 1)) == 0;
-    return (query & (most_queries - 1)) == 0 ||
+      return (query % p.table.queries_per_sequence & (max_queries - 1)) == 0;
+    return (query & (max_queries - 1)) == 0 ||
            fm_sequence_of(&p.table, query) != fm_sequence_of(&p.table, query - 1);
   }
 
@@ -80,7 +81,8 @@ template <int THREADS, int KEYS> struct fm_paged_schedule {
     return cost_of(length);
   }
 
-  /* By a whole warp. With no loop, the compiler keeps the caller's loops in uniform registers. */
+  /* Warp-collective. As it has no loop, the compiler keeps the caller's loops in uniform
+   * registers. */
   __device__ __forceinline__ fm_query_group group_at(int first) const {
     const int query = min(first + fm_lane(), pass.end_query - 1);
     const int length = fm_paged_length(p, query);
@@ -89,7 +91,7 @@ template <int THREADS, int KEYS> struct fm_paged_schedule {
             (int)fm_warp_max(fm_lane() < count ? length : 0)};
   }
 
-  /* Has the block call score(group, first tile, end tile) for each of its shares. */
+  /* The CTA calls score(group, first tile, end tile) for each group in its range. */
   template <class Score>
   __device__ __forceinline__ void run(fm_schedule_scratch &shared, Score score) const {
     auto &[partials, start_query, start_offset] = shared;

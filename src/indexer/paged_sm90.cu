@@ -1,8 +1,9 @@
-/* The paged indexer on Hopper. Each warp streams its own 16 keys of every tile through a private
- * pipeline with cp.async, so any page size works and no barrier is needed within a group of
- * queries. The keys go to registers as the M side of wgmma, widened to bf16 if they are FP4, and
- * meet each query's heads in turn from shared memory. Bound by memory bandwidth up to two queries a
- * sequence, and beyond that by the tensor cores. */
+/* The paged indexer on Hopper. Persistent CTAs of two warpgroups, which take alternate tiles of 64
+ * keys. Each warp streams its own 16 keys of a tile through a private cp.async pipeline, so any
+ * page size works and no barrier is needed within a group of queries. The keys go to registers as
+ * the A operand of wgmma, widened to bf16 if they are FP4; each query's heads in turn are the B
+ * operand, in shared memory. Bound by memory bandwidth up to two queries a sequence, and beyond
+ * that by the tensor cores. */
 #include "indexer/paged_passes.cuh"
 #include "indexer/sm90/heads.cuh"
 #include "sm90/cp_async.cuh"
@@ -10,8 +11,8 @@
 
 namespace {
 
-constexpr int GROUPS = 2;
-constexpr int THREADS = GROUPS * FM_WARPGROUP;
+constexpr int WARPGROUPS = 2;
+constexpr int THREADS = WARPGROUPS * FM_WARPGROUP;
 constexpr int CTAS_PER_SM = 2;
 constexpr int DIM = 128;
 constexpr int MAX_HEADS = 128;
@@ -20,19 +21,19 @@ constexpr int WARP_KEYS = 16;
 constexpr int WIDTH = 128; /* bytes in a row of a swizzled panel */
 constexpr int Q_BYTES = 32 << 10;
 
-/* A slab is the HEADS heads of one query that one wgmma takes. WHOLE pages hold a warp's keys side
- * by side, on 16-byte boundaries. */
-template <fm_key_format FORMAT_, int HEADS_, bool WHOLE_> struct tiling {
+/* A head tile is the HEADS heads of one query that one wgmma takes. CONTIGUOUS pages hold a warp's
+ * keys side by side, on 16-byte boundaries. */
+template <fm_key_format FORMAT_, int HEADS_, bool CONTIGUOUS_> struct tiling {
   static constexpr fm_key_format FORMAT = FORMAT_;
-  static constexpr bool WHOLE = WHOLE_;
+  static constexpr bool CONTIGUOUS = CONTIGUOUS_;
   static constexpr int HEADS = HEADS_;
   static constexpr fm_dtype TYPE = FORMAT == FM_KEYS_FP8 ? FM_E4M3 : FM_BF16;
   static constexpr int OPERAND_BYTES = TYPE == FM_E4M3 ? DIM : 2 * DIM;
   static constexpr int KEY_BYTES = FORMAT == FM_KEYS_FP4 ? DIM / 2 : OPERAND_BYTES;
   static constexpr int PITCH =
-      FORMAT == FM_KEYS_FP4 ? KEY_BYTES : KEY_BYTES + 16;      /* for the banks */
+      FORMAT == FM_KEYS_FP4 ? KEY_BYTES : KEY_BYTES + 16;      /* avoids bank conflicts */
   static constexpr int STAGES = FORMAT == FM_KEYS_FP4 ? 4 : 2; /* more only lengthen the queues */
-  static constexpr int SLABS = Q_BYTES / (HEADS * OPERAND_BYTES);
+  static constexpr int HEAD_TILES = Q_BYTES / (HEADS * OPERAND_BYTES);
 
   struct alignas(16) stage {
     uint8_t keys[WARP_KEYS][PITCH];
@@ -41,10 +42,10 @@ template <fm_key_format FORMAT_, int HEADS_, bool WHOLE_> struct tiling {
   };
 
   struct shared_layout {
-    uint8_t q[SLABS][OPERAND_BYTES / WIDTH][HEADS * WIDTH];
+    uint8_t q[HEAD_TILES][OPERAND_BYTES / WIDTH][HEADS * WIDTH];
     stage stages[THREADS / FM_WARP_SIZE][STAGES];
-    alignas(16) float weights[SLABS][HEADS / 16][4][4]; /* by lane of a quad, four at a time */
-    int32_t lengths[SLABS];
+    alignas(16) float weights[HEAD_TILES][HEADS / 16][4][4]; /* by lane of a quad, four at a time */
+    int32_t lengths[HEAD_TILES];
     fm_schedule_scratch schedule;
   };
   static_assert(CTAS_PER_SM * (sizeof(shared_layout) + 1024) <= FM_SM90_SHARED_BYTES);
@@ -57,15 +58,15 @@ FM_DEVICE int fp4_dimension(int column) {
   return column % 8 / 2 * FM_FP4_BLOCK + pair / 4 * 8 + pair % 4 + column % 2 * 4;
 }
 
-/* Comes before any key is on its way, as the fence would wait for those too. */
+/* Called before any key load is in flight, as the proxy fence would wait for those too. */
 template <class T>
 FM_DEVICE void load_queries(const fm_paged_indexer_problem &p, typename T::shared_layout &shared,
-                            const fm_query_group &group, int slab_bits) {
+                            const fm_query_group &group, int tile_bits) {
   constexpr int PIECES = T::OPERAND_BYTES / 16;
-  const int rows = (group.count << slab_bits) * T::HEADS;
+  const int rows = (group.count << tile_bits) * T::HEADS;
   const int thread = (int)threadIdx.x;
-  const auto query_of = [&](int row) { return group.first + (row / T::HEADS >> slab_bits); };
-  const auto head_of = [&](int row) { return row & ((T::HEADS << slab_bits) - 1); };
+  const auto query_of = [&](int row) { return group.first + (row / T::HEADS >> tile_bits); };
+  const auto head_of = [&](int row) { return row & ((T::HEADS << tile_bits) - 1); };
   const int byte = thread % PIECES * 16;
 #pragma unroll 1
   for (int row = thread / PIECES; row < rows; row += THREADS / PIECES) {
@@ -98,83 +99,85 @@ FM_DEVICE void load_queries(const fm_paged_indexer_problem &p, typename T::share
 }
 
 /* Where a key lies. The page is not checked until it is used, a tile later. */
-struct key_place {
+struct key_location {
   fm_pending_index page;
-  int number;
+  int page_offset;
 };
 
 FM_DEVICE int warp_first_key(int tile) {
   return tile * TILE_KEYS + fm_warp_index() % 4 * WARP_KEYS;
 }
 
-/* Follows every STEP-th key through the block table, with no division on the way. */
+/* Follows every STEP-th key through the block table, with no division in the loop. */
 template <int STEP> struct table_cursor {
   const char *entry;
-  int number, keys_left;
-  int step_entries, step_numbers;
+  int page_offset, keys_left;
+  int step_entries, step_offset;
 
   __device__ __forceinline__ table_cursor(const fm_paged_indexer_problem &p, int sequence, int key,
                                           int end_key) {
     const uint32_t size = p.cache.page_size;
     entry = (const char *)fm_at(&p.table.table, sequence, key / size);
-    number = (int)(key % size);
+    page_offset = (int)(key % size);
     keys_left = sequence < 0 ? 0 : end_key - key;
     step_entries = (int)(STEP / size);
-    step_numbers = (int)(STEP % size);
+    step_offset = (int)(STEP % size);
   }
 
-  __device__ __forceinline__ key_place next(const fm_paged_indexer_problem &p) {
-    const key_place place = {fm_request_index(entry, p.table.table.dtype, 0, keys_left > 0),
-                             number};
-    const bool wraps = number + step_numbers >= p.cache.page_size;
-    number += step_numbers - (wraps ? p.cache.page_size : 0);
+  __device__ __forceinline__ key_location next(const fm_paged_indexer_problem &p) {
+    const key_location location = {fm_request_index(entry, p.table.table.dtype, 0, keys_left > 0),
+                                   page_offset};
+    const bool wraps = page_offset + step_offset >= p.cache.page_size;
+    page_offset += step_offset - (wraps ? p.cache.page_size : 0);
     entry += (step_entries + wraps) * (p.table.table.stride[1] * p.table.table.element_size);
     keys_left -= STEP;
-    return place;
+    return location;
   }
 };
 
-constexpr int WARP_STEP = GROUPS * TILE_KEYS; /* keys from one of a warp's tiles to the next */
+constexpr int WARP_STEP = WARPGROUPS * TILE_KEYS; /* keys from one of a warp's tiles to the next */
 
-/* The places of a warp's tiles in turn. Under load a look-up takes longer than a tile, so in WHOLE
- * pages the lanes look up 32 tiles at once, 32 tiles ahead. */
-template <bool WHOLE> struct place_stream {
-  table_cursor<WHOLE ? FM_WARP_SIZE * WARP_STEP : WARP_STEP> cursor;
-  key_place current = {}, upcoming;
+/* The locations of a warp's tiles in turn. Under load a look-up takes longer than a tile, so in
+ * CONTIGUOUS pages the lanes look up 32 tiles at once, 32 tiles ahead. */
+template <bool CONTIGUOUS> struct location_prefetcher {
+  table_cursor<CONTIGUOUS ? FM_WARP_SIZE * WARP_STEP : WARP_STEP> cursor;
+  key_location current = {}, upcoming;
   int taken = 0;
 
-  __device__ __forceinline__ place_stream(const fm_paged_indexer_problem &p, int sequence, int key,
-                                          int end_key)
-      : cursor(p, sequence, key + (WHOLE ? fm_lane() * WARP_STEP : fm_lane() % WARP_KEYS), end_key),
+  __device__ __forceinline__ location_prefetcher(const fm_paged_indexer_problem &p, int sequence,
+                                                 int key, int end_key)
+      : cursor(p, sequence, key + (CONTIGUOUS ? fm_lane() * WARP_STEP : fm_lane() % WARP_KEYS),
+               end_key),
         upcoming(cursor.next(p)) {}
 
-  __device__ __forceinline__ key_place next(const fm_paged_indexer_problem &p) {
-    if (!WHOLE || taken % FM_WARP_SIZE == 0) {
+  __device__ __forceinline__ key_location next(const fm_paged_indexer_problem &p) {
+    if (!CONTIGUOUS || taken % FM_WARP_SIZE == 0) {
       current = upcoming;
       upcoming = cursor.next(p);
     }
     const int lane = taken++ % FM_WARP_SIZE;
-    if (!WHOLE)
+    if (!CONTIGUOUS)
       return current;
-    return {{fm_shuffle(fm_settle_index(current.page), lane), 0}, fm_shuffle(current.number, lane)};
+    return {{fm_shuffle(fm_settle_index(current.page), lane), 0},
+            fm_shuffle(current.page_offset, lane)};
   }
 };
 
-/* `place` is that of the warp's first key in WHOLE pages, and otherwise of key lane % 16. Masked
- * keys keep whatever the stage held: each row of the product depends on its own key alone. */
+/* `location` is that of the warp's first key in CONTIGUOUS pages, and otherwise of key lane % 16.
+ * Masked keys keep stale data, which is harmless: each accumulator row depends on one key. */
 template <class T>
 FM_DEVICE void load_keys(const fm_paged_indexer_problem &p, typename T::stage &stage,
-                         key_place place, uint64_t policy) {
+                         key_location location, uint64_t policy) {
   constexpr int LANES = T::KEY_BYTES / 16; /* for a key */
-  const int page_number = fm_settle_index(place.page);
+  const int page_number = fm_settle_index(location.page);
   const bool exists = fm_page_exists(&p.table, page_number);
   const fm_lane_mask present = fm_ballot(exists);
   const uint8_t *page = p.cache.data + page_number * p.cache.page_bytes;
-  const uint8_t *key = page + (int64_t)place.number * T::KEY_BYTES;
+  const uint8_t *key = page + (int64_t)location.page_offset * T::KEY_BYTES;
   const uint8_t *scale =
-      page + (int64_t)p.cache.page_size * T::KEY_BYTES + 4 * (int64_t)place.number;
+      page + (int64_t)p.cache.page_size * T::KEY_BYTES + 4 * (int64_t)location.page_offset;
   const uint32_t to = fm_shared_address(&stage.keys[fm_lane() / LANES][fm_lane() % LANES * 16]);
-  if constexpr (T::WHOLE) {
+  if constexpr (T::CONTIGUOUS) {
     if (present)
 #pragma unroll
       for (int row = 0; row < WARP_KEYS; row += FM_WARP_SIZE / LANES)
@@ -231,56 +234,56 @@ FM_DEVICE void widen_fp4(const typename T::stage &stage, fm_mma_fragment (&keys)
   }
 }
 
-/* The sum over one slab's heads, for the key that the lane's lowest bit names. */
+/* The sum over one tile of heads, for the key that the low bit of the lane's index picks. */
 template <class T>
-FM_DEVICE float sum_slab(const typename T::shared_layout &shared, int slab,
-                         const fm_mma_fragment (&keys)[T::OPERAND_BYTES / 32]) {
-  const fm_smem_desc<WIDTH> q(fm_shared_address(shared.q[slab]));
-  float dots[T::HEADS / 2];
+FM_DEVICE float sum_head_tile(const typename T::shared_layout &shared, int head_tile,
+                              const fm_mma_fragment (&keys)[T::OPERAND_BYTES / 32]) {
+  const fm_smem_desc<WIDTH> q(fm_shared_address(shared.q[head_tile]));
+  float acc[T::HEADS / 2];
   fm_wgmma_fence();
 #pragma unroll
   for (int byte = 0; byte < T::OPERAND_BYTES; byte += 32)
-    fm_wgmma_rs<T::TYPE>(dots, keys[byte / 32],
-                         q.at(byte / WIDTH * T::HEADS * WIDTH + byte % WIDTH), byte > 0);
+    fm_wgmma_rs<T::TYPE>(acc, keys[byte / 32], q.at(byte / WIDTH * T::HEADS * WIDTH + byte % WIDTH),
+                         byte > 0);
   fm_wgmma_commit();
   float weights[T::HEADS / 4];
 #pragma unroll
   for (int i = 0; i < T::HEADS / 4; i += 4)
-    *(float4 *)&weights[i] = *(const float4 *)shared.weights[slab][i / 4][fm_lane() % 4];
-  fm_wgmma_wait(dots);
+    *(float4 *)&weights[i] = *(const float4 *)shared.weights[head_tile][i / 4][fm_lane() % 4];
+  fm_wgmma_wait(acc);
   float sums[2];
-  fm_sum_heads<4>(dots, weights, sums);
+  fm_sum_heads<4>(acc, weights, sums);
   return sums[0];
 }
 
 template <class T>
 FM_DEVICE void score_group(const fm_paged_indexer_problem &p, const fm_paged_pass &pass,
                            const fm_query_group &group, int first_tile, int end_tile,
-                           int slab_bits) {
+                           int tile_bits) {
   auto &shared = fm_shared<typename T::shared_layout>();
   typename T::stage *stages = shared.stages[fm_uniform(fm_warp_index())];
   first_tile = fm_uniform(first_tile + (int)threadIdx.x / FM_WARPGROUP);
   end_tile = fm_uniform(end_tile);
   const int queries = fm_uniform(group.count);
 
-  place_stream<T::WHOLE> places(p, group.sequence, warp_first_key(first_tile),
-                                min(group.length, end_tile * TILE_KEYS));
-  __syncthreads(); /* the last group's queries are done with */
-  load_queries<T>(p, shared, group, slab_bits);
+  location_prefetcher<T::CONTIGUOUS> locations(p, group.sequence, warp_first_key(first_tile),
+                                               min(group.length, end_tile * TILE_KEYS));
+  __syncthreads(); /* all warps are done with the previous group's queries */
+  load_queries<T>(p, shared, group, tile_bits);
   /* At decode a key is read once, and the scores should outlast it in L2. */
   const uint64_t policy = fm_cache_policy(p.indexer.queries <= (int64_t)p.table.sequence_count *
-                                                                   (T::SLABS >> slab_bits));
+                                                                   (T::HEAD_TILES >> tile_bits));
 #pragma unroll 1
   for (int i = 0; i < T::STAGES; i++)
-    load_keys<T>(p, stages[i], places.next(p), policy);
+    load_keys<T>(p, stages[i], locations.next(p), policy);
   __syncthreads();
 
   const int own_row = fm_lane() / 4 + fm_lane() % 2 * 8;
   uint32_t *first_row = fm_pass_row(pass, group.first);
   fm_pipeline_state<T::STAGES> pipeline;
-  for (int tile = first_tile; tile < end_tile; tile += GROUPS, pipeline.advance()) {
+  for (int tile = first_tile; tile < end_tile; tile += WARPGROUPS, pipeline.advance()) {
     typename T::stage &stage = stages[pipeline.slot];
-    const key_place place = places.next(p);
+    const key_location location = locations.next(p);
     fm_cp_async_wait<T::STAGES - 1>();
     __syncwarp();
     fm_mma_fragment keys[T::OPERAND_BYTES / 32];
@@ -293,16 +296,16 @@ FM_DEVICE void score_group(const fm_paged_indexer_problem &p, const fm_paged_pas
     const float k_scale = T::FORMAT == FM_KEYS_FP8 ? fm_float_of(stage.scales[own_row]) : 1.0f;
     const bool masked = !(stage.present >> own_row & 1);
     __syncwarp();
-    load_keys<T>(p, stage, place, policy);
+    load_keys<T>(p, stage, location, policy);
 
     const int key = warp_first_key(tile) + own_row;
     uint32_t *to = first_row + key;
 #pragma unroll 1
     for (int query = 0; query < queries; query++, to += pass.pitch) {
       const bool stores = fm_lane() % 4 < 2 && key < shared.lengths[query];
-      float sum = sum_slab<T>(shared, query << slab_bits, keys);
-      if (2 * T::HEADS == MAX_HEADS && slab_bits)
-        sum += sum_slab<T>(shared, 2 * query + 1, keys);
+      float sum = sum_head_tile<T>(shared, query << tile_bits, keys);
+      if (2 * T::HEADS == MAX_HEADS && tile_bits)
+        sum += sum_head_tile<T>(shared, 2 * query + 1, keys);
       if (stores)
         *to = fm_pass_bits(pass, fm_scaled_score(sum, k_scale), masked);
     }
@@ -316,11 +319,11 @@ __global__
 __launch_bounds__(THREADS,
                   CTAS_PER_SM) void score(const __grid_constant__ fm_paged_indexer_problem p,
                                           const __grid_constant__ fm_paged_pass pass) {
-  const int slab_bits = p.indexer.heads > T::HEADS; /* log2 of the slabs in a query */
-  const fm_paged_schedule<THREADS, TILE_KEYS> schedule = {p, pass, T::SLABS >> slab_bits};
+  const int tile_bits = p.indexer.heads > T::HEADS; /* log2 of a query's head tiles */
+  const fm_paged_schedule<THREADS, TILE_KEYS> schedule = {p, pass, T::HEAD_TILES >> tile_bits};
   schedule.run(fm_shared<typename T::shared_layout>().schedule,
                [&](const fm_query_group &group, int first_tile, int end_tile) {
-                 score_group<T>(p, pass, group, first_tile, end_tile, slab_bits);
+                 score_group<T>(p, pass, group, first_tile, end_tile, tile_bits);
                });
 }
 
@@ -334,11 +337,11 @@ fm_status launch(const fm_paged_indexer_problem &p, const fm_paged_pass &pass,
 
 template <fm_key_format FORMAT>
 fm_paged_scorer scorer_for_format(const fm_paged_indexer_problem &p) {
-  const bool whole = p.cache.page_size % WARP_KEYS == 0 &&
-                     ((uintptr_t)p.cache.data | p.cache.page_bytes) % 16 == 0;
+  const bool contiguous = p.cache.page_size % WARP_KEYS == 0 &&
+                          ((uintptr_t)p.cache.data | p.cache.page_bytes) % 16 == 0;
   if (p.indexer.heads <= 32)
-    return whole ? launch<tiling<FORMAT, 32, true>> : launch<tiling<FORMAT, 32, false>>;
-  return whole ? launch<tiling<FORMAT, 64, true>> : launch<tiling<FORMAT, 64, false>>;
+    return contiguous ? launch<tiling<FORMAT, 32, true>> : launch<tiling<FORMAT, 32, false>>;
+  return contiguous ? launch<tiling<FORMAT, 64, true>> : launch<tiling<FORMAT, 64, false>>;
 }
 
 fm_paged_scorer scorer_for(const fm_paged_indexer_problem &p) {

@@ -6,7 +6,8 @@
  *   RoPE      fmaf(a, cos, -(b * sin)) and fmaf(b, cos, a * sin)
  *   Hadamard  (low + high, low - high), 1 apart, then 2, then 4; then times hadamard_scale
  *
- * A token that the tables lack is its filler from there on, and a NaN stored as bf16 is 0x7fff. */
+ * A token whose position is outside cos and sin becomes fm_prepare_filler from RoPE on. A NaN
+ * stored as bf16 is 0x7fff. */
 #ifndef FM_INDEXER_PREPARE_H
 #define FM_INDEXER_PREPARE_H
 
@@ -19,8 +20,7 @@ FM_BEGIN_C
 
 #define FM_PREPARE_MAX_DIM 256
 
-/* k is viewed as having one head. With `slots`, the output is `cache` and not `out` and `scales`.
- */
+/* k is viewed as having one head. With `slots`, the output is `cache`, not `out` and `scales`. */
 typedef struct fm_prepare_problem {
   fm_view x, norm_weight, norm_bias, cos, sin, positions, slots;
   fm_view out, scales; /* FP4's scales are stride[2] apart */
@@ -35,7 +35,7 @@ typedef struct fm_prepare_problem {
   bool interleaved, power_of_two;
 } fm_prepare_problem;
 
-/* Token t's row of cos and sin, which they may lack. */
+/* Token t's row of cos and sin, which may be out of range. */
 FM_INLINE int32_t fm_prepare_position(const fm_prepare_problem *p, int32_t t) {
   return p->positions.data ? fm_index_at(&p->positions, t, 0) : t;
 }
@@ -63,9 +63,9 @@ FM_INLINE fm_prepare_target fm_prepare_slot_target(const fm_prepare_problem *p, 
   const uint32_t size = (uint32_t)p->cache.page_size;
   if ((uint32_t)slot < (uint32_t)p->cache.pages * size) {
     const int32_t page = (int32_t)((uint32_t)slot / size);
-    const int32_t number = (int32_t)((uint32_t)slot % size);
-    target.elements = fm_cached_key(&p->cache, page, number);
-    target.scales = fm_cached_scale(&p->cache, page, number);
+    const int32_t page_offset = (int32_t)((uint32_t)slot % size);
+    target.elements = fm_cached_key(&p->cache, page, page_offset);
+    target.scales = fm_cached_scale(&p->cache, page, page_offset);
   }
   return target;
 }

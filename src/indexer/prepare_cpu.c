@@ -1,8 +1,8 @@
-/* A task is a run of vectors, each of which goes through all the steps in registers where they are
- * enough, and otherwise in L1. Every step pairs element d with element d ^ apart: another lane for
- * a short distance and another register for a long one. A token's cosines and sines are laid out
- * once, element by element, for all its heads. Bound by the vector units, until enough threads
- * share the memory bus. */
+/* A task is a run of vectors, each of which goes through all the steps in registers if it fits, and
+ * otherwise in L1. Every step pairs element d with element d ^ distance: another lane for a short
+ * distance and another register for a long one. A token's cosines and sines are laid out once,
+ * element by element, for all its heads. Bound by the vector units, until enough threads share the
+ * memory bus. */
 #include "cpu/convert.h"
 #include "cpu/parallel.h"
 #include "indexer/prepare.h"
@@ -19,7 +19,7 @@ typedef struct prepare_job {
   float weight[FM_PREPARE_MAX_DIM], bias[FM_PREPARE_MAX_DIM];
 } prepare_job;
 
-/* By element of the vector. The first of a pair has the sine's negative. */
+/* By element of the vector. The first of a pair has -sin. */
 typedef struct rotation {
   float cos[FM_PREPARE_MAX_DIM], sin[FM_PREPARE_MAX_DIM];
 } rotation;
@@ -70,7 +70,7 @@ static void lay_out_rotation(const fm_prepare_problem *p, int32_t position, rota
 }
 
 FM_FORCE_INLINE void rotate(const fm_prepare_problem *p, const rotation *by, fm_vec *x, int parts) {
-  const int apart = p->interleaved ? 1 : p->rope_dim / 2;
+  const int distance = p->interleaved ? 1 : p->rope_dim / 2;
   fm_vec before[MAX_PARTS];
   for (int i = 0; i < parts; i++)
     before[i] = x[i];
@@ -79,7 +79,7 @@ FM_FORCE_INLINE void rotate(const fm_prepare_problem *p, const rotation *by, fm_
     if (d < p->rope_start || d >= p->rope_start + p->rope_dim)
       continue;
     const fm_vec other =
-        apart < FM_LANES ? fm_vec_swap(x[i], apart) : before[i ^ apart >> FM_LANE_BITS];
+        distance < FM_LANES ? fm_vec_swap(x[i], distance) : before[i ^ distance >> FM_LANE_BITS];
     x[i] = fm_vec_fused(x[i], fm_vec_load(by->cos + d), other * fm_vec_load(by->sin + d));
   }
 }
@@ -149,7 +149,7 @@ FM_FORCE_INLINE void load_as(fm_dtype dtype, const void *from, fm_vec *x, int pa
     x[i] = fm_vec_load_as(dtype, from, i * FM_LANES, FM_LANES);
 }
 
-/* `from` is NULL for a token that the tables lack. */
+/* `from` is NULL for a token whose position is out of range. */
 FM_FORCE_INLINE void prepare_vector(const prepare_job *job, const rotation *by, const void *from,
                                     float filler, fm_prepare_target to, int parts) {
   const fm_prepare_problem *p = job->p;
@@ -186,14 +186,14 @@ FM_FORCE_INLINE void prepare_heads(const prepare_job *job, int32_t t, int32_t fi
   const fm_prepare_problem *p = job->p;
   const int32_t position = fm_prepare_position(p, t);
   rotation by;
-  const bool lacking = fm_prepare_lacks(p, position);
-  if (p->rope_dim && !lacking)
+  const bool out_of_range = fm_prepare_lacks(p, position);
+  if (p->rope_dim && !out_of_range)
     lay_out_rotation(p, position, &by);
   for (int32_t h = first; h < end; h++) {
     const fm_prepare_target to = fm_prepare_target_of(p, t, h);
     if (to.elements)
-      prepare_vector(job, &by, lacking ? NULL : fm_at(&p->x, t, h), fm_prepare_filler(position), to,
-                     dim / FM_LANES);
+      prepare_vector(job, &by, out_of_range ? NULL : fm_at(&p->x, t, h),
+                     fm_prepare_filler(position), to, dim / FM_LANES);
   }
 }
 

@@ -1,6 +1,6 @@
-/* Preparing q and k on any GPU. On large inputs a team of lanes takes several vectors, and loads
- * one while it works on the one before. Bound by the instruction rate, with memory bandwidth close.
- */
+/* Preparing q and k on any GPU. A team of adjacent lanes holds one vector in registers (see
+ * prepare_steps.cuh). On large inputs a team takes several vectors, and prefetches the next while
+ * it works on one. Bound by instruction issue, with memory bandwidth close behind. */
 #include "gpu/launch.cuh"
 #include "indexer/prepare_steps.cuh"
 
@@ -10,7 +10,7 @@ using namespace fm_prepare_steps;
 
 constexpr int THREADS = 128;
 constexpr int CTAS_PER_SM = 5;
-constexpr int MOST_STEPS = 8;
+constexpr int MAX_STEPS = 8;
 
 /* A team starts at one of tokens x heads vectors, and steps that many tokens or heads further. */
 struct division {
@@ -83,7 +83,7 @@ __global__ __launch_bounds__(THREADS, CTAS_PER_SM) void prepare(const fm_prepare
                                          ? fm_prepare_slot_target(&p, slot)
                                          : fm_prepare_dense_target(&p, (int32_t)token, head);
 
-    /* Only now, as a wait for the angles would wait for these loads too. */
+    /* Prefetch only now, as a wait for the angles would wait for these loads too. */
     token += OVER_HEADS ? 0 : by.tokens;
     head += OVER_HEADS ? by.heads : 0;
     source += OVER_HEADS ? by.heads * p.x.stride[1] : by.tokens * p.x.stride[0];
@@ -105,22 +105,22 @@ bool is_aligned(const fm_prepare_problem &p) {
 
 template <fm_dtype TYPE> fm_status launch(const fm_prepare_problem &p, const fm_exec *exec) {
   const bool is_model = p.dim == 128 && (p.rope_dim == 0 || p.rope_dim == 64) && is_aligned(p);
-  const bool over_heads = is_model && p.heads >= MOST_STEPS;
+  const bool over_heads = is_model && p.heads >= MAX_STEPS;
   const int lane_bits =
       __builtin_ctz(is_model ? model_team::lanes : p.dim / (general_team::RUNS * RUN));
   const int64_t filling = (int64_t)4 * CTAS_PER_SM * exec->num_sms * THREADS >> lane_bits;
   const int steps =
-      1 << (63 - __builtin_clzll(fm_clamp((int64_t)p.tokens * p.heads / filling, 1, MOST_STEPS)));
+      1 << (63 - __builtin_clzll(fm_clamp((int64_t)p.tokens * p.heads / filling, 1, MAX_STEPS)));
   const division by = {(int)fm_ceil_div(p.tokens, over_heads ? 1 : steps),
                        (int)fm_ceil_div(p.heads, over_heads ? steps : 1), steps, lane_bits};
-  const dim3 blocks((unsigned)fm_ceil_div((int64_t)by.tokens * by.heads << lane_bits, THREADS));
+  const dim3 grid((unsigned)fm_ceil_div((int64_t)by.tokens * by.heads << lane_bits, THREADS));
   const bool is_usual =
       p.positions.dtype != FM_I64 && p.slots.dtype != FM_I64 && p.cos.element_size != 2;
   const auto kernel = over_heads             ? prepare<TYPE, model_team, true>
                       : is_model && is_usual ? prepare<TYPE, model_team, false, true>
                       : is_model             ? prepare<TYPE, model_team, false>
                                              : prepare<TYPE, general_team, false>;
-  return fm_launch(kernel, {blocks, THREADS, 0}, exec, p, by);
+  return fm_launch(kernel, {grid, THREADS, 0}, exec, p, by);
 }
 
 fm_status run(const void *problem, const fm_exec *exec) {

@@ -7,9 +7,9 @@ static float mean(const float *x, int32_t dim, bool of_squares) {
   float sums[FM_PREPARE_MAX_DIM] = {0};
   for (int32_t d = 0; d < dim; d++)
     sums[d] = of_squares ? x[d] * x[d] : x[d];
-  for (int32_t apart = 1; apart < dim; apart *= 2)
-    for (int32_t d = 0; d < dim; d += 2 * apart)
-      sums[d] += sums[d + apart];
+  for (int32_t distance = 1; distance < dim; distance *= 2)
+    for (int32_t d = 0; d < dim; d += 2 * distance)
+      sums[d] += sums[d + distance];
   return sums[0] * (1.0f / (float)dim);
 }
 
@@ -38,12 +38,12 @@ static void rotate(const fm_prepare_problem *p, int32_t position, float *x) {
 }
 
 static void hadamard(const fm_prepare_problem *p, float *x) {
-  for (int32_t apart = 1; apart < p->dim; apart *= 2)
+  for (int32_t distance = 1; distance < p->dim; distance *= 2)
     for (int32_t d = 0; d < p->dim; d++)
-      if (!(d & apart)) {
+      if (!(d & distance)) {
         const float low = x[d];
-        x[d] = low + x[d + apart];
-        x[d + apart] = low - x[d + apart];
+        x[d] = low + x[d + distance];
+        x[d + distance] = low - x[d + distance];
       }
   for (int32_t d = 0; d < p->dim; d++)
     x[d] *= p->hadamard_scale;

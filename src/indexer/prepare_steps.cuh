@@ -1,6 +1,6 @@
 /* The steps of preparation on a GPU. A team of neighbouring lanes shares a vector. Each holds a few
- * runs of 8 elements, placed so that RoPE's pairs stay within a lane, and the lanes trade by
- * shuffles for the sums and the Hadamard transform. */
+ * runs of 8 elements, placed so that RoPE's pairs stay within a lane, and the lanes exchange by
+ * shuffles for the reductions and the Hadamard transform. */
 #ifndef FM_INDEXER_PREPARE_STEPS_CUH
 #define FM_INDEXER_PREPARE_STEPS_CUH
 
@@ -46,14 +46,14 @@ template <class Team> struct vector : Team {
     return ((lane() - within_gap) * RUNS + within_gap) * RUN + r * gap;
   }
 
-  /* visit(element, its run, its number there) */
+  /* visit(element, its run, its index in the run) */
   template <class Visit> __device__ __forceinline__ void for_each(Visit visit) {
 #pragma unroll
     for (int i = 0; i < RUNS * RUN; i++)
       visit(runs[i / RUN].at[i % RUN], i / RUN, i % RUN);
   }
 
-  /* Goes through the distances from RUN up: across(mask) for those between lanes, and
+  /* Visits the butterfly distances from RUN up: across(mask) for those between lanes, and
    * within(low run, high run) for those between runs. */
   template <class Across, class Within>
   __device__ __forceinline__ void for_each_distance(Across across, Within within) const {
@@ -117,9 +117,9 @@ FM_DEVICE void normalize(const fm_prepare_problem &p, const norm_parameters &sha
   }
 }
 
-/* The eight angles of the two runs that a lane turns, if it turns any. */
+/* The eight angles of the two runs that a lane rotates, if it rotates any. */
 template <class Team> struct rotation {
-  bool lacking, pads, turns;
+  bool out_of_range, is_padding, rotates;
   fm_lane_floats<4> cos[2], sin[2];
 
   FM_DEVICE int first_run(const fm_prepare_problem &p) {
@@ -129,10 +129,10 @@ template <class Team> struct rotation {
   __device__ __forceinline__ void load(const fm_prepare_problem &p, const vector<Team> &x,
                                        int position, fm_dtype dtype) {
     const int first = x.start(first_run(p)) - p.rope_start;
-    lacking = fm_prepare_lacks(&p, position);
-    pads = position < 0;
-    turns = !lacking && (uint32_t)first < (uint32_t)p.rope_dim;
-    if (!turns) {
+    out_of_range = fm_prepare_lacks(&p, position);
+    is_padding = position < 0;
+    rotates = !out_of_range && (uint32_t)first < (uint32_t)p.rope_dim;
+    if (!rotates) {
       cos[0] = cos[1] = sin[0] = sin[1] = {}; /* so that no earlier ones stay in registers */
       return;
     }
@@ -152,35 +152,36 @@ template <class Team> struct rotation {
     });
   }
 
-  __device__ __forceinline__ void turn(int i, float &a, float &b) const {
+  __device__ __forceinline__ void rotate_pair(int i, float &a, float &b) const {
     const float c = cos[i / 4].at[i % 4];
     const float s = sin[i / 4].at[i % 4];
-    const float turned = fmaf(a, c, -(b * s));
+    const float rotated = fmaf(a, c, -(b * s));
     b = fmaf(b, c, a * s);
-    a = turned;
+    a = rotated;
   }
 
-  __device__ __forceinline__ void turn_runs(bool interleaved, run_floats *two) const {
+  __device__ __forceinline__ void rotate_runs(bool interleaved, run_floats *two) const {
     if (interleaved)
 #pragma unroll
       for (int i = 0; i < RUN; i++)
-        turn(i, two[i / 4].at[i % 4 * 2], two[i / 4].at[i % 4 * 2 + 1]);
+        rotate_pair(i, two[i / 4].at[i % 4 * 2], two[i / 4].at[i % 4 * 2 + 1]);
     else
 #pragma unroll
       for (int i = 0; i < RUN; i++)
-        turn(i, two[0].at[i], two[1].at[i]);
+        rotate_pair(i, two[0].at[i], two[1].at[i]);
   }
 
   __device__ __forceinline__ void apply(const fm_prepare_problem &p, vector<Team> &x) const {
 #pragma unroll
     for (int r = 0; r < Team::RUNS; r += 2)
-      if (turns && r == first_run(p)) {
-        turn_runs(p.interleaved, &x.runs[r]);
-        fm_fence_operand(x.runs[r].at); /* or the branches merge, and index the registers */
+      if (rotates && r == first_run(p)) {
+        rotate_runs(p.interleaved, &x.runs[r]);
+        fm_fence_operand(x.runs[r].at); /* else the branches merge and index registers */
       }
-    if (fm_warp_any(lacking))
-      x.for_each(
-          [&](float &value, int, int) { value = lacking ? fm_prepare_filler(-pads) : value; });
+    if (fm_warp_any(out_of_range))
+      x.for_each([&](float &value, int, int) {
+        value = out_of_range ? fm_prepare_filler(-is_padding) : value;
+      });
   }
 };
 
@@ -213,19 +214,19 @@ template <class Team> FM_DEVICE void hadamard(vector<Team> &x, float scale) {
 }
 
 template <class Team> FM_DEVICE void store_fp4(vector<Team> &x, fm_prepare_target target) {
-  float largest[Team::RUNS] = {};
+  float run_amax[Team::RUNS] = {};
   x.for_each(
-      [&](float value, int r, int) { largest[r] = fm_max_or_nan(largest[r], fabsf(value)); });
+      [&](float value, int r, int) { run_amax[r] = fm_max_or_nan(run_amax[r], fabsf(value)); });
 #pragma unroll
   for (int r = 0; r < Team::RUNS; r++)
-    largest[r] = fm_max_or_nan(largest[r], fm_shuffle_xor(largest[r], 1));
+    run_amax[r] = fm_max_or_nan(run_amax[r], fm_shuffle_xor(run_amax[r], 1));
   uint32_t scales = 0;
   fm_packet<1, uint8_t> codes[Team::RUNS];
 #pragma unroll
   for (int r = 0; r < Team::RUNS; r++) {
     /* A block of 32 is four lanes' runs if the gap leaves it, and otherwise both runs of two. */
     const float amax = fm_max_or_nan(
-        largest[r], x.gap >= FM_FP4_BLOCK ? fm_shuffle_xor(largest[r], 2) : largest[r ^ 1]);
+        run_amax[r], x.gap >= FM_FP4_BLOCK ? fm_shuffle_xor(run_amax[r], 2) : run_amax[r ^ 1]);
     const uint32_t scale = fm_fp4_scale(amax);
     codes[r].word[0] =
         x.runs[r].to_e2m1(fm_float_of((254 - scale) << 23)).word[0] & (amax < INFINITY ? ~0u : 0);

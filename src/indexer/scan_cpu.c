@@ -1,7 +1,8 @@
-/* A task is a piece of the schedule. It packs a tile of keys once for its queries of one sequence
- * and multiplies it by each query's heads, which lie along the lanes; so a score is computed the
- * same way wherever its key falls. The fused kernel streams each tile's scores into a selection,
- * and merges the parts of a split block afterwards. Bound by the multiply-add units. */
+/* A task is a piece of the schedule: up to 4 queries, and all or part of their keys. It packs a
+ * tile of 96 keys once for its queries of one sequence and multiplies it by each query's heads,
+ * which lie along the SIMD lanes; so a score is computed the same way wherever its key falls. For
+ * top-k it streams each tile's scores into a selection, and merges the parts of a split block
+ * afterwards. Bound by the FMA units. */
 #include "indexer/scan_cpu.h"
 
 #include "cpu/parallel.h"
@@ -62,7 +63,7 @@ static scratch take_scratch(const indexer_job *job, fm_arena *arena) {
 /* The selection's struct comes first, where the merge finds it again. */
 static fm_selection *take_selection(const fm_indexer_problem *p, fm_arena *arena) {
   fm_selection *selection = fm_arena_take(arena, 1, sizeof *selection);
-  const fm_selection empty = fm_selection_take(arena, fm_indexer_most_selected(p));
+  const fm_selection empty = fm_selection_take(arena, fm_indexer_max_selected(p));
   if (selection)
     *selection = empty;
   return selection;
@@ -87,12 +88,12 @@ static indexer_job plan(const fm_scan *scan, const fm_exec *exec, fm_arena *aren
   const int64_t shares = threads == 1 ? 1 : threads * fm_min(fitting, TASKS_PER_THREAD);
   job.schedule = fm_schedule_take(arena, p, scan->group, fm_min(fitting, MAX_BLOCK), shares);
 
-  job.workers = fm_workers(exec, job.schedule.most_split + job.schedule.blocks);
+  job.workers = fm_workers(exec, job.schedule.max_split + job.schedule.blocks);
   fm_arena one_scratch = {0};
   take_scratch(&job, &one_scratch);
   job.scratch = fm_take_shares(arena, job.workers, &one_scratch);
-  const int64_t holders = job.schedule.most_split + fm_min(job.workers, job.schedule.blocks);
-  job.selections = fm_take_shares(arena, holders * job.schedule.block, &one_selection);
+  const int64_t slot_count = job.schedule.max_split + fm_min(job.workers, job.schedule.blocks);
+  job.selections = fm_take_shares(arena, slot_count * job.schedule.block, &one_selection);
   return job;
 }
 
@@ -233,7 +234,7 @@ static void score_tile(const indexer_job *job, const scratch *s, const query *ro
     memcpy((float *)fm_at(&p->scores, row->t, 0) + keys.start, scores, count * sizeof *scores);
 }
 
-/* The queries are of one sequence. The next tile is fetched during the products of this one. */
+/* The queries are of one sequence. The next tile is prefetched during the matmuls of this one. */
 static void score_ranges(const indexer_job *job, const scratch *s, const query *rows,
                          int64_t count) {
   fm_key_tile tiles[2];
@@ -276,18 +277,18 @@ static void emit_selection(const fm_scan *scan, int32_t t, fm_selection *selecti
     scan->renumber(p, t);
 }
 
-/* Which selections a task uses. Whole blocks take turns with theirs if they outnumber the workers.
- */
-static int64_t holder_of(const indexer_job *job, int64_t task, int64_t worker) {
+/* Which selections a task uses. Unsplit blocks reuse their worker's if they outnumber the
+ * workers. */
+static int64_t selection_slot(const indexer_job *job, int64_t task, int64_t worker) {
   const fm_schedule *schedule = &job->schedule;
   if (task < schedule->split_count)
     return task;
-  return schedule->most_split +
+  return schedule->max_split +
          (schedule->blocks > job->workers ? worker : task - schedule->split_count);
 }
 
-static fm_arena selection_room(const indexer_job *job, int64_t holder, int64_t i) {
-  return fm_share(job->selections, holder * job->schedule.block + i);
+static fm_arena selection_room(const indexer_job *job, int64_t slot_index, int64_t i) {
+  return fm_share(job->selections, slot_index * job->schedule.block + i);
 }
 
 static void score_task(const void *given, int64_t task, int64_t worker) {
@@ -296,7 +297,7 @@ static void score_task(const void *given, int64_t task, int64_t worker) {
   fm_arena arena = fm_share(job->scratch, worker);
   const scratch s = take_scratch(job, &arena);
   const fm_piece piece = fm_schedule_task(&job->schedule, task);
-  const int64_t holder = holder_of(job, task, worker);
+  const int64_t slot_index = selection_slot(job, task, worker);
 
   query rows[MAX_BLOCK] = {0};
   for (int32_t i = 0; i < piece.count; i++) {
@@ -309,7 +310,7 @@ static void score_task(const void *given, int64_t task, int64_t worker) {
     if (rows[i].range.start < rows[i].range.end)
       pack_query(job, &rows[i]);
     if (job->selects) {
-      fm_arena room = selection_room(job, holder, i);
+      fm_arena room = selection_room(job, slot_index, i);
       rows[i].selection = take_selection(p, &room);
     } else if (!p->keep_outside) {
       fill_outside(job, t, piece);

@@ -22,7 +22,7 @@ typedef struct fm_scan {
   const fm_indexer_problem *p;
   const fm_view *q_block_scales; /* read if q is in FP4 */
   fm_dtype key_dtype;            /* FM_U8 for FP4 */
-  bool has_key_scales;           /* an f32 for each */
+  bool has_key_scales;           /* one for each key */
   int32_t columns;               /* of the scores */
   int32_t group;                 /* divides T; queries of different groups share no keys */
   /* Queries with the same number have the same keys. NULL if all do. */

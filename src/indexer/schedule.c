@@ -1,6 +1,6 @@
 #include "indexer/schedule.h"
 
-enum { LEAST_PART = 192 }; /* keys; every part packs its queries again */
+enum { MIN_PART = 192 }; /* keys; every part packs its queries again */
 
 fm_schedule fm_schedule_take(fm_arena *arena, const fm_indexer_problem *p, int64_t group,
                              int64_t largest_block, int64_t shares) {
@@ -11,8 +11,8 @@ fm_schedule fm_schedule_take(fm_arena *arena, const fm_indexer_problem *p, int64
   schedule.block = fm_ceil_div(group, schedule.blocks_per_group);
   schedule.blocks = p->queries / group * schedule.blocks_per_group;
   /* Rounding up adds at most a part to each split block, and each has more than one share. */
-  schedule.most_split = shares > 1 ? shares + fm_min(shares, schedule.blocks) : 0;
-  schedule.split = fm_arena_take(arena, schedule.most_split, sizeof(fm_piece));
+  schedule.max_split = shares > 1 ? shares + fm_min(shares, schedule.blocks) : 0;
+  schedule.split = fm_arena_take(arena, schedule.max_split, sizeof(fm_piece));
   return schedule;
 }
 
@@ -32,7 +32,7 @@ static fm_piece piece_of(const fm_schedule *schedule, int64_t block) {
   const int64_t count = fm_min(schedule->block, schedule->group - within_group);
   const int64_t keys = key_count(schedule->p, first, count);
   const int64_t shares = fm_ceil_div(keys * schedule->shares, fm_max(schedule->total_keys, 1));
-  const int64_t parts = fm_max(fm_min(shares, keys / (count * LEAST_PART)), 1);
+  const int64_t parts = fm_max(fm_min(shares, keys / (count * MIN_PART)), 1);
   return (fm_piece){(int32_t)first, (int32_t)count, 0, (int32_t)parts};
 }
 
@@ -48,7 +48,7 @@ int64_t fm_schedule_split(fm_schedule *schedule) {
 fm_piece fm_schedule_task(const fm_schedule *schedule, int64_t task) {
   if (task < schedule->split_count)
     return schedule->split[task];
-  /* Last block first: causal ranges grow with t, and short tasks make the better finish. */
+  /* Last block first: causal ranges grow with t, and ending on short tasks shortens the tail. */
   const fm_piece piece = piece_of(schedule, schedule->blocks - 1 - (task - schedule->split_count));
   return piece.parts > 1 ? (fm_piece){0} : piece;
 }

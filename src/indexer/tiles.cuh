@@ -1,5 +1,5 @@
-/* Scoring on any GPU. Keys are the tile's rows and heads its columns: each of a block's four warps
- * multiplies its 32 keys by 64 heads of one query at a time. */
+/* Scoring on any GPU. Keys are the M side of the MMA and heads the N side: each of a CTA's four
+ * warps multiplies its 32 keys by 64 heads of one query at a time. */
 #ifndef FM_INDEXER_TILES_CUH
 #define FM_INDEXER_TILES_CUH
 
@@ -38,7 +38,7 @@ FM_DEVICE void stage_q_rows(const fm_indexer_problem &p, operands &shared, int q
 
 template <fm_dtype TYPE>
 FM_DEVICE void multiply(const operands &shared, int heads, int dims,
-                        fm_mma_accumulator (&dots)[HEAD_TILES][KEY_TILES]) {
+                        fm_mma_accumulator (&acc)[HEAD_TILES][KEY_TILES]) {
   const uint16_t *own_keys = &shared.k[fm_warp_index() * KEY_TILES * FM_TILE * PITCH];
   for (int dim = 0; dim < min(dims, DIMS); dim += FM_TILE) {
     fm_mma_fragment keys[KEY_TILES];
@@ -52,19 +52,19 @@ FM_DEVICE void multiply(const operands &shared, int heads, int dims,
       const fm_mma_fragment q = fm_tile_load_right(&shared.q[h * FM_TILE * PITCH + dim], PITCH);
 #pragma unroll
       for (int i = 0; i < KEY_TILES; i++)
-        fm_mma<TYPE>(dots[h][i], keys[i], q);
+        fm_mma<TYPE>(acc[h][i], keys[i], q);
     }
   }
 }
 
-/* Leaves one query's sums over heads in shared.sums. stage_keys(dim) and stage_q(head, dim) fill
- * the operands from there on, in TYPE; keys of up to DIMS are staged already. */
+/* Leaves one query's sums over heads in shared.sums. stage_keys(dim) and stage_q(head, dim) load
+ * the operands from that offset on, as TYPE. If D <= DIMS, the caller has staged the keys. */
 template <fm_dtype TYPE, class StageKeys, class StageQ>
 FM_DEVICE void sum_heads(const fm_indexer_problem &p, operands &shared, int query,
                          StageKeys stage_keys, StageQ stage_q) {
   fm_mma_accumulator sums[KEY_TILES] = {};
   for (int head = 0; head < p.heads; head += HEADS) {
-    fm_mma_accumulator dots[HEAD_TILES][KEY_TILES] = {};
+    fm_mma_accumulator acc[HEAD_TILES][KEY_TILES] = {};
     for (int dim = 0; dim < p.dim; dim += DIMS) {
       __syncthreads();
       const int own_head = head + (int)threadIdx.x;
@@ -75,7 +75,7 @@ FM_DEVICE void sum_heads(const fm_indexer_problem &p, operands &shared, int quer
         stage_keys(dim);
       stage_q(head, dim);
       __syncthreads();
-      multiply<TYPE>(shared, p.heads - head, p.dim - dim, dots);
+      multiply<TYPE>(shared, p.heads - head, p.dim - dim, acc);
     }
 #pragma unroll
     for (int h = 0; h < HEAD_TILES; h++)
@@ -84,7 +84,7 @@ FM_DEVICE void sum_heads(const fm_indexer_problem &p, operands &shared, int quer
         const float weight = shared.weights[h * FM_TILE + fm_tile_column(v)];
 #pragma unroll
         for (int i = 0; i < KEY_TILES; i++)
-          sums[i].value[v] = fmaf(weight, fm_relu(dots[h][i].value[v]), sums[i].value[v]);
+          sums[i].value[v] = fmaf(weight, fm_relu(acc[h][i].value[v]), sums[i].value[v]);
       }
   }
 #pragma unroll

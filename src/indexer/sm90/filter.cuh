@@ -10,13 +10,13 @@ namespace fm_indexer_sm90 {
 template <class T>
 FM_DEVICE void compact_lists(const fm_indexer_problem &p, const fm_indexer_pass &pass,
                              typename T::shared_layout &shared, fm_warpgroup group) {
-  const int k = fm_indexer_most_selected(&p);
+  const int k = fm_indexer_max_selected(&p);
   group.sync();
 #pragma unroll 1
-  for (int i = 0; i < T::GROUP_QUERIES; i++) {
-    const int row = group.index * T::GROUP_QUERIES + i;
+  for (int i = 0; i < T::WARPGROUP_QUERIES; i++) {
+    const int row = group.index * T::WARPGROUP_QUERIES + i;
     if (fm_uniform(shared.counts[row]) > (k + pass.capacity) / 2)
-      fm_compact_candidates(group, fm_list_of(pass, fm_block_first_query(pass, T::QUERIES) + row),
+      fm_compact_candidates(group, fm_list_of(pass, fm_cta_first_query(pass, T::QUERIES) + row),
                             &shared.counts[row], &shared.thresholds[row], k,
                             shared.scratch[group.index]);
   }
@@ -53,16 +53,16 @@ FM_DEVICE void append(const lane_scores<T> &scores, int key, fm_range range, fm_
       lists[base + places[i]] = {scores.at[i], key + scores.offset(i)};
 }
 
-/* The keys that the block scores ahead of the others, to guess its thresholds. */
+/* The keys that the CTA scores ahead of the others, to guess its thresholds. */
 template <class T> struct sample {
-  static constexpr int MOST_BITS = T::PANELS == 1 ? 10 : 8;
-  static_assert(1 << MOST_BITS == STAGES * T::STAGE_KEYS);
+  static constexpr int MAX_BITS = T::PANELS == 1 ? 10 : 8;
+  static_assert(1 << MAX_BITS == STAGES * T::STAGE_KEYS);
   int first_key, length, bits;
   int count; /* 0 if the lists would be short anyway */
 
   __device__ __forceinline__ sample(const typename T::key_walk &walk, int k)
       : first_key(walk.first_tile * T::STAGE_KEYS), length(walk.tiles * T::STAGE_KEYS),
-        bits(min(fm_sample_bits(length), MOST_BITS)),
+        bits(min(fm_sample_bits(length), MAX_BITS)),
         count(T::SELECTS && length >= 2 * k + FM_MAX_SAMPLES ? 1 << bits : 0) {}
 
   __device__ __forceinline__ int key(int i) const {
@@ -70,7 +70,7 @@ template <class T> struct sample {
   }
 };
 
-/* Into the pipeline, before it starts. */
+/* Borrows the pipeline's stages, before it starts. */
 template <class T>
 FM_DEVICE void load_sample(const fm_indexer_problem &p, typename T::shared_layout &shared,
                            sample<T> drawn) {
@@ -89,12 +89,12 @@ FM_DEVICE void load_sample(const fm_indexer_problem &p, typename T::shared_layou
   }
 }
 
-/* Into the lists, which are still empty. */
+/* Writes the scores to the lists, which are still empty. */
 template <class T>
 FM_DEVICE void score_sample(const fm_indexer_pass &pass, typename T::shared_layout &shared,
                             sample<T> drawn) {
   const scorer<T> lane(shared);
-  const int query = fm_block_first_query(pass, T::QUERIES) + lane.row;
+  const int query = fm_cta_first_query(pass, T::QUERIES) + lane.row;
 #pragma unroll 1
   for (int slot = 0; slot < drawn.count / T::STAGE_KEYS; slot++) {
     const lane_scores<T> scores = lane.template score<false>(shared, slot);
@@ -102,7 +102,7 @@ FM_DEVICE void score_sample(const fm_indexer_pass &pass, typename T::shared_layo
     for (int i = 0; i < scores.COUNT; i++) {
       const int at = slot * T::STAGE_KEYS + lane.first_key + scores.offset(i);
       const int key = drawn.key(at);
-      if (query < pass.end_query && !lane.is_spare())
+      if (query < pass.end_query && !lane.is_duplicate())
         fm_list_of(pass, query)[at] = fm_in_range(shared.ranges[lane.row], key)
                                           ? fm_candidate{scores.at[i], key}
                                           : fm_blank_candidate();
@@ -113,12 +113,11 @@ FM_DEVICE void score_sample(const fm_indexer_pass &pass, typename T::shared_layo
 /* A list that is short of topk shows that its guess was too high. Sets such queries up to be scored
  * again with no threshold, and returns whether there are any. */
 template <class T>
-FM_DEVICE bool reopen_wrong_guesses(const fm_indexer_problem &p,
-                                    typename T::shared_layout &shared) {
+FM_DEVICE bool reset_wrong_guesses(const fm_indexer_problem &p, typename T::shared_layout &shared) {
   __syncthreads();
   const int row = (int)threadIdx.x;
   const bool wrong = row < T::QUERIES && shared.thresholds[row] &&
-                     shared.counts[row] < fm_indexer_most_selected(&p);
+                     shared.counts[row] < fm_indexer_max_selected(&p);
   if (wrong) {
     shared.thresholds[row] = 0;
     shared.counts[row] = 0;

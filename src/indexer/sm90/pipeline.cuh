@@ -1,4 +1,4 @@
-/* The pipeline that brings a block its keys and their scales. */
+/* The pipeline that loads a CTA's keys by TMA, and their scales by cp.async. */
 #ifndef FM_INDEXER_SM90_PIPELINE_CUH
 #define FM_INDEXER_SM90_PIPELINE_CUH
 
@@ -24,11 +24,11 @@ FM_DEVICE void load_scales(const fm_indexer_problem &p, float *to, int first_key
       fm_cp_async_4(fm_shared_address(&to[key]), &scales[(first_key + key) * stride]);
 }
 
-/* A warp loads the next stage into `slot`, which is free. It also decides when to compact, so that
- * all warpgroups do so at the same stage, with no barrier between them, and none holds up the
- * pipeline alone. */
+/* The producer warp loads the next keys into stage `slot`, which is empty. It also decides when to
+ * compact, so that all warpgroups do so at the same stage, with no barrier between them, and none
+ * stalls the pipeline alone. */
 template <class T>
-FM_DEVICE void produce(typename T::shared_layout &shared, const CUtensorMap &keys,
+FM_DEVICE void produce(typename T::shared_layout &shared, const CUtensorMap &k_desc,
                        const fm_indexer_problem &p, int capacity, int slot) {
   const int row = fm_lane() % T::QUERIES;
   const fm_range range = shared.ranges[row];
@@ -45,49 +45,50 @@ FM_DEVICE void produce(typename T::shared_layout &shared, const CUtensorMap &key
 
   bool compact = false;
   if (T::SELECTS && fm_warp_any(--state.unchecked_stages < 0)) {
-    compact = fm_warp_any(atomicAdd(&shared.counts[row], 0) + T::UNSEEN_KEYS > capacity);
+    compact = fm_warp_any(atomicAdd(&shared.counts[row], 0) + T::IN_FLIGHT_KEYS > capacity);
     state.unchecked_stages = compact ? STAGES - 1 : 0;
   }
   __syncwarp();
   if (fm_elect_one()) {
     shared.producer = state;
-    shared.commands[slot] = {first_key,
-                             (int32_t)(rows % COMPACT_FIRST) | (compact ? COMPACT_FIRST : 0)};
+    shared.stage_infos[slot] = {first_key,
+                                (int32_t)(rows % COMPACT_FIRST) | (compact ? COMPACT_FIRST : 0)};
     shared.full[slot].arrive_expect_tx(rows ? (int)sizeof shared.keys[0] : 0);
     if (rows)
 #pragma unroll
       for (int panel = 0; panel < T::PANELS; panel++)
-        fm_tma_load(shared.keys[slot][panel], keys, first_key, panel * T::WIDTH, shared.full[slot]);
+        fm_tma_load(shared.keys[slot][panel], k_desc, first_key, panel * T::WIDTH,
+                    shared.full[slot]);
   }
   __syncwarp();
 }
 
-/* Leaves the stage that `pipeline` is at. The warpgroups take turns to refill the slot before it,
- * so that none falls behind; one's arrival here hands the producer's state on to the next. */
+/* Releases the current stage. The warpgroups take turns as the producer that refills the previous
+ * stage, so that none falls behind; the arrival here hands the producer's state on to the next. */
 template <class T>
-FM_DEVICE void leave_stage(typename T::shared_layout &shared, const CUtensorMap &keys,
-                           const fm_indexer_problem &p, int capacity,
-                           fm_pipeline_state<STAGES> pipeline, int warp) {
-  static_assert(STAGES == GROUPS);
-  if (warp == pipeline.slot * 5) { /* each on a scheduler of its own */
+FM_DEVICE void consumer_release(typename T::shared_layout &shared, const CUtensorMap &k_desc,
+                                const fm_indexer_problem &p, int capacity,
+                                fm_pipeline_state<STAGES> pipeline, int warp) {
+  static_assert(STAGES == WARPGROUPS);
+  if (warp == pipeline.slot * 5) { /* each on a different warp scheduler */
     const int before = (pipeline.slot + STAGES - 1) % STAGES;
     shared.empty[before].wait(pipeline.parity ^ (pipeline.slot == 0));
-    produce<T>(shared, keys, p, capacity, before);
+    produce<T>(shared, k_desc, p, capacity, before);
   }
   shared.empty[pipeline.slot].arrive();
 }
 
 template <class T>
-FM_DEVICE command await_stage(typename T::shared_layout &shared,
-                              fm_pipeline_state<STAGES> pipeline) {
+FM_DEVICE stage_info consumer_wait(typename T::shared_layout &shared,
+                                   fm_pipeline_state<STAGES> pipeline) {
   shared.full[pipeline.slot].wait(pipeline.parity);
-  const command stage = shared.commands[pipeline.slot];
+  const stage_info stage = shared.stage_infos[pipeline.slot];
   return {fm_uniform(stage.first_key), fm_uniform(stage.flags)};
 }
 
-/* By one warp. The others may touch the pipeline after the block's next barrier. */
+/* Called by one warp. The others may use the pipeline after the next __syncthreads. */
 template <class T>
-FM_DEVICE void start_pipeline(const CUtensorMap &keys, const fm_indexer_problem &p,
+FM_DEVICE void start_pipeline(const CUtensorMap &k_desc, const fm_indexer_problem &p,
                               const fm_indexer_pass &pass, typename T::shared_layout &shared,
                               bool again) {
   if (fm_elect_one()) {
@@ -106,7 +107,7 @@ FM_DEVICE void start_pipeline(const CUtensorMap &keys, const fm_indexer_problem 
   __syncwarp();
 #pragma unroll 1
   for (int ahead = 0; ahead < STAGES - 1; ahead++)
-    produce<T>(shared, keys, p, pass.capacity, ahead);
+    produce<T>(shared, k_desc, p, pass.capacity, ahead);
 }
 
 } // namespace fm_indexer_sm90

@@ -29,14 +29,14 @@ FM_DEVICE void load_q(const fm_indexer_problem &p, typename T::shared_layout &sh
 }
 
 template <class T>
-FM_DEVICE void start_dots(float (&dots)[64], fm_smem_desc<T::WIDTH> keys, int tile,
-                          fm_smem_desc<T::WIDTH> q) {
+FM_DEVICE void issue_qk(float (&acc)[64], fm_smem_desc<T::WIDTH> keys, int tile,
+                        fm_smem_desc<T::WIDTH> q) {
   fm_wgmma_fence();
 #pragma unroll
   for (int byte = 0; byte < T::ROW_BYTES; byte += 32) {
     const int panel = byte / T::WIDTH;
     const int key_row = panel * T::STAGE_KEYS + tile * TILE_KEYS;
-    fm_wgmma_n128<T::TYPE>(dots, keys.at(key_row * T::WIDTH + byte % T::WIDTH),
+    fm_wgmma_n128<T::TYPE>(acc, keys.at(key_row * T::WIDTH + byte % T::WIDTH),
                            q.at(panel * COLUMNS * T::WIDTH + byte % T::WIDTH), byte > 0);
   }
   fm_wgmma_commit();
@@ -55,7 +55,7 @@ template <class T> struct lane_scores {
 /* What a lane keeps in registers while it scores. */
 template <class T> struct scorer {
   int warp = fm_uniform(fm_warp_index());
-  int row = warp / 4 * T::GROUP_QUERIES + fm_lane() % 4 / T::LANES;
+  int row = warp / 4 * T::WARPGROUP_QUERIES + fm_lane() % 4 / T::LANES;
   int first_key = warp % 4 * 16 + fm_lane() / 4 + (T::LANES > 1 ? fm_lane() % 2 * 8 : 0);
   float weights[LANE_HEADS];
 
@@ -66,7 +66,7 @@ template <class T> struct scorer {
   }
 
   /* With four lanes a query, two of them hold each score. */
-  FM_DEVICE bool is_spare() { return T::LANES == 4 && fm_lane() & 2; }
+  FM_DEVICE bool is_duplicate() { return T::LANES == 4 && fm_lane() & 2; }
 
   template <bool UNROLLED>
   __device__ __forceinline__ lane_scores<T> score(const typename T::shared_layout &shared,
@@ -78,11 +78,11 @@ template <class T> struct scorer {
     lane_scores<T> scores = {};
 #pragma unroll(UNROLLED ? 4 : 1)
     for (int tile = 0; tile < T::STAGE_KEYS / TILE_KEYS; tile++) {
-      float dots[64];
+      float acc[64];
       float sums[2];
-      start_dots<T>(dots, keys, tile, q);
-      fm_wgmma_wait(dots);
-      fm_sum_heads<T::LANES>(dots, weights, sums);
+      issue_qk<T>(acc, keys, tile, q);
+      fm_wgmma_wait(acc);
+      fm_sum_heads<T::LANES>(acc, weights, sums);
 #pragma unroll
       for (int i = 0; i < scores.COUNT; i++) { /* shifted in, as registers cannot be indexed */
         const int fresh = i + PER_TILE - scores.COUNT;

@@ -1,4 +1,4 @@
-/* The shapes and shared memory of a Hopper indexer block. */
+/* The shapes and shared memory of a Hopper indexer CTA. */
 #ifndef FM_INDEXER_SM90_TILING_CUH
 #define FM_INDEXER_SM90_TILING_CUH
 
@@ -7,15 +7,15 @@
 
 namespace fm_indexer_sm90 {
 
-constexpr int GROUPS = 4;
-constexpr int THREADS = GROUPS * FM_WARPGROUP;
+constexpr int WARPGROUPS = 4;
+constexpr int THREADS = WARPGROUPS * FM_WARPGROUP;
 constexpr int COLUMNS = 128;
 constexpr int LANE_HEADS = 32;
 constexpr int TILE_KEYS = 64;
 constexpr int STAGES = 4;
 
-/* What the producer tells the block about a stage. */
-struct alignas(8) command {
+/* What the producer tells the CTA about a stage. */
+struct alignas(8) stage_info {
   int32_t first_key; /* negative after the last stage */
   int32_t flags;     /* COMPACT_FIRST, and a bit for each query whose range meets the stage */
 };
@@ -29,12 +29,12 @@ template <fm_dtype TYPE_, int DIM, int LANES_, bool SELECTS_> struct tiling {
   static constexpr int ROW_BYTES = TYPE == FM_E4M3 ? DIM : 2 * DIM;
   static constexpr int WIDTH = ROW_BYTES < 128 ? ROW_BYTES : 128; /* of a swizzled panel */
   static constexpr int PANELS = ROW_BYTES / WIDTH;
-  static constexpr int GROUP_QUERIES = 4 / LANES;
-  static constexpr int QUERIES = GROUPS * GROUP_QUERIES;
+  static constexpr int WARPGROUP_QUERIES = 4 / LANES;
+  static constexpr int QUERIES = WARPGROUPS * WARPGROUP_QUERIES;
   static constexpr int STAGE_KEYS = PANELS == 1 ? 256 : 64;
-  /* The producer sees counts that are this many keys behind the stage it loads. */
-  static constexpr int UNSEEN_KEYS = STAGES * STAGE_KEYS;
-  static_assert(2 * UNSEEN_KEYS <= FM_LIST_HEADROOM);
+  /* The list counts that the producer reads lag the stage it loads by this many keys. */
+  static constexpr int IN_FLIGHT_KEYS = STAGES * STAGE_KEYS;
+  static_assert(2 * IN_FLIGHT_KEYS <= FM_LIST_HEADROOM);
 
   using key_walk = fm_key_walk<STAGE_KEYS, SELECTS>;
 
@@ -46,12 +46,12 @@ template <fm_dtype TYPE_, int DIM, int LANES_, bool SELECTS_> struct tiling {
 
   struct shared_layout {
     uint8_t keys[STAGES][PANELS][STAGE_KEYS * WIDTH];
-    uint8_t q[GROUPS][PANELS][COLUMNS * WIDTH];
+    uint8_t q[WARPGROUPS][PANELS][COLUMNS * WIDTH];
     float k_scales[STAGES][STAGE_KEYS];
-    float weights[GROUPS * COLUMNS];
-    fm_select_scratch scratch[GROUPS];
+    float weights[WARPGROUPS * COLUMNS];
+    fm_select_scratch scratch[WARPGROUPS];
     fm_mbarrier full[STAGES], empty[STAGES];
-    command commands[STAGES];
+    stage_info stage_infos[STAGES];
     fm_range ranges[QUERIES];
     uint64_t thresholds[QUERIES];
     int32_t counts[QUERIES];
