@@ -7,9 +7,9 @@
 #include "topk/topk.h"
 
 enum {
-  LEAST_SEGMENT = 4096,
+  MIN_SEGMENT = 4096,
   SEGMENTS_PER_THREAD = 8, /* since they come out unequal */
-  MOST_SPEEDUP = 12        /* that the first splits allow */
+  MAX_SPEEDUP = 12         /* that the first splits allow */
 };
 
 typedef struct sort_job {
@@ -17,20 +17,20 @@ typedef struct sort_job {
   int64_t row;
   int64_t count, most; /* of segments: so far, and in the end */
   fm_segment *segments;
-  int32_t *keys, *spare;
+  int32_t *keys, *scratch;
 } sort_job;
 
 static bool shares_rows(const fm_topk_problem *p, const fm_exec *exec) {
-  return p->rows < fm_min(fm_workers(exec, p->width / (4 * LEAST_SEGMENT)), MOST_SPEEDUP);
+  return p->rows < fm_min(fm_workers(exec, p->width / (4 * MIN_SEGMENT)), MAX_SPEEDUP);
 }
 
 static sort_job plan(const fm_topk_problem *p, const fm_exec *exec, fm_arena *arena) {
   sort_job job = {.p = p, .most = 1};
-  while (job.most < fm_min(exec->context.threads * SEGMENTS_PER_THREAD, p->width / LEAST_SEGMENT))
+  while (job.most < fm_min(exec->context.threads * SEGMENTS_PER_THREAD, p->width / MIN_SEGMENT))
     job.most *= 2;
   job.segments = fm_arena_take(arena, job.most, sizeof(fm_segment));
   job.keys = fm_arena_take(arena, p->width + FM_LANES, sizeof(int32_t));
-  job.spare = fm_arena_take(arena, p->width, 2 * sizeof(int32_t));
+  job.scratch = fm_arena_take(arena, p->width, 2 * sizeof(int32_t));
   return job;
 }
 
@@ -47,7 +47,7 @@ static void load_task(const void *given, int64_t part, int64_t worker) {
   for (int64_t i = part * size; i < end; i++)
     positions[i] = (int32_t)i;
   if (part == 0)
-    job->segments[0] = (fm_segment){job->keys, positions, job->spare, fm_any_keys(p->width)};
+    job->segments[0] = (fm_segment){job->keys, positions, job->scratch, fm_any_keys(p->width)};
 }
 
 static void split_task(const void *given, int64_t task, int64_t worker) {

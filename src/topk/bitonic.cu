@@ -1,6 +1,6 @@
-/* A level that keeps up to 32, with a partial bitonic network across a warp's lanes. With k rounded
- * up to a power of two, the warp sorts runs of k and keeps the better half of each two runs, so the
- * work follows k, and k = 1 is a plain argmax. A slice gets one warp, or the whole block if slices
+/* A level for k up to 32, with a partial bitonic network across a warp's lanes. With k rounded up
+ * to a power of two, the warp sorts runs of k and keeps the better half of each two runs, so the
+ * work follows k, and k = 1 is a plain argmax. A slice gets one warp, or the whole CTA if slices
  * are few or long. Bound by shuffles, or by their latency. */
 #include "topk/levels.cuh"
 
@@ -22,7 +22,7 @@ template <int N> FM_DEVICE void exchange(uint64_t (&ranks)[N], int mask, int bit
 }
 
 /* Sorts runs that are bitonic. */
-template <int RUN, int N> FM_DEVICE void clean_runs(uint64_t (&ranks)[N]) {
+template <int RUN, int N> FM_DEVICE void bitonic_merge(uint64_t (&ranks)[N]) {
 #pragma unroll
   for (int distance = RUN / 2; distance > 0; distance /= 2)
     exchange(ranks, distance, distance);
@@ -32,7 +32,7 @@ template <int RUN, int N> FM_DEVICE void sort_runs(uint64_t (&ranks)[N]) {
   if constexpr (RUN > 1) {
     sort_runs<RUN / 2>(ranks);
     exchange(ranks, RUN - 1, RUN / 2);
-    clean_runs<RUN / 2>(ranks);
+    bitonic_merge<RUN / 2>(ranks);
   }
 }
 
@@ -50,7 +50,7 @@ template <int RUN, int N> FM_DEVICE uint64_t merge_registers(const uint64_t (&ra
 #pragma unroll
     for (int i = 0; i < N / 2; i++)
       halves[i] = better_half<RUN>(ranks[i], ranks[i + N / 2]);
-    clean_runs<RUN>(halves);
+    bitonic_merge<RUN>(halves);
     return merge_registers<RUN>(halves);
   }
 }
@@ -61,7 +61,7 @@ template <int RUN, int LANES> FM_DEVICE uint64_t merge_lanes(uint64_t rank) {
 #pragma unroll
   for (int away = RUN; away < LANES; away *= 2) {
     best[0] = better_half<RUN>(best[0], best[0], away);
-    clean_runs<RUN>(best);
+    bitonic_merge<RUN>(best);
   }
   return best[0];
 }
@@ -85,18 +85,17 @@ template <int RUN> FM_DEVICE uint64_t merge_warps(uint64_t best) {
 template <int RUN>
 __global__ __launch_bounds__(THREADS, 4) void keep_few(const __grid_constant__ fm_topk_job job,
                                                        const __grid_constant__ fm_level level,
-                                                       const bool whole_block) {
-  const int task = whole_block ? (int)blockIdx.x : (int)blockIdx.x * WARPS + fm_warp_index();
+                                                       const bool whole_cta) {
+  const int task = whole_cta ? (int)blockIdx.x : (int)blockIdx.x * WARPS + fm_warp_index();
   const fm_level_row row = {job, level, level.slices == 1 ? task : task / level.slices};
   const int slice = task - row.row * level.slices;
   fm_grid_dependency_sync();
   if (row.row >= job.p.rows)
     return;
   const int end = min(row.length(), (slice + 1) * level.slice);
-  const int start =
-      slice * level.slice + (whole_block ? fm_warp_index() * BATCH * FM_WARP_SIZE : 0);
+  const int start = slice * level.slice + (whole_cta ? fm_warp_index() * BATCH * FM_WARP_SIZE : 0);
   uint64_t best = 0;
-  for (int first = start; first < end; first += BATCH * (whole_block ? THREADS : FM_WARP_SIZE)) {
+  for (int first = start; first < end; first += BATCH * (whole_cta ? THREADS : FM_WARP_SIZE)) {
     uint32_t keys[BATCH];
     uint64_t ranks[BATCH];
     row.load<FM_WARP_SIZE>(keys, first + fm_lane(), end);
@@ -108,9 +107,9 @@ __global__ __launch_bounds__(THREADS, 4) void keep_few(const __grid_constant__ f
     best = first == start ? both[1] : merge_registers<RUN>(both);
   }
   best = merge_lanes<RUN, FM_WARP_SIZE>(best);
-  if (whole_block)
+  if (whole_cta)
     best = merge_warps<RUN>(best);
-  if (whole_block && fm_warp_index() > 0)
+  if (whole_cta && fm_warp_index() > 0)
     return;
 
   uint64_t order[1] = {fm_lane() < level.keep ? (uint32_t)best : 0}; /* ~index, or 0 for a blank */
@@ -126,14 +125,13 @@ __global__ __launch_bounds__(THREADS, 4) void keep_few(const __grid_constant__ f
 fm_status fm_launch_bitonic_level(const fm_topk_job &job, const fm_level &level,
                                   const fm_exec *exec) {
   const int64_t tasks = (int64_t)job.p.rows * level.slices;
-  const bool whole_block = level.slice > FM_BITONIC_SLICE ||
-                           (level.slice > BATCH * FM_WARP_SIZE && tasks < 4 * exec->num_sms);
+  const bool whole_cta = level.slice > FM_BITONIC_SLICE ||
+                         (level.slice > BATCH * FM_WARP_SIZE && tasks < 4 * exec->num_sms);
   static constexpr decltype(&keep_few<1>) KERNELS[] = {keep_few<1>, keep_few<2>,  keep_few<4>,
                                                        keep_few<8>, keep_few<16>, keep_few<32>};
   int bits = 0;
   while (1 << bits < level.keep)
     bits++;
-  const dim3 blocks((unsigned)fm_ceil_div(tasks, whole_block ? 1 : WARPS));
-  return fm_launch(KERNELS[bits], {blocks, THREADS, 0, level.use_pdl}, exec, job, level,
-                   whole_block);
+  const dim3 grid((unsigned)fm_ceil_div(tasks, whole_cta ? 1 : WARPS));
+  return fm_launch(KERNELS[bits], {grid, THREADS, 0, level.use_pdl}, exec, job, level, whole_cta);
 }

@@ -2,9 +2,9 @@
  * the answer; ties with the pivot leave at once. Bound by vector comparisons. */
 #include "topk/cutoff_cpu.h"
 
-enum { SAMPLES = 16, MOST_COUNTED = 32 };
+enum { SAMPLES = 16, MAX_COUNTED = 32 };
 
-/* It is the least key that at most `place` beat, so the largest when inverted. */
+/* The key at `place` is the least that at most `place` keys beat, so the largest when inverted. */
 static int32_t key_in_place(const int32_t *keys, int64_t count, int64_t place) {
   fm_ivec inverted = fm_ivec_splat(INT32_MIN);
   for (int64_t i = 0; i < count; i += FM_LANES) {
@@ -39,32 +39,33 @@ static tally count_around(const int32_t *keys, int64_t count, int32_t pivot) {
   return (tally){fm_ivec_sum(above), fm_ivec_sum(at_least)};
 }
 
-/* Keeps the keys that reach `bar`, or those that do not. */
-static void keep_side(int32_t *to, const int32_t *keys, int64_t count, int32_t bar, bool reaching) {
+/* Keeps the keys that reach `threshold`, or those that do not. */
+static void keep_side(int32_t *to, const int32_t *keys, int64_t count, int32_t threshold,
+                      bool reaching) {
   const uint32_t flip = reaching ? 0 : FM_ALL_LANES;
   for (int64_t i = 0; i < count; i += FM_LANES) {
     const fm_ivec some = fm_ivec_load(keys + i);
-    to += fm_ivec_store_chosen(to, some, fm_ivec_at_least(some, fm_ivec_splat(bar)) ^ flip);
+    to += fm_ivec_store_chosen(to, some, fm_ivec_at_least(some, fm_ivec_splat(threshold)) ^ flip);
   }
 }
 
-fm_cutoff fm_find_cutoff(int32_t *keys, int64_t count, int64_t k, int32_t *spare) {
+fm_cutoff fm_find_cutoff(int32_t *keys, int64_t count, int64_t k, int32_t *scratch) {
   fm_key_range range = fm_any_keys(count);
   fm_pad_keys(keys, count);
-  for (; range.count > MOST_COUNTED; keys = spare) {
+  for (; range.count > MAX_COUNTED; keys = scratch) {
     const int32_t pivot = fm_choose_pivot(keys, &range, k - 1);
     const tally found = count_around(keys, range.count, pivot);
     if (k <= found.above) {
-      keep_side(spare, keys, range.count, pivot + 1, true);
+      keep_side(scratch, keys, range.count, pivot + 1, true);
       range = fm_narrow_range(&range, found.above, pivot + 1, range.most);
     } else if (k > found.at_least) {
-      keep_side(spare, keys, range.count, pivot, false);
+      keep_side(scratch, keys, range.count, pivot, false);
       range = fm_narrow_range(&range, range.count - found.at_least, range.least, pivot - 1);
       k -= found.at_least;
     } else {
       return (fm_cutoff){pivot, (int32_t)(k - found.above)};
     }
-    fm_pad_keys(spare, range.count);
+    fm_pad_keys(scratch, range.count);
   }
   const int32_t key = key_in_place(keys, range.count, k - 1);
   return (fm_cutoff){key, (int32_t)(k - count_around(keys, range.count, key).above)};

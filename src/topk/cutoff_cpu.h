@@ -33,7 +33,7 @@ typedef struct fm_cutoff {
   int32_t ties; /* how many of the best k equal it */
 } fm_cutoff;
 
-/* For k from 1 to count. Pads `keys`. `spare` has the same room, and may be `keys` itself. */
-fm_cutoff fm_find_cutoff(int32_t *keys, int64_t count, int64_t k, int32_t *spare);
+/* For k from 1 to count. Pads `keys`. `scratch` has the same room, and may be `keys` itself. */
+fm_cutoff fm_find_cutoff(int32_t *keys, int64_t count, int64_t k, int32_t *scratch);
 
 #endif

@@ -6,13 +6,13 @@
 #include "topk/keys.h"
 
 #define fm_sum_blocks FM_ISA_SYMBOL(fm_sum_blocks)
-#define fm_join_blocks FM_ISA_SYMBOL(fm_join_blocks)
+#define fm_combine_blocks FM_ISA_SYMBOL(fm_combine_blocks)
 
 enum { FM_LOGIT_BLOCK = 4096 };
 
 /* Writes the denominator of each block of `logits`. */
 void fm_sum_blocks(const fm_scores *logits, float temperature, fm_denominator *blocks);
 
-fm_denominator fm_join_blocks(const fm_denominator *blocks, int64_t count, float temperature);
+fm_denominator fm_combine_blocks(const fm_denominator *blocks, int64_t count, float temperature);
 
 #endif

@@ -34,15 +34,15 @@ void fm_emit_values(const fm_topk_problem *p, int64_t row, int64_t count) {
 void fm_emit_logprobs(const fm_topk_problem *p, int64_t row, int64_t count,
                       fm_denominator denominator) {
   pad_indices(p, row, count);
-  const double coldness = 1.0 / fm_topk_temperature(p, row);
-  const double log_sum = denominator.largest == -INFINITY ? 0 : log(denominator.sum);
+  const double inv_temperature = 1.0 / fm_topk_temperature(p, row);
+  const double log_sum = denominator.row_max == -INFINITY ? 0 : log(denominator.row_sum);
   if (p->lse.data)
-    *(float *)fm_at(&p->lse, row, 0) = (float)(denominator.largest * coldness + log_sum);
+    *(float *)fm_at(&p->lse, row, 0) = (float)(denominator.row_max * inv_temperature + log_sum);
   for (int64_t slot = 0; slot < p->k; slot++) {
     const int32_t index = ((const int32_t *)fm_at(&p->indices, row, 0))[slot];
     const float logit =
         index < 0 ? -INFINITY : fm_load_float(fm_at(&p->x, row, 0), p->x.dtype, index);
     ((float *)fm_at(&p->values, row, 0))[slot] =
-        (float)(fm_shifted_logit(logit, denominator.largest) * coldness - log_sum);
+        (float)(fm_shifted_logit(logit, denominator.row_max) * inv_temperature - log_sum);
   }
 }

@@ -4,17 +4,17 @@
 
 #include "topk/topk.h"
 
-/* A row's softmax denominator, as exp(largest / temperature) * sum. */
+/* A row's softmax denominator, as exp(row_max / temperature) * row_sum. */
 typedef struct fm_denominator {
-  double largest; /* -inf if the row has no number */
-  double sum;
+  double row_max; /* -inf if the row has no number */
+  double row_sum;
 } fm_denominator;
 
-/* logit - largest, defined for equal infinities too. */
-static inline double fm_shifted_logit(double logit, double largest) {
+/* logit - row_max, defined for equal infinities too. */
+static inline double fm_shifted_logit(double logit, double row_max) {
   if (logit == -INFINITY)
     return -INFINITY;
-  return logit == largest ? 0 : logit - largest;
+  return logit == row_max ? 0 : logit - row_max;
 }
 
 void fm_emit_values(const fm_topk_problem *p, int64_t row, int64_t count);

@@ -18,20 +18,20 @@ struct fm_bin_search {
 /* The bins hold at least k. Begins with a barrier, so they may just have been counted. */
 template <class Group, int BINS>
 FM_DEVICE fm_bin fm_find_bin(Group group, const int (&bins)[BINS], int k, fm_bin_search &search) {
-  constexpr int OWN = BINS / Group::size;
-  const int top = BINS - 1 - group.thread() * OWN;
+  constexpr int ITEMS = BINS / Group::size;
+  const int top = BINS - 1 - group.thread() * ITEMS;
   group.sync();
-  int counts[OWN];
+  int counts[ITEMS];
   int total = 0;
 #pragma unroll
-  for (int i = 0; i < OWN; i++) {
+  for (int i = 0; i < ITEMS; i++) {
     counts[i] = bins[top - i];
     total += counts[i];
   }
   int above = fm_group_scan(group, total, search.partials);
   if (above < k && k <= above + total)
 #pragma unroll
-    for (int i = 0; i < OWN; i++) {
+    for (int i = 0; i < ITEMS; i++) {
       if (above < k)
         search.found = {top - i, above, counts[i]};
       above += counts[i];

@@ -19,7 +19,7 @@ typedef struct fm_scores {
   int64_t count;
   fm_dtype dtype;
   bool negated;
-  int64_t lead; /* bytes from any score to one that will soon be wanted; 0 if there is none */
+  int64_t prefetch_distance; /* in bytes; 0 for none */
 } fm_scores;
 
 FM_INLINE fm_scores fm_scores_between(fm_scores scores, int64_t start, int64_t end) {
@@ -45,12 +45,14 @@ FM_FORCE_INLINE fm_ivec fm_load_rough_keys(fm_dtype dtype, fm_scores scores, int
   return fm_rough_keys(fm_vec_load_as(dtype, scores.data, i, FM_LANES), scores.negated);
 }
 
-/* Asks L2 for what is a lead ahead of `count` scores. That is only a hint, which cannot fault. */
-FM_FORCE_INLINE void fm_prefetch_lead(fm_dtype dtype, fm_scores scores, int64_t i, int64_t count) {
+/* Prefetches into L2 the `count` scores that lie prefetch_distance ahead. It cannot fault. */
+FM_FORCE_INLINE void fm_prefetch_scores(fm_dtype dtype, fm_scores scores, int64_t i,
+                                        int64_t count) {
   const int64_t size = fm_float_size(dtype);
   FM_UNROLL
   for (int64_t byte = 0; byte < count * size; byte += 64)
-    __builtin_prefetch((const char *)scores.data + scores.lead + i * size + byte, 0, 2);
+    __builtin_prefetch((const char *)scores.data + scores.prefetch_distance + i * size + byte, 0,
+                       2);
 }
 
 FM_FORCE_INLINE fm_ivec fm_exact_keys(fm_ivec rough) {

@@ -1,8 +1,8 @@
 /* Top-k on a GPU runs in levels. A level cuts each row into slices and keeps the best of each, in
  * order of position, as the next level's row. The level that has one slice writes the result.
  *
- * Levels work on keys, which order as the elements do, or their negatives for the smallest. NaN's
- * is 1, and 0 is a blank, which is never selected. */
+ * Levels work on unsigned sort keys, which order as the elements do, or their negatives for the
+ * smallest. NaN's key is 1. Key 0 is a blank: padding, which is never selected. */
 #ifndef FM_TOPK_LEVELS_CUH
 #define FM_TOPK_LEVELS_CUH
 
@@ -25,21 +25,21 @@ FM_DEVICE float fm_level_score(uint32_t key) {
   return fm_float_of(key - 2 >= 0x80000000 ? key - 2 - 0x80000000 : 1 - key);
 }
 
-/* The sum of exp((x - largest) / temperature) over some logits. */
+/* Online softmax state: row_sum is the sum of exp((x - row_max) / temperature) over some logits. */
 struct fm_exp_sum {
-  float largest, sum;
+  float row_max, row_sum;
 };
 
 struct fm_topk_job {
   fm_topk_problem p;    /* an x of FM_I32 is scratch that holds keys; values are their f32 scores */
   int32_t planned_rows; /* at least p.rows; fixes the levels, and so the workspace */
   bool writes_slots;    /* through `table`, whose query first_query is row 0 */
-  bool follows_ours;    /* the kernel ahead of it makes x, and calls fm_grid_dependency_sync */
+  bool first_uses_pdl;  /* the previous kernel makes x, and calls fm_grid_dependency_sync */
   int32_t first_query;
   fm_page_table table;
 };
 
-/* For other families too. Without `launches` it only takes its workspace from the arena. */
+/* For other families too. Without `launches` it only reserves its workspace in the arena. */
 fm_status fm_run_levels(const fm_topk_job &job, const fm_exec *exec, fm_arena *arena,
                         bool launches);
 
@@ -56,12 +56,12 @@ struct fm_level {
   fm_level_rows in, out;
   bool first, last;
   bool use_pdl;
-  int32_t slice, slices; /* a block's x is row * slices + its slice */
+  int32_t slice, slices; /* blockIdx.x is row * slices + its slice */
   int32_t keep;          /* of each slice; at least 1 */
   int32_t slots;         /* written for each slice, blanks included */
   int64_t x_pitch;
-  int32_t sums_per_row;
-  fm_exp_sum *sums; /* of the first level's slices, for log-probabilities */
+  int32_t partials_per_row;
+  fm_exp_sum *partials; /* of the first level's slices, for log-probabilities */
 };
 
 constexpr int FM_BITONIC_KEEP = 32;
@@ -114,7 +114,7 @@ struct fm_level_row {
     return level.first ? fm_topk_length(&job.p, row) : level.in.width;
   }
 
-  /* keys[i] becomes that of element first + i * STEP, or a blank from `end` on. By a whole warp. */
+  /* keys[i] becomes that of element first + i * STEP, or a blank from `end` on. Warp-collective. */
   template <int STEP, int N>
   __device__ __forceinline__ void load(uint32_t (&keys)[N], int first, int end) const {
     const float sign = job.p.smallest ? -1.0f : 1.0f;
@@ -141,41 +141,42 @@ FM_DEVICE uint64_t fm_level_rank(uint32_t key, int index) {
   return key ? (uint64_t)key << 32 | ~(uint32_t)index : 0;
 }
 
-/* x - largest over the temperature, where equal infinities differ by 0. */
-FM_DEVICE float fm_logit_gap(float x, float largest, float per_temperature) {
-  return x == largest ? 0 : (x * 0.5f - largest * 0.5f) * (2 * per_temperature);
+/* (x - row_max) / temperature, where equal infinities differ by 0. */
+FM_DEVICE float fm_logit_gap(float x, float row_max, float inv_temperature) {
+  return x == row_max ? 0 : (x * 0.5f - row_max * 0.5f) * (2 * inv_temperature);
 }
 
 /* Every lane gets the warp's total. */
-FM_DEVICE fm_exp_sum fm_warp_exp_sum(fm_exp_sum own, float per_temperature) {
-  const float largest = fm_warp_reduce(own.largest, fm_maximum{});
-  return {largest,
-          fm_warp_reduce(own.sum * expf(fm_logit_gap(own.largest, largest, per_temperature)),
+FM_DEVICE fm_exp_sum fm_warp_exp_sum(fm_exp_sum own, float inv_temperature) {
+  const float row_max = fm_warp_reduce(own.row_max, fm_maximum{});
+  return {row_max,
+          fm_warp_reduce(own.row_sum * expf(fm_logit_gap(own.row_max, row_max, inv_temperature)),
                          fm_plus{})};
 }
 
-FM_DEVICE fm_exp_sum fm_merge_exp_sums(fm_exp_sum a, fm_exp_sum b, float per_temperature) {
-  const float largest = fmaxf(a.largest, b.largest);
-  return {largest, a.sum * expf(fm_logit_gap(a.largest, largest, per_temperature)) +
-                       b.sum * expf(fm_logit_gap(b.largest, largest, per_temperature))};
+FM_DEVICE fm_exp_sum fm_combine_exp_sums(fm_exp_sum a, fm_exp_sum b, float inv_temperature) {
+  const float row_max = fmaxf(a.row_max, b.row_max);
+  return {row_max, a.row_sum * expf(fm_logit_gap(a.row_max, row_max, inv_temperature)) +
+                       b.row_sum * expf(fm_logit_gap(b.row_max, row_max, inv_temperature))};
 }
 
 /* What turns a row's logits into log-probabilities. */
 struct fm_normalizer {
-  float per_temperature, largest, log_sum;
+  float inv_temperature, row_max, log_sum;
 };
 
-/* From the first level's sums, by a whole warp. */
+/* Combines the first level's partials. Warp-collective. */
 FM_DEVICE fm_normalizer fm_normalizer_of(const fm_level_row &from) {
   const fm_level &level = from.level;
-  const float per_temperature = 1.0f / fm_topk_temperature(&from.job.p, from.row);
+  const float inv_temperature = 1.0f / fm_topk_temperature(&from.job.p, from.row);
   fm_exp_sum total = {-INFINITY, 0};
 #pragma unroll 1
-  for (int i = fm_lane(); i < level.sums_per_row; i += FM_WARP_SIZE)
-    total = fm_merge_exp_sums(total, level.sums[(int64_t)from.row * level.sums_per_row + i],
-                              per_temperature);
-  total = fm_warp_exp_sum(total, per_temperature);
-  return {per_temperature, total.largest, total.largest == -INFINITY ? INFINITY : logf(total.sum)};
+  for (int i = fm_lane(); i < level.partials_per_row; i += FM_WARP_SIZE)
+    total = fm_combine_exp_sums(
+        total, level.partials[(int64_t)from.row * level.partials_per_row + i], inv_temperature);
+  total = fm_warp_exp_sum(total, inv_temperature);
+  return {inv_temperature, total.row_max,
+          total.row_max == -INFINITY ? INFINITY : logf(total.row_sum)};
 }
 
 /* Turns positions into slots of the cache, and leaves -1 as it is. */
@@ -190,9 +191,8 @@ FM_DEVICE void fm_find_slots(const fm_page_table &table, int sequence, int (&pos
     positions[i] = fm_slot_in_page(&table, fm_settle_index(pages[i]), positions[i]);
 }
 
-/* Whole warps write slots `begin` to `end` - 1 of what the level keeps of a slice, each thread
- * every `threads`-th from begin + thread on. index_at(slot) is in the level's row, or -1 for a
- * blank. */
+/* Whole warps write slots `begin` to `end` - 1 of what the level keeps of a slice, with a stride of
+ * `threads`. index_at(slot) is in the level's row, or -1 for a blank. */
 template <class IndexAt>
 FM_DEVICE void fm_write_kept(const fm_level_row &from, int slice, int begin, int end, int thread,
                              int threads, IndexAt index_at) {
@@ -239,12 +239,12 @@ FM_DEVICE void fm_write_kept(const fm_level_row &from, int slice, int begin, int
     write((float *)values, [&](int index, int) {
       return index < 0
                  ? padding
-                 : fm_logit_gap(fm_level_score(from.key(index)), by.largest, by.per_temperature) -
+                 : fm_logit_gap(fm_level_score(from.key(index)), by.row_max, by.inv_temperature) -
                        by.log_sum;
     });
     if (begin + thread == 0 && job.p.lse.data)
       *(float *)fm_at(&job.p.lse, from.row, 0) =
-          by.largest == -INFINITY ? by.largest : by.largest * by.per_temperature + by.log_sum;
+          by.row_max == -INFINITY ? by.row_max : by.row_max * by.inv_temperature + by.log_sum;
   } else if (job.p.x.element_size == 2) {
     const uint16_t padding16 =
         (job.p.x.dtype == FM_BF16 ? 0x7f80 : 0x7c00) | (job.p.smallest ? 0 : 0x8000);

@@ -1,39 +1,40 @@
-/* Stable sorting of rows of any length, by merging 64-bit ranks. A block sorts a tile: each thread
- * sorts a few ranks in registers, then finds and merges its own stretch of ever longer runs in
- * shared memory. Longer rows take one more launch for each doubling. Bound by shared memory. */
+/* Stable sorting of rows of any length, by merging 64-bit ranks. A CTA sorts a tile: each thread
+ * sorts a few ranks in registers, then merges ever longer runs in shared memory by merge path.
+ * Longer rows take one more launch for each doubling. Bound by shared memory. */
 #include "topk/levels.cuh"
 
 namespace {
 
-template <int THREADS_, int OWN_> struct tile {
-  static constexpr int THREADS = THREADS_, OWN = OWN_, SIZE = THREADS * OWN;
+template <int THREADS_, int ITEMS_> struct tile {
+  static constexpr int THREADS = THREADS_, ITEMS = ITEMS_, SIZE = THREADS * ITEMS;
   uint64_t padded[SIZE + THREADS + 1];
 
-  /* The padding spreads the threads' own stretches over the banks. */
-  __device__ __forceinline__ uint64_t &operator[](uint32_t i) { return padded[i + i / OWN]; }
+  /* Padded, so that the threads' blocked accesses avoid bank conflicts. */
+  __device__ __forceinline__ uint64_t &operator[](uint32_t i) { return padded[i + i / ITEMS]; }
 
-  __device__ __forceinline__ void put(const uint64_t (&own)[OWN]) {
+  __device__ __forceinline__ void put(const uint64_t (&own)[ITEMS]) {
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < OWN; i++)
-      padded[threadIdx.x * (OWN + 1) + i] = own[i];
+    for (int i = 0; i < ITEMS; i++)
+      padded[threadIdx.x * (ITEMS + 1) + i] = own[i];
     __syncthreads();
   }
 
-  /* The OWN ranks that follow `skipped` others when [a, b) and [b, end) are merged. */
-  __device__ __forceinline__ void merge(int a, int b, int end, int skipped, uint64_t (&own)[OWN]) {
+  /* Merge path: the ITEMS ranks from `diagonal` on in the merge of [a, b) and [b, end). */
+  __device__ __forceinline__ void merge(int a, int b, int end, int diagonal,
+                                        uint64_t (&own)[ITEMS]) {
     tile &ranks = *this;
     const int a_end = b;
-    int low = max(skipped - (end - b), 0);
-    for (int high = min(skipped, b - a); low < high;) {
+    int low = max(diagonal - (end - b), 0);
+    for (int high = min(diagonal, b - a); low < high;) {
       const int middle = (low + high) / 2;
-      if (ranks[a + middle] >= ranks[b + skipped - 1 - middle])
+      if (ranks[a + middle] >= ranks[b + diagonal - 1 - middle])
         low = middle + 1;
       else
         high = middle;
     }
     a += low;
-    b += skipped - low;
+    b += diagonal - low;
     uint64_t from_a = a < a_end ? ranks[a] : 0;
     uint64_t from_b = b < end ? ranks[b] : 0;
 #pragma unroll
@@ -97,32 +98,32 @@ __global__ __launch_bounds__(Tile::THREADS) void sort_tiles(const __grid_constan
   const int thread = (int)threadIdx.x;
   const fm_level_row row = {job, level, (int)blockIdx.x / step.tiles};
   const int first = (int)blockIdx.x % step.tiles * Tile::SIZE;
-  uint32_t keys[Tile::OWN];
-  uint64_t own[Tile::OWN];
+  uint32_t keys[Tile::ITEMS];
+  uint64_t own[Tile::ITEMS];
   row.load<Tile::THREADS>(keys, first + thread, row.length());
 #pragma unroll
-  for (int i = 0; i < Tile::OWN; i++)
+  for (int i = 0; i < Tile::ITEMS; i++)
     own[i] = fm_level_rank(keys[i], first + thread + i * Tile::THREADS);
   sort_registers(own);
   ranks.put(own);
 #pragma unroll 1
-  for (int run = Tile::OWN; run < Tile::SIZE; run *= 2) {
-    const int skipped = thread * Tile::OWN & (2 * run - 1);
-    const int start = thread * Tile::OWN - skipped;
-    ranks.merge(start, start + run, start + 2 * run, skipped, own);
+  for (int run = Tile::ITEMS; run < Tile::SIZE; run *= 2) {
+    const int diagonal = thread * Tile::ITEMS & (2 * run - 1);
+    const int start = thread * Tile::ITEMS - diagonal;
+    ranks.merge(start, start + run, start + 2 * run, diagonal, own);
     ranks.put(own);
   }
   write_tile(row, step, ranks, first);
 }
 
-/* How many of the first `skipped` of a merge come from a. A whole warp probes at once. */
-FM_DEVICE int share_of_first(const uint64_t *a, int a_count, const uint64_t *b, int b_count,
-                             int skipped) {
-  int low = max(skipped - b_count, 0);
-  for (int high = min(skipped, a_count); low < high;) {
+/* How many of a merge's first `diagonal` ranks come from a. A whole warp probes at once. */
+FM_DEVICE int merge_path_search(const uint64_t *a, int a_count, const uint64_t *b, int b_count,
+                                int diagonal) {
+  int low = max(diagonal - b_count, 0);
+  for (int high = min(diagonal, a_count); low < high;) {
     const int step = (high - low + FM_WARP_SIZE - 1) / FM_WARP_SIZE;
     const int probe = low + fm_lane() * step;
-    const int passed = fm_warp_count(probe < high && a[probe] >= b[skipped - 1 - probe]);
+    const int passed = fm_warp_count(probe < high && a[probe] >= b[diagonal - 1 - probe]);
     high = min(high, low + passed * step);
     low = passed ? low + (passed - 1) * step + 1 : low;
   }
@@ -139,33 +140,33 @@ __launch_bounds__(long_tile::THREADS) void merge_runs(const __grid_constant__ fm
   const int thread = (int)threadIdx.x;
   const fm_level_row row = {job, level, (int)blockIdx.x / step.tiles};
   const int first = (int)blockIdx.x % step.tiles * Tile::SIZE;
-  const int skipped = first & (2 * step.run - 1);
-  const int left = level.in.width - (first - skipped); /* from the start of the two runs on */
-  const int count = min(left - skipped, Tile::SIZE);
+  const int diagonal = first & (2 * step.run - 1);
+  const int left = level.in.width - (first - diagonal); /* from the start of the two runs on */
+  const int count = min(left - diagonal, Tile::SIZE);
   const int a_count = min(left, step.run);
-  const uint64_t *a = step.from + (int64_t)row.row * level.in.width + (first - skipped);
+  const uint64_t *a = step.from + (int64_t)row.row * level.in.width + (first - diagonal);
   const uint64_t *b = a + a_count;
   if (fm_warp_index() < 2) {
-    const int share = share_of_first(a, a_count, b, min(left - a_count, step.run),
-                                     skipped + fm_warp_index() * count);
+    const int share = merge_path_search(a, a_count, b, min(left - a_count, step.run),
+                                        diagonal + fm_warp_index() * count);
     if (fm_lane() == 0)
       shares[fm_warp_index()] = share;
   }
   __syncthreads();
   const int from_a = shares[1] - shares[0];
   a += shares[0];
-  b += skipped - shares[0] - from_a;
-  uint64_t own[Tile::OWN];
+  b += diagonal - shares[0] - from_a;
+  uint64_t own[Tile::ITEMS];
 #pragma unroll
-  for (int i = 0; i < Tile::OWN; i++) {
+  for (int i = 0; i < Tile::ITEMS; i++) {
     const int at = i * Tile::THREADS + thread;
     own[i] = at < count ? (at < from_a ? a : b)[at] : 0;
   }
 #pragma unroll
-  for (int i = 0; i < Tile::OWN; i++)
+  for (int i = 0; i < Tile::ITEMS; i++)
     ranks[i * Tile::THREADS + thread] = own[i];
   __syncthreads();
-  ranks.merge(0, from_a, Tile::SIZE, thread * Tile::OWN, own);
+  ranks.merge(0, from_a, Tile::SIZE, thread * Tile::ITEMS, own);
   ranks.put(own);
   write_tile(row, step, ranks, first);
 }
@@ -173,8 +174,8 @@ __launch_bounds__(long_tile::THREADS) void merge_runs(const __grid_constant__ fm
 template <class Tile>
 fm_status launch_tiles(const fm_topk_job &job, const fm_level &level, const fm_exec *exec,
                        const pass &step) {
-  const dim3 blocks((unsigned)((int64_t)job.p.rows * step.tiles));
-  return fm_launch(step.from ? merge_runs : sort_tiles<Tile>, {blocks, Tile::THREADS, 0}, exec, job,
+  const dim3 grid((unsigned)((int64_t)job.p.rows * step.tiles));
+  return fm_launch(step.from ? merge_runs : sort_tiles<Tile>, {grid, Tile::THREADS, 0}, exec, job,
                    level, step);
 }
 

@@ -1,8 +1,8 @@
-/* A level for any k, by radix selection. A block holds its slice's keys in registers, up to 32 a
- * thread, and settles the threshold 11 bits at a time, which costs the same on any distribution.
- * Ballots then turn the comparisons into bitmaps, from which the best come out in order of
- * position. A slice too long for the registers is read again for each step. Bound by the
- * instruction rate. */
+/* A level for any k, by radix select. A CTA holds its slice's keys in registers, up to 32 a thread,
+ * and finds the threshold 11 bits at a time with shared-memory histograms, which costs the same on
+ * any distribution. Ballots then turn the comparisons into bitmaps, from which the best come out in
+ * order of position. A slice too long for the registers is read again for each step. Bound by
+ * instruction issue. */
 #include "gpu/packet.cuh"
 #include "topk/histogram.cuh"
 #include "topk/levels.cuh"
@@ -14,18 +14,18 @@ constexpr int WORD = 32; /* bits of a bitmap that a thread takes */
 constexpr int DIGITS = 3;
 constexpr int BINS = 1 << 11;
 
-/* Each thread holds OWN keys. A STREAMED slice has more than the block holds. */
-template <int THREADS_, int OWN_, bool STREAMED_ = false> struct tiling {
-  static constexpr int THREADS = THREADS_, OWN = OWN_, CHUNK = THREADS * OWN;
+/* Each thread holds ITEMS keys. A STREAMED slice has more than the CTA holds. */
+template <int THREADS_, int ITEMS_, bool STREAMED_ = false> struct tiling {
+  static constexpr int THREADS = THREADS_, ITEMS = ITEMS_, CHUNK = THREADS * ITEMS;
   static constexpr bool STREAMED = STREAMED_;
   static constexpr int CTAS_PER_SM = 1024 / THREADS;
-  using block = fm_block<THREADS>;
+  using cta = fm_block<THREADS>;
 
   struct shared_layout {
     union {
       struct alignas(16) {
         int bins[BINS];
-        int elsewhere[4]; /* counts the keys that earlier digits have ruled out */
+        int overflow[4]; /* counts the keys that earlier digits have ruled out */
       } digits[DIGITS];
       struct alignas(16) {
         int32_t indices[FM_RADIX_STAGED];
@@ -33,18 +33,19 @@ template <int THREADS_, int OWN_, bool STREAMED_ = false> struct tiling {
       };
     };
     fm_bin_search search;
-    fm_exp_sum warp_sums[THREADS / FM_WARP_SIZE];
+    fm_exp_sum warp_partials[THREADS / FM_WARP_SIZE];
   };
 };
 
-/* Each warp holds a stretch of its own, with its lanes interleaved. */
+/* A warp-striped layout: each warp holds a contiguous range, with its lanes interleaved. */
 template <class T> struct slice_reader {
   const fm_level_row &row;
   int begin, end;
-  uint32_t keys[T::OWN];
+  uint32_t keys[T::ITEMS];
 
   __device__ __forceinline__ void load(int first) {
-    row.load<FM_WARP_SIZE>(keys, first + fm_warp_index() * T::OWN * FM_WARP_SIZE + fm_lane(), end);
+    row.load<FM_WARP_SIZE>(keys, first + fm_warp_index() * T::ITEMS * FM_WARP_SIZE + fm_lane(),
+                           end);
   }
 
   /* Calls visit(first element) with each chunk in `keys`, in order. */
@@ -61,7 +62,7 @@ template <class T> struct slice_reader {
 
 template <class T>
 FM_DEVICE void sum_exponentials(slice_reader<T> &reader, typename T::shared_layout &shared) {
-  const float per_temperature = 1.0f / fm_topk_temperature(&reader.row.job.p, reader.row.row);
+  const float inv_temperature = 1.0f / fm_topk_temperature(&reader.row.job.p, reader.row.row);
   fm_exp_sum total = {-INFINITY, 0};
   reader.for_each_chunk([&](int) {
     uint32_t best = fm_level_key(-INFINITY, 1);
@@ -71,21 +72,21 @@ FM_DEVICE void sum_exponentials(slice_reader<T> &reader, typename T::shared_layo
     fm_exp_sum own = {fm_level_score(best), 0};
 #pragma unroll
     for (const uint32_t key : reader.keys) /* fmaxf drops the NaN of a NaN or a blank */
-      own.sum += fmaxf(
-          fm_exp2(fm_logit_gap(fm_level_score(key), own.largest, per_temperature * FM_LOG2_E)), 0);
-    total = T::STREAMED ? fm_merge_exp_sums(total, own, per_temperature) : own;
+      own.row_sum += fmaxf(
+          fm_exp2(fm_logit_gap(fm_level_score(key), own.row_max, inv_temperature * FM_LOG2_E)), 0);
+    total = T::STREAMED ? fm_combine_exp_sums(total, own, inv_temperature) : own;
   });
-  total = fm_warp_exp_sum(total, per_temperature);
+  total = fm_warp_exp_sum(total, inv_temperature);
   if (fm_lane() == 0)
-    shared.warp_sums[fm_warp_index()] = total;
+    shared.warp_partials[fm_warp_index()] = total;
   __syncthreads();
   if (fm_warp_index() > 0)
     return;
-  total = fm_lane() < T::THREADS / FM_WARP_SIZE ? shared.warp_sums[fm_lane()]
+  total = fm_lane() < T::THREADS / FM_WARP_SIZE ? shared.warp_partials[fm_lane()]
                                                 : fm_exp_sum{-INFINITY, 0};
-  total = fm_warp_exp_sum(total, per_temperature);
+  total = fm_warp_exp_sum(total, inv_temperature);
   if (fm_lane() == 0)
-    reader.row.level.sums[blockIdx.x] = total;
+    reader.row.level.partials[blockIdx.x] = total;
 }
 
 /* How far the nearest key at or above `floor` is from it. */
@@ -109,7 +110,7 @@ FM_DEVICE threshold find_threshold(slice_reader<T> &reader, typename T::shared_l
   if (reader.end - reader.begin <= keep)
     return {0, 0};
   uint32_t prefix = 0;
-  /* One copy of the code: a block runs it once, so fetching it costs as much as running it. */
+  /* Not unrolled: a CTA runs this once, so fetching the code costs as much as running it. */
 #pragma unroll 1
   for (int digit = 0; digit < DIGITS; digit++) {
     const int shift = 22 - 11 * digit;
@@ -123,7 +124,7 @@ FM_DEVICE threshold find_threshold(slice_reader<T> &reader, typename T::shared_l
         atomicAdd(&bins[min((key >> shift) - first_bin, (uint32_t)BINS)], 1);
     });
     const fm_bin bin =
-        fm_find_bin(typename T::block{}, shared.digits[digit].bins, keep, shared.search);
+        fm_find_bin(typename T::cta{}, shared.digits[digit].bins, keep, shared.search);
     prefix += (uint32_t)bin.index << shift;
     keep -= bin.above;
     if (bin.inside == keep)
@@ -140,38 +141,38 @@ struct kept_bits {
 
 /* Uses up the threshold's ties. */
 template <class T>
-FM_DEVICE kept_bits mark_kept(const uint32_t (&keys)[T::OWN], typename T::shared_layout &shared,
-                              threshold &bar) {
+FM_DEVICE kept_bits mark_kept(const uint32_t (&keys)[T::ITEMS], typename T::shared_layout &shared,
+                              threshold &cutoff) {
   const int thread = (int)threadIdx.x;
   const auto mark = [&](uint32_t *bitmap, auto test) {
     struct alignas(16) four_masks {
       fm_lane_mask at[4];
     };
 #pragma unroll
-    for (int i = 0; i < T::OWN; i += 4) {
+    for (int i = 0; i < T::ITEMS; i += 4) {
       const four_masks masks = {{fm_ballot(test(keys[i])), fm_ballot(test(keys[i + 1])),
                                  fm_ballot(test(keys[i + 2])), fm_ballot(test(keys[i + 3]))}};
       if (fm_lane() == 0)
-        ((four_masks *)bitmap)[fm_warp_index() * (T::OWN / 4) + i / 4] = masks;
+        ((four_masks *)bitmap)[fm_warp_index() * (T::ITEMS / 4) + i / 4] = masks;
     }
   };
-  mark(shared.above, [&](uint32_t key) { return key > bar.key; });
-  if (bar.ties)
-    mark(shared.tied, [&](uint32_t key) { return key == bar.key; });
+  mark(shared.above, [&](uint32_t key) { return key > cutoff.key; });
+  if (cutoff.ties)
+    mark(shared.tied, [&](uint32_t key) { return key == cutoff.key; });
   __syncthreads();
   const bool has_word = thread < T::CHUNK / WORD;
   const uint32_t above = has_word ? shared.above[thread] : 0;
-  uint32_t tied = has_word && bar.ties ? shared.tied[thread] : 0;
+  uint32_t tied = has_word && cutoff.ties ? shared.tied[thread] : 0;
   const uint32_t counts = __popc(above) | __popc(tied) << 16; /* one scan serves both */
-  const uint32_t before = fm_group_scan(typename T::block{}, (int)counts, shared.search.partials);
-  const uint32_t totals = fm_group_total(typename T::block{}, shared.search.partials);
-  const int ties_before = min((int)(before >> 16), bar.ties);
-  if (ties_before == bar.ties)
+  const uint32_t before = fm_group_scan(typename T::cta{}, (int)counts, shared.search.partials);
+  const uint32_t totals = fm_group_total(typename T::cta{}, shared.search.partials);
+  const int ties_before = min((int)(before >> 16), cutoff.ties);
+  if (ties_before == cutoff.ties)
     tied = 0;
-  while ((int)__popc(tied) > bar.ties - ties_before)
+  while ((int)__popc(tied) > cutoff.ties - ties_before)
     tied ^= 0x80000000 >> __clz((int)tied);
-  const int ties = min((int)(totals >> 16), bar.ties);
-  bar.ties -= ties;
+  const int ties = min((int)(totals >> 16), cutoff.ties);
+  cutoff.ties -= ties;
   return {above | tied, (int)(before & 0xffff) + ties_before, (int)(totals & 0xffff) + ties};
 }
 
@@ -196,26 +197,26 @@ FM_DEVICE void order_by_rank(const fm_level_row &row, typename T::shared_layout 
   for (int slot = (int)threadIdx.x; slot < count; slot += T::THREADS)
     ranks[slot] = fm_level_rank(row.key(shared.indices[slot]), shared.indices[slot]);
   __syncthreads();
-  fm_sort_descending(typename T::block{}, ranks, count);
+  fm_sort_descending(typename T::cta{}, ranks, count);
 #pragma unroll 1
   for (int slot = (int)threadIdx.x; slot < count; slot += T::THREADS)
     shared.indices[slot] = fm_rank_position(ranks[slot]);
   __syncthreads();
 }
 
-/* The block that takes this one's place finds its slice in L2. */
+/* Prefetches into L2 the slice of the CTA that follows this one, a wave later. */
 template <class T>
-FM_DEVICE void prefetch_successor(const fm_topk_job &job, const fm_level &level, int resident) {
+FM_DEVICE void prefetch_next_wave(const fm_topk_job &job, const fm_level &level, int resident) {
   const int task = (int)blockIdx.x + resident;
   if (task >= (int)gridDim.x)
     return;
   const int row = level.slices == 1 ? task : task / level.slices;
-  const int element = (task - row * level.slices) * level.slice + (int)threadIdx.x * T::OWN;
+  const int element = (task - row * level.slices) * level.slice + (int)threadIdx.x * T::ITEMS;
   if (level.first && element < fm_topk_length(&job.p, row))
     fm_prefetch(level.in.elements + row * level.x_pitch + (int64_t)element * job.p.x.element_size);
 }
 
-/* Spares memory the writing of keys that nothing will read again. */
+/* Discards dead keys from L2, which saves their write-back. */
 template <class T> FM_DEVICE void discard_slice(const slice_reader<T> &reader) {
   __syncthreads();
   const uintptr_t keys = (uintptr_t)reader.row.elements;
@@ -236,12 +237,13 @@ __global__ __launch_bounds__(T::THREADS,
                             level.slices == 1 ? (int)blockIdx.x : (int)blockIdx.x / level.slices};
   const int slice = (int)blockIdx.x - row.row * level.slices;
   const int begin = slice * level.slice;
-  /* Only kernels of the same call run ahead of an early starter, and none writes the lengths. */
+  /* Safe before the PDL wait: only this call's kernels can still be running, and none writes the
+   * lengths. */
   slice_reader<T> reader = {row, begin, max(min(row.length(), begin + level.slice), begin), {}};
   fm_grid_dependency_sync();
   if constexpr (!T::STREAMED) {
     reader.load(begin);
-    prefetch_successor<T>(job, level, resident);
+    prefetch_next_wave<T>(job, level, resident);
   }
 #pragma unroll
   for (int bin = 0; bin < DIGITS * BINS; bin += 4 * T::THREADS)
@@ -251,7 +253,7 @@ __global__ __launch_bounds__(T::THREADS,
     sum_exponentials(reader, shared);
   __syncthreads();
 
-  threshold bar = find_threshold(reader, shared, level.keep);
+  threshold cutoff = find_threshold(reader, shared, level.keep);
   const bool by_rank = job.p.sorted && level.last;
   int count = 0;
   int written = 0; /* slots before the staged ones */
@@ -260,7 +262,7 @@ __global__ __launch_bounds__(T::THREADS,
                   [&](int slot) { return slot < count ? shared.indices[slot - written] : -1; });
   };
   reader.for_each_chunk([&](int first) {
-    const kept_bits kept = mark_kept<T>(reader.keys, shared, bar);
+    const kept_bits kept = mark_kept<T>(reader.keys, shared, cutoff);
     if (T::STREAMED && count + kept.total - written > FM_RADIX_STAGED) {
       write(count);
       written = count;
@@ -279,8 +281,8 @@ __global__ __launch_bounds__(T::THREADS,
 
 template <class T>
 fm_status launch(const fm_topk_job &job, const fm_level &level, const fm_exec *exec) {
-  const dim3 blocks((unsigned)((int64_t)job.p.rows * level.slices));
-  return fm_launch(keep_best<T>, {blocks, T::THREADS, 0, level.use_pdl}, exec, job, level,
+  const dim3 grid((unsigned)((int64_t)job.p.rows * level.slices));
+  return fm_launch(keep_best<T>, {grid, T::THREADS, 0, level.use_pdl}, exec, job, level,
                    exec->num_sms * T::CTAS_PER_SM);
 }
 
@@ -288,7 +290,7 @@ fm_status launch(const fm_topk_job &job, const fm_level &level, const fm_exec *e
 
 fm_status fm_launch_radix_level(const fm_topk_job &job, const fm_level &level,
                                 const fm_exec *exec) {
-  /* Sums of exponentials must not depend on the batch. */
+  /* The softmax denominator must not depend on the batch size. */
   const bool few = !job.p.logprobs && (int64_t)job.p.rows * level.slices <= exec->num_sms;
   if (level.slice <= 1024)
     return launch<tiling<256, 4>>(job, level, exec);

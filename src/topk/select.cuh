@@ -55,23 +55,23 @@ struct fm_select_scratch {
   int kept;
 };
 
-/* A thread's share of a stretch of candidates, loaded together so that the latencies overlap. Past
+/* A thread's share of a range of candidates, loaded together so that the latencies overlap. Past
  * the list's end they are blanks. */
 template <int SIZE> struct fm_candidate_batch {
   fm_candidate at[SIZE];
   const fm_candidate *own; /* where at[0] came from; the others are `threads` apart */
-  int left;                /* in the list, from the stretch on */
+  int left;                /* in the list, from the range on */
   int threads;
 
-  __device__ __forceinline__ fm_candidate_batch(const fm_candidate *stretch, int count, int thread,
+  __device__ __forceinline__ fm_candidate_batch(const fm_candidate *range, int count, int thread,
                                                 int step)
-      : own(stretch + thread), left(count), threads(step) {
+      : own(range + thread), left(count), threads(step) {
 #pragma unroll
     for (int i = 0; i < SIZE; i++)
       at[i] = i * threads < left - thread ? own[i * threads] : fm_blank_candidate();
   }
 
-  /* visit(candidate, its number in the batch), sparing most blanks. */
+  /* visit(candidate, its index in the batch), skipping most blanks. */
   template <class Visit> __device__ __forceinline__ void for_each(Visit visit) const {
 #pragma unroll
     for (int i = 0; i < SIZE; i++) {

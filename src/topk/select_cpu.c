@@ -1,10 +1,11 @@
-/* Scores that clear a bar are appended to a buffer of about 2k. When it fills, the k-th best is
- * found, the rest are dropped and the bar rises.
+/* Scores that reach a threshold are appended to a buffer of about 2k. When it fills, quickselect
+ * finds the k-th best, the rest are dropped and the threshold rises.
  *
- * At the start, and wherever the buffer fills fast, a scout first raises the bar over a window that
- * fits in L2: it deals the window into 2k groups, and the k-th largest of their maxima is a score
- * that k reach. About 1.4 k then get in, rising or not, and memory is still read once.
- * Bound by memory for a small k, and by compressing stores for a large one. */
+ * At the start, and wherever the buffer fills fast, a prescan first raises the threshold over a
+ * window that fits in L2: it splits the window into 2k interleaved groups, and the k-th largest of
+ * their maxima is a score that k reach. About 1.4 k then get in, even if the scores are rising, and
+ * memory is still read once. Bound by memory for a small k, and by compress-stores for a large
+ * one. */
 #include "topk/select_cpu.h"
 
 #include "topk/sort_cpu.h"
@@ -12,24 +13,24 @@
 enum {
   UNROLL = 4,
   STEP = UNROLL * FM_LANES,
-  LEAST_SPARE = 256, /* spreads the fixed cost of a trim when k is small */
-  LEAST_WINDOW = 16384,
+  MIN_SLACK = 256, /* spreads the fixed cost of a trim when k is small */
+  MIN_WINDOW = 16384,
   WINDOW_PER_K = 32,
   ARGMAX_BLOCK = 512,
-  MOST_SORTED_UNTRIMMED = 24
+  MAX_SORTED_UNTRIMMED = 24
 };
 
 fm_selection fm_selection_take(fm_arena *arena, int64_t k) {
   fm_selection selection = {
-      .k = k, .limit = k + fm_max(k, LEAST_SPARE), .bar = k ? FM_NAN_KEY : INT64_MAX};
+      .k = k, .limit = k + fm_max(k, MIN_SLACK), .threshold = k ? FM_NAN_KEY : INT64_MAX};
   const int64_t room = selection.limit + STEP + FM_LANES; /* one step more, and padding */
   selection.keys = fm_arena_take(arena, room, sizeof(int32_t));
   selection.positions = fm_arena_take(arena, room, sizeof(int32_t));
-  selection.spare = fm_arena_take(arena, room, sizeof(int32_t));
+  selection.scratch = fm_arena_take(arena, room, sizeof(int32_t));
   return selection;
 }
 
-static bool is_closed(const fm_selection *selection) { return selection->bar > INT32_MAX; }
+static bool is_closed(const fm_selection *selection) { return selection->threshold > INT32_MAX; }
 
 FM_FORCE_INLINE void append(fm_selection *selection, fm_ivec keys, fm_ivec positions,
                             uint32_t chosen) {
@@ -40,14 +41,14 @@ FM_FORCE_INLINE void append(fm_selection *selection, fm_ivec keys, fm_ivec posit
 
 FM_FORCE_INLINE void admit(fm_selection *selection, fm_ivec keys, fm_ivec positions) {
   append(selection, keys, positions,
-         fm_ivec_at_least(keys, fm_ivec_splat((int32_t)selection->bar)));
+         fm_ivec_at_least(keys, fm_ivec_splat((int32_t)selection->threshold)));
 }
 
 void fm_selection_trim(fm_selection *selection) {
   const int64_t count = selection->count;
   if (count <= selection->k)
     return;
-  const fm_cutoff cutoff = fm_find_cutoff(selection->keys, count, selection->k, selection->spare);
+  const fm_cutoff cutoff = fm_find_cutoff(selection->keys, count, selection->k, selection->scratch);
   fm_selection kept = *selection; /* a copy stays in registers */
   kept.count = 0;
   const fm_ivec last = fm_ivec_splat(cutoff.key);
@@ -61,7 +62,7 @@ void fm_selection_trim(fm_selection *selection) {
     append(&kept, keys, fm_ivec_load(kept.positions + i), chosen);
   }
   selection->count = kept.count;
-  selection->bar = fm_max(selection->bar, (int64_t)cutoff.key + 1);
+  selection->threshold = fm_max(selection->threshold, (int64_t)cutoff.key + 1);
 }
 
 /* The rough maximum, lane by lane, of UNROLL vectors that are `stride` apart. */
@@ -91,20 +92,21 @@ FM_FORCE_INLINE void find_maxima(fm_dtype dtype, fm_scores scores, int64_t group
 }
 
 static int64_t window_of(const fm_selection *selection) {
-  return fm_max(LEAST_WINDOW, WINDOW_PER_K * selection->k);
+  return fm_max(MIN_WINDOW, WINDOW_PER_K * selection->k);
 }
 
-/* Scouts the window from `start` on, and returns where it ends. */
-static int64_t scout(fm_selection *selection, const fm_scores *scores, int64_t start) {
+/* Prescans the window from `start` on, and returns where it ends. */
+static int64_t raise_threshold(fm_selection *selection, const fm_scores *scores, int64_t start) {
   const int64_t window = window_of(selection);
   const int64_t end = scores->count - start < window + window / 2 ? scores->count : start + window;
   /* An odd number of vectors, so that a period of a power of two reaches every group. */
   const int64_t groups = (fm_ceil_div(2 * selection->k, FM_LANES) | 1) * FM_LANES;
   if (end - start < 3 * groups)
     return end;
-  int32_t *maxima = selection->spare;
+  int32_t *maxima = selection->scratch;
   FM_WITH_DTYPE(scores->dtype, find_maxima, fm_scores_between(*scores, start, end), groups, maxima);
-  selection->bar = fm_max(selection->bar, fm_find_cutoff(maxima, groups, selection->k, maxima).key);
+  selection->threshold =
+      fm_max(selection->threshold, fm_find_cutoff(maxima, groups, selection->k, maxima).key);
   return end;
 }
 
@@ -112,11 +114,11 @@ static int64_t scout(fm_selection *selection, const fm_scores *scores, int64_t s
 FM_FORCE_INLINE int64_t fill(fm_dtype dtype, fm_selection *selection, fm_scores scores, int64_t i,
                              int32_t first_position) {
   fm_selection filled = *selection;
-  const fm_ivec bar = fm_ivec_splat((int32_t)filled.bar);
+  const fm_ivec threshold = fm_ivec_splat((int32_t)filled.threshold);
   const fm_ivec positions = fm_ivec_iota() + first_position;
   for (; i + STEP <= scores.count && filled.count <= filled.limit; i += STEP) {
-    fm_prefetch_lead(dtype, scores, i, STEP);
-    if (!fm_ivec_at_least(fm_exact_keys(fold_keys(dtype, scores, i, FM_LANES)), bar))
+    fm_prefetch_scores(dtype, scores, i, STEP);
+    if (!fm_ivec_at_least(fm_exact_keys(fold_keys(dtype, scores, i, FM_LANES)), threshold))
       continue;
     fm_ivec keys[UNROLL]; /* all before the first store, so that the fold's are reused */
     FM_UNROLL
@@ -142,7 +144,7 @@ FM_FORCE_INLINE void argmax(fm_dtype dtype, fm_selection *selection, fm_scores s
     fm_ivec maxima = fm_ivec_splat(FM_NAN_KEY);
     int64_t i = block;
     for (; i + STEP <= end; i += STEP) {
-      fm_prefetch_lead(dtype, scores, i, STEP);
+      fm_prefetch_scores(dtype, scores, i, STEP);
       maxima = fm_ivec_max(maxima, fold_keys(dtype, scores, i, FM_LANES));
     }
     for (; i < end; i += FM_LANES)
@@ -151,7 +153,7 @@ FM_FORCE_INLINE void argmax(fm_dtype dtype, fm_selection *selection, fm_scores s
     at = largest > best ? block : at;
     best = largest > best ? largest : best;
   }
-  if (best < selection->bar)
+  if (best < selection->threshold)
     return;
   uint32_t found = 0;
   for (; !found; at += FM_LANES)
@@ -159,7 +161,7 @@ FM_FORCE_INLINE void argmax(fm_dtype dtype, fm_selection *selection, fm_scores s
   selection->keys[0] = best;
   selection->positions[0] = (int32_t)(first_position + at - FM_LANES + __builtin_ctz(found));
   selection->count = 1;
-  selection->bar = (int64_t)best + 1;
+  selection->threshold = (int64_t)best + 1;
 }
 
 void fm_selection_scan(fm_selection *selection, const fm_scores *scores, int32_t first_position) {
@@ -170,14 +172,14 @@ void fm_selection_scan(fm_selection *selection, const fm_scores *scores, int32_t
     FM_WITH_DTYPE(scores->dtype, argmax, selection, *scores, first_position);
     return;
   }
-  int64_t scouted = selection->count ? 0 : scout(selection, scores, 0);
+  int64_t prescanned = selection->count ? 0 : raise_threshold(selection, scores, 0);
   for (int64_t start = 0, stop = 0; !is_closed(selection); start = stop) {
     stop = FM_WITH_DTYPE(scores->dtype, fill, selection, *scores, start, first_position);
     if (stop >= scores->count)
       return;
     fm_selection_trim(selection);
-    if (stop >= scouted && stop - fm_max(start, scouted) < window_of(selection) / 2)
-      scouted = scout(selection, scores, stop);
+    if (stop >= prescanned && stop - fm_max(start, prescanned) < window_of(selection) / 2)
+      prescanned = raise_threshold(selection, scores, stop);
   }
 }
 
@@ -193,9 +195,9 @@ void fm_selection_merge(fm_selection *selection, const fm_selection *later) {
 }
 
 void fm_selection_sort(fm_selection *selection) {
-  if (selection->count > MOST_SORTED_UNTRIMMED)
+  if (selection->count > MAX_SORTED_UNTRIMMED)
     fm_selection_trim(selection);
-  fm_sort_segment(&(fm_segment){selection->keys, selection->positions, selection->spare,
+  fm_sort_segment(&(fm_segment){selection->keys, selection->positions, selection->scratch,
                                 fm_any_keys(selection->count)});
   selection->count = fm_min(selection->count, selection->k);
 }

@@ -13,10 +13,10 @@
 
 /* Candidates, in order of position until they are sorted. */
 typedef struct fm_selection {
-  int32_t *keys, *positions, *spare;
+  int32_t *keys, *positions, *scratch;
   int64_t count, k;
-  int64_t limit; /* more candidates than this are trimmed before others join */
-  int64_t bar;   /* the least key that can still get in */
+  int64_t limit;     /* more candidates than this are trimmed before others join */
+  int64_t threshold; /* the least key that can still get in */
 } fm_selection;
 
 /* An empty selection of the best k, for k of 0 or more. It only takes memory; it touches none. */

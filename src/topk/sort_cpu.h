@@ -7,10 +7,10 @@
 #define fm_split_segment FM_ISA_SYMBOL(fm_split_segment)
 #define fm_sort_segment FM_ISA_SYMBOL(fm_sort_segment)
 
-/* A stretch of a list. Sorting it touches nothing outside, so threads can share the list. */
+/* A range of a list. Sorting it touches nothing outside, so threads can share the list. */
 typedef struct fm_segment {
   int32_t *keys, *positions;
-  int32_t *spare; /* twice the count */
+  int32_t *scratch; /* twice the count */
   fm_key_range range;
 } fm_segment;
 

@@ -1,5 +1,5 @@
 /* A task streams a few rows through a selection, or, when rows are too few for the threads, one
- * part of a row; the parts are merged afterwards. Log-probabilities sum each stretch of a row right
+ * part of a row; the parts are merged afterwards. Log-probabilities sum each chunk of a row right
  * after it was scanned, while it is in L2. Bound by memory for a small k, and otherwise by the
  * selection and its sort. */
 #include "cpu/parallel.h"
@@ -10,10 +10,10 @@ enum {
   TASK_ELEMENTS = 16384, /* enough work to hand to a thread */
   TASKS_PER_THREAD = 4,  /* so that unequal lengths and unequal cores even out */
   CHAINED_ROWS = 8,      /* in a task if they can be spared, since each prefetches the next */
-  LONGEST_LEAD = 32768,  /* elements; as many again must stay in L2 */
-  LEAST_PART = 32768,
+  MAX_PREFETCH = 32768,  /* elements; as many again must stay in L2 */
+  MIN_PART = 32768,
   PART_PER_K = 4, /* a shorter part would leave most of its work to the merge */
-  LOGIT_STRETCH = 16 * FM_LOGIT_BLOCK
+  LOGIT_CHUNK = 16 * FM_LOGIT_BLOCK
 };
 
 typedef struct topk_job {
@@ -26,7 +26,7 @@ typedef struct topk_job {
   fm_selection *finished; /* each part's, if rows are split */
 } topk_job;
 
-static int64_t most_selected(const fm_topk_problem *p) { return fm_min(p->k, p->width); }
+static int64_t max_selected(const fm_topk_problem *p) { return fm_min(p->k, p->width); }
 
 static fm_denominator *take_blocks(const fm_topk_problem *p, fm_arena *arena) {
   return fm_arena_take(arena, p->logprobs ? fm_ceil_div(p->width, FM_LOGIT_BLOCK) : 0,
@@ -41,11 +41,10 @@ static int64_t rows_per_task(const fm_topk_problem *p, const fm_exec *exec) {
 
 /* Lengths stay out of the plan, since the workspace query reads no data. */
 static topk_job plan(const fm_topk_problem *p, const fm_exec *exec, fm_arena *arena) {
-  const int64_t least_part = fm_max(LEAST_PART, PART_PER_K * most_selected(p));
+  const int64_t min_part = fm_max(MIN_PART, PART_PER_K * max_selected(p));
   topk_job job = {
       .p = p,
-      .parts =
-          fm_max(fm_min(fm_ceil_div(exec->context.threads, p->rows), p->width / least_part), 1),
+      .parts = fm_max(fm_min(fm_ceil_div(exec->context.threads, p->rows), p->width / min_part), 1),
       .rows_per_task = rows_per_task(p, exec)};
   const bool split = job.parts > 1;
   job.tasks = split ? p->rows * job.parts : fm_ceil_div(p->rows, job.rows_per_task);
@@ -53,7 +52,7 @@ static topk_job plan(const fm_topk_problem *p, const fm_exec *exec, fm_arena *ar
 
   fm_arena one_selection = {0};
   fm_arena one_row = {0};
-  fm_selection_take(&one_selection, most_selected(p));
+  fm_selection_take(&one_selection, max_selected(p));
   take_blocks(p, &one_row);
   job.selections = fm_take_shares(arena, split ? job.tasks : workers, &one_selection);
   job.blocks = fm_take_shares(arena, split ? p->rows : workers, &one_row);
@@ -63,7 +62,7 @@ static topk_job plan(const fm_topk_problem *p, const fm_exec *exec, fm_arena *ar
 
 static fm_selection empty_selection(const topk_job *job, int64_t index) {
   fm_arena share = fm_share(job->selections, index);
-  return fm_selection_take(&share, most_selected(job->p));
+  return fm_selection_take(&share, max_selected(job->p));
 }
 
 static fm_denominator *blocks_of(const topk_job *job, int64_t index) {
@@ -72,18 +71,18 @@ static fm_denominator *blocks_of(const topk_job *job, int64_t index) {
 }
 
 /* Memory would idle while a window is filtered from L2, so the next window or row is prefetched. */
-static int64_t lead_of(const fm_topk_problem *p, int64_t count) {
-  return (count > LONGEST_LEAD ? LONGEST_LEAD / 2 : p->x.stride[0]) * p->x.element_size;
+static int64_t prefetch_distance_of(const fm_topk_problem *p, int64_t count) {
+  return (count > MAX_PREFETCH ? MAX_PREFETCH / 2 : p->x.stride[0]) * p->x.element_size;
 }
 
 /* `start` is where a block of logits starts. */
 static void scan_row(const fm_topk_problem *p, int64_t row, int64_t start, int64_t end,
                      fm_selection *selection, fm_denominator *blocks) {
-  const int64_t stretch = p->logprobs ? LOGIT_STRETCH : end - start;
-  const int64_t lead = lead_of(p, end - start);
-  for (; start < end; start += stretch) {
-    const fm_scores whole = {fm_at(&p->x, row, 0), end, p->x.dtype, p->smallest, lead};
-    const fm_scores scores = fm_scores_between(whole, start, fm_min(start + stretch, end));
+  const int64_t chunk = p->logprobs ? LOGIT_CHUNK : end - start;
+  const int64_t prefetch_distance = prefetch_distance_of(p, end - start);
+  for (; start < end; start += chunk) {
+    const fm_scores whole = {fm_at(&p->x, row, 0), end, p->x.dtype, p->smallest, prefetch_distance};
+    const fm_scores scores = fm_scores_between(whole, start, fm_min(start + chunk, end));
     fm_selection_scan(selection, &scores, (int32_t)start);
     if (p->logprobs)
       fm_sum_blocks(&scores, fm_topk_temperature(p, row), blocks + start / FM_LOGIT_BLOCK);
@@ -105,7 +104,7 @@ static void finish_row(const fm_topk_problem *p, int64_t row, fm_selection *sele
   }
   const int64_t count = fm_ceil_div(fm_topk_length(p, row), FM_LOGIT_BLOCK);
   fm_emit_logprobs(p, row, selection->count,
-                   fm_join_blocks(blocks, count, fm_topk_temperature(p, row)));
+                   fm_combine_blocks(blocks, count, fm_topk_temperature(p, row)));
 }
 
 static void rows_task(const void *given, int64_t task, int64_t worker) {

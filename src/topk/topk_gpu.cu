@@ -3,19 +3,19 @@
 
 namespace {
 
-constexpr int LEAST_SLICE = 8192;
+constexpr int MIN_SLICE = 8192;
 
 /* Few long rows are cut so that this level's slices and the next level's row are about as long. */
 int choose_slice(const fm_topk_job &job, const fm_level &level, const fm_exec *exec) {
   const int64_t width = level.in.width;
   if (level.keep == 1 && !job.p.logprobs)
-    return (int)fm_min(width, LEAST_SLICE);
+    return (int)fm_min(width, MIN_SLICE);
   if (width <= FM_RADIX_SLICE || level.keep > FM_RADIX_STAGED)
     return (int)width;
-  /* Sums of exponentials must not depend on the batch. */
+  /* The softmax denominator must not depend on the batch size. */
   if (!job.p.logprobs && job.planned_rows * width >= (int64_t)exec->num_sms * FM_RADIX_SLICE / 2)
     return FM_RADIX_SLICE;
-  int64_t slice = LEAST_SLICE;
+  int64_t slice = MIN_SLICE;
   while (slice < FM_RADIX_SLICE && slice * slice < width * level.keep)
     slice *= 2;
   return (int)slice;
@@ -58,10 +58,11 @@ fm_status fm_run_levels(const fm_topk_job &job, const fm_exec *exec, fm_arena *a
   level.x_pitch = pitch_of(p.x);
   level.in = {(char *)p.x.data, nullptr, level.x_pitch, 0, p.x.dtype, p.width};
   level.keep = level.slots = (int32_t)fm_max(fm_min(p.k, p.width), 1);
-  level.use_pdl = job.follows_ours;
+  level.use_pdl = job.first_uses_pdl;
   for (level.first = true; !level.last; level.first = false) {
-    const bool needs_sums = p.logprobs && level.first;
-    if (p.sorted && !needs_sums && level.in.width == level.keep && level.keep > FM_BITONIC_KEEP) {
+    const bool needs_partials = p.logprobs && level.first;
+    if (p.sorted && !needs_partials && level.in.width == level.keep &&
+        level.keep > FM_BITONIC_KEEP) {
       make_last(p, level);
       return fm_run_sort(job, level, exec, arena, launches);
     }
@@ -71,16 +72,16 @@ fm_status fm_run_levels(const fm_topk_job &job, const fm_exec *exec, fm_arena *a
       make_last(p, level);
     else
       level.out = take_rows(arena, job.planned_rows, (int64_t)level.slices * level.keep);
-    if (needs_sums) {
-      level.sums_per_row = level.slices;
-      level.sums = (fm_exp_sum *)fm_arena_take(arena, (int64_t)job.planned_rows * level.slices,
-                                               sizeof(fm_exp_sum));
+    if (needs_partials) {
+      level.partials_per_row = level.slices;
+      level.partials = (fm_exp_sum *)fm_arena_take(arena, (int64_t)job.planned_rows * level.slices,
+                                                   sizeof(fm_exp_sum));
     }
     const bool is_short =
         level.keep == 1 || (level.keep <= FM_BITONIC_KEEP && level.slice <= FM_BITONIC_SLICE);
     if (launches)
-      FM_TRY((is_short && !needs_sums ? fm_launch_bitonic_level : fm_launch_radix_level)(job, level,
-                                                                                         exec));
+      FM_TRY((is_short && !needs_partials ? fm_launch_bitonic_level
+                                          : fm_launch_radix_level)(job, level, exec));
     level.in = level.out;
     level.use_pdl = true;
   }

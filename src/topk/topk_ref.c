@@ -10,13 +10,13 @@ static float element(const fm_topk_problem *p, int64_t row, int64_t i) {
 static fm_denominator denominator_of(const fm_topk_problem *p, int64_t row) {
   const int32_t length = fm_topk_length(p, row);
   const double temperature = fm_topk_temperature(p, row);
-  fm_denominator d = {.largest = -INFINITY};
+  fm_denominator d = {.row_max = -INFINITY};
   for (int32_t i = 0; i < length; i++, fm_checkpoint_at(i))
-    if (element(p, row, i) > d.largest)
-      d.largest = element(p, row, i);
+    if (element(p, row, i) > d.row_max)
+      d.row_max = element(p, row, i);
   for (int32_t i = 0; i < length; i++, fm_checkpoint_at(i))
     if (!isnan(element(p, row, i)))
-      d.sum += exp(fm_shifted_logit(element(p, row, i), d.largest) / temperature);
+      d.row_sum += exp(fm_shifted_logit(element(p, row, i), d.row_max) / temperature);
   return d;
 }
 
