@@ -1,4 +1,5 @@
-/* Sparse attention's part in the CPU's backward pass. */
+/* Sparse attention's part in the CPU's backward pass: from S and dP to the factors a (dS) and p
+ * (P). */
 #include "train/gradients_cpu.h"
 
 enum { LSE, GATE, OFFSET, GRAD_SINK };
@@ -29,8 +30,8 @@ static void begin(const void *problem, int64_t t, fm_head_state *heads) {
   }
 }
 
-static void weigh(const void *problem, int64_t t, const fm_key_block *block, fm_head_state *heads,
-                  float *const dots[2]) {
+static void make_factors(const void *problem, int64_t t, const fm_key_block *block,
+                         fm_head_state *heads, float *const dots[2]) {
   (void)t;
   const float scale = ((const fm_attention_gradients *)problem)->scale;
   const fm_head_state own = *heads;
@@ -53,7 +54,7 @@ static void end(const void *problem, int64_t t, const fm_head_state *heads) {
 static fm_status run(const void *problem, const fm_exec *exec) {
   double totals[FM_ATTENTION_GRADIENTS_MAX_HEADS] = {0};
   const summed_sinks job = {*(const fm_attention_gradients *)problem, totals};
-  fm_run_gradients(&job, &(fm_gradient_steps){begin, weigh, end}, exec);
+  fm_run_gradients(&job, &(fm_gradient_steps){begin, make_factors, end}, exec);
   for (int64_t h = 0; job.p.grad_sink.data && h < job.p.base.heads; h++)
     *(float *)fm_at(&job.p.grad_sink, h, 0) = (float)totals[h];
   return FM_OK;

@@ -1,4 +1,6 @@
-/* Sparse attention's part in the portable backward pass. */
+/* Sparse attention's part in the portable backward pass (chunks.cuh). A CTA takes 64 heads and 64
+ * keys of one query, recomputes S = Q K^T and dP = dO V^T, and stores the factors a (dS) and p
+ * (P). */
 #include "train/chunks.cuh"
 #include "train/head_factors.cuh"
 
@@ -10,24 +12,24 @@ __global__ __launch_bounds__(FM_SQUARE_THREADS,
                                                   const fm_head_factors *all_heads) {
   __shared__ fm_square_shared shared;
   __shared__ fm_head_factors heads[FM_SQUARE];
-  const fm_factor_block block = {p.base, chunk};
-  if (!block.find_keys(shared))
+  const fm_factor_cta cta = {p.base, chunk};
+  if (!cta.find_keys(shared))
     return;
-  if (const int h = block.first_head + (int)threadIdx.x; threadIdx.x < FM_SQUARE)
+  if (const int h = cta.first_head + (int)threadIdx.x; threadIdx.x < FM_SQUARE)
     heads[threadIdx.x] =
-        h < p.base.heads ? all_heads[(int64_t)block.t * p.base.heads + h] : fm_no_head_factors();
-  fm_square dots = block.dots(shared, p.base.q, p.base.dim);
-  fm_square value_dots = block.dots(shared, p.base.grad_out, p.base.value_dim);
-  dots.for_each([&](int tile, int i, float &dot) {
+        h < p.base.heads ? all_heads[(int64_t)cta.t * p.base.heads + h] : fm_no_head_factors();
+  fm_square scores = cta.dots(shared, p.base.q, p.base.dim);
+  fm_square grad_probs = cta.dots(shared, p.base.grad_out, p.base.value_dim);
+  scores.for_each([&](int tile, int i, float &score) {
     const fm_head_factors head = heads[fm_square::row(i)];
-    const float e = fm_backward_weight(dot, p.scale, head.lse);
-    float &value_dot = value_dots.tiles[tile].value[i];
+    const float e = fm_recompute_probability(score, p.scale, head.lse);
+    float &grad_prob = grad_probs.tiles[tile].value[i];
     const bool has_key = shared.keys[fm_square::column(tile, i)] >= 0;
-    dot = has_key ? e * p.scale * fmaf(head.gate, value_dot, head.offset) : 0;
-    value_dot = e * head.gate;
+    score = has_key ? e * p.scale * fmaf(head.gate, grad_prob, head.offset) : 0;
+    grad_prob = e * head.gate;
   });
-  block.store(shared, 0, dots);
-  block.store(shared, 1, value_dots);
+  cta.store(shared, 0, scores);
+  cta.store(shared, 1, grad_probs);
 }
 
 size_t workspace(const void *problem, const fm_exec *) {

@@ -22,12 +22,12 @@ static double add_head(const fm_attention_gradients *p, int32_t t, int32_t h, do
       continue;
     const uint16_t *kv = fm_at(&p->base.k, s, 0);
     const double exponent = p->scale * fm_row_dot(q, kv, p->base.dim) - lse;
-    const double weight = exponent > 0 ? 1 : exp(exponent);
+    const double probability = exponent > 0 ? 1 : exp(exponent);
     const double a =
-        weight * (gate * (fm_row_dot(grad_out, kv, p->base.value_dim) - delta) + grad_lse);
+        probability * (gate * (fm_row_dot(grad_out, kv, p->base.value_dim) - delta) + grad_lse);
     fm_add_row(grad_q, p->scale * a, kv, p->base.dim);
     fm_add_row(grad_kv + s * p->base.dim, p->scale * a, q, p->base.dim);
-    fm_add_row(grad_kv + s * p->base.dim, weight * gate, grad_out, p->base.value_dim);
+    fm_add_row(grad_kv + s * p->base.dim, probability * gate, grad_out, p->base.value_dim);
   }
   return -delta / (1 + exp(lse - sink));
 }

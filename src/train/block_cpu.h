@@ -1,4 +1,4 @@
-/* Gathering rows for the training kernels' products. */
+/* Gathering rows for the training kernels' matmuls. */
 #ifndef FM_TRAIN_BLOCK_CPU_H
 #define FM_TRAIN_BLOCK_CPU_H
 

@@ -1,5 +1,5 @@
-/* The two products of the portable backward pass, each a square of its result to a block. Bound by
- * bringing the operands from L2, and by the atomic additions. */
+/* The two GEMMs of the portable backward pass, for grad_q and grad_k. A CTA computes one 64 x 64
+ * square of the result. Bound by loading the operands from L2, and by the atomic adds. */
 #include "train/chunks.cuh"
 
 namespace {
@@ -20,7 +20,7 @@ FM_DEVICE void store_run(const fm_view &to, int64_t t, int h, int d, int dim, fl
         (uint16_t *)fm_at(&to, t, h) + d, dim - d);
 }
 
-/* Blocks are squares of dimensions, queries, and squares of heads. */
+/* The grid runs over squares of dimensions, queries, and squares of heads. */
 __global__ __launch_bounds__(FM_SQUARE_THREADS, 4) void find_grad_q(const fm_gradients p,
                                                                     const fm_chunk chunk,
                                                                     float *carried) {
@@ -34,8 +34,8 @@ __global__ __launch_bounds__(FM_SQUARE_THREADS, 4) void find_grad_q(const fm_gra
   const int end = fm_may_have_keys(own, chunk.first_column, chunk.columns)
                       ? min(own.end_column - chunk.first_column, chunk.columns)
                       : 0;
-  fm_square sum;
-  sum.add<FM_OUTER, FM_TERMS>(
+  fm_square acc;
+  acc.add<FM_K_MAJOR, FM_MN_MAJOR>(
       shared, first, end,
       [&](int column) {
         return fm_square_operand(
@@ -52,9 +52,9 @@ __global__ __launch_bounds__(FM_SQUARE_THREADS, 4) void find_grad_q(const fm_gra
             },
             first_dim, p.dim);
       });
-  const int64_t block = (blockIdx.y * gridDim.z + blockIdx.z) * gridDim.x + blockIdx.x;
-  sum.drain(shared, [&](int h, int d, float4 x) {
-    float4 *so_far = (float4 *)&carried[(block * FM_SQUARE + h) * FM_SQUARE + d];
+  const int64_t cta = (blockIdx.y * gridDim.z + blockIdx.z) * gridDim.x + blockIdx.x;
+  acc.epilogue(shared, [&](int h, int d, float4 x) {
+    float4 *so_far = (float4 *)&carried[(cta * FM_SQUARE + h) * FM_SQUARE + d];
     if (chunk.first_column)
       x = make_float4(x.x + so_far->x, x.y + so_far->y, x.z + so_far->z, x.w + so_far->w);
     if (!chunk.is_last_slab)
@@ -65,11 +65,11 @@ __global__ __launch_bounds__(FM_SQUARE_THREADS, 4) void find_grad_q(const fm_gra
 }
 
 FM_DEVICE void add_terms(const fm_gradients &p, const fm_chunk &chunk, fm_square_shared &shared,
-                         int which, int query, fm_square &sum) {
+                         int which, int query, fm_square &acc) {
   const fm_view &rows = which ? p.grad_out : p.q;
   const int dim = which ? p.value_dim : p.dim;
   const int first_dim = (int)blockIdx.x * FM_SQUARE;
-  sum.add<FM_TERMS, FM_TERMS>(
+  acc.add<FM_MN_MAJOR, FM_MN_MAJOR>(
       shared, 0, first_dim < dim ? p.heads : 0,
       [&](int first) {
         return fm_square_operand(
@@ -87,7 +87,7 @@ FM_DEVICE void add_terms(const fm_gradients &p, const fm_chunk &chunk, fm_square
       });
 }
 
-/* Blocks are squares of dimensions, squares of columns, and spans of queries. */
+/* The grid runs over squares of dimensions, squares of columns, and spans of queries. */
 template <bool LISTED>
 __global__ __launch_bounds__(FM_SQUARE_THREADS, LISTED ? 4 : 3) void find_grad_k(
     const fm_gradients p, const fm_chunk chunk, const fm_key_sums sums, const fm_key_rows rows) {
@@ -102,13 +102,13 @@ __global__ __launch_bounds__(FM_SQUARE_THREADS, LISTED ? 4 : 3) void find_grad_k
     if (!fm_share_keys(shared, p.lists, chunk.first_query + first_query + i, first_column))
       continue;
     own_key = max(own_key, shared.keys[threadIdx.x % FM_SQUARE]);
-    fm_square sum;
-    add_terms(p, chunk, shared, 0, first_query + i, sum);
+    fm_square acc;
+    add_terms(p, chunk, shared, 0, first_query + i, acc);
     if constexpr (LISTED)
-      add_terms(p, chunk, shared, 1, first_query + i, sum);
+      add_terms(p, chunk, shared, 1, first_query + i, acc);
     /* A factor of 0 would not keep a NaN in q from the other keys. */
     total.for_each([&](int tile, int at, float &value) {
-      const float term = sum.tiles[tile].value[at];
+      const float term = acc.tiles[tile].value[at];
       value = LISTED ? term : value + (shared.keys[fm_square::row(at)] < 0 ? 0 : term);
     });
   }
@@ -119,7 +119,7 @@ __global__ __launch_bounds__(FM_SQUARE_THREADS, LISTED ? 4 : 3) void find_grad_k
     return;
   if (threadIdx.x < FM_SQUARE)
     shared.keys[threadIdx.x] = own_key;
-  total.drain(shared, [&](int j, int column, float4 x) {
+  total.epilogue(shared, [&](int j, int column, float4 x) {
     const int d = (int)blockIdx.x * FM_SQUARE + column;
     if (shared.keys[j] < 0 || d >= p.dim)
       return;

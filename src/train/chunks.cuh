@@ -1,5 +1,5 @@
 /* The portable backward pass. It takes a chunk of the queries and a slab of their columns at a
- * time. An operation's own kernel leaves their factors in the workspace, and two products that both
+ * time. An operation's own kernel leaves their factors in the workspace, and two GEMMs that both
  * operations share turn those into grad_q and grad_k. */
 #ifndef FM_TRAIN_CHUNKS_CUH
 #define FM_TRAIN_CHUNKS_CUH
@@ -27,15 +27,15 @@ struct fm_chunk {
   }
 };
 
-/* A block of that grid. */
-struct fm_factor_block {
+/* A CTA of that grid. */
+struct fm_factor_cta {
   const fm_gradients &p;
   const fm_chunk &chunk;
   int t = chunk.first_query + (int)blockIdx.y;
   int first_head = (int)blockIdx.z * FM_SQUARE;
   int first_column = chunk.first_column + (int)blockIdx.x * FM_SQUARE;
 
-  /* Fills shared.keys, unless it returns false because the block has nothing to do. */
+  /* Fills shared.keys, unless it returns false because the CTA has nothing to do. */
   __device__ __forceinline__ bool find_keys(fm_square_shared &shared) const {
     if (!fm_may_have_keys(fm_keys_of(&p.lists, t), first_column, FM_SQUARE))
       return false;
@@ -43,7 +43,7 @@ struct fm_factor_block {
     return true;
   }
 
-  /* Of the heads of x with those keys. */
+  /* The dot products of x's heads with those keys. */
   __device__ __forceinline__ fm_square dots(fm_square_shared &shared, const fm_view &x,
                                             int dim) const {
     fm_square square;
@@ -56,7 +56,7 @@ struct fm_factor_block {
 
   __device__ __forceinline__ void store(fm_square_shared &shared, int which,
                                         fm_square &factors) const {
-    factors.drain(shared, [&](int h, int j, float4 x) {
+    factors.epilogue(shared, [&](int h, int j, float4 x) {
       if (first_head + h < p.heads)
         *(uint2 *)(chunk.row(p, which, (int)blockIdx.y, first_head + h) + blockIdx.x * FM_SQUARE +
                    j) = make_uint2(fm_pack_bf16(x.x, x.y), fm_pack_bf16(x.z, x.w));
@@ -75,8 +75,7 @@ fm_chunk_plan fm_plan_chunks(const fm_gradients &p, fm_arena *arena);
 fm_status fm_multiply_factors(const fm_gradients &p, const fm_chunk_plan &plan,
                               const fm_chunk &chunk, const fm_exec *exec);
 
-/* make_factors(chunk) launches the operation's kernel. There is always a slab, even of no columns.
- */
+/* make_factors(chunk) launches the operation's kernel. One slab runs even with no columns. */
 template <class MakeFactors>
 static fm_status fm_run_chunks(const fm_gradients &p, const fm_chunk_plan &plan,
                                const fm_exec *exec, MakeFactors make_factors) {
@@ -91,8 +90,8 @@ static fm_status fm_run_chunks(const fm_gradients &p, const fm_chunk_plan &plan,
       FM_TRY(make_factors(chunk));
       FM_TRY(fm_multiply_factors(p, plan, chunk, exec));
     }
-    FM_TRY(
-        fm_tend_key_sums(&plan.sums, chunk.first_query, chunk.first_query + chunk.queries, exec));
+    FM_TRY(fm_carry_key_sums_if_due(&plan.sums, chunk.first_query,
+                                    chunk.first_query + chunk.queries, exec));
   }
   return fm_finish_key_sums(&plan.sums, exec);
 }

@@ -43,26 +43,26 @@ static void compare(const void *problem, int64_t task, int64_t worker) {
   const fm_divergence_problem *p = problem;
   const fm_divergence_row row = fm_divergence_row_of(p->loss, p, (int32_t)task);
   const fm_vec zero = {0};
-  fm_vec most = fm_vec_splat(-INFINITY);
+  fm_vec maxima = fm_vec_splat(-INFINITY);
   long_sum masses = {0};
   for (int32_t j = 0; j < row.length; j += FM_LANES) {
-    most = fm_vec_max(scores_at(row, j), most);
+    maxima = fm_vec_max(scores_at(row, j), maxima);
     add(&masses, j, mass_at(row, j));
   }
-  const float largest = fm_vec_largest(most);
+  const float row_max = fm_vec_largest(maxima);
   const float total_mass = value_of(masses);
   if (total_mass == 0) {
     memset(row.scores, 0, row.length * sizeof(float));
     *row.loss = 0;
     return;
   }
-  long_sum weights = {0};
+  long_sum row_sum = {0};
   for (int32_t j = 0; j < row.length; j += FM_LANES)
-    add(&weights, j, fm_vec_exp2((scores_at(row, j) - largest) * FM_LOG2_E));
-  const float log_total = logf(value_of(weights));
+    add(&row_sum, j, fm_vec_exp2((scores_at(row, j) - row_max) * FM_LOG2_E));
+  const float log_row_sum = logf(value_of(row_sum));
   long_sum loss = {0};
   for (int32_t j = 0; j < row.length; j += FM_LANES) {
-    const fm_vec log_softmax = scores_at(row, j) - largest - log_total;
+    const fm_vec log_softmax = scores_at(row, j) - row_max - log_row_sum;
     const fm_vec target = mass_at(row, j) / total_mass;
     add(&loss, j, fm_vec_select(target == 0, zero, target * (logarithm(target) - log_softmax)));
     fm_run_store(FM_F32, row.scores, 1, j, row.length - j,

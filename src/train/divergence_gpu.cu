@@ -1,4 +1,5 @@
-/* A block takes one query, whose scores and mass it reads three times. Bound by L2. */
+/* A CTA takes one query, and makes three passes over its scores and mass: for the maximum, the
+ * softmax denominator, and the loss with its gradient. Bound by L2. */
 #include "gpu/launch.cuh"
 #include "gpu/numeric.cuh"
 #include "train/loss.h"
@@ -8,7 +9,7 @@ namespace {
 constexpr int THREADS = 512;
 constexpr int WARPS = THREADS / FM_WARP_SIZE;
 
-template <class Combine> FM_DEVICE float over_block(float value, Combine combine) {
+template <class Combine> FM_DEVICE float cta_reduce(float value, Combine combine) {
   __shared__ float partials[WARPS];
   value = fm_warp_reduce(value, combine);
   __syncthreads();
@@ -18,7 +19,7 @@ template <class Combine> FM_DEVICE float over_block(float value, Combine combine
   return fm_warp_reduce(partials[fm_lane() % WARPS], combine, WARPS);
 }
 
-/* Of term(j) for all the row's j. */
+/* The CTA-wide sum of term(j) over the row. */
 template <int IN_FLIGHT, class Term> FM_DEVICE float sum_over(int length, Term term) {
   constexpr int SPAN = THREADS * FM_LONGEST_CHAIN;
   float total = 0;
@@ -30,22 +31,22 @@ template <int IN_FLIGHT, class Term> FM_DEVICE float sum_over(int length, Term t
       sum += term(j);
     total += sum;
   }
-  return over_block(total, fm_plus{});
+  return cta_reduce(total, fm_plus{});
 }
 
 __global__ __launch_bounds__(THREADS) void compare(const fm_loss_problem whole,
                                                    const fm_divergence_problem p) {
   const fm_divergence_row row = fm_divergence_row_of(&whole, &p, (int)blockIdx.x);
-  float largest = -INFINITY;
+  float row_max = -INFINITY;
   const float total_mass = sum_over<4>(row.length, [&](int j) {
-    largest = fmaxf(largest, row.scores[j]);
+    row_max = fmaxf(row_max, row.scores[j]);
     return row.mass[j];
   });
-  largest = over_block(largest, fm_maximum{});
-  const float log_total = logf(sum_over<4>(
-      row.length, [&](int j) { return fm_exp2((row.scores[j] - largest) * FM_LOG2_E); }));
+  row_max = cta_reduce(row_max, fm_maximum{});
+  const float log_row_sum = logf(sum_over<4>(
+      row.length, [&](int j) { return fm_exp2((row.scores[j] - row_max) * FM_LOG2_E); }));
   const float loss = sum_over<2>(row.length, [&](int j) {
-    const float log_softmax = row.scores[j] - largest - log_total;
+    const float log_softmax = row.scores[j] - row_max - log_row_sum;
     const float target = row.mass[j] / total_mass;
     row.scores[j] = total_mass == 0 ? 0 : row.factor * (fm_exp2(log_softmax * FM_LOG2_E) - target);
     return total_mass != 0 && target != 0 ? target * (logf(target) - log_softmax) : 0.0f;

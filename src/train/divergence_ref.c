@@ -2,18 +2,18 @@
 #include "train/loss.h"
 
 static void compare(fm_divergence_row row) {
-  double largest = -INFINITY;
+  double row_max = -INFINITY;
   double total_mass = 0;
   for (int32_t j = 0; j < row.length; j++) {
-    largest = fmax(largest, row.scores[j]);
+    row_max = fmax(row_max, row.scores[j]);
     total_mass += row.mass[j];
   }
-  double total_weight = 0;
+  double row_sum = 0;
   for (int32_t j = 0; j < row.length; j++)
-    total_weight += exp(row.scores[j] - largest);
+    row_sum += exp(row.scores[j] - row_max);
   double loss = 0;
   for (int32_t j = 0; j < row.length; j++) {
-    const double log_softmax = row.scores[j] - largest - log(total_weight);
+    const double log_softmax = row.scores[j] - row_max - log(row_sum);
     const double p = row.mass[j] / total_mass;
     if (row.mass[j] != 0)
       loss += p * (log(p) - log_softmax);

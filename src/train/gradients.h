@@ -1,5 +1,6 @@
-/* The backward passes of the indexer and of sparse attention. Both find, from the dot product of
- * each head with each key, a factor `a`, and attention also a weight `p`. Then
+/* The backward passes of the indexer and of sparse attention. From the dot product of each head
+ * with each key, both compute its gradient `a` (FlashAttention's dS), and attention also the
+ * probability `p`. These are the factors in
  *
  *   grad_q[t, h]  = sum_j a[h, j] * k[j]
  *   grad_k[j]    += sum_h a[h, j] * q[t, h] + p[h, j] * grad_out[t, h] */
@@ -11,8 +12,8 @@
 
 FM_BEGIN_C
 
-/* Hopper's kernels sum a row of grad_q in the tensor cores, which round toward zero. */
-enum { FM_SM90_MOST_COLUMNS = 1 << 20 };
+/* Hopper's kernels accumulate a row of grad_q in the tensor cores, which round toward zero. */
+enum { FM_SM90_MAX_COLUMNS = 1 << 20 };
 
 /* Attention's H may be 0. */
 typedef struct fm_gradients {
@@ -44,10 +45,10 @@ typedef struct fm_attention_gradients {
   float scale;
 } fm_attention_gradients;
 
-/* What one head of one query contributes, given each key's dot = q . kv and
- * value_dot = grad_out . kv[0 : V]. With e = min(1, exp(scale * dot - lse)):
+/* What one head of one query contributes, given each key's score = q . kv and
+ * grad_prob = grad_out . kv[0 : V]. With e = min(1, exp(scale * score - lse)):
  *
- *   a = e * scale * (gate * value_dot + offset)
+ *   a = e * scale * (gate * grad_prob + offset)
  *   p = e * gate */
 typedef struct __attribute__((aligned(16))) fm_head_factors {
   float lse;

@@ -1,7 +1,7 @@
-/* Threads take a query each and walk a slab of columns, with the heads as lanes. They keep grad_q
- * to themselves, and leave each key's term of grad_k in a buffer. Then they deal out the keys and
- * add those terms in order, so that no thread needs a copy of grad_k and the bits never vary. Bound
- * by the products. */
+/* Each thread takes one query and a slab of its columns at a time, with the heads along the SIMD
+ * lanes. It accumulates grad_q privately, and leaves each key's term of grad_k in a buffer. Then
+ * the threads divide the keys among them and add those terms in order, so that no thread needs a
+ * copy of grad_k and the result is deterministic. Bound by the matmuls. */
 #include "train/gradients_cpu.h"
 
 #include "cpu/parallel.h"
@@ -21,7 +21,7 @@ typedef struct side {
 } side;
 
 /* One query's memory. */
-typedef struct seat {
+typedef struct scratch {
   side sides[2];
   const void **heads_at;
   fm_head_state *state;
@@ -30,15 +30,15 @@ typedef struct seat {
   float *grad_q_totals; /* likewise, if there are more than CHAIN_COLUMNS */
   float *terms;         /* panels of dimensions, with SLAB rows */
   int32_t *term_keys, *term_count;
-} seat;
+} scratch;
 
 typedef struct job {
   const fm_gradients *p;
   const fm_gradient_steps *steps;
   fm_key_sums sums;
   fm_shares shares;
-  int64_t seats;
-  int64_t first_query, queries, first_column; /* of the turn */
+  int64_t workers;
+  int64_t first_query, queries, first_column; /* of the batch */
   int64_t uncarried_terms;
   float ones[WIDTH];
 } job;
@@ -60,9 +60,9 @@ static float *take_floats(fm_arena *arena, int64_t count) {
   return fm_arena_take(arena, count, sizeof(float));
 }
 
-static seat take_seat(const fm_gradients *p, fm_arena *arena) {
+static scratch take_scratch(const fm_gradients *p, fm_arena *arena) {
   const int64_t head_panels = panels_for(p->heads);
-  seat s = {
+  scratch s = {
       .sides = {{.source = &p->q, .dim = p->dim}, {.source = &p->grad_out, .dim = p->value_dim}}};
   for (side *x = s.sides; x < s.sides + side_count(p); x++) {
     x->by_head = take_floats(arena, head_panels * fm_panel_words(x->dim));
@@ -83,12 +83,12 @@ static seat take_seat(const fm_gradients *p, fm_arena *arena) {
   return s;
 }
 
-static seat seat_of(const job *work, int64_t index) {
+static scratch scratch_of(const job *work, int64_t index) {
   fm_arena share = fm_share(work->shares, index);
-  return take_seat(work->p, &share);
+  return take_scratch(work->p, &share);
 }
 
-static float *grad_q_panel(const fm_gradients *p, const seat *s, int64_t panel) {
+static float *grad_q_panel(const fm_gradients *p, const scratch *s, int64_t panel) {
   return s->grad_q + panel * fm_round_up(p->dim, FM_LANES) * WIDTH;
 }
 
@@ -96,7 +96,7 @@ static void begin_query(const void *any, int64_t task, int64_t worker) {
   (void)worker;
   const job *work = any;
   const fm_gradients *p = work->p;
-  const seat s = seat_of(work, task);
+  const scratch s = scratch_of(work, task);
   const int64_t t = work->first_query + task;
   const int64_t head_panels = panels_for(p->heads);
   for (const side *x = s.sides; x < s.sides + side_count(p); x++) {
@@ -115,7 +115,7 @@ static void begin_query(const void *any, int64_t task, int64_t worker) {
   work->steps->begin(p, t, s.state);
 }
 
-/* Rounds one vector of heads' factors into both layouts that the products need. */
+/* Rounds one vector of heads' factors into both layouts that the matmuls need. */
 static void keep_factors(const fm_gradients *p, const side *x, int64_t keys, int64_t first_head,
                          fm_word *joined) {
   const int64_t lane = first_head % WIDTH;
@@ -133,7 +133,7 @@ static void keep_factors(const fm_gradients *p, const side *x, int64_t keys, int
   }
 }
 
-static void add_to_grad_q(const job *work, const seat *s, int64_t t, const fm_key_block *block,
+static void add_to_grad_q(const job *work, const scratch *s, int64_t t, const fm_key_block *block,
                           int64_t panel) {
   const fm_gradients *p = work->p;
   const int64_t vectors = fm_panel_vectors(p->heads, panel);
@@ -149,7 +149,7 @@ static void add_to_grad_q(const job *work, const seat *s, int64_t t, const fm_ke
   for (int64_t lane = 0; lane < vectors * FM_LANES; lane += FM_LANES) {
     const int64_t head = panel * WIDTH + lane;
     float *const dots[] = {s->sides[0].dots + lane, s->sides[side_count(p) - 1].dots + lane};
-    work->steps->weigh(p, t, block, &s->state[head / FM_LANES], dots);
+    work->steps->make_factors(p, t, block, &s->state[head / FM_LANES], dots);
     for (int i = 0; i < side_count(p); i++)
       keep_factors(p, &s->sides[i], block->count, head, i ? NULL : s->joined);
   }
@@ -164,7 +164,7 @@ static void add_to_grad_q(const job *work, const seat *s, int64_t t, const fm_ke
                           .carry = work->ones});
 }
 
-static void make_terms(const job *work, const seat *s, const fm_key_block *block) {
+static void make_terms(const job *work, const scratch *s, const fm_key_block *block) {
   const fm_gradients *p = work->p;
   for (int64_t panel = 0; panel < panels_for(p->dim); panel++)
     for (const side *x = s->sides; x < s->sides + 2 && panel * WIDTH < x->dim; x++)
@@ -185,7 +185,7 @@ static void walk_slab(const void *any, int64_t task, int64_t worker) {
   (void)worker;
   const job *work = any;
   const fm_gradients *p = work->p;
-  const seat s = seat_of(work, task);
+  const scratch s = scratch_of(work, task);
   const int64_t t = work->first_query + task;
   const fm_query_keys own = fm_keys_of(&p->lists, t);
   int64_t column = work->first_column;
@@ -217,9 +217,9 @@ static void add_own_terms(const void *any, int64_t task, int64_t worker) {
   enum { RUN = 8 }; /* of neighbouring keys with one owner */
   const job *work = any;
   for (int64_t query = 0; query < work->queries; query++) {
-    const seat s = seat_of(work, query);
+    const scratch s = scratch_of(work, query);
     for (int64_t j = 0; j < *s.term_count; j++)
-      if ((uint32_t)s.term_keys[j] / RUN % (uint32_t)work->seats == task)
+      if ((uint32_t)s.term_keys[j] / RUN % (uint32_t)work->workers == task)
         add_term(fm_sums_of_key(&work->sums, s.term_keys[j]), s.terms + j * WIDTH, work->p->dim);
   }
 }
@@ -228,7 +228,7 @@ static void store_grad_q(const void *any, int64_t task, int64_t worker) {
   (void)worker;
   const job *work = any;
   const fm_gradients *p = work->p;
-  const seat s = seat_of(work, task);
+  const scratch s = scratch_of(work, task);
   for (int64_t i = 0; has_long_rows(p) && i < grad_q_floats(p); i++)
     s.grad_q[i] += s.grad_q_totals[i];
   for (int64_t head = 0; head < p->heads; head += FM_LANES)
@@ -246,14 +246,14 @@ static void store_grad_q(const void *any, int64_t task, int64_t worker) {
  * have been several terms for each key. */
 static void count_terms(job *work, const fm_exec *exec) {
   for (int64_t i = 0; i < work->queries; i++)
-    work->uncarried_terms += *seat_of(work, i).term_count;
+    work->uncarried_terms += *scratch_of(work, i).term_count;
   if (work->uncarried_terms < fm_max(FM_KEY_SUM_CHAIN, 64 * (int64_t)work->sums.keys))
     return;
   work->uncarried_terms = 0;
   fm_carry_key_sums(&work->sums, exec);
 }
 
-static void take_turn(job *work, const fm_exec *exec) {
+static void run_batch(job *work, const fm_exec *exec) {
   const fm_key_lists *lists = &work->p->lists;
   int64_t first = lists->columns;
   int64_t end = 0;
@@ -266,21 +266,21 @@ static void take_turn(job *work, const fm_exec *exec) {
   for (work->first_column = first / SLAB * SLAB; work->first_column < end;
        work->first_column += SLAB) {
     fm_parallel_for(exec, work->queries, walk_slab, work);
-    fm_parallel_for(exec, work->seats, add_own_terms, work);
+    fm_parallel_for(exec, work->workers, add_own_terms, work);
     if (work->sums.totals && lists->listed)
       count_terms(work, exec);
   }
   fm_parallel_for(exec, work->queries, store_grad_q, work);
   for (int64_t i = 0; i < work->queries; i++)
-    work->steps->end(work->p, work->first_query + i, seat_of(work, i).state);
+    work->steps->end(work->p, work->first_query + i, scratch_of(work, i).state);
 }
 
 static job plan(const fm_gradients *p, const fm_exec *exec, fm_arena *arena) {
   job work = {
-      .p = p, .sums = fm_plan_key_sums(p, arena), .seats = fm_workers(exec, p->lists.queries)};
+      .p = p, .sums = fm_plan_key_sums(p, arena), .workers = fm_workers(exec, p->lists.queries)};
   fm_arena one = {0};
-  take_seat(p, &one);
-  work.shares = fm_take_shares(arena, work.seats, &one);
+  take_scratch(p, &one);
+  work.shares = fm_take_shares(arena, work.workers, &one);
   return work;
 }
 
@@ -298,10 +298,10 @@ void fm_run_gradients(const void *problem, const fm_gradient_steps *steps, const
   for (int i = 0; i < WIDTH; i++)
     work.ones[i] = 1;
   fm_start_key_sums(&work.sums, p->accumulate, exec);
-  for (; p->heads && work.first_query < p->lists.queries; work.first_query += work.seats) {
-    work.queries = fm_min(work.seats, p->lists.queries - work.first_query);
-    take_turn(&work, exec);
-    fm_tend_key_sums(&work.sums, work.first_query, work.first_query + work.queries, exec);
+  for (; p->heads && work.first_query < p->lists.queries; work.first_query += work.workers) {
+    work.queries = fm_min(work.workers, p->lists.queries - work.first_query);
+    run_batch(&work, exec);
+    fm_carry_key_sums_if_due(&work.sums, work.first_query, work.first_query + work.queries, exec);
   }
   fm_finish_key_sums(&work.sums, exec);
 }

@@ -17,8 +17,8 @@ typedef struct fm_gradient_steps {
   void (*begin)(const void *problem, int64_t t, fm_head_state *heads);
   /* Turns a vector of each key's dots[0] into a, and of its dots[1], if any, into p. Those of one
    * key and the next are FM_PANEL_WIDTH apart. */
-  void (*weigh)(const void *problem, int64_t t, const fm_key_block *block, fm_head_state *heads,
-                float *const dots[2]);
+  void (*make_factors)(const void *problem, int64_t t, const fm_key_block *block,
+                       fm_head_state *heads, float *const dots[2]);
   /* Called for one query after another, in order. */
   void (*end)(const void *problem, int64_t t, const fm_head_state *heads);
 } fm_gradient_steps;

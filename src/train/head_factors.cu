@@ -1,5 +1,6 @@
-/* A warp for each head of each query, and then a block for each head's grad_sink, whose threads
- * always take the same terms. Bound by reading out and grad_out. */
+/* The backward's preprocessing. A warp computes delta = grad_out . out for one head of one query.
+ * Then one CTA for each head sums grad_sink, in a fixed order. Bound by reading out and
+ * grad_out. */
 #include "gpu/launch.cuh"
 #include "gpu/packet.cuh"
 #include "train/head_factors.cuh"
@@ -58,10 +59,10 @@ __global__ __launch_bounds__(THREADS) void sum_sinks(const fm_attention_gradient
 
 fm_status fm_make_head_factors(const fm_attention_gradients &p, fm_head_factors *factors,
                                const fm_exec *exec) {
-  const int64_t blocks =
+  const int64_t ctas =
       fm_min(fm_ceil_div((int64_t)p.base.lists.queries * p.base.heads, WARPS), 1 << 20);
-  if (blocks)
-    FM_TRY(fm_launch(make_factors, {(unsigned)blocks, THREADS, 0}, exec, p, factors));
+  if (ctas)
+    FM_TRY(fm_launch(make_factors, {(unsigned)ctas, THREADS, 0}, exec, p, factors));
   if (!p.grad_sink.data)
     return FM_OK;
   return fm_launch(sum_sinks, {(unsigned)p.base.heads, THREADS, 0}, exec, p, factors);

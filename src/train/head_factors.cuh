@@ -17,9 +17,10 @@ static inline fm_head_factors *fm_plan_head_factors(const fm_attention_gradients
 fm_status fm_make_head_factors(const fm_attention_gradients &p, fm_head_factors *factors,
                                const fm_exec *exec);
 
-/* e. It is held at 1 because the rounding of a huge lse alone could make it overflow. */
-FM_DEVICE float fm_backward_weight(float dot, float scale, float lse) {
-  return fm_exp2(fm_max_or_nan(fmaf(dot, -scale, lse), 0) * -FM_LOG2_E);
+/* e of gradients.h. It is clamped to 1 because the rounding of a huge lse alone could make it
+ * overflow. */
+FM_DEVICE float fm_recompute_probability(float score, float scale, float lse) {
+  return fm_exp2(fm_max_or_nan(fmaf(score, -scale, lse), 0) * -FM_LOG2_E);
 }
 
 #endif

@@ -1,5 +1,5 @@
-/* A task is some columns of one query. Its keys are the lanes of a product whose rows are the
- * heads, so the sum over heads stays within each lane. Bound by that product. */
+/* A task is some columns of one query. Its keys are the SIMD lanes of a matmul whose rows are the
+ * heads, so the sum over heads stays within each lane. Bound by that matmul. */
 #include "cpu/parallel.h"
 #include "train/block_cpu.h"
 #include "train/head_sum.h"

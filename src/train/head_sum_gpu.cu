@@ -1,5 +1,6 @@
-/* A block takes a square of one query's columns. Their keys are the rows of a product whose columns
- * are the heads. Bound by bringing both from L2. */
+/* The scores of listed keys and the attention mass on any GPU. A CTA takes 64 of one query's
+ * columns. Their keys are the M side of a GEMM whose N side is the heads, 64 at a time, and the
+ * epilogue sums over heads. Bound by loading both operands from L2. */
 #include "train/head_sum.cuh"
 #include "train/square.cuh"
 
@@ -10,15 +11,15 @@ FM_DEVICE void add_heads(const fm_head_sum_problem &p, fm_square_shared &shared,
                          int group, int first, int count, fm_mma_accumulator &sums) {
   __shared__ float per_head[FM_SQUARE];
   const float own = (int)threadIdx.x < count ? fm_per_head(&p, t, first + threadIdx.x) : 0;
-  fm_square dots;
-  dots.add_dots(
+  fm_square acc;
+  acc.add_dots(
       shared, p.dim,
       [&](int j) { return fm_row_if(shared.keys[j] >= 0, p.k, shared.keys[j], group); },
       [&](int h) { return fm_row_if(h < count, p.q, t, first + h); });
   if (threadIdx.x < FM_SQUARE)
     per_head[threadIdx.x] = own;
   __syncthreads();
-  dots.for_each([&](int tile, int i, float z) {
+  acc.for_each([&](int tile, int i, float z) {
     if (const int h = fm_square::column(tile, i); h < count)
       sums.value[i] += fm_head_term<IS_MASS>(p, z, per_head[h]);
   });
@@ -52,8 +53,8 @@ __global__ __launch_bounds__(FM_SQUARE_THREADS, 4) void sum_heads(const fm_head_
 fm_status run(const void *problem, const fm_exec *exec) {
   const fm_head_sum_problem &p = *(const fm_head_sum_problem *)problem;
   const int squares = (int)fm_ceil_div(p.lists.columns, FM_SQUARE);
-  const unsigned blocks = (unsigned)fm_min((int64_t)p.lists.queries * squares, 1 << 22);
-  return fm_launch(p.is_mass ? sum_heads<true> : sum_heads<false>, {blocks, FM_SQUARE_THREADS, 0},
+  const unsigned ctas = (unsigned)fm_min((int64_t)p.lists.queries * squares, 1 << 22);
+  return fm_launch(p.is_mass ? sum_heads<true> : sum_heads<false>, {ctas, FM_SQUARE_THREADS, 0},
                    exec, p, squares);
 }
 

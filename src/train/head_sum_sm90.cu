@@ -1,8 +1,8 @@
-/* The scores of listed keys and the attention mass on Hopper. A block keeps 64 or 128 heads in
- * shared memory: those of one query, or without lists those of two small ones, which then share
- * their keys. Each of two warpgroups takes 64 columns at a time, and gathers their keys a panel of
- * 64 dimensions at a time into a pipeline of its own. Bound by that gather, and by shared-memory
- * bandwidth. */
+/* The scores of listed keys and the attention mass on Hopper. A CTA keeps 64 or 128 heads in shared
+ * memory: those of one query, or without lists those of two small ones, which then share their
+ * keys. Each of two warpgroups takes 64 columns at a time, and gathers their keys a panel of 64
+ * dimensions at a time into its own 4-stage cp.async pipeline. Keys are the M side of wgmma and
+ * heads the N side. Bound by that gather, and by shared-memory bandwidth. */
 #include "gpu/launch.cuh"
 #include "sm90/cp_async.cuh"
 #include "sm90/wgmma.cuh"
@@ -10,15 +10,15 @@
 
 namespace {
 
-constexpr int GROUPS = 2, THREADS = GROUPS * FM_WARPGROUP;
+constexpr int WARPGROUPS = 2, THREADS = WARPGROUPS * FM_WARPGROUP;
 constexpr int ROWS = 64; /* keys of a step, and heads of a half */
 constexpr int WIDTH = 128, STAGES = 4;
-constexpr int PER_LINE = WIDTH / 16, APART = FM_WARPGROUP / PER_LINE;
-constexpr int SLAB = 4096; /* columns of a block */
+constexpr int PER_LINE = WIDTH / 16, ROW_STEP = FM_WARPGROUP / PER_LINE;
+constexpr int SLAB = 4096; /* columns of a CTA */
 
 template <int PANELS, int HALVES> struct shared_layout {
   uint8_t q[PANELS][HALVES * ROWS][WIDTH];
-  uint8_t keys[GROUPS][STAGES][ROWS][WIDTH];
+  uint8_t keys[WARPGROUPS][STAGES][ROWS][WIDTH];
   float per_head[HALVES * ROWS];
 };
 
@@ -26,12 +26,12 @@ __host__ __device__ bool pairs_queries(const fm_head_sum_problem &p) {
   return !p.lists.listed && p.heads <= ROWS;
 }
 
-struct block_place {
+struct cta_tile {
   int t[2];      /* of each half */
   int head_step; /* from the first half to the second */
   int first_column, end_column;
 
-  __device__ __forceinline__ block_place(const fm_head_sum_problem &p, int slabs) {
+  __device__ __forceinline__ cta_tile(const fm_head_sum_problem &p, int slabs) {
     /* Causal ranges are longest at the end, and should start first. */
     const int number = (int)(gridDim.x - 1 - blockIdx.x);
     t[0] = number / slabs * (pairs_queries(p) ? 2 : 1);
@@ -43,8 +43,8 @@ struct block_place {
 };
 
 template <int PANELS, int HALVES>
-FM_DEVICE void bring_heads(const fm_head_sum_problem &p, const block_place &at,
-                           shared_layout<PANELS, HALVES> &shared) {
+FM_DEVICE void load_heads(const fm_head_sum_problem &p, const cta_tile &at,
+                          shared_layout<PANELS, HALVES> &shared) {
   const int byte = (int)threadIdx.x % PER_LINE * 16;
   for (int row = (int)threadIdx.x / PER_LINE; row < HALVES * ROWS; row += THREADS / PER_LINE) {
     const int t = row < ROWS ? at.t[0] : at.t[1];
@@ -63,26 +63,27 @@ FM_DEVICE void bring_heads(const fm_head_sum_problem &p, const block_place &at,
   __syncthreads();
 }
 
-/* Runs STAGES - 1 panels ahead of its group, and reads the list one step further still. */
-template <int PANELS> struct gatherer {
+/* Runs STAGES - 1 panels ahead of its warpgroup's wgmmas, and reads the list one step further
+ * still. */
+template <int PANELS> struct key_loader {
   fm_query_keys own;
   int column, panel = 0;
-  int32_t keys[ROWS / APART];
-  fm_pending_index next_keys[ROWS / APART];
+  int32_t keys[ROWS / ROW_STEP];
+  fm_pending_index next_keys[ROWS / ROW_STEP];
 
   FM_DEVICE int line() { return (int)(threadIdx.x % FM_WARPGROUP / PER_LINE); }
 
   __device__ __forceinline__ void advance(const fm_key_lists &lists) {
 #pragma unroll
-    for (int i = 0; i < ROWS / APART; i++) {
+    for (int i = 0; i < ROWS / ROW_STEP; i++) {
       keys[i] = fm_settle_index(next_keys[i]);
-      const int64_t j = column + line() + i * APART;
+      const int64_t j = column + line() + i * ROW_STEP;
       next_keys[i] = j >= own.end_column ? fm_pending_index{-1, 0}
                      : own.list          ? fm_request_index(own.list, lists.indices.dtype,
                                                             j * lists.indices.stride[1], true)
                                          : fm_pending_index{(int32_t)j, 0};
     }
-    column += GROUPS * ROWS;
+    column += WARPGROUPS * ROWS;
   }
 
   __device__ __forceinline__ void fill(const fm_head_sum_problem &p, const void *stage) {
@@ -91,8 +92,8 @@ template <int PANELS> struct gatherer {
     const int byte = (int)threadIdx.x % PER_LINE * 16;
     const uint32_t to = fm_swizzle<WIDTH>(fm_shared_address(stage) + line() * WIDTH + byte);
 #pragma unroll
-    for (int i = 0; i < ROWS / APART; i++)
-      fm_cp_async_16(to + i * APART * WIDTH,
+    for (int i = 0; i < ROWS / ROW_STEP; i++)
+      fm_cp_async_16(to + i * ROW_STEP * WIDTH,
                      (const char *)p.k.data + 2 * p.k.stride[0] * keys[i] + panel * WIDTH + byte,
                      own.start <= keys[i] && keys[i] < own.end);
     fm_cp_async_commit();
@@ -102,12 +103,12 @@ template <int PANELS> struct gatherer {
 
 /* Over one half's heads, for each of this lane's two keys. */
 template <bool IS_MASS>
-FM_DEVICE float2 sum_half(const fm_head_sum_problem &p, const float *dots, const float *per_head) {
+FM_DEVICE float2 sum_half(const fm_head_sum_problem &p, const float *acc, const float *per_head) {
   float sums[2] = {};
 #pragma unroll
   for (int i = 0; i < ROWS / 2; i++)
     sums[i / 2 % 2] +=
-        fm_head_term<IS_MASS>(p, dots[i], per_head[i / 4 * 8 + fm_tile_column(i % 2)]);
+        fm_head_term<IS_MASS>(p, acc[i], per_head[i / 4 * 8 + fm_tile_column(i % 2)]);
   return make_float2(fm_warp_reduce(sums[0], fm_plus{}, 4), fm_warp_reduce(sums[1], fm_plus{}, 4));
 }
 
@@ -116,7 +117,7 @@ __global__ __launch_bounds__(THREADS,
                              1) void sum_heads(const __grid_constant__ fm_head_sum_problem p,
                                                const int slabs) {
   auto &shared = fm_shared<shared_layout<PANELS, HALVES>>();
-  const block_place at(p, slabs);
+  const cta_tile at(p, slabs);
   const fm_query_keys own[] = {fm_keys_of(&p.lists, at.t[0]), fm_keys_of(&p.lists, at.t[1])};
   const int first = fm_uniform(max(min(own[0].first_column, own[1].first_column), at.first_column));
   const int end = fm_uniform(min(max(own[0].end_column, own[1].end_column), at.end_column));
@@ -126,23 +127,23 @@ __global__ __launch_bounds__(THREADS,
           fm_sum_of_no_key(&p);
   if (first >= end)
     return;
-  bring_heads(p, at, shared);
+  load_heads(p, at, shared);
 
   const fm_warpgroup group = {fm_warpgroup_index()};
   auto &stages = shared.keys[group.index];
   const fm_query_keys either = {own[0].list, min(own[0].start, own[1].start),
                                 max(own[0].end, own[1].end), first, end};
-  gatherer<PANELS> ahead = {either, first + group.index * ROWS, 0, {}, {}};
+  key_loader<PANELS> ahead = {either, first + group.index * ROWS, 0, {}, {}};
   ahead.advance(p.lists);
   for (int stage = 0; stage < STAGES - 1; stage++)
     ahead.fill(p, stages[stage]);
   fm_pipeline_state<STAGES> pipeline;
-  for (int step = first + group.index * ROWS; step < end; step += GROUPS * ROWS) {
+  for (int step = first + group.index * ROWS; step < end; step += WARPGROUPS * ROWS) {
     /* Each of four lanes stores one of two keys for one of two halves. */
     const int column = step + fm_warp_index() % 4 * FM_TILE + fm_lane() / 4 + fm_lane() % 2 * 8;
     const bool is_second = fm_lane() & 2;
     const bool has_key = fm_key_in(&p.lists, is_second ? own[1] : own[0], column) >= 0;
-    float dots[HALVES * ROWS / 2] = {};
+    float acc[HALVES * ROWS / 2] = {};
 #pragma unroll 1
     for (int panel = 0; panel < PANELS; panel++, pipeline.advance()) {
       fm_cp_async_wait<STAGES - 2>();
@@ -154,20 +155,20 @@ __global__ __launch_bounds__(THREADS,
 #pragma unroll
       for (int byte = 0; byte < WIDTH; byte += 2 * FM_TILE)
         if constexpr (HALVES == 2)
-          fm_wgmma_n128<FM_BF16>(dots, keys.at(byte), heads.at(byte), true);
+          fm_wgmma_n128<FM_BF16>(acc, keys.at(byte), heads.at(byte), true);
         else
-          fm_wgmma_square<false, false>(dots, keys.at(byte), heads.at(byte), true);
+          fm_wgmma_square<false, false>(acc, keys.at(byte), heads.at(byte), true);
       fm_wgmma_commit();
       ahead.fill(p, stages[pipeline.slot ? pipeline.slot - 1 : STAGES - 1]);
-      fm_wgmma_wait(dots);
+      fm_wgmma_wait(acc);
     }
     float sum = 0;
 #pragma unroll
     for (int half = 0; half < HALVES; half++) {
-      const float *own_dots = &dots[half * ROWS / 2];
+      const float *half_acc = &acc[half * ROWS / 2];
       const float *per_head = &shared.per_head[half * ROWS];
-      const float2 sums = p.is_mass ? sum_half<true>(p, own_dots, per_head)
-                                    : sum_half<false>(p, own_dots, per_head);
+      const float2 sums = p.is_mass ? sum_half<true>(p, half_acc, per_head)
+                                    : sum_half<false>(p, half_acc, per_head);
       if (!pairs_queries(p) || half == is_second)
         sum += fm_lane() % 2 ? sums.y : sums.x;
     }
@@ -178,7 +179,7 @@ __global__ __launch_bounds__(THREADS,
   fm_cp_async_wait_all();
 }
 
-int64_t blocks_of(const fm_head_sum_problem &p) {
+int64_t cta_count(const fm_head_sum_problem &p) {
   return fm_ceil_div(p.lists.queries, pairs_queries(p) ? 2 : 1) *
          fm_ceil_div(p.lists.columns, SLAB);
 }
@@ -187,7 +188,7 @@ template <int PANELS, int HALVES>
 fm_status launch(const fm_head_sum_problem &p, const fm_exec *exec) {
   static_assert(sizeof(shared_layout<PANELS, HALVES>) <= FM_SM90_SHARED_BYTES);
   return fm_launch(sum_heads<PANELS, HALVES>,
-                   {(unsigned)blocks_of(p), THREADS, sizeof(shared_layout<PANELS, HALVES>)}, exec,
+                   {(unsigned)cta_count(p), THREADS, sizeof(shared_layout<PANELS, HALVES>)}, exec,
                    p, (int)fm_ceil_div(p.lists.columns, SLAB));
 }
 
@@ -204,7 +205,7 @@ const char *cannot_implement(const void *problem) {
       return "the usual types";
   if (p.groups > 1 || p.heads > 2 * ROWS || (p.dim != 128 && p.dim != 512 && p.dim != 576))
     return "at most 128 heads of 128, 512 or 576 elements, on one key head";
-  if (blocks_of(p) > INT32_MAX)
+  if (cta_count(p) > INT32_MAX)
     return "an output of under 2^42 elements";
   return fm_rows_aligned(&p.q, 2, 16) && fm_rows_aligned(&p.k, 1, 16)
              ? nullptr

@@ -10,8 +10,8 @@ static void begin(const void *problem, int64_t t, fm_head_state *heads) {
     heads[h / FM_LANES].at[WEIGHT][h % FM_LANES] = fm_head_weight(p, t, h);
 }
 
-static void weigh(const void *problem, int64_t t, const fm_key_block *block, fm_head_state *heads,
-                  float *const dots[2]) {
+static void make_factors(const void *problem, int64_t t, const fm_key_block *block,
+                         fm_head_state *heads, float *const dots[2]) {
   const fm_vec zero = {0};
   fm_vec grad_weight = zero;
   for (int64_t j = 0; j < block->count; j++) {
@@ -32,7 +32,7 @@ static void end(const void *problem, int64_t t, const fm_head_state *heads) {
 }
 
 static fm_status run(const void *problem, const fm_exec *exec) {
-  fm_run_gradients(problem, &(fm_gradient_steps){begin, weigh, end}, exec);
+  fm_run_gradients(problem, &(fm_gradient_steps){begin, make_factors, end}, exec);
   return FM_OK;
 }
 

@@ -1,5 +1,6 @@
-/* The indexer's part in the portable backward pass. Each square leaves its share of grad_weights,
- * and a second kernel adds those up in order. */
+/* The indexer's part in the portable backward pass (chunks.cuh). A CTA takes 64 heads and 64 keys
+ * of one query, recomputes z = q k^T, and stores the factor a and a partial of grad_weights. A
+ * second kernel combines the partials in a fixed order. */
 #include "train/chunks.cuh"
 #include "train/store.cuh"
 
@@ -9,30 +10,30 @@ constexpr int SUM_THREADS = 256;
 
 struct plan {
   fm_chunk_plan chunks;
-  float *shares;  /* [square, query, head] */
-  float *carried; /* [query, head], from one slab to the next */
+  float *partials; /* [square, query, head] */
+  float *carried;  /* [query, head], from one slab to the next */
 };
 
 __global__ __launch_bounds__(FM_SQUARE_THREADS, 4) void make_factors(const fm_indexer_gradients p,
                                                                      const fm_chunk chunk,
-                                                                     float *shares) {
+                                                                     float *partials) {
   __shared__ fm_square_shared shared;
   __shared__ float grads[FM_SQUARE], weights[FM_SQUARE], totals[FM_SQUARE];
-  const fm_factor_block block = {p.base, chunk};
+  const fm_factor_cta cta = {p.base, chunk};
   const int own = (int)threadIdx.x;
-  const bool has_head = own < FM_SQUARE && block.first_head + own < p.base.heads;
-  float *share =
-      &shares[(blockIdx.x * gridDim.y + blockIdx.y) * p.base.heads + block.first_head + own];
-  if (!block.find_keys(shared)) {
+  const bool has_head = own < FM_SQUARE && cta.first_head + own < p.base.heads;
+  float *partial =
+      &partials[(blockIdx.x * gridDim.y + blockIdx.y) * p.base.heads + cta.first_head + own];
+  if (!cta.find_keys(shared)) {
     if (has_head)
-      *share = 0;
+      *partial = 0;
     return;
   }
   if (own < FM_SQUARE) {
-    grads[own] = shared.keys[own] < 0 ? 0 : fm_grad_score(&p, block.t, block.first_column + own);
-    weights[own] = fm_head_weight(&p, block.t, block.first_head + own);
+    grads[own] = shared.keys[own] < 0 ? 0 : fm_grad_score(&p, cta.t, cta.first_column + own);
+    weights[own] = fm_head_weight(&p, cta.t, cta.first_head + own);
   }
-  fm_square square = block.dots(shared, p.base.q, p.base.dim);
+  fm_square square = cta.dots(shared, p.base.q, p.base.dim);
   fm_mma_accumulator grad_weights = {};
   square.for_each([&](int tile, int i, float &z) {
     const int j = fm_square::column(tile, i);
@@ -40,13 +41,13 @@ __global__ __launch_bounds__(FM_SQUARE_THREADS, 4) void make_factors(const fm_in
     z = z > 0 ? grads[j] * weights[fm_square::row(i)] : 0;
   });
   fm_tile_store_row_sums(grad_weights, &totals[fm_warp_index() * FM_TILE]);
-  block.store(shared, 0, square);
+  cta.store(shared, 0, square);
   if (has_head)
-    *share = totals[own];
+    *partial = totals[own];
 }
 
-__global__ __launch_bounds__(SUM_THREADS) void sum_shares(const fm_indexer_gradients p,
-                                                          const fm_chunk chunk, const plan work) {
+__global__ __launch_bounds__(SUM_THREADS) void sum_partials(const fm_indexer_gradients p,
+                                                            const fm_chunk chunk, const plan work) {
   const int count = chunk.queries * p.base.heads;
   const int at = (int)(blockIdx.x * SUM_THREADS + threadIdx.x);
   if (at >= count)
@@ -54,7 +55,7 @@ __global__ __launch_bounds__(SUM_THREADS) void sum_shares(const fm_indexer_gradi
   float sum = 0;
 #pragma unroll 16
   for (int square = 0; square < chunk.columns / FM_SQUARE; square++)
-    sum += work.shares[square * count + at];
+    sum += work.partials[square * count + at];
   sum += chunk.first_column ? work.carried[at] : 0;
   work.carried[at] = sum;
   if (chunk.is_last_slab)
@@ -64,9 +65,9 @@ __global__ __launch_bounds__(SUM_THREADS) void sum_shares(const fm_indexer_gradi
 plan plan_of(const fm_gradients &p, fm_arena *arena) {
   const fm_chunk_plan chunks = fm_plan_chunks(p, arena);
   const int64_t rows = (int64_t)chunks.largest.queries * p.heads;
-  float *shares =
+  float *partials =
       (float *)fm_arena_take(arena, rows * (chunks.largest.pitch / FM_SQUARE), sizeof(float));
-  return {chunks, shares, (float *)fm_arena_take(arena, rows, sizeof(float))};
+  return {chunks, partials, (float *)fm_arena_take(arena, rows, sizeof(float))};
 }
 
 size_t workspace(const void *problem, const fm_exec *) {
@@ -80,9 +81,9 @@ fm_status run(const void *problem, const fm_exec *exec) {
   fm_arena arena = fm_arena_of(exec);
   const plan work = plan_of(p.base, &arena);
   return fm_run_chunks(p.base, work.chunks, exec, [&](const fm_chunk &chunk) {
-    FM_TRY(fm_launch(make_factors, chunk.factor_grid(p.base), exec, p, chunk, work.shares));
-    const int64_t blocks = fm_ceil_div((int64_t)chunk.queries * p.base.heads, SUM_THREADS);
-    return fm_launch(sum_shares, {(unsigned)blocks, SUM_THREADS, 0}, exec, p, chunk, work);
+    FM_TRY(fm_launch(make_factors, chunk.factor_grid(p.base), exec, p, chunk, work.partials));
+    const int64_t ctas = fm_ceil_div((int64_t)chunk.queries * p.base.heads, SUM_THREADS);
+    return fm_launch(sum_partials, {(unsigned)ctas, SUM_THREADS, 0}, exec, p, chunk, work);
   });
 }
 

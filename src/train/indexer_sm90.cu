@@ -1,6 +1,8 @@
-/* The indexer's backward on Hopper, without lists. One pass keeps grad_q in registers and another
- * keeps grad_k, and each finds z again. That is four products where three would do, but nothing is
- * added atomically, so the bits never vary. Bound by the tensor cores, and by power. */
+/* The indexer's backward on Hopper, without lists. One kernel accumulates grad_q in registers and
+ * another grad_k, and each recomputes z = q k^T. That is four GEMMs where three would do, but it
+ * needs no atomics, so it is deterministic. In both, a producer warpgroup loads tiles of 64 rows by
+ * TMA for three consumer warpgroups. grad_k is split-K over the queries, and a third kernel
+ * combines the partials. Bound by the tensor cores, and by power. */
 #include "core/arena.h"
 #include "train/sm90/indexer_keys.cuh"
 #include "train/sm90/indexer_queries.cuh"
@@ -8,8 +10,8 @@
 namespace {
 
 constexpr int SUM_THREADS = 256;
-constexpr int WAVES = 4;        /* which even out causal ranges */
-constexpr int LEAST_SPLIT = 16; /* queries */
+constexpr int WAVES = 4;      /* of CTAs, to balance causal ranges */
+constexpr int MIN_SPLIT = 16; /* queries */
 
 __global__ __launch_bounds__(SUM_THREADS) void sum_partials(const fm_gradients p,
                                                             const float *partials,
@@ -28,8 +30,8 @@ __global__ __launch_bounds__(SUM_THREADS) void sum_partials(const fm_gradients p
   fm_store_gradient_pair(p.grad_k, at / DIM, 0, (int)(at % DIM / 2), sum);
 }
 
-int64_t query_blocks(const fm_gradients &p) {
-  return fm_ceil_div(p.lists.queries * fm_ceil_div(p.heads, ROWS), GROUPS);
+int64_t query_ctas(const fm_gradients &p) {
+  return fm_ceil_div(p.lists.queries * fm_ceil_div(p.heads, ROWS), CONSUMERS);
 }
 
 job plan(const void *problem, const fm_exec *exec, fm_arena *arena) {
@@ -37,19 +39,19 @@ job plan(const void *problem, const fm_exec *exec, fm_arena *arena) {
   work.p = *(const fm_indexer_gradients *)problem;
   const fm_key_lists &lists = work.p.base.lists;
   work.head_tiles = (int)fm_ceil_div(work.p.base.heads, ROWS);
-  work.splits = (int)fm_clamp((int64_t)WAVES * exec->num_sms / fm_ceil_div(lists.keys, BLOCK_KEYS),
-                              1, fm_ceil_div(lists.queries, LEAST_SPLIT));
+  work.splits = (int)fm_clamp((int64_t)WAVES * exec->num_sms / fm_ceil_div(lists.keys, CTA_KEYS), 1,
+                              fm_ceil_div(lists.queries, MIN_SPLIT));
   work.partials =
       (float *)fm_arena_take(arena, (int64_t)work.splits * lists.keys * DIM, sizeof(float));
   return work;
 }
 
 /* As [query, row, byte]. An axis of one element has a stride of 0, which TMA takes. */
-fm_status map_tiles(const fm_view &x, int64_t queries, int64_t query_stride, int64_t rows,
-                    int64_t row_stride, CUtensorMap *map) {
+fm_status make_tile_desc(const fm_view &x, int64_t queries, int64_t query_stride, int64_t rows,
+                         int64_t row_stride, CUtensorMap *desc) {
   const fm_tma_dim axes[] = {
       {2 * DIM, 1, WIDTH}, {rows, 2 * row_stride, ROWS}, {queries, 2 * query_stride, 1}, {1, 0, 1}};
-  return fm_make_tma_desc(x.data, FM_COUNT(axes), axes, map);
+  return fm_make_tma_desc(x.data, FM_COUNT(axes), axes, desc);
 }
 
 const char *cannot_implement(const void *problem) {
@@ -58,9 +60,9 @@ const char *cannot_implement(const void *problem) {
     return "with indices, D of 128 and the rows of q, k and their gradients aligned to 16 bytes";
   if (p.dim != DIM)
     return "D of 128";
-  if (!p.lists.queries || !p.lists.keys || query_blocks(p) > INT32_MAX)
+  if (!p.lists.queries || !p.lists.keys || query_ctas(p) > INT32_MAX)
     return "at least one query and one key, and T * H under 2^38";
-  if (p.lists.keys > FM_SM90_MOST_COLUMNS)
+  if (p.lists.keys > FM_SM90_MAX_COLUMNS)
     return "S of at most 2^20";
   if (!fm_tma_can_address(p.q, 2) || !fm_tma_can_address(p.k))
     return "the rows of q and k aligned to 16 bytes, in rising order";
@@ -79,14 +81,14 @@ fm_status run(const void *problem, const fm_exec *exec) {
   fm_arena arena = fm_arena_of(exec);
   job work = plan(problem, exec, &arena);
   const fm_gradients &p = work.p.base;
-  FM_TRY(map_tiles(p.q, p.lists.queries, p.q.stride[0], p.heads, p.q.stride[1], &work.q_map));
-  FM_TRY(map_tiles(p.k, 1, 0, p.lists.keys, p.k.stride[0], &work.k_map));
-  FM_TRY(fm_launch(find_grad_q, {(unsigned)query_blocks(p), THREADS, sizeof(queries_shared)}, exec,
+  FM_TRY(make_tile_desc(p.q, p.lists.queries, p.q.stride[0], p.heads, p.q.stride[1], &work.q_desc));
+  FM_TRY(make_tile_desc(p.k, 1, 0, p.lists.keys, p.k.stride[0], &work.k_desc));
+  FM_TRY(fm_launch(find_grad_q, {(unsigned)query_ctas(p), THREADS, sizeof(queries_shared)}, exec,
                    work));
-  const dim3 key_blocks((unsigned)fm_ceil_div(p.lists.keys, BLOCK_KEYS), work.splits);
-  FM_TRY(fm_launch(find_grad_k, {key_blocks, THREADS, sizeof(keys_shared)}, exec, work));
-  const int64_t sum_blocks = fm_ceil_div((int64_t)p.lists.keys * DIM / 2, SUM_THREADS);
-  return fm_launch(sum_partials, {(unsigned)sum_blocks, SUM_THREADS, 0}, exec, p,
+  const dim3 key_grid((unsigned)fm_ceil_div(p.lists.keys, CTA_KEYS), work.splits);
+  FM_TRY(fm_launch(find_grad_k, {key_grid, THREADS, sizeof(keys_shared)}, exec, work));
+  const int64_t sum_ctas = fm_ceil_div((int64_t)p.lists.keys * DIM / 2, SUM_THREADS);
+  return fm_launch(sum_partials, {(unsigned)sum_ctas, SUM_THREADS, 0}, exec, p,
                    (const float *)work.partials, work.splits);
 }
 

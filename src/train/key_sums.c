@@ -57,8 +57,8 @@ fm_status fm_carry_key_sums(const fm_key_sums *sums, const fm_exec *exec) {
   return sweep_if(sums->totals != NULL, sums, FM_CARRY_SUMS, exec);
 }
 
-fm_status fm_tend_key_sums(const fm_key_sums *sums, int64_t first, int64_t end,
-                           const fm_exec *exec) {
+fm_status fm_carry_key_sums_if_due(const fm_key_sums *sums, int64_t first, int64_t end,
+                                   const fm_exec *exec) {
   return first / FM_KEY_SUM_CHAIN == end / FM_KEY_SUM_CHAIN ? FM_OK : fm_carry_key_sums(sums, exec);
 }
 

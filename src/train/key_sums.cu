@@ -1,6 +1,6 @@
-/* Rows are added in a fixed order by giving every element of the sums to one thread. A block owns
- * the keys with its hash: it reads all entries' keys and queues its own, in order. Its warps then
- * deal out the columns of each. Bound by reading the rows. */
+/* A deterministic scatter-add: each element of the sums belongs to one thread, so rows are added in
+ * a fixed order. A CTA owns the keys that hash to it: it reads all entries' keys and queues its
+ * own, in order. Its warps then split the columns of each. Bound by reading the rows. */
 #include "gpu/lanes.cuh"
 #include "gpu/launch.cuh"
 #include "gpu/numeric.cuh"
@@ -45,9 +45,9 @@ __global__ __launch_bounds__(SWEEP_THREADS) void sweep_totals(const fm_key_sweep
 fm_status run_sweep(const void *problem, const fm_exec *exec) {
   const fm_key_sweep &pass = *(const fm_key_sweep *)problem;
   const int packets = packets_in(pass.sums.dim);
-  const int64_t blocks = fm_min(fm_ceil_div((int64_t)pass.sums.keys * packets, SWEEP_THREADS),
-                                32 * (int64_t)exec->num_sms);
-  const fm_grid grid = {(unsigned)blocks, SWEEP_THREADS, 0};
+  const int64_t ctas = fm_min(fm_ceil_div((int64_t)pass.sums.keys * packets, SWEEP_THREADS),
+                              32 * (int64_t)exec->num_sms);
+  const fm_grid grid = {(unsigned)ctas, SWEEP_THREADS, 0};
   if (pass.kind != FM_CLEAR_SUMS && pass.kind != FM_ROUND_SUMS)
     return fm_launch(sweep_totals, grid, exec, pass);
   return fm_launch(pass.kind == FM_ROUND_SUMS ? sweep<true> : sweep<false>, grid, exec, pass.sums,
@@ -153,8 +153,8 @@ fm_key_rows fm_plan_key_rows(int64_t entries, int32_t dim, fm_arena *arena) {
 
 fm_status fm_add_key_rows(const fm_key_sums &sums, const fm_key_rows &rows, int64_t entries,
                           const fm_exec *exec) {
-  const int64_t blocks = fm_min(fm_min(entries, sums.keys), exec->num_sms);
-  if (blocks == 0)
+  const int64_t ctas = fm_min(fm_min(entries, sums.keys), exec->num_sms);
+  if (ctas == 0)
     return FM_OK;
-  return fm_launch(add_rows, {(unsigned)blocks, THREADS, 0}, exec, sums, rows, (int)entries);
+  return fm_launch(add_rows, {(unsigned)ctas, THREADS, 0}, exec, sums, rows, (int)entries);
 }

@@ -1,5 +1,5 @@
-/* Key sums on a GPU. A kernel starts them, adds to them by fm_accumulate or, for the same bits
- * every time, through fm_key_rows, and finishes them. */
+/* Key sums on a GPU. A kernel starts them, adds to them by fm_accumulate or, when deterministic,
+ * through fm_key_rows, and finishes them. */
 #ifndef FM_TRAIN_KEY_SUMS_CUH
 #define FM_TRAIN_KEY_SUMS_CUH
 

@@ -7,7 +7,8 @@
 
 FM_BEGIN_C
 
-/* So many queries add to the sums between two carries. */
+/* Queries that add to the sums between two carries into the totals, which bound the rounding
+ * error. */
 enum { FM_KEY_SUM_CHAIN = 8192 };
 
 /* An f32 gradient is its own sums, with its own alignment. Those of a bf16 one are in the
@@ -30,9 +31,9 @@ fm_key_sums fm_plan_key_sums(const fm_gradients *p, fm_arena *arena);
 fm_status fm_start_key_sums(const fm_key_sums *sums, bool accumulate, const fm_exec *exec);
 fm_status fm_carry_key_sums(const fm_key_sums *sums, const fm_exec *exec);
 /* For sums to which the queries from `first` to `end` have just added: carries if that is due. */
-fm_status fm_tend_key_sums(const fm_key_sums *sums, int64_t first, int64_t end,
-                           const fm_exec *exec);
-/* Leaves the gradient. */
+fm_status fm_carry_key_sums_if_due(const fm_key_sums *sums, int64_t first, int64_t end,
+                                   const fm_exec *exec);
+/* Writes the gradient. */
 fm_status fm_finish_key_sums(const fm_key_sums *sums, const fm_exec *exec);
 
 /* The passes over all elements that those are made of. */

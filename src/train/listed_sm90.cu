@@ -1,6 +1,7 @@
-/* The indexer's backward over lists on Hopper. A block is one warpgroup, which keeps grad_q in its
- * registers and gathers the next keys while it multiplies. Several share an SM, and hide
- * each other's waits. Bound by the atomic additions of the keys' terms. */
+/* The indexer's backward over lists on Hopper. A CTA is one warpgroup with 64 heads of one query.
+ * It accumulates grad_q in registers, and gathers the next 64 keys by cp.async during the wgmmas on
+ * the current ones. Several CTAs share an SM and hide each other's latency. Bound by the atomic
+ * adds to grad_k. */
 #include "train/sm90/listed.cuh"
 #include "train/store.cuh"
 
@@ -8,7 +9,7 @@ namespace {
 
 constexpr int PANELS = 2, DIM = PANELS * ROWS;
 constexpr int LISTED_STEPS = 3;          /* one in use, one being gathered, and one being read */
-constexpr int64_t ROW_BYTES = 144 << 20; /* lists of 2048 for a block on every SM */
+constexpr int64_t ROW_BYTES = 144 << 20; /* lists of 2048 for a CTA on every SM */
 
 struct shared_layout {
   panel q[PANELS], k[2][PANELS], a;
@@ -51,12 +52,12 @@ FM_DEVICE void gather(const fm_gradients &p, shared_layout &shared, int step) {
 }
 
 /* This lane's two heads. */
-struct head_sums {
+struct head_accumulators {
   float weight[2], grad_weight[2] = {};
-  square grad_q[PANELS] = {};
+  accumulator grad_q[PANELS] = {};
 
   __device__ __forceinline__ void make_factors(shared_layout &shared, int step) {
-    square z;
+    accumulator z;
     find_dots<PANELS>(z, shared.q, shared.k[step % 2]);
 #pragma unroll
     for (int i = 0; i < ROWS / 2; i++) {
@@ -79,8 +80,8 @@ struct head_sums {
       multiply<false, true>(grad_q[j], shared.a, shared.k[step % 2][j], true);
     fm_wgmma_commit();
 #pragma unroll
-    for (square &sum : grad_q)
-      fm_wgmma_wait(sum);
+    for (accumulator &acc : grad_q)
+      fm_wgmma_wait(acc);
   }
 
   __device__ __forceinline__ void store(const fm_indexer_gradients &p,
@@ -117,10 +118,10 @@ __global__ __launch_bounds__(FM_WARPGROUP,
     entry(work, heads.t, step).publish(shared, step, own.start, own.end);
   __syncthreads();
   gather(p, shared, 0);
-  head_sums sums;
+  head_accumulators head_acc;
 #pragma unroll
   for (int r = 0; r < 2; r++)
-    sums.weight[r] = fm_head_weight(&work.p, heads.t, heads.first_head + own_row() + 8 * r);
+    head_acc.weight[r] = fm_head_weight(&work.p, heads.t, heads.first_head + own_row() + 8 * r);
 
   for (int step = 0; step * ROWS < max(p.lists.columns, 1); step++) {
     fm_cp_async_wait_all();
@@ -128,17 +129,17 @@ __global__ __launch_bounds__(FM_WARPGROUP,
     __syncthreads();
     gather(p, shared, step + 1);
     const entry later(work, heads.t, step + 2);
-    sums.make_factors(shared, step);
-    sums.add_keys(shared, step);
+    head_acc.make_factors(shared, step);
+    head_acc.add_keys(shared, step);
     const int32_t *keys = shared.keys[step % LISTED_STEPS];
 #pragma unroll 1
     for (int j = 0; j < PANELS; j++) {
-      square terms;
+      accumulator terms;
       fm_wgmma_fence();
       multiply<true, true>(terms, shared.a, shared.q[j], false);
       fm_wgmma_commit();
       fm_wgmma_wait(terms);
-      send_terms<DETERMINISTIC>(work, keys, step * ROWS, j, terms);
+      scatter_terms<DETERMINISTIC>(work, keys, step * ROWS, j, terms);
     }
     if (DETERMINISTIC && threadIdx.x < ROWS)
       work.rows.keys[((int64_t)blockIdx.x * work.row_pitch + (int64_t)step * ROWS) + threadIdx.x] =
@@ -146,7 +147,7 @@ __global__ __launch_bounds__(FM_WARPGROUP,
     later.publish(shared, step + 2, own.start, own.end);
   }
   fm_cp_async_wait_all();
-  sums.store(work.p, heads);
+  head_acc.store(work.p, heads);
 }
 
 job plan(const void *problem, const fm_exec *exec, fm_arena *arena) {
@@ -160,7 +161,7 @@ const char *cannot_implement(const void *problem) {
   const fm_gradients &p = *(const fm_gradients *)problem;
   if (!p.lists.listed || p.dim != DIM)
     return "D of 128, and indices";
-  if (p.lists.columns > FM_SM90_MOST_COLUMNS)
+  if (p.lists.columns > FM_SM90_MAX_COLUMNS)
     return "n of at most 2^20";
   const bool aligned = fm_rows_aligned(&p.q, 2, 16) && fm_rows_aligned(&p.k, 1, 16) &&
                        fm_rows_aligned(&p.grad_q, 2, 16) && fm_rows_aligned(&p.grad_k, 1, 16);
@@ -176,8 +177,8 @@ size_t workspace(const void *problem, const fm_exec *exec) {
 fm_status run(const void *problem, const fm_exec *exec) {
   fm_arena arena = fm_arena_of(exec);
   const job work = plan(problem, exec, &arena);
-  return run_blocks(work.p.base.deterministic ? find_gradients<true> : find_gradients<false>,
-                    FM_WARPGROUP, sizeof(shared_layout), work, exec);
+  return launch_ctas(work.p.base.deterministic ? find_gradients<true> : find_gradients<false>,
+                     FM_WARPGROUP, sizeof(shared_layout), work, exec);
 }
 
 } // namespace

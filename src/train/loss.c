@@ -22,7 +22,7 @@ typedef struct plan {
   int64_t pitch;
   fm_key_sums sums;   /* if several chunks add up */
   fm_view grad_k;     /* those sums, or else the result */
-  fm_context context; /* of the parts, which take turns at one piece of the workspace */
+  fm_context context; /* of the parts, which reuse one piece of the workspace */
 } plan;
 
 typedef struct parts {
@@ -181,7 +181,7 @@ static fm_status run(const void *problem, const fm_exec *exec) {
   for (int64_t first = 0; first < fm_max(call.p->indexer.base.lists.queries, 1);
        first += call.chunk) {
     FM_TRY(run_chunk(&call, (int32_t)first, exec));
-    FM_TRY(fm_tend_key_sums(&call.sums, first, first + call.chunk, exec));
+    FM_TRY(fm_carry_key_sums_if_due(&call.sums, first, first + call.chunk, exec));
   }
   return has_own_sums(&call) ? fm_finish_key_sums(&call.sums, exec) : FM_OK;
 }

@@ -1,5 +1,6 @@
-/* The product that the portable training kernels are made of: a block multiplies squares of
- * gathered rows, and each of its warps holds FM_TILE rows of the sum. */
+/* The GEMM that the portable training kernels are made of. A square is a CTA's tile, 64 x 64 with a
+ * K step of 64. Its operands are gathered rows, prefetched into registers one step ahead, and each
+ * warp holds FM_TILE rows of the accumulator. */
 #ifndef FM_TRAIN_SQUARE_CUH
 #define FM_TRAIN_SQUARE_CUH
 
@@ -16,7 +17,7 @@ struct fm_square_shared {
   static constexpr int PITCH = FM_SQUARE + FM_TILE_PADDING;
   union {
     alignas(16) uint16_t operands[2][FM_SQUARE * PITCH];
-    float outbox[FM_SQUARE * PITCH];
+    float staging[FM_SQUARE * PITCH];
   };
   int32_t keys[FM_SQUARE];
 };
@@ -40,7 +41,7 @@ struct fm_square_operand {
     }
   }
 
-  __device__ __forceinline__ void deposit(uint16_t *to) const {
+  __device__ __forceinline__ void store_shared(uint16_t *to) const {
     to += threadIdx.x / PER_ROW * fm_square_shared::PITCH + threadIdx.x % PER_ROW * 8;
 #pragma unroll
     for (int i = 0; i < FM_SQUARE / ROW_STEP; i++)
@@ -48,8 +49,8 @@ struct fm_square_operand {
   }
 };
 
-/* Whether an operand's rows stand for the sum's rows or columns, or for the terms of the sum. */
-enum fm_rows_are { FM_OUTER, FM_TERMS };
+/* A K-major operand has a row for each m or n, and an MN-major one a row for each k. */
+enum fm_operand_major { FM_K_MAJOR, FM_MN_MAJOR };
 
 struct fm_square {
   fm_mma_accumulator tiles[FM_SQUARE_TILES] = {};
@@ -57,9 +58,8 @@ struct fm_square {
   FM_DEVICE int row(int i) { return fm_warp_index() * FM_TILE + fm_tile_row(i); }
   FM_DEVICE int column(int tile, int i) { return tile * FM_TILE + fm_tile_column(i); }
 
-  /* Adds left_at(k) * right_at(k), two fm_square_operand, for k from `first` to `end` by squares.
-   */
-  template <fm_rows_are LEFT, fm_rows_are RIGHT, class Left, class Right>
+  /* Adds left_at(k) * right_at(k), two fm_square_operand, in K steps from `first` to `end`. */
+  template <fm_operand_major LEFT, fm_operand_major RIGHT, class Left, class Right>
   __device__ __forceinline__ void add(fm_square_shared &shared, int first, int end, Left left_at,
                                       Right right_at) {
     if (first >= end)
@@ -69,8 +69,8 @@ struct fm_square {
 #pragma unroll 1
     for (int next = first + FM_SQUARE; next < end + FM_SQUARE; next += FM_SQUARE) {
       __syncthreads();
-      left.deposit(shared.operands[0]);
-      right.deposit(shared.operands[1]);
+      left.store_shared(shared.operands[0]);
+      right.store_shared(shared.operands[1]);
       __syncthreads();
       if (next < end) {
         left = left_at(next);
@@ -80,11 +80,11 @@ struct fm_square {
     }
   }
 
-  /* The dot products of the rows of two functions, over `dim` elements. */
+  /* Adds the dot products of rows left(i) and right(j), over `dim` elements. */
   template <class LeftRow, class RightRow>
   __device__ __forceinline__ void add_dots(fm_square_shared &shared, int dim, LeftRow left,
                                            RightRow right) {
-    add<FM_OUTER, FM_OUTER>(
+    add<FM_K_MAJOR, FM_K_MAJOR>(
         shared, 0, dim, [&](int d) { return fm_square_operand(left, d, dim); },
         [&](int d) { return fm_square_operand(right, d, dim); });
   }
@@ -98,34 +98,35 @@ struct fm_square {
         function(tile, i, tiles[tile].value[i]);
   }
 
-  /* Calls store(row, column, values) for each run of four, with neighbouring lanes along a row. */
+  /* Calls store(row, column, values) for each four values of a row. They pass through shared
+   * memory, so that the stores coalesce. */
   template <class Store>
-  __device__ __forceinline__ void drain(fm_square_shared &shared, Store store) {
+  __device__ __forceinline__ void epilogue(fm_square_shared &shared, Store store) {
     __syncthreads();
     for_each([&](int tile, int i, float value) {
-      shared.outbox[row(i) * shared.PITCH + column(tile, i)] = value;
+      shared.staging[row(i) * shared.PITCH + column(tile, i)] = value;
     });
     __syncthreads();
 #pragma unroll 4
     for (int at = (int)threadIdx.x * 4; at < FM_SQUARE * FM_SQUARE; at += FM_SQUARE_THREADS * 4)
       store(at / FM_SQUARE, at % FM_SQUARE,
-            *(const float4 *)&shared.outbox[at / FM_SQUARE * shared.PITCH + at % FM_SQUARE]);
+            *(const float4 *)&shared.staging[at / FM_SQUARE * shared.PITCH + at % FM_SQUARE]);
   }
 
 private:
-  template <fm_rows_are LEFT, fm_rows_are RIGHT>
+  template <fm_operand_major LEFT, fm_operand_major RIGHT>
   __device__ __forceinline__ void multiply(const uint16_t *left, const uint16_t *right) {
     constexpr int PITCH = fm_square_shared::PITCH;
     const int top = fm_warp_index() * FM_TILE;
 #pragma unroll
     for (int k = 0; k < FM_SQUARE; k += FM_TILE) {
-      const fm_mma_fragment a = LEFT == FM_OUTER
+      const fm_mma_fragment a = LEFT == FM_K_MAJOR
                                     ? fm_tile_load_left(&left[top * PITCH + k], PITCH)
                                     : fm_tile_load_left_transposed(&left[k * PITCH + top], PITCH);
 #pragma unroll
       for (int j = 0; j < FM_SQUARE; j += FM_TILE)
         fm_mma<FM_BF16>(tiles[j / FM_TILE], a,
-                        RIGHT == FM_OUTER
+                        RIGHT == FM_K_MAJOR
                             ? fm_tile_load_right(&right[j * PITCH + k], PITCH)
                             : fm_tile_load_right_transposed(&right[k * PITCH + j], PITCH));
     }

@@ -1,4 +1,4 @@
-/* The shared memory of the Hopper attention's backward, and the warpgroup that fills it. */
+/* The shared memory of Hopper's attention backward, and its producer warpgroup. */
 #ifndef FM_TRAIN_SM90_ATTENTION_PRODUCER_CUH
 #define FM_TRAIN_SM90_ATTENTION_PRODUCER_CUH
 
@@ -7,20 +7,20 @@
 
 namespace {
 
-constexpr int GROUPS = 3; /* that multiply */
-constexpr int MULTIPLIERS = GROUPS * FM_WARPGROUP;
+constexpr int CONSUMERS = 3; /* warpgroups */
+constexpr int CONSUMER_THREADS = CONSUMERS * FM_WARPGROUP;
 constexpr int VALUE_PANELS = 8;
-constexpr int MOST_PANELS = 9;
+constexpr int MAX_PANELS = 9;
 constexpr int SCAN_DEPTH = 8; /* entries for each lane at a time */
 /* The keys of two steps are in use while those of the next are listed. */
 constexpr int QUEUE = 512;
 static_assert(QUEUE >= 3 * ROWS + SCAN_DEPTH * FM_WARP_SIZE + ROWS);
 
 struct shared_layout {
-  panel q[MOST_PANELS], grad_out[VALUE_PANELS], kv[MOST_PANELS];
+  panel q[MAX_PANELS], grad_out[VALUE_PANELS], kv[MAX_PANELS];
   panel a, p;           /* [head, key] */
-  int32_t queue[QUEUE]; /* -1 pads the last step, and starts the one that ends the walk */
-  fm_mbarrier kv_full, kv_free;
+  int32_t queue[QUEUE]; /* -1 pads the last step, and a step that starts with it ends the loop */
+  fm_mbarrier kv_full, kv_empty;
 
   __device__ __forceinline__ int32_t &key(int place) { return queue[place % QUEUE]; }
 };
@@ -28,15 +28,15 @@ struct shared_layout {
 struct job : term_sink {
   fm_attention_gradients p;
   fm_head_factors *factors;
-  int band; /* keys, which a block takes one band after another */
+  int band; /* keys in a band */
 };
 
 /* One warp, which reads the list once for each band and queues that band's keys. */
-struct lister {
+struct list_scanner {
   fm_query_keys own;
   int column = 0, queued = 0;
 
-  __device__ __forceinline__ lister(const job &work, int t)
+  __device__ __forceinline__ list_scanner(const job &work, int t)
       : own(fm_keys_of(&work.p.base.lists, t)) {
     own.end = min(work.band, own.end);
   }
@@ -76,15 +76,15 @@ template <int PANELS> FM_DEVICE void produce(const job &work, shared_layout &sha
   };
   copy_rows<PANELS>(shared.q, p.q.data, [&](int h) { return head_of(p.q, h); });
   copy_rows<VALUE_PANELS>(shared.grad_out, p.q.data, [&](int h) { return head_of(p.grad_out, h); });
-  const fm_warpgroup group = {GROUPS};
+  const fm_warpgroup group = {CONSUMERS};
   int32_t *row_keys = work.rows.keys + (int64_t)blockIdx.x * work.row_pitch;
-  lister list(work, heads.t);
+  list_scanner list(work, heads.t);
   int place = 0;
   for (;; place += ROWS) {
     if (group.thread() < FM_WARP_SIZE)
       list.queue_up_to(place + ROWS, work, shared);
     group.sync();
-    shared.kv_free.wait((place / ROWS + 1) % 2);
+    shared.kv_empty.wait((place / ROWS + 1) % 2);
     const bool has_keys = shared.key(place) >= 0;
     if (has_keys)
       copy_rows<PANELS>(shared.kv, p.q.data, [&](int j) {

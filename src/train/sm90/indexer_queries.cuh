@@ -1,5 +1,6 @@
-/* The pass for grad_q and grad_weights. A warpgroup holds 64 heads of one query, and the stages
- * bring keys. With u = sum_s g [z > 0] k, grad_q is weight * u and grad_weights is q . u. */
+/* The pass for grad_q and grad_weights. A consumer warpgroup holds 64 heads of one query, and each
+ * stage holds 64 keys. It accumulates u = sum_s g [z > 0] k; then grad_q is weight * u and
+ * grad_weights is q . u. */
 #ifndef FM_TRAIN_SM90_INDEXER_QUERIES_CUH
 #define FM_TRAIN_SM90_INDEXER_QUERIES_CUH
 
@@ -14,23 +15,23 @@ namespace {
 struct column_pairs {
   alignas(16) uint32_t pairs[4][8];
 
-  /* Lane l brings numbers 2l and 2l + 1. */
+  /* Lane l writes numbers 2l and 2l + 1. */
   __device__ __forceinline__ void store(float first, float second) {
     pairs[fm_lane() % 4][fm_lane() / 4] = fm_pack_bf16(first, second);
   }
   __device__ __forceinline__ uint32_t own(int i) const { return pairs[fm_lane() % 4][i]; }
 };
 
-using queries_shared = pipeline_layout<column_pairs[GROUPS]>;
+using queries_shared = pipeline_layout<column_pairs[CONSUMERS]>;
 
-/* A group's share of the block's work, whose range is empty past the last query. */
+/* A warpgroup's share of the CTA's work, whose range is empty past the last query. */
 struct head_tile {
   int t = 0, first_head = 0, start = 0, end = 0;
   bool exists;
 
   __device__ __forceinline__ head_tile(const job &work, int group) {
     /* Causal ranges are longest at the end, and should start first. */
-    const int64_t number = (int64_t)(gridDim.x - 1 - blockIdx.x) * GROUPS + group;
+    const int64_t number = (int64_t)(gridDim.x - 1 - blockIdx.x) * CONSUMERS + group;
     const int64_t query = fm_quotient(number, work.head_tiles);
     exists = query < work.p.base.lists.queries;
     if (!exists)
@@ -43,14 +44,14 @@ struct head_tile {
   }
 };
 
-/* The steps that cover the ranges of all groups. */
+/* The steps that cover the ranges of all consumers. */
 struct key_walk {
   int first_key = INT32_MAX, steps;
 
   __device__ __forceinline__ explicit key_walk(const job &work) {
     int end = 0;
 #pragma unroll
-    for (int group = 0; group < GROUPS; group++)
+    for (int group = 0; group < CONSUMERS; group++)
       if (const head_tile heads(work, group); heads.start < heads.end) {
         first_key = min(first_key, heads.start);
         end = max(end, heads.end);
@@ -60,24 +61,24 @@ struct key_walk {
   }
 };
 
-FM_DEVICE void bring_keys(const job &work, queries_shared &shared, key_walk walk) {
+FM_DEVICE void produce_keys(const job &work, queries_shared &shared, key_walk walk) {
   const head_tile heads[] = {{work, 0}, {work, 1}, {work, 2}};
-  for (int step = fm_warp_index() % FILLERS; step < walk.steps; step += FILLERS) {
+  for (int step = fm_warp_index() % PRODUCER_WARPS; step < walk.steps; step += PRODUCER_WARPS) {
     const int first_key = walk.first_key + step * ROWS;
-    float2 grads[GROUPS];
+    float2 grads[CONSUMERS];
 #pragma unroll
-    for (int i = 0; i < GROUPS; i++)
+    for (int i = 0; i < CONSUMERS; i++)
       grads[i] = load_grads(work.p, heads[i].t, first_key,
                             key_span::of(heads[i].start, heads[i].end, first_key));
-    shared.fill(step, &work.k_map, first_key, 0, [&](column_pairs *note) {
+    shared.fill(step, &work.k_desc, first_key, 0, [&](column_pairs *meta) {
 #pragma unroll
-      for (int i = 0; i < GROUPS; i++)
-        note[i].store(grads[i].x, grads[i].y);
+      for (int i = 0; i < CONSUMERS; i++)
+        meta[i].store(grads[i].x, grads[i].y);
     });
   }
 }
 
-FM_DEVICE void store_head(const fm_indexer_gradients &p, const head_tile &heads, held_rows &q,
+FM_DEVICE void store_head(const fm_indexer_gradients &p, const head_tile &heads, row_fragments &q,
                           const float (&u)[DIM / 2], int r) {
   const int h = heads.first_head + own_row() + 8 * r;
   const bool has_keys = heads.start < heads.end;
@@ -99,10 +100,10 @@ FM_DEVICE void store_head(const fm_indexer_gradients &p, const head_tile &heads,
                            make_float2(weight * u[4 * i + 2 * r], weight * u[4 * i + 2 * r + 1]));
 }
 
-FM_DEVICE void sum_keys(const job &work, queries_shared &shared, key_walk walk, int group) {
+FM_DEVICE void consume_keys(const job &work, queries_shared &shared, key_walk walk, int group) {
   const fm_gradients &p = work.p.base;
   const head_tile heads(work, group);
-  held_rows q([&](int h) {
+  row_fragments q([&](int h) {
     return heads.exists && heads.first_head + h < p.heads
                ? fm_at(&p.q, heads.t, heads.first_head + h)
                : nullptr;
@@ -119,7 +120,7 @@ FM_DEVICE void sum_keys(const job &work, queries_shared &shared, key_walk walk, 
       if (!span.is_whole())
         keys =
             shared.cleaned(*keys, group, [&](int j, uint4 x) { return span.has(j) ? x : uint4{}; });
-      const column_pairs &grads = shared.notes[pipeline.slot][group];
+      const column_pairs &grads = shared.metadata[pipeline.slot][group];
       add_product(u, q, *keys, [&](int, int i) { return grads.own(i); });
     }
     shared.empty[pipeline.slot].arrive();
@@ -132,12 +133,12 @@ __global__ __launch_bounds__(THREADS, 1) void find_grad_q(const __grid_constant_
   queries_shared &shared = fm_shared<queries_shared>();
   shared.init();
   const key_walk walk(work);
-  if (const int group = fm_warpgroup_index(); group == GROUPS) {
-    fm_reg_dealloc<FILLER_REGISTERS>();
-    bring_keys(work, shared, walk);
+  if (const int group = fm_warpgroup_index(); group == CONSUMERS) {
+    fm_reg_dealloc<PRODUCER_REGISTERS>();
+    produce_keys(work, shared, walk);
   } else {
-    fm_reg_alloc<GROUP_REGISTERS>();
-    sum_keys(work, shared, walk, group);
+    fm_reg_alloc<CONSUMER_REGISTERS>();
+    consume_keys(work, shared, walk, group);
   }
 }
 

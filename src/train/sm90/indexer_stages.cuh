@@ -1,6 +1,6 @@
-/* What the two passes of the Hopper indexer's backward share. Each warpgroup holds 64 rows x of one
- * of q and k in registers, and stages bring it 64 rows y of the other. It finds z = x y^T, and adds
- * (factors where z > 0) y to its sum. */
+/* What the two passes of the Hopper indexer's backward share. Each consumer warpgroup holds 64 rows
+ * x of q or k in registers, and each pipeline stage holds 64 rows y of the other. It computes z = x
+ * y^T, and accumulates (factors where z > 0) y. */
 #ifndef FM_TRAIN_SM90_INDEXER_STAGES_CUH
 #define FM_TRAIN_SM90_INDEXER_STAGES_CUH
 
@@ -12,11 +12,11 @@ namespace {
 
 constexpr int DIM = 128;
 constexpr int ROWS = 64;
-constexpr int GROUPS = 3; /* that multiply; the warps of a fourth take turns at filling stages */
-constexpr int FILLERS = FM_WARPGROUP / FM_WARP_SIZE;
-constexpr int THREADS = (GROUPS + 1) * FM_WARPGROUP;
-constexpr int GROUP_REGISTERS = 160, FILLER_REGISTERS = 32;
-constexpr int STAGES = 2 * FILLERS;
+constexpr int CONSUMERS = 3; /* warpgroups; a fourth's warps take turns as the producer */
+constexpr int PRODUCER_WARPS = FM_WARPGROUP / FM_WARP_SIZE;
+constexpr int THREADS = (CONSUMERS + 1) * FM_WARPGROUP;
+constexpr int CONSUMER_REGISTERS = 160, PRODUCER_REGISTERS = 32;
+constexpr int STAGES = 2 * PRODUCER_WARPS;
 constexpr int WIDTH = 128; /* bytes in a row of a swizzled panel */
 constexpr int PANEL_BYTES = ROWS * WIDTH;
 
@@ -24,7 +24,7 @@ struct tile {
   uint8_t panels[2][PANEL_BYTES];
 };
 
-/* Which of a group's 64 keys a query has. */
+/* Which of a warpgroup's 64 keys a query has. */
 struct key_span {
   int first, end;
 
@@ -36,25 +36,25 @@ struct key_span {
   __device__ __forceinline__ bool is_whole() const { return first == 0 && end == ROWS; }
 };
 
-template <class Note> struct pipeline_layout {
-  tile tiles[STAGES], copies[GROUPS];
-  Note notes[STAGES]; /* what else comes with a stage */
+template <class Metadata> struct pipeline_layout {
+  tile tiles[STAGES], copies[CONSUMERS];
+  Metadata metadata[STAGES]; /* what else comes with a stage */
   fm_mbarrier full[STAGES], empty[STAGES];
 
-  /* The whole block calls this. */
+  /* The whole CTA calls this. */
   __device__ __forceinline__ void init() {
     if (threadIdx.x == 0)
 #pragma unroll
       for (int slot = 0; slot < STAGES; slot++) {
         full[slot].init(FM_WARP_SIZE + 1);
-        empty[slot].init(GROUPS * FM_WARPGROUP);
+        empty[slot].init(CONSUMERS * FM_WARPGROUP);
       }
     fm_fence_async_proxy();
     __syncthreads();
   }
 
-  /* A group's own copy of a tile, with clean(row, bytes) for each 16 bytes. Where a range ends
-   * within a group's keys, a factor of 0 would not keep a NaN from crossing that end. */
+  /* A warpgroup's own copy of a tile, with clean(row, bytes) for each 16 bytes. Where a range ends
+   * within a warpgroup's keys, a factor of 0 would not keep a NaN from crossing that end. */
   template <class Clean>
   __device__ __forceinline__ const tile *cleaned(const tile &from, int index, Clean clean) {
     const fm_warpgroup group = {index};
@@ -68,24 +68,25 @@ template <class Note> struct pipeline_layout {
     return &copies[index];
   }
 
-  /* A warp calls this, and write(note) fills in the note. A NULL map brings no tile. */
+  /* Called by a producer warp; write(meta) fills in the stage's metadata. A NULL desc loads no
+   * tile. */
   template <class Write>
-  __device__ __forceinline__ void fill(int step, const CUtensorMap *map, int row, int query,
+  __device__ __forceinline__ void fill(int step, const CUtensorMap *desc, int row, int query,
                                        Write write) {
     const int slot = step % STAGES;
     empty[slot].wait((step / STAGES + 1) % 2);
     if (fm_lane() == 0) {
-      full[slot].arrive_expect_tx(map ? (int)sizeof(tile) : 0);
-      for (int panel = 0; map && panel < 2; panel++)
-        fm_tma_load(fm_shared_address(tiles[slot].panels[panel]), *map,
+      full[slot].arrive_expect_tx(desc ? (int)sizeof(tile) : 0);
+      for (int panel = 0; desc && panel < 2; panel++)
+        fm_tma_load(fm_shared_address(tiles[slot].panels[panel]), *desc,
                     {panel * WIDTH, row, query, 0}, full[slot]);
     }
-    write(notes[slot]);
+    write(metadata[slot]);
     full[slot].arrive();
   }
 };
 
-/* The first of the two rows, 8 apart, that this lane holds of a product. */
+/* The first of the two rows, 8 apart, that this lane holds of an accumulator. */
 FM_DEVICE int own_row() { return fm_warp_index() % 4 * FM_TILE + fm_lane() / 4; }
 
 /* The gradients of scores first_key + 2 * lane and the next, or 0 outside the span. */
@@ -95,11 +96,11 @@ FM_DEVICE float2 load_grads(const fm_indexer_gradients &p, int t, int first_key,
                      span.has(j + 1) ? fm_grad_score(&p, t, first_key + j + 1) : 0);
 }
 
-struct held_rows {
+struct row_fragments {
   fm_mma_fragment pieces[DIM / FM_TILE];
 
   /* row_at(i) may be NULL for zeros. */
-  template <class RowAt> __device__ __forceinline__ explicit held_rows(RowAt row_at) {
+  template <class RowAt> __device__ __forceinline__ explicit row_fragments(RowAt row_at) {
 #pragma unroll
     for (int r = 0; r < 2; r++) {
       const uint32_t *row = (const uint32_t *)row_at(own_row() + 8 * r);
@@ -109,7 +110,7 @@ struct held_rows {
     }
   }
 
-  /* The elements that stand where values 4i + 2r and 4i + 2r + 1 of the sum do. */
+  /* The elements that stand where values 4i + 2r and 4i + 2r + 1 of the accumulator do. */
   __device__ __forceinline__ uint32_t &pair(int r, int i) {
     return pieces[i / 2].pairs[i % 2 * 2 + r];
   }
@@ -117,7 +118,7 @@ struct held_rows {
 
 /* factors_at(r, i) is the pair of bf16 that goes with values 4i + 2r and 4i + 2r + 1 of z. */
 template <class FactorsAt>
-FM_DEVICE void add_product(float (&sum)[DIM / 2], const held_rows &x, const tile &y,
+FM_DEVICE void add_product(float (&acc)[DIM / 2], const row_fragments &x, const tile &y,
                            FactorsAt factors_at) {
   const fm_smem_desc<WIDTH> rows(fm_shared_address(&y));
   float z[ROWS / 2];
@@ -131,7 +132,7 @@ FM_DEVICE void add_product(float (&sum)[DIM / 2], const held_rows &x, const tile
   fm_mma_fragment factors[ROWS / FM_TILE];
 #pragma unroll
   for (int i = 0; i < ROWS / 4; i++) {
-    /* The upper half of a number says whether it is positive. */
+    /* The upper 16 bits of a float say whether it is positive. */
     const uint32_t halves = __byte_perm(fm_bits_of(z[2 * i]), fm_bits_of(z[2 * i + 1]), 0x7632);
     uint32_t positive;
     asm("set.gt.u32.bf16x2 %0, %1, %2;" : "=r"(positive) : "r"(halves), "r"(0));
@@ -139,18 +140,18 @@ FM_DEVICE void add_product(float (&sum)[DIM / 2], const held_rows &x, const tile
   }
 
   const fm_smem_desc<WIDTH> terms(fm_shared_address(&y), PANEL_BYTES);
-  fm_fence_operand(sum);
+  fm_fence_operand(acc);
   fm_wgmma_fence();
 #pragma unroll
   for (int i = 0; i < ROWS / FM_TILE; i++)
-    fm_wgmma_transposed_right<FM_BF16>(sum, factors[i], terms.at(i * FM_TILE * WIDTH));
+    fm_wgmma_transposed_right<FM_BF16>(acc, factors[i], terms.at(i * FM_TILE * WIDTH));
   fm_wgmma_commit();
-  fm_wgmma_wait(sum);
+  fm_wgmma_wait(acc);
 }
 
 struct job {
   fm_indexer_gradients p;
-  CUtensorMap q_map, k_map;
+  CUtensorMap q_desc, k_desc;
   int head_tiles;
   int splits;      /* of the queries, in the pass over keys */
   float *partials; /* [splits, S, DIM] */

@@ -1,5 +1,5 @@
-/* What Hopper's two backward passes over lists share. A block has 64 heads of one query, takes its
- * keys 64 at a time, and sends their terms to the key sums. */
+/* What Hopper's two backward passes over lists share. A CTA has 64 heads of one query, takes its
+ * keys 64 at a time, and scatters their terms of grad_k to the key sums. */
 #ifndef FM_TRAIN_SM90_LISTED_CUH
 #define FM_TRAIN_SM90_LISTED_CUH
 
@@ -10,15 +10,15 @@
 
 namespace {
 
-constexpr int ROWS = 64;   /* heads of a block, and keys of a step */
+constexpr int ROWS = 64;   /* heads of a CTA, and keys of a step */
 constexpr int WIDTH = 128; /* bytes in a row of a swizzled panel */
 
 using panel = uint8_t[ROWS * WIDTH];
-using square = float[ROWS / 2];
+using accumulator = float[ROWS / 2];
 
 FM_DEVICE int own_row() { return fm_warp_index() % 4 * FM_TILE + fm_lane() / 4; }
 
-/* This lane's part in moving a warp's 16 x 16 piece of a panel. */
+/* This lane's ldmatrix or stmatrix offset for a warp's 16 x 16 piece of a panel. */
 FM_DEVICE int piece_offset(int piece) {
   return (int)fm_swizzle<WIDTH>((fm_warp_index() % 4 * FM_TILE + fm_lane() % 16) * WIDTH +
                                 fm_lane() / 16 * 16) ^
@@ -29,25 +29,26 @@ FM_DEVICE void store_piece(panel &to, int piece, const float *values) {
   fm_stmatrix(fm_shared_address(to) + piece_offset(piece), fm_pack_piece(values));
 }
 
-/* A transposed operand has a row for each term of the sum. */
+/* A transposed operand is MN-major: it has a row for each k. */
 template <bool TRANSPOSED_LEFT, bool TRANSPOSED_RIGHT>
-FM_DEVICE void multiply(square &sum, const panel &left, const panel &right, bool accumulate) {
+FM_DEVICE void multiply(accumulator &acc, const panel &left, const panel &right, bool accumulate) {
   const fm_smem_desc<WIDTH> a(fm_shared_address(left));
   const fm_smem_desc<WIDTH> b(fm_shared_address(right));
 #pragma unroll
   for (int k = 0; k < ROWS; k += FM_TILE)
-    fm_wgmma_square<TRANSPOSED_LEFT, TRANSPOSED_RIGHT>(sum, a.at(k * (TRANSPOSED_LEFT ? WIDTH : 2)),
+    fm_wgmma_square<TRANSPOSED_LEFT, TRANSPOSED_RIGHT>(acc, a.at(k * (TRANSPOSED_LEFT ? WIDTH : 2)),
                                                        b.at(k * (TRANSPOSED_RIGHT ? WIDTH : 2)),
                                                        accumulate || k);
 }
 
-template <int PANELS> FM_DEVICE void find_dots(square &dots, const panel *heads, const panel *kv) {
+template <int PANELS>
+FM_DEVICE void find_dots(accumulator &acc, const panel *heads, const panel *kv) {
   fm_wgmma_fence();
 #pragma unroll
   for (int i = 0; i < PANELS; i++)
-    multiply<false, false>(dots, heads[i], kv[i], i > 0);
+    multiply<false, false>(acc, heads[i], kv[i], i > 0);
   fm_wgmma_commit();
-  fm_wgmma_wait(dots);
+  fm_wgmma_wait(acc);
 }
 
 /* row_at(i) may be NULL for zeros. */
@@ -65,42 +66,42 @@ FM_DEVICE void copy_rows(panel *to, const void *any_row, RowAt row_at) {
   }
 }
 
-/* The blocks of a launch, and where their terms go. */
+/* The CTAs of a launch, and where their terms go. */
 struct term_sink {
   fm_key_sums sums;
-  fm_key_rows rows; /* if deterministic: `row_pitch` for each block */
+  fm_key_rows rows; /* if deterministic: `row_pitch` for each CTA */
   int row_pitch, head_tiles;
-  int64_t first_block, blocks, blocks_at_once;
+  int64_t first_cta, ctas, ctas_per_launch;
 
-  /* Of a zeroed one. `row_bytes` is what it may spend on rows. */
+  /* The struct must start zeroed. `row_bytes` is the workspace budget for `rows`. */
   void plan(const fm_gradients &p, int64_t row_bytes, const fm_exec *exec, fm_arena *arena) {
     sums = fm_plan_key_sums(&p, arena);
     head_tiles = (int)fm_ceil_div(p.heads, ROWS);
-    blocks = (int64_t)p.lists.queries * head_tiles;
-    blocks_at_once = FM_KEY_SUM_CHAIN * fm_max(head_tiles, 1);
+    ctas = (int64_t)p.lists.queries * head_tiles;
+    ctas_per_launch = FM_KEY_SUM_CHAIN * fm_max(head_tiles, 1);
     if (!p.deterministic)
       return;
     row_pitch = (int)fm_round_up(fm_max(p.lists.columns, 1), ROWS);
-    blocks_at_once =
-        fm_clamp(fm_key_rows_that_fit(row_bytes, p.dim) / row_pitch, 1, blocks_at_once);
-    if (blocks_at_once > exec->num_sms)
-      blocks_at_once -= blocks_at_once % exec->num_sms;
-    rows = fm_plan_key_rows(fm_min(blocks_at_once, blocks) * row_pitch, p.dim, arena);
+    ctas_per_launch =
+        fm_clamp(fm_key_rows_that_fit(row_bytes, p.dim) / row_pitch, 1, ctas_per_launch);
+    if (ctas_per_launch > exec->num_sms)
+      ctas_per_launch -= ctas_per_launch % exec->num_sms;
+    rows = fm_plan_key_rows(fm_min(ctas_per_launch, ctas) * row_pitch, p.dim, arena);
   }
 };
 
 /* A Job is a term_sink with a problem `p`. */
 template <class Job>
-fm_status run_blocks(void (*kernel)(Job), int threads, size_t shared_bytes, Job work,
-                     const fm_exec *exec) {
+fm_status launch_ctas(void (*kernel)(Job), int threads, size_t shared_bytes, Job work,
+                      const fm_exec *exec) {
   FM_TRY(fm_start_key_sums(&work.sums, work.p.base.accumulate, exec));
-  for (; work.first_block < work.blocks; work.first_block += work.blocks_at_once) {
-    const int64_t count = fm_min(work.blocks_at_once, work.blocks - work.first_block);
+  for (; work.first_cta < work.ctas; work.first_cta += work.ctas_per_launch) {
+    const int64_t count = fm_min(work.ctas_per_launch, work.ctas - work.first_cta);
     FM_TRY(fm_launch(kernel, {(unsigned)count, threads, shared_bytes}, exec, work));
     if (work.p.base.deterministic)
       FM_TRY(fm_add_key_rows(work.sums, work.rows, count * work.row_pitch, exec));
-    FM_TRY(fm_tend_key_sums(&work.sums, work.first_block / work.head_tiles,
-                            (work.first_block + count) / work.head_tiles, exec));
+    FM_TRY(fm_carry_key_sums_if_due(&work.sums, work.first_cta / work.head_tiles,
+                                    (work.first_cta + count) / work.head_tiles, exec));
   }
   return fm_finish_key_sums(&work.sums, exec);
 }
@@ -109,15 +110,15 @@ struct head_tile {
   int t, first_head;
 
   __device__ __forceinline__ explicit head_tile(const term_sink &work)
-      : t((int)fm_quotient(work.first_block + blockIdx.x, work.head_tiles)),
-        first_head((int)(work.first_block + blockIdx.x - (int64_t)t * work.head_tiles) * ROWS) {}
+      : t((int)fm_quotient(work.first_cta + blockIdx.x, work.head_tiles)),
+        first_head((int)(work.first_cta + blockIdx.x - (int64_t)t * work.head_tiles) * ROWS) {}
 };
 
-/* One panel of the terms of the keys at `place` and on. Neighbouring lanes trade pairs, so that
- * each has runs of four. */
+/* One panel of the terms of the keys at `place` and on. Neighbouring lanes exchange pairs, so that
+ * each can write a float4. */
 template <bool DETERMINISTIC>
-FM_DEVICE void send_terms(const term_sink &work, const int32_t *keys, int place, int index,
-                          const square &terms) {
+FM_DEVICE void scatter_terms(const term_sink &work, const int32_t *keys, int place, int index,
+                             const accumulator &terms) {
   const bool odd = fm_lane() % 2;
 #pragma unroll
   for (int r = 0; r < 2; r++) {
