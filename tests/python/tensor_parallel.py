@@ -1,20 +1,30 @@
-"""One rank of a tensor-parallel model, which compares it with a patched one."""
+"""Two ranks of a tensor-parallel model, each of which compares it with a patched one."""
 
+import os
 import sys
 
 import torch
-import transformers
+import torch._dynamo  # DTensor would import it in each rank
+from transformers import DeepseekV32ForCausalLM
 
-import fulmen
+import fulmen.transformers
 from fulmen._bench import oracle
-from patched import batch, operators_run_by
+from patched import TOPK, batch, operators_run_by
 
-if __name__ == "__main__":
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    model, patched = (load(sys.argv[1], tp_plan="auto") for _ in range(2))
+RANKS = 2
+
+
+def compare(rank, folder):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS))
+    torch.distributed.init_process_group(
+        "gloo", f"file://{folder}/store", world_size=RANKS, rank=rank
+    )
+    model, patched = (
+        DeepseekV32ForCausalLM.from_pretrained(folder, tp_plan="auto") for _ in range(2)
+    )
     fulmen.transformers.patch(patched)
     torch.manual_seed(0)
-    tokens = batch(model.device, None)["input_ids"]
+    tokens = batch(model.device, None)["input_ids"][:, : 3 * TOPK].contiguous()
     with torch.no_grad():
         assert oracle.row_error(patched(tokens).logits, model(tokens).logits) <= 1e-4
         assert "sparse_attention" in operators_run_by(lambda: patched(tokens))
@@ -27,3 +37,8 @@ if __name__ == "__main__":
     assert oracle.row_error(*gradients) <= 1e-3
     print("agrees")
     torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    # Forked, since the imports take longer than all the rest.
+    torch.multiprocessing.start_processes(compare, (sys.argv[1],), RANKS, start_method="fork")

@@ -21,6 +21,8 @@ def full(device):
 
 
 def error(got, expected):
+    if not torch.is_tensor(expected):
+        got = torch.stack(got.aminmax())  # a copy in float64 would take longer than the sum
     return (got.double() / expected - 1).abs().max().item()
 
 

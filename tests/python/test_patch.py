@@ -180,8 +180,11 @@ def test_the_patch_runs_fulmen_and_keeps_the_weights(kind):
 
 
 def test_a_patched_model_compiles_whole(kind, device):
-    patched = pair(kind, device)[1]
+    """Tracing is slow, so without the layers and iterations that only repeat earlier ones."""
+    patched = pair(kind, device, hc_sinkhorn_iters=2)[1]
+    del patched.model.layers[{"deepseek_v32": 1, "glm_moe_dsa": 2, "deepseek_v4": 3}[kind] :]
     inputs = batch(device, "left") | {"use_cache": False}
+    torch.compiler.reset()  # or what differs from an earlier test's model is traced as dynamic
     compiled = torch.compile(patched, fullgraph=True, backend="aot_eager")
     assert oracle.row_error(compiled(**inputs).logits, patched(**inputs).logits) <= 1e-4
 

@@ -1,6 +1,7 @@
 """What a user does to a patched model, or passes to it, has the effect that it has without."""
 
 import copy
+import sys
 from contextlib import nullcontext
 
 import pytest
@@ -10,9 +11,9 @@ from torch.nn.utils import parametrize, prune
 
 import fulmen
 from fulmen._bench import oracle
-from patched import CONFIGS, TOKENS, batch, operators_run_by, pair
+from patched import CONFIGS, TOKENS, TOPK, batch, operators_run_by, pair
 from support import ROOT
-from test_ranks import launch, torchrun
+from test_ranks import launch
 
 pytest.importorskip("transformers", minversion="5.27")
 pytestmark = pytest.mark.filterwarnings("ignore:.*runs without Fulmen")
@@ -26,8 +27,10 @@ def logits_of(models, inputs):
     return [logits(model) for model in models]
 
 
-def prompt(device="cpu"):
-    return {"input_ids": batch(device, None)["input_ids"][:2]}
+def prompt(device="cpu", kind="deepseek_v32"):
+    """Three times the top-k, or for V4 enough for an entry of its heaviest compression."""
+    length = TOKENS if kind == "deepseek_v4" else 3 * TOPK
+    return {"input_ids": batch(device, None)["input_ids"][:2, :length]}
 
 
 def attention_of(model):
@@ -47,7 +50,7 @@ def warped(x):
 
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_a_hook_on_any_module_of_a_layer(kind):
-    models, inputs = pair(kind, "cpu"), {"input_ids": prompt()["input_ids"][:1]}
+    models, inputs = pair(kind, "cpu"), {"input_ids": prompt(kind=kind)["input_ids"][:1]}
     for name, _ in attention_of(models[0]).named_modules():
         modules = [attention_of(model).get_submodule(name) for model in models]
         hooks = [x.register_forward_hook(lambda _, __, output: warped(output)) for x in modules]
@@ -129,9 +132,9 @@ def test_offloaded_weights(kind, patched_first):
     offloaded = patched if patched_first else copy.deepcopy(model)
     accelerate.cpu_offload(offloaded, execution_device=torch.device("cpu"))
     fulmen.transformers.patch(offloaded)
-    assert oracle.row_error(*logits_of((model, offloaded), prompt())) <= 1e-4
+    assert oracle.row_error(*logits_of((model, offloaded), prompt(kind=kind))) <= 1e-4
     with torch.no_grad():
-        assert "sparse_attention" in operators_run_by(lambda: offloaded(**prompt()))
+        assert "sparse_attention" in operators_run_by(lambda: offloaded(**prompt(kind=kind)))
 
 
 def test_a_checkpoint_in_fp8():
@@ -150,14 +153,14 @@ def test_a_checkpoint_in_fp8():
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_options_of_the_call(kind, device):
     models = pair(kind, device, attn_implementation="eager")
-    assert oracle.row_error(*logits_of(models, prompt(device) | {"is_causal": False})) <= 1e-4
-    inputs = prompt(device)
+    assert oracle.row_error(*logits_of(models, prompt(device, kind) | {"is_causal": False})) <= 1e-4
+    inputs = prompt(device, kind)
     expected, got = (model(**inputs, output_attentions=True).attentions for model in models)
     torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-3)
 
 
 def test_an_option_that_only_the_models_attention_knows():
-    inputs = prompt() | {"position_bias": torch.randn(1, 4, TOKENS, TOKENS)}
+    inputs = prompt() | {"position_bias": torch.randn(1, 4, 3 * TOPK, 3 * TOPK)}
     assert oracle.row_error(*logits_of(pair("deepseek_v32", "cpu"), inputs)) <= 1e-4
 
 
@@ -177,7 +180,8 @@ def test_a_mask_that_is_no_window(mask):
     counts = torch.arange(TOKENS + 1).repeat(2, 1)
     masks = {"sliding_attention": MASKS[mask](), "compression": counts}
     models = pair("deepseek_v4", "cpu")
-    assert oracle.row_error(*logits_of(models, prompt() | {"attention_mask": masks})) <= 1e-4
+    inputs = prompt(kind="deepseek_v4") | {"attention_mask": masks}
+    assert oracle.row_error(*logits_of(models, inputs)) <= 1e-4
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
@@ -186,7 +190,8 @@ def test_a_cache_under_its_older_name(kind):
         kwargs["past_key_values"] = kwargs.pop("cache")
         return args, kwargs
 
-    models, inputs = pair(kind, "cpu"), prompt() | {"max_new_tokens": 4, "do_sample": False}
+    models, inputs = pair(kind, "cpu"), prompt(kind=kind)
+    inputs |= {"max_new_tokens": 4, "do_sample": False}
     for layer in models[1].model.layers:
         layer.self_attn.register_forward_pre_hook(rename, with_kwargs=True)
     assert torch.equal(*(model.generate(**inputs) for model in models))
@@ -196,14 +201,14 @@ def test_a_cache_under_its_older_name(kind):
 @pytest.mark.parametrize("autocast", [False, True])
 def test_float16(kind, device, autocast):
     """With room for every key, so that rounding swaps none."""
-    models = pair(kind, device, index_topk=TOKENS)
+    models, inputs = pair(kind, device, index_topk=TOKENS), prompt(device, kind)
     with torch.autocast(torch.device(device).type, torch.float16) if autocast else nullcontext():
-        got = logits_of(models if autocast else [model.half() for model in models], prompt(device))
+        got = logits_of(models if autocast else [model.half() for model in models], inputs)
     assert oracle.row_error(*got) <= 1e-2
 
 
 def test_tensor_parallelism(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # it would want a GPU for each rank
     pair("deepseek_v32", "cpu")[0].save_pretrained(tmp_path)
-    status, output = launch(*torchrun(2), ROOT / "tests/python/tensor_parallel.py", tmp_path)
+    status, output = launch(sys.executable, ROOT / "tests/python/tensor_parallel.py", tmp_path)
     assert (status, output.count("agrees")) == (0, 2), output

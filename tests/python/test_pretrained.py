@@ -6,6 +6,8 @@ differences.
 """
 
 import re
+import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,7 +15,7 @@ import torch
 
 import fulmen
 from fulmen._bench import oracle
-from support import BF16, FP8, ROOT, python
+from support import BF16, FP8, ROOT
 
 transformers = pytest.importorskip("transformers")
 hub = pytest.importorskip("huggingface_hub")
@@ -120,13 +122,16 @@ def test_logits_and_perplexity_hold(pretrained, device, mode):
     assert abs(ours / own - 1) <= most_change
 
 
-def test_a_distilled_indexer_beats_a_sliding_window(tmp_path):
+def test_a_distilled_indexer_beats_a_sliding_window(tmp_path, monkeypatch, capsys):
     pytest.importorskip("matplotlib")
     sizes = ["--layer=3", "--length=256", "--sequences=16", "--steps=300", "--topk=32"]
     plot = tmp_path / "mass.png"
-    printed = python(
-        ROOT / "examples/distil_indexer.py", *sizes, "--model", model_folder(), "--plot", plot
+    example = str(ROOT / "examples/distil_indexer.py")
+    monkeypatch.setattr(
+        sys, "argv", [example, *sizes, f"--model={model_folder()}", f"--plot={plot}"]
     )
+    runpy.run_path(example, run_name="__main__")  # a new process would import everything again
+    printed = capsys.readouterr().out
     best, indexer, _, window = map(float, re.findall(r"([\d.]+)%", printed))
     assert best >= indexer > window
     assert plot.read_bytes().startswith(b"\x89PNG")
