@@ -104,7 +104,7 @@ def gradients_of(model, tokens, hook, autocast=False):
         if "self_attn" in name and p.grad is not None:
             # A layer has four sinks, whose sums can all nearly cancel, so the layers' go together.
             gradients.setdefault("sinks" if "sinks" in name else name, []).append(p.grad.flatten())
-    return {name: torch.cat(parts).double() for name, parts in gradients.items()}
+    return {name: torch.cat(parts).cpu().double() for name, parts in gradients.items()}
 
 
 def check_training(model, patched, tokens, autocast=False):
@@ -113,7 +113,7 @@ def check_training(model, patched, tokens, autocast=False):
     seen = {}
 
     def keep(name, module, args, output):
-        seen[name] = output.detach().clone()
+        seen[name] = output.detach().to("cpu", copy=True)
 
     def replace(name, module, args, output):
         if not output.is_floating_point():
@@ -123,7 +123,7 @@ def check_training(model, patched, tokens, autocast=False):
         return output + (seen[name] - output).detach()
 
     got = gradients_of(patched, tokens, keep, autocast)
-    expected = gradients_of(model.float(), tokens, replace)
+    expected = gradients_of(model.float().cpu(), tokens.cpu(), replace)
     assert got.keys() == expected.keys()
     for name, right in expected.items():
         error, gain = oracle.row_error(got[name], right), got[name] @ right / (right @ right)
