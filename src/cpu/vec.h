@@ -52,7 +52,7 @@ FM_INLINE fm_ivec fm_vec_is_nan(fm_vec x) { return fm_vec_magnitude(x) > 0x7f800
 FM_INLINE fm_ivec fm_vec_is_finite(fm_vec x) { return fm_vec_magnitude(x) < 0x7f800000; }
 
 /* The largest lane of a vector that holds no NaN. */
-FM_INLINE float fm_vec_largest(fm_vec x) {
+FM_INLINE float fm_vec_reduce_max(fm_vec x) {
   FM_UNROLL
   for (int width = 1; width < FM_LANES; width *= 2) {
     fm_vec low;
@@ -63,14 +63,14 @@ FM_INLINE float fm_vec_largest(fm_vec x) {
   return x[0];
 }
 
-FM_FORCE_INLINE float fm_vec_total(fm_vec x) {
+FM_FORCE_INLINE float fm_vec_reduce_sum(fm_vec x) {
   FM_UNROLL
   for (int apart = 1; apart < FM_LANES; apart *= 2)
     x += fm_vec_swap(x, apart);
   return x[0];
 }
 
-FM_INLINE int32_t fm_ivec_largest(fm_ivec x) {
+FM_INLINE int32_t fm_ivec_reduce_max(fm_ivec x) {
   FM_UNROLL
   for (int width = 1; width < FM_LANES; width *= 2) {
     fm_vec halves[2];

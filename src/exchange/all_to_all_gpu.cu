@@ -25,7 +25,7 @@ struct runs {
       rows += starts[rank];
       too_long |= starts[rank] > exchange.capacity;
     }
-    int end = fm_group_scan(fm_block<FM_PIECE_THREADS>{}, rows, partials);
+    int end = fm_group_scan(fm_cta<FM_PIECE_THREADS>{}, rows, partials);
     for (int rank = first; rank < last; rank++) {
       const int length = starts[rank];
       starts[rank] = end;

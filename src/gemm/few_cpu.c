@@ -74,7 +74,7 @@ FM_FORCE_INLINE void add_pieces(fm_format format, int64_t rows, const stream *b,
   }
   FM_UNROLL
   for (int64_t row = 0; row < rows; row++)
-    out[row * FM_BLOCK_COLUMNS] += fm_vec_total(acc[row]) * fm_decode_shortfall(format);
+    out[row * FM_BLOCK_COLUMNS] += fm_vec_reduce_sum(acc[row]) * fm_decode_shortfall(format);
 }
 
 FM_FORCE_INLINE void add_pieces_as(fm_format format, int64_t rows, const stream *b,

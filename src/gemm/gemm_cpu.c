@@ -143,13 +143,13 @@ static void multiply(const part *t, bool few_rows, const scratch *s) {
     return;
   }
   const int32_t sizes = p->a.block_k | p->b.block_k | FM_SLICE_DEPTH;
-  const fm_block block = {.left = fm_source_of_lines(&t->a),
-                          .right = fm_source_of_lines(&t->b),
-                          .sink = sink,
-                          .rows = t->rows,
-                          .columns = t->columns,
-                          .depth = p->k,
-                          .run = sizes & -sizes}; /* the largest power of two that divides all */
+  const fm_cta block = {.left = fm_source_of_lines(&t->a),
+                        .right = fm_source_of_lines(&t->b),
+                        .sink = sink,
+                        .rows = t->rows,
+                        .columns = t->columns,
+                        .depth = p->k,
+                        .run = sizes & -sizes}; /* the largest power of two that divides all */
   fm_multiply_block(&block, &s->block);
 }
 
@@ -182,13 +182,13 @@ static void block_task(const void *any, int64_t task, int64_t worker) {
 }
 
 /* Words of two bf16 cannot hold f16, so that takes the plain AVX-512 kernel. */
-static const fm_kernel *stand_in(const fm_gemm_problem *p) {
+static const fm_kernel *fallback_kernel(const fm_gemm_problem *p) {
   return FM_F32_WORDS_IF(p->a.format == FM_FORMAT_F16 || p->b.format == FM_FORMAT_F16, fm_gemm);
 }
 
 static size_t workspace(const void *problem, const fm_exec *exec) {
-  if (stand_in(problem))
-    return stand_in(problem)->workspace(problem, exec);
+  if (fallback_kernel(problem))
+    return fallback_kernel(problem)->workspace(problem, exec);
   fm_arena arena = {0};
   plan(problem, exec, &arena);
   return fm_arena_bytes(&arena);
@@ -196,8 +196,8 @@ static size_t workspace(const void *problem, const fm_exec *exec) {
 
 static fm_status run(const void *problem, const fm_exec *exec) {
   const fm_gemm_problem *p = problem;
-  if (stand_in(p))
-    return stand_in(p)->run(p, exec);
+  if (fallback_kernel(p))
+    return fallback_kernel(p)->run(p, exec);
   fm_arena arena = fm_arena_of(exec);
   if (!arena.base) /* a running call has its workspace */
     __builtin_unreachable();

@@ -6,7 +6,7 @@
  *
  * Bound by instruction issue: loading, widening and scaling outnumber the MMAs by eight. */
 #include "gemm/gpu/loader.cuh"
-#include "gemm/gpu/walk.cuh"
+#include "gemm/gpu/scheduler.cuh"
 #include "gpu/launch.cuh"
 #include "gpu/product_tiles.cuh"
 #include "gpu/run.cuh"
@@ -65,7 +65,7 @@ FM_DEVICE void multiply_tile(const fm_gemm_problem &p, const sources &from, cons
     const int column = tile.first_column + across;
     const int slab = p.grouping == FM_GEMM_GROUP_COUNTS ? group : 0;
     if (split.is_split())
-      fm_store_run<false>(split.own_sums() + (int64_t)(slab * p.m + row) * p.n, FM_F32, column,
+      fm_store_run<false>(split.own_partials() + (int64_t)(slab * p.m + row) * p.n, FM_F32, column,
                           p.n - column, acc);
     else
       epilogue(p, group, row, column, acc);
@@ -88,8 +88,8 @@ __global__ __launch_bounds__(T::block::THREADS,
       multiply_tile<T>(p, from, split, tile, group);
 }
 
-__global__ __launch_bounds__(FM_ADDING_THREADS) void combine_split_k(const fm_gemm_problem p,
-                                                                     const fm_split_k split) {
+__global__ __launch_bounds__(FM_COMBINE_THREADS) void combine_split_k(const fm_gemm_problem p,
+                                                                      const fm_split_k split) {
   fm_grid_dependency_sync();
   const int64_t at = fm_own_element();
   if (at >= split.elements)
@@ -97,7 +97,7 @@ __global__ __launch_bounds__(FM_ADDING_THREADS) void combine_split_k(const fm_ge
   const int number = (int)fm_quotient(at, p.n);
   const int group = fm_gemm_group_of(&p, number / p.m, number % p.m);
   float sum = 0;
-  if (group >= 0 && split.add_up(at, sum))
+  if (group >= 0 && split.combine(at, sum))
     fm_gemm_epilogue(&p, group, number % p.m, at - (int64_t)number * p.n, sum);
 }
 
@@ -160,8 +160,8 @@ fm_status run(const void *problem, const fm_exec *exec) {
       FM_TRY(fm_launch(chosen.kernel, grid, exec, p, from, round));
       if (!round.is_split())
         return FM_OK;
-      const dim3 ctas((unsigned)fm_ceil_div(round.elements, FM_ADDING_THREADS));
-      return fm_launch(combine_split_k, {ctas, FM_ADDING_THREADS, 0, true}, exec, p, round);
+      const dim3 ctas((unsigned)fm_ceil_div(round.elements, FM_COMBINE_THREADS));
+      return fm_launch(combine_split_k, {ctas, FM_COMBINE_THREADS, 0, true}, exec, p, round);
     });
   });
 }

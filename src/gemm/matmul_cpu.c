@@ -211,21 +211,21 @@ static job plan(const fm_matmul_problem *p, const fm_exec *exec, fm_arena *arena
 }
 
 /* Words of two bf16 cannot hold the other types, so those take the plain AVX-512 kernel. */
-static const fm_kernel *stand_in(const fm_matmul_problem *p) {
+static const fm_kernel *fallback_kernel(const fm_matmul_problem *p) {
   return FM_F32_WORDS_IF(p->left.dtype != FM_BF16, fm_plain_matmul);
 }
 
 static size_t workspace(const void *problem, const fm_exec *exec) {
-  if (stand_in(problem))
-    return stand_in(problem)->workspace(problem, exec);
+  if (fallback_kernel(problem))
+    return fallback_kernel(problem)->workspace(problem, exec);
   fm_arena arena = {0};
   plan(problem, exec, &arena);
   return fm_arena_bytes(&arena);
 }
 
 static fm_status run(const void *problem, const fm_exec *exec) {
-  if (stand_in(problem))
-    return stand_in(problem)->run(problem, exec);
+  if (fallback_kernel(problem))
+    return fallback_kernel(problem)->run(problem, exec);
   fm_arena arena = fm_arena_of(exec);
   const job j = plan(problem, exec, &arena);
   fm_parallel_for(exec, j.tasks, block_task, &j);

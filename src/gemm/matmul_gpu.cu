@@ -32,15 +32,15 @@ __global__ __launch_bounds__(T::block::THREADS,
                                                         const fm_split_k split) {
   __shared__ fm_product_shared<typename T::block> shared;
   fm_grid_dependency_sync();
-  const fm_block_corner<typename T::block> corner(blockIdx.x, tiles_over(p.rows),
-                                                  tiles_over(p.columns));
+  const fm_tile_origin<typename T::block> corner(blockIdx.x, tiles_over(p.rows),
+                                                 tiles_over(p.columns));
   typename T::left left(p.left, corner.row, p.rows, split.first());
   typename T::right right(p.right, corner.column, p.columns, split.first());
   typename T::block block;
   const auto store = [&](int row, int column, float4 run) {
     fm_view out = p.out;
     if (split.is_split())
-      out = {split.own_sums(), {p.columns, 1}, FM_F32, sizeof(float)};
+      out = {split.own_partials(), {p.columns, 1}, FM_F32, sizeof(float)};
     void *data = fm_at(&out, corner.row, corner.column);
     const int64_t offset = row * out.stride[0] + column * out.stride[1];
     const int count = row < p.rows - corner.row ? p.columns - corner.column - column : 0;
@@ -53,12 +53,12 @@ __global__ __launch_bounds__(T::block::THREADS,
   fm_multiply_block(shared, block, left, right, split.first(), split.end(), store);
 }
 
-__global__ __launch_bounds__(FM_ADDING_THREADS) void combine_split_k(const fm_matmul_problem p,
-                                                                     const fm_split_k split) {
+__global__ __launch_bounds__(FM_COMBINE_THREADS) void combine_split_k(const fm_matmul_problem p,
+                                                                      const fm_split_k split) {
   fm_grid_dependency_sync();
   const int64_t at = fm_own_element();
   float sum = 0;
-  if (at >= split.elements || !split.add_up(at, sum))
+  if (at >= split.elements || !split.combine(at, sum))
     return;
   const int64_t row = fm_quotient(at, p.columns);
   fm_store_float(fm_at(&p.out, row, at - row * p.columns), p.out.dtype, 0, sum);
@@ -108,8 +108,8 @@ fm_status run(const void *problem, const fm_exec *exec) {
     FM_TRY(launchers[lies_along_k(p.left)][lies_along_k(p.right)](p, round, exec));
     if (!round.is_split())
       return FM_OK;
-    const dim3 ctas((unsigned)fm_ceil_div(round.elements, FM_ADDING_THREADS));
-    return fm_launch(combine_split_k, {ctas, FM_ADDING_THREADS, 0, true}, exec, p, round);
+    const dim3 ctas((unsigned)fm_ceil_div(round.elements, FM_COMBINE_THREADS));
+    return fm_launch(combine_split_k, {ctas, FM_COMBINE_THREADS, 0, true}, exec, p, round);
   });
 }
 

@@ -35,7 +35,7 @@ template <bool LEFT_ALONG_K, bool RIGHT_ALONG_K> struct fm_fma_block {
     fm_fma_panel<DEPTH, LEFT_ALONG_K> left;
     fm_fma_panel<DEPTH, RIGHT_ALONG_K> right;
   };
-  struct outbox {};
+  struct epilogue_smem {};
 
   run acc[4 * DOWN][ACROSS] = {};
 
@@ -65,7 +65,7 @@ template <bool LEFT_ALONG_K, bool RIGHT_ALONG_K> struct fm_fma_block {
     }
   }
 
-  template <class Store> __device__ __forceinline__ void drain(outbox &, Store store) const {
+  template <class Store> __device__ __forceinline__ void drain(epilogue_smem &, Store store) const {
 #pragma unroll
     for (int i = 0; i < 4 * DOWN; i++)
 #pragma unroll

@@ -13,7 +13,7 @@
 
 template <class Block> union fm_product_shared {
   typename Block::stage stages[2];
-  typename Block::outbox outbox;
+  typename Block::epilogue_smem epilogue_smem;
 };
 
 /* Double-buffered: an iteration fetches one slice and multiplies the one before, so the first only
@@ -35,15 +35,15 @@ FM_DEVICE void fm_multiply_block(fm_product_shared<Block> &shared, Block &block,
     }
     __syncthreads();
   }
-  block.drain(shared.outbox, store);
+  block.drain(shared.epilogue_smem, store);
 }
 
 /* Where block `number` of `down` x `across` starts. The order is swizzled, column by column through
  * bands of rows, so that the CTAs of a wave share slices in L2. */
-template <class Block> struct fm_block_corner {
+template <class Block> struct fm_tile_origin {
   int row, column;
 
-  __device__ __forceinline__ fm_block_corner(unsigned number, unsigned down, unsigned across) {
+  __device__ __forceinline__ fm_tile_origin(unsigned number, unsigned down, unsigned across) {
     constexpr unsigned BAND = 1024 / Block::ROWS;
     const unsigned top = number / (BAND * across) * BAND;
     const unsigned height = min(down - top, BAND);

@@ -51,7 +51,7 @@ struct fm_tile_block {
   };
 
   /* The epilogue's staging buffer: a row of tiles for each warp, read back as runs of a row. */
-  struct alignas(16) outbox {
+  struct alignas(16) epilogue_smem {
     float strips[WARPS][FM_TILE][WIDTH + 8];
   };
 
@@ -74,7 +74,8 @@ struct fm_tile_block {
   }
 
   /* Calls store(row, column, run) for every four neighbours in a row of the block. */
-  template <class Store> __device__ __forceinline__ void drain(outbox &box, Store store) const {
+  template <class Store>
+  __device__ __forceinline__ void drain(epilogue_smem &box, Store store) const {
     auto &strip = box.strips[fm_warp_index()];
 #pragma unroll 1
     for (int i = 0; i < DOWN; i++) {

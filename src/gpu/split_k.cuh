@@ -25,10 +25,12 @@ struct fm_split_k {
   __host__ __device__ bool is_split() const { return depth < all; }
   __device__ __forceinline__ int first() const { return start + (int)blockIdx.y * depth; }
   __device__ __forceinline__ int end() const { return min(first() + depth, stop); }
-  __device__ __forceinline__ float *own_sums() const { return partials + blockIdx.y * elements; }
+  __device__ __forceinline__ float *own_partials() const {
+    return partials + blockIdx.y * elements;
+  }
 
   /* Adds the round's partials of an element, and returns whether `whole` is then its result. */
-  __device__ __forceinline__ bool add_up(int64_t element, float &whole) const {
+  __device__ __forceinline__ bool combine(int64_t element, float &whole) const {
     double total = start ? totals[element] : 0;
     constexpr int IN_FLIGHT = 16;
     const float *from = partials + element;
@@ -82,8 +84,10 @@ static inline fm_split_k fm_plan_split_k(int all, int unit, int64_t wanted, int 
 }
 
 /* The combine kernel has a thread for each element. */
-constexpr int FM_ADDING_THREADS = 256;
+constexpr int FM_COMBINE_THREADS = 256;
 
-FM_DEVICE int64_t fm_own_element() { return (int64_t)blockIdx.x * FM_ADDING_THREADS + threadIdx.x; }
+FM_DEVICE int64_t fm_own_element() {
+  return (int64_t)blockIdx.x * FM_COMBINE_THREADS + threadIdx.x;
+}
 
 #endif

@@ -84,7 +84,7 @@ FM_DEVICE int fm_largest_before(int value, int least) {
 }
 
 /* A group is whole warps with a barrier of their own. This one is the CTA. */
-template <int THREADS> struct fm_block {
+template <int THREADS> struct fm_cta {
   static constexpr int size = THREADS;
   __device__ int thread() const { return (int)threadIdx.x; }
   __device__ void sync() const { __syncthreads(); }

@@ -70,7 +70,7 @@ __global__ __launch_bounds__(THREADS, CTAS_PER_SM) void score(const fm_indexer_p
     __syncthreads();
     for (int row = 0; selects && row < QUERIES; row++)
       if (shared.counts[row] + KEYS > pass.capacity)
-        fm_compact_candidates(fm_block<THREADS>{}, fm_list_of(pass, first_query + row),
+        fm_compact_candidates(fm_cta<THREADS>{}, fm_list_of(pass, first_query + row),
                               &shared.counts[row], &shared.thresholds[row],
                               fm_indexer_max_selected(&p), shared.scratch);
   }

@@ -63,7 +63,8 @@ FM_DEVICE stage_info score_stages(const CUtensorMap &k_desc, const fm_indexer_pr
   do {
     if (stage.flags & own_rows) {
       /* With narrower rows, unrolling lets ptxas overlap two tiles, which spills. */
-      const lane_scores<T> scores = lane.template score<T::ROW_BYTES == 128>(shared, pipeline.slot);
+      const lane_scores<T> scores =
+          lane.template score<T::ROW_BYTES == 128>(shared, pipeline.stage);
       const fm_range range = lane.is_duplicate() ? fm_range{0, 0} : shared.ranges[lane.row];
       const int key = stage.first_key + lane.first_key;
       if constexpr (T::SELECTS)

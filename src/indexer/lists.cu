@@ -11,7 +11,7 @@ constexpr int BITMAP_KEYS = 200 << 10;
 constexpr int64_t WORKSPACE_BUDGET = 256 << 20;
 constexpr int MIN_SPLIT_KEYS = 1024;
 
-using cta = fm_block<THREADS>;
+using cta = fm_cta<THREADS>;
 
 /* A launch reserves only as much of the last two as it needs. */
 struct finish_shared {

@@ -102,8 +102,8 @@ template <int THREADS, int KEYS> struct fm_paged_schedule {
 #pragma unroll 1
     for (int query = first; query < min(first + each, pass.end_query); query++)
       own += cost_at(query);
-    const int before = fm_group_scan(fm_block<THREADS>{}, own, partials);
-    const int total = fm_group_total(fm_block<THREADS>{}, partials);
+    const int before = fm_group_scan(fm_cta<THREADS>{}, own, partials);
+    const int total = fm_group_total(fm_cta<THREADS>{}, partials);
     const int share = (total + (int)gridDim.x - 1) / (int)gridDim.x;
     const int begin = (int)blockIdx.x * share;
     if (before <= begin && begin < before + own) {

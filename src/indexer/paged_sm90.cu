@@ -79,7 +79,7 @@ FM_DEVICE void load_queries(const fm_paged_indexer_problem &p, typename T::share
       for (int i = 0; i < 8; i++)
         values[i] =
             exists ? fm_paged_q(&p, query_of(row), head_of(row), fp4_dimension(byte / 2 + i)) : 0;
-      *(fm_mma_fragment *)to = fm_pack_piece(values);
+      *(fm_mma_fragment *)to = fm_pack_fragment(values);
     } else {
       fm_cp_async_16(fm_shared_address(to),
                      (const char *)fm_at(&p.indexer.q, query_of(row), head_of(row)) + byte, exists);
@@ -282,7 +282,7 @@ FM_DEVICE void score_group(const fm_paged_indexer_problem &p, const fm_paged_pas
   uint32_t *first_row = fm_pass_row(pass, group.first);
   fm_pipeline_state<T::STAGES> pipeline;
   for (int tile = first_tile; tile < end_tile; tile += WARPGROUPS, pipeline.advance()) {
-    typename T::stage &stage = stages[pipeline.slot];
+    typename T::stage &stage = stages[pipeline.stage];
     const key_location location = locations.next(p);
     fm_cp_async_wait<T::STAGES - 1>();
     __syncwarp();

@@ -252,7 +252,7 @@ template <fm_dtype TYPE, int HEAD_TILES> struct scorer {
 #pragma unroll 1
     for (int row = 0; row < QUERIES; row++)
       if (is_full(shared.counts[row] + FM_LIST_HEADROOM / 4))
-        fm_compact_candidates(fm_block<THREADS>{}, fm_list_of(pass, first_query + row),
+        fm_compact_candidates(fm_cta<THREADS>{}, fm_list_of(pass, first_query + row),
                               &shared.counts[row], &shared.thresholds[row], k, shared.scratch);
   }
 };

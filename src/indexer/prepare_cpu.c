@@ -109,7 +109,8 @@ FM_FORCE_INLINE void store_fp8(const fm_vec *x, int parts, bool power_of_two,
   fm_ivec amax = {0};
   for (int i = 0; i < parts; i++)
     amax = fm_ivec_max(amax, fm_vec_magnitude(x[i]) & fm_vec_is_finite(x[i]));
-  const float scale = fm_quantize_scale(fm_float_of((uint32_t)fm_ivec_largest(amax)), power_of_two);
+  const float scale =
+      fm_quantize_scale(fm_float_of((uint32_t)fm_ivec_reduce_max(amax)), power_of_two);
   const float inverse = 1.0f / scale;
   memcpy(to.scales, &scale, sizeof scale);
   for (int i = 0; i < parts; i++)
@@ -122,7 +123,7 @@ FM_FORCE_INLINE uint8_t encode_fp4_block(const fm_vec *x, uint8_t *codes) {
   FM_UNROLL
   for (int i = 0; i < BLOCK_PARTS; i++)
     magnitudes = fm_ivec_max(magnitudes, fm_vec_magnitude(x[i]));
-  const float amax = fm_float_of((uint32_t)fm_ivec_largest(magnitudes));
+  const float amax = fm_float_of((uint32_t)fm_ivec_reduce_max(magnitudes));
   if (!isfinite(amax)) {
     memset(codes, 0, FM_FP4_BLOCK);
     return FM_UE8M0_NAN;

@@ -62,7 +62,7 @@ static void note_head(const job *j, int64_t t, fm_key_place place, int64_t head,
     amax = fm_ivec_max(amax, fm_vec_magnitude(x) & fm_vec_is_finite(x));
   }
   *fm_append_note(j->p, &j->ledger, t, head, which) =
-      (fm_scale_note){fm_append_needed_scale(fm_vec_largest((fm_vec)amax)),
+      (fm_scale_note){fm_append_needed_scale(fm_vec_reduce_max((fm_vec)amax)),
                       fm_append_read_scale(side, place.page, head)};
 }
 

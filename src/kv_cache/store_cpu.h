@@ -18,7 +18,7 @@ static inline void fm_kv_store(const fm_kv_cache *cache, int32_t slot, const flo
       const fm_vec values = fm_vec_load(x + d);
       amax = fm_ivec_max(amax, fm_vec_magnitude(values) & fm_vec_is_finite(values));
     }
-    const float scale = fm_kv_choose_scale(fm_vec_largest((fm_vec)amax));
+    const float scale = fm_kv_choose_scale(fm_vec_reduce_max((fm_vec)amax));
     fm_kv_set_scale(cache, row, first, scale);
     for (int32_t d = first; d < first + block; d += FM_LANES)
       fm_vec_store_e4m3(row.data + d, fm_vec_load(x + d) * fm_kv_invert_scale(scale), FM_LANES);

@@ -64,7 +64,7 @@ FM_DEVICE void place_groups(const fm_permute_problem &p, histograms &histogram) 
 #pragma unroll 1
   for (int g = first; g < last; g++)
     rows += padded(histogram.next[g] + histogram.rest[g]);
-  int end = fm_group_scan(fm_block<THREADS>{}, rows, histogram.partials);
+  int end = fm_group_scan(fm_cta<THREADS>{}, rows, histogram.partials);
 #pragma unroll 1
   for (int g = first; g < last; g++) {
     const int count = histogram.next[g] + histogram.rest[g];

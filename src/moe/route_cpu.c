@@ -21,7 +21,7 @@ static fm_softmax_row softmax_stats(const float *logits, int count) {
   fm_vec top = fm_vec_splat(-FLT_MAX);
   for (int e = 0; e < count; e += FM_LANES)
     top = fm_vec_max(fm_vec_select(fm_ivec_iota() < count - e, fm_vec_load(logits + e), top), top);
-  const float row_max = fm_finite_logit(fm_vec_largest(top));
+  const float row_max = fm_finite_logit(fm_vec_reduce_max(top));
   int64_t terms = 0;
   for (int e = 0; e < count; e++)
     terms += fm_softmax_term(logits[e], row_max);
@@ -59,7 +59,7 @@ static int32_t find_best(const int32_t *keys, int count) {
     best =
         fm_ivec_max(best, (fm_ivec)fm_uvec_select(fm_ivec_iota() < count - i, run, (fm_uvec)best));
   }
-  best = fm_ivec_splat(fm_ivec_largest(best));
+  best = fm_ivec_splat(fm_ivec_reduce_max(best));
   for (int i = 0;; i += FM_LANES) {
     const uint32_t found = fm_ivec_at_least(fm_ivec_load(keys + i), best);
     if (found)

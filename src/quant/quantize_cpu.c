@@ -33,7 +33,7 @@ FM_FORCE_INLINE uint32_t amax_bits_of(fm_dtype dtype, fm_quantize_block block, i
           amax_bits,
           counted_magnitude(fm_vec_load_as(dtype, x, tail, block.width - tail), finite_only));
   }
-  return (uint32_t)fm_ivec_largest(amax_bits);
+  return (uint32_t)fm_ivec_reduce_max(amax_bits);
 }
 
 FM_FORCE_INLINE void measure_as(fm_dtype dtype, const fm_quantize_problem *p, batch *b) {

@@ -62,7 +62,7 @@ struct alignas(8) fm_mbarrier {
                  : "memory");
   }
   /* Before another init. */
-  __device__ __forceinline__ void retire() {
+  __device__ __forceinline__ void invalidate() {
     asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
   __device__ __forceinline__ void arrive() {
@@ -98,16 +98,16 @@ struct alignas(8) fm_mbarrier {
 };
 
 /* A position in a pipeline's stages, with the parity of its barriers' current phase. */
-template <int SLOTS> struct fm_pipeline_state {
-  int slot = 0;
+template <int STAGES> struct fm_pipeline_state {
+  int stage = 0;
   uint32_t parity = 0;
 
   /* Of the number of advances so far. */
-  __device__ __forceinline__ uint32_t step_parity() const { return (parity * SLOTS + slot) % 2; }
+  __device__ __forceinline__ uint32_t step_parity() const { return (parity * STAGES + stage) % 2; }
 
   __device__ __forceinline__ void advance() {
-    if (++slot == SLOTS) {
-      slot = 0;
+    if (++stage == STAGES) {
+      stage = 0;
       parity ^= 1;
     }
   }

@@ -136,7 +136,7 @@ FM_DEVICE void fm_wgmma_transposed_right(float (&acc)[VALUES], const fm_mma_frag
 /* acc[64 x 64] (+)= a b in FM_BF16 or FM_F16. A transposed a is stored [16 x 64], and so is a
  * transposed b. */
 template <bool TRANSPOSED_A, bool TRANSPOSED_B, fm_dtype TYPE = FM_BF16>
-FM_DEVICE void fm_wgmma_square(float (&acc)[32], uint64_t a, uint64_t b, bool accumulate) {
+FM_DEVICE void fm_wgmma_n64(float (&acc)[32], uint64_t a, uint64_t b, bool accumulate) {
 #define FM_ISSUE(type, mode, add)                                                           \
   asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" FM_NAMES_32 \
                "}, %32, %33, " add ", 1, 1, %34, %35;"                                      \
@@ -194,7 +194,7 @@ FM_DEVICE uint32_t fm_movmatrix(uint32_t pair) {
 }
 
 /* Rounds a 16 x 16 fragment of an accumulator, values[0 : 8], to bf16. */
-FM_DEVICE fm_mma_fragment fm_pack_piece(const float *values) {
+FM_DEVICE fm_mma_fragment fm_pack_fragment(const float *values) {
   return {{fm_pack_bf16(values[0], values[1]), fm_pack_bf16(values[2], values[3]),
            fm_pack_bf16(values[4], values[5]), fm_pack_bf16(values[6], values[7])}};
 }

@@ -35,8 +35,8 @@ FM_DEVICE void fm_wgmma_e4m3(float (&acc)[VALUES], uint64_t a, uint64_t b, bool 
 
 /* With each warp's rows of a in registers, for FM_E4M3 or FM_BF16. */
 template <fm_dtype TYPE, int VALUES>
-FM_DEVICE void fm_wgmma_held(float (&acc)[VALUES], const fm_mma_fragment &a, uint64_t b,
-                             bool accumulate) {
+FM_DEVICE void fm_wgmma_rs_any_width(float (&acc)[VALUES], const fm_mma_fragment &a, uint64_t b,
+                                     bool accumulate) {
 #define FM_INPUTS "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "l"(b)
 #define FM_ISSUE(n, values, flag, operands)                                            \
   if constexpr (TYPE == FM_E4M3) {                                                     \

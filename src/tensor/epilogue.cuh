@@ -61,7 +61,7 @@ template <class Tile, int COUNT> struct fm_result_runs {
       const int down = tile.row + row + i * apart;
       const int across = tile.column + column + j;
       if (down < job.rows && across < job.columns)
-        job.split.own_sums()[job.element_at(tile.batch, down, across)] = y;
+        job.split.own_partials()[job.element_at(tile.batch, down, across)] = y;
     });
   }
 

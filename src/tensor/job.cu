@@ -150,10 +150,10 @@ struct plan {
   }
 };
 
-using combine_tile = fm_product_tile<16, FM_ADDING_THREADS / 16 * FM_RESULT_RUN>;
+using combine_tile = fm_product_tile<16, FM_COMBINE_THREADS / 16 * FM_RESULT_RUN>;
 
 /* Adds a round's split-K partials, and after the last round runs the epilogue. */
-__global__ __launch_bounds__(FM_ADDING_THREADS) void combine_split_k(
+__global__ __launch_bounds__(FM_COMBINE_THREADS) void combine_split_k(
     const __grid_constant__ fm_product_job given) {
   const fm_product_job &job = fm_in_place(given);
   __shared__ fm_result_offsets<combine_tile> offsets;
@@ -169,7 +169,7 @@ __global__ __launch_bounds__(FM_ADDING_THREADS) void combine_split_k(
 #pragma unroll
   for (int i = 0; i < FM_RESULT_RUN; i++)
     if (row < job.rows && column + i < job.columns)
-      whole = job.split.add_up(job.element_at(at.batch, row, column + i), acc.runs[0].at[i]);
+      whole = job.split.combine(job.element_at(at.batch, row, column + i), acc.runs[0].at[i]);
   if (whole)
     acc.apply_epilogue(at);
 }
@@ -195,6 +195,6 @@ fm_status fm_run_product_job(const void *problem, const fm_exec *exec,
     if (!round.is_split())
       return FM_OK;
     const dim3 ctas(job.ctas(combine_tile::ROWS, combine_tile::COLUMNS).x);
-    return fm_launch(combine_split_k, {ctas, FM_ADDING_THREADS, 0}, exec, job);
+    return fm_launch(combine_split_k, {ctas, FM_COMBINE_THREADS, 0}, exec, job);
   });
 }

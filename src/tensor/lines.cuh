@@ -17,7 +17,7 @@ template <int HEIGHT, int WIDTH> struct fm_product_tile {
     const unsigned inner = job.p.window.exists ? job.batch : down * across;
     const unsigned fast = blockIdx.x % inner;
     const unsigned slow = blockIdx.x / inner;
-    const fm_block_corner<fm_product_tile> corner(job.p.window.exists ? slow : fast, down, across);
+    const fm_tile_origin<fm_product_tile> corner(job.p.window.exists ? slow : fast, down, across);
     batch = (int)(job.p.window.exists ? fast : slow);
     row = corner.row;
     column = corner.column;

@@ -242,21 +242,21 @@ static job plan(const fm_tensor_product *p, const fm_exec *exec, fm_arena *arena
 }
 
 /* Words of two bf16 cannot hold the other types, so those take the plain AVX-512 kernel. */
-static const fm_kernel *stand_in(const fm_tensor_product *p) {
+static const fm_kernel *fallback_kernel(const fm_tensor_product *p) {
   return FM_F32_WORDS_IF(p->type != FM_BF16, fm_tensor_product);
 }
 
 static size_t workspace(const void *problem, const fm_exec *exec) {
-  if (stand_in(problem))
-    return stand_in(problem)->workspace(problem, exec);
+  if (fallback_kernel(problem))
+    return fallback_kernel(problem)->workspace(problem, exec);
   fm_arena arena = {0};
   plan(problem, exec, &arena);
   return fm_arena_bytes(&arena);
 }
 
 static fm_status run(const void *problem, const fm_exec *exec) {
-  if (stand_in(problem))
-    return stand_in(problem)->run(problem, exec);
+  if (fallback_kernel(problem))
+    return fallback_kernel(problem)->run(problem, exec);
   fm_arena arena = fm_arena_of(exec);
   job work = plan(problem, exec, &arena);
   for (int i = 0; i < FM_PANEL_WIDTH; i++)

@@ -85,7 +85,7 @@ FM_DEVICE void issue_wgmma(float (&acc)[VALUES], const void *stage) {
     if constexpr (VALUES == 64)
       fm_wgmma_n128<TYPE>(acc, left.at(byte), right.at(byte), true);
     else
-      fm_wgmma_square<false, false, TYPE>(acc, left.at(byte), right.at(byte), true);
+      fm_wgmma_n64<false, false, TYPE>(acc, left.at(byte), right.at(byte), true);
   fm_wgmma_commit();
 }
 
@@ -180,8 +180,8 @@ __global__ __launch_bounds__(THREADS, 2) void multiply(const __grid_constant__ f
     fm_cp_async_wait<STAGES - 2>();
     fm_fence_async_proxy();
     __syncthreads();
-    issue_wgmma<TYPE>(acc, shared.stages[pipeline.slot]);
-    lines.fill(job, shared, pipeline.slot ? pipeline.slot - 1 : STAGES - 1,
+    issue_wgmma<TYPE>(acc, shared.stages[pipeline.stage]);
+    lines.fill(job, shared, pipeline.stage ? pipeline.stage - 1 : STAGES - 1,
                k + (STAGES - 1) * DEPTH, end);
     if (k % TABLE_TERMS == 0 && k + TABLE_TERMS < end)
       shared.list_terms(job, k + TABLE_TERMS);

@@ -74,8 +74,8 @@ FM_FORCE_INLINE void sum_along_terms(const fm_reduce_problem *p, fm_dtype dtype,
       accumulate(&own, fm_run_load(dtype, run, step, i, FM_LANES), FM_LANES);
     if (i < count)
       accumulate(&own, fm_run_load(dtype, run, step, i, count - i), count - i);
-    combine(to, (wide_summary){fm_vec_total(own.sum), fm_vec_total(own.squares),
-                               fm_vec_largest(own.max), -fm_vec_largest(-own.min)});
+    combine(to, (wide_summary){fm_vec_reduce_sum(own.sum), fm_vec_reduce_sum(own.squares),
+                               fm_vec_reduce_max(own.max), -fm_vec_reduce_max(-own.min)});
     term += count;
   }
 }

@@ -37,7 +37,7 @@ FM_FORCE_INLINE float widen_as(fm_dtype dtype, block b, fm_vec *values) {
     *values = within(b, i, fm_vec_load_as(dtype, b.x, i, b.length - i), -INFINITY);
     row_max = fm_vec_max(*values, row_max);
   }
-  return fm_vec_largest(row_max);
+  return fm_vec_reduce_max(row_max);
 }
 
 /* Fills whole vectors, padded with -inf, and returns the largest element that is not NaN. */
@@ -69,7 +69,7 @@ static summary summarize(const fm_softmax_problem *p, block b, fm_vec *values) {
     }
     sums += run;
   }
-  return (summary){row_max, fm_vec_total(sums)};
+  return (summary){row_max, fm_vec_reduce_sum(sums)};
 }
 
 static summary combine(summary a, summary b) {

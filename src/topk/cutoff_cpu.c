@@ -12,7 +12,7 @@ static int32_t key_in_place(const int32_t *keys, int64_t count, int64_t place) {
     inverted = (fm_ivec)fm_uvec_select(fm_count_better(keys, count, mine) > (int32_t)place,
                                        (fm_uvec)inverted, (fm_uvec)fm_ivec_max(inverted, ~mine));
   }
-  return ~fm_ivec_largest(inverted);
+  return ~fm_ivec_reduce_max(inverted);
 }
 
 int32_t fm_choose_pivot(const int32_t *keys, const fm_key_range *range, int64_t place) {

@@ -25,7 +25,7 @@ FM_FORCE_INLINE float max_of(fm_dtype dtype, fm_scores logits) {
   }
   for (; i < logits.count; i += FM_LANES)
     even = fm_vec_max(load_logits(dtype, logits, i), even);
-  return fm_vec_largest(fm_vec_max(even, odd));
+  return fm_vec_reduce_max(fm_vec_max(even, odd));
 }
 
 static double count_infinities(fm_scores logits) {

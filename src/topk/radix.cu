@@ -19,7 +19,7 @@ template <int THREADS_, int ITEMS_, bool STREAMED_ = false> struct tiling {
   static constexpr int THREADS = THREADS_, ITEMS = ITEMS_, CHUNK = THREADS * ITEMS;
   static constexpr bool STREAMED = STREAMED_;
   static constexpr int CTAS_PER_SM = 1024 / THREADS;
-  using cta = fm_block<THREADS>;
+  using cta = fm_cta<THREADS>;
 
   struct shared_layout {
     union {

@@ -149,7 +149,7 @@ FM_FORCE_INLINE void argmax(fm_dtype dtype, fm_selection *selection, fm_scores s
     }
     for (; i < end; i += FM_LANES)
       maxima = fm_ivec_max(maxima, fm_load_keys(dtype, scores, i));
-    const int32_t largest = fm_ivec_largest(maxima);
+    const int32_t largest = fm_ivec_reduce_max(maxima);
     at = largest > best ? block : at;
     best = largest > best ? largest : best;
   }

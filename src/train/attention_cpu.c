@@ -15,7 +15,7 @@ static float delta_of(const fm_attention_gradients *p, int64_t t, int64_t h) {
   for (int64_t d = 0; d < dim; d += FM_LANES)
     sum = fm_vec_fma(fm_vec_load_as(FM_BF16, fm_at(&p->out, t, h), d, dim - d),
                      fm_vec_load_as(FM_BF16, fm_at(&p->base.grad_out, t, h), d, dim - d), sum);
-  return fm_vec_total(sum);
+  return fm_vec_reduce_sum(sum);
 }
 
 static void begin(const void *problem, int64_t t, fm_head_state *heads) {

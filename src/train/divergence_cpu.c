@@ -33,10 +33,10 @@ typedef struct long_sum {
 FM_FORCE_INLINE void add(long_sum *sum, int32_t j, fm_vec terms) {
   sum->lanes += terms;
   if ((j / FM_LANES + 1) % FM_LONGEST_CHAIN == 0)
-    *sum = (long_sum){.total = sum->total + fm_vec_total(sum->lanes)};
+    *sum = (long_sum){.total = sum->total + fm_vec_reduce_sum(sum->lanes)};
 }
 
-static float value_of(long_sum sum) { return (float)(sum.total + fm_vec_total(sum.lanes)); }
+static float value_of(long_sum sum) { return (float)(sum.total + fm_vec_reduce_sum(sum.lanes)); }
 
 static void compare(const void *problem, int64_t task, int64_t worker) {
   (void)worker;
@@ -49,7 +49,7 @@ static void compare(const void *problem, int64_t task, int64_t worker) {
     maxima = fm_vec_max(scores_at(row, j), maxima);
     add(&masses, j, mass_at(row, j));
   }
-  const float row_max = fm_vec_largest(maxima);
+  const float row_max = fm_vec_reduce_max(maxima);
   const float total_mass = value_of(masses);
   if (total_mass == 0) {
     memset(row.scores, 0, row.length * sizeof(float));

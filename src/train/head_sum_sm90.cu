@@ -149,7 +149,7 @@ __global__ __launch_bounds__(THREADS,
       fm_cp_async_wait<STAGES - 2>();
       fm_fence_async_proxy();
       group.sync();
-      const fm_smem_desc<WIDTH> keys(fm_shared_address(stages[pipeline.slot]));
+      const fm_smem_desc<WIDTH> keys(fm_shared_address(stages[pipeline.stage]));
       const fm_smem_desc<WIDTH> heads(fm_shared_address(shared.q[panel]));
       fm_wgmma_fence();
 #pragma unroll
@@ -157,9 +157,9 @@ __global__ __launch_bounds__(THREADS,
         if constexpr (HALVES == 2)
           fm_wgmma_n128<FM_BF16>(acc, keys.at(byte), heads.at(byte), true);
         else
-          fm_wgmma_square<false, false>(acc, keys.at(byte), heads.at(byte), true);
+          fm_wgmma_n64<false, false>(acc, keys.at(byte), heads.at(byte), true);
       fm_wgmma_commit();
-      ahead.fill(p, stages[pipeline.slot ? pipeline.slot - 1 : STAGES - 1]);
+      ahead.fill(p, stages[pipeline.stage ? pipeline.stage - 1 : STAGES - 1]);
       fm_wgmma_wait(acc);
     }
     float sum = 0;

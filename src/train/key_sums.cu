@@ -121,8 +121,8 @@ __global__ __launch_bounds__(THREADS) void add_rows(const fm_key_sums sums, cons
       count += own[i];
     }
     int *counts = partials[first / QUEUE % 2];
-    int place = fm_group_scan(fm_block<THREADS>{}, count, counts);
-    const int total = fm_group_total(fm_block<THREADS>{}, counts);
+    int place = fm_group_scan(fm_cta<THREADS>{}, count, counts);
+    const int total = fm_group_total(fm_cta<THREADS>{}, counts);
     if (queued + total > QUEUE) {
       add_queued(sums, rows, queue, queued);
       queued = 0;

@@ -438,12 +438,12 @@ static void combine_task(const void *given, int64_t task, int64_t worker) {
 }
 
 /* The fallback kernel for f16 queries, which packed bf16 words cannot hold. */
-static const fm_kernel *stand_in(const fm_dense_problem *p) {
+static const fm_kernel *fallback_kernel(const fm_dense_problem *p) {
   return FM_F32_WORDS_IF(p->q.dtype == FM_F16, fm_paged_attention);
 }
 
 static size_t workspace(const void *problem, const fm_exec *exec) {
-  const fm_kernel *other = stand_in(problem);
+  const fm_kernel *other = fallback_kernel(problem);
   if (other)
     return other->workspace(problem, exec);
   fm_arena arena = {0};
@@ -452,7 +452,7 @@ static size_t workspace(const void *problem, const fm_exec *exec) {
 }
 
 static fm_status run(const void *problem, const fm_exec *exec) {
-  const fm_kernel *other = stand_in(problem);
+  const fm_kernel *other = fallback_kernel(problem);
   if (other)
     return other->run(problem, exec);
   fm_arena arena = fm_arena_of(exec);

@@ -16,7 +16,7 @@ static inline bool fm_value_is_finite(const fm_dense_problem *p, const void *val
   fm_vec zeros = {0};
   for (int64_t d = 0; d < p->value_dim; d += FM_LANES)
     zeros += fm_vec_load_as(p->v.dtype, value, d, FM_LANES) * 0;
-  return fm_vec_total(zeros) == 0;
+  return fm_vec_reduce_sum(zeros) == 0;
 }
 
 /* Points the tile at copies of such values, apart from those that all rows see. */

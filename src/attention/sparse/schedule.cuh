@@ -110,8 +110,8 @@ FM_DEVICE void fm_find_cta_range(const fm_sparse_problem &p, const fm_split_kv &
 #pragma unroll 1
     for (int query = first; query < end; query++)
       own += fm_query_steps(p, query);
-    uint32_t start = fm_group_scan(fm_block<THREADS>{}, own, scratch);
-    const uint32_t all_steps = fm_group_total(fm_block<THREADS>{}, scratch);
+    uint32_t start = fm_group_scan(fm_cta<THREADS>{}, own, scratch);
+    const uint32_t all_steps = fm_group_total(fm_cta<THREADS>{}, scratch);
     const uint32_t busy = min((uint32_t)split.ctas, all_steps);
     const bool by_query = p.queries <= split.ctas;
 #pragma unroll 1

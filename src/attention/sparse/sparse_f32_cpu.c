@@ -32,7 +32,7 @@ static void admit_row(const fm_sparse_problem *p, head_group *group, const float
   for (int h = 0; h < HEADS; h++) {
     float carry;
     const float prob =
-        fm_softmax_admit(&group->softmax[h], fm_vec_total(scores[h]) * p->scale, &carry);
+        fm_softmax_admit(&group->softmax[h], fm_vec_reduce_sum(scores[h]) * p->scale, &carry);
     for (int64_t i = 0; i < vectors; i++)
       group->acc[h][i] = fm_vec_fma(row[i], fm_vec_splat(prob), group->acc[h][i] * carry);
   }

@@ -48,13 +48,13 @@ FM_DEVICE void run_pv(const job &work, Shared &shared, fm_warpgroup group) {
   fm_pipeline_state<STAGES> pipeline;
   uint32_t piece_parity = 0;
   const auto move_on = [&] {
-    ahead.refill(work, shared, half, pipeline.slot);
-    ahead.start_delivery(shared, half, stage_after(pipeline.slot, 2));
+    ahead.refill(work, shared, half, pipeline.stage);
+    ahead.start_delivery(shared, half, stage_after(pipeline.stage, 2));
     pipeline.advance();
   };
   for (int query = first_query; query <= ahead.last_query;
        query = fm_next_query(work.split, query)) {
-    ahead.finish_delivery(shared, half, stage_after(pipeline.slot, 1));
+    ahead.finish_delivery(shared, half, stage_after(pipeline.stage, 1));
     const fm_piece piece = piece_of(work, shared.range, query);
     shared.probs_ready.wait(pipeline.step_parity()); /* q has left its stage */
     shared.factors_free.arrive();
@@ -62,7 +62,7 @@ FM_DEVICE void run_pv(const job &work, Shared &shared, fm_warpgroup group) {
     Accumulators acc;
     for (int steps = piece.end_step - piece.step; steps > 0; steps--) {
       move_on();
-      auto &panels = shared.stages[pipeline.slot];
+      auto &panels = shared.stages[pipeline.stage];
       shared.probs_ready.wait(pipeline.step_parity());
       acc.scale(shared.corrections);
       acc.await_turn(half);
@@ -70,16 +70,16 @@ FM_DEVICE void run_pv(const job &work, Shared &shared, fm_warpgroup group) {
         shared.factors_free.arrive();
       acc.issue_pv(fm_smem_desc<WIDTH>(fm_shared_address(panels[LAST_PANEL])),
                    fm_smem_desc<WIDTH>(fm_shared_address(panels[half * HALF_PANELS]), PANEL_BYTES));
-      ahead.finish_delivery(shared, half, stage_after(pipeline.slot, 1));
+      ahead.finish_delivery(shared, half, stage_after(pipeline.stage, 1));
       acc.await_pv();
-      leave_stage(group, pipeline.slot);
+      leave_stage(group, pipeline.stage);
     }
     shared.final_factors_ready.wait(piece_parity);
     piece_parity ^= 1;
     acc.scale(shared.final_factors);
     shared.factors_free.arrive();
     acc.store(fm_destination(work.p, work.split, query, piece.partial), half,
-              shared.stages[pipeline.slot][half * HALF_PANELS]);
+              shared.stages[pipeline.stage][half * HALF_PANELS]);
     move_on();
   }
 }
@@ -106,8 +106,8 @@ FM_DEVICE void run_qk_softmax(const job &work, typename QkGroup::shared_type &sh
   for (int query = fm_uniform(shared.range.first_query); query <= last_query;
        query = fm_next_query(work.split, query)) {
     const fm_piece piece = piece_of(work, shared.range, query);
-    shared.full[pipeline.slot].wait(pipeline.parity);
-    QkGroup qk_group(shared, pipeline.slot);
+    shared.full[pipeline.stage].wait(pipeline.parity);
+    QkGroup qk_group(shared, pipeline.stage);
     fm_warpgroup{0}.sync();
     shared.factors_free.wait(pipeline.step_parity());
     shared.probs_ready.arrive();
@@ -115,8 +115,8 @@ FM_DEVICE void run_qk_softmax(const job &work, typename QkGroup::shared_type &sh
 
     for (int steps = piece.end_step - piece.step; steps > 0; steps--) {
       float corrections[2];
-      shared.full[pipeline.slot].wait(pipeline.parity);
-      qk_group.compute_probs(shared, pipeline.slot, work.p.scale, corrections);
+      shared.full[pipeline.stage].wait(pipeline.parity);
+      qk_group.compute_probs(shared, pipeline.stage, work.p.scale, corrections);
       shared.factors_free.wait(pipeline.step_parity());
       if (qk_group.stores_factors())
         store_for_rows(&shared.corrections[qk_group.first_head()], corrections);
@@ -124,7 +124,7 @@ FM_DEVICE void run_qk_softmax(const job &work, typename QkGroup::shared_type &sh
       shared.probs_ready.arrive();
       pipeline.advance();
       qk_group.pace_halves(steps > 1 &&
-                           fm_warp_any(shared.full[pipeline.slot].test(pipeline.parity)));
+                           fm_warp_any(shared.full[pipeline.stage].test(pipeline.parity)));
     }
     store_final_factors<QkGroup, HEADS>(work, shared, qk_group, piece);
     shared.final_factors_ready.arrive();

@@ -11,7 +11,7 @@
 
 class fm_numbering {
   using problem = fm_dispatch_problem;
-  using cta = fm_block<FM_PIECE_THREADS>;
+  using cta = fm_cta<FM_PIECE_THREADS>;
   static constexpr int IN_FLIGHT = 8;
   static constexpr int BATCH = IN_FLIGHT * FM_WARP_SIZE;
   static_assert(FM_CELL_PADDING == 4 * cta::size);

@@ -182,8 +182,8 @@ template <class T> struct widened_block {
     fm_wgmma_fence();
 #pragma unroll
     for (int i = 0; i < (int)FM_COUNT(fragments); i++)
-      fm_wgmma_held<format::TYPE>(partial, fragments[i],
-                                  a.at(i / 4 * sizeof values.a[0] + i % 4 * 32), i > 0);
+      fm_wgmma_rs_any_width<format::TYPE>(partial, fragments[i],
+                                          a.at(i / 4 * sizeof values.a[0] + i % 4 * 32), i > 0);
     fm_wgmma_commit();
   }
 };

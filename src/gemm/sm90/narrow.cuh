@@ -5,8 +5,8 @@
 #ifndef FM_GEMM_SM90_NARROW_CUH
 #define FM_GEMM_SM90_NARROW_CUH
 
+#include "gemm/sm90/epilogue.cuh"
 #include "gemm/sm90/mxfp4.cuh"
-#include "gemm/sm90/store.cuh"
 
 namespace fm_gemm_on_sm90 {
 
@@ -112,16 +112,16 @@ struct narrow : tiling<A, B, ROWS, PIECES * PIECE, 2, PIECES, ROWS * WARP_ROWS *
       sum = 0;
 #pragma unroll 1
     for (int step = c.plan.own_steps(); step > 0; step--) {
-      const int stage = at.pipeline.slot;
+      const int stage = at.pipeline.stage;
       at.pipeline.advance();
-      const bool next_landed = shared.full[at.pipeline.slot].test(at.pipeline.parity);
+      const bool next_landed = shared.full[at.pipeline.stage].test(at.pipeline.parity);
       if constexpr (B == FM_FORMAT_FP4)
         multiply_fp4(acc, shared, stage, warp);
       else
         multiply_fp8(acc, shared, stage, warp);
       shared.empty[stage].arrive();
       if (!next_landed)
-        shared.full[at.pipeline.slot].wait(at.pipeline.parity);
+        shared.full[at.pipeline.stage].wait(at.pipeline.parity);
     }
   }
 

@@ -5,7 +5,7 @@
 
 #include "gemm/sm90/mxfp4.cuh"
 #include "gemm/sm90/scales.cuh"
-#include "gemm/sm90/schedule.cuh"
+#include "gemm/sm90/scheduler.cuh"
 
 #include <type_traits>
 

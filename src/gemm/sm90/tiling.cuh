@@ -99,7 +99,7 @@ template <int STAGES> struct consumer_state {
 
   template <class Shared> __device__ __forceinline__ void await_next(const Shared &shared) {
     pipeline.advance();
-    shared.full[pipeline.slot].wait(pipeline.parity);
+    shared.full[pipeline.stage].wait(pipeline.parity);
   }
 };
 

@@ -5,7 +5,7 @@
 #ifndef FM_GEMM_SM90_WIDE_CUH
 #define FM_GEMM_SM90_WIDE_CUH
 
-#include "gemm/sm90/store.cuh"
+#include "gemm/sm90/epilogue.cuh"
 #include "sm90/wgmma_widths.cuh"
 
 namespace fm_gemm_on_sm90 {
@@ -62,7 +62,7 @@ struct wide
 #pragma unroll
     for (int i = 0; i < 4 * BOXES; i++)
       fm_stmatrix(fm_shared_address(staging) + i / 4 * PIECE_BYTES + (lane_byte ^ i % 4 * 32),
-                  fm_pack_piece(&acc[FIRST / 2 + 8 * i]));
+                  fm_pack_fragment(&acc[FIRST / 2 + 8 * i]));
     fm_fence_async_proxy();
     fm_warp_sync();
     if (__builtin_expect(rows != 0xffff, 0)) {
@@ -122,7 +122,7 @@ struct wide
                                 const tile &t, int warp, bool closes) {
     /* There are registers to have both chunks in flight only if the second is small. */
     constexpr bool TOGETHER = SECOND == PIECE;
-    const int stage = at.pipeline.slot;
+    const int stage = at.pipeline.stage;
     float first[CHUNK / 2];
     [[maybe_unused]] float second[PIECE_VALUES];
     issue_wgmma(first, shared, stage, warp, 0);
@@ -175,7 +175,7 @@ struct wide
       at.has_pending_store = false;
 #pragma unroll 1
       for (int step = 0; step < c.plan.steps; step++) {
-        release(c, shared, at.pipeline.slot);
+        release(c, shared, at.pipeline.stage);
         at.await_next(shared);
       }
       return;

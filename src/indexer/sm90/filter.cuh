@@ -79,13 +79,13 @@ FM_DEVICE void load_sample(const fm_indexer_problem &p, typename T::shared_layou
 #pragma unroll 1
   for (int i = (int)threadIdx.x / PIECES; i < drawn.count; i += THREADS / PIECES) {
     const int key = min(drawn.key(i), p.keys - 1);
-    const int slot = i / T::STAGE_KEYS;
+    const int stage = i / T::STAGE_KEYS;
     const int row = i % T::STAGE_KEYS;
-    fm_cp_async_16(fm_shared_address(shared.keys[slot][byte / T::WIDTH]) +
+    fm_cp_async_16(fm_shared_address(shared.keys[stage][byte / T::WIDTH]) +
                        fm_swizzle<T::WIDTH>(row * T::WIDTH + byte % T::WIDTH),
                    (const char *)fm_at(&p.k, key, 0) + byte, true);
     if (byte == 0 && p.k_scale.data)
-      fm_cp_async_4(fm_shared_address(&shared.k_scales[slot][row]), fm_at(&p.k_scale, key, 0));
+      fm_cp_async_4(fm_shared_address(&shared.k_scales[stage][row]), fm_at(&p.k_scale, key, 0));
   }
 }
 
@@ -96,11 +96,11 @@ FM_DEVICE void score_sample(const fm_indexer_pass &pass, typename T::shared_layo
   const scorer<T> lane(shared);
   const int query = fm_cta_first_query(pass, T::QUERIES) + lane.row;
 #pragma unroll 1
-  for (int slot = 0; slot < drawn.count / T::STAGE_KEYS; slot++) {
-    const lane_scores<T> scores = lane.template score<false>(shared, slot);
+  for (int stage = 0; stage < drawn.count / T::STAGE_KEYS; stage++) {
+    const lane_scores<T> scores = lane.template score<false>(shared, stage);
 #pragma unroll
     for (int i = 0; i < scores.COUNT; i++) {
-      const int at = slot * T::STAGE_KEYS + lane.first_key + scores.offset(i);
+      const int at = stage * T::STAGE_KEYS + lane.first_key + scores.offset(i);
       const int key = drawn.key(at);
       if (query < pass.end_query && !lane.is_duplicate())
         fm_list_of(pass, query)[at] = fm_in_range(shared.ranges[lane.row], key)

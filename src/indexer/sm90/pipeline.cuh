@@ -24,12 +24,12 @@ FM_DEVICE void load_scales(const fm_indexer_problem &p, float *to, int first_key
       fm_cp_async_4(fm_shared_address(&to[key]), &scales[(first_key + key) * stride]);
 }
 
-/* The producer warp loads the next keys into stage `slot`, which is empty. It also decides when to
+/* The producer warp loads the next keys into the stage, which is empty. It also decides when to
  * compact, so that all warpgroups do so at the same stage, with no barrier between them, and none
  * stalls the pipeline alone. */
 template <class T>
 FM_DEVICE void produce(typename T::shared_layout &shared, const CUtensorMap &k_desc,
-                       const fm_indexer_problem &p, int capacity, int slot) {
+                       const fm_indexer_problem &p, int capacity, int stage_index) {
   const int row = fm_lane() % T::QUERIES;
   const fm_range range = shared.ranges[row];
   typename T::producer_state state = shared.producer;
@@ -40,8 +40,8 @@ FM_DEVICE void produce(typename T::shared_layout &shared, const CUtensorMap &k_d
       __ballot_sync(~0u, first_key >= 0 && fm_meets_range(range, first_key, T::STAGE_KEYS));
   state.finished = first_key < 0;
   if (p.k_scale.data && rows)
-    load_scales<T>(p, shared.k_scales[slot], first_key);
-  shared.full[slot].cp_async_arrive();
+    load_scales<T>(p, shared.k_scales[stage_index], first_key);
+  shared.full[stage_index].cp_async_arrive();
 
   bool compact = false;
   if (T::SELECTS && fm_warp_any(--state.unchecked_stages < 0)) {
@@ -51,14 +51,14 @@ FM_DEVICE void produce(typename T::shared_layout &shared, const CUtensorMap &k_d
   __syncwarp();
   if (fm_elect_one()) {
     shared.producer = state;
-    shared.stage_infos[slot] = {first_key,
-                                (int32_t)(rows % COMPACT_FIRST) | (compact ? COMPACT_FIRST : 0)};
-    shared.full[slot].arrive_expect_tx(rows ? (int)sizeof shared.keys[0] : 0);
+    shared.stage_infos[stage_index] = {first_key, (int32_t)(rows % COMPACT_FIRST) |
+                                                      (compact ? COMPACT_FIRST : 0)};
+    shared.full[stage_index].arrive_expect_tx(rows ? (int)sizeof shared.keys[0] : 0);
     if (rows)
 #pragma unroll
       for (int panel = 0; panel < T::PANELS; panel++)
-        fm_tma_load(shared.keys[slot][panel], k_desc, first_key, panel * T::WIDTH,
-                    shared.full[slot]);
+        fm_tma_load(shared.keys[stage_index][panel], k_desc, first_key, panel * T::WIDTH,
+                    shared.full[stage_index]);
   }
   __syncwarp();
 }
@@ -70,19 +70,19 @@ FM_DEVICE void consumer_release(typename T::shared_layout &shared, const CUtenso
                                 const fm_indexer_problem &p, int capacity,
                                 fm_pipeline_state<STAGES> pipeline, int warp) {
   static_assert(STAGES == WARPGROUPS);
-  if (warp == pipeline.slot * 5) { /* each on a different warp scheduler */
-    const int before = (pipeline.slot + STAGES - 1) % STAGES;
-    shared.empty[before].wait(pipeline.parity ^ (pipeline.slot == 0));
+  if (warp == pipeline.stage * 5) { /* each on a different warp scheduler */
+    const int before = (pipeline.stage + STAGES - 1) % STAGES;
+    shared.empty[before].wait(pipeline.parity ^ (pipeline.stage == 0));
     produce<T>(shared, k_desc, p, capacity, before);
   }
-  shared.empty[pipeline.slot].arrive();
+  shared.empty[pipeline.stage].arrive();
 }
 
 template <class T>
 FM_DEVICE stage_info consumer_wait(typename T::shared_layout &shared,
                                    fm_pipeline_state<STAGES> pipeline) {
-  shared.full[pipeline.slot].wait(pipeline.parity);
-  const stage_info stage = shared.stage_infos[pipeline.slot];
+  shared.full[pipeline.stage].wait(pipeline.parity);
+  const stage_info stage = shared.stage_infos[pipeline.stage];
   return {fm_uniform(stage.first_key), fm_uniform(stage.flags)};
 }
 
@@ -94,13 +94,13 @@ FM_DEVICE void start_pipeline(const CUtensorMap &k_desc, const fm_indexer_proble
   if (fm_elect_one()) {
     shared.producer = {shared.producer.walk, pass.capacity / T::STAGE_KEYS, false};
     shared.producer.walk.step = 0;
-    for (int slot = 0; slot < STAGES; slot++) {
+    for (int stage_index = 0; stage_index < STAGES; stage_index++) {
       if (again) {
-        shared.full[slot].retire();
-        shared.empty[slot].retire();
+        shared.full[stage_index].invalidate();
+        shared.empty[stage_index].invalidate();
       }
-      shared.full[slot].init(1 + FM_WARP_SIZE);
-      shared.empty[slot].init(THREADS);
+      shared.full[stage_index].init(1 + FM_WARP_SIZE);
+      shared.empty[stage_index].init(THREADS);
     }
     fm_fence_async_proxy();
   }

@@ -70,11 +70,11 @@ template <class T> struct scorer {
 
   template <bool UNROLLED>
   __device__ __forceinline__ lane_scores<T> score(const typename T::shared_layout &shared,
-                                                  int slot) const {
+                                                  int stage) const {
     constexpr int PER_TILE = lane_scores<T>::PER_TILE;
     const fm_smem_desc<T::WIDTH> q(fm_shared_address(shared.q[warp / 4]));
-    const fm_smem_desc<T::WIDTH> keys(fm_shared_address(shared.keys[slot]));
-    const float *k_scales = &shared.k_scales[slot][first_key];
+    const fm_smem_desc<T::WIDTH> keys(fm_shared_address(shared.keys[stage]));
+    const float *k_scales = &shared.k_scales[stage][first_key];
     lane_scores<T> scores = {};
 #pragma unroll(UNROLLED ? 4 : 1)
     for (int tile = 0; tile < T::STAGE_KEYS / TILE_KEYS; tile++) {

@@ -82,14 +82,14 @@ FM_DEVICE bool accumulate_chain(keys_shared &shared, int group, const row_fragme
   const int first_key = cta_first_key() + group * ROWS;
 #pragma unroll 1
   for (int step = 0; step < CHAIN; step++, pipeline.advance()) {
-    shared.full[pipeline.slot].wait(pipeline.parity);
-    const query_metadata &meta = shared.metadata[pipeline.slot];
+    shared.full[pipeline.stage].wait(pipeline.parity);
+    const query_metadata &meta = shared.metadata[pipeline.stage];
     const int end = fm_uniform(meta.end);
     if (end == 0)
       return true;
     if (const key_span span = key_span::of(fm_uniform(meta.start), end, first_key);
         !span.is_empty()) {
-      const tile *q = &shared.tiles[pipeline.slot];
+      const tile *q = &shared.tiles[pipeline.stage];
       if (!span.is_whole())
         q = shared.cleaned(*q, group, [](int, uint4 x) {
           return make_uint4(finite_part(x.x), finite_part(x.y), finite_part(x.z), finite_part(x.w));
@@ -101,7 +101,7 @@ FM_DEVICE bool accumulate_chain(keys_shared &shared, int group, const row_fragme
         return fm_pack_bf16(g * w.x, g * w.y) & (span.has(j) ? ~0u : 0);
       });
     }
-    shared.empty[pipeline.slot].arrive();
+    shared.empty[pipeline.stage].arrive();
   }
   return false;
 }

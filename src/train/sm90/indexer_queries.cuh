@@ -113,17 +113,17 @@ FM_DEVICE void consume_keys(const job &work, queries_shared &shared, key_walk wa
   float u[DIM / 2] = {};
   fm_pipeline_state<STAGES> pipeline;
   for (int step = 0; step < walk.steps; step++, pipeline.advance()) {
-    shared.full[pipeline.slot].wait(pipeline.parity);
+    shared.full[pipeline.stage].wait(pipeline.parity);
     if (const key_span span = key_span::of(start, end, walk.first_key + step * ROWS);
         !span.is_empty()) {
-      const tile *keys = &shared.tiles[pipeline.slot];
+      const tile *keys = &shared.tiles[pipeline.stage];
       if (!span.is_whole())
         keys =
             shared.cleaned(*keys, group, [&](int j, uint4 x) { return span.has(j) ? x : uint4{}; });
-      const column_pairs &grads = shared.metadata[pipeline.slot][group];
+      const column_pairs &grads = shared.metadata[pipeline.stage][group];
       add_product(u, q, *keys, [&](int, int i) { return grads.own(i); });
     }
-    shared.empty[pipeline.slot].arrive();
+    shared.empty[pipeline.stage].arrive();
   }
   store_head(work.p, heads, q, u, 0);
   store_head(work.p, heads, q, u, 1);

@@ -45,9 +45,9 @@ template <class Metadata> struct pipeline_layout {
   __device__ __forceinline__ void init() {
     if (threadIdx.x == 0)
 #pragma unroll
-      for (int slot = 0; slot < STAGES; slot++) {
-        full[slot].init(FM_WARP_SIZE + 1);
-        empty[slot].init(CONSUMERS * FM_WARPGROUP);
+      for (int stage = 0; stage < STAGES; stage++) {
+        full[stage].init(FM_WARP_SIZE + 1);
+        empty[stage].init(CONSUMERS * FM_WARPGROUP);
       }
     fm_fence_async_proxy();
     __syncthreads();
@@ -73,16 +73,16 @@ template <class Metadata> struct pipeline_layout {
   template <class Write>
   __device__ __forceinline__ void fill(int step, const CUtensorMap *desc, int row, int query,
                                        Write write) {
-    const int slot = step % STAGES;
-    empty[slot].wait((step / STAGES + 1) % 2);
+    const int stage = step % STAGES;
+    empty[stage].wait((step / STAGES + 1) % 2);
     if (fm_lane() == 0) {
-      full[slot].arrive_expect_tx(desc ? (int)sizeof(tile) : 0);
+      full[stage].arrive_expect_tx(desc ? (int)sizeof(tile) : 0);
       for (int panel = 0; desc && panel < 2; panel++)
-        fm_tma_load(fm_shared_address(tiles[slot].panels[panel]), *desc,
-                    {panel * WIDTH, row, query, 0}, full[slot]);
+        fm_tma_load(fm_shared_address(tiles[stage].panels[panel]), *desc,
+                    {panel * WIDTH, row, query, 0}, full[stage]);
     }
-    write(metadata[slot]);
-    full[slot].arrive();
+    write(metadata[stage]);
+    full[stage].arrive();
   }
 };
 

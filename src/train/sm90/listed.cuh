@@ -26,7 +26,7 @@ FM_DEVICE int piece_offset(int piece) {
 }
 
 FM_DEVICE void store_piece(panel &to, int piece, const float *values) {
-  fm_stmatrix(fm_shared_address(to) + piece_offset(piece), fm_pack_piece(values));
+  fm_stmatrix(fm_shared_address(to) + piece_offset(piece), fm_pack_fragment(values));
 }
 
 /* A transposed operand is MN-major: it has a row for each k. */
@@ -36,9 +36,9 @@ FM_DEVICE void multiply(accumulator &acc, const panel &left, const panel &right,
   const fm_smem_desc<WIDTH> b(fm_shared_address(right));
 #pragma unroll
   for (int k = 0; k < ROWS; k += FM_TILE)
-    fm_wgmma_square<TRANSPOSED_LEFT, TRANSPOSED_RIGHT>(acc, a.at(k * (TRANSPOSED_LEFT ? WIDTH : 2)),
-                                                       b.at(k * (TRANSPOSED_RIGHT ? WIDTH : 2)),
-                                                       accumulate || k);
+    fm_wgmma_n64<TRANSPOSED_LEFT, TRANSPOSED_RIGHT>(acc, a.at(k * (TRANSPOSED_LEFT ? WIDTH : 2)),
+                                                    b.at(k * (TRANSPOSED_RIGHT ? WIDTH : 2)),
+                                                    accumulate || k);
 }
 
 template <int PANELS>

@@ -113,9 +113,9 @@ template <class T> struct wide_consumer {
      * the probabilities no longer fit in registers. */
     const uint32_t zero =
         (fm_bits_of(acc.softmax[0].lane_sum) | fm_bits_of(acc.softmax[1].lane_sum)) >> 31;
-    await_tile({pipeline.slot, pipeline.parity + zero});
+    await_tile({pipeline.stage, pipeline.parity + zero});
     if (T::FP8_CACHE)
-      fold_value_scales(probs, shared.scales[pipeline.slot], acc.unit, corrections);
+      fold_value_scales(probs, shared.scales[pipeline.stage], acc.unit, corrections);
     fm_mma_fragment packed[KEYS / FM_TILE];
 #pragma unroll
     for (int i = 0; i < VALUES; i += 2) {
@@ -132,7 +132,7 @@ template <class T> struct wide_consumer {
         await_tile(pipeline);
       }
       fm_fence_operand(acc.out[part]);
-      const fm_smem_desc<WIDTH> values(fm_shared_address(shared.tiles[pipeline.slot][0]),
+      const fm_smem_desc<WIDTH> values(fm_shared_address(shared.tiles[pipeline.stage][0]),
                                        PANEL_BYTES);
       fm_wgmma_fence();
 #pragma unroll
@@ -144,7 +144,7 @@ template <class T> struct wide_consumer {
   }
 
   __device__ __forceinline__ void await_tile(fm_pipeline_state<T::STAGES> at) const {
-    shared.full[at.slot].wait(at.parity);
+    shared.full[at.stage].wait(at.parity);
     fm_fence_async_proxy();
   }
 
@@ -160,13 +160,13 @@ template <class T> struct wide_consumer {
     uint32_t flags;
     do {
       float scores[VALUES];
-      const int front = pipeline.slot;
+      const int front = pipeline.stage;
       if (T::DIM > 128) {
         pipeline.advance();
         await_tile(pipeline);
       }
       issue_qk<typename T::queue>(scores, given.q_address, shared.tiles[front][0],
-                                  shared.tiles[pipeline.slot][0]);
+                                  shared.tiles[pipeline.stage][0]);
       flags = shared.notes[front].flags();
       fm_wgmma_wait(scores);
       if (T::FP8_CACHE)
@@ -181,7 +181,7 @@ template <class T> struct wide_consumer {
       }
       shared.empty[front].arrive();
       if (T::DIM > 128)
-        shared.empty[pipeline.slot].arrive();
+        shared.empty[pipeline.stage].arrive();
       pipeline.advance();
 
       float corrections[2];
@@ -192,9 +192,9 @@ template <class T> struct wide_consumer {
           scale_rows(part, corrections);
       softmax_step(scores, to_logit, acc.softmax);
 
-      const int first_stage = pipeline.slot;
+      const int first_stage = pipeline.stage;
       issue_pv(scores, corrections, acc);
-      const int last_stage = pipeline.slot;
+      const int last_stage = pipeline.stage;
       pipeline.advance();
       if (!(flags & IS_LAST))
         await_tile(pipeline);

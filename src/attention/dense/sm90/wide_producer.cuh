@@ -92,7 +92,7 @@ template <class T> struct wide_producer {
     const fm_key_place place = cursor.place;
     constexpr bool WIDENS = IS_VALUES ? T::FP8_CACHE : T::WIDENS_KEYS;
     const fm_dense_problem &p = work.p;
-    const int stage = pipeline.slot;
+    const int stage = pipeline.stage;
     const bool present = fm_dense_is_present(&p, place);
     const uint32_t bits = fm_ballot(present);
     const uint32_t to = own_rows(shared.tiles[stage][0]);

@@ -78,7 +78,7 @@ template <int DIM, int HEADS> struct narrow_qk_group {
     for (int run = 0; run < RUNS; run++)
       fm_stmatrix(fm_shared_address(shared.stages[stage][LAST_PANEL]) +
                       fragment_offset(first_head(), first_key_run() + run),
-                  fm_pack_piece(&scores[FM_TILE_VALUES * run]));
+                  fm_pack_fragment(&scores[FM_TILE_VALUES * run]));
   }
 
   __device__ __forceinline__ void reduce_row_sums(shared_type &shared, float (&row_sums)[2]) const {

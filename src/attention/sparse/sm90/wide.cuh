@@ -61,8 +61,8 @@ template <int DIM> struct wide_qk_group {
       } else {
         const uint32_t rest =
             fm_shared_address(shared.scratch.q_rest[fragment - REGISTER_FRAGMENTS]);
-        fm_wgmma_square<false, false>(scores, fm_smem_desc<FRAGMENT_WIDTH>(rest).at(0),
-                                      key_fragment, true);
+        fm_wgmma_n64<false, false>(scores, fm_smem_desc<FRAGMENT_WIDTH>(rest).at(0), key_fragment,
+                                   true);
       }
     }
     fm_wgmma_commit();
@@ -82,7 +82,7 @@ template <int DIM> struct wide_qk_group {
     for (int fragment = 0; fragment < FM_STEP / FM_TILE; fragment++)
       fm_stmatrix(stage_address + LAST_PANEL * PANEL_BYTES +
                       fragment_offset(warp_first_row(), fragment),
-                  fm_pack_piece(&scores[8 * fragment]));
+                  fm_pack_fragment(&scores[8 * fragment]));
   }
 
   __device__ __forceinline__ void reduce_row_sums(shared_type &, float (&row_sums)[2]) const {
@@ -131,7 +131,7 @@ struct wide_accumulators {
 #pragma unroll
     for (int fragment = 0; fragment < 16; fragment++)
       fm_stmatrix(fm_shared_address(panels) + fragment_offset(warp_first_row(), fragment),
-                  fm_pack_piece(&out[8 * fragment]));
+                  fm_pack_fragment(&out[8 * fragment]));
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < 4; i++) {

@@ -1,6 +1,6 @@
 /* The general epilogue: scales of columns, bias, accumulation and any type. */
-#ifndef FM_GEMM_SM90_STORE_CUH
-#define FM_GEMM_SM90_STORE_CUH
+#ifndef FM_GEMM_SM90_EPILOGUE_CUH
+#define FM_GEMM_SM90_EPILOGUE_CUH
 
 #include "gemm/sm90/tiling.cuh"
 #include "gpu/numeric.cuh"

@@ -2,8 +2,8 @@
  *
  * The rows form segments: one per group if they come by ends or counts, and otherwise one of all M.
  * Tiles are numbered segment by segment, and every warp finds the same one for itself. */
-#ifndef FM_GEMM_GPU_WALK_CUH
-#define FM_GEMM_GPU_WALK_CUH
+#ifndef FM_GEMM_GPU_SCHEDULER_CUH
+#define FM_GEMM_GPU_SCHEDULER_CUH
 
 #include "gemm/gpu/chunks.cuh"
 #include "gpu/product.cuh"
@@ -64,7 +64,7 @@ template <class Block> struct fm_gemm_scheduler {
       if (lane < FM_WARP_SIZE) {
         const int rows = fm_shuffle(own.y, lane);
         const int64_t skipped = (int64_t)(fm_shuffle(through, lane) - down(rows)) * across(p);
-        fm_block_corner<Block> corner((unsigned)(number - skipped), down(rows), across(p));
+        fm_tile_origin<Block> corner((unsigned)(number - skipped), down(rows), across(p));
         if (p.chunks.first_row) {
           const int pivot = fm_first_run(&p.chunks, Block::ROWS, down(rows));
           corner.row = (corner.row / Block::ROWS + pivot) % down(rows) * Block::ROWS;

@@ -1,6 +1,6 @@
 /* The persistent tile scheduler. Group sizes are read here, on the device, by whole warps. */
-#ifndef FM_GEMM_SM90_SCHEDULE_CUH
-#define FM_GEMM_SM90_SCHEDULE_CUH
+#ifndef FM_GEMM_SM90_SCHEDULER_CUH
+#define FM_GEMM_SM90_SCHEDULER_CUH
 
 #include "gemm/gpu/chunks.cuh"
 #include "gemm/sm90/tiling.cuh"
