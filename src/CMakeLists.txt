@@ -44,7 +44,7 @@ endif()
 
 if(FULMEN_WITH_CUDA)
   add_library(fulmen_sm90 OBJECT ${sm90_sources})
-  # These are built a second time: see FM_USUAL_TYPES in core/dtype.h.
+  # These are built a second time: see FM_USUAL_TYPES in core/index.h.
   add_library(fulmen_sm90_usual OBJECT attention/sparse/sparse_sm90.cu gemm/gemm_sm90.cu
                                        indexer/paged_sm90.cu train/head_sum_sm90.cu)
   target_compile_definitions(fulmen_sm90_usual PRIVATE FM_USUAL_TYPES)

@@ -2,7 +2,8 @@
 #ifndef FM_CORE_VIEW_H
 #define FM_CORE_VIEW_H
 
-#include "core/dtype.h"
+#include "core/convert.h"
+#include "core/index.h"
 
 #define FM_VIEW_DIMS 4
 

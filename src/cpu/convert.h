@@ -1,4 +1,4 @@
-/* Moving vectors between fp32 and the other element types, with the results of core/dtype.h.
+/* Moving vectors between fp32 and the other element types, with the results of core/convert.h.
  *
  * `count` is how many elements the row has left. Nothing past them is touched, and a load fills
  * the other lanes with zeros. Pass a constant dtype, and a constant count in the body of a loop. */
@@ -74,7 +74,7 @@ FM_INLINE fm_uvec fm_vec_to_e4m3(fm_vec x) {
   const fm_uvec significand = (fm_uvec)(magnitude + (fm_vec)(binade + (20 << 23))) & 0x1f;
   const fm_uvec code = (binade >> 20) - (121 << 3) + significand;
   return fm_uvec_select(fm_vec_is_finite(x), code | ((fm_uvec)x >> 24 & 0x80),
-                        (fm_uvec){0} + FM_E4M3_NAN);
+                        (fm_uvec){0} + FM_FP8_NAN);
 }
 
 /* fm_float_to_e2m1 of each lane. */

@@ -4,7 +4,7 @@
 #ifndef FM_CPU_LANES_H
 #define FM_CPU_LANES_H
 
-#include "core/dtype.h"
+#include "core/convert.h"
 
 #if defined(FM_ISA_AVX512) || defined(FM_ISA_AVX512_BF16)
 #define FM_LANES 16

@@ -1,5 +1,5 @@
 /* Packing rows of a tensor into the operands of fm_matmul. */
-#include "core/fp4.h"
+#include "core/convert.h"
 #include "cpu/matmul.h"
 
 enum { VECTOR_TERMS = FM_LANES * FM_WORD_DEPTH };

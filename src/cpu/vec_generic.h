@@ -71,7 +71,7 @@ FM_INLINE fm_vec fm_vec_load_e4m3(const uint8_t *from) {
   const fm_ivec tiny = magnitude < 8;
   const fm_ivec subnormal = (fm_ivec)(__builtin_convertvector(magnitude, fm_vec) * 0x1p-9f);
   const fm_ivec normal =
-      ((magnitude + (120 << 3)) << 20) | ((magnitude == FM_E4M3_NAN) & 0x7fc00000);
+      ((magnitude + (120 << 3)) << 20) | ((magnitude == FM_FP8_NAN) & 0x7fc00000);
   return (fm_vec)((fm_uvec)((tiny & subnormal) | (~tiny & normal)) | (fm_uvec)(code & 0x80) << 24);
 }
 

@@ -2,7 +2,7 @@
 #ifndef FM_GPU_LANE_CUH
 #define FM_GPU_LANE_CUH
 
-#include "core/fp4.h"
+#include "core/convert.h"
 #include "gpu/numeric.cuh"
 #include "gpu/packet.cuh"
 

@@ -3,7 +3,7 @@
 #ifndef FM_GPU_NUMERIC_CUH
 #define FM_GPU_NUMERIC_CUH
 
-#include "core/fp8.h"
+#include "core/convert.h"
 #include "gpu/warp.cuh"
 
 constexpr float FM_LOG2_E = 1.4426950408889634f;

@@ -3,7 +3,7 @@
 #define FM_INDEXER_CACHE_H
 
 #include "core/check.h"
-#include "core/fp4.h"
+#include "core/convert.h"
 
 FM_BEGIN_C
 

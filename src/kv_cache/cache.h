@@ -3,7 +3,7 @@
 #define FM_KV_CACHE_CACHE_H
 
 #include "core/check.h"
-#include "core/fp4.h"
+#include "core/convert.h"
 
 FM_BEGIN_C
 

@@ -67,7 +67,7 @@ FM_INLINE float fm_append_kept_scale(uint8_t largest_code, float old) {
 
 /* A code's magnitude, and 0 for NaN. */
 FM_INLINE uint8_t fm_finite_e4m3_magnitude(uint32_t code) {
-  return (code & 0x7f) == FM_E4M3_NAN ? 0 : code & 0x7f;
+  return (code & 0x7f) == FM_FP8_NAN ? 0 : code & 0x7f;
 }
 
 FM_INLINE float fm_largest_finite(fm_dtype dtype) {

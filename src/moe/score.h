@@ -4,7 +4,7 @@
 #ifndef FM_MOE_SCORE_H
 #define FM_MOE_SCORE_H
 
-#include "core/dtype.h"
+#include "core/convert.h"
 
 #include <float.h>
 #include <fulmen/moe.h>

@@ -1,6 +1,6 @@
 #include "quant/blocks.h"
 
-#include "core/fp8.h"
+#include "core/convert.h"
 
 void fm_quantize_choose_scales(fm_quantize_problem *p, fm_format format, float least_amax,
                                bool power_of_two) {

@@ -3,7 +3,7 @@
 #ifndef FM_QUANT_CODES_CPU_H
 #define FM_QUANT_CODES_CPU_H
 
-#include "core/fp8.h"
+#include "core/convert.h"
 #include "cpu/convert.h"
 #include "quant/operand.h"
 
@@ -19,7 +19,7 @@ FM_INLINE fm_uvec fm_vec_to_e5m2(fm_vec x) {
   const fm_uvec significand = (fm_uvec)(magnitude + (fm_vec)(binade + (21 << 23))) & 0xf;
   const fm_uvec code = (binade >> 21) - (113 << 2) + significand;
   return fm_uvec_select(fm_vec_is_finite(x), code | ((fm_uvec)x >> 24 & 0x80),
-                        (fm_uvec){0} + FM_E5M2_NAN);
+                        (fm_uvec){0} + FM_FP8_NAN);
 }
 
 FM_FORCE_INLINE fm_uvec fm_vec_to_codes(fm_format format, fm_vec x) {

@@ -35,7 +35,7 @@ FM_INLINE uint8_t fm_fnuz_code(fm_fnuz_mapping m, uint8_t code) {
   const uint8_t halved = (uint8_t)(fitted + (fitted >> 1 & 1)) >> 1;
   const uint8_t lowered = fitted < (uint8_t)(2 * m.binade) ? halved : fitted - m.binade;
   const bool is_nan = (magnitude > m.last_number) | (code == FM_FNUZ_NAN); /* with no branch */
-  return is_nan ? FM_E4M3_NAN : sign | lowered;
+  return is_nan ? FM_FP8_NAN : sign | lowered;
 }
 
 /* Twice a number of IEEE's kind, or NaN if that overflows. */

@@ -27,7 +27,7 @@ static uint8_t convert(const fm_fnuz_problem *p, uint8_t code) {
     largest = value_of(to, next);
   }
   if (!isfinite(magnitude) || (magnitude > largest && !p->saturates))
-    return is_fnuz(to) ? FM_FNUZ_NAN : FM_E4M3_NAN;
+    return is_fnuz(to) ? FM_FNUZ_NAN : FM_FP8_NAN;
   return nearest || !is_fnuz(to) ? (code & 0x80) | nearest : 0;
 }
 

@@ -2,8 +2,8 @@
 #ifndef FM_QUANT_OPERAND_H
 #define FM_QUANT_OPERAND_H
 
+#include "core/convert.h"
 #include "core/dispatch.h"
-#include "core/fp4.h"
 
 #include <fulmen/gemm.h>
 
@@ -16,15 +16,6 @@ FM_BEGIN_C
 #define FM_GEMM_TILE_ROWS 64
 #define FM_GEMM_TILE_ROW_BYTES 128
 #define FM_GEMM_TILE_BYTES 8192
-
-typedef enum fm_format {
-  FM_FORMAT_E4M3,
-  FM_FORMAT_E5M2,
-  FM_FORMAT_BF16,
-  FM_FORMAT_FP4,
-  FM_FORMAT_INT4,
-  FM_FORMAT_F16
-} fm_format;
 
 /* A checked fm_operand. The stride of a dimension that is absent or of size 1 is 0, so a's group
  * strides are 0 unless the grouping is by counts. */
@@ -42,17 +33,6 @@ typedef struct fm_operand_view {
   bool scales_by_row;
   uint8_t run_shift;
 } fm_operand_view;
-
-FM_INLINE int fm_format_bits(fm_format format) {
-  if (format == FM_FORMAT_BF16 || format == FM_FORMAT_F16)
-    return 16;
-  return format == FM_FORMAT_FP4 || format == FM_FORMAT_INT4 ? 4 : 8;
-}
-
-/* The bytes that hold k elements, which is also where element k starts. */
-FM_INLINE int64_t fm_format_bytes(fm_format format, int64_t k) {
-  return k * fm_format_bits(format) >> 3;
-}
 
 /* Byte `byte` of a row, in either layout. The bytes after it are the row's next ones at least up to
  * a multiple of FM_GEMM_TILE_ROW_BYTES. */

@@ -2,7 +2,7 @@
 #ifndef FM_QUANT_QUANTIZE_H
 #define FM_QUANT_QUANTIZE_H
 
-#include "core/dtype.h"
+#include "core/convert.h"
 
 #define FM_LEAST_AMAX 1e-4f
 

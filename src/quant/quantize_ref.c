@@ -1,5 +1,5 @@
 /* The definition of block quantization. */
-#include "core/fp8.h"
+#include "core/convert.h"
 #include "quant/blocks.h"
 
 static float element(const fm_quantize_problem *p, const fm_quantize_block *block, int64_t row,

@@ -3,7 +3,7 @@
 #define FM_TENSOR_ELEMENT_CUH
 
 #include "gpu/run.cuh"
-#include "tensor/element.h"
+#include "tensor/activation.h"
 
 /* Calls function(element) with a value of an unsigned type as wide as the dtype. */
 template <class Function> FM_DEVICE void fm_with_width(fm_dtype dtype, Function function) {

@@ -3,8 +3,10 @@
 #ifndef FM_TENSOR_PRODUCT_H
 #define FM_TENSOR_PRODUCT_H
 
-#include "tensor/element.h"
+#include "tensor/activation.h"
 #include "tensor/modes.h"
+
+#define FM_ELEMENT_TYPES (FM_WIDE_FLOATS | FM_TYPE(FM_E4M3) | FM_TYPE(FM_E5M2) | FM_TYPE(FM_I8))
 
 FM_BEGIN_C
 

@@ -2,7 +2,7 @@
 #ifndef FM_TOPK_RANK_H
 #define FM_TOPK_RANK_H
 
-#include "core/dtype.h"
+#include "core/convert.h"
 
 /* An unsigned key that orders as selection orders scores: -0 equals +0, and NaN is least. */
 FM_INLINE uint32_t fm_score_key(float score) {

@@ -19,7 +19,7 @@ template <fm_dtype TYPE> FM_DEVICE uint32_t pack_fp8(float first, float second) 
     return fminf(fabsf(x), TYPE == FM_E4M3 ? FM_E4M3_MAX : FM_E5M2_MAX) * UNIT;
   };
   const auto finish = [](uint32_t code, float x) -> uint32_t {
-    return isfinite(x) ? (code & 0x7f) | (fm_bits_of(x) >> 24 & 0x80) : FM_E4M3_NAN;
+    return isfinite(x) ? (code & 0x7f) | (fm_bits_of(x) >> 24 & 0x80) : FM_FP8_NAN;
   };
   const uint32_t codes =
       TYPE == FM_E4M3
