@@ -1,8 +1,8 @@
 /* A task is a run of heads, numbered across queries. A chunk of one head's sums stays in L1 while
  * its parts stream past. Bound by memory bandwidth. */
 #include "attention/merge.h"
+#include "cpu/convert.h"
 #include "cpu/parallel.h"
-#include "cpu/run.h"
 #include "cpu/totals.h"
 
 enum { STRETCH = 1024, TASK_ELEMENTS = 1 << 16 };
@@ -39,7 +39,7 @@ static void merge_stretch(const fm_merge_problem *p, int64_t t, int64_t h, fm_me
   }
   void *out = fm_at(&p->out, t, h);
   for (int64_t d = begin, i = 0; d < end; d += FM_LANES, i++)
-    fm_run_store(p->out.dtype, out, 1, d, end - d, sums[i]);
+    fm_vec_store_strided(p->out.dtype, out, 1, d, end - d, sums[i]);
 }
 
 static int64_t all_heads(const fm_merge_problem *p) { return (int64_t)p->queries * p->heads; }

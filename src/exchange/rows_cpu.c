@@ -1,7 +1,7 @@
 /* What the exchanges do to a row, in vectors. A sum keeps a few vectors in registers while all its
  * rows stream past together. A large copy uses non-temporal stores, which spare reading each line
  * that it is about to replace. Bound by memory. */
-#include "cpu/run.h"
+#include "cpu/convert.h"
 #include "cpu/stream.h"
 #include "exchange/host.h"
 #include "moe/block_cpu.h"
@@ -41,7 +41,7 @@ FM_FORCE_INLINE void sum_vectors(const fm_terms *terms, int64_t first, int vecto
     add_row(terms->addend_dtype, terms->addend, 1, first, vectors, count, sums);
   FM_UNROLL
   for (int i = 0; i < vectors; i++)
-    fm_run_store(dtype, out, 1, first + i * FM_LANES, count, sums[i]);
+    fm_vec_store_strided(dtype, out, 1, first + i * FM_LANES, count, sums[i]);
 }
 
 static void sum(const fm_terms *terms, int64_t width, fm_dtype dtype, void *out) {

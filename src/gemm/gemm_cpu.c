@@ -1,7 +1,7 @@
 /* The rows are first listed by group. A task is then a block of one group's rows and some columns,
  * which block_cpu.c multiplies, or few_cpu.c if the group has only a few rows. */
+#include "cpu/convert.h"
 #include "cpu/parallel.h"
-#include "cpu/run.h"
 #include "gemm/few_cpu.h"
 
 enum { TASKS_PER_THREAD = 4, WORTH_THREADS = 1 << 18 /* multiply-adds */ };
@@ -120,7 +120,7 @@ FM_FORCE_INLINE void store_as(fm_dtype dtype, const part *t, void *out, const fl
     fm_vec x = fm_vec_load(acc + i) + fm_vec_load(t->bias + i);
     if (t->p->accumulate)
       x += fm_vec_load_as(dtype, out, at, count);
-    fm_run_store(dtype, out, 1, at, count, x);
+    fm_vec_store_strided(dtype, out, 1, at, count, x);
   }
 }
 

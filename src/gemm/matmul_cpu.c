@@ -1,9 +1,9 @@
 /* A task is a block of out, whose fp32 accumulators stay in L2 while it walks K. Each step packs a
  * slice of both operands, read in the order that they lie in memory, and multiplies panel by panel.
  * Terms are added in the order of k whatever the blocks are. Bound by the FMA units. */
+#include "cpu/convert.h"
 #include "cpu/matmul.h"
 #include "cpu/parallel.h"
-#include "cpu/run.h"
 #include "cpu/totals.h"
 #include "gemm/matmul.h"
 
@@ -44,8 +44,8 @@ FM_FORCE_INLINE fm_vec words_across(fm_dtype dtype, const slice *s, int64_t line
     if (k + i + AHEAD < s->depth)
       __builtin_prefetch(fm_at(&s->view, line, k + i + AHEAD), 0, 2);
     if (k + i < s->depth)
-      terms[i] =
-          fm_run_load(dtype, fm_at(&s->view, 0, k + i), s->view.stride[0], line, s->lines - line);
+      terms[i] = fm_vec_load_strided(dtype, fm_at(&s->view, 0, k + i), s->view.stride[0], line,
+                                     s->lines - line);
   }
   return fm_words_join(terms);
 }
@@ -146,8 +146,8 @@ FM_FORCE_INLINE void store_as(fm_dtype dtype, fm_view out, const float *acc, int
                               int64_t columns) {
   for (int64_t i = 0; i < rows; i++, acc += FM_PANEL_WIDTH)
     for (int64_t j = 0; j < columns; j += FM_LANES)
-      fm_run_store(dtype, fm_at(&out, i, 0), out.stride[1], j, columns - j,
-                   fm_vec_load(acc + in_panels(j, rows * FM_PANEL_WIDTH)));
+      fm_vec_store_strided(dtype, fm_at(&out, i, 0), out.stride[1], j, columns - j,
+                           fm_vec_load(acc + in_panels(j, rows * FM_PANEL_WIDTH)));
 }
 
 static void block_task(const void *any, int64_t task, int64_t worker) {

@@ -2,7 +2,6 @@
  * vector units that encode, until enough threads share the memory bus. */
 #include "cpu/convert.h"
 #include "cpu/parallel.h"
-#include "cpu/store_f16.h"
 #include "kv_cache/paged_append.h"
 
 enum { TASK_ELEMENTS = 1 << 16 };

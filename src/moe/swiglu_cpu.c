@@ -1,6 +1,6 @@
 /* A task is a run of one group's rows, taken a block at a time. Bound by the vector units. */
+#include "cpu/convert.h"
 #include "cpu/parallel.h"
-#include "cpu/run.h"
 #include "moe/block_cpu.h"
 
 enum { TASK_ELEMENTS = 1 << 15 };
@@ -21,8 +21,9 @@ FM_FORCE_INLINE fm_vec activations(fm_dtype dtype, const fm_swiglu_problem *p, c
     return gated(p->gating, fm_vec_load_as(dtype, x, first, count),
                  fm_vec_load_as(dtype, x, p->width + first, count));
   if (dtype != FM_BF16)
-    return gated(p->gating, fm_run_load(dtype, x, 2, first, count),
-                 fm_run_load(dtype, (const char *)x + fm_float_size(dtype), 2, first, count));
+    return gated(
+        p->gating, fm_vec_load_strided(dtype, x, 2, first, count),
+        fm_vec_load_strided(dtype, (const char *)x + fm_float_size(dtype), 2, first, count));
   fm_spare spare;
   fm_uvec pairs;
   memcpy(&pairs, fm_padded((const uint32_t *)x + first, (size_t)count * 4, sizeof pairs, &spare),
@@ -46,7 +47,7 @@ FM_FORCE_INLINE void activate_block(const fm_swiglu_problem *p, int64_t group, i
         fm_vec_block_encode(&block, count, p->power_of_two, (uint8_t *)out + first);
   else
     for (int64_t i = 0; i < count; i += FM_LANES)
-      fm_run_store(p->out.dtype, out, 1, first + i, count - i, block.at[i / FM_LANES]);
+      fm_vec_store_strided(p->out.dtype, out, 1, first + i, count - i, block.at[i / FM_LANES]);
 }
 
 static int64_t rows_per_task(const fm_swiglu_problem *p) {

@@ -1,7 +1,7 @@
 /* A task is a run of pieces of tokens. A piece's sums stay in L1 while its rows stream past, one
  * after another. Bound by memory. */
+#include "cpu/convert.h"
 #include "cpu/parallel.h"
-#include "cpu/run.h"
 #include "cpu/totals.h"
 #include "moe/unpermute.h"
 
@@ -57,7 +57,7 @@ static void sum_piece(const fm_unpermute_problem *p, int64_t token, int64_t firs
     add_row(&p->addend, token, first, 1, count, sums);
   void *out = fm_at(&p->out, token, first);
   for (int64_t d = 0; d < count; d += FM_LANES)
-    fm_run_store(p->out.dtype, out, 1, d, count - d, sums[d / FM_LANES]);
+    fm_vec_store_strided(p->out.dtype, out, 1, d, count - d, sums[d / FM_LANES]);
 }
 
 static int64_t pieces_per_task(const fm_unpermute_problem *p) {

@@ -1,7 +1,6 @@
 /* A task is a stretch of rows, each taken a block at a time. Bound by memory bandwidth. */
+#include "cpu/convert.h"
 #include "cpu/parallel.h"
-#include "cpu/run.h"
-#include "quant/codes_cpu.h"
 #include "quant/dequantize.h"
 #include "quant/stretch.h"
 
@@ -9,8 +8,8 @@ FM_FORCE_INLINE void convert(fm_format format, fm_dtype dtype, const uint8_t *va
                              void *out, int64_t k, int64_t count) {
   const fm_vec x = fm_vec_load_codes(format, values, k, count) * scale;
   const fm_vec nan = (fm_vec)fm_ivec_splat(0x7fffffff);
-  fm_run_store(dtype, out, 1, k, count,
-               dtype == FM_BF16 ? x : fm_vec_select(fm_vec_is_nan(x), nan, x));
+  fm_vec_store_strided(dtype, out, 1, k, count,
+                       dtype == FM_BF16 ? x : fm_vec_select(fm_vec_is_nan(x), nan, x));
 }
 
 FM_FORCE_INLINE void dequantize_as(fm_format format, fm_dtype dtype, const fm_dequantize_problem *p,

@@ -2,9 +2,9 @@
  * then all the codes, so that no block waits for its own division. A few large blocks are instead
  * cut into bands of rows, and all threads make each of the two passes. Bound by the vector units
  * that encode, until enough threads share the memory bus. */
+#include "cpu/convert.h"
 #include "cpu/parallel.h"
 #include "quant/blocks.h"
-#include "quant/codes_cpu.h"
 
 enum { TASK_ELEMENTS = 1 << 15, BATCH_ELEMENTS = 1 << 11, BATCH = 32, PIECES_PER_THREAD = 4 };
 

@@ -1,6 +1,6 @@
 /* A task is a stretch of out, which may span rows. Bound by memory bandwidth. */
+#include "cpu/convert.h"
 #include "cpu/parallel.h"
-#include "cpu/run.h"
 #include "tensor/add.h"
 
 enum { TASK_ELEMENTS = 1 << 16 };
@@ -19,9 +19,9 @@ FM_FORCE_INLINE void add_run(fm_dtype dtype, const fm_add_problem *p, fm_add_off
                          fm_vec_load_as(dtype, a, i, FM_LANES) +
                              fm_vec_load_as(dtype, b, i, FM_LANES));
   for (; i < count; i += FM_LANES)
-    fm_run_store(dtype, out, step.out, i, count - i,
-                 fm_run_load(dtype, a, step.a, i, count - i) +
-                     fm_run_load(dtype, b, step.b, i, count - i));
+    fm_vec_store_strided(dtype, out, step.out, i, count - i,
+                         fm_vec_load_strided(dtype, a, step.a, i, count - i) +
+                             fm_vec_load_strided(dtype, b, step.b, i, count - i));
 }
 
 static int64_t all_elements(const fm_add_problem *p) { return fm_add_rows(p) * p->shape[0]; }

@@ -56,7 +56,8 @@ static inline void fm_row_epilogue(const fm_tensor_product *p, int64_t batch, in
   const fm_strided *out = &p->tensors[FM_OUT];
   for (int64_t done = 0, length = 0; done < count; done += length) {
     length = fm_run_length(&columns, done);
-    fm_narrow_run(out, fm_result_offset(&p->modes, out, batch, row, column + done),
+    fm_narrow_run(out->dtype, out->data,
+                  fm_result_offset(&p->modes, out, batch, row, column + done),
                   fm_inner_stride(&p->modes, FM_COLUMNS, out), length, acc + done);
   }
 }

@@ -39,7 +39,7 @@ static void widen_window(float *to, const fm_tensor_product *p, const fm_stretch
     const int64_t length = fm_min(channels - channel, terms->count - done);
     int64_t offset = 0;
     if (fm_locate_tap(p, row, tap, &offset))
-      fm_widen_run(to + done, x, base + offset + channel * step, step, length);
+      fm_widen_run(to + done, x->dtype, x->data, base + offset + channel * step, step, length);
     else
       memset(to + done, 0, length * sizeof *to);
     done += length;
@@ -193,7 +193,8 @@ static void filter_channels(const job *work, int64_t row, int64_t column, int64_
   for (int64_t tap = 0; tap < work->depth; tap++) {
     int64_t offset = 0;
     if (fm_locate_tap(p, row, tap, &offset))
-      fm_widen_run(values, x, base + offset, fm_inner_stride(&p->modes, FM_COLUMNS, x), count);
+      fm_widen_run(values, x->dtype, x->data, base + offset,
+                   fm_inner_stride(&p->modes, FM_COLUMNS, x), count);
     else
       memset(values, 0, count * sizeof *values);
     for (int64_t i = 0; i < count; i += FM_LANES)

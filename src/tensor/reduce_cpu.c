@@ -1,8 +1,8 @@
 /* Lanes run the way that x is densest: along one result's terms, or along a strip of results. When
  * results are few their terms are split, by the shape alone, so that the bits do not depend on the
  * threads. Bound by memory. */
+#include "cpu/convert.h"
 #include "cpu/parallel.h"
-#include "cpu/run.h"
 #include "tensor/reduce.h"
 
 enum {
@@ -71,9 +71,9 @@ FM_FORCE_INLINE void sum_along_terms(const fm_reduce_problem *p, fm_dtype dtype,
     lanes own = no_lanes();
     int64_t i = 0;
     for (; i + FM_LANES <= count; i += FM_LANES)
-      accumulate(&own, fm_run_load(dtype, run, step, i, FM_LANES), FM_LANES);
+      accumulate(&own, fm_vec_load_strided(dtype, run, step, i, FM_LANES), FM_LANES);
     if (i < count)
-      accumulate(&own, fm_run_load(dtype, run, step, i, count - i), count - i);
+      accumulate(&own, fm_vec_load_strided(dtype, run, step, i, count - i), count - i);
     combine(to, (wide_summary){fm_vec_reduce_sum(own.sum), fm_vec_reduce_sum(own.squares),
                                fm_vec_reduce_max(own.max), -fm_vec_reduce_max(-own.min)});
     term += count;
@@ -90,7 +90,8 @@ FM_FORCE_INLINE void sum_along_results(const fm_reduce_problem *p, fm_dtype dtyp
     for (const int64_t stop = fm_min(term + BURST, end); term < stop; term++) {
       const void *run = address_of(p, dtype, result, term);
       for (int64_t i = 0; i < count; i += FM_LANES)
-        accumulate(&own[i / FM_LANES], fm_run_load(dtype, run, step, i, count - i), FM_LANES);
+        accumulate(&own[i / FM_LANES], fm_vec_load_strided(dtype, run, step, i, count - i),
+                   FM_LANES);
     }
     for (int64_t i = 0; i < count; i++) {
       const lanes *x = &own[i / FM_LANES];

@@ -2,8 +2,8 @@
  * are kept for the output. A longer one takes an online softmax over its blocks, and is read again.
  * A task is a few rows, or a block if there are fewer rows than threads; blocks are combined in the
  * same order either way. Bound by memory bandwidth, or in cache by exp2. */
+#include "cpu/convert.h"
 #include "cpu/parallel.h"
-#include "cpu/run.h"
 #include "tensor/softmax.h"
 
 enum { BLOCK = 4096, RUN = 16 * FM_LANES, TASK_ELEMENTS = 4 * BLOCK, WORTH_SPLITTING = 16 * BLOCK };
@@ -85,9 +85,10 @@ FM_FORCE_INLINE void write_as(fm_dtype dtype, const fm_softmax_problem *p, block
   const float shift = p->log ? logf(row_sum) : 0;
   int64_t i = 0;
   for (; i < b.length; i += FM_LANES, values++)
-    fm_run_store(dtype, b.out, 1, i, b.width - i, within(b, i, *values * factor - shift, masked));
+    fm_vec_store_strided(dtype, b.out, 1, i, b.width - i,
+                         within(b, i, *values * factor - shift, masked));
   for (; i < b.width; i += FM_LANES)
-    fm_run_store(dtype, b.out, 1, i, b.width - i, fm_vec_splat(masked));
+    fm_vec_store_strided(dtype, b.out, 1, i, b.width - i, fm_vec_splat(masked));
 }
 
 /* `values` are as `summarize` leaves them, with the whole row's maximum. */

@@ -1,6 +1,6 @@
 /* A task is one query, whose scores and mass it reads three times. Bound by exp and log. */
+#include "cpu/convert.h"
 #include "cpu/parallel.h"
-#include "cpu/run.h"
 #include "train/loss.h"
 
 /* Past the row's end a score is -inf, like one that is skipped. */
@@ -65,8 +65,8 @@ static void compare(const void *problem, int64_t task, int64_t worker) {
     const fm_vec log_softmax = scores_at(row, j) - row_max - log_row_sum;
     const fm_vec target = mass_at(row, j) / total_mass;
     add(&loss, j, fm_vec_select(target == 0, zero, target * (logarithm(target) - log_softmax)));
-    fm_run_store(FM_F32, row.scores, 1, j, row.length - j,
-                 row.factor * (fm_vec_exp2(log_softmax * FM_LOG2_E) - target));
+    fm_vec_store_strided(FM_F32, row.scores, 1, j, row.length - j,
+                         row.factor * (fm_vec_exp2(log_softmax * FM_LOG2_E) - target));
   }
   *row.loss = value_of(loss);
 }

@@ -4,8 +4,8 @@
  * copy of grad_k and the result is deterministic. Bound by the matmuls. */
 #include "train/gradients_cpu.h"
 
+#include "cpu/convert.h"
 #include "cpu/parallel.h"
-#include "cpu/run.h"
 #include "cpu/totals.h"
 #include "train/key_sums.h"
 
@@ -208,7 +208,7 @@ static void add_term(float *sums, const float *term, int64_t dim) {
   for (int64_t d = 0; d < dim; d += FM_LANES) {
     const fm_vec sum = fm_vec_load_as(FM_F32, sums, d, dim - d) +
                        fm_vec_load(term + d / WIDTH * SLAB * WIDTH + d % WIDTH);
-    fm_run_store(FM_F32, sums, 1, d, dim - d, sum);
+    fm_vec_store_strided(FM_F32, sums, 1, d, dim - d, sum);
   }
 }
 
@@ -237,8 +237,8 @@ static void store_grad_q(const void *any, int64_t task, int64_t worker) {
       fm_vec_load_columns(rows, grad_q_panel(p, &s, head / WIDTH) + d * WIDTH + head % WIDTH,
                           WIDTH);
       for (int64_t i = 0; i < fm_min(FM_LANES, p->heads - head); i++)
-        fm_run_store(p->grad_q.dtype, fm_at(&p->grad_q, work->first_query + task, head + i), 1, d,
-                     p->dim - d, rows[i]);
+        fm_vec_store_strided(p->grad_q.dtype, fm_at(&p->grad_q, work->first_query + task, head + i),
+                             1, d, p->dim - d, rows[i]);
     }
 }
 

@@ -11,8 +11,8 @@
 #include "attention/dense/hidden_cpu.h"
 #include "attention/dense/narrow_cpu.h"
 #include "attention/dense/softmax_cpu.h"
+#include "cpu/convert.h"
 #include "cpu/parallel.h"
-#include "cpu/store_f16.h"
 
 enum {
   MAX_PANELS = FM_LANES == 16 ? 4 : 8, /* whose Q and accumulators fit in L2 beside a tile */
