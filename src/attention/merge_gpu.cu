@@ -2,8 +2,8 @@
  * flight, and works out the head's weights for itself from lse values that its neighbours keep in
  * L1. Bound by memory bandwidth. */
 #include "attention/merge.h"
+#include "gpu/convert.cuh"
 #include "gpu/launch.cuh"
-#include "gpu/run.cuh"
 
 namespace {
 
@@ -57,8 +57,8 @@ __global__ __launch_bounds__(THREADS,
     const int64_t t = fm_quotient(head, p.heads);
     const int h = (int)(head - t * p.heads);
     const fm_merge_softmax softmax = fm_merge_softmax_of(&p, t, h, !WHOLE && fm_merge_is_long(&p));
-    fm_store_run<WHOLE>(fm_at(&p.out, t, h), p.out.dtype, first, p.value_dim - first,
-                        weighted_sum<TYPE, WHOLE, IN_FLIGHT>(p, t, h, first, softmax));
+    fm_store_floats<WHOLE>(fm_at(&p.out, t, h), p.out.dtype, first, p.value_dim - first,
+                           weighted_sum<TYPE, WHOLE, IN_FLIGHT>(p, t, h, first, softmax));
     if (first == 0)
       fm_merge_store_lse(&p, t, h, softmax);
   }

@@ -2,7 +2,7 @@
  * its rank, or their sum. To receive, it sums the rows that came, with several loads in flight.
  * Bound by memory bandwidth. */
 #include "exchange/gpu/piece.cuh"
-#include "gpu/run.cuh"
+#include "gpu/convert.cuh"
 
 namespace {
 
@@ -47,13 +47,13 @@ template <fm_dtype TYPE, bool WHOLE, int STEPS, int IN_FLIGHT> struct summed_pie
 
   __device__ __forceinline__ void add_last(const void *row, fm_dtype dtype) {
     each_step([&](int step, int at) {
-      add_terms(step, fm_load_run<WHOLE, N>(row, dtype, at, width - at), 1);
+      add_terms(step, fm_load_floats<WHOLE, N>(row, dtype, at, width - at), 1);
     });
   }
 
   __device__ __forceinline__ void store(void *row, fm_dtype dtype) const {
     each_step(
-        [&](int step, int at) { fm_store_run<WHOLE>(row, dtype, at, width - at, sums[step]); });
+        [&](int step, int at) { fm_store_floats<WHOLE>(row, dtype, at, width - at, sums[step]); });
   }
 
   __device__ __forceinline__ void add_terms(int step, const fm_lane_floats<N> &x, float weight) {

@@ -1,7 +1,7 @@
 /* The rows of a result that a GPU fills: with NaN if a chunk was late, or with zeros if skipped. */
 #include "gemm/gpu/chunks.cuh"
 #include "gpu/launch.cuh"
-#include "gpu/packet.cuh"
+#include "gpu/vector.cuh"
 
 namespace {
 

@@ -7,9 +7,9 @@
  * Bound by instruction issue: loading, widening and scaling outnumber the MMAs by eight. */
 #include "gemm/gpu/loader.cuh"
 #include "gemm/gpu/scheduler.cuh"
+#include "gpu/convert.cuh"
 #include "gpu/launch.cuh"
 #include "gpu/product_tiles.cuh"
-#include "gpu/run.cuh"
 
 namespace {
 
@@ -43,12 +43,12 @@ FM_DEVICE void epilogue(const fm_gemm_problem &p, int group, int row, int column
       acc.at[i] += fm_gemm_bias(&p, group, column + i);
   void *out = fm_gemm_out_row(&p, group, row);
   if (p.accumulate) {
-    const fm_lane_floats<RUN> terms = fm_load_run<false, RUN>(out, p.out.dtype, column, count);
+    const fm_lane_floats<RUN> terms = fm_load_floats<false, RUN>(out, p.out.dtype, column, count);
 #pragma unroll
     for (int i = 0; i < RUN; i++)
       acc.at[i] += terms.at[i];
   }
-  fm_store_run<false>(out, p.out.dtype, column, count, acc);
+  fm_store_floats<false>(out, p.out.dtype, column, count, acc);
 }
 
 template <class T>
@@ -65,8 +65,8 @@ FM_DEVICE void multiply_tile(const fm_gemm_problem &p, const sources &from, cons
     const int column = tile.first_column + across;
     const int slab = p.grouping == FM_GEMM_GROUP_COUNTS ? group : 0;
     if (split.is_split())
-      fm_store_run<false>(split.own_partials() + (int64_t)(slab * p.m + row) * p.n, FM_F32, column,
-                          p.n - column, acc);
+      fm_store_floats<false>(split.own_partials() + (int64_t)(slab * p.m + row) * p.n, FM_F32,
+                             column, p.n - column, acc);
     else
       epilogue(p, group, row, column, acc);
   };

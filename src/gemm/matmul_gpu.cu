@@ -46,9 +46,9 @@ __global__ __launch_bounds__(T::block::THREADS,
     const int count = row < p.rows - corner.row ? p.columns - corner.column - column : 0;
     const fm_lane_floats<4> acc = {{run.x, run.y, run.z, run.w}};
     if (T::TYPE == FM_F32 || out.dtype == FM_F32)
-      fm_run_store<FM_F32>(data, offset, out.stride[1], count, acc);
+      fm_store_strided<FM_F32>(data, offset, out.stride[1], count, acc);
     else
-      fm_run_store<T::TYPE>(data, offset, out.stride[1], count, acc);
+      fm_store_strided<T::TYPE>(data, offset, out.stride[1], count, acc);
   };
   fm_multiply_block(shared, block, left, right, split.first(), split.end(), store);
 }

@@ -2,7 +2,7 @@
  * a thread moves 16 bytes at a time. Bound by memory bandwidth. */
 #include "gemm/pack.h"
 #include "gpu/launch.cuh"
-#include "gpu/packet.cuh"
+#include "gpu/vector.cuh"
 
 namespace {
 

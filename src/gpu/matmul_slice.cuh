@@ -3,7 +3,7 @@
 #define FM_GPU_MATMUL_SLICE_CUH
 
 #include "core/view.h"
-#include "gpu/run.cuh"
+#include "gpu/convert.cuh"
 
 /* Rows and columns in a block of out. */
 constexpr int FM_MATMUL_BLOCK = 128;
@@ -54,7 +54,7 @@ template <class Element, int THREADS, int DEPTH, bool ALONG_K> struct fm_slice {
 #pragma unroll
       for (int i = 0; i < PACKETS; i++)
         packets[i] =
-            fm_run_load<4>(next + i * apart, view.stride[ALONG_K], line(i) < lines ? count : 0);
+            fm_load_strided<4>(next + i * apart, view.stride[ALONG_K], line(i) < lines ? count : 0);
     }
     offset += DEPTH * view.stride[1];
   }

@@ -2,8 +2,8 @@
 #ifndef FM_GPU_PRODUCT_TILES_CUH
 #define FM_GPU_PRODUCT_TILES_CUH
 
-#include "gpu/packet.cuh"
 #include "gpu/tile.cuh"
+#include "gpu/vector.cuh"
 
 /* DEPTH terms of each of SIZE rows or columns. Its lines run the way that the operand lies in
  * memory, and the tile loads transpose them if that is not ALONG_K. */

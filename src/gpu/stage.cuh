@@ -2,8 +2,8 @@
 #ifndef FM_GPU_STAGE_CUH
 #define FM_GPU_STAGE_CUH
 
-#include "gpu/packet.cuh"
 #include "gpu/tile.cuh"
+#include "gpu/vector.cuh"
 
 /* What a tile operand of each stored type is: e4m3 widens exactly to f16. */
 template <fm_dtype STORED> constexpr fm_dtype FM_OPERAND_TYPE = STORED == FM_E4M3 ? FM_F16 : STORED;

@@ -5,9 +5,9 @@
  * It sums in the same order as indexer/tiles.cuh, so both kernels give the same bits. */
 #include "indexer/prefill_gpu.cuh"
 
+#include "gpu/convert.cuh"
 #include "gpu/lanes.cuh"
 #include "gpu/stage.cuh"
-#include "gpu/widen.cuh"
 
 namespace {
 

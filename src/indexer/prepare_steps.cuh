@@ -4,7 +4,7 @@
 #ifndef FM_INDEXER_PREPARE_STEPS_CUH
 #define FM_INDEXER_PREPARE_STEPS_CUH
 
-#include "gpu/lane.cuh"
+#include "gpu/convert.cuh"
 #include "indexer/prepare.h"
 #include "quant/quantize.h"
 
@@ -270,8 +270,8 @@ FM_DEVICE void store(const fm_prepare_problem &p, vector<Team> &x, fm_prepare_ta
   else if (target.elements)
 #pragma unroll
     for (int r = 0; r < Team::RUNS; r++)
-      x.runs[r].to_bf16().template store<Team::ALIGNED>((uint16_t *)target.elements + x.start(r),
-                                                        RUN);
+      fm_narrow<FM_BF16>(x.runs[r]).template store<Team::ALIGNED>(
+          (uint16_t *)target.elements + x.start(r), RUN);
 }
 
 } // namespace fm_prepare_steps

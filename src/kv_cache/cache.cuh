@@ -3,7 +3,7 @@
 #define FM_KV_CACHE_CACHE_CUH
 
 #include "gpu/numeric.cuh"
-#include "gpu/packet.cuh"
+#include "gpu/vector.cuh"
 #include "kv_cache/cache.h"
 
 using fm_kv_packet = fm_packet<4, uint16_t>;

@@ -1,7 +1,7 @@
 /* Appending to dense attention's caches on any GPU, with a launch for each pass of paged_append.h.
  * A few lanes share one head of a token, and the grid's second dimension is k and v. Bound by
  * latency for a decode step, and otherwise by memory bandwidth. */
-#include "gpu/lane.cuh"
+#include "gpu/convert.cuh"
 #include "gpu/launch.cuh"
 #include "gpu/numeric.cuh"
 #include "kv_cache/paged_append.h"

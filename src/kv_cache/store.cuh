@@ -2,7 +2,7 @@
 #ifndef FM_KV_CACHE_STORE_CUH
 #define FM_KV_CACHE_STORE_CUH
 
-#include "gpu/lane.cuh"
+#include "gpu/convert.cuh"
 #include "kv_cache/store.h"
 
 /* With no data if the slot is outside the cache. */
@@ -35,7 +35,7 @@ FM_DEVICE void fm_kv_store_run(const fm_kv_cache &cache, fm_kv_row row, int firs
 #pragma unroll
   for (float &value : x.at)
     value = fm_finite_or_nan(value);
-  x.to_bf16().store(fm_kv_tail(&cache, row) + (first - codes), cache.dim - first);
+  fm_narrow<FM_BF16>(x).store(fm_kv_tail(&cache, row) + (first - codes), cache.dim - first);
 }
 
 /* fm_kv_store_reference by one warp, from a row in shared or global memory. */

@@ -3,7 +3,7 @@
 #ifndef FM_MOE_BLOCK_CUH
 #define FM_MOE_BLOCK_CUH
 
-#include "gpu/lane.cuh"
+#include "gpu/convert.cuh"
 #include "gpu/launch.cuh"
 #include "moe/swiglu.h"
 #include "quant/quantize.h"

@@ -4,7 +4,7 @@
  * and in the epilogue by the SFUs' exponentials and reciprocals. */
 #include "gemm/sm90/kernel.cuh"
 #include "gemm/sm90/wide.cuh"
-#include "gpu/lane.cuh"
+#include "gpu/convert.cuh"
 #include "moe/fused.h"
 #include "moe/gate.cuh"
 #include "quant/quantize.h"

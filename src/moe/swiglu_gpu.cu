@@ -1,7 +1,7 @@
 /* SwiGLU on any GPU. A lane takes 16 gates and their ups, so 8 lanes share a scale. The warps of a
  * persistent grid stride over the pieces of all groups' valid rows, so that neither unused rows nor
  * uneven groups cost time. Bound by memory bandwidth. */
-#include "gpu/run.cuh"
+#include "gpu/convert.cuh"
 #include "moe/block.cuh"
 #include "moe/gate.cuh"
 
@@ -38,7 +38,7 @@ FM_DEVICE void activate_piece(const fm_swiglu_problem &p, int group, int row, in
     fm_lane_block::encode(values, p.power_of_two)
         .store(out, fm_at(&p.scales, group, row), p.scales.stride[2], first, p.width);
   else
-    fm_store_run<false>(out, p.out.dtype, first, p.width - first, values);
+    fm_store_floats<false>(out, p.out.dtype, first, p.width - first, values);
 }
 
 /* fm_swiglu_rows, or 0 past the last group. The warp shares the search for the largest end. */

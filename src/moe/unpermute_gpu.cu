@@ -1,6 +1,6 @@
 /* The weighted sum of each token's rows on any GPU. A warp takes a piece of a token, and a lane
  * issues 16-byte loads from eight rows before it sums any. Bound by memory bandwidth. */
-#include "gpu/run.cuh"
+#include "gpu/convert.cuh"
 #include "moe/block.cuh"
 #include "moe/unpermute.h"
 
@@ -44,12 +44,13 @@ FM_DEVICE void epilogue(const fm_unpermute_problem &p, int64_t token, int first,
                         fm_lane_floats<N> &sums) {
   const int count = p.width - first;
   if (p.addend.data) {
-    const auto x = fm_load_run<WHOLE, N>(fm_at(&p.addend, token, 0), p.addend.dtype, first, count);
+    const auto x =
+        fm_load_floats<WHOLE, N>(fm_at(&p.addend, token, 0), p.addend.dtype, first, count);
 #pragma unroll
     for (int i = 0; i < N; i++)
       sums.at[i] += x.at[i];
   }
-  fm_store_run<WHOLE>(fm_at(&p.out, token, 0), p.out.dtype, first, count, sums);
+  fm_store_floats<WHOLE>(fm_at(&p.out, token, 0), p.out.dtype, first, count, sums);
 }
 
 /* WHOLE requires aligned rows of whole steps, and at most FM_LONGEST_CHAIN choices. */

@@ -1,8 +1,8 @@
 /* Dequantization on any GPU. A thread writes 16 bytes of each of four neighbouring rows, whose
  * column-major scales are neighbours too, and its loads are all in flight together. Bound by memory
  * bandwidth. Rows that do not come in such aligned pieces go an element at a time. */
+#include "gpu/convert.cuh"
 #include "gpu/divisor.cuh"
-#include "gpu/lane.cuh"
 #include "gpu/launch.cuh"
 #include "gpu/numeric.cuh"
 #include "quant/dequantize.h"

@@ -2,7 +2,7 @@
 #ifndef FM_QUANT_ENCODE_CUH
 #define FM_QUANT_ENCODE_CUH
 
-#include "gpu/lane.cuh"
+#include "gpu/convert.cuh"
 #include "gpu/numeric.cuh"
 #include "quant/blocks.h"
 

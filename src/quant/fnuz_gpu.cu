@@ -3,7 +3,7 @@
  * a launch of their own, a thread for each. */
 #include "gpu/divisor.cuh"
 #include "gpu/launch.cuh"
-#include "gpu/packet.cuh"
+#include "gpu/vector.cuh"
 #include "quant/fnuz.h"
 
 namespace {

@@ -1,7 +1,7 @@
 /* The element-wise sum on any GPU. A thread takes 16 bytes of a row from each tensor, in one access
  * where they are contiguous and aligned. Bound by memory bandwidth. */
+#include "gpu/convert.cuh"
 #include "gpu/launch.cuh"
-#include "gpu/run.cuh"
 #include "tensor/add.h"
 
 namespace {
@@ -30,14 +30,14 @@ __global__ __launch_bounds__(THREADS, FLAT ? CTAS_PER_SM : 4) void add(const fm_
   const int count = (int)fm_min(p.shape[0] - column, RUN);
   const fm_add_offsets at =
       FLAT ? fm_add_offsets{column, column, column} : fm_add_locate(&p, row, column);
-  const codes a = {fm_run_load<4>((element *)p.a.data + at.a, FLAT ? 1 : p.a.stride[0], count)};
-  const codes b = {fm_run_load<4>((element *)p.b.data + at.b, FLAT ? 1 : p.b.stride[0], count)};
+  const codes a = {fm_load_strided<4>((element *)p.a.data + at.a, FLAT ? 1 : p.a.stride[0], count)};
+  const codes b = {fm_load_strided<4>((element *)p.b.data + at.b, FLAT ? 1 : p.b.stride[0], count)};
   fm_lane_floats<RUN> sums = a.widen();
   const fm_lane_floats<RUN> terms = b.widen();
 #pragma unroll
   for (int i = 0; i < RUN; i++)
     sums.at[i] += terms.at[i];
-  fm_run_store<TYPE>(p.out.data, at.out, FLAT ? 1 : p.out.stride[0], count, sums);
+  fm_store_strided<TYPE>(p.out.data, at.out, FLAT ? 1 : p.out.stride[0], count, sums);
 }
 
 template <fm_dtype TYPE> fm_status launch(const fm_add_problem &p, const fm_exec *exec) {

@@ -3,8 +3,8 @@
  * aligned. */
 #include "tensor/copy.cuh"
 
+#include "gpu/convert.cuh"
 #include "gpu/launch.cuh"
-#include "tensor/element.cuh"
 
 #include <stdlib.h>
 

@@ -3,7 +3,7 @@
 #ifndef FM_TENSOR_EPILOGUE_CUH
 #define FM_TENSOR_EPILOGUE_CUH
 
-#include "tensor/element.cuh"
+#include "gpu/convert.cuh"
 #include "tensor/job.cuh"
 
 using fm_result_run = fm_lane_floats<FM_RESULT_RUN>;

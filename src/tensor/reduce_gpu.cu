@@ -3,7 +3,7 @@
  * result's terms. When results are few, CTAs split the terms too, and a second kernel combines
  * their partials. Bound by memory bandwidth. */
 #include "core/arena.h"
-#include "gpu/lane.cuh"
+#include "gpu/convert.cuh"
 #include "gpu/launch.cuh"
 #include "tensor/modes.cuh"
 #include "tensor/reduce.h"

@@ -3,8 +3,8 @@
  * a first kernel gives each CTA's online-softmax maximum and sum, and a second combines those and
  * reads the chunks again, latest first, while L2 still has them. Bound by memory bandwidth. */
 #include "core/arena.h"
+#include "gpu/convert.cuh"
 #include "gpu/launch.cuh"
-#include "gpu/run.cuh"
 #include "tensor/softmax.h"
 
 namespace {
@@ -93,7 +93,7 @@ struct share {
     fm_with_dtype(p.out.dtype, [&](auto type) {
 #pragma unroll
       for (int i = 0, at = first; i < RUNS; i++, at += pitch)
-        fm_run_store<decltype(type)::value>(out, at, 1, p.width - at, runs[i]);
+        fm_store_strided<decltype(type)::value>(out, at, 1, p.width - at, runs[i]);
     });
   }
 

@@ -3,7 +3,7 @@
  * any distribution. Ballots then turn the comparisons into bitmaps, from which the best come out in
  * order of position. A slice too long for the registers is read again for each step. Bound by
  * instruction issue. */
-#include "gpu/packet.cuh"
+#include "gpu/vector.cuh"
 #include "topk/histogram.cuh"
 #include "topk/levels.cuh"
 #include "topk/sort.cuh"

@@ -2,7 +2,7 @@
  * Then one CTA for each head sums grad_sink, in a fixed order. Bound by reading out and
  * grad_out. */
 #include "gpu/launch.cuh"
-#include "gpu/packet.cuh"
+#include "gpu/vector.cuh"
 #include "train/head_factors.cuh"
 
 namespace {

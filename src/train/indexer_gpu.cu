@@ -1,8 +1,9 @@
 /* The indexer's part in the portable backward pass (chunks.cuh). A CTA takes 64 heads and 64 keys
  * of one query, recomputes z = q k^T, and stores the factor a and a partial of grad_weights. A
  * second kernel combines the partials in a fixed order. */
+#include "gpu/convert.cuh"
 #include "train/chunks.cuh"
-#include "train/store.cuh"
+#include "train/gradients.h"
 
 namespace {
 
@@ -59,7 +60,8 @@ __global__ __launch_bounds__(SUM_THREADS) void sum_partials(const fm_indexer_gra
   sum += chunk.first_column ? work.carried[at] : 0;
   work.carried[at] = sum;
   if (chunk.is_last_slab)
-    fm_store_grad_weight(p, chunk.first_query + at / p.base.heads, at % p.base.heads, sum);
+    fm_store_one(fm_at(&p.grad_weights, chunk.first_query + at / p.base.heads, at % p.base.heads),
+                 p.grad_weights.dtype, sum);
 }
 
 plan plan_of(const fm_gradients &p, fm_arena *arena) {

@@ -27,7 +27,7 @@ __global__ __launch_bounds__(SUM_THREADS) void sum_partials(const fm_gradients p
     const float2 term = *(const float2 *)&partials[split * count + at];
     sum = make_float2(sum.x + term.x, sum.y + term.y);
   }
-  fm_store_gradient_pair(p.grad_k, at / DIM, 0, (int)(at % DIM / 2), sum);
+  fm_store_pair(fm_at(&p.grad_k, at / DIM, 0), p.grad_k.dtype, (int)(at % DIM / 2), sum);
 }
 
 int64_t query_ctas(const fm_gradients &p) {

@@ -4,7 +4,7 @@
 #include "gpu/lanes.cuh"
 #include "gpu/launch.cuh"
 #include "gpu/numeric.cuh"
-#include "gpu/packet.cuh"
+#include "gpu/vector.cuh"
 #include "train/key_sums.cuh"
 
 namespace {

@@ -2,8 +2,9 @@
  * It accumulates grad_q in registers, and gathers the next 64 keys by cp.async during the wgmmas on
  * the current ones. Several CTAs share an SM and hide each other's latency. Bound by the atomic
  * adds to grad_k. */
+#include "gpu/convert.cuh"
+#include "train/gradients.h"
 #include "train/sm90/listed.cuh"
-#include "train/store.cuh"
 
 namespace {
 
@@ -93,12 +94,12 @@ struct head_accumulators {
       if (h >= p.base.heads)
         continue;
       if (fm_lane() % 4 == 0)
-        fm_store_grad_weight(p, heads.t, h, total);
+        fm_store_one(fm_at(&p.grad_weights, heads.t, h), p.grad_weights.dtype, total);
 #pragma unroll
       for (int i = 0; i < DIM / 8; i++) {
         const float *pair = &grad_q[i / 8][i % 8 * 4 + 2 * r];
-        fm_store_gradient_pair(p.base.grad_q, heads.t, h, 4 * i + fm_lane() % 4,
-                               make_float2(pair[0], pair[1]));
+        fm_store_pair(fm_at(&p.base.grad_q, heads.t, h), p.base.grad_q.dtype, 4 * i + fm_lane() % 4,
+                      make_float2(pair[0], pair[1]));
       }
     }
   }

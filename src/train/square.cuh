@@ -5,8 +5,8 @@
 #define FM_TRAIN_SQUARE_CUH
 
 #include "gpu/launch.cuh"
-#include "gpu/packet.cuh"
 #include "gpu/tile.cuh"
+#include "gpu/vector.cuh"
 #include "train/keys.h"
 
 constexpr int FM_SQUARE = 64;

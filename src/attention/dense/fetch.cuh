@@ -3,8 +3,8 @@
 #ifndef FM_ATTENTION_DENSE_FETCH_CUH
 #define FM_ATTENTION_DENSE_FETCH_CUH
 
+#include "gpu/convert.cuh"
 #include "gpu/tile.cuh"
-#include "gpu/widen.cuh"
 
 /* Stands in for a row that is absent, which spares every load a test. */
 FM_DEVICE const char *fm_zero_row() {

@@ -1,7 +1,7 @@
 /* Dense attention's planning kernel, which counts the units of work, and its split-KV combine. Both
  * are bound by latency. */
 #include "attention/dense/schedule.cuh"
-#include "gpu/lane.cuh"
+#include "gpu/convert.cuh"
 #include "gpu/launch.cuh"
 #include "gpu/numeric.cuh"
 

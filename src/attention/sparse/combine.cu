@@ -1,7 +1,7 @@
 /* Sparse attention's split-KV combine. A lane has 16 bytes of one head's row, and when partials are
  * many, SHARERS lanes divide them. Bound by the latency of L2. */
 #include "attention/softmax.cuh"
-#include "gpu/lane.cuh"
+#include "gpu/convert.cuh"
 #include "gpu/launch.cuh"
 
 namespace {
@@ -126,8 +126,9 @@ template <fm_dtype TYPE, int SHARERS, int BATCH> struct lane_combiner {
 #pragma unroll
     for (float &value : combined.sum.at)
       value *= factor;
-    combined.sum.to_bf16().store((uint16_t *)fm_at(&p.out, span.query, head) + column,
-                                 stores ? p.value_dim - column : 0);
+    fm_narrow<FM_BF16>(combined.sum)
+        .store((uint16_t *)fm_at(&p.out, span.query, head) + column,
+               stores ? p.value_dim - column : 0);
     if (!is_dry_run)
       discard(span);
   }

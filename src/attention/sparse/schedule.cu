@@ -1,5 +1,5 @@
 #include "attention/sparse/schedule.cuh"
-#include "gpu/packet.cuh"
+#include "gpu/vector.cuh"
 
 namespace {
 

@@ -3,7 +3,7 @@
 #define FM_GEMM_GPU_LOADER_CUH
 
 #include "gemm/gemm.h"
-#include "gpu/widen.cuh"
+#include "gpu/convert.cuh"
 
 /* The terms in a slice. Blocks of scales start at a slice or at its middle. */
 constexpr int FM_GEMM_SLICE = 2 * FM_GEMM_BLOCK_STEP;

@@ -4,10 +4,11 @@
 #ifndef FM_TRAIN_SM90_INDEXER_QUERIES_CUH
 #define FM_TRAIN_SM90_INDEXER_QUERIES_CUH
 
+#include "gpu/convert.cuh"
 #include "gpu/launch.cuh"
-#include "gpu/packet.cuh"
+#include "gpu/vector.cuh"
+#include "train/gradients.h"
 #include "train/sm90/indexer_stages.cuh"
-#include "train/store.cuh"
 
 namespace {
 
@@ -92,12 +93,12 @@ FM_DEVICE void store_head(const fm_indexer_gradients &p, const head_tile &heads,
   if (!heads.exists || h >= p.base.heads)
     return;
   if (fm_lane() % 4 == 0)
-    fm_store_grad_weight(p, heads.t, h, has_keys ? dot : 0);
+    fm_store_one(fm_at(&p.grad_weights, heads.t, h), p.grad_weights.dtype, has_keys ? dot : 0);
   const float weight = has_keys ? fm_head_weight(&p, heads.t, h) : 0;
 #pragma unroll
   for (int i = 0; i < DIM / 8; i++)
-    fm_store_gradient_pair(p.base.grad_q, heads.t, h, 4 * i + fm_lane() % 4,
-                           make_float2(weight * u[4 * i + 2 * r], weight * u[4 * i + 2 * r + 1]));
+    fm_store_pair(fm_at(&p.base.grad_q, heads.t, h), p.base.grad_q.dtype, 4 * i + fm_lane() % 4,
+                  make_float2(weight * u[4 * i + 2 * r], weight * u[4 * i + 2 * r + 1]));
 }
 
 FM_DEVICE void consume_keys(const job &work, queries_shared &shared, key_walk walk, int group) {
