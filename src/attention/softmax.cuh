@@ -1,17 +1,30 @@
-/* The online softmax of the GPU kernels, in base 2, for a row shared by four neighbouring lanes. */
+/* The online softmax of the GPU's attention kernels. */
 #ifndef FM_ATTENTION_SOFTMAX_CUH
 #define FM_ATTENTION_SOFTMAX_CUH
 
-#include "attention/sparse/schedule.cuh"
 #include "gpu/numeric.cuh"
 
-constexpr int FM_SOFTMAX_LANES = 4;
+/* A row that four neighbouring lanes share, as in wgmma's accumulators. */
+struct fm_quad_row {
+  static constexpr int LANES = 4;
 
-FM_DEVICE float fm_row_max(float lane_max) {
-  return fm_warp_reduce(lane_max, fm_maximum{}, FM_SOFTMAX_LANES);
+  template <class Combine> FM_DEVICE float reduce(float value, Combine combine) {
+    return fm_warp_reduce(value, combine, LANES);
+  }
+};
+
+FM_DEVICE float fm_row_max(float lane_max) { return fm_quad_row::reduce(lane_max, fm_maximum{}); }
+
+/* In base 2, log2(e) is folded into the logits' scale. In base e only their differences take it,
+ * which costs a multiplication and keeps huge logits exact. */
+enum fm_logit_base { FM_BASE_2, FM_BASE_E };
+
+template <fm_logit_base BASE> FM_DEVICE float fm_exp_in(float x) {
+  return fm_exp2(BASE == FM_BASE_E ? x * FM_LOG2_E : x);
 }
 
-struct fm_online_softmax {
+/* A lane's state of one row. `Row` says which lanes share that row. */
+template <class Row = fm_quad_row, fm_logit_base BASE = FM_BASE_2> struct fm_online_softmax {
   float row_max = -INFINITY; /* of the logits passed to `advance` */
   float lane_sum = 0;
   float true_max = -INFINITY; /* with those that this lane hid from it */
@@ -22,10 +35,11 @@ struct fm_online_softmax {
   /* Folds in the maximum of the row's next logits; returns the accumulators' rescale factor. */
   __device__ __forceinline__ float advance(float new_max) {
     const float correction =
-        new_max > row_max && row_max > -INFINITY ? fm_exp2(row_max - new_max) : 1;
+        new_max > row_max && row_max > -INFINITY ? fm_exp_in<BASE>(row_max - new_max) : 1;
     row_max = fmaxf(row_max, new_max);
     true_max = fmaxf(true_max, row_max);
-    lane_sum *= correction;
+    /* If fused with the next addition, the bits would depend on the instantiation. */
+    lane_sum = fm_rounded_product(lane_sum, correction);
     return correction;
   }
 
@@ -34,46 +48,16 @@ struct fm_online_softmax {
    * rounding cannot dominate. */
   __device__ __forceinline__ float hide_if_minor(float lane_max) {
     true_max = fmaxf(true_max, lane_max);
-    return fm_exp2(lane_max - row_max) <= fminf(lane_sum, 16) ? -INFINITY : lane_max;
+    return fm_exp_in<BASE>(lane_max - row_max) <= fminf(lane_sum, 16) ? -INFINITY : lane_max;
   }
 
   __device__ __forceinline__ float probability(float logit) {
-    const float prob = fm_exp2(logit - shift());
+    const float prob = fm_exp_in<BASE>(logit - shift());
     lane_sum += prob;
     return prob;
   }
 
-  __device__ __forceinline__ float reduce_sum() const {
-    return fm_warp_reduce(lane_sum, fm_plus{}, FM_SOFTMAX_LANES);
-  }
-
-  /* Stores the statistics if `stores`, and returns the factor from the accumulators to the
-   * output. */
-  FM_DEVICE float finalize(const fm_sparse_problem &p, int query, int head, fm_row_stats row,
-                           bool stores) {
-    const float lse = (row.shift + log2f(row.row_sum)) * FM_LN_2;
-    if (p.lse.data && stores)
-      *(float *)fm_at(&p.lse, query, head) = lse;
-    if (p.max_logits.data && stores)
-      *(float *)fm_at(&p.max_logits, query, head) = isnan(lse) ? lse : row.true_max * FM_LN_2;
-    return row.row_sum == 0 ? 0 : fm_sink_gate(&p.sink, head, lse) / row.row_sum;
-  }
-
-  /* The same at the end of a piece, whole or not, for head `own_head` of the CTA's tile. */
-  __device__ __forceinline__ float finish(const fm_sparse_problem &p, const fm_split_kv &split,
-                                          int query, int partial, int own_head,
-                                          float row_sum) const {
-    const fm_row_stats row = {fm_row_max(true_max), row_max, row_sum};
-    const int head = (int)blockIdx.y * split.tile_heads + own_head;
-    const bool stores = fm_lane() % FM_SOFTMAX_LANES == 0;
-    if (head >= p.heads)
-      return 0;
-    if (partial < 0)
-      return finalize(p, query, head, row, stores);
-    if (stores)
-      split.stats[partial * split.tile_heads + own_head] = row;
-    return 1;
-  }
+  __device__ __forceinline__ float reduce_sum() const { return Row::reduce(lane_sum, fm_plus{}); }
 };
 
 #endif

@@ -11,6 +11,7 @@
 #include "attention/dense/decode.h"
 #include "attention/dense/fetch.cuh"
 #include "attention/dense/schedule.cuh"
+#include "attention/softmax.cuh"
 #include "gpu/divisor.cuh"
 #include "gpu/launch.cuh"
 #include "gpu/tile.cuh"
@@ -96,14 +97,20 @@ template <cache_type CACHE, int DIM_, bool DECODE_> struct tiling {
   }
 };
 
+/* A row of an MMA tile, in whichever lanes the vendor keeps it. */
+struct mma_row {
+  template <class Combine> FM_DEVICE float reduce(float value, Combine combine) {
+    return fm_tile_row_reduce(value, combine);
+  }
+};
+
 /* Of one of a lane's rows. */
 struct row_state {
   int first_key;
   uint32_t keys;    /* how many it sees */
   float q_unit = 1; /* the scale of its row of Q */
   float unit;       /* the scale of its probabilities, and so of its accumulators */
-  float row_max = -INFINITY;
-  float lane_sum = 0;
+  fm_online_softmax<mma_row, FM_BASE_E> softmax;
 };
 
 template <class T> struct warp_state {
@@ -356,24 +363,17 @@ FM_DEVICE void apply_value_scales(const typename T::shared_layout &shared, warp_
 template <class T, int OWN>
 FM_DEVICE void softmax_step(const typename T::shared_layout &shared, warp_state<T> &state,
                             fm_mma_accumulator (&tiles)[T::KEY_TILES]) {
-  float shifts[OWN];
+  float maxima[OWN];
   float corrections[OWN];
 #pragma unroll
   for (int own = 0; own < OWN; own++)
-    shifts[own] = state.rows[own].row_max;
-  reduce_row_max(tiles, shifts);
+    maxima[own] = state.rows[own].softmax.row_max;
+  reduce_row_max(tiles, maxima);
 #pragma unroll
-  for (int own = 0; own < OWN; own++) {
-    row_state &row = state.rows[own];
-    corrections[own] =
-        shifts[own] > row.row_max ? fm_exp2((row.row_max - shifts[own]) * FM_LOG2_E) : 1;
-    row.lane_sum = fm_rounded_product(row.lane_sum, corrections[own]);
-    row.row_max = shifts[own];
-    shifts[own] = fmaxf(shifts[own], -FLT_MAX); /* so that a masked row gives 0 and not NaN */
-  }
+  for (int own = 0; own < OWN; own++)
+    corrections[own] = state.rows[own].softmax.advance(maxima[own]);
   for_values<OWN>(tiles, [&](float &value, int own, int) {
-    value = fm_exp2((value - shifts[own]) * FM_LOG2_E);
-    state.rows[own].lane_sum += value;
+    value = state.rows[own].softmax.probability(value);
   });
   if constexpr (T::SCALED)
     apply_value_scales<T, OWN>(shared, state, tiles, corrections);
@@ -480,7 +480,7 @@ FM_DEVICE void store_rows(const fm_dense_problem &p, const fm_dense_work &work,
   for (int own = 0; own < FM_TILE_OWN_ROWS; own++) {
     const row_state &row = state.rows[own];
     const bool exists = cta_row(own) < piece.rows.count;
-    fm_dense_acc_scale scale = {row.row_max, fm_tile_row_reduce(row.lane_sum, fm_plus{}), row.unit};
+    fm_dense_acc_scale scale = {row.softmax.row_max, row.softmax.reduce_sum(), row.unit};
     if (now.resumes || now.goes_on)
       carry_row(work, now, exists, own, scale, state);
     if (!exists || now.goes_on)

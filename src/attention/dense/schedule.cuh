@@ -11,7 +11,7 @@
 #define FM_ATTENTION_DENSE_SCHEDULE_CUH
 
 #include "attention/dense/dense.h"
-#include "attention/sparse/sparse.h"
+#include "attention/sink.h"
 #include "core/arena.h"
 #include "gpu/numeric.cuh"
 #include "gpu/split_k.cuh"

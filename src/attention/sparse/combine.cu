@@ -1,6 +1,6 @@
 /* Sparse attention's split-KV combine. A lane has 16 bytes of one head's row, and when partials are
  * many, SHARERS lanes divide them. Bound by the latency of L2. */
-#include "attention/softmax.cuh"
+#include "attention/sparse/epilogue.cuh"
 #include "gpu/convert.cuh"
 #include "gpu/launch.cuh"
 
@@ -20,7 +20,7 @@ FM_DEVICE fm_spanning_query own_span(const fm_sparse_problem &p, const fm_split_
 }
 
 template <int COLUMNS> struct running_sum {
-  fm_online_softmax softmax;
+  fm_online_softmax<> softmax;
   fm_lane_floats<COLUMNS> sum = {};
 
   __device__ __forceinline__ void advance(float true_max) {
@@ -119,10 +119,10 @@ template <fm_dtype TYPE, int SHARERS, int BATCH> struct lane_combiner {
 
     const int head = (int)blockIdx.y * split.tile_heads + own_head;
     const bool stores = !is_dry_run && fm_lane() < SPAN && head < p.heads;
-    const fm_online_softmax &softmax = combined.softmax;
-    const float factor = softmax.finalize(p, span.query, min(head, p.heads - 1),
-                                          {softmax.row_max, softmax.row_max, softmax.lane_sum},
-                                          stores && column == 0);
+    const fm_online_softmax<> &softmax = combined.softmax;
+    const float factor = fm_sparse_finalize(p, span.query, min(head, p.heads - 1),
+                                            {softmax.row_max, softmax.row_max, softmax.lane_sum},
+                                            stores && column == 0);
 #pragma unroll
     for (float &value : combined.sum.at)
       value *= factor;

@@ -2,6 +2,7 @@
 #ifndef FM_ATTENTION_SPARSE_SPARSE_H
 #define FM_ATTENTION_SPARSE_SPARSE_H
 
+#include "attention/sink.h"
 #include "core/dispatch.h"
 #include "kv_cache/cache.h"
 
@@ -39,13 +40,6 @@ FM_INLINE fm_pending_index fm_sparse_entry(const fm_sparse_list *list, int64_t t
 FM_INLINE int32_t fm_sparse_slot(const fm_sparse_list *list, int64_t t, int32_t j, int32_t length) {
   const int32_t slot = fm_settle_index(fm_sparse_entry(list, t, j, length));
   return fm_kv_has_slot(&list->cache, slot) ? slot : -1;
-}
-
-/* The share of head h's output that the sink leaves; 0 for an empty list. */
-FM_INLINE float fm_sink_gate(const fm_view *sink, int64_t h, float lse) {
-  if (lse == -INFINITY)
-    return 0;
-  return sink->data ? 1.0f / (1.0f + expf(fm_float_or(sink, h, 0, 0) - lse)) : 1.0f;
 }
 
 extern const fm_kernel fm_sparse_attention_reference, fm_sparse_attention_gpu,

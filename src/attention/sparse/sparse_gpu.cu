@@ -3,7 +3,7 @@
  * registers; for P V, they divide V's columns. Meanwhile the next rows are in flight, and the next
  * step's are looked up. Bound by operand reads from shared memory, and by the softmax between the
  * two products. */
-#include "attention/softmax.cuh"
+#include "attention/sparse/epilogue.cuh"
 #include "gpu/launch.cuh"
 #include "gpu/tile.cuh"
 #include "kv_cache/cache.cuh"
@@ -45,7 +45,7 @@ using wide_tiling = tiling<16, FM_KV_MAX_DIM, FM_KV_MAX_DIM, 1, MANY_WARPS>;
 template <class T> struct cta_state {
   fm_mma_fragment q[T::Q_TILES][T::DIM_TILES];
   fm_mma_accumulator out[T::HEAD_TILES][T::VALUE_TILES];
-  fm_online_softmax softmax;
+  fm_online_softmax<> softmax;
 };
 
 template <class T> FM_DEVICE int own_head_tile(int i) {
@@ -157,11 +157,11 @@ FM_DEVICE void multiply_qk(typename T::shared_layout &shared, int stage,
 
 /* Four keys' logits for one head. */
 template <class T> struct own_logits {
-  static_assert(KEYS == 4 * FM_SOFTMAX_LANES);
+  static_assert(KEYS == 4 * fm_quad_row::LANES);
   float values[4];
 
-  FM_DEVICE int head() { return (int)(threadIdx.x / FM_SOFTMAX_LANES); }
-  FM_DEVICE int first() { return (int)(threadIdx.x % FM_SOFTMAX_LANES) * 4; }
+  FM_DEVICE int head() { return (int)(threadIdx.x / fm_quad_row::LANES); }
+  FM_DEVICE int first() { return (int)(threadIdx.x % fm_quad_row::LANES) * 4; }
 
   FM_DEVICE own_logits read(const fm_sparse_problem &p, const typename T::shared_layout &shared,
                             unsigned tile) {
@@ -183,7 +183,7 @@ template <class T> struct own_logits {
 
   /* Returns whether the head's accumulators have to be rescaled. */
   __device__ __forceinline__ bool softmax_step(typename T::shared_layout &shared,
-                                               fm_online_softmax &softmax) {
+                                               fm_online_softmax<> &softmax) {
     const float lane_max = fmaxf(fmaxf(values[0], values[1]), fmaxf(values[2], values[3]));
     const float correction = softmax.advance(fm_row_max(softmax.hide_if_minor(lane_max)));
     if (first() == 0)
@@ -255,7 +255,7 @@ template <class T>
 FM_DEVICE void attend_piece(const fm_sparse_problem &p, const fm_split_kv &split,
                             const fm_piece &piece, bool plain, typename T::shared_layout &shared) {
   const int thread = (int)threadIdx.x;
-  constexpr int SOFTMAX_THREADS = T::HEADS * FM_SOFTMAX_LANES;
+  constexpr int SOFTMAX_THREADS = T::HEADS * fm_quad_row::LANES;
   const bool runs_softmax = SOFTMAX_THREADS == T::THREADS || thread < SOFTMAX_THREADS;
   cta_state<T> state = {};
   gatherer<T> rows = {p, piece, plain, shared};
@@ -289,10 +289,10 @@ FM_DEVICE void attend_piece(const fm_sparse_problem &p, const fm_split_kv &split
 
   __syncthreads();
   if (runs_softmax) {
-    const int head = thread / FM_SOFTMAX_LANES;
-    const float factor = state.softmax.finish(p, split, piece.query, piece.partial, head,
-                                              state.softmax.reduce_sum());
-    if (thread % FM_SOFTMAX_LANES == 0)
+    const int head = thread / fm_quad_row::LANES;
+    const float factor = fm_finish_piece(p, split, piece.query, piece.partial, head, state.softmax,
+                                         state.softmax.reduce_sum());
+    if (thread % fm_quad_row::LANES == 0)
       shared.factors[head] = factor;
   }
   __syncthreads();

@@ -94,8 +94,8 @@ FM_DEVICE void store_final_factors(const job &work, typename QkGroup::shared_typ
   const int head = fm_unhoisted(qk_group.first_head() + fm_tile_row(0));
 #pragma unroll
   for (int r = 0; r < (HEADS > 8 ? 2 : 1); r++)
-    factors[r] = qk_group.softmax[r].finish(work.p, work.split, piece.query, piece.partial,
-                                            head + 8 * r, factors[r]);
+    factors[r] = fm_finish_piece(work.p, work.split, piece.query, piece.partial, head + 8 * r,
+                                 qk_group.softmax[r], factors[r]);
   store_for_rows(&shared.final_factors[qk_group.first_head()], factors);
 }
 

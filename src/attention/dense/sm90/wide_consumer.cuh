@@ -49,15 +49,15 @@ FM_DEVICE void cap(float (&scores)[VALUES], float factor) {
 /* A consumer's accumulators and softmax statistics. */
 template <int VALUE_DIM> struct accumulators {
   static constexpr int PARTS = (VALUE_DIM + 127) / 128; /* one for each stage of V */
-  fm_online_softmax softmax[2];
+  fm_online_softmax<> softmax[2];
   float out[PARTS][VALUE_DIM / PARTS / 2] = {};
   float unit[2] = {1, 1}; /* that `out` counts in */
 };
 
 /* Updates row_max from the scores, whose logits in base 2 are `scale` times them, and finds the
  * accumulators' rescale factors. */
-FM_DEVICE void advance(const float (&scores)[VALUES], float scale, fm_online_softmax (&softmax)[2],
-                       float (&corrections)[2]) {
+FM_DEVICE void advance(const float (&scores)[VALUES], float scale,
+                       fm_online_softmax<> (&softmax)[2], float (&corrections)[2]) {
   float lane_max[2];
   find_lane_max(scores, lane_max);
 #pragma unroll
@@ -68,13 +68,14 @@ FM_DEVICE void advance(const float (&scores)[VALUES], float scale, fm_online_sof
 }
 
 /* Then turns the scores into probabilities. */
-FM_DEVICE void softmax_step(float (&scores)[VALUES], float scale, fm_online_softmax (&softmax)[2]) {
+FM_DEVICE void softmax_step(float (&scores)[VALUES], float scale,
+                            fm_online_softmax<> (&softmax)[2]) {
   const bool huge[] = {fabsf(softmax[0].shift()) > HUGE_LOGIT,
                        fabsf(softmax[1].shift()) > HUGE_LOGIT};
   scale_rows(scores, {huge[0] ? scale : 1, huge[1] ? scale : 1});
 #pragma unroll
   for (int i = 0; i < VALUES; i++) {
-    fm_online_softmax &row = softmax[i / 2 % 2];
+    fm_online_softmax<> &row = softmax[i / 2 % 2];
     scores[i] = fm_exp2(fmaf(scores[i], huge[i / 2 % 2] ? 1 : scale, -row.shift()));
     row.lane_sum += scores[i];
   }

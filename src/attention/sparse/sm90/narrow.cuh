@@ -18,7 +18,7 @@ template <int DIM, int HEADS> struct narrow_qk_group {
   using shared_type = shared_layout<scratch>;
 
   fm_mma_fragment q[DIM / FM_TILE];
-  fm_online_softmax softmax[2];
+  fm_online_softmax<> softmax[2];
 
   FM_DEVICE bool stores_factors() { return own_warp() < RUNS; }
   FM_DEVICE int first_head() { return own_warp() % RUNS * FM_TILE; }

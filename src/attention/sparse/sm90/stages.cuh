@@ -2,7 +2,7 @@
 #ifndef FM_ATTENTION_SPARSE_SM90_STAGES_CUH
 #define FM_ATTENTION_SPARSE_SM90_STAGES_CUH
 
-#include "attention/softmax.cuh"
+#include "attention/sparse/epilogue.cuh"
 #include "sm90/wgmma.cuh"
 
 namespace {
@@ -103,7 +103,7 @@ FM_DEVICE void make_logits(float (&scores)[VALUES], float scale, uint64_t presen
 /* Turns those logits into probabilities in place. */
 template <int VALUES>
 FM_DEVICE void softmax_step(float (&logits)[VALUES], const float (&tile_max)[2],
-                            fm_online_softmax (&softmax)[2], float (&corrections)[2]) {
+                            fm_online_softmax<> (&softmax)[2], float (&corrections)[2]) {
 #pragma unroll
   for (int r = 0; r < 2; r++)
     corrections[r] = softmax[r].advance(tile_max[r]);

@@ -17,7 +17,7 @@ template <int DIM> struct wide_qk_group {
   using shared_type = shared_layout<scratch>;
 
   fm_mma_fragment q[REGISTER_FRAGMENTS];
-  fm_online_softmax softmax[2];
+  fm_online_softmax<> softmax[2];
   bool holding = false; /* the P V warpgroups, back from the latest P */
 
   FM_DEVICE bool stores_factors() { return true; }
