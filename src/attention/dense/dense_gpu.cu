@@ -485,7 +485,7 @@ FM_DEVICE void store_rows(const fm_dense_problem &p, const fm_dense_work &work,
       carry_row(work, now, exists, own, scale, state);
     if (!exists || now.goes_on)
       continue;
-    const fm_dense_stats stats = {scale.shift, scale.row_sum};
+    const fm_row_stats stats = {scale.shift, scale.shift, scale.row_sum};
     const auto for_outputs = [&](float factor, auto store) {
       for_values(state.out, [&](float &acc, int owner, int column) {
         if (owner == own)
@@ -508,7 +508,7 @@ FM_DEVICE void store_rows(const fm_dense_problem &p, const fm_dense_work &work,
     } else {
       const int64_t at = work.partial_row(work.cta(), piece.units_before == 0, cta_row(own));
       float *to = work.partials + at * T::VALUE_DIM;
-      for_outputs(1 / stats.row_sum, [&](int column, float x) { to[column] = x; });
+      for_outputs(1, [&](int column, float x) { to[column] = x; });
       if (fm_tile_leads_rows())
         work.stats[at] = stats;
     }
@@ -615,8 +615,8 @@ __global__ __launch_bounds__(T::THREADS, T::CTAS_PER_SM) void attend(const fm_de
     fm_dense_piece piece(p, work, unit, end);
     if (records() && piece.units_after > 0)
       work.spans[work.cta()] = {piece.rows,
-                                (int32_t)fm_quotient(unit - piece.units_before, units_per_cta),
-                                (int32_t)fm_quotient(end + piece.units_after - 1, units_per_cta)};
+                                {(int32_t)fm_quotient(unit - piece.units_before, units_per_cta),
+                                 (int32_t)fm_quotient(end + piece.units_after - 1, units_per_cta)}};
     const bool skips = is_fixup && !resumed && !needs_fixup<T>(p, work, piece.rows);
     const int begin = max(piece.keys.begin, resumed);
     /* Without split-KV, epochs end at fixed keys, so that a row's bits are its own. */

@@ -12,8 +12,8 @@
 
 #include "attention/dense/dense.h"
 #include "attention/sink.h"
+#include "attention/split_kv.cuh"
 #include "core/arena.h"
-#include "gpu/numeric.cuh"
 #include "gpu/split_k.cuh"
 
 constexpr int FM_DENSE_EPOCH = fm_longest_product(FM_BF16);
@@ -28,12 +28,7 @@ struct fm_dense_rows {
 /* The tile that goes on past the end of a CTA's range; no rows if there is none. */
 struct fm_dense_span {
   fm_dense_rows rows;
-  int32_t first_cta, last_cta;
-};
-
-/* A row's softmax statistics: row_sum adds up exp(logit - row_max). */
-struct alignas(8) fm_dense_stats {
-  float row_max, row_sum;
+  fm_cta_span ctas;
 };
 
 /* How a row's accumulators are scaled: its probabilities are exp(logit - shift), in the kernel's
@@ -64,10 +59,10 @@ struct fm_dense_work {
   unsigned long long *counter; /* cleared with the counting, for a kernel that wants one */
   bool is_fixup; /* only replaces non-finite outputs, and only if the counter is set */
   int32_t partial_rows;
-  float *earlier;        /* [CTA, row, V] and a scale: the epochs so far, if there may be several */
-  float *partials;       /* [partial, row, V]: outputs without the sink */
-  fm_dense_stats *stats; /* [partial, row] */
-  fm_dense_span *spans;  /* [CTA] */
+  float *earlier;       /* [CTA, row, V] and a scale: the epochs so far, if there may be several */
+  float *partials;      /* [partial, row, V] */
+  fm_row_stats *stats;  /* [partial, row], in base e */
+  fm_dense_span *spans; /* [CTA] */
 
   /* CTAs of one wave should read neighbouring heads of a page with split-KV, and otherwise the same
    * keys, with the last tiles first because a causal mask leaves them most. */
@@ -90,9 +85,8 @@ struct fm_dense_work {
            (((int64_t)kv_head() * ctas + cta()) * partial_rows + row) * (value_dim + SCALE_FLOATS);
   }
 
-  /* A CTA has at most two partials: the rest of one tile, and the beginning of another. */
   __device__ __forceinline__ int64_t partial_row(int of_cta, bool begins, int row) const {
-    return (int64_t)((kv_head() * ctas + of_cta) * 2 + begins) * partial_rows + row;
+    return (int64_t)fm_partial_number(kv_head(), ctas, of_cta, begins) * partial_rows + row;
   }
 
   __device__ __forceinline__ int query_of(fm_dense_rows rows, int row) const {
@@ -102,6 +96,11 @@ struct fm_dense_work {
     return kv_head() * group + (int)((uint32_t)(rows.first_member + row) % (uint32_t)group);
   }
 };
+
+/* The rows of a key head in an average sequence. */
+static inline int64_t fm_dense_usual_rows(const fm_dense_problem &p) {
+  return fm_ceil_div((int64_t)p.queries * (p.heads / p.kv_heads), fm_max(p.sequences, 1));
+}
 
 /* Only the tiles, with no CTAs. */
 fm_dense_work fm_plan_dense_tiles(const fm_dense_problem &p, int tile_rows, fm_arena *arena);
@@ -188,9 +187,9 @@ struct fm_dense_piece {
 };
 
 /* Stores lse if `stores`, and returns the factor from the row's accumulators to its output. */
-FM_DEVICE float fm_dense_finalize(const fm_dense_problem &p, int query, int head,
-                                  fm_dense_stats row, bool stores) {
-  const float lse = row.row_max + logf(row.row_sum);
+FM_DEVICE float fm_dense_finalize(const fm_dense_problem &p, int query, int head, fm_row_stats row,
+                                  bool stores) {
+  const float lse = row.shift + logf(row.row_sum);
   if (p.lse.data && stores)
     *(float *)fm_at(&p.lse, query, head) = lse;
   return row.row_sum == 0 ? 0 : fm_sink_gate(&p.sink, head, lse) / row.row_sum;

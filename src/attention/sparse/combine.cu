@@ -1,7 +1,6 @@
 /* Sparse attention's split-KV combine. A lane has 16 bytes of one head's row, and when partials are
  * many, SHARERS lanes divide them. Bound by the latency of L2. */
 #include "attention/sparse/epilogue.cuh"
-#include "gpu/convert.cuh"
 #include "gpu/launch.cuh"
 
 namespace {
@@ -16,43 +15,16 @@ FM_DEVICE fm_spanning_query own_span(const fm_sparse_problem &p, const fm_split_
     return split.spanning[query];
   const int busy = SPARE_CTAS ? (fm_query_steps(p, query) + FM_CHAIN_STEPS - 1) / FM_CHAIN_STEPS
                               : split.even_ctas;
-  return {query, query * split.even_ctas, query * split.even_ctas + busy - 1};
+  return {query, {query * split.even_ctas, query * split.even_ctas + busy - 1}};
 }
-
-template <int COLUMNS> struct running_sum {
-  fm_online_softmax<> softmax;
-  fm_lane_floats<COLUMNS> sum = {};
-
-  __device__ __forceinline__ void advance(float true_max) {
-    const float kept = softmax.advance(true_max);
-#pragma unroll
-    for (float &value : sum.at)
-      value *= kept;
-  }
-
-  __device__ __forceinline__ void add(fm_row_stats row, const fm_lane_floats<COLUMNS> &partial) {
-    const float weight = fm_exp2(row.shift - softmax.shift());
-    softmax.lane_sum += weight * row.row_sum;
-#pragma unroll
-    for (int i = 0; i < COLUMNS; i++)
-      sum.at[i] += weight * partial.at[i];
-  }
-
-  __device__ __forceinline__ void add_lane_xor(int mask) {
-    advance(fm_shuffle_xor(softmax.row_max, mask));
-    softmax.lane_sum += fm_shuffle_xor(softmax.lane_sum, mask);
-#pragma unroll
-    for (float &value : sum.at)
-      value += fm_shuffle_xor(value, mask);
-  }
-};
 
 /* A lane's columns of every partial in its CTA's tile of heads, read BATCH partials at a time. */
 template <fm_dtype TYPE, int SHARERS, int BATCH> struct lane_combiner {
   static constexpr int COLUMNS = LANE_BYTES / (TYPE == FM_F32 ? 4 : 2);
   static constexpr int SPAN = FM_WARP_SIZE / SHARERS;
   static_assert(SPAN * LANE_BYTES % FM_LINE_BYTES == 0);
-  using codes = fm_lane_codes<TYPE, COLUMNS>;
+  using combiner = fm_combiner<TYPE, COLUMNS, FM_BASE_2>;
+  using codes = typename combiner::codes;
 
   const fm_split_kv &split;
   const uint32_t number =
@@ -60,77 +32,46 @@ template <fm_dtype TYPE, int SHARERS, int BATCH> struct lane_combiner {
   const int own_head = (int)(number * COLUMNS / (uint32_t)split.partials.stride[1]);
   const int column = (int)(number * COLUMNS % (uint32_t)split.partials.stride[1]);
 
-  /* Clamped to the last partial, which spares the loads a branch. */
-  __device__ __forceinline__ uint32_t partial_at(fm_spanning_query span, int cta) const {
-    return split.partial(min(cta, span.last_cta), (int)blockIdx.y, cta == span.first_cta);
-  }
-
   __device__ __forceinline__ codes *codes_of(uint32_t partial) const {
     return (codes *)split.partials.data +
            (partial * ((uint32_t)split.partials.stride[0] / COLUMNS) + number);
   }
 
-  __device__ __forceinline__ void add_batch(running_sum<COLUMNS> &combined, fm_spanning_query span,
-                                            int first, bool reads) const {
-    first += fm_lane() / SPAN;
-    fm_row_stats stats[BATCH] = {};
-    codes values[BATCH] = {};
-    if (reads)
-#pragma unroll
-      for (int i = 0; i < BATCH; i++) {
-        const uint32_t partial = partial_at(span, first + i * SHARERS);
-        stats[i] = split.stats[partial * split.tile_heads + own_head];
-        values[i] = *codes_of(partial);
-      }
-    fm_warp_sync();
-    float true_max = -INFINITY;
-#pragma unroll
-    for (const fm_row_stats &row : stats)
-      true_max = fmaxf(true_max, row.true_max);
-    combined.advance(true_max);
-#pragma unroll
-    for (int i = 0; i < BATCH; i++)
-      if (first + i * SHARERS <= span.last_cta)
-        combined.add(stats[i], values[i].widen());
-  }
-
   /* Drops the partials from L2 without a write-back. The lanes of a cache line take them in
    * turn. */
-  __device__ __forceinline__ void discard(fm_spanning_query span) const {
+  __device__ __forceinline__ void discard(fm_cta_span span) const {
     constexpr int LINE_LANES = FM_LINE_BYTES / LANE_BYTES;
     const int in_line = fm_lane() % LINE_LANES;
     fm_warp_sync();
 #pragma unroll 1
-    for (int cta = span.first_cta + fm_lane() / SPAN * LINE_LANES + in_line; cta <= span.last_cta;
+    for (int cta = span.first + fm_lane() / SPAN * LINE_LANES + in_line; cta <= span.last;
          cta += SHARERS * LINE_LANES)
-      fm_discard_line(codes_of(partial_at(span, cta)) - in_line);
+      fm_discard_line(codes_of(split.partial(cta, (int)blockIdx.y, cta == span.first)) - in_line);
   }
 
   /* A dry run reads no partials and writes nothing. */
   __device__ __forceinline__ void run(const fm_sparse_problem &p, fm_spanning_query span,
                                       bool is_dry_run) const {
-    running_sum<COLUMNS> combined;
-#pragma unroll 1
-    for (int first = span.first_cta; first <= span.last_cta; first += SHARERS * BATCH)
-      add_batch(combined, span, first, !is_dry_run);
+    combiner combined;
+    combined.template add<BATCH>(
+        span.ctas, fm_lane() / SPAN, SHARERS, !is_dry_run, [&](int cta, bool begins) {
+          const uint32_t at = split.partial(cta, (int)blockIdx.y, begins);
+          return typename combiner::partial{split.stats[at * split.tile_heads + own_head],
+                                            *codes_of(at)};
+        });
 #pragma unroll
     for (int mask = SPAN; mask < FM_WARP_SIZE; mask *= 2)
       combined.add_lane_xor(mask);
 
     const int head = (int)blockIdx.y * split.tile_heads + own_head;
     const bool stores = !is_dry_run && fm_lane() < SPAN && head < p.heads;
-    const fm_online_softmax<> &softmax = combined.softmax;
-    const float factor = fm_sparse_finalize(p, span.query, min(head, p.heads - 1),
-                                            {softmax.row_max, softmax.row_max, softmax.lane_sum},
-                                            stores && column == 0);
-#pragma unroll
-    for (float &value : combined.sum.at)
-      value *= factor;
-    fm_narrow<FM_BF16>(combined.sum)
+    combined.scale(fm_sparse_finalize(p, span.query, min(head, p.heads - 1), combined.stats(),
+                                      stores && column == 0));
+    fm_narrow<FM_BF16>(combined.acc)
         .store((uint16_t *)fm_at(&p.out, span.query, head) + column,
                stores ? p.value_dim - column : 0);
     if (!is_dry_run)
-      discard(span);
+      discard(span.ctas);
   }
 };
 
@@ -143,12 +84,12 @@ __global__ __launch_bounds__(THREADS, BATCH > 4 ? 4 : 8) void combine_splits(
   const lane_combiner<TYPE, SHARERS, BATCH> combiner = {split};
 #pragma unroll 1
   for (int dry_runs = has_time; dry_runs >= 0; dry_runs--) {
-    fm_spanning_query span = {0, 0, 1};
+    fm_spanning_query span = {0, {0, 1}};
     if (!dry_runs) {
       fm_grid_dependency_sync();
       span = own_span<SPARE_CTAS>(p, split);
     }
-    if (span.first_cta != span.last_cta)
+    if (span.ctas.first != span.ctas.last)
       combiner.run(p, span, dry_runs);
   }
 }

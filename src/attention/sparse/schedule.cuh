@@ -6,20 +6,16 @@
 #define FM_ATTENTION_SPARSE_SCHEDULE_CUH
 
 #include "attention/sparse/sparse.h"
+#include "attention/split_kv.cuh"
 #include "core/arena.h"
-#include "gpu/warp.cuh"
 
 constexpr int FM_STEP = 64; /* entries of one list */
 /* The most steps in one accumulator, since tensor cores round toward zero. */
 constexpr int FM_CHAIN_STEPS = 2048;
 
 struct fm_spanning_query {
-  int32_t query, first_cta, last_cta; /* no partials if the two are equal */
-};
-
-/* A row's softmax statistics in base 2: row_sum adds up exp2(logit - shift). */
-struct alignas(16) fm_row_stats {
-  float true_max, shift, row_sum;
+  int32_t query;
+  fm_cta_span ctas;
 };
 
 struct fm_split_kv {
@@ -29,7 +25,7 @@ struct fm_split_kv {
   int32_t even_ctas, even_steps;
   bool has_spare_ctas; /* some of those may lie past their query's lists; not if FM_USUAL_TYPES */
   fm_view partials;    /* f32 or bf16 [partial, head of the tile, V], unnormalized */
-  fm_row_stats *stats; /* [partial, head of the tile] */
+  fm_row_stats *stats; /* [partial, head of the tile], in base 2 */
   /* Unless even: one for each query, or if there are fewer CTAs, for the last query of each. */
   fm_spanning_query *spanning;
 
@@ -37,9 +33,8 @@ struct fm_split_kv {
     return {(unsigned)ctas, (unsigned)fm_ceil_div(p.heads, tile_heads)};
   }
 
-  /* A CTA has at most two partials: the rest of one query, and the beginning of another. */
   __device__ __forceinline__ int partial(int cta, int tile, bool begins) const {
-    return (tile * ctas + cta) * 2 + begins;
+    return fm_partial_number(tile, ctas, cta, begins);
   }
 };
 
@@ -132,7 +127,7 @@ FM_DEVICE void fm_find_cta_range(const fm_sparse_problem &p, const fm_split_kv &
       }
       if (blockIdx.y == 0 && (by_query ? cta == 0 : ends_range))
         split.spanning[by_query ? query : cta] = {
-            query, (int)first_cta, (int)(by_query || first_cta == cta ? last_cta : first_cta)};
+            query, {(int)first_cta, (int)(by_query || first_cta == cta ? last_cta : first_cta)}};
       start = stop;
     }
   }
