@@ -10,7 +10,7 @@
  * restart at each epoch of keys, and the epochs are merged, which bounds the rounding error. */
 #include "attention/dense/hidden_cpu.h"
 #include "attention/dense/narrow_cpu.h"
-#include "attention/dense/softmax_cpu.h"
+#include "attention/dense/probs_cpu.h"
 #include "cpu/convert.h"
 #include "cpu/parallel.h"
 
@@ -43,8 +43,8 @@ typedef struct block {
 typedef struct panel {
   block of;
   fm_word *q;
-  fm_panel_softmax *state;
-  fm_panel_softmax *earlier;                            /* of the epochs before the state's */
+  fm_panel_state *state;
+  fm_panel_state *earlier;                              /* of the epochs before the state's */
   int32_t begins[FM_PANEL_WIDTH], ends[FM_PANEL_WIDTH]; /* the keys that each row sees */
 } panel;
 
@@ -57,10 +57,10 @@ typedef struct scratch {
 } scratch;
 
 static size_t state_bytes(const fm_dense_problem *p) {
-  return sizeof(fm_panel_softmax) + p->value_dim * sizeof(float[FM_PANEL_WIDTH]);
+  return sizeof(fm_panel_state) + p->value_dim * sizeof(float[FM_PANEL_WIDTH]);
 }
 
-static fm_panel_softmax *take_state(const fm_dense_problem *p, fm_arena *arena) {
+static fm_panel_state *take_state(const fm_dense_problem *p, fm_arena *arena) {
   return fm_arena_take(arena, 1, state_bytes(p));
 }
 
@@ -211,7 +211,7 @@ static void start_panel(const fm_dense_problem *p, const block *rows, int64_t nu
   }
   for (int64_t lane = 0; !is_narrow(p, rows) && lane < part->of.rows; lane += FM_LANES)
     pack_queries(p, part, lane);
-  fm_softmax_clear(p, part->state, part->of.rows);
+  fm_clear_state(p, part->state, part->of.rows);
 }
 
 /* Turns the scores of the panel's rows at `lane` into probabilities, and stores the rescale
@@ -222,7 +222,7 @@ static void softmax_step(const fm_dense_problem *p, const scratch *s, const pane
                       tile->first + keys > part->ends[0];
   const fm_score_column column = {s->scores + lane, keys, masked, fm_ivec_load(part->begins + lane),
                                   fm_ivec_load(part->ends + lane)};
-  fm_vec_store(carry + lane, fm_softmax_update(p, tile, column, part->state, lane));
+  fm_vec_store(carry + lane, fm_find_probs(p, tile, column, part->state, lane));
 }
 
 static void attend_tile(const fm_dense_problem *p, const scratch *s, const panel *part,
@@ -335,10 +335,10 @@ static void attend_epochs(const fm_dense_problem *p, const scratch *s, const blo
     attend_keys(p, s, rows, (fm_key_range){keys.begin, end}, first);
     for (const panel *part = s->panels; part < s->panels + panels; part++) {
       if (resumes)
-        fm_softmax_merge(p, part->state, part->earlier, part->of.rows);
+        fm_merge_states(p, part->state, part->earlier, part->of.rows);
       if (end < keys.end) {
         memcpy(part->earlier, part->state, state_bytes(p));
-        fm_softmax_clear(p, part->state, part->of.rows);
+        fm_clear_state(p, part->state, part->of.rows);
       }
     }
     if (end == keys.end)
@@ -348,11 +348,11 @@ static void attend_epochs(const fm_dense_problem *p, const scratch *s, const blo
 }
 
 /* Writes a row's lse, and returns the factor that turns its accumulators into its output. */
-static float finish_row(const fm_dense_problem *p, row_place at, const fm_panel_softmax *state,
+static float finish_row(const fm_dense_problem *p, row_place at, const fm_panel_state *state,
                         int64_t lane) {
-  const float row_sum = state->row_sum[lane];
+  const float row_sum = state->softmax.row_sum[lane];
   const float lse =
-      row_sum == 0 ? -INFINITY : state->row_max[lane] * fm_score_unit(p) + logf(row_sum);
+      row_sum == 0 ? -INFINITY : state->softmax.row_max[lane] * fm_score_unit(p) + logf(row_sum);
   if (p->lse.data)
     *(float *)fm_at(&p->lse, at.t, at.h) = lse;
   if (row_sum == 0)
@@ -365,8 +365,8 @@ static float finish_row(const fm_dense_problem *p, row_place at, const fm_panel_
   return state->unit[lane] / (row_sum * (1 + expf(excess)));
 }
 
-static void finish_vector(const fm_dense_problem *p, const block *rows,
-                          const fm_panel_softmax *state, int64_t lane) {
+static void finish_vector(const fm_dense_problem *p, const block *rows, const fm_panel_state *state,
+                          int64_t lane) {
   const int64_t count = fm_min(rows->rows - lane, FM_LANES);
   float factors[FM_LANES];
   uint16_t *out[FM_LANES];
@@ -390,12 +390,12 @@ static void finish_vector(const fm_dense_problem *p, const block *rows,
 }
 
 static void finish_panel(const fm_dense_problem *p, const block *rows,
-                         const fm_panel_softmax *state) {
+                         const fm_panel_state *state) {
   for (int64_t lane = 0; lane < rows->rows; lane += FM_LANES)
     finish_vector(p, rows, state, lane);
 }
 
-static fm_panel_softmax *partial_of(const dense_job *job, int64_t task) {
+static fm_panel_state *partial_of(const dense_job *job, int64_t task) {
   fm_arena arena = fm_share(job->partials, task);
   return take_state(job->p, &arena);
 }
@@ -431,9 +431,9 @@ static void combine_task(const void *given, int64_t task, int64_t worker) {
   const int64_t parts = share_keys(job, &rows).parts;
   if (parts == 1)
     return;
-  fm_panel_softmax *merged = partial_of(job, task * job->splits);
+  fm_panel_state *merged = partial_of(job, task * job->splits);
   for (int64_t split = 1; split < parts; split++)
-    fm_softmax_merge(job->p, merged, partial_of(job, task * job->splits + split), rows.rows);
+    fm_merge_states(job->p, merged, partial_of(job, task * job->splits + split), rows.rows);
   finish_panel(job->p, &rows, merged);
 }
 

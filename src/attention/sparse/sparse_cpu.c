@@ -7,6 +7,7 @@
  * own, and they are merged in order. When queries are few, a task takes one segment (split-KV) and
  * a second pass combines them. The arithmetic is the same either way, so every call is
  * batch-invariant. */
+#include "attention/softmax_cpu.h"
 #include "attention/sparse/sparse.h"
 #include "cpu/parallel.h"
 #include "kv_cache/load_cpu.h"
@@ -22,13 +23,12 @@ enum {
   MAX_PANELS = MAX_GROUP / FM_PANEL_WIDTH
 };
 
-/* The softmax of one panel of heads over some rows. Maxima are of sign(scale) * q . kv: scaling
- * only differences keeps huge logits exact and finite. */
+/* One panel of heads over some rows. A score is sign(scale) * q . kv. */
 typedef struct partial {
   bool empty; /* then `acc` is undefined */
-  _Alignas(FM_ARENA_ALIGNMENT) float row_max[FM_PANEL_WIDTH];
-  float row_sum[FM_PANEL_WIDTH]; /* of the probabilities, for lse */
-  float divisor[FM_PANEL_WIDTH]; /* of them as words hold them, so their rounding cancels in out */
+  fm_panel_softmax softmax;
+  /* row_sum of the probabilities as words hold them, so that their rounding cancels in out. */
+  float divisor[FM_PANEL_WIDTH];
   _Alignas(FM_ARENA_ALIGNMENT) float acc[]; /* a row for each of the V outputs */
 } partial;
 
@@ -219,9 +219,9 @@ static void pack_queries(const fm_sparse_problem *p, int64_t t, int64_t first_he
 
 static void clear(partial *state) {
   state->empty = true;
-  for (int i = 0; i < FM_PANEL_WIDTH; i++) {
-    state->row_max[i] = -FLT_MAX;
-    state->row_sum[i] = state->divisor[i] = 0;
+  for (int64_t lane = 0; lane < FM_PANEL_WIDTH; lane += FM_LANES) {
+    fm_softmax_clear(&state->softmax, lane);
+    fm_vec_store(state->divisor + lane, (fm_vec){0});
   }
 }
 
@@ -231,12 +231,9 @@ static fm_vec update_softmax(float scale, partial *state, int64_t lane, float *l
                              int64_t keys) {
   float *column = logits + lane;
   const float sign = copysignf(1, scale);
-  const fm_vec before = fm_vec_load(state->row_max + lane);
-  fm_vec row_max = before;
+  fm_vec row_max = fm_vec_load(state->softmax.row_max + lane);
   for (int64_t i = 0; i < keys; i++) {
-    /* A product that overflowed is held at the limit, or its difference from itself is NaN. */
-    const fm_vec dot = fm_vec_load(column + i * FM_PANEL_WIDTH) * sign;
-    const fm_vec held = fm_vec_min(fm_vec_splat(FLT_MAX), fm_vec_max(fm_vec_splat(-FLT_MAX), dot));
+    const fm_vec held = fm_saturate_score(fm_vec_load(column + i * FM_PANEL_WIDTH) * sign);
     fm_vec_store(column + i * FM_PANEL_WIDTH, held);
     row_max = fm_vec_max(held, row_max);
   }
@@ -260,10 +257,7 @@ static fm_vec update_softmax(float scale, partial *state, int64_t lane, float *l
     fm_vec_store(column + word * FM_PANEL_WIDTH, fm_words_join(terms));
   }
 
-  const fm_vec carry = fm_vec_exp2((before - row_max) * to_log2);
-  fm_vec_store(state->row_max + lane, row_max);
-  fm_vec_store(state->row_sum + lane,
-               fm_vec_fma(fm_vec_load(state->row_sum + lane), carry, tile_sum));
+  const fm_vec carry = fm_softmax_advance(&state->softmax, lane, to_log2, row_max, tile_sum);
   fm_vec_store(state->divisor + lane,
                fm_vec_fma(fm_vec_load(state->divisor + lane), carry, divisor));
   return carry;
@@ -296,39 +290,29 @@ static void attend_tile(const fm_sparse_problem *p, const scratch *s, const pane
   state->empty = false;
 }
 
-FM_FORCE_INLINE void blend(float *into, fm_vec kept, const float *from, fm_vec added) {
-  fm_vec_store(into, fm_vec_fma(fm_vec_load(into), kept, fm_vec_load(from) * added));
-}
-
 /* Adds a later segment, for the heads at lanes `begin` to `end` - 1. Neither is empty. */
 static void merge(const fm_sparse_problem *p, partial *into, const partial *from, int64_t begin,
                   int64_t end) {
   const float to_log2 = fabsf(p->scale) * FM_LOG2_E;
   for (int64_t lane = begin; lane < end; lane += FM_LANES) {
-    const fm_vec ours = fm_vec_load(into->row_max + lane);
-    const fm_vec theirs = fm_vec_load(from->row_max + lane);
-    const fm_vec row_max = fm_vec_max(ours, theirs);
-    const fm_vec kept = fm_vec_exp2((ours - row_max) * to_log2);
-    const fm_vec added = fm_vec_exp2((theirs - row_max) * to_log2);
-    fm_vec_store(into->row_max + lane, row_max);
-    blend(into->row_sum + lane, kept, from->row_sum + lane, added);
-    blend(into->divisor + lane, kept, from->divisor + lane, added);
-    for (int64_t i = lane; i < p->value_dim * FM_PANEL_WIDTH; i += FM_PANEL_WIDTH)
-      blend(into->acc + i, kept, from->acc + i, added);
+    const fm_merge_factors factors =
+        fm_softmax_merge(&into->softmax, &from->softmax, lane, to_log2);
+    fm_merge_vectors(into->divisor + lane, from->divisor + lane, 1, factors);
+    fm_merge_vectors(into->acc + lane, from->acc + lane, p->value_dim, factors);
   }
 }
 
 /* Writes head h's lse, and returns the factor that turns its accumulators into its output. */
 static float finish_head(const fm_sparse_problem *p, int64_t t, int64_t h, const partial *state,
                          int64_t lane) {
-  const float lse = state->empty
-                        ? -INFINITY
-                        : state->row_max[lane] * fabsf(p->scale) + logf(state->row_sum[lane]);
+  const float lse = state->empty ? -INFINITY
+                                 : state->softmax.row_max[lane] * fabsf(p->scale) +
+                                       logf(state->softmax.row_sum[lane]);
   if (p->lse.data)
     *(float *)fm_at(&p->lse, t, h) = lse;
   if (p->max_logits.data)
     *(float *)fm_at(&p->max_logits, t, h) =
-        isfinite(lse) ? state->row_max[lane] * fabsf(p->scale) : lse;
+        isfinite(lse) ? state->softmax.row_max[lane] * fabsf(p->scale) : lse;
   if (state->empty)
     return 0;
   /* An lse past fp32's range is neither an empty list nor the equal of an infinite sink. */

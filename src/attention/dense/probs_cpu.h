@@ -1,29 +1,26 @@
-/* The online softmax of a panel of rows, which lie along the lanes, for the CPU kernel. */
-#ifndef FM_ATTENTION_DENSE_SOFTMAX_CPU_H
-#define FM_ATTENTION_DENSE_SOFTMAX_CPU_H
+/* From scores to probabilities in the dense CPU kernel: the soft cap, masks and value scales. */
+#ifndef FM_ATTENTION_DENSE_PROBS_CPU_H
+#define FM_ATTENTION_DENSE_PROBS_CPU_H
 
 #include "attention/dense/keys_cpu.h"
-#include "core/arena.h"
+#include "attention/softmax_cpu.h"
 
-/* A logit is a score times fm_score_unit. Scaling only differences keeps huge logits finite. */
-typedef struct fm_panel_softmax {
-  _Alignas(FM_ARENA_ALIGNMENT) float row_max[FM_PANEL_WIDTH]; /* score */
-  float row_sum[FM_PANEL_WIDTH];
+/* A logit is a score times fm_score_unit. */
+typedef struct fm_panel_state {
+  fm_panel_softmax softmax;
   /* The scale of `acc`: the largest product of a probability and its value's scale. So the term
    * that counts most is 1, which a word holds exactly. */
   float unit[FM_PANEL_WIDTH];
   float acc[]; /* a row for each of the V outputs */
-} fm_panel_softmax;
+} fm_panel_state;
 
 FM_INLINE float fm_score_unit(const fm_dense_problem *p) {
   return p->soft_cap == 0 ? p->scale : p->soft_cap;
 }
 
-static inline void fm_softmax_clear(const fm_dense_problem *p, fm_panel_softmax *state,
-                                    int64_t rows) {
+static inline void fm_clear_state(const fm_dense_problem *p, fm_panel_state *state, int64_t rows) {
   for (int64_t lane = 0; lane < rows; lane += FM_LANES) {
-    fm_vec_store(state->row_max + lane, fm_vec_splat(-FLT_MAX));
-    fm_vec_store(state->row_sum + lane, (fm_vec){0});
+    fm_softmax_clear(&state->softmax, lane);
     fm_vec_store(state->unit + lane, fm_vec_splat(p->kv_scales.data ? FLT_MIN : 1));
     for (int64_t d = 0; d < p->value_dim; d++)
       fm_vec_store(state->acc + d * FM_PANEL_WIDTH + lane, (fm_vec){0});
@@ -57,10 +54,7 @@ FM_FORCE_INLINE fm_vec fm_score(bool capped, const fm_key_tile *tile, fm_score_c
   for (int64_t i = 0; i < column.keys; i++) {
     float *at = column.at + i * FM_PANEL_WIDTH;
     const fm_vec x = fm_vec_load(at) * tile->k_factors[i];
-    /* A product that overflowed is held at the limit, or its difference from itself is NaN. */
-    fm_vec score = capped
-                       ? fm_vec_tanh(x)
-                       : fm_vec_min(fm_vec_splat(FLT_MAX), fm_vec_max(fm_vec_splat(-FLT_MAX), x));
+    fm_vec score = capped ? fm_vec_tanh(x) : fm_saturate_score(x);
     if (column.masked) {
       const fm_ivec position = fm_ivec_splat(tile->positions[i]);
       const fm_ivec seen = (position >= column.begin) & (position < column.end);
@@ -87,10 +81,9 @@ static inline void fm_probs_to_words(float *column, int64_t keys) {
 /* Turns the dot products of the rows at `lane` into probabilities times their values' scales, and
  * returns the accumulators' rescale factor. A lane that sees none of the keys keeps every bit of
  * its state. */
-static inline fm_vec fm_softmax_update(const fm_dense_problem *p, const fm_key_tile *tile,
-                                       fm_score_column column, fm_panel_softmax *state,
-                                       int64_t lane) {
-  const fm_vec before = fm_vec_load(state->row_max + lane);
+static inline fm_vec fm_find_probs(const fm_dense_problem *p, const fm_key_tile *tile,
+                                   fm_score_column column, fm_panel_state *state, int64_t lane) {
+  const fm_vec before = fm_vec_load(state->softmax.row_max + lane);
   const fm_vec row_max = p->soft_cap == 0 ? fm_score(false, tile, column, before)
                                           : fm_score(true, tile, column, before);
   const float to_log2 = fm_score_unit(p) * FM_LOG2_E;
@@ -104,10 +97,7 @@ static inline fm_vec fm_softmax_update(const fm_dense_problem *p, const fm_key_t
     unit = fm_vec_max(scaled, unit);
     fm_vec_store(at, scaled);
   }
-  const fm_vec carry = fm_vec_exp2((before - row_max) * to_log2);
-  fm_vec_store(state->row_max + lane, row_max);
-  fm_vec_store(state->row_sum + lane,
-               fm_vec_fma(fm_vec_load(state->row_sum + lane), carry, tile_sum));
+  const fm_vec carry = fm_softmax_advance(&state->softmax, lane, to_log2, row_max, tile_sum);
   if (!p->kv_scales.data)
     return carry;
   const fm_vec earlier = fm_vec_load(state->unit + lane) * carry;
@@ -120,27 +110,18 @@ static inline fm_vec fm_softmax_update(const fm_dense_problem *p, const fm_key_t
 }
 
 /* Adds the softmax of the same rows over other keys. */
-static inline void fm_softmax_merge(const fm_dense_problem *p, fm_panel_softmax *into,
-                                    const fm_panel_softmax *from, int64_t rows) {
+static inline void fm_merge_states(const fm_dense_problem *p, fm_panel_state *into,
+                                   const fm_panel_state *from, int64_t rows) {
   const float to_log2 = fm_score_unit(p) * FM_LOG2_E;
   for (int64_t lane = 0; lane < rows; lane += FM_LANES) {
-    const fm_vec ours = fm_vec_load(into->row_max + lane);
-    const fm_vec theirs = fm_vec_load(from->row_max + lane);
-    const fm_vec row_max = fm_vec_max(ours, theirs);
-    fm_vec kept = fm_vec_exp2((ours - row_max) * to_log2);
-    fm_vec added = fm_vec_exp2((theirs - row_max) * to_log2);
-    fm_vec_store(into->row_max + lane, row_max);
-    fm_vec_store(into->row_sum + lane, fm_vec_load(into->row_sum + lane) * kept +
-                                           fm_vec_load(from->row_sum + lane) * added);
-    kept *= fm_vec_load(into->unit + lane);
-    added *= fm_vec_load(from->unit + lane);
+    const fm_merge_factors factors =
+        fm_softmax_merge(&into->softmax, &from->softmax, lane, to_log2);
+    const fm_vec kept = factors.kept * fm_vec_load(into->unit + lane);
+    const fm_vec added = factors.added * fm_vec_load(from->unit + lane);
     const fm_vec unit = fm_vec_max(kept, added);
     fm_vec_store(into->unit + lane, unit);
-    kept /= unit;
-    added /= unit;
-    for (int64_t i = lane; i < (int64_t)p->value_dim * FM_PANEL_WIDTH; i += FM_PANEL_WIDTH)
-      fm_vec_store(into->acc + i,
-                   fm_vec_load(into->acc + i) * kept + fm_vec_load(from->acc + i) * added);
+    fm_merge_vectors(into->acc + lane, from->acc + lane, p->value_dim,
+                     (fm_merge_factors){kept / unit, added / unit});
   }
 }
 
