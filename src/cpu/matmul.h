@@ -6,9 +6,12 @@
 #ifndef FM_CPU_MATMUL_H
 #define FM_CPU_MATMUL_H
 
+#include "core/arena.h"
+#include "cpu/totals.h"
 #include "cpu/words.h"
 
 #define fm_matmul FM_ISA_SYMBOL(fm_matmul)
+#define fm_matmul_block FM_ISA_SYMBOL(fm_matmul_block)
 #define fm_pack_rows FM_ISA_SYMBOL(fm_pack_rows)
 #define fm_pack_panel FM_ISA_SYMBOL(fm_pack_panel)
 #define fm_pack_columns FM_ISA_SYMBOL(fm_pack_columns)
@@ -17,7 +20,8 @@ enum {
   /* The microkernel's accumulators: 24 of AVX-512's 32, or 12 of 16. */
   FM_TILE_ROWS = 6,
   FM_PANEL_VECTORS = FM_LANES == 16 ? 4 : 2,
-  FM_PANEL_WIDTH = FM_PANEL_VECTORS * FM_LANES
+  FM_PANEL_WIDTH = FM_PANEL_VECTORS * FM_LANES,
+  FM_MATMUL_SLICE = 192 * FM_WORD_DEPTH /* the terms that a block packs at a time */
 };
 
 /* Rows of bf16, e4m3 or FP4 (as FM_U8, in whole blocks), anywhere in memory. */
@@ -83,5 +87,56 @@ typedef struct fm_product {
 } fm_product;
 
 void fm_matmul(const fm_product *product);
+
+/* A worker's room for one block of a GEMM: packed slices of its operands, and its result. */
+typedef struct fm_matmul_scratch {
+  fm_word *left, *right;
+  float *acc;
+  double *totals; /* NULL unless K is long */
+} fm_matmul_scratch;
+
+/* For blocks of up to `elements`, in whole panels. */
+static inline fm_matmul_scratch fm_take_matmul_scratch(fm_arena *arena, int64_t left_words,
+                                                       int64_t right_words, int64_t elements,
+                                                       int64_t depth) {
+  fm_matmul_scratch s;
+  s.left = fm_arena_take(arena, left_words, sizeof(fm_word));
+  s.right = fm_arena_take(arena, right_words, sizeof(fm_word));
+  s.acc = fm_arena_take(arena, elements, sizeof(float));
+  s.totals = fm_take_totals(arena, elements, fm_ceil_div(depth, FM_MATMUL_SLICE));
+  return s;
+}
+
+/* A block of a GEMM, whose accumulators stay in L2 while it walks K a slice at a time. Callers
+ * embed it as the first member of a struct that says how to pack. */
+typedef struct fm_blocked_product {
+  int64_t rows, columns, depth;
+  fm_matmul_scratch scratch;
+  /* Packs the slice from term k on, and sets the product's `a` with its strides. */
+  void (*pack_slice)(const struct fm_blocked_product *block, int64_t k, fm_product *product);
+  /* Returns one of that slice's panels of the right operand. */
+  const fm_word *(*right_panel)(const struct fm_blocked_product *block, int64_t k, int64_t panel);
+} fm_blocked_product;
+
+/* Leaves the result in scratch.acc, as one panel of `rows` rows after another. */
+void fm_matmul_block(const fm_blocked_product *block);
+
+/* Defines this instruction set's kernel of an operation that multiplies words. Words of two bf16
+ * cannot hold f16 or f32, so a problem that `needs_f32_words` takes the plain AVX-512 kernel. */
+#ifdef FM_ISA_AVX512_BF16
+#define FM_MATMUL_KERNEL(stem, operation, needs_f32_words, own_workspace, own_run)            \
+  static size_t workspace_of_either(const void *p, const fm_exec *exec) {                     \
+    return (needs_f32_words(p) ? stem##_avx512.workspace : (own_workspace))(p, exec);         \
+  }                                                                                           \
+  static fm_status run_either(const void *p, const fm_exec *exec) {                           \
+    return (needs_f32_words(p) ? stem##_avx512.run : (own_run))(p, exec);                     \
+  }                                                                                           \
+  const fm_kernel FM_ISA_SYMBOL(stem) = {FM_ISA_KERNEL_NAME(operation), FM_ISA_BACKEND, NULL, \
+                                         workspace_of_either, run_either}
+#else
+#define FM_MATMUL_KERNEL(stem, operation, needs_f32_words, own_workspace, own_run)            \
+  const fm_kernel FM_ISA_SYMBOL(stem) = {FM_ISA_KERNEL_NAME(operation), FM_ISA_BACKEND, NULL, \
+                                         own_workspace, own_run}
+#endif
 
 #endif

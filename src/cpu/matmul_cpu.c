@@ -93,3 +93,29 @@ void fm_matmul(const fm_product *product) {
   else
     multiply(*product, 1);
 }
+
+void fm_matmul_block(const fm_blocked_product *block) {
+  const fm_matmul_scratch *s = &block->scratch;
+  const int64_t panels = fm_ceil_div(block->columns, FM_PANEL_WIDTH);
+  const int64_t panel_size = block->rows * FM_PANEL_WIDTH;
+  const int64_t slices = fm_ceil_div(block->depth, FM_MATMUL_SLICE);
+  float ones[FM_PANEL_WIDTH];
+  for (int i = 0; i < FM_PANEL_WIDTH; i++)
+    ones[i] = 1;
+  if (slices == 0 || s->totals)
+    memset(s->acc, 0, (size_t)(panels * panel_size) * sizeof *s->acc);
+  for (int64_t slice = 0; slice < slices; slice++) {
+    const int64_t k = slice * FM_MATMUL_SLICE;
+    fm_product product = {.rows = block->rows,
+                          .depth = fm_words_for(fm_min(block->depth - k, FM_MATMUL_SLICE)),
+                          .carry = slice ? ones : NULL};
+    block->pack_slice(block, k, &product);
+    for (int64_t panel = 0; panel < panels; panel++) {
+      product.b = block->right_panel(block, k, panel);
+      product.c = s->acc + panel * panel_size;
+      product.vectors = fm_panel_vectors(block->columns, panel);
+      fm_matmul(&product);
+    }
+    fm_carry_chain(s->totals, s->acc, panels * panel_size, slice, slices);
+  }
+}

@@ -15,9 +15,6 @@ typedef float fm_word;
 
 #define FM_WORD_DEPTH 1
 
-/* The kernel to run instead for operands that these words cannot hold, if there are such. */
-#define FM_F32_WORDS_IF(needed, stem) ((void)(needed), NULL)
-
 /* Adds the dot product of a's and b's words to `acc`, lane by lane. */
 FM_INLINE fm_vec fm_words_dot(fm_vec a, fm_vec b, fm_vec acc) { return fm_vec_fma(a, b, acc); }
 

@@ -6,7 +6,6 @@
 #include "cpu/convert.h"
 
 #define FM_WORD_DEPTH 2
-#define FM_F32_WORDS_IF(needed, stem) ((needed) ? &stem##_avx512 : NULL)
 
 FM_INLINE fm_vec fm_words_dot(fm_vec a, fm_vec b, fm_vec acc) {
   return _mm512_dpbf16_ps(acc, (__m512bh)a, (__m512bh)b);

@@ -181,14 +181,11 @@ static void block_task(const void *any, int64_t task, int64_t worker) {
   multiply(&t, has_few_rows(p, rows), &s);
 }
 
-/* Words of two bf16 cannot hold f16, so that takes the plain AVX-512 kernel. */
-static const fm_kernel *fallback_kernel(const fm_gemm_problem *p) {
-  return FM_F32_WORDS_IF(p->a.format == FM_FORMAT_F16 || p->b.format == FM_FORMAT_F16, fm_gemm);
+static inline bool needs_f32_words(const fm_gemm_problem *p) {
+  return p->a.format == FM_FORMAT_F16 || p->b.format == FM_FORMAT_F16;
 }
 
 static size_t workspace(const void *problem, const fm_exec *exec) {
-  if (fallback_kernel(problem))
-    return fallback_kernel(problem)->workspace(problem, exec);
   fm_arena arena = {0};
   plan(problem, exec, &arena);
   return fm_arena_bytes(&arena);
@@ -196,8 +193,6 @@ static size_t workspace(const void *problem, const fm_exec *exec) {
 
 static fm_status run(const void *problem, const fm_exec *exec) {
   const fm_gemm_problem *p = problem;
-  if (fallback_kernel(p))
-    return fallback_kernel(p)->run(p, exec);
   fm_arena arena = fm_arena_of(exec);
   if (!arena.base) /* a running call has its workspace */
     __builtin_unreachable();
@@ -211,7 +206,4 @@ static fm_status run(const void *problem, const fm_exec *exec) {
   return FM_OK;
 }
 
-const fm_kernel FM_ISA_SYMBOL(fm_gemm) = {.name = FM_ISA_KERNEL_NAME("gemm"),
-                                          .backend = FM_ISA_BACKEND,
-                                          .workspace = workspace,
-                                          .run = run};
+FM_MATMUL_KERNEL(fm_gemm, "gemm", needs_f32_words, workspace, run);

@@ -4,13 +4,11 @@
 #include "cpu/convert.h"
 #include "cpu/matmul.h"
 #include "cpu/parallel.h"
-#include "cpu/totals.h"
 #include "gemm/matmul.h"
 
 enum {
   BLOCK_ROWS = 40 * FM_TILE_ROWS,
   BLOCK_COLUMNS = 256,
-  STEP = 192 * FM_WORD_DEPTH,
   VECTOR_TERMS = FM_LANES * FM_WORD_DEPTH,
   AHEAD = 16,              /* runs of a slice, which are too short for the hardware prefetcher */
   WORTH_A_THREAD = 1 << 20 /* multiply-adds */
@@ -22,8 +20,8 @@ typedef struct slice {
   int64_t lines, depth;
 } slice;
 
-static slice slice_of(fm_view view, int64_t line, int64_t lines, int64_t k, int64_t depth) {
-  view.data = fm_at(&view, line, k);
+static slice slice_of(fm_view view, int64_t lines, int64_t k, int64_t depth) {
+  view.data = fm_at(&view, 0, k);
   return (slice){view, lines, depth};
 }
 
@@ -102,44 +100,37 @@ typedef struct job {
   fm_shares shares;
 } job;
 
-typedef struct scratch {
-  fm_word *left, *right;
-  float *acc; /* panels of a block's rows */
-  double *totals;
-} scratch;
+typedef struct block {
+  fm_blocked_product base;
+  fm_view left, right; /* from the block's first row and column on */
+} block;
 
-static scratch take_scratch(const job *j, fm_arena *arena) {
-  const int64_t depth = fm_min(j->p->depth, STEP);
+static fm_matmul_scratch take_scratch(const job *j, fm_arena *arena) {
+  const int64_t depth = fm_min(j->p->depth, FM_MATMUL_SLICE);
   const int64_t words = fm_words_for(depth);
   const int64_t left = fm_max(j->rows * fm_packed_stride(words), words * fm_packed_stride(j->rows));
-  scratch s;
-  s.left = fm_arena_take(arena, left, sizeof(fm_word));
-  s.right =
-      fm_arena_take(arena, j->columns / FM_PANEL_WIDTH * fm_panel_words(depth), sizeof(fm_word));
-  s.acc = fm_arena_take(arena, j->rows * j->columns, sizeof(float));
-  s.totals = fm_take_totals(arena, j->rows * j->columns, fm_ceil_div(j->p->depth, STEP));
-  return s;
+  return fm_take_matmul_scratch(arena, left, j->columns / FM_PANEL_WIDTH * fm_panel_words(depth),
+                                j->rows * j->columns, j->p->depth);
 }
 
-FM_FORCE_INLINE void pack_as(fm_dtype dtype, slice left, slice right, scratch s, fm_product *to) {
-  pack_left(dtype, left, s.left, to);
-  pack_right(dtype, right, s.right);
+FM_FORCE_INLINE void pack_as(fm_dtype dtype, const block *b, int64_t k, fm_product *to) {
+  const int64_t depth = fm_min(b->base.depth - k, FM_MATMUL_SLICE);
+  pack_left(dtype, slice_of(b->left, b->base.rows, k, depth), b->base.scratch.left, to);
+  pack_right(dtype, slice_of(b->right, b->base.columns, k, depth), b->base.scratch.right);
 }
 
-static void add_step(slice left, slice right, scratch s, const float *carry) {
-  fm_product product = {.rows = left.lines, .depth = fm_words_for(left.depth), .carry = carry};
-  if (FM_WORD_DEPTH > 1 || left.view.dtype == FM_BF16)
-    pack_as(FM_BF16, left, right, s, &product);
-  else if (left.view.dtype == FM_F32)
-    pack_as(FM_F32, left, right, s, &product);
+static void pack_slice(const fm_blocked_product *base, int64_t k, fm_product *product) {
+  const block *b = (const block *)base;
+  if (FM_WORD_DEPTH > 1 || b->left.dtype == FM_BF16)
+    pack_as(FM_BF16, b, k, product);
+  else if (b->left.dtype == FM_F32)
+    pack_as(FM_F32, b, k, product);
   else
-    pack_as(FM_F16, left, right, s, &product);
-  for (int64_t panel = 0; panel * FM_PANEL_WIDTH < right.lines; panel++) {
-    product.b = s.right + panel * fm_panel_words(left.depth);
-    product.c = s.acc + panel * left.lines * FM_PANEL_WIDTH;
-    product.vectors = fm_panel_vectors(right.lines, panel);
-    fm_matmul(&product);
-  }
+    pack_as(FM_F16, b, k, product);
+}
+
+static const fm_word *right_panel(const fm_blocked_product *base, int64_t k, int64_t panel) {
+  return base->scratch.right + panel * fm_panel_words(fm_min(base->depth - k, FM_MATMUL_SLICE));
 }
 
 FM_FORCE_INLINE void store_as(fm_dtype dtype, fm_view out, const float *acc, int64_t rows,
@@ -154,24 +145,19 @@ static void block_task(const void *any, int64_t task, int64_t worker) {
   const job *j = any;
   const fm_matmul_problem *p = j->p;
   fm_arena arena = fm_share(j->shares, worker);
-  const scratch s = take_scratch(j, &arena);
+  const fm_matmul_scratch s = take_scratch(j, &arena);
   const int64_t blocks_down = fm_ceil_div(p->rows, j->rows);
   const int64_t row = task % blocks_down * j->rows;
   const int64_t column = task / blocks_down * j->columns;
   const int64_t rows = fm_min(p->rows - row, j->rows);
   const int64_t columns = fm_min(p->columns - column, j->columns);
 
-  float ones[FM_PANEL_WIDTH];
-  for (int i = 0; i < FM_PANEL_WIDTH; i++)
-    ones[i] = 1;
-  if (p->depth == 0 || s.totals)
-    memset(s.acc, 0, (size_t)(j->rows * j->columns) * sizeof *s.acc);
-  for (int64_t k = 0; k < p->depth; k += STEP) {
-    const int64_t depth = fm_min(p->depth - k, STEP);
-    add_step(slice_of(p->left, row, rows, k, depth), slice_of(p->right, column, columns, k, depth),
-             s, k ? ones : NULL);
-    fm_carry_chain(s.totals, s.acc, j->rows * j->columns, k / STEP, fm_ceil_div(p->depth, STEP));
+  block b = {{rows, columns, p->depth, s, pack_slice, right_panel}, p->left, p->right};
+  if (p->depth > 0) {
+    b.left.data = fm_at(&p->left, row, 0);
+    b.right.data = fm_at(&p->right, column, 0);
   }
+  fm_matmul_block(&b.base);
 
   fm_view out = p->out;
   out.data = fm_at(&out, row, column);
@@ -210,29 +196,19 @@ static job plan(const fm_matmul_problem *p, const fm_exec *exec, fm_arena *arena
   return j;
 }
 
-/* Words of two bf16 cannot hold the other types, so those take the plain AVX-512 kernel. */
-static const fm_kernel *fallback_kernel(const fm_matmul_problem *p) {
-  return FM_F32_WORDS_IF(p->left.dtype != FM_BF16, fm_plain_matmul);
-}
+static inline bool needs_f32_words(const fm_matmul_problem *p) { return p->left.dtype != FM_BF16; }
 
 static size_t workspace(const void *problem, const fm_exec *exec) {
-  if (fallback_kernel(problem))
-    return fallback_kernel(problem)->workspace(problem, exec);
   fm_arena arena = {0};
   plan(problem, exec, &arena);
   return fm_arena_bytes(&arena);
 }
 
 static fm_status run(const void *problem, const fm_exec *exec) {
-  if (fallback_kernel(problem))
-    return fallback_kernel(problem)->run(problem, exec);
   fm_arena arena = fm_arena_of(exec);
   const job j = plan(problem, exec, &arena);
   fm_parallel_for(exec, j.tasks, block_task, &j);
   return FM_OK;
 }
 
-const fm_kernel FM_ISA_SYMBOL(fm_plain_matmul) = {.name = FM_ISA_KERNEL_NAME("plain_matmul"),
-                                                  .backend = FM_ISA_BACKEND,
-                                                  .workspace = workspace,
-                                                  .run = run};
+FM_MATMUL_KERNEL(fm_plain_matmul, "plain_matmul", needs_f32_words, workspace, run);

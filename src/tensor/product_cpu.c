@@ -12,9 +12,8 @@ enum {
   TURN_WORDS = 1 << 22,
   BLOCK_ROWS = 16 * FM_TILE_ROWS,
   BLOCK_PANELS = 512 / FM_PANEL_WIDTH,
-  STEP = 192 * FM_WORD_DEPTH,
   VECTOR_TERMS = FM_LANES * FM_WORD_DEPTH,
-  LINE = STEP + 2 * VECTOR_TERMS /* room for a slice of one row */
+  LINE = FM_MATMUL_SLICE + 2 * VECTOR_TERMS /* room for a slice of one row */
 };
 
 typedef struct job {
@@ -25,7 +24,6 @@ typedef struct job {
   fm_word *right;            /* [turn, panels], or depthwise floats of [taps, columns] */
   bool packs_slices;         /* and then there is no `right` */
   fm_shares shares;
-  float ones[FM_PANEL_WIDTH];
 } job;
 
 static void widen_window(float *to, const fm_tensor_product *p, const fm_stretch_of_group *terms,
@@ -56,7 +54,8 @@ static fm_vec rounded(fm_dtype type, fm_vec x) {
 static void pack_line(fm_word *to, const job *work, int operand, int64_t batch, int64_t line,
                       int64_t k) {
   const fm_tensor_product *p = work->p;
-  const fm_stretch_of_group terms = {&p->modes, FM_DEPTH, k, fm_min(work->depth - k, STEP)};
+  const fm_stretch_of_group terms = {&p->modes, FM_DEPTH, k,
+                                     fm_min(work->depth - k, FM_MATMUL_SLICE)};
   const fm_strided *x = &p->tensors[operand];
   float parts[3][LINE];
   for (int i = 0; i < 3; i++) {
@@ -87,8 +86,9 @@ static fm_word *panel_of(const job *work, int64_t batch, int64_t panel, int64_t 
          k / FM_WORD_DEPTH * FM_PANEL_WIDTH;
 }
 
-static void pack_slice(fm_word *to, const job *work, int64_t batch, int64_t panel, int64_t k) {
-  enum { WORDS = STEP / FM_WORD_DEPTH };
+static void pack_right_slice(fm_word *to, const job *work, int64_t batch, int64_t panel,
+                             int64_t k) {
+  enum { WORDS = FM_MATMUL_SLICE / FM_WORD_DEPTH };
   for (int64_t lane = 0; lane < fm_panel_vectors(work->columns, panel) * FM_LANES;
        lane += FM_LANES) {
     fm_word lines[FM_LANES][WORDS];
@@ -97,7 +97,8 @@ static void pack_slice(fm_word *to, const job *work, int64_t batch, int64_t pane
         pack_line(lines[i], work, FM_RIGHT, batch, panel * FM_PANEL_WIDTH + lane + i, k);
       else
         memset(lines[i], 0, sizeof lines[i]);
-    for (int64_t word = 0; word < fm_words_for(fm_min(work->depth - k, STEP)); word += FM_LANES) {
+    for (int64_t word = 0; word < fm_words_for(fm_min(work->depth - k, FM_MATMUL_SLICE));
+         word += FM_LANES) {
       fm_vec square[FM_LANES];
       fm_vec_load_columns(square, &lines[0][word], WORDS);
       for (int64_t i = 0; i < FM_LANES; i++)
@@ -111,62 +112,58 @@ static void pack_panel(const void *any, int64_t task, int64_t worker) {
   const job *work = any;
   const int64_t batch = work->first_batch + task / work->panels;
   const int64_t panel = task % work->panels;
-  for (int64_t k = 0; k < work->depth; k += STEP)
-    pack_slice(panel_of(work, batch, panel, k), work, batch, panel, k);
+  for (int64_t k = 0; k < work->depth; k += FM_MATMUL_SLICE)
+    pack_right_slice(panel_of(work, batch, panel, k), work, batch, panel, k);
 }
 
-typedef struct scratch {
-  fm_word *left, *right;
-  float *acc;
-  double *totals;
-} scratch;
+static int64_t left_stride(void) { return fm_packed_stride(fm_words_for(FM_MATMUL_SLICE)); }
 
-static scratch take_scratch(const job *work, fm_arena *arena) {
-  const int64_t count = fm_min(work->panels, BLOCK_PANELS) * BLOCK_ROWS * FM_PANEL_WIDTH;
-  scratch s;
-  s.left = fm_arena_take(arena, BLOCK_ROWS * fm_packed_stride(fm_words_for(STEP)), sizeof(fm_word));
-  s.right = fm_arena_take(arena, work->packs_slices ? fm_panel_words(STEP) : 0, sizeof(fm_word));
-  s.acc = fm_arena_take(arena, count, sizeof(float));
-  s.totals = fm_take_totals(arena, count, fm_ceil_div(work->depth, STEP));
-  return s;
+static fm_matmul_scratch take_scratch(const job *work, fm_arena *arena) {
+  return fm_take_matmul_scratch(
+      arena, BLOCK_ROWS * left_stride(), work->packs_slices ? fm_panel_words(FM_MATMUL_SLICE) : 0,
+      fm_min(work->panels, BLOCK_PANELS) * BLOCK_ROWS * FM_PANEL_WIDTH, work->depth);
+}
+
+typedef struct block {
+  fm_blocked_product base;
+  const job *work;
+  int64_t batch, row, first_panel;
+} block;
+
+static void pack_left_slice(const fm_blocked_product *base, int64_t k, fm_product *product) {
+  const block *b = (const block *)base;
+  for (int64_t i = 0; i < base->rows; i++)
+    pack_line(base->scratch.left + i * left_stride(), b->work, FM_LEFT, b->batch, b->row + i, k);
+  product->a = base->scratch.left;
+  product->a_row_stride = left_stride();
+  product->a_depth_stride = 1;
+}
+
+static const fm_word *right_panel(const fm_blocked_product *base, int64_t k, int64_t panel) {
+  const block *b = (const block *)base;
+  if (!b->work->packs_slices)
+    return panel_of(b->work, b->batch, b->first_panel + panel, k);
+  pack_right_slice(base->scratch.right, b->work, b->batch, b->first_panel + panel, k);
+  return base->scratch.right;
 }
 
 static void multiply_block(const void *any, int64_t task, int64_t worker) {
   const job *work = any;
   fm_arena share = fm_share(work->shares, worker);
-  const scratch s = take_scratch(work, &share);
+  const fm_matmul_scratch s = take_scratch(work, &share);
   const int64_t row = task % work->row_blocks * BLOCK_ROWS;
   const int64_t first_panel = task / work->row_blocks % work->column_blocks * BLOCK_PANELS;
   const int64_t batch = work->first_batch + task / work->row_blocks / work->column_blocks;
-  const int64_t panels = fm_min(work->panels - first_panel, BLOCK_PANELS);
-  const int64_t size = (int64_t)BLOCK_ROWS * FM_PANEL_WIDTH;
-  fm_product product = {.a = s.left,
-                        .a_row_stride = fm_packed_stride(fm_words_for(STEP)),
-                        .a_depth_stride = 1,
-                        .rows = fm_min(work->rows - row, BLOCK_ROWS)};
-  if (work->depth == 0 || s.totals)
-    memset(s.acc, 0, panels * size * sizeof(float));
-  for (int64_t k = 0; k < work->depth; k += STEP, product.carry = work->ones) {
-    for (int64_t i = 0; i < product.rows; i++)
-      pack_line(s.left + i * product.a_row_stride, work, FM_LEFT, batch, row + i, k);
-    product.depth = fm_words_for(fm_min(work->depth - k, STEP));
-    for (int64_t j = 0; j < panels; j++) {
-      product.c = s.acc + j * size;
-      if (work->packs_slices)
-        pack_slice(s.right, work, batch, first_panel + j, k);
-      product.b = work->packs_slices ? s.right : panel_of(work, batch, first_panel + j, k);
-      product.vectors = fm_panel_vectors(work->columns, first_panel + j);
-      fm_matmul(&product);
-    }
-    fm_carry_chain(s.totals, s.acc, panels * size, k / STEP, fm_ceil_div(work->depth, STEP));
-  }
-  for (int64_t i = 0; i < product.rows; i++)
-    for (int64_t j = 0; j < panels; j++) {
-      const int64_t column = (first_panel + j) * FM_PANEL_WIDTH;
-      fm_row_epilogue(work->p, batch, row + i, column,
-                      fm_min(work->columns - column, FM_PANEL_WIDTH),
-                      s.acc + j * size + i * FM_PANEL_WIDTH);
-    }
+  const int64_t column = first_panel * FM_PANEL_WIDTH;
+  const int64_t rows = fm_min(work->rows - row, BLOCK_ROWS);
+  const int64_t columns = fm_min(work->columns - column, BLOCK_PANELS * FM_PANEL_WIDTH);
+  const block b = {
+      {rows, columns, work->depth, s, pack_left_slice, right_panel}, work, batch, row, first_panel};
+  fm_matmul_block(&b.base);
+  for (int64_t i = 0; i < rows; i++)
+    for (int64_t j = 0; j < columns; j += FM_PANEL_WIDTH)
+      fm_row_epilogue(work->p, batch, row + i, column + j, fm_min(columns - j, FM_PANEL_WIDTH),
+                      s.acc + j * rows + i * FM_PANEL_WIDTH);
 }
 
 static float *taps_of(const job *work, int64_t tap) { return work->right + tap * work->columns; }
@@ -242,26 +239,17 @@ static job plan(const fm_tensor_product *p, const fm_exec *exec, fm_arena *arena
   return work;
 }
 
-/* Words of two bf16 cannot hold the other types, so those take the plain AVX-512 kernel. */
-static const fm_kernel *fallback_kernel(const fm_tensor_product *p) {
-  return FM_F32_WORDS_IF(p->type != FM_BF16, fm_tensor_product);
-}
+static inline bool needs_f32_words(const fm_tensor_product *p) { return p->type != FM_BF16; }
 
 static size_t workspace(const void *problem, const fm_exec *exec) {
-  if (fallback_kernel(problem))
-    return fallback_kernel(problem)->workspace(problem, exec);
   fm_arena arena = {0};
   plan(problem, exec, &arena);
   return fm_arena_bytes(&arena);
 }
 
 static fm_status run(const void *problem, const fm_exec *exec) {
-  if (fallback_kernel(problem))
-    return fallback_kernel(problem)->run(problem, exec);
   fm_arena arena = fm_arena_of(exec);
   job work = plan(problem, exec, &arena);
-  for (int i = 0; i < FM_PANEL_WIDTH; i++)
-    work.ones[i] = 1;
   if (work.p->depthwise) {
     memset(taps_of(&work, work.depth), 0, sizeof(fm_vec));
     fm_parallel_for(exec, work.depth, pack_tap, &work);
@@ -277,5 +265,4 @@ static fm_status run(const void *problem, const fm_exec *exec) {
   return FM_OK;
 }
 
-const fm_kernel FM_ISA_SYMBOL(fm_tensor_product) = {FM_ISA_KERNEL_NAME("tensor_product"),
-                                                    FM_ISA_BACKEND, NULL, workspace, run};
+FM_MATMUL_KERNEL(fm_tensor_product, "tensor_product", needs_f32_words, workspace, run);

@@ -437,24 +437,15 @@ static void combine_task(const void *given, int64_t task, int64_t worker) {
   finish_panel(job->p, &rows, merged);
 }
 
-/* The fallback kernel for f16 queries, which packed bf16 words cannot hold. */
-static const fm_kernel *fallback_kernel(const fm_dense_problem *p) {
-  return FM_F32_WORDS_IF(p->q.dtype == FM_F16, fm_paged_attention);
-}
+static inline bool needs_f32_words(const fm_dense_problem *p) { return p->q.dtype == FM_F16; }
 
 static size_t workspace(const void *problem, const fm_exec *exec) {
-  const fm_kernel *other = fallback_kernel(problem);
-  if (other)
-    return other->workspace(problem, exec);
   fm_arena arena = {0};
   plan(problem, exec, &arena);
   return fm_arena_bytes(&arena);
 }
 
 static fm_status run(const void *problem, const fm_exec *exec) {
-  const fm_kernel *other = fallback_kernel(problem);
-  if (other)
-    return other->run(problem, exec);
   fm_arena arena = fm_arena_of(exec);
   if (!arena.base) /* the dispatcher has checked the workspace */
     __builtin_unreachable();
@@ -469,7 +460,4 @@ static fm_status run(const void *problem, const fm_exec *exec) {
   return FM_OK;
 }
 
-const fm_kernel FM_ISA_SYMBOL(fm_paged_attention) = {.name = FM_ISA_KERNEL_NAME("paged_attention"),
-                                                     .backend = FM_ISA_BACKEND,
-                                                     .workspace = workspace,
-                                                     .run = run};
+FM_MATMUL_KERNEL(fm_paged_attention, "paged_attention", needs_f32_words, workspace, run);
