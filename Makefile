@@ -9,7 +9,8 @@ CUDA ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),AUTO,OFF)
 HIP ?= OFF
 # The kernels' targets, such as '89-real;120' or gfx942. Empty is CMake's choice.
 GPUS ?=
-EMULATE ?= gfx942 gfx1100 gfx1201
+# One for each size of wave.
+EMULATE ?= gfx942 gfx1100
 WERROR ?= OFF
 PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
@@ -23,12 +24,13 @@ RELEASE := $(BUILD)/$(FLAVOR)
 CONFIGURE := cmake -S . --log-level=WARNING -DFULMEN_WERROR=$(WERROR)
 FROM_BUILT_LIBRARY := --config-settings=cmake.define.FULMEN_CUDA=OFF \
   --config-settings=cmake.define.FULMEN_BUILT_LIBRARY=$(abspath $(RELEASE))/libfulmen.so
+CTEST := ctest -j $(JOBS) --verbose --no-tests=error
 DEV_TOOLS := $(VENV)/dev-tools-installed
-SOURCES = $(shell find include src tests examples bench python .ci -type f \
+SOURCES = $(shell find include src tests examples bench python tools/rocm -type f \
                        \( -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \) | sort)
 
 .PHONY: build help setup run test test-c test-python test-emulated check-gpu lint format sanitize \
-        sanitize-gpu install clean configure package
+        sanitize-gpu matrix install clean configure package tools
 .NOTPARALLEL:
 
 build: configure ## Build the library, the tests and the examples
@@ -50,17 +52,22 @@ test: test-c test-python ## Run the tests on every back end that this machine ha
 test-c: ## Only the C tests, the examples and the install test
 	@tools/provide test
 	@$(MAKE) build
-	cd $(RELEASE) && ctest --verbose --no-tests=error
+	cd $(RELEASE) && $(CTEST)
 
 test-python: package ## Only the Python tests
 	@tools/provide test
-	$(VENV)/bin/python -m pytest
+	OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest -n $(JOBS) --maxprocesses 4 --dist loadfile
 
 test-emulated: configure ## Run the C tests on the kernels for AMD's GPUs, in an emulator
 	@tools/provide test
 	$(CONFIGURE) -B $(RELEASE) '-DFULMEN_EMULATE=$(EMULATE)'
 	cmake --build $(RELEASE) -j $(JOBS) --target $(addprefix fulmen_tests_,$(EMULATE))
-	cd $(RELEASE) && ctest -C emulated -R '^emulated' -j $(JOBS) --verbose --no-tests=error
+	cd $(RELEASE) && $(CTEST) -C emulated -R '^emulated'
+
+matrix: ## Compile for every GPU and emulate every AMD family; run it after changing portable kernels
+	$(MAKE) build test-emulated BUILD=$(BUILD)/matrix CUDA=ON WERROR=ON \
+	  GPUS='80-real;89-real;90;100-real;120-real' EMULATE='gfx90a gfx942 gfx1100 gfx1201'
+	tools/rocm/compile
 
 # PyTorch's wheels bring a GPU runtime of their own, which has to be the first to load.
 check-gpu: build ## Test and time all kernels on the GPU; the benchmark needs PYTHON to have PyTorch
@@ -93,7 +100,7 @@ sanitize: ## Run the C tests under AddressSanitizer and UndefinedBehaviorSanitiz
 	$(CONFIGURE) -B $(BUILD)/sanitize -DFULMEN_CUDA=OFF -DFULMEN_SANITIZE=ON \
 	  -DCMAKE_BUILD_TYPE=RelWithDebInfo -DCMAKE_C_FLAGS_RELWITHDEBINFO='-O2 -g1 -DNDEBUG'
 	cmake --build $(BUILD)/sanitize -j $(JOBS) --target fulmen_tests
-	$(BUILD)/sanitize/fulmen_tests
+	cd $(BUILD)/sanitize && $(CTEST) -R '^kernels'
 
 # Without --gpu, a machine that has no usable GPU would pass on its CPU.
 ON_GPU = --error-exitcode 1 $(RELEASE)/fulmen_tests --in-process --gpu
@@ -117,11 +124,13 @@ configure:
 	@tools/provide build $(filter cuda,$(FLAVOR))
 	@$(CONFIGURE) -B $(RELEASE) -DFULMEN_CUDA=$(CUDA) $(FOR_GPUS)
 
+tools: $(DEV_TOOLS)
+
 # pip installs an extra only with its package, so that one comes uncompiled and goes again.
 $(DEV_TOOLS): pyproject.toml
 	@tools/provide build python
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --config-settings=wheel.cmake=false \
+	$(VENV)/bin/python -m pip install --no-compile --config-settings=wheel.cmake=false \
 	  --config-settings=wheel.platlib=true '.[dev]'
 	$(VENV)/bin/python -m pip uninstall --quiet --yes fulmen
 	touch $@

@@ -21,5 +21,6 @@ function(add_mpi_test name ranks program)
       PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe OMPI_MCA_mpi_yield_when_idle=1
       OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader OMPI_MCA_btl_vader_single_copy_mechanism=none
       OMPI_MCA_oob_tcp_if_include=lo OMP_NUM_THREADS=1 ASAN_OPTIONS=detect_leaks=0)
-  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}" TIMEOUT 300)
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}" TIMEOUT 300
+                                          RUN_SERIAL ON)
 endfunction()

@@ -11,6 +11,7 @@ foreach(example main_job decode_loop)
   set_target_properties(${example} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
                                               BUILD_RPATH_USE_ORIGIN ON)
   add_test(NAME ${example} COMMAND ${example})
+  set_tests_properties(${example} PROPERTIES RUN_SERIAL ON) # it prints its times
 endforeach()
 
 if(MPI_C_FOUND)

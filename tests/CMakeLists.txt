@@ -26,7 +26,11 @@ target_link_libraries(fulmen_tests PRIVATE test_cases test_support)
 # Beside the library, so that the two files can be copied to another machine.
 set_target_properties(fulmen_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
                                               BUILD_RPATH_USE_ORIGIN ON)
-add_test(NAME kernels COMMAND fulmen_tests)
+# Threads that spin while they wait would starve the other shards.
+foreach(shard RANGE 1 4)
+  add_test(NAME kernels_${shard} COMMAND fulmen_tests --shard ${shard} 4)
+  set_tests_properties(kernels_${shard} PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
+endforeach()
 
 if(FULMEN_EMULATE)
   add_subdirectory(emulator EXCLUDE_FROM_ALL)
@@ -40,7 +44,7 @@ if(TARGET gpu_runtime)
   set_target_properties(fulmen_gpu_ranks PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
                                                     BUILD_RPATH_USE_ORIGIN ON)
   add_test(NAME gpu_ranks COMMAND fulmen_gpu_ranks)
-  set_tests_properties(gpu_ranks PROPERTIES SKIP_RETURN_CODE 77)
+  set_tests_properties(gpu_ranks PROPERTIES SKIP_RETURN_CODE 77 RUN_SERIAL ON)
 endif()
 
 if(MPI_C_FOUND)

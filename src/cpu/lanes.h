@@ -24,7 +24,7 @@ typedef uint32_t fm_uvec __attribute__((vector_size(4 * FM_LANES)));
 #define FM_E2M1_VALUES FM_E2M1_MAGNITUDES, -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6
 
 /* For functions that must see their caller's constants, or keep its vectors in registers. */
-#ifdef __SANITIZE_ADDRESS__ /* a copy for each format takes ten times as long to instrument */
+#if defined(__SANITIZE_ADDRESS__) || !defined(__OPTIMIZE__) /* the copies would take minutes */
 #define FM_FORCE_INLINE static inline
 #else
 #define FM_FORCE_INLINE static inline __attribute__((always_inline))

@@ -42,4 +42,5 @@ foreach(gpu IN LISTS gpus)
                                                        ${PROJECT_BINARY_DIR})
   add_test(NAME emulated_${gpu} CONFIGURATIONS emulated
            COMMAND fulmen_tests_${gpu} --gpu --most-work 2e7 ${slow})
+  set_tests_properties(emulated_${gpu} PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
 endforeach()

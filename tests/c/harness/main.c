@@ -13,6 +13,7 @@ static const char usage[] =
     "  --quick            only the small tests, for slow tools such as racecheck\n"
     "  --most-work COUNT  of the other tests, only the cases of up to so many multiply-adds\n"
     "  --except PREFIX    not these tests; may be repeated\n"
+    "  --shard I N        only every Nth of them from the Ith on, for N processes side by side\n"
     "  --list             print the tests' names and run nothing\n"
     "  --timeout SECONDS  fail a case that hangs for this long (default 120)\n"
     "  --in-process       no worker process and no timeout, for debuggers and compute-sanitizer\n";
@@ -58,6 +59,7 @@ int main(int argc, char **argv) {
   options chosen = {.timeout = 120};
   bool matched[MAX_TESTS] = {false}, excepted[MAX_TESTS] = {false};
   bool filtered = false, quick = false, list = false;
+  long shard = 1, shards = 1;
   for (int i = 1; i < argc; i++) {
     if (strcmp(argv[i], "--help") == 0)
       return fputs(usage, stdout) == EOF;
@@ -69,7 +71,12 @@ int main(int argc, char **argv) {
       chosen.most_work = strtod(argv[++i], NULL);
     else if (strcmp(argv[i], "--except") == 0 && i + 1 < argc)
       mark_matches(argv[++i], excepted);
-    else if (strcmp(argv[i], "--in-process") == 0)
+    else if (strcmp(argv[i], "--shard") == 0 && i + 2 < argc) {
+      shard = strtol(argv[++i], NULL, 10);
+      shards = strtol(argv[++i], NULL, 10);
+      if (shard < 1 || shard > shards)
+        refuse("no such shard", argv[i - 1]);
+    } else if (strcmp(argv[i], "--in-process") == 0)
       chosen.in_process = true;
     else if (strcmp(argv[i], "--gpu") == 0)
       chosen.gpu_only = true;
@@ -85,7 +92,8 @@ int main(int argc, char **argv) {
 
   int count = 0;
   for (int i = 0; i < test_count; i++)
-    if ((matched[i] || !filtered) && !excepted[i] && (tests[i].flags & QUICK || !quick))
+    if (i % shards == shard - 1 && (matched[i] || !filtered) && !excepted[i] &&
+        (tests[i].flags & QUICK || !quick))
       tests[count++] = tests[i];
   if (!list)
     return run_tests(tests, count, chosen);
