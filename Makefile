@@ -98,7 +98,7 @@ format: $(DEV_TOOLS) ## Format the C, CUDA and Python code
 sanitize: ## Run the C tests under AddressSanitizer and UndefinedBehaviorSanitizer
 	@tools/provide build
 	$(CONFIGURE) -B $(BUILD)/sanitize -DFULMEN_CUDA=OFF -DFULMEN_SANITIZE=ON \
-	  -DCMAKE_BUILD_TYPE=RelWithDebInfo -DCMAKE_C_FLAGS_RELWITHDEBINFO='-O2 -g1 -DNDEBUG'
+	  -DCMAKE_BUILD_TYPE=RelWithDebInfo -DCMAKE_C_FLAGS_RELWITHDEBINFO='-Os -g1 -DNDEBUG'
 	cmake --build $(BUILD)/sanitize -j $(JOBS) --target fulmen_tests
 	cd $(BUILD)/sanitize && $(CTEST) -R '^kernels'
 
