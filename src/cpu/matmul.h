@@ -121,22 +121,24 @@ typedef struct fm_blocked_product {
 /* Leaves the result in scratch.acc, as one panel of `rows` rows after another. */
 void fm_matmul_block(const fm_blocked_product *block);
 
+#ifdef FM_ISA_AVX512_BF16
+#define FM_WITH_F32_WORDS(stem) stem##_avx512
+#else
+#define FM_WITH_F32_WORDS(stem) FM_ISA_SYMBOL(stem)
+#endif
+
 /* Defines this instruction set's kernel of an operation that multiplies words. Words of two bf16
  * cannot hold f16 or f32, so a problem that `needs_f32_words` takes the plain AVX-512 kernel. */
-#ifdef FM_ISA_AVX512_BF16
-#define FM_MATMUL_KERNEL(stem, operation, needs_f32_words, own_workspace, own_run)            \
-  static size_t workspace_of_either(const void *p, const fm_exec *exec) {                     \
-    return (needs_f32_words(p) ? stem##_avx512.workspace : (own_workspace))(p, exec);         \
-  }                                                                                           \
-  static fm_status run_either(const void *p, const fm_exec *exec) {                           \
-    return (needs_f32_words(p) ? stem##_avx512.run : (own_run))(p, exec);                     \
-  }                                                                                           \
-  const fm_kernel FM_ISA_SYMBOL(stem) = {FM_ISA_KERNEL_NAME(operation), FM_ISA_BACKEND, NULL, \
+#define FM_MATMUL_KERNEL(stem, operation, needs_f32_words, own_workspace, own_run)              \
+  static size_t workspace_of_either(const void *p, const fm_exec *exec) {                       \
+    return FM_WORD_DEPTH > 1 && needs_f32_words(p) ? FM_WITH_F32_WORDS(stem).workspace(p, exec) \
+                                                   : own_workspace(p, exec);                    \
+  }                                                                                             \
+  static fm_status run_either(const void *p, const fm_exec *exec) {                             \
+    return FM_WORD_DEPTH > 1 && needs_f32_words(p) ? FM_WITH_F32_WORDS(stem).run(p, exec)       \
+                                                   : own_run(p, exec);                          \
+  }                                                                                             \
+  const fm_kernel FM_ISA_SYMBOL(stem) = {FM_ISA_KERNEL_NAME(operation), FM_ISA_BACKEND, NULL,   \
                                          workspace_of_either, run_either}
-#else
-#define FM_MATMUL_KERNEL(stem, operation, needs_f32_words, own_workspace, own_run)            \
-  const fm_kernel FM_ISA_SYMBOL(stem) = {FM_ISA_KERNEL_NAME(operation), FM_ISA_BACKEND, NULL, \
-                                         own_workspace, own_run}
-#endif
 
 #endif

@@ -181,7 +181,7 @@ static void block_task(const void *any, int64_t task, int64_t worker) {
   multiply(&t, has_few_rows(p, rows), &s);
 }
 
-static inline bool needs_f32_words(const fm_gemm_problem *p) {
+static bool needs_f32_words(const fm_gemm_problem *p) {
   return p->a.format == FM_FORMAT_F16 || p->b.format == FM_FORMAT_F16;
 }
 

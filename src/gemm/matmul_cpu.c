@@ -196,7 +196,7 @@ static job plan(const fm_matmul_problem *p, const fm_exec *exec, fm_arena *arena
   return j;
 }
 
-static inline bool needs_f32_words(const fm_matmul_problem *p) { return p->left.dtype != FM_BF16; }
+static bool needs_f32_words(const fm_matmul_problem *p) { return p->left.dtype != FM_BF16; }
 
 static size_t workspace(const void *problem, const fm_exec *exec) {
   fm_arena arena = {0};

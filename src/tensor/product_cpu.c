@@ -239,7 +239,7 @@ static job plan(const fm_tensor_product *p, const fm_exec *exec, fm_arena *arena
   return work;
 }
 
-static inline bool needs_f32_words(const fm_tensor_product *p) { return p->type != FM_BF16; }
+static bool needs_f32_words(const fm_tensor_product *p) { return p->type != FM_BF16; }
 
 static size_t workspace(const void *problem, const fm_exec *exec) {
   fm_arena arena = {0};

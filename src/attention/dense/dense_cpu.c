@@ -437,7 +437,7 @@ static void combine_task(const void *given, int64_t task, int64_t worker) {
   finish_panel(job->p, &rows, merged);
 }
 
-static inline bool needs_f32_words(const fm_dense_problem *p) { return p->q.dtype == FM_F16; }
+static bool needs_f32_words(const fm_dense_problem *p) { return p->q.dtype == FM_F16; }
 
 static size_t workspace(const void *problem, const fm_exec *exec) {
   fm_arena arena = {0};
