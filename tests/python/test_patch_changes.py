@@ -59,6 +59,15 @@ def test_a_hook_on_any_module_of_a_layer(kind):
             hook.remove()
 
 
+def test_a_layer_that_is_wrapped_after_the_patch():
+    models, inputs = pair("deepseek_v32", "cpu"), prompt()
+    before = models[0](**inputs).logits
+    for layer in map(attention_of, models):
+        layer.forward = lambda *args, inner=layer.forward, **kwargs: warped(inner(*args, **kwargs))
+    expected, got = logits_of(models, inputs)
+    assert oracle.row_error(got, expected) <= 1e-4 < oracle.row_error(before, expected)
+
+
 class Doubled(nn.Linear):
     def forward(self, x):
         return 2 * super().forward(x)
