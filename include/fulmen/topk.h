@@ -16,15 +16,34 @@ extern "C" {
 #endif
 
 /* The k best of each row. A row with fewer is padded with index -1 and the value -inf, or +inf if
- * `smallest` is set. Values are copied bit for bit. */
+ * `smallest` is set. Values are copied bit for bit.
+ *
+ * Only a row's range counts. It begins at starts[r], and stops at ends[r] or after lengths[r]
+ * elements, whichever comes first. All three are clamped to [0, N].
+ *
+ * With a block table, element s of the range is written as its slot in a paged cache:
+ * block_table[b, s / page_size] * page_size + s % page_size. The range also stops where the table
+ * does, and is empty if b is no row of it. A slot outside [0, 2^30) is written as -1.
+ * Limit: max_pages * page_size at most 2^30.
+ *
+ * FM_BACKEND_SM90 takes f32, N from 4097 to 2^20 and k up to 2048, unsorted. It needs no workspace,
+ * and its time follows the ranges, not N. */
 typedef struct fm_topk_args {
   size_t struct_size;
-  fm_tensor x;       /* float [R, N] */
-  fm_tensor lengths; /* optional int [R]; N if absent */
-  fm_tensor values;  /* optional output, x's dtype [R, k] */
-  fm_tensor indices; /* output, i32 [R, k] */
-  int32_t sorted;    /* nonzero orders a row by rank, not by ascending index */
-  int32_t smallest;  /* nonzero selects the smallest, not the largest */
+  fm_tensor x;           /* float [R, N] */
+  fm_tensor lengths;     /* optional int [R]; N if absent */
+  fm_tensor values;      /* optional output, x's dtype [R, k] */
+  fm_tensor indices;     /* output, i32 [R, k] */
+  int32_t sorted;        /* nonzero orders a row by rank, not by ascending index */
+  int32_t smallest;      /* nonzero selects the smallest, not the largest */
+  fm_tensor starts;      /* optional int [R]; 0 if absent */
+  fm_tensor ends;        /* optional int [R]; N if absent */
+  fm_tensor block_table; /* optional int [B, max_pages] */
+  /* Optional int [R]: each row's b. If absent, B divides R and each b has R / B consecutive rows.
+   */
+  fm_tensor sequences;
+  int64_t page_size; /* at least 1 with a block table, and otherwise 0 */
+  int64_t relative;  /* nonzero counts indices from the row's clamped start */
 } fm_topk_args;
 
 FM_API fm_status fm_topk(const fm_topk_args *args, const fm_context *context);

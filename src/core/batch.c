@@ -16,8 +16,8 @@ fm_status fm_check_grouping(const char *name, int64_t b, const fm_dim *t, fm_pag
                    t->groups_source, b);
   if (b == 0 || t->size % b)
     return fm_fail(FM_INVALID_ARGUMENT,
-                   "%s: expected a B that divides T = %" PRId64
+                   "%s: expected a B that divides %s = %" PRId64
                    " unless sequences is given, got %" PRId64 " rows",
-                   name, t->size, b);
+                   name, t->name, t->size, b);
   return FM_OK;
 }

@@ -2,15 +2,8 @@
 #ifndef FM_INDEXER_GUESS_CUH
 #define FM_INDEXER_GUESS_CUH
 
-#include "indexer/sample.h"
+#include "topk/guess.cuh"
 #include "topk/select.cuh"
-
-/* How many of `samples` drawn from `length` keys to let through. The best k keys hold that many
- * for about one query in 10^5, whatever the scores, and only then is the guess too high. */
-FM_DEVICE int fm_samples_to_pass(int k, int samples, int length) {
-  const float expected = __fdividef((float)k * (float)samples, (float)length);
-  return (int)(expected + 4.2f * __fsqrt_rn(expected)) + 4;
-}
 
 /* A rank that `wanted` samples reach, or 0. Warp-collective; `count` is a multiple of 256. */
 FM_DEVICE uint64_t fm_guess_threshold(const fm_candidate *samples, int count, int wanted) {

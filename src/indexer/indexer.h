@@ -42,6 +42,11 @@ FM_INLINE int32_t fm_indexer_max_selected(const fm_indexer_problem *p) {
   return (int32_t)fm_min(p->topk, p->keys);
 }
 
+/* A range up to this long is selected whole and in order, and so needs no score. */
+FM_INLINE int32_t fm_indexer_unscored(const fm_indexer_problem *p) {
+  return p->sorted || p->values.data ? 0 : p->topk;
+}
+
 /* Writes slot `slot` of query t's result: a selected key's rank, or 0 for padding. */
 FM_INLINE void fm_indexer_emit(const fm_indexer_problem *p, int64_t t, int32_t start, int64_t slot,
                                uint64_t rank) {

@@ -67,7 +67,7 @@ FM_DEVICE void score_tile(const fm_paged_indexer_problem &p, const fm_paged_pass
     sum_heads<FM_OPERAND_TYPE<STORED<FORMAT>>>(
         p.indexer, shared, query, [&](int dim) { stage_keys<FORMAT>(p.indexer, shared, dim); },
         [&](int head, int dim) { stage_q<FORMAT>(p, shared, query, head, dim); });
-    if (thread < KEYS && key < fm_paged_length(p, query))
+    if (thread < KEYS && key < fm_scored_length(p, pass, query))
       fm_pass_row(pass, query)[key] =
           fm_pass_bits(pass, fm_scaled_score(shared.sums[thread], k_scale), masked);
   }

@@ -3,7 +3,6 @@
 namespace {
 
 constexpr int THREADS = 256;
-constexpr int64_t WORKSPACE_BUDGET = 256 << 20;
 
 __global__ __launch_bounds__(THREADS) void fill_outside(const fm_paged_indexer_problem p) {
   const int query = (int)blockIdx.x;
@@ -11,11 +10,6 @@ __global__ __launch_bounds__(THREADS) void fill_outside(const fm_paged_indexer_p
   for (int key = fm_paged_length(p, query) + (int)(blockIdx.y * THREADS + threadIdx.x);
        key < p.score_columns; key += (int)gridDim.y * THREADS)
     row[key] = -INFINITY;
-}
-
-/* Keeps a pass's count of tiles within int32. */
-int64_t max_queries(const fm_indexer_problem &p) {
-  return fm_min(p.queries, FM_MAX_ROWS / (p.keys / 64 + 16));
 }
 
 fm_view from_row(fm_view view, int64_t row) {
@@ -31,18 +25,10 @@ fm_status topk_pass(const fm_paged_indexer_problem &p, int32_t planned, int32_t 
   const int32_t rows = (int32_t)fm_min(planned, in.queries - first);
   const int64_t pitch = fm_round_up(fm_max(in.keys, 1), 32);
   uint32_t *keys = (uint32_t *)fm_arena_take(arena, planned * pitch, sizeof *keys);
+  const fm_paged_pass pass = {first, first + rows, keys, pitch, true, first == 0};
   if (score)
-    FM_TRY(score(p, {first, first + rows, keys, pitch, true}, exec));
-  fm_topk_job job = {{}, planned, p.slots, true, first, p.table};
-  job.p.x = {keys, {pitch, 1}, FM_I32, sizeof *keys};
-  job.p.lengths = from_row(in.ends, first);
-  job.p.values = from_row(in.values, first);
-  job.p.indices = from_row(in.indices, first);
-  job.p.rows = rows;
-  job.p.width = in.keys;
-  job.p.k = in.topk;
-  job.p.sorted = in.sorted;
-  return fm_run_levels(job, exec, arena, score);
+    FM_TRY(score(p, pass, exec));
+  return fm_run_levels({fm_paged_selection(p, pass), planned, true}, exec, arena, score);
 }
 
 size_t topk_bytes(const fm_paged_indexer_problem &p, int32_t planned, const fm_exec *exec) {
@@ -52,10 +38,10 @@ size_t topk_bytes(const fm_paged_indexer_problem &p, int32_t planned, const fm_e
 }
 
 int32_t plan_topk(const fm_paged_indexer_problem &p, const fm_exec *exec) {
-  int64_t queries = max_queries(p.indexer);
+  int64_t queries = fm_paged_max_queries(p.indexer);
   for (int64_t bytes; queries > 1 && (bytes = (int64_t)topk_bytes(p, (int32_t)queries, exec)) >
-                                         WORKSPACE_BUDGET;) {
-    queries = fm_max(queries * WORKSPACE_BUDGET / bytes, 1);
+                                         FM_PAGED_WORKSPACE_BUDGET;) {
+    queries = fm_max(queries * FM_PAGED_WORKSPACE_BUDGET / bytes, 1);
     queries -= queries > 8 ? queries % 8 : 0; /* whole groups */
   }
   return (int32_t)queries;
@@ -63,13 +49,31 @@ int32_t plan_topk(const fm_paged_indexer_problem &p, const fm_exec *exec) {
 
 } // namespace
 
+fm_topk_problem fm_paged_selection(const fm_paged_indexer_problem &p, const fm_paged_pass &pass) {
+  const fm_indexer_problem &in = p.indexer;
+  fm_topk_problem selection = {};
+  selection.x = {pass.out, {pass.pitch, 1}, FM_I32, sizeof *pass.out};
+  selection.lengths = from_row(in.ends, pass.first_query);
+  selection.values = from_row(in.values, pass.first_query);
+  selection.indices = from_row(in.indices, pass.first_query);
+  selection.table = p.table;
+  selection.first_query = pass.first_query;
+  selection.rows = pass.end_query - pass.first_query;
+  selection.width = selection.longest = in.keys;
+  selection.k = in.topk;
+  selection.sorted = in.sorted;
+  selection.slots = p.slots;
+  return selection;
+}
+
 fm_status fm_paged_run_scores(const fm_paged_indexer_problem &p, fm_paged_scorer score,
                               const fm_exec *exec) {
   const fm_indexer_problem &in = p.indexer;
   for (int32_t first = 0, end; first < in.queries; first = end) {
-    end = (int32_t)fm_min(first + max_queries(in), in.queries);
+    end = (int32_t)fm_min(first + fm_paged_max_queries(in), in.queries);
     FM_TRY(score(p,
-                 {first, end, (uint32_t *)fm_at(&in.scores, first, 0), in.scores.stride[0], false},
+                 {first, end, (uint32_t *)fm_at(&in.scores, first, 0), in.scores.stride[0], false,
+                  first == 0},
                  exec));
   }
   if (in.keep_outside)

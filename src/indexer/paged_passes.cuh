@@ -1,5 +1,5 @@
 /* How both GPU back ends run the paged indexer. A persistent kernel scores a pass of queries; for
- * top-k it leaves the scores, as sort keys, in the workspace for the levels of topk/levels.cuh. At
+ * top-k it leaves the scores, as sort keys, in the workspace for the top-k kernels. At
  * decode those are 3% of the bytes that scoring reads, and mostly stay in L2. */
 #ifndef FM_INDEXER_PAGED_PASSES_CUH
 #define FM_INDEXER_PAGED_PASSES_CUH
@@ -12,6 +12,8 @@ struct fm_paged_pass {
   uint32_t *out; /* row 0 is first_query's */
   int64_t pitch;
   bool as_keys;
+  bool is_first;                               /* launch of its call */
+  int32_t shortest = 0, longest = FM_MAX_ROWS; /* queries of other lengths are not scored */
 };
 
 typedef fm_status (*fm_paged_scorer)(const fm_paged_indexer_problem &, const fm_paged_pass &,
@@ -23,8 +25,24 @@ fm_status fm_paged_run_topk(const fm_paged_indexer_problem &p, fm_paged_scorer s
                             const fm_exec *exec);
 size_t fm_paged_topk_workspace(const void *problem, const fm_exec *exec);
 
+constexpr int64_t FM_PAGED_WORKSPACE_BUDGET = 256 << 20;
+
+/* Keeps a pass's count of tiles within int32. */
+static inline int64_t fm_paged_max_queries(const fm_indexer_problem &p) {
+  return fm_min(p.queries, FM_MAX_ROWS / (p.keys / 64 + 16));
+}
+
+/* The selection among what the pass leaves. */
+fm_topk_problem fm_paged_selection(const fm_paged_indexer_problem &p, const fm_paged_pass &pass);
+
 FM_DEVICE int fm_paged_length(const fm_paged_indexer_problem &p, int query) {
   return fm_indexer_range(&p.indexer, query).end;
+}
+
+FM_DEVICE int fm_scored_length(const fm_paged_indexer_problem &p, const fm_paged_pass &pass,
+                               int query) {
+  const int length = fm_paged_length(p, query);
+  return pass.shortest <= length && length <= pass.longest ? length : 0;
 }
 
 FM_DEVICE uint32_t *fm_pass_row(const fm_paged_pass &pass, int query) {
@@ -33,7 +51,7 @@ FM_DEVICE uint32_t *fm_pass_row(const fm_paged_pass &pass, int query) {
 
 /* What the pass stores for a score. */
 FM_DEVICE uint32_t fm_pass_bits(const fm_paged_pass &pass, float score, bool masked) {
-  return pass.as_keys ? (masked ? 0 : fm_level_key(score, 1))
+  return pass.as_keys ? (masked ? 0 : fm_sort_key(score, 1))
                       : fm_bits_of(masked ? -INFINITY : score);
 }
 
@@ -68,7 +86,7 @@ template <int THREADS, int KEYS> struct fm_paged_schedule {
            fm_sequence_of(&p.table, query) != fm_sequence_of(&p.table, query - 1);
   }
 
-  FM_DEVICE int cost_of(int length) { return OVERHEAD + (length + KEYS - 1) / KEYS; }
+  FM_DEVICE int cost_of(int length) { return length ? OVERHEAD + (length + KEYS - 1) / KEYS : 1; }
 
   /* A group's cost if the query starts one, or else 0. */
   __device__ __forceinline__ int cost_at(int query) const {
@@ -76,7 +94,7 @@ template <int THREADS, int KEYS> struct fm_paged_schedule {
       return 0;
     int length = 0;
     do
-      length = max(length, fm_paged_length(p, query));
+      length = max(length, fm_scored_length(p, pass, query));
     while (!starts_group(++query));
     return cost_of(length);
   }
@@ -85,7 +103,7 @@ template <int THREADS, int KEYS> struct fm_paged_schedule {
    * registers. */
   __device__ __forceinline__ fm_query_group group_at(int first) const {
     const int query = min(first + fm_lane(), pass.end_query - 1);
-    const int length = fm_paged_length(p, query);
+    const int length = fm_scored_length(p, pass, query);
     const int count = (int)fm_warp_min(starts_group(query + 1) ? fm_lane() + 1 : FM_WARP_SIZE);
     return {first, count, fm_sequence_of(&p.table, first),
             (int)fm_warp_max(fm_lane() < count ? length : 0)};
@@ -95,7 +113,8 @@ template <int THREADS, int KEYS> struct fm_paged_schedule {
   template <class Score>
   __device__ __forceinline__ void run(fm_schedule_scratch &shared, Score score) const {
     auto &[partials, start_query, start_offset] = shared;
-    fm_grid_dependency_sync();
+    if (pass.is_first) /* of the call's own kernels, none writes what the schedule reads */
+      fm_grid_dependency_wait();
     const int each = (pass.end_query - pass.first_query + THREADS - 1) / THREADS;
     const int first = pass.first_query + (int)threadIdx.x * each;
     int own = 0;
@@ -115,6 +134,7 @@ template <int THREADS, int KEYS> struct fm_paged_schedule {
       start_query = query;
       start_offset = offset;
     }
+    fm_grid_dependency_sync();
     __syncthreads();
     int left = min(share, total - begin);
     if (left <= 0)

@@ -4,7 +4,7 @@
  * the A operand of wgmma, widened to bf16 if they are FP4; each query's heads in turn are the B
  * operand, in shared memory. Bound by memory bandwidth up to two queries a sequence, and beyond
  * that by the tensor cores. */
-#include "indexer/paged_passes.cuh"
+#include "indexer/paged_tiers.cuh"
 #include "indexer/sm90/heads.cuh"
 #include "sm90/cp_async.cuh"
 #include "sm90/wgmma.cuh"
@@ -60,8 +60,9 @@ FM_DEVICE int fp4_dimension(int column) {
 
 /* Called before any key load is in flight, as the proxy fence would wait for those too. */
 template <class T>
-FM_DEVICE void load_queries(const fm_paged_indexer_problem &p, typename T::shared_layout &shared,
-                            const fm_query_group &group, int tile_bits) {
+FM_DEVICE void load_queries(const fm_paged_indexer_problem &p, const fm_paged_pass &pass,
+                            typename T::shared_layout &shared, const fm_query_group &group,
+                            int tile_bits) {
   constexpr int PIECES = T::OPERAND_BYTES / 16;
   const int rows = (group.count << tile_bits) * T::HEADS;
   const int thread = (int)threadIdx.x;
@@ -86,7 +87,7 @@ FM_DEVICE void load_queries(const fm_paged_indexer_problem &p, typename T::share
     }
   }
   if (thread < group.count)
-    shared.lengths[thread] = fm_paged_length(p, group.first + thread);
+    shared.lengths[thread] = fm_scored_length(p, pass, group.first + thread);
   const int column = thread % T::HEADS;
   if (thread < rows)
     shared
@@ -269,7 +270,7 @@ FM_DEVICE void score_group(const fm_paged_indexer_problem &p, const fm_paged_pas
   location_prefetcher<T::CONTIGUOUS> locations(p, group.sequence, warp_first_key(first_tile),
                                                min(group.length, end_tile * TILE_KEYS));
   __syncthreads(); /* all warps are done with the previous group's queries */
-  load_queries<T>(p, shared, group, tile_bits);
+  load_queries<T>(p, pass, shared, group, tile_bits);
   /* At decode a key is read once, and the scores should outlast it in L2. */
   const uint64_t policy = fm_cache_policy(p.indexer.queries <= (int64_t)p.table.sequence_count *
                                                                    (T::HEAD_TILES >> tile_bits));
@@ -330,9 +331,10 @@ __launch_bounds__(THREADS,
 template <class T>
 fm_status launch(const fm_paged_indexer_problem &p, const fm_paged_pass &pass,
                  const fm_exec *exec) {
-  return fm_launch(score<T>,
-                   {dim3(CTAS_PER_SM * exec->num_sms), THREADS, sizeof(typename T::shared_layout)},
-                   exec, p, pass);
+  return fm_launch(
+      score<T>,
+      {dim3(CTAS_PER_SM * exec->num_sms), THREADS, sizeof(typename T::shared_layout), true}, exec,
+      p, pass);
 }
 
 template <fm_key_format FORMAT>
@@ -370,7 +372,7 @@ fm_status run_scores(const void *problem, const fm_exec *exec) {
 
 fm_status run_topk(const void *problem, const fm_exec *exec) {
   const fm_paged_indexer_problem &p = *(const fm_paged_indexer_problem *)problem;
-  return fm_paged_run_topk(p, scorer_for(p), exec);
+  return fm_paged_run_tiers(p, scorer_for(p), exec);
 }
 
 } // namespace
@@ -379,4 +381,4 @@ const fm_kernel FM_TYPED_SYMBOL(fm_paged_indexer_scores_sm90) = {
     "paged_indexer_scores.sm90", FM_BACKEND_SM90, cannot_implement, nullptr, run_scores};
 const fm_kernel FM_TYPED_SYMBOL(fm_paged_indexer_topk_sm90) = {"paged_indexer_topk.sm90",
                                                                FM_BACKEND_SM90, cannot_implement,
-                                                               fm_paged_topk_workspace, run_topk};
+                                                               fm_paged_tiers_workspace, run_topk};

@@ -50,6 +50,15 @@ FM_DEVICE float4 fm_load_from_cta(const float4 &variable, int rank) {
   return v;
 }
 
+template <class Word> FM_DEVICE Word fm_load_word_from_cta(const Word &variable, int rank) {
+  Word word;
+  asm volatile("ld.shared::cluster.b32 %0, [%1];"
+               : "=r"(word)
+               : "r"(fm_map_to_cta(&variable, rank))
+               : "memory");
+  return word;
+}
+
 FM_DEVICE void fm_arrive_in_cta(const fm_mbarrier &barrier, int rank) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(fm_map_to_cta(&barrier, rank))
                : "memory");

@@ -9,7 +9,7 @@ static void pad_indices(const fm_topk_problem *p, int64_t row, int64_t count) {
 static inline void copy_values(const fm_topk_problem *p, int64_t row, int64_t count, size_t size,
                                const void *padding) {
   const int32_t *indices = fm_at(&p->indices, row, 0);
-  const char *x = count ? fm_at(&p->x, row, 0) : NULL;
+  const char *x = count ? fm_topk_range(p, row) : NULL;
   char *values = fm_at(&p->values, row, 0);
   for (int64_t slot = 0; slot < count; slot++)
     memcpy(values + slot * size, x + indices[slot] * size, size);
@@ -17,10 +17,7 @@ static inline void copy_values(const fm_topk_problem *p, int64_t row, int64_t co
     memcpy(values + slot * size, padding, size);
 }
 
-void fm_emit_values(const fm_topk_problem *p, int64_t row, int64_t count) {
-  pad_indices(p, row, count);
-  if (!p->values.data)
-    return;
+static void emit_values(const fm_topk_problem *p, int64_t row, int64_t count) {
   if (p->x.dtype == FM_F32) {
     const float padding = p->smallest ? INFINITY : -INFINITY;
     copy_values(p, row, count, sizeof padding, &padding);
@@ -29,6 +26,21 @@ void fm_emit_values(const fm_topk_problem *p, int64_t row, int64_t count) {
     const uint16_t padding = p->smallest ? infinity : infinity | 0x8000;
     copy_values(p, row, count, sizeof padding, &padding);
   }
+}
+
+void fm_emit_selection(const fm_topk_problem *p, int64_t row, int64_t count) {
+  pad_indices(p, row, count);
+  if (p->values.data)
+    emit_values(p, row, count);
+  int32_t *indices = fm_at(&p->indices, row, 0);
+  const int32_t sequence = fm_topk_sequence(p, row);
+  const int32_t origin = fm_topk_origin(p, row);
+  if (p->slots)
+    for (int64_t i = 0; i < count; i++)
+      indices[i] = fm_slot_of(&p->table, sequence, indices[i]);
+  else if (origin)
+    for (int64_t i = 0; i < count; i++)
+      indices[i] += origin;
 }
 
 void fm_emit_logprobs(const fm_topk_problem *p, int64_t row, int64_t count,

@@ -1,4 +1,4 @@
-/* Completing a row's outputs on the host, once the first `count` of its indices are written. */
+/* Completing a row's outputs on the host, once its first `count` indices hold positions. */
 #ifndef FM_TOPK_EMIT_H
 #define FM_TOPK_EMIT_H
 
@@ -17,7 +17,7 @@ static inline double fm_shifted_logit(double logit, double row_max) {
   return logit == row_max ? 0 : logit - row_max;
 }
 
-void fm_emit_values(const fm_topk_problem *p, int64_t row, int64_t count);
+void fm_emit_selection(const fm_topk_problem *p, int64_t row, int64_t count);
 void fm_emit_logprobs(const fm_topk_problem *p, int64_t row, int64_t count,
                       fm_denominator denominator);
 

@@ -1,29 +1,15 @@
 /* Top-k on a GPU runs in levels. A level cuts each row into slices and keeps the best of each, in
  * order of position, as the next level's row. The level that has one slice writes the result.
- *
- * Levels work on unsigned sort keys, which order as the elements do, or their negatives for the
- * smallest. NaN's key is 1. Key 0 is a blank: padding, which is never selected. */
+ * Levels work on the sort keys of keys.cuh. */
 #ifndef FM_TOPK_LEVELS_CUH
 #define FM_TOPK_LEVELS_CUH
 
 #include "core/arena.h"
-#include "core/pages.h"
 #include "gpu/launch.cuh"
-#include "gpu/numeric.cuh"
-#include "topk/topk.h"
+#include "topk/keys.cuh"
+#include "topk/numbering.cuh"
 
 #include <type_traits>
-
-/* NaN, at the top before the addition, wraps round to 1. */
-FM_DEVICE uint32_t fm_level_key(float x, float sign) {
-  const uint32_t bits = fm_canonical_bits(x, sign);
-  return (bits ^ ((uint32_t)((int32_t)bits >> 31) | 0x80000000)) + 2;
-}
-
-/* NaN for a blank too. */
-FM_DEVICE float fm_level_score(uint32_t key) {
-  return fm_float_of(key - 2 >= 0x80000000 ? key - 2 - 0x80000000 : 1 - key);
-}
 
 /* Online softmax state: row_sum is the sum of exp((x - row_max) / temperature) over some logits. */
 struct fm_exp_sum {
@@ -33,10 +19,7 @@ struct fm_exp_sum {
 struct fm_topk_job {
   fm_topk_problem p;    /* an x of FM_I32 is scratch that holds keys; values are their f32 scores */
   int32_t planned_rows; /* at least p.rows; fixes the levels, and so the workspace */
-  bool writes_slots;    /* through `table`, whose query first_query is row 0 */
   bool first_uses_pdl;  /* the previous kernel makes x, and calls fm_grid_dependency_sync */
-  int32_t first_query;
-  fm_page_table table;
 };
 
 /* For other families too. Without `launches` it only reserves its workspace in the arena. */
@@ -59,7 +42,6 @@ struct fm_level {
   int32_t slice, slices; /* blockIdx.x is row * slices + its slice */
   int32_t keep;          /* of each slice; at least 1 */
   int32_t slots;         /* written for each slice, blanks included */
-  int64_t x_pitch;
   int32_t partials_per_row;
   fm_exp_sum *partials; /* of the first level's slices, for log-probabilities */
 };
@@ -85,9 +67,9 @@ FM_DEVICE void fm_load_keys(uint32_t (&keys)[N], const char *row, int first, int
   const auto key_of = [&](uint32_t code) {
     return TYPE == FM_I32
                ? code
-               : fm_level_key(TYPE == FM_F16 ? fm_widen_f16((uint16_t)code)
-                                             : fm_float_of(TYPE == FM_BF16 ? code << 16 : code),
-                              sign);
+               : fm_sort_key(TYPE == FM_F16 ? fm_widen_f16((uint16_t)code)
+                                            : fm_float_of(TYPE == FM_BF16 ? code << 16 : code),
+                             sign);
   };
   if (N > 8 && !fm_warp_any((N - 1) * STEP >= left)) {
 #pragma unroll
@@ -108,7 +90,9 @@ struct fm_level_row {
   const fm_topk_job &job;
   const fm_level &level;
   int row;
-  const char *elements = level.in.elements + row * level.in.element_pitch;
+  const char *elements = level.first && job.p.starts.data && row < job.p.rows
+                             ? (const char *)fm_topk_range(&job.p, row)
+                             : level.in.elements + row * level.in.element_pitch;
 
   __device__ __forceinline__ int length() const {
     return level.first ? fm_topk_length(&job.p, row) : level.in.width;
@@ -131,8 +115,7 @@ struct fm_level_row {
   __device__ __forceinline__ uint32_t key(int index) const {
     const float x =
         fm_load_float(elements, level.in.dtype == FM_I32 ? FM_F32 : level.in.dtype, index);
-    return level.in.dtype == FM_I32 ? fm_bits_of(x)
-                                    : fm_level_key(x, job.p.smallest ? -1.0f : 1.0f);
+    return level.in.dtype == FM_I32 ? fm_bits_of(x) : fm_sort_key(x, job.p.smallest ? -1.0f : 1.0f);
   }
 };
 
@@ -179,18 +162,6 @@ FM_DEVICE fm_normalizer fm_normalizer_of(const fm_level_row &from) {
           total.row_max == -INFINITY ? INFINITY : logf(total.row_sum)};
 }
 
-/* Turns positions into slots of the cache, and leaves -1 as it is. */
-FM_DEVICE void fm_find_slots(const fm_page_table &table, int sequence, int (&positions)[2]) {
-  fm_pending_index pages[2];
-#pragma unroll
-  for (int i = 0; i < 2; i++)
-    pages[i] = fm_request_index_at(&table.table, sequence, (uint32_t)positions[i] / table.page_size,
-                                   positions[i] >= 0);
-#pragma unroll
-  for (int i = 0; i < 2; i++)
-    positions[i] = fm_slot_in_page(&table, fm_settle_index(pages[i]), positions[i]);
-}
-
 /* Whole warps write slots `begin` to `end` - 1 of what the level keeps of a slice, with a stride of
  * `threads`. index_at(slot) is in the level's row, or -1 for a blank. */
 template <class IndexAt>
@@ -203,9 +174,8 @@ FM_DEVICE void fm_write_kept(const fm_level_row &from, int slice, int begin, int
   int32_t *positions =
       (int32_t *)(level.out.positions + from.row * level.out.position_pitch) + slice * level.keep;
   char *values = level.out.elements + from.row * level.out.element_pitch;
-  const char *x = (const char *)job.p.x.data + from.row * level.x_pitch;
-  const bool writes_slots = job.writes_slots && level.last;
-  const int sequence = writes_slots ? fm_sequence_of(&job.table, job.first_query + from.row) : 0;
+  const char *x = (const char *)fm_topk_range(&job.p, from.row);
+  const bool renumbers = level.last && (job.p.slots || job.p.starts.data);
   const auto write = [&](auto *to, auto value_of) {
   /* Two slots at once, so that their loads overlap. */
 #pragma unroll 1
@@ -218,8 +188,8 @@ FM_DEVICE void fm_write_kept(const fm_level_row &from, int slice, int begin, int
         written[i] = !level.first && index >= 0 ? in_positions[index] : index;
         value[i] = value_of(index, written[i]);
       }
-      if (writes_slots)
-        fm_find_slots(job.table, sequence, written);
+      if (renumbers)
+        fm_numbering::of_row(job.p, from.row).apply(job.p, written);
 #pragma unroll
       for (int i = 0; i < 2; i++)
         if (slot + i * threads < end) {
@@ -237,10 +207,10 @@ FM_DEVICE void fm_write_kept(const fm_level_row &from, int slice, int begin, int
   } else if (job.p.logprobs) {
     const fm_normalizer by = fm_normalizer_of(from);
     write((float *)values, [&](int index, int) {
-      return index < 0
-                 ? padding
-                 : fm_logit_gap(fm_level_score(from.key(index)), by.row_max, by.inv_temperature) -
-                       by.log_sum;
+      return index < 0 ? padding
+                       : fm_logit_gap(fm_sort_key_score(from.key(index)), by.row_max,
+                                      by.inv_temperature) -
+                             by.log_sum;
     });
     if (begin + thread == 0 && job.p.lse.data)
       *(float *)fm_at(&job.p.lse, from.row, 0) =
@@ -256,7 +226,7 @@ FM_DEVICE void fm_write_kept(const fm_level_row &from, int slice, int begin, int
       if (position < 0 || !level.out.elements)
         return padding;
       const float value = ((const float *)x)[position];
-      return job.p.x.dtype == FM_I32 ? fm_level_score(fm_bits_of(value)) : value;
+      return job.p.x.dtype == FM_I32 ? fm_sort_key_score(fm_bits_of(value)) : value;
     });
   }
 }

@@ -65,15 +65,16 @@ FM_DEVICE void sum_exponentials(slice_reader<T> &reader, typename T::shared_layo
   const float inv_temperature = 1.0f / fm_topk_temperature(&reader.row.job.p, reader.row.row);
   fm_exp_sum total = {-INFINITY, 0};
   reader.for_each_chunk([&](int) {
-    uint32_t best = fm_level_key(-INFINITY, 1);
+    uint32_t best = fm_sort_key(-INFINITY, 1);
 #pragma unroll
     for (const uint32_t key : reader.keys)
       best = max(best, key);
-    fm_exp_sum own = {fm_level_score(best), 0};
+    fm_exp_sum own = {fm_sort_key_score(best), 0};
 #pragma unroll
     for (const uint32_t key : reader.keys) /* fmaxf drops the NaN of a NaN or a blank */
       own.row_sum += fmaxf(
-          fm_exp2(fm_logit_gap(fm_level_score(key), own.row_max, inv_temperature * FM_LOG2_E)), 0);
+          fm_exp2(fm_logit_gap(fm_sort_key_score(key), own.row_max, inv_temperature * FM_LOG2_E)),
+          0);
     total = T::STREAMED ? fm_combine_exp_sums(total, own, inv_temperature) : own;
   });
   total = fm_warp_exp_sum(total, inv_temperature);
@@ -98,15 +99,9 @@ template <int N> FM_DEVICE uint32_t nearest_above(const uint32_t (&keys)[N], uin
   return nearest;
 }
 
-/* Keys above `key` are kept, and the first `ties` of those equal to it. */
-struct threshold {
-  uint32_t key;
-  int ties;
-};
-
 template <class T>
-FM_DEVICE threshold find_threshold(slice_reader<T> &reader, typename T::shared_layout &shared,
-                                   int keep) {
+FM_DEVICE fm_cutoff find_cutoff(slice_reader<T> &reader, typename T::shared_layout &shared,
+                                int keep) {
   if (reader.end - reader.begin <= keep)
     return {0, 0};
   uint32_t prefix = 0;
@@ -133,16 +128,10 @@ FM_DEVICE threshold find_threshold(slice_reader<T> &reader, typename T::shared_l
   return {prefix, prefix ? keep : 0};
 }
 
-/* Which of the 32 elements from 32 * thread on are kept, and how many before them and in all. */
-struct kept_bits {
-  uint32_t bits;
-  int before, total;
-};
-
-/* Uses up the threshold's ties. */
+/* Each thread gets the bits of the 32 elements from 32 * thread on. Uses up the cutoff's ties. */
 template <class T>
-FM_DEVICE kept_bits mark_kept(const uint32_t (&keys)[T::ITEMS], typename T::shared_layout &shared,
-                              threshold &cutoff) {
+FM_DEVICE fm_kept_bits mark_kept(const uint32_t (&keys)[T::ITEMS],
+                                 typename T::shared_layout &shared, fm_cutoff &cutoff) {
   const int thread = (int)threadIdx.x;
   const auto mark = [&](uint32_t *bitmap, auto test) {
     struct alignas(16) four_masks {
@@ -162,22 +151,12 @@ FM_DEVICE kept_bits mark_kept(const uint32_t (&keys)[T::ITEMS], typename T::shar
   __syncthreads();
   const bool has_word = thread < T::CHUNK / WORD;
   const uint32_t above = has_word ? shared.above[thread] : 0;
-  uint32_t tied = has_word && cutoff.ties ? shared.tied[thread] : 0;
-  const uint32_t counts = __popc(above) | __popc(tied) << 16; /* one scan serves both */
-  const uint32_t before = fm_group_scan(typename T::cta{}, (int)counts, shared.search.partials);
-  const uint32_t totals = fm_group_total(typename T::cta{}, shared.search.partials);
-  const int ties_before = min((int)(before >> 16), cutoff.ties);
-  if (ties_before == cutoff.ties)
-    tied = 0;
-  while ((int)__popc(tied) > cutoff.ties - ties_before)
-    tied ^= 0x80000000 >> __clz((int)tied);
-  const int ties = min((int)(totals >> 16), cutoff.ties);
-  cutoff.ties -= ties;
-  return {above | tied, (int)(before & 0xffff) + ties_before, (int)(totals & 0xffff) + ties};
+  const uint32_t tied = has_word && cutoff.ties ? shared.tied[thread] : 0;
+  return fm_count_kept(typename T::cta{}, above, tied, cutoff.ties, shared.search.partials);
 }
 
 /* Lists the kept elements of the chunk that starts at `first`. Ends with a barrier. */
-FM_DEVICE void stage_indices(kept_bits kept, int first, int32_t *indices) {
+FM_DEVICE void stage_indices(fm_kept_bits kept, int first, int32_t *indices) {
   int32_t *to = indices + kept.before + __popc(kept.bits);
   while (kept.bits) {
     const int bit = 31 - __clz((int)kept.bits);
@@ -213,17 +192,7 @@ FM_DEVICE void prefetch_next_wave(const fm_topk_job &job, const fm_level &level,
   const int row = level.slices == 1 ? task : task / level.slices;
   const int element = (task - row * level.slices) * level.slice + (int)threadIdx.x * T::ITEMS;
   if (level.first && element < fm_topk_length(&job.p, row))
-    fm_prefetch(level.in.elements + row * level.x_pitch + (int64_t)element * job.p.x.element_size);
-}
-
-/* Discards dead keys from L2, which saves their write-back. */
-template <class T> FM_DEVICE void discard_slice(const slice_reader<T> &reader) {
-  __syncthreads();
-  const uintptr_t keys = (uintptr_t)reader.row.elements;
-  const uintptr_t begin = fm_round_up((int64_t)keys + 4 * (int64_t)reader.begin, FM_LINE_BYTES);
-  const uintptr_t line = begin + (uintptr_t)threadIdx.x * FM_LINE_BYTES;
-  if (line + FM_LINE_BYTES <= keys + 4 * (uintptr_t)reader.end)
-    fm_discard_line((char *)reader.row.elements + (line - keys));
+    fm_prefetch((const char *)fm_topk_range(&job.p, row) + (int64_t)element * job.p.x.element_size);
 }
 
 template <class T>
@@ -253,7 +222,7 @@ __global__ __launch_bounds__(T::THREADS,
     sum_exponentials(reader, shared);
   __syncthreads();
 
-  threshold cutoff = find_threshold(reader, shared, level.keep);
+  fm_cutoff cutoff = find_cutoff(reader, shared, level.keep);
   const bool by_rank = job.p.sorted && level.last;
   int count = 0;
   int written = 0; /* slots before the staged ones */
@@ -262,7 +231,7 @@ __global__ __launch_bounds__(T::THREADS,
                   [&](int slot) { return slot < count ? shared.indices[slot - written] : -1; });
   };
   reader.for_each_chunk([&](int first) {
-    const kept_bits kept = mark_kept<T>(reader.keys, shared, cutoff);
+    const fm_kept_bits kept = mark_kept<T>(reader.keys, shared, cutoff);
     if (T::STREAMED && count + kept.total - written > FM_RADIX_STAGED) {
       write(count);
       written = count;
@@ -276,7 +245,7 @@ __global__ __launch_bounds__(T::THREADS,
   write(level.slots);
   /* The last level reads any values from x. */
   if (level.first && job.p.x.dtype == FM_I32 && (level.last || !job.p.values.data))
-    discard_slice(reader);
+    fm_discard_keys((const uint32_t *)row.elements + begin, reader.end - begin);
 }
 
 template <class T>

@@ -1,6 +1,9 @@
 #include "topk/topk.h"
 
+#include "core/batch.h"
+
 #include <fulmen/topk.h>
+#include <inttypes.h>
 
 #define MATRIX_OUTPUT (FM_OUTPUT | FM_DENSE_ROWS)
 
@@ -17,7 +20,7 @@ static fm_status check_matrix(const char *name, const fm_tensor *x, fm_checker *
   const fm_tensor_rule rule = {name, x, &p->x, FM_WIDE_FLOATS, FM_DENSE_ROWS, {&s->r, &s->n}};
   FM_TRY(fm_check_tensors(checker, &rule, 1));
   p->rows = (int32_t)s->r.size;
-  p->width = (int32_t)s->n.size;
+  p->width = p->longest = (int32_t)s->n.size;
   return FM_OK;
 }
 
@@ -33,6 +36,29 @@ static fm_status check_selection(const fm_tensor *lengths, const fm_tensor *indi
   return FM_OK;
 }
 
+static fm_status check_table(const fm_topk_args *args, fm_checker *checker, fm_topk_problem *p,
+                             sizes *s) {
+  if (!fm_is_given(&args->block_table) && !fm_is_given(&args->sequences) && !args->page_size)
+    return FM_OK;
+  if (args->page_size < 1 || args->page_size > FM_MAX_ROWS)
+    return fm_fail(FM_INVALID_ARGUMENT,
+                   "page_size: expected from 1 to 2^30 with a block table, got %" PRId64,
+                   args->page_size);
+  fm_page_table *table = &p->table;
+  table->page_size = (int32_t)args->page_size;
+  table->pages = FM_MAX_ROWS / table->page_size;
+  fm_dim b = FM_DIM("B", 0, FM_MAX_ROWS);
+  fm_dim max_pages = FM_DIM("max_pages", 0, table->pages);
+  const fm_tensor_rule rules[] = {
+      {"block_table", &args->block_table, &table->table, FM_INDICES, 0, {&b, &max_pages}},
+      {"sequences", &args->sequences, &table->sequences, FM_INDICES, FM_OPTIONAL, {&s->r}},
+  };
+  FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
+  p->longest = (int32_t)fm_min(p->width, max_pages.size * table->page_size);
+  p->slots = true;
+  return fm_check_grouping("block_table", b.size, &s->r, table);
+}
+
 static fm_status check_topk(const void *given, fm_checker *checker, void *problem) {
   fm_topk_args args;
   FM_TRY(
@@ -43,11 +69,15 @@ static fm_status check_topk(const void *given, fm_checker *checker, void *proble
   FM_TRY(check_selection(&args.lengths, &args.indices, checker, p, &s));
   p->sorted = args.sorted != 0;
   p->smallest = args.smallest != 0;
+  p->relative = args.relative != 0;
   const uint32_t dtype = FM_TYPE(args.x.dtype);
   const fm_tensor_rule rules[] = {
       {"values", &args.values, &p->values, dtype, MATRIX_OUTPUT | FM_OPTIONAL, {&s.r, &s.k}},
+      {"starts", &args.starts, &p->starts, FM_INDICES, FM_OPTIONAL, {&s.r}},
+      {"ends", &args.ends, &p->ends, FM_INDICES, FM_OPTIONAL, {&s.r}},
   };
-  return fm_check_tensors(checker, rules, FM_COUNT(rules));
+  FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
+  return check_table(&args, checker, p, &s);
 }
 
 static fm_status check_logprobs(const void *given, fm_checker *checker, void *problem) {
@@ -90,11 +120,11 @@ static fm_status check_argsort(const void *given, fm_checker *checker, void *pro
   return fm_check_tensors(checker, rules, FM_COUNT(rules));
 }
 
-#define KERNELS(stem) {FM_IF_GPU(stem##_gpu) FM_CPU_KERNELS(stem) & stem##_reference, NULL}
+#define KERNELS(stem) FM_IF_GPU(stem##_gpu) FM_CPU_KERNELS(stem) & stem##_reference, NULL
 
-static const fm_kernel *const topk_kernels[] = KERNELS(fm_topk);
-static const fm_kernel *const logprobs_kernels[] = KERNELS(fm_topk_logprobs);
-static const fm_kernel *const argsort_kernels[] = KERNELS(fm_argsort);
+static const fm_kernel *const topk_kernels[] = {FM_IF_SM90(fm_topk_sm90) KERNELS(fm_topk)};
+static const fm_kernel *const logprobs_kernels[] = {KERNELS(fm_topk_logprobs)};
+static const fm_kernel *const argsort_kernels[] = {KERNELS(fm_argsort)};
 static const fm_operation topk = {"fm_topk", check_topk, topk_kernels};
 static const fm_operation logprobs = {"fm_topk_logprobs", check_logprobs, logprobs_kernels};
 static const fm_operation argsort = {"fm_argsort", check_argsort, argsort_kernels};

@@ -81,7 +81,8 @@ static void scan_row(const fm_topk_problem *p, int64_t row, int64_t start, int64
   const int64_t chunk = p->logprobs ? LOGIT_CHUNK : end - start;
   const int64_t prefetch_distance = prefetch_distance_of(p, end - start);
   for (; start < end; start += chunk) {
-    const fm_scores whole = {fm_at(&p->x, row, 0), end, p->x.dtype, p->smallest, prefetch_distance};
+    const fm_scores whole = {fm_topk_range(p, row), end, p->x.dtype, p->smallest,
+                             prefetch_distance};
     const fm_scores scores = fm_scores_between(whole, start, fm_min(start + chunk, end));
     fm_selection_scan(selection, &scores, (int32_t)start);
     if (p->logprobs)
@@ -99,7 +100,7 @@ static void finish_row(const fm_topk_problem *p, int64_t row, fm_selection *sele
     memcpy(fm_at(&p->indices, row, 0), selection->positions,
            (size_t)selection->count * sizeof(int32_t));
   if (!p->logprobs) {
-    fm_emit_values(p, row, selection->count);
+    fm_emit_selection(p, row, selection->count);
     return;
   }
   const int64_t count = fm_ceil_div(fm_topk_length(p, row), FM_LOGIT_BLOCK);

@@ -39,14 +39,14 @@ void make_last(const fm_topk_problem &p, fm_level &level) {
 size_t workspace(const void *problem, const fm_exec *exec) {
   const fm_topk_problem &p = *(const fm_topk_problem *)problem;
   fm_arena arena = {};
-  fm_run_levels({p, p.rows, false, false, 0, {}}, exec, &arena, false);
+  fm_run_levels({p, p.rows, false}, exec, &arena, false);
   return fm_arena_bytes(&arena);
 }
 
 fm_status run(const void *problem, const fm_exec *exec) {
   const fm_topk_problem &p = *(const fm_topk_problem *)problem;
   fm_arena arena = fm_arena_of(exec);
-  return fm_run_levels({p, p.rows, false, false, 0, {}}, exec, &arena, true);
+  return fm_run_levels({p, p.rows, false}, exec, &arena, true);
 }
 
 } // namespace
@@ -55,8 +55,7 @@ fm_status fm_run_levels(const fm_topk_job &job, const fm_exec *exec, fm_arena *a
                         bool launches) {
   const fm_topk_problem &p = job.p;
   fm_level level = {};
-  level.x_pitch = pitch_of(p.x);
-  level.in = {(char *)p.x.data, nullptr, level.x_pitch, 0, p.x.dtype, p.width};
+  level.in = {(char *)p.x.data, nullptr, pitch_of(p.x), 0, p.x.dtype, p.width};
   level.keep = level.slots = (int32_t)fm_max(fm_min(p.k, p.width), 1);
   level.use_pdl = job.first_uses_pdl;
   for (level.first = true; !level.last; level.first = false) {

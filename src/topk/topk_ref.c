@@ -4,7 +4,7 @@
 #include "topk/heap.h"
 
 static float element(const fm_topk_problem *p, int64_t row, int64_t i) {
-  return fm_load_float(fm_at(&p->x, row, 0), p->x.dtype, i);
+  return fm_load_float(fm_topk_range(p, row), p->x.dtype, i);
 }
 
 static fm_denominator denominator_of(const fm_topk_problem *p, int64_t row) {
@@ -31,7 +31,7 @@ static void select_row(const fm_topk_problem *p, int64_t row, uint64_t *room) {
   if (p->logprobs)
     fm_emit_logprobs(p, row, best.size, denominator_of(p, row));
   else
-    fm_emit_values(p, row, best.size);
+    fm_emit_selection(p, row, best.size);
 }
 
 static uint64_t *take_ranks(const fm_topk_problem *p, fm_arena *arena) {

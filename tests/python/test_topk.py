@@ -63,6 +63,44 @@ def test_topk_of_a_long_row(portable_backend, distribution):
     assert same_bits(portable_backend(fulmen.topk, x=x, k=2048), expected_topk(x, 2048))
 
 
+@given(rows(), COUNTS, st.booleans(), st.booleans(), st.booleans())
+def test_topk_within_ranges(portable_backend, x, k, by_length, relative, by_rank):
+    starts, bounds = integers(-2, x.shape[-1] + 3, 2, *x.shape[:-1])
+    first = starts.clamp(0, x.shape[-1])
+    ends = (first + bounds.clamp(min=0) if by_length else bounds).clamp(max=x.shape[-1])
+    moved = x.gather(-1, (torch.arange(x.shape[-1]) + first[..., None]) % max(x.shape[-1], 1))
+    values, indices = expected_topk(moved, k, ends - first, sorted=by_rank)
+    indices += first[..., None] * (indices >= 0) * (not relative)
+    call = {"starts": starts, "lengths" if by_length else "ends": bounds, "relative": relative}
+    got = portable_backend(fulmen.topk, x=x, k=k, sorted=by_rank, **call)
+    assert same_bits(got, (values, indices))
+
+
+@pytest.mark.parametrize("distribution", DISTRIBUTIONS)
+def test_topk_gives_slots_alone(backend, distribution):
+    x = DISTRIBUTIONS[distribution](normal(2, 3, 40_000))
+    starts, lengths = integers(0, 1000, 2, 3), integers(1000, 39_000, 2, 3)
+    table = torch.randperm(2 * 700).view(2, 700)
+    call = {"starts": starts, "lengths": lengths, "block_table": table, "page_size": 64}
+    slots = backend(fulmen.topk, x=x, k=512, sorted=False, return_values=False, **call)
+    for row in np.ndindex(2, 3):
+        best = expected_topk(x[row][starts[row] :][: lengths[row]], 512, sorted=False)[1]
+        assert slots[row].tolist() == (table[row[0], best // 64] * 64 + best % 64).tolist()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"block_table": torch.zeros(3, 9).int(), "page_size": 4}, "expected B = 2 from x"),
+        ({"block_table": torch.zeros(2, 9).int()}, "page_size"),
+        ({"page_size": 4}, "block_table"),
+    ],
+)
+def test_topk_refuses_a_table_that_does_not_fit(options, message):
+    with pytest.raises(ValueError, match=message):
+        fulmen.topk(normal(2, 3, 20), 4, **options)
+
+
 @given(rows(), st.booleans())
 def test_argsort_is_stable(portable_backend, x, descending):
     order = portable_backend(fulmen.argsort, x=x, descending=descending)

@@ -17,25 +17,25 @@ class Rows:
     def __init__(self, name: str, array: Any) -> None:
         shape = shape_of(array)
         self._leading, self.row_shape = shape[:-1], shape[-1:]
-        self._count = math.prod(self._leading)
+        self.count = math.prod(self._leading)
         # What has no dimensions goes through as it is, for the extension to refuse.
         self._merges = len(shape) not in (0, 2)
         self.matrix = self._merged(name, array, self.row_shape) if self._merges else array
 
     def _merged(self, name: str, array: Any, row_shape: Shape) -> Any:
-        return reshaped(name, array, (self._count, *row_shape))
+        return reshaped(name, array, (self.count, *row_shape))
 
     def one_each(self, name: str, array: Any) -> Any:
         """An optional input that holds a number for each row."""
         if array is None or not self._merges:
             return array
         framework_of(name, array)  # refuses what is no array
-        if shape_of(array) not in (self._leading, (self._count,)):
+        if shape_of(array) not in (self._leading, (self.count,)):
             raise ValueError(f"{name}: expected shape {self._leading}, got {shape_of(array)}")
         return self._merged(name, array, ())
 
     def _field(self, name: str, given: Any, dtype: int, row_shape: Shape) -> object:
-        merged = (self._count, *row_shape)
+        merged = (self.count, *row_shape)
         if given is None or not self._merges:
             return given, dtype, merged
         framework, shape = framework_of(name, given), self._leading + row_shape

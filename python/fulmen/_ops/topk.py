@@ -1,22 +1,41 @@
 """Selection and sorting within rows; include/fulmen/topk.h is the contract."""
 
-from fulmen._core.arguments import integer, positive, split_out
+from typing import Any, Literal, overload
+
+from fulmen._core.arguments import integer, positive, shape_of, split_out
 from fulmen._core.dtypes import F32, I32
-from fulmen._core.frameworks import Array, dtype_of
+from fulmen._core.frameworks import Array, Shape, dtype_of
 from fulmen._core.rows import Rows
 
 
+@overload
 def topk(
+    x: Array, k: int, *, return_values: Literal[True] = True, **keywords: Any
+) -> tuple[Array, Array]: ...
+
+
+@overload
+def topk(x: Array, k: int, *, return_values: Literal[False], **keywords: Any) -> Array: ...
+
+
+def topk(  # type: ignore[misc]  # the overloads abbreviate the keywords
     x: Array,
     k: int,
     *,
     lengths: Array | None = None,
+    starts: Array | None = None,
+    ends: Array | None = None,
     largest: bool = True,
     sorted: bool = True,
-    out: tuple[Array | None, Array | None] | None = None,
+    relative: bool = False,
+    block_table: Array | None = None,
+    page_size: int = 0,
+    sequences: Array | None = None,
+    return_values: bool = True,
+    out: object = None,
     backend: str = "auto",
     threads: int | None = None,
-) -> tuple[Array, Array]:
+) -> Any:
     """Selects the `k` largest of each row, exactly.
 
     Returns (values, indices): x's dtype and int32, both [..., k]. A tie goes to the lower index,
@@ -24,17 +43,44 @@ def topk(
 
     Args:
         x: float [..., N].
-        lengths: int [...], how much of each row counts.
+        starts, ends, lengths: int [...]. What counts of a row begins at its start, and stops at
+            its end or after its length, whichever comes first.
         largest: if False, select the smallest, and pad with +inf.
         sorted: order a row by rank; if False, by ascending index.
+        relative: count indices from the row's start.
+        block_table: int [B, max_pages]. The element s after the start is then given as its slot,
+            block_table[b, s // page_size] * page_size + s % page_size.
+        sequences: int [...], each row's b. If None, the rows go to each b in equal runs.
+        return_values: if False, return the indices alone.
     """
-    given_values, given_indices = split_out(out, "values", "indices")
     rows, row_shape = Rows("x", x), (integer("k", k, 0),)
-    inputs = (rows.one_each("lengths", lengths), bool(sorted), not largest)
+    if block_table is not None and sequences is None:
+        _check_runs(shape_of(x), rows.count, shape_of(block_table))
+    inputs: tuple[object, ...] = (
+        rows.one_each("starts", starts),
+        rows.one_each("ends", ends),
+        rows.one_each("lengths", lengths),
+        block_table,
+        rows.one_each("sequences", sequences),
+        integer("page_size", page_size, 0),
+        bool(sorted),
+        not largest,
+        bool(relative),
+    )
+    if not return_values:
+        return rows.call(
+            "topk", backend, threads, (*inputs, None), ("indices", out, I32, row_shape)
+        )
+    given_values, given_indices = split_out(out, "values", "indices")
     values = ("values", given_values, dtype_of("x", x), row_shape)
     indices = ("indices", given_indices, I32, row_shape)
-    result: tuple[Array, Array] = rows.call("topk", backend, threads, inputs, values, indices)
-    return result
+    return rows.call("topk", backend, threads, inputs, values, indices)
+
+
+def _check_runs(x: Shape, rows: int, table: Shape) -> None:
+    """C sees only the merged rows, and would deal [B, next_n] out to any number that divides."""
+    if len(x) > 2 and len(table) == 2 and table[0] not in (x[0], rows):
+        raise ValueError(f"block_table: expected B = {x[0]} from x, got {table[0]} rows")
 
 
 def topk_logprobs(

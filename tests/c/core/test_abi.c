@@ -163,6 +163,12 @@ FROZEN_TENSOR(fm_topk_args, values, 2);
 FROZEN_TENSOR(fm_topk_args, indices, 3);
 FROZEN_FIELD(fm_topk_args, sorted, 616, 4);
 FROZEN_FIELD(fm_topk_args, smallest, 620, 4);
+FROZEN_FIELD(fm_topk_args, starts, 624, 152);
+FROZEN_FIELD(fm_topk_args, ends, 776, 152);
+FROZEN_FIELD(fm_topk_args, block_table, 928, 152);
+FROZEN_FIELD(fm_topk_args, sequences, 1080, 152);
+FROZEN_FIELD(fm_topk_args, page_size, 1232, 8);
+FROZEN_FIELD(fm_topk_args, relative, 1240, 8);
 
 FROZEN_TENSOR(fm_topk_logprobs_args, logits, 0);
 FROZEN_TENSOR(fm_topk_logprobs_args, lengths, 1);

@@ -1,6 +1,6 @@
 /* The Hopper indexer guesses thresholds from a sample of the keys. These scores are high just where
  * it looks, so that it has to notice and score again, with lists that overflow on the way. */
-#include "../../../src/indexer/sample.h"
+#include "../../../src/topk/sample.h"
 #include "fixture.h"
 
 #include <math.h>

@@ -38,6 +38,12 @@ fm_topk_args select_args(const matrix *in, request asked);
 fm_topk_logprobs_args logprobs_args(const matrix *in, request asked);
 fm_argsort_args argsort_args(const matrix *in, request asked);
 
+/* Random starts and ends, some of them out of range or inverted. */
+void add_random_bounds(fm_topk_args *args);
+/* A table that is a little narrower than x, with a few entries that name no page. Without
+ * `with_sequences`, `count` divides R. */
+void add_random_table(fm_topk_args *args, int64_t page_size, int64_t count, bool with_sequences);
+
 /* Indices must be those of a stable sort, values the input's bits, and log-probabilities close to
  * the formula in double. */
 void check_select(const matrix *in, request asked);

@@ -88,6 +88,34 @@ fm_topk_args select_args(const matrix *in, request asked) {
                         .smallest = asked.smallest};
 }
 
+void add_random_bounds(fm_topk_args *args) {
+  const int64_t rows = args->x.shape[0], width = args->x.shape[1];
+  const int64_t special[] = {INT32_MIN, -1, width - 1, width, width + 1, INT32_MAX};
+  args->starts = TENSOR(FM_I32, rows);
+  args->ends = TENSOR(FM_I32, rows);
+  fill_integers(&args->starts, 0, width / 4);
+  fill_integers(&args->ends, width / 2, width);
+  for (int64_t row = 2; row < rows; row += 3)
+    set(row % 2 ? &args->starts : &args->ends, row,
+        (double)special[random_between(0, COUNT(special) - 1)]);
+}
+
+void add_random_table(fm_topk_args *args, int64_t page_size, int64_t count, bool with_sequences) {
+  const int64_t pages = (1 << 30) / page_size;
+  const int64_t missing[] = {-1, pages, INT32_MIN, INT32_MAX};
+  args->page_size = page_size;
+  args->block_table = TENSOR(FM_I32, count, args->x.shape[1] * 2 / 3 / page_size);
+  fill_integers(&args->block_table, 0, pages - 1);
+  for (int64_t i = 5; i < element_count(&args->block_table); i += 11)
+    set(&args->block_table, i, (double)missing[i % COUNT(missing)]);
+  if (!with_sequences)
+    return;
+  args->sequences = TENSOR(FM_I32, args->x.shape[0]);
+  fill_integers(&args->sequences, 0, count - 1);
+  for (int64_t row = 4; row < args->x.shape[0]; row += 5)
+    set(&args->sequences, row, (double)(row % 2 ? -1 : count));
+}
+
 fm_topk_logprobs_args logprobs_args(const matrix *in, request asked) {
   const int64_t rows = in->x.shape[0];
   return (fm_topk_logprobs_args){.struct_size = sizeof(fm_topk_logprobs_args),

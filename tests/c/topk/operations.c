@@ -2,10 +2,18 @@
 #include "fixture.h"
 
 static void *select_example(void) {
-  matrix in = mixed_matrix(FM_BF16, 7, 5000);
+  matrix in = mixed_matrix(FM_F32, 7, 9000);
   add_ragged_lengths(&in);
-  const fm_topk_args args = select_args(&in, (request){.k = 100, .sorted = true});
+  fm_topk_args args = select_args(&in, (request){.k = 100});
+  add_random_bounds(&args);
+  add_random_table(&args, 16, 3, true);
   return scope_copy(&args, sizeof args);
+}
+
+static bool sm90_takes(const void *any) {
+  const fm_topk_args *args = any;
+  return args->x.dtype == FM_F32 && args->x.shape[1] > 4096 && args->x.shape[1] <= 1 << 20 &&
+         args->indices.shape[1] <= 2048 && !args->sorted;
 }
 
 static void *logprobs_example(void) {
@@ -26,10 +34,15 @@ static void *argsort_example(void) {
 WRAP_ENTRY_POINTS(fm_topk)
 const operation topk_op = {
     ENTRY_POINTS(fm_topk),
+    .first_args_size = offsetof(fm_topk_args, starts),
+    .sm90_takes = sm90_takes,
     .example = select_example,
     .fields = {FIELD(fm_topk_args, x, DENSE_ROWS), FIELD(fm_topk_args, lengths, OPTIONAL),
                FIELD(fm_topk_args, values, OUTPUT | DENSE_ROWS | OPTIONAL),
-               FIELD(fm_topk_args, indices, OUTPUT | DENSE_ROWS)},
+               FIELD(fm_topk_args, indices, OUTPUT | DENSE_ROWS),
+               FIELD(fm_topk_args, starts, OPTIONAL), FIELD(fm_topk_args, ends, OPTIONAL),
+               FIELD(fm_topk_args, block_table, OWN_ROWS),
+               FIELD(fm_topk_args, sequences, OPTIONAL)},
 };
 
 WRAP_ENTRY_POINTS(fm_topk_logprobs)

@@ -175,6 +175,16 @@ TEST(paged_topk_of_large_batches, GPU_ONLY) {
   check_paged_topk(&in, (topk_case){.topk = 300});
 }
 
+/* The workspace holds no row of this width for each query, so the long ones go apart. */
+TEST(paged_topk_of_mostly_short_sequences_in_a_wide_table, GPU_ONLY) {
+  const paged_inputs in = paged_normal((paged_shape){{FP8, FP8}, 4, 300, 2, 128, 64, 70000});
+  fill_integers(&in.lengths, 0, 3000);
+  for (int64_t t = 0; t < query_count(&in); t += 7)
+    set(&in.lengths, t, (double)(t % 2 ? 55904 + t % 3 : random_between(0, 70000)));
+  invalidate_pages(&in);
+  check_paged_topk(&in, (topk_case){.topk = 1024, .every_option = true});
+}
+
 /* One graph meets lengths from nothing to the whole table, and its own used workspace. */
 TEST(paged_topk_replays_as_the_lengths_change, GPU_ONLY) {
   const paged_inputs in = paged_normal((paged_shape){{FP8, FP8}, 9, 2, 64, 128, 64, 20000});

@@ -1,15 +1,20 @@
-/* Which keys the Hopper indexer scores first, to guess its thresholds. Plain C, so that a test can
- * build scores that fool the guess. */
-#ifndef FM_INDEXER_SAMPLE_H
-#define FM_INDEXER_SAMPLE_H
+/* Which elements of a row are sampled, to guess a threshold. Plain C, so that a test can build
+ * scores that fool the guess. */
+#ifndef FM_TOPK_SAMPLE_H
+#define FM_TOPK_SAMPLE_H
 
 #include "../core/base.h"
 
 #define FM_MAX_SAMPLES 1024
 
-/* Log2 of the number of samples among `length` keys. More keep the lists shorter, but each costs
- * as much as a key. */
+/* Log2 of the indexer's number of samples among `length` keys. More keep the lists shorter, but
+ * each costs as much as a key. */
 FM_INLINE int fm_sample_bits(int32_t length) { return 8 + (length > 16384) + (length > 49152); }
+
+/* The same for top-k, up to 2^20 keys: a sample stands for at most 128 of them. */
+FM_INLINE int fm_sieve_sample_bits(int32_t length) {
+  return 10 + (length > 1 << 16) + (length > 1 << 18) + (length > 1 << 19);
+}
 
 /* Sample i is somewhere in the i-th equal part of the keys. The jitter keeps a period in the scores
  * from lining up with the samples. */
