@@ -7,9 +7,12 @@
  *
  * For top-k, a CTA first scores a sample of its keys and guesses thresholds that pass a little more
  * than topk. A guess that proves too high costs a second pass over the keys, never a wrong
- * result. */
+ * result. With few queries, the keys are split over so many CTAs that their lists would hold most
+ * of the scores. Then all the scores are written, and the top-k kernel selects among them. */
+#include "core/arena.h"
 #include "indexer/sm90/filter.cuh"
 #include "indexer/sm90/pipeline.cuh"
+#include "topk/sieve.cuh"
 
 namespace {
 
@@ -90,6 +93,12 @@ __global__ __launch_bounds__(THREADS, 1) void score(const __grid_constant__ CUte
                                                     const __grid_constant__ fm_indexer_problem p,
                                                     const __grid_constant__ fm_indexer_pass pass) {
   auto &shared = fm_shared<typename T::shared_layout>();
+  fm_grid_dependency_sync();
+  if (p.topk) {
+    const int own = fm_cta_first_query(pass, T::QUERIES) + fm_lane() % T::QUERIES;
+    if (!fm_warp_any(fm_pass_range(p, pass, own).end > 0))
+      return;
+  }
   const sample<T> drawn = set_up<T>(p, pass, shared);
   if (drawn.count) {
     score_sample<T>(pass, shared, drawn);
@@ -188,6 +197,39 @@ template <bool SELECTS> size_t workspace(const void *problem, const fm_exec *exe
   return own_bytes<SELECTS>(p, exec) + (has_narrow_scales(p) ? p.keys * sizeof(float) : 0);
 }
 
+/* Top-k over all the scores, in the lists' workspace. Its x has no data if that is not the way. */
+fm_topk_problem selection_among_scores(const fm_indexer_problem &p, const fm_exec *exec) {
+  fm_topk_problem selection = {};
+  selection.starts = p.starts;
+  selection.ends = p.ends;
+  selection.indices = p.indices;
+  selection.rows = p.queries;
+  selection.width = selection.longest = p.keys;
+  selection.k = p.topk;
+  selection.sorted = p.sorted;
+  selection.relative = p.relative;
+  const int64_t pitch = fm_round_up(p.keys, FM_LINE_BYTES / sizeof(float));
+  const bool splits_keys = 2 * fm_ceil_div(p.queries, tiling_for<true>(p).queries) <= exec->num_sms;
+  /* Values would show a NaN's payload, which the lists drop. */
+  if (!splits_keys || p.values.data || fm_sieve_cannot_implement(selection))
+    return selection;
+  fm_arena arena = fm_arena_of(exec);
+  void *scores = fm_arena_take(&arena, p.queries * pitch, sizeof(float));
+  if (fm_arena_bytes(&arena) <= own_bytes<true>(p, exec))
+    selection.x = {scores, {pitch, 1}, FM_F32, sizeof(float)};
+  return selection;
+}
+
+fm_status run_topk(fm_indexer_problem p, const fm_exec *exec) {
+  const fm_topk_problem selection = selection_among_scores(p, exec);
+  if (!selection.x.data)
+    return fm_indexer_run_topk(p, tiling_for<true>(p), exec);
+  p.scores = selection.x;
+  p.keep_outside = true;
+  FM_TRY(fm_indexer_run_scores(p, tiling_for<false>(p), exec));
+  return fm_launch_sieve({selection, 0, p.keys, fm_indexer_unscored(&p), p.keys, false}, exec);
+}
+
 template <bool SELECTS> fm_status run(const void *problem, const fm_exec *exec) {
   fm_indexer_problem p = *(const fm_indexer_problem *)problem;
   if (has_narrow_scales(p) && p.keys) {
@@ -196,7 +238,7 @@ template <bool SELECTS> fm_status run(const void *problem, const fm_exec *exec) 
     FM_TRY(fm_launch(widen, {grid, THREADS, 0}, exec, p.k_scale, p.keys, scales));
     p.k_scale = {scales, {1}, FM_F32, sizeof(float)};
   }
-  return (SELECTS ? fm_indexer_run_topk : fm_indexer_run_scores)(p, tiling_for<SELECTS>(p), exec);
+  return SELECTS ? run_topk(p, exec) : fm_indexer_run_scores(p, tiling_for<false>(p), exec);
 }
 
 } // namespace

@@ -90,6 +90,13 @@ template <bool BITMAP>
 __global__ __launch_bounds__(THREADS, 3) void finish(const fm_indexer_problem p,
                                                      const fm_indexer_pass pass) {
   const int query = pass.first_query + (int)blockIdx.x;
+  if (const fm_range range = fm_indexer_range(&p, query);
+      range.end - range.start <= fm_indexer_unscored(&p)) {
+    for (int slot = (int)threadIdx.x; slot < p.topk; slot += THREADS)
+      fm_indexer_emit(&p, query, range.start, slot,
+                      slot < range.end - range.start ? fm_rank(0, range.start + slot) : 0);
+    return;
+  }
   const int64_t first_list = (int64_t)blockIdx.x * pass.splits;
   const fm_candidates<cta> all = {{},
                                   pass.entries + first_list * pass.capacity,

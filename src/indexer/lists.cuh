@@ -50,9 +50,11 @@ FM_DEVICE fm_candidate *fm_list_of(const fm_indexer_pass &pass, int query) {
   return pass.entries + fm_list_index(pass, query) * pass.capacity;
 }
 
+/* The keys to score. */
 FM_DEVICE fm_range fm_pass_range(const fm_indexer_problem &p, const fm_indexer_pass &pass,
                                  int query) {
-  return query < pass.end_query ? fm_indexer_range(&p, query) : fm_range{0, 0};
+  const fm_range range = query < pass.end_query ? fm_indexer_range(&p, query) : fm_range{0, 0};
+  return range.end - range.start > fm_indexer_unscored(&p) ? range : fm_range{0, 0};
 }
 
 FM_DEVICE bool fm_in_range(fm_range range, int key) {

@@ -177,6 +177,13 @@ TEST(topk_for_one_to_eight_queries, GPU_ONLY) {
     check_causal((indexer_shape){FM_E4M3, queries, 20000, 64, 128}, sizes[queries % 4]);
 }
 
+TEST(topk_of_packed_requests_of_which_some_need_no_score, 0) {
+  indexer_inputs in = normal_inputs((indexer_shape){FM_E4M3, 90, 3000, 2, 32});
+  for (int64_t t = 0; t < 90; t++)
+    set_range(&in, t, t / 30 * 100, t / 30 * 100 + (t < 30 ? 0 : t < 60 ? 20 : 2000) + t);
+  check_topk(&in, (topk_case){.topk = 64, .every_option = true});
+}
+
 TEST(topk_of_a_million_keys, GPU_ONLY) {
   check_causal((indexer_shape){FM_E4M3, 3, 1 << 20, 32, 32}, 2048);
   check_distribution((indexer_shape){FM_E4M3, 1, 1 << 20, 1, 32}, 20000, named("rising"));
