@@ -9,7 +9,8 @@ results file. A summary has a line for each family, and results have one for eac
     <!-- results h100 indexer.prefill.s32k sparse.prefill.h128@gpu -->
     <!-- /results -->
 
-Summaries and the chart leave out the cases that were timed on a forced back end.
+`<!-- peers hopper -->` has a line for each drawn family on either Hopper card, as the chart does.
+Those and summaries leave out the cases that were timed on a forced back end.
 """
 
 import argparse
@@ -19,6 +20,7 @@ import math
 import re
 import sys
 import textwrap
+from itertools import chain
 from pathlib import Path
 from statistics import geometric_mean, median
 
@@ -26,7 +28,7 @@ Row = dict[str, str]
 
 ROOT = Path(__file__).resolve().parent.parent
 CHART = "docs/speed.svg"
-MARKED = re.compile(r"(<!-- (summary|results) (\S+)([^>]*)-->\n).*?(<!-- /\2 -->)", re.DOTALL)
+MARKED = re.compile(r"(<!-- (summary|results|peers) (\S+)([^>]*)-->\n).*?(<!-- /\2 -->)", re.DOTALL)
 # Each family's page, and the first words of its cases' names.
 FAMILIES = {
     "quant": ("quant.md", "quantize", "dequantize", "convert"),
@@ -57,7 +59,17 @@ def family_of(case: str) -> str:
 
 
 def unforced(results: dict[str, Row]) -> list[Row]:
-    return [row for case, row in results.items() if "@" not in case]
+    return [row for case, row in results.items() if "@" not in case and ".seed" not in case]
+
+
+def drawn_families(root: Path) -> dict[str, list[Row]]:
+    """The rows that have a peer's time."""
+    families: dict[str, list[Row]] = {}
+    for path in sorted(root.glob("bench/results/*h[12]00*.csv")):
+        for case, row in load(root, path.stem).items():
+            if ".seed" in case and "@" not in case and row["peer_us"]:
+                families.setdefault(case.partition(".seed")[0], []).append(row)
+    return families
 
 
 def by_family(rows: list[Row]) -> dict[str, list[Row]]:
@@ -65,9 +77,9 @@ def by_family(rows: list[Row]) -> dict[str, list[Row]]:
     return {name: members for name, members in families.items() if members}
 
 
-def speedups(rows: list[Row]) -> dict[str, float]:
-    """Over PyTorch, of the cases that have its time."""
-    return {r["case"]: float(r["pytorch_us"]) / float(r["us"]) for r in rows if r["pytorch_us"]}
+def speedups(rows: list[Row], other: str = "pytorch_us") -> dict[str, float]:
+    """Of the cases that have that other time."""
+    return {r["case"]: float(r[other]) / float(r["us"]) for r in rows if r[other]}
 
 
 def ceiling_share(row: Row) -> tuple[float, str]:
@@ -135,6 +147,18 @@ def family_line(family: str, rows: list[Row]) -> Row:
     }
 
 
+def peer_line(family: str, rows: list[Row]) -> Row:
+    ratios = speedups(rows, "peer_us")
+    worst = min(rows, key=lambda row: ratios[row["case"]])
+    return {
+        "Family": f"`{family}`",
+        "Peer": worst["peer"],
+        "Mean": f"{geometric_mean(ratios.values()):.2f}x",
+        "Slower": f"{sum(ratio < 1 for ratio in ratios.values())} of {len(rows)}",
+        "Worst": f"{ratios[worst['case']]:.2f}x, {worst['shape']}",
+    }
+
+
 def fill_tables(root: Path, page: str) -> str:
     def fill(marked: re.Match[str]) -> str:
         opening, kind, machine, names, closing = marked.groups()
@@ -142,6 +166,10 @@ def fill_tables(root: Path, page: str) -> str:
         if kind == "summary":
             rows = unforced(results)
             lines = [family_line(*family) for family in by_family(rows).items()]
+        elif kind == "peers":
+            families = drawn_families(root)
+            rows = list(chain(*families.values()))
+            lines = [peer_line(*family) for family in families.items()]
         elif missing := [name for name in names.split() if name not in results]:
             raise ValueError(f"{machine}.csv has no row for {', '.join(missing)}")
         else:
@@ -156,12 +184,13 @@ def _text(x: float, y: float, text: str, attributes: str = "") -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}"{attributes}>{html.escape(text)}</text>'
 
 
-def chart(rows: list[Row]) -> str:
-    """A line for each family, with a dot for every case: its speed, where PyTorch's is 1."""
-    families = {name: speedups(members) for name, members in by_family(rows).items()}
-    octaves = [math.log2(ratio) for ratio in speedups(rows).values()]
+def chart(drawn: dict[str, list[Row]]) -> str:
+    """A line for each family, with a dot for every case: its speed, where the peer's is 1."""
+    rows = list(chain(*drawn.values()))
+    families = {name.removeprefix("serve."): speedups(r, "peer_us") for name, r in drawn.items()}
+    octaves = [math.log2(ratio) for ratio in speedups(rows, "peer_us").values()]
     least, most = math.floor(min(*octaves, -1)), math.ceil(max(*octaves, 1))
-    width, left, span, top, pitch = 860, 100, 530, 84, 30
+    width, left, span, top, pitch = 860, 130, 500, 84, 30
     bottom = top + pitch * len(families)
     caption = textwrap.wrap(origin(rows), 140, break_on_hyphens=False)
     height = bottom + 36 + 16 * len(caption)
@@ -171,9 +200,10 @@ def chart(rows: list[Row]) -> str:
     def x_of(ratio: float) -> float:
         return left + span * (math.log2(ratio) - least) / (most - least)
 
+    heading = "Speed against vLLM's and SGLang's kernels, in the same run"
     shapes = [
         f'<rect width="{width}" height="{height}" fill="#fff"/>',
-        _text(16, 28, "Speed against eager PyTorch, in the same run", f' font-size="15"{bold}'),
+        _text(16, 28, heading, f' font-size="15"{bold}'),
         _text(16, 48, "A dot is a case, orange if it is slower. A bar is the geometric mean."),
         *(_text(x, top - 8, title, right + bold) for title, x in columns.items()),
         *(
@@ -190,8 +220,6 @@ def chart(rows: list[Row]) -> str:
     for number, (family, ratios) in enumerate(families.items()):
         y = top + pitch * number + pitch // 2
         shapes.append(_text(left - 14, y + 4, family, right))
-        if not ratios:
-            continue
         # Staggered, so that close cases do not hide each other.
         for rank, case in enumerate(sorted(ratios, key=ratios.__getitem__)):
             ratio = ratios[case]
@@ -215,8 +243,8 @@ def generate(root: Path) -> dict[Path, str]:
     """What each generated file should hold."""
     pages = [*root.glob("README.md"), *sorted(root.glob("docs/*.md"))]
     files = {page: fill_tables(root, page.read_text("utf-8")) for page in pages}
-    if speedups(rows := unforced(load(root, "h100"))):
-        files[root / CHART] = chart(rows)
+    if drawn := drawn_families(root):
+        files[root / CHART] = chart(drawn)
     return files
 
 

@@ -288,10 +288,14 @@ def test_the_report_follows_the_results(tmp_path):
     ]:
         row = {"case": case, "us": "1000", "pytorch_us": pytorch_us, "commit": commit, "date": day}
         results.record(tmp_path / "bench/results/h100.csv", row | {"hardware": "A card"})
+    for number, peer_us in enumerate(["9", "0.25"]):
+        row = {"case": f"serve.topk.seed3.0{number}", "us": "1", "peer_us": peer_us, "shape": "R=7"}
+        results.record(tmp_path / "bench/results/nvidia-h200.csv", row)
     page = tmp_path / "docs/page.md"
     page.write_text(
         "<!-- summary h100 -->\nstale\n<!-- /summary -->\nBetween\n"
         "<!-- results h100 sparse.prefill.h64\ntrain.indexer.backward -->\n<!-- /results -->\n"
+        "<!-- peers hopper -->\n<!-- /peers -->\n"
     )
 
     check = [sys.executable, REPORT, "--root", tmp_path, "--check"]
@@ -306,7 +310,8 @@ def test_the_report_follows_the_results(tmp_path):
     assert "| `sparse.prefill.h64` | 1,000 | 8.00x |" in rows
     assert "| `train.indexer.backward` | 1,000 |  |" in rows
     chart = list(ElementTree.parse(tmp_path / "docs/speed.svg").getroot().itertext())
-    assert {"2.00x", "0.50x", "1 of 2"} <= set(chart)
+    assert "| 1.50x | 1 of 2 | 0.25x, R=7 |" in rows
+    assert {"topk", "1.50x", "0.25x", "1 of 2"} <= set(chart)
 
     page.write_text("<!-- results h100 sparse.misspelt -->\n<!-- /results -->\n")
     assert "sparse.misspelt" in subprocess.run(check, capture_output=True, text=True).stderr

@@ -16,6 +16,7 @@ from fulmen._bench.paged_attention import SparseDecode
 from fulmen._bench.paged_indexer import PagedIndexer
 from fulmen._bench.prepare import PrepareK, PrepareQ
 from fulmen._bench.quant import ConvertFp8, Dequantize, Quantize, QuantizeOperand
+from fulmen._bench.serve import draws
 from fulmen._bench.step import SparseStep
 from fulmen._bench.tensor import Chain, Contract, Conv, Reduce
 from fulmen._bench.topk import Argsort, TopK, TopKLogprobs
@@ -291,8 +292,11 @@ CPU: dict[str, Case] = {
 }
 
 
-def choose(device: str, prefixes: Sequence[str]) -> dict[str, Case]:
+def choose(device: str, prefixes: Sequence[str], seed: int = 0) -> dict[str, Case]:
+    """The drawn cases come only when a prefix asks for them."""
     cases = CPU if device == "cpu" else GPU
+    if any(prefix.startswith("serve") for prefix in prefixes):
+        cases = cases | draws.cases(device, seed)
     for prefix in prefixes:
         if not any(name.startswith(prefix) for name in cases):
             raise ValueError(f"no case on {device} starts with {prefix}; see fulmen bench --list")

@@ -29,7 +29,7 @@ PER_QUERY = ("q", "weights", "ends")
 
 
 def _rows_of(inputs: Inputs, rows: slice) -> Inputs:
-    return inputs | {name: inputs[name][rows] for name in PER_QUERY}
+    return inputs | {name: inputs[name][rows] for name in (*PER_QUERY, "starts") if name in inputs}
 
 
 def _scores_error(inputs: Inputs, scores: Tensor) -> float:
@@ -41,7 +41,7 @@ def _scores_error(inputs: Inputs, scores: Tensor) -> float:
     return max(map(error, sampled_rows(len(scores))))
 
 
-def _topk_error(inputs: Inputs, backend: str, indices: Tensor) -> float:
+def topk_error(inputs: Inputs, backend: str, indices: Tensor) -> float:
     def error(row: slice) -> float:
         query = _rows_of(inputs, row)
         own_scores = fulmen.indexer_scores(**query, backend=backend)
@@ -138,7 +138,7 @@ class Indexer:
             error, written = partial(_scores_error, inputs), pairs
         else:
             run = partial(fulmen.indexer_topk, **inputs, topk=self.topk, backend=backend)
-            error, written = partial(_topk_error, inputs, backend), self.queries * self.topk
+            error, written = partial(topk_error, inputs, backend), self.queries * self.topk
         return Workload(
             run=run,
             error=error,

@@ -2,6 +2,8 @@
 
 import csv
 import io
+import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from fulmen._core.files import write_atomically
@@ -31,6 +33,7 @@ COLUMNS = (
     "extra_mib",
     "pytorch_extra_mib",
     "peer_extra_mib",
+    "peer_difference",
 )
 
 
@@ -43,10 +46,34 @@ def read(path: Path) -> dict[str, Row]:
     return {row["case"]: row for row in rows}
 
 
-def record(path: Path, row: Row) -> None:
-    """Replaces the row of that case, or adds it."""
+def _write(path: Path, rows: Iterable[Row]) -> None:
     text = io.StringIO()
     writer = csv.DictWriter(text, COLUMNS, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
-    writer.writerows((read(path) | {row["case"]: row}).values())
+    writer.writerows(rows)
     write_atomically(path, text.getvalue().encode())
+
+
+def record(path: Path, row: Row) -> None:
+    """Replaces the row of that case, or adds it."""
+    _write(path, (read(path) | {row["case"]: row}).values())
+
+
+def drawn_family(case: str) -> str:
+    """The family of a drawn case, with any forced back end; empty for a fixed case."""
+    family, found = re.subn(r"\.seed\d+\.\d+", "", case)
+    return family if found else ""
+
+
+def drop_other_draws(path: Path, cases: list[str]) -> None:
+    """Leaves just these rows of their family. An H100 and an H200 count as one machine."""
+    family, hoppers = drawn_family(cases[0]), list(path.parent.glob("*h[12]00*.csv"))
+    for file in hoppers if path in hoppers else [path]:
+        rows = read(file)
+        kept = [
+            row
+            for case, row in rows.items()
+            if drawn_family(case) != family or (file == path and case in cases)
+        ]
+        if len(kept) < len(rows):
+            _write(file, kept)

@@ -1,18 +1,21 @@
 """Runs cases one after another, printing and recording each as it ends."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path
+from statistics import geometric_mean
 
 import torch
 
 import fulmen
 from fulmen._bench import machine, results
 from fulmen._bench.results import Row
+from fulmen._bench.serve import draws
 from fulmen._bench.timing import CpuTimer, GpuTimer, Timer
-from fulmen._bench.workload import Call, Case, Source, Traffic, Workload
+from fulmen._bench.workload import Call, Case, Rival, Source, Traffic, Workload
 
 
 def _say(line: str) -> None:
@@ -71,6 +74,7 @@ class Runner:
         if self._path and not self._origin["commit"]:
             _say("The results will name no commit: run in a checkout of Fulmen, or pass --commit")
         failed = []
+        drawn: dict[str, list[Row]] = defaultdict(list)
         for number, (name, case) in enumerate(cases.items(), 1):
             _say(f"[{number}/{len(cases)}] {name}: {case}")
             try:
@@ -81,6 +85,12 @@ class Runner:
                 continue
             if row and self._path:
                 results.record(self._path, row)
+            if row and (family := results.drawn_family(row["case"])):
+                drawn[family].append(row)
+                if self._path and len(drawn[family]) == draws.CASES:
+                    results.drop_other_draws(self._path, [row["case"] for row in drawn[family]])
+        for family, rows in drawn.items():
+            _summarize(family, rows)
         _say(f"Results: {self._path or 'not recorded; --output names a folder for them'}")
         return failed
 
@@ -94,9 +104,14 @@ class Runner:
                 raise
             _say(f"    skipped: {refusal}")
             return None
-        us, output = self._timer(call, warm=work.warm)
+        rival = work.rival if self._baselines else None
+        if work.pytorch:
+            (us, output), theirs = self._timer(call, warm=work.warm), []
+        else:
+            (us, output), *theirs = self._timer.in_turns(
+                call, *([rival.prepare()] if rival else [])
+            )
         error = work.error(output)
-        del output
         _say(f"    {_rounded(us)} us  {kernel}  error {error:.1e}")
         if not error <= work.tolerance:
             raise ArithmeticError(f"wrong result: the error may be at most {work.tolerance:.1e}")
@@ -108,13 +123,16 @@ class Runner:
             "shape": str(case),
             "error": f"{error:.1e}",
         }
+        if rival:
+            row |= _against_rival(rival, us, output, *theirs[0])
+        del output
         row["extra_mib"] = self._extra_mib(work, call)
         if work.traffic:
             row |= _bandwidths(work.traffic, us)
         with _optional("the ceilings"):
             row |= self._against_ceiling(work, us)
-        if self._baselines:
-            row |= self._against_baselines(work, us)
+        if self._baselines and work.pytorch:
+            row |= self._against_baselines(work, work.pytorch, us)
         return row | self._origin
 
     def _extra_mib(self, work: Workload, call: Call) -> str:
@@ -153,9 +171,9 @@ class Runner:
         _say(line)
         return row
 
-    def _against_baselines(self, work: Workload, us: float) -> Row:
+    def _against_baselines(self, work: Workload, pytorch: Call, us: float) -> Row:
         times, memory = {}, {}
-        for name, call in {"PyTorch": work.pytorch, **work.peers}.items():
+        for name, call in {"PyTorch": pytorch, **work.peers}.items():
             with _optional(name):
                 # One repeat of a warm case is too short.
                 quick = name == "PyTorch" and not work.warm
@@ -171,6 +189,27 @@ class Runner:
             row |= {"peer": fastest, "peer_us": f"{times[fastest]:.1f}"}
             row["peer_extra_mib"] = memory.get(fastest, "")
         return row
+
+
+def _against_rival(rival: Rival, us: float, ours: object, their_us: float, theirs: object) -> Row:
+    difference = rival.difference(ours, theirs)
+    _compare(rival.name, their_us, us)
+    if not difference <= rival.tolerance:
+        raise ArithmeticError(f"{rival.name} computed something else: {difference:.1e} apart")
+    return {
+        "peer": rival.name,
+        "peer_us": _rounded(their_us),
+        "peer_difference": f"{difference:.1e}",
+    }
+
+
+def _summarize(family: str, rows: list[Row]) -> None:
+    ratios = {r["case"]: float(r["peer_us"]) / float(r["us"]) for r in rows if "peer_us" in r}
+    if not ratios:
+        _say(f"{family}: no peer was timed; they come with vLLM and SGLang")
+        return
+    mean, worst = geometric_mean(ratios.values()), min(ratios, key=ratios.__getitem__)
+    _say(f"{family}: {mean:.2f}x over {len(ratios)} cases; worst {ratios[worst]:.2f}x, {worst}")
 
 
 def _bandwidths(traffic: Traffic, us: float) -> Row:

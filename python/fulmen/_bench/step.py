@@ -58,6 +58,8 @@ class SparseStep:
             step |= window
             lists |= {"extra_kv": window["window_kv"], "extra_indices": slots}
             listed = torch.cat([chosen, slots], dim=1)  # as many rows for the baseline to read
+        select = selection.pytorch
+        assert select
         return Workload(
             run=partial(fulmen.sparse_step, **step, positions=positions, backend=backend),
             error=partial(attention.attention_error, lists),
@@ -66,7 +68,7 @@ class SparseStep:
             + attention.query_bytes(q)
             + listed.numel() * pages[0, 0].nbytes,
             pytorch=lambda: (
-                selection.pytorch(),
+                select(),
                 attention.pytorch_attention(q, rows, listed, shared["scale"]),
             ),
         )

@@ -1,5 +1,6 @@
 """Times in microseconds, each with the output of the very call that was timed."""
 
+import math
 import statistics
 import time
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ QUICK_REPEATS, QUICK_REPLAYS = 1, 3
 FLUSH_BYTES = 128 << 20
 HEAD_START_CYCLES = 1_000_000
 REST_SECONDS = 0.2
+GRAPH_US = 2000  # in turns, a long call is repeated only as often as fills this
 CPU_SECONDS = 0.5
 
 
@@ -33,6 +35,9 @@ class CpuTimer:
             output = call()
             seconds.append(time.perf_counter() - start)
         return 1e6 * statistics.median(seconds), output
+
+    def in_turns(self, *calls: Call) -> list[tuple[float, Any]]:
+        return [self(call) for call in calls]
 
 
 def _nothing() -> None:
@@ -116,6 +121,24 @@ class GpuTimer:
         total = _median_us(with_call, replays)
         without_call = _nothing if warm else _capture(self._flush, _nothing, repeats)[0]
         return (total - _median_us(without_call, replays)) / repeats, output
+
+    def in_turns(self, *calls: Call) -> list[tuple[float, Any]]:
+        """Times them in order and then in reverse, and takes each one's lesser time."""
+        for call in calls:
+            call()
+        estimate = max(_median_us(call, 1) for call in calls)
+        repeats = min(max(round(GRAPH_US / estimate), 2), REPEATS)
+        graphs = [_capture(self._flush, call, repeats) for call in calls]
+        without_call = _median_us(_capture(self._flush, _nothing, repeats)[0], REPLAYS)
+        totals = [math.inf] * len(calls)
+        for number in [*range(len(calls)), *reversed(range(len(calls)))]:
+            total = _median_us(graphs[number][0], REPLAYS)
+            totals[number] = min(totals[number], total)
+            time.sleep(min(total * REPLAYS / 1e6, REST_SECONDS))
+        return [
+            ((total - without_call) / repeats, output)
+            for total, (_, output) in zip(totals, graphs, strict=True)
+        ]
 
 
 Timer = CpuTimer | GpuTimer

@@ -23,15 +23,26 @@ class Traffic:
 
 
 @dataclass(frozen=True)
+class Rival:
+    """An engine's kernels for the same job, timed in turn with ours."""
+
+    name: str
+    prepare: Callable[[], Call]
+    difference: Callable[[Any, Any], float]  # between our output and theirs
+    tolerance: float
+
+
+@dataclass(frozen=True)
 class Workload:
     run: Callable[..., Any]  # one Fulmen call, which still takes keywords
     error: Callable[[Any], float]  # of what `run` returned, against float64
     tolerance: float
     moved_bytes: int  # the least that must be read and written
-    pytorch: Call
+    pytorch: Call | None = None
     flops: int = 0
     matmul: str = "bf16"  # the ceiling that bounds those, or "fp8" or "fp32"
     peers: dict[str, Call] = field(default_factory=dict)
+    rival: Rival | None = None
     warm: bool = False  # time it with its inputs in the GPU's cache
     traffic: Traffic | None = None
     peak_memory: bool = False  # on a GPU, also measure what it holds beyond inputs and outputs

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from fulmen._cli import placement
+from fulmen._core.arguments import integer
 
 CHECKOUT_RESULTS = Path("bench/results")
 
@@ -13,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("prefixes", nargs="*", metavar="PREFIX", help="only the cases whose names start so")
     add("--list", action="store_true", help="list the cases and run nothing")
+    add("--seed", type=int, default=0, help="of the shapes that the serve families draw")
     add("--no-baselines", action="store_true", help="time neither PyTorch nor the peers")
     add(
         "-o",
@@ -31,7 +33,7 @@ def execute(options: argparse.Namespace) -> None:
     from fulmen._bench import cases, checkout, runner
 
     device = placement.choose_device(options)
-    chosen = cases.choose(device, options.prefixes)
+    chosen = cases.choose(device, options.prefixes, integer("--seed", options.seed, 0))
     if options.list:
         for name, case in chosen.items():
             print(f"{name:44}{case}")

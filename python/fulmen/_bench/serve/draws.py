@@ -1,0 +1,123 @@
+"""Each family's cases for a seed."""
+
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+
+from fulmen._bench.serve.indexer import IndexerDecode, IndexerPrefill
+from fulmen._bench.serve.sparse import SparseDecode, SparsePrefill
+from fulmen._bench.serve.step import Step
+from fulmen._bench.serve.topk import TopK
+from fulmen._bench.workload import Case
+
+K = 1024
+CASES = 16
+SHORTEST = 100
+PAGE_SIZE = 64
+TOPKS = (512, 1024, 2048)
+HEADS = (8, 16, 32, 64, 128)
+
+
+@dataclass(frozen=True)
+class Limits:
+    sequences: int
+    tokens: int  # of a prefill
+    keys: int
+    contexts: tuple[int, int]  # how wide a block table is
+    rows: int
+    width: int
+    scores: int  # in one top-k
+
+
+GPU = Limits(256, 8 * K, 128 * K, (160 * K, K * K), 4 * K, K * K, 1 << 30)
+CPU = Limits(4, 128, 8 * K, (10 * K, 64 * K), 64, 64 * K, 1 << 22)
+
+
+class Draw(random.Random):
+    """The random numbers of one case."""
+
+    def start(self, number: int, limits: Limits) -> "Draw":
+        self.number, self.limits = number, limits
+        return self
+
+    def size(self, least: int, most: int) -> int:
+        """Log-uniform."""
+        return _between(least, most, self.random())
+
+    def main_size(self, least: int, most: int) -> int:
+        """Log-uniform too, but each case has its own part of the range, so that none is missed."""
+        return _between(least, most, (self.number + self.random()) / CASES)
+
+    def lengths(self) -> tuple[int, ...]:
+        count = self.main_size(1, self.limits.sequences)
+        return tuple(self.size(SHORTEST, self.limits.keys) for _ in range(count))
+
+    def context(self) -> int:
+        return self.size(*self.limits.contexts) // PAGE_SIZE * PAGE_SIZE
+
+    def past(self) -> int:
+        return self.choice((0, self.size(SHORTEST, self.limits.keys)))
+
+
+def _between(least: int, most: int, fraction: float) -> int:
+    return min(int(least * math.exp(fraction * math.log((most + 1) / least))), most)
+
+
+def _indexer_decode(draw: Draw) -> IndexerDecode:
+    shape = draw.randint(1, 4), draw.choice((32, 64)), draw.choice(TOPKS)
+    return IndexerDecode(draw.lengths(), *shape, draw.context())
+
+
+def _indexer_prefill(draw: Draw) -> IndexerPrefill:
+    tokens = draw.main_size(SHORTEST, draw.limits.tokens)
+    cuts = [0, *sorted(draw.sample(range(1, tokens), draw.size(1, 16) - 1)), tokens]
+    requests = tuple((draw.past(), end - start) for start, end in pairwise(cuts))
+    context = draw.context() if draw.number % 3 == 1 else None
+    return IndexerPrefill(requests, draw.choice((32, 64)), draw.choice(TOPKS), context)
+
+
+def _topk(draw: Draw) -> TopK:
+    rows, limits = draw.main_size(1, draw.limits.rows), draw.limits
+    width = draw.size(4 * K, min(limits.width, limits.scores // rows)) // PAGE_SIZE * PAGE_SIZE
+    lengths = (width, *(draw.size(min(4 * K, width // 4), width) for _ in range(rows - 1)))
+    return TopK(lengths, draw.choice(TOPKS), slots=draw.number % 2 == 1)
+
+
+def _sparse_prefill(draw: Draw) -> SparsePrefill:
+    tokens = draw.main_size(SHORTEST, draw.limits.tokens)
+    dim, listed = draw.choice(((576, 2048), (512, draw.choice((640, 1152)))))
+    return SparsePrefill(draw.past(), tokens, draw.choice(HEADS), dim, listed, draw.number % 2 == 1)
+
+
+def _sparse_decode(draw: Draw) -> SparseDecode:
+    topk = draw.choice((2048, draw.choice((512, 1024))))
+    return SparseDecode(draw.lengths(), draw.randint(1, 4), draw.choice(HEADS), topk)
+
+
+def _step(draw: Draw) -> Step:
+    return Step(_indexer_decode(draw), draw.choice(HEADS))
+
+
+FAMILIES: dict[str, Callable[[Draw], Case]] = {
+    "serve.indexer.decode": _indexer_decode,
+    "serve.indexer.prefill": _indexer_prefill,
+    "serve.topk": _topk,
+    "serve.sparse.prefill": _sparse_prefill,
+    "serve.sparse.decode": _sparse_decode,
+    "serve.step": _step,
+}
+
+
+def cases(device: str, seed: int) -> dict[str, Case]:
+    limits = CPU if device == "cpu" else GPU
+    names = {
+        f"{family}.seed{seed}.{number:02}": (family, number)
+        for family in FAMILIES
+        for number in range(CASES)
+    }
+    return {
+        name: FAMILIES[family](Draw(name).start(number, limits))
+        for name, (family, number) in names.items()
+    }

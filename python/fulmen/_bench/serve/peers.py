@@ -1,0 +1,105 @@
+"""The kernels of vLLM 0.36 and SGLang 1.0, called as those engines call them.
+
+Each function returns the call to time. What an engine does once for all of a step's layers, such as
+planning and padding, happens before that.
+"""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fulmen._bench.attention import VALUE_DIM, padded_heads
+from fulmen._bench.indexer import Inputs
+from fulmen._bench.paged_indexer import PAGE_SIZE
+from fulmen._bench.workload import Call
+
+DEEP_GEMM = "vllm.third_party.deep_gemm"
+FLASH_MLA = "vllm.third_party.flashmla.flash_mla_interface"
+SGLANG_TOPK = "sglang.kernels.ops.attention.dsv4.topk"
+
+
+def installed(device: str, *modules: str) -> bool:
+    """Whether their engines are. One that is there and fails to import is an error."""
+    return device != "cpu" and all(find_spec(module.partition(".")[0]) for module in modules)
+
+
+def _sm_count(tensor: Tensor) -> int:
+    return int(torch.cuda.get_device_properties(tensor.device).multi_processor_count)
+
+
+def topk(scores: Call, lengths: Tensor, k: int, block_table: Tensor | None) -> Call:
+    """Gives slots if there is a table."""
+    sglang = import_module(SGLANG_TOPK)
+    plan = sglang.plan_topk_v2(lengths)
+    if block_table is not None:
+        block_table = block_table.repeat_interleave(len(lengths) // len(block_table), dim=0)
+
+    def select() -> Tensor:
+        indices = lengths.new_empty(len(lengths), k)
+        sglang.topk_transform_paged_v2(scores(), lengths, block_table, indices, PAGE_SIZE, plan)
+        return indices
+
+    return select
+
+
+def indexer_decode(inputs: Inputs, k: int) -> Call:
+    deep_gemm = import_module(DEEP_GEMM)
+    table, lengths = inputs["block_table"], inputs["lengths"]
+    next_n = len(lengths) // len(table)
+    if next_n == 3:  # Hopper has no kernel for it, so vLLM makes each query a sequence
+        table, next_n = table.repeat_interleave(next_n, dim=0), 1
+    grid = lengths.view(-1, next_n)
+    clusters = _sm_count(table) // (2 if next_n == 4 else 1)
+    schedule = deep_gemm.get_paged_mqa_logits_metadata(grid, PAGE_SIZE, clusters)
+    q, cache = inputs["q"].unflatten(0, grid.shape), inputs["cache"].unsqueeze(2)
+
+    def scores() -> Any:
+        return deep_gemm.fp8_fp4_paged_mqa_logits(
+            (q, None), cache, inputs["weights"], grid, table, schedule, table.shape[1] * PAGE_SIZE
+        )
+
+    return topk(scores, lengths, k, table)
+
+
+def indexer_prefill(inputs: Inputs, k: int, relative: bool) -> Call:
+    deep_gemm, sglang = import_module(DEEP_GEMM), import_module(SGLANG_TOPK)
+    starts, ends = inputs["starts"], inputs["ends"]
+    lengths, offsets = ends - starts, starts * (not relative)
+    q, keys, width = (inputs["q"], None), (inputs["k"], inputs["k_scale"]), int(lengths.max())
+
+    def select() -> Tensor:
+        scores = deep_gemm.fp8_fp4_mqa_logits(q, keys, inputs["weights"], starts, ends, width)
+        indices: Tensor = starts.new_empty(len(starts), k)
+        sglang.topk_transform_ragged_v2(scores, lengths, out_offsets=offsets, out_indices=indices)
+        return indices
+
+    return select
+
+
+def sparse_prefill(inputs: Inputs) -> Call:
+    flash_mla, q = import_module(FLASH_MLA), inputs["q"]
+    tokens, heads, _ = q.shape
+    if tokens <= _sm_count(q) * (2 if heads == 32 else 1):  # too few for vLLM's narrow kernels
+        q = padded_heads(q, 1)
+    kv, indices = inputs["kv"][:, None], inputs["indices"][:, None]
+    return lambda: flash_mla.flash_mla_sparse_fwd(
+        q, kv, indices, inputs["scale"], VALUE_DIM, topk_length=inputs["lengths"]
+    )[0]
+
+
+def sparse_decode(inputs: Inputs, indices: Call, batch: int) -> Call:
+    flash_mla, grid = import_module(FLASH_MLA), (batch, -1)
+    q, cache = padded_heads(inputs["q"], 1).unflatten(0, grid), inputs["kv"].unsqueeze(2)
+    options: Inputs = {"softmax_scale": inputs["scale"], "is_fp8_kvcache": True}
+    if "extra_kv" in inputs:  # V4's kernel alone takes lengths, one for each sequence
+        options["attn_sink"] = padded_heads(inputs["sink"], 0)
+        options["topk_length"] = inputs["lengths"].view(grid).amax(dim=1)
+        options["extra_k_cache"] = inputs["extra_kv"].unsqueeze(2)
+        options["extra_indices_in_kvcache"] = inputs["extra_indices"].unflatten(0, grid)
+    schedule = flash_mla.get_mla_metadata()  # its first call fills it
+    return lambda: flash_mla.flash_mla_with_kvcache(
+        q, cache, None, None, VALUE_DIM, *schedule, indices=indices().unflatten(0, grid), **options
+    )[0].flatten(0, 1)

@@ -1,0 +1,137 @@
+"""Sparse attention: a causal prefill on bf16 rows, and decode from FP8 pages."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import fulmen
+from fulmen._bench import attention
+from fulmen._bench.indexer import Inputs
+from fulmen._bench.paged_attention import DIMS, random_cache
+from fulmen._bench.paged_indexer import PAGE_SIZE
+from fulmen._bench.serve import batches, peers
+from fulmen._bench.workload import Call, Rival, Source, Workload, chunks
+from fulmen._ops.kv_cache.formats import KvFormat
+
+# Each query's own term in its scores, at which neighbours share some 80% of their lists.
+OWN_TERM = 0.18
+WINDOW = 128
+DISTINCT_PAGES = 256  # a cache of gigabytes repeats these, which saves quantizing it
+V4_PAGE_ALIGNMENT = 576  # as in vLLM
+
+
+def _lists(source: Source, seen: Tensor, listed: int, shared: bool) -> Tensor:
+    """Each query's best keys among the first `seen`, ascending."""
+    keys = int(seen.max())
+    common = source.normal(keys) * shared
+
+    def select(ends: Tensor) -> Tensor:
+        scores = source.normal(len(ends), keys).mul_(OWN_TERM).add_(common)
+        best: Tensor = fulmen.topk(scores, listed, ends=ends, sorted=False, return_values=False)
+        return best
+
+    return torch.cat([select(seen[rows]) for rows in chunks(len(seen), keys)])
+
+
+def _workload(source: Source, backend: str, inputs: Inputs, prepare_rival: Call) -> Workload:
+    q, kv = inputs["q"], inputs["kv"]
+    lists = [inputs[name] for name in ("indices", "extra_indices") if name in inputs]
+    read = [indices[indices >= 0] for indices in lists]
+    row_bytes = kv.shape[-1] * kv.element_size()
+    rival = Rival("FlashMLA", prepare_rival, batches.attention_difference, 2 * attention.TOLERANCE)
+    return Workload(
+        run=partial(fulmen.sparse_attention, **inputs, backend=backend),
+        error=partial(attention.attention_error, inputs),
+        tolerance=attention.TOLERANCE,
+        flops=attention.attention_flops(q, sum(map(len, read))),
+        moved_bytes=attention.query_bytes(q)
+        + sum(len(slots.unique()) * row_bytes + slots.nbytes for slots in read),
+        rival=rival if peers.installed(source.device, peers.FLASH_MLA) else None,
+    )
+
+
+@dataclass(frozen=True)
+class SparsePrefill:
+    past: int
+    tokens: int
+    heads: int
+    dim: int
+    listed: int
+    shared: bool
+
+    def __str__(self) -> str:
+        sizes = f"T={self.tokens} past={self.past} H={self.heads} D={self.dim} n={self.listed}"
+        return f"bf16 {sizes} {'overlapping' if self.shared else 'independent'}"
+
+    def prepare(self, source: Source, backend: str) -> Workload:
+        seen = self.past + 1 + batches.count_up(source, self.tokens)
+        inputs = {
+            "q": source.normal(self.tokens, self.heads, self.dim, dtype=torch.bfloat16),
+            "kv": source.normal(self.past + self.tokens, self.dim, dtype=torch.bfloat16),
+            "indices": _lists(source, seen, self.listed, self.shared),
+            "lengths": seen.clamp(max=self.listed),
+            "scale": self.dim**-0.5,
+        }
+        return _workload(source, backend, inputs, partial(peers.sparse_prefill, inputs))
+
+
+def format_for(topk: int) -> KvFormat:
+    """V3.2 and GLM-5 take 2048 keys. V4 takes fewer, and adds a window and a sink."""
+    return "v32" if topk == 2048 else "v4"
+
+
+def _cache(source: Source, pages: int, format: KvFormat) -> Tensor:
+    _, distinct = random_cache(source, min(pages, DISTINCT_PAGES) * PAGE_SIZE, format)
+    size = distinct[0].numel()
+    padding = -size % V4_PAGE_ALIGNMENT if format == "v4" else 0
+    padded = torch.nn.functional.pad(distinct.flatten(1), (0, padding))
+    cache = padded[batches.count_up(source, pages) % len(padded)]
+    return cache[:, :size].view(pages, PAGE_SIZE, -1)
+
+
+def decode_inputs(
+    source: Source, heads: int, format: KvFormat, pages: int, tokens: Sequence[int], seen: Tensor
+) -> tuple[Inputs, Tensor]:
+    """The keywords of `sparse_attention` but for the main list, and the window's block table.
+
+    Each sequence has `tokens`, of which each query has `seen`.
+    """
+    q = source.normal(len(seen), heads, DIMS[format], dtype=torch.bfloat16)
+    inputs = {"q": q, "kv": _cache(source, pages, format), "scale": DIMS[format] ** -0.5}
+    ring = WINDOW // PAGE_SIZE + 2
+    numbers = batches.count_up(source, math.ceil(max(tokens) / PAGE_SIZE)) % ring
+    table = batches.count_up(source, len(tokens))[:, None] * ring + numbers
+    if format == "v4":
+        window = (seen[:, None] - WINDOW).clamp(min=0) + batches.count_up(source, WINDOW)
+        inputs |= {
+            "extra_kv": _cache(source, len(tokens) * ring, format),
+            "extra_indices": batches.to_slots(table, window.where(window < seen[:, None], -1)),
+            "sink": source.normal(heads),
+        }
+    return inputs, table
+
+
+@dataclass(frozen=True)
+class SparseDecode:
+    lengths: tuple[int, ...]
+    next_n: int
+    heads: int
+    topk: int
+
+    def __str__(self) -> str:
+        batch = f"B={len(self.lengths)} next_n={self.next_n} S={batches.span(self.lengths)}"
+        return f"{format_for(self.topk)} {batch} H={self.heads} n={self.topk}"
+
+    def prepare(self, source: Source, backend: str) -> Workload:
+        table, pages = batches.block_table(source, self.lengths, max(self.lengths))
+        seen = batches.query_lengths(source, self.lengths, self.next_n)
+        format = format_for(self.topk)
+        inputs, _ = decode_inputs(source, self.heads, format, pages, self.lengths, seen)
+        indices = batches.to_slots(table, _lists(source, seen, self.topk, shared=False))
+        inputs |= {"indices": indices, "lengths": seen.clamp(max=self.topk)}
+        rival = partial(peers.sparse_decode, inputs, lambda: indices, len(table))
+        return _workload(source, backend, inputs, rival)
