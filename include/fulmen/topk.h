@@ -27,7 +27,7 @@ extern "C" {
  * Limit: max_pages * page_size at most 2^30.
  *
  * FM_BACKEND_SM90 takes f32, N from 4097 to 2^20 and k up to 2048, unsorted. It needs no workspace,
- * and its time follows the ranges, not N. */
+ * and its time follows the ranges, not N. Unless forced, it is used only where it is faster. */
 typedef struct fm_topk_args {
   size_t struct_size;
   fm_tensor x;           /* float [R, N] */

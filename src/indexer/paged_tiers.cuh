@@ -4,8 +4,8 @@
 
 #include "indexer/paged_passes.cuh"
 
-/* Like fm_paged_run_topk and fm_paged_topk_workspace, to which they leave what topk/sieve.cuh
- * cannot select. */
+/* Like fm_paged_run_topk and fm_paged_topk_workspace, to which they leave what does not suit
+ * topk/sieve.cuh. */
 fm_status fm_paged_run_tiers(const fm_paged_indexer_problem &p, fm_paged_scorer score,
                              const fm_exec *exec);
 size_t fm_paged_tiers_workspace(const void *problem, const fm_exec *exec);

@@ -19,8 +19,12 @@ uint32_t *take_keys(const fm_indexer_problem &p, fm_arena *arena) {
                                    sizeof(uint32_t));
 }
 
+/* A row that the sieve would have to sample, but that one level holds in registers, is faster
+ * there. */
 bool suits_sieve(const fm_paged_indexer_problem &p) {
-  return !fm_sieve_cannot_implement(fm_paged_selection(p, {}));
+  const bool suits_one_level =
+      FM_SIEVE_CAPACITY < p.indexer.keys && p.indexer.keys <= FM_RADIX_SLICE;
+  return !suits_one_level && !fm_sieve_cannot_implement(fm_paged_selection(p, {}));
 }
 
 /* Runs the queries whose lengths are from `shortest` to `pitch`. */

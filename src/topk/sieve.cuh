@@ -4,6 +4,9 @@
 
 #include "topk/topk.h"
 
+/* The candidates that a CTA holds. A longer row is sampled and filtered first. */
+constexpr int FM_SIEVE_CAPACITY = 8192;
+
 struct fm_sieve_job {
   fm_topk_problem p;         /* an x of FM_I32 is scratch that holds sort keys, and has a table */
   int32_t shortest, longest; /* rows of other lengths are left as they are */

@@ -120,11 +120,18 @@ static fm_status check_argsort(const void *given, fm_checker *checker, void *pro
   return fm_check_tensors(checker, rules, FM_COUNT(rules));
 }
 
-#define KERNELS(stem) FM_IF_GPU(stem##_gpu) FM_CPU_KERNELS(stem) & stem##_reference, NULL
+#define KERNELS(stem) {FM_IF_GPU(stem##_gpu) FM_CPU_KERNELS(stem) & stem##_reference, NULL}
 
-static const fm_kernel *const topk_kernels[] = {FM_IF_SM90(fm_topk_sm90) KERNELS(fm_topk)};
-static const fm_kernel *const logprobs_kernels[] = {KERNELS(fm_topk_logprobs)};
-static const fm_kernel *const argsort_kernels[] = {KERNELS(fm_argsort)};
+static const fm_kernel *const topk_kernels[] = {
+    FM_IF_SM90(fm_topk_sm90_if_faster) //
+        FM_IF_GPU(fm_topk_gpu)         //
+        FM_IF_SM90(fm_topk_sm90)       // only if forced
+        FM_CPU_KERNELS(fm_topk)        //
+        & fm_topk_reference,
+    NULL,
+};
+static const fm_kernel *const logprobs_kernels[] = KERNELS(fm_topk_logprobs);
+static const fm_kernel *const argsort_kernels[] = KERNELS(fm_argsort);
 static const fm_operation topk = {"fm_topk", check_topk, topk_kernels};
 static const fm_operation logprobs = {"fm_topk_logprobs", check_logprobs, logprobs_kernels};
 static const fm_operation argsort = {"fm_argsort", check_argsort, argsort_kernels};

@@ -54,7 +54,7 @@ FM_INLINE float fm_topk_temperature(const fm_topk_problem *p, int64_t row) {
   return fm_usable_temperature(own) ? own : p->temperature;
 }
 
-extern const fm_kernel fm_topk_reference, fm_topk_gpu, fm_topk_sm90;
+extern const fm_kernel fm_topk_reference, fm_topk_gpu, fm_topk_sm90, fm_topk_sm90_if_faster;
 extern const fm_kernel fm_topk_logprobs_reference, fm_topk_logprobs_gpu;
 extern const fm_kernel fm_argsort_reference, fm_argsort_gpu;
 FM_DECLARE_CPU_KERNELS(fm_topk);

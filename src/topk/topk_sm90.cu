@@ -3,7 +3,7 @@
  * sample guesses, which costs one comparison an element; if rows are few, the CTAs of a cluster
  * share that pass. A wrong guess costs a slower pass, never a wrong result. Long rows are bound by
  * memory bandwidth, and short ones by latency. */
-#include "gpu/launch.cuh"
+#include "topk/levels.cuh"
 #include "topk/sieve.cuh"
 #include "topk/sm90/filter.cuh"
 
@@ -155,6 +155,18 @@ const char *cannot_implement(const void *problem) {
   return p.x.dtype == FM_F32 ? fm_sieve_cannot_implement(p) : "x in f32";
 }
 
+/* A row that one level holds in registers needs no sample, and the levels spread one very long row
+ * over more SMs than a cluster has. But their time follows N, whatever the ranges. */
+const char *cannot_beat_levels(const void *problem) {
+  constexpr int ONE_WAVE = 128;
+  const fm_topk_problem &p = *(const fm_topk_problem *)problem;
+  const bool is_ragged = p.lengths.dtype || p.starts.dtype || p.ends.dtype;
+  const bool wins = is_ragged ? p.width > (p.rows > ONE_WAVE ? CAPACITY : FM_RADIX_SLICE)
+                              : p.width > FM_RADIX_SLICE && p.k > FM_BITONIC_KEEP &&
+                                    (p.rows > 2 || p.width <= MAX_WIDTH / 2);
+  return wins ? cannot_implement(problem) : "longer rows";
+}
+
 fm_status run(const void *problem, const fm_exec *exec) {
   const fm_topk_problem &p = *(const fm_topk_problem *)problem;
   return fm_launch_sieve({p, 0, p.longest, p.k, p.longest, true}, exec);
@@ -187,3 +199,5 @@ fm_status fm_launch_sieve(const fm_sieve_job &job, const fm_exec *exec) {
 }
 
 const fm_kernel fm_topk_sm90 = {"topk.sm90", FM_BACKEND_SM90, cannot_implement, nullptr, run};
+const fm_kernel fm_topk_sm90_if_faster = {"topk.sm90", FM_BACKEND_SM90, cannot_beat_levels, nullptr,
+                                          run};

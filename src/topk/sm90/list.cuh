@@ -5,10 +5,11 @@
 #include "topk/histogram.cuh"
 #include "topk/keys.cuh"
 #include "topk/numbering.cuh"
+#include "topk/sieve.cuh"
 
 namespace fm_topk_sm90_steps {
 
-constexpr int CAPACITY = 8192;
+constexpr int CAPACITY = FM_SIEVE_CAPACITY;
 constexpr int DIGIT_BITS = 11;
 constexpr int BINS = 1 << DIGIT_BITS;
 constexpr int LONGEST_RUN = 16; /* of keys that a thread reads side by side */

@@ -2,7 +2,7 @@
 #include "fixture.h"
 
 static void *select_example(void) {
-  matrix in = mixed_matrix(FM_F32, 7, 9000);
+  matrix in = mixed_matrix(FM_F32, 5, 33000);
   add_ragged_lengths(&in);
   fm_topk_args args = select_args(&in, (request){.k = 100});
   add_random_bounds(&args);

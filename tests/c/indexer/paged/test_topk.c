@@ -114,6 +114,7 @@ TEST(paged_topk_of_every_distribution, 0) {
 
 TEST(paged_topk_of_every_distribution_in_long_rows, GPU_ONLY) {
   check_every_distribution((paged_shape){{FP8, FP8}, 1, 4, 1, 128, 64, 32768}, 2048);
+  check_every_distribution((paged_shape){{FP8, FP8}, 1, 4, 1, 128, 64, 40000}, 2048);
 }
 
 TEST(paged_topk_of_empty_sequences_reads_no_key, 0) {
@@ -187,9 +188,9 @@ TEST(paged_topk_of_mostly_short_sequences_in_a_wide_table, GPU_ONLY) {
 
 /* One graph meets lengths from nothing to the whole table, and its own used workspace. */
 TEST(paged_topk_replays_as_the_lengths_change, GPU_ONLY) {
-  const paged_inputs in = paged_normal((paged_shape){{FP8, FP8}, 9, 2, 64, 128, 64, 20000});
+  const paged_inputs in = paged_normal((paged_shape){{FP8, FP8}, 9, 2, 64, 128, 64, 40000});
   const fm_paged_indexer_topk_args args = paged_topk_args(&in, 2048, true);
-  const int longest[] = {100, 20000, 0, 2049, 30000, 7000};
+  const int longest[] = {100, 40000, 0, 2049, 60000, 7000};
   FOR_EACH_BACKEND(0) {
     const call *prepared = prepare_example(&paged_topk_op, &args, (call_options){0});
     gpu_capture_begin(prepared->context.stream);
