@@ -128,16 +128,16 @@ class GpuTimer:
             call()
         estimate = max(_median_us(call, 1) for call in calls)
         repeats = min(max(round(GRAPH_US / estimate), 2), REPEATS)
-        graphs = [_capture(self._flush, call, repeats) for call in calls]
-        without_call = _median_us(_capture(self._flush, _nothing, repeats)[0], REPLAYS)
-        totals = [math.inf] * len(calls)
-        for number in [*range(len(calls)), *reversed(range(len(calls)))]:
+        # The graph without a call takes turns too: the last case may have left the clocks low.
+        graphs = [_capture(self._flush, call, repeats) for call in (_nothing, *calls)]
+        totals = [math.inf] * len(graphs)
+        for number in [*range(len(graphs)), *reversed(range(len(graphs)))]:
             total = _median_us(graphs[number][0], REPLAYS)
             totals[number] = min(totals[number], total)
             time.sleep(min(total * REPLAYS / 1e6, REST_SECONDS))
         return [
-            ((total - without_call) / repeats, output)
-            for total, (_, output) in zip(totals, graphs, strict=True)
+            ((total - totals[0]) / repeats, output)
+            for total, (_, output) in zip(totals[1:], graphs[1:], strict=True)
         ]
 
 
