@@ -37,12 +37,12 @@ typedef struct panel {
   int64_t first, end;
 } panel;
 
-static panel panel_at(const fm_cta *block, int64_t k, int64_t first) {
+static panel panel_at(const fm_block *block, int64_t k, int64_t first) {
   const fm_slice slice = {k, fm_min(block->depth - k, FM_SLICE_DEPTH), block->run};
   return (panel){slice, first, fm_min(first + FM_PANEL_WIDTH, block->columns)};
 }
 
-static panel panel_after(const fm_cta *block, panel now) {
+static panel panel_after(const fm_block *block, panel now) {
   return now.end < block->columns ? panel_at(block, now.slice.k, now.end)
                                   : panel_at(block, now.slice.k + FM_SLICE_DEPTH, 0);
 }
@@ -145,7 +145,7 @@ static int64_t multiply_some(const product *p, int64_t row, int64_t left) {
   return 1;
 }
 
-static void multiply_panel(const fm_cta *block, panel now, const fm_block_scratch *s) {
+static void multiply_panel(const fm_block *block, panel now, const fm_block_scratch *s) {
   const product p = {.left = s->left,
                      .panel = s->panel,
                      .left_scales = s->left_scales,
@@ -164,7 +164,7 @@ static void multiply_panel(const fm_cta *block, panel now, const fm_block_scratc
       block->right.prefetch(block->right.self, next.first++, next.slice);
 }
 
-static void load_left(const fm_cta *block, fm_slice slice, const fm_block_scratch *s) {
+static void load_left(const fm_block *block, fm_slice slice, const fm_block_scratch *s) {
   const fm_block_source *left = &block->left;
   for (int64_t row = 0; row < block->rows; row++) {
     if (left->prefetch && row + LINES_AHEAD < block->rows)
@@ -174,7 +174,7 @@ static void load_left(const fm_cta *block, fm_slice slice, const fm_block_scratc
   }
 }
 
-void fm_multiply_block(const fm_cta *block, const fm_block_scratch *scratch) {
+void fm_multiply_block(const fm_block *block, const fm_block_scratch *scratch) {
   const int64_t stride = acc_stride(block->columns);
   const int64_t count = block->rows * stride;
   memset(scratch->acc, 0, (size_t)count * sizeof(float));

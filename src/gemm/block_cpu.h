@@ -40,12 +40,12 @@ typedef struct fm_block_sink {
   void (*store)(const void *self, int64_t row, const float *acc);
 } fm_block_sink;
 
-typedef struct fm_cta {
+typedef struct fm_block {
   fm_block_source left, right;
   fm_block_sink sink;
   int64_t rows, columns, depth; /* the first two at least 1 */
   int64_t run;                  /* a power of two from FM_SHORTEST_RUN to FM_SLICE_DEPTH */
-} fm_cta;
+} fm_block;
 
 typedef struct fm_block_scratch {
   fm_word *left, *lines, *panel;
@@ -57,6 +57,6 @@ typedef struct fm_block_scratch {
 fm_block_scratch fm_block_scratch_for(fm_arena *arena, int64_t rows, int64_t columns,
                                       int64_t depth);
 
-void fm_multiply_block(const fm_cta *block, const fm_block_scratch *scratch);
+void fm_multiply_block(const fm_block *block, const fm_block_scratch *scratch);
 
 #endif

@@ -143,13 +143,13 @@ static void multiply(const part *t, bool few_rows, const scratch *s) {
     return;
   }
   const int32_t sizes = p->a.block_k | p->b.block_k | FM_SLICE_DEPTH;
-  const fm_cta block = {.left = fm_source_of_lines(&t->a),
-                        .right = fm_source_of_lines(&t->b),
-                        .sink = sink,
-                        .rows = t->rows,
-                        .columns = t->columns,
-                        .depth = p->k,
-                        .run = sizes & -sizes}; /* the largest power of two that divides all */
+  const fm_block block = {.left = fm_source_of_lines(&t->a),
+                          .right = fm_source_of_lines(&t->b),
+                          .sink = sink,
+                          .rows = t->rows,
+                          .columns = t->columns,
+                          .depth = p->k,
+                          .run = sizes & -sizes}; /* the largest power of two that divides all */
   fm_multiply_block(&block, &s->block);
 }
 
