@@ -57,10 +57,11 @@ FM_INLINE void fm_uvec_store_u8(uint8_t *to, fm_uvec x) {
 }
 
 FM_INLINE uint32_t fm_ivec_at_least(fm_ivec a, fm_ivec b) {
-  __mmask16 mask = _mm512_cmpge_epi32_mask((__m512i)a, (__m512i)b);
-  /* GCC 12 folds the widening into the comparison, and may then spill 16 bits and reload 32. */
-  __asm__("" : "+r"(mask));
-  return mask;
+  /* GCC 12 would fold the widening into the comparison, and may then spill 16 bits and reload 32.
+   */
+  uint32_t bits = 0;
+  __asm__("kmovw %1, %0" : "=r"(bits) : "k"(_mm512_cmpge_epi32_mask((__m512i)a, (__m512i)b)));
+  return bits;
 }
 
 FM_INLINE fm_ivec fm_ivec_count_above(fm_ivec counts, fm_ivec a, fm_ivec b) {
