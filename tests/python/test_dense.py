@@ -321,3 +321,26 @@ def test_bad_argument(operation, changes, message):
     name = f"{operation}_attention"
     with pytest.raises(ValueError, match=message):
         getattr(fulmen, name)(**EXAMPLES[name]() | changes)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+@pytest.mark.parametrize(("kv_heads", "keys"), [(8, 200), (6, 1500), (10, 70)])
+def test_decode_is_the_same_however_key_heads_are_bundled(backend, dtype, kv_heads, keys):
+    """On a CPU, few threads put several key heads in one task. One sequence is too wide for it."""
+    if backend.device != "cpu":
+        pytest.skip("only the CPU kernel bundles key heads")
+    queries = [1, 1, 5, 1, 2]
+    ends = torch.tensor([0, *queries]).cumsum(0)
+    q = torch.randn(sum(queries), 2 * kv_heads, 128).bfloat16()
+    k, v = torch.randn(2, len(queries) * keys // 10, 10, kv_heads, 128).to(dtype)
+    table = torch.randperm(len(k)).view(len(queries), -1)
+    lengths = torch.tensor([keys, 1, keys - 3, keys // 2, keys - 11])
+    call = {"q": q, "k_cache": k, "v_cache": v, "block_table": table, "kv_lengths": lengths}
+    one, many = (
+        backend(fulmen.paged_attention, **call, q_offsets=ends, threads=n) for n in (1, 16)
+    )
+    assert same_bits(one, many)
+    for b, length in enumerate(lengths):
+        rows = slice(ends[b], ends[b + 1])
+        seen = (oracle.paged_rows(cache, table[b], None, 0)[:length] for cache in (k, v))
+        assert oracle.row_error(one[0][rows], oracle.dense_attention(q[rows], *seen)[0]) < 4e-3

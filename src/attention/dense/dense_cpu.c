@@ -7,7 +7,11 @@
  * depend on its block. Unless the call is batch-invariant, a sequence with few rows takes the
  * narrow products; and when panels are few, tasks split their keys (split-KV) and a second pass
  * combines the partials. The shapes decide both, and the thread count neither. The accumulators
- * restart at each epoch of keys, and the epochs are merged, which bounds the rounding error. */
+ * restart at each epoch of keys, and the epochs are merged, which bounds the rounding error.
+ *
+ * The narrow products are bound by memory. Where a key's heads lie side by side, one task takes a
+ * bundle of key heads, tile by tile, so that it prefetches long runs and not one row in every few.
+ */
 #include "attention/dense/hidden_cpu.h"
 #include "attention/dense/narrow_cpu.h"
 #include "attention/dense/probs_cpu.h"
@@ -17,6 +21,8 @@
 enum {
   MAX_PANELS = FM_LANES == 16 ? 4 : 8, /* whose Q and accumulators fit in L2 beside a tile */
   TASKS_WANTED = 64,
+  MAX_BUNDLE = 8,
+  BUNDLES_PER_THREAD = 4,
   EPOCH = FM_LONGEST_CHAIN * FM_KEY_TILE,
   SPLIT_TILES = 480 / FM_KEY_TILE /* enough work to hide a merge */
 };
@@ -26,10 +32,11 @@ typedef struct dense_job {
   int64_t group;         /* query heads of a key head */
   int64_t panels;        /* in a block; 1 with splits */
   int64_t splits;        /* tasks in a block */
+  int64_t bundle;        /* key heads that go together if their rows are narrow */
   int64_t blocks;        /* of one key head; until they are counted, a bound */
   int64_t *first_blocks; /* of each sequence */
   int32_t *q_offsets;
-  fm_shares scratch;  /* one for each worker */
+  fm_shares scratch;  /* one for each worker and head of a bundle */
   fm_shares partials; /* with splits, one for each task */
 } dense_job;
 
@@ -48,7 +55,10 @@ typedef struct panel {
   int32_t begins[FM_PANEL_WIDTH], ends[FM_PANEL_WIDTH]; /* the keys that each row sees */
 } panel;
 
+/* Of one key head. */
 typedef struct scratch {
+  block rows;
+  fm_key_tile *tiles; /* this one and the next, in turns */
   panel panels[MAX_PANELS];
   fm_packed_keys packed;
   float *scores; /* a panel of FM_KEY_TILE rows */
@@ -76,6 +86,7 @@ static void take_scratch(const dense_job *job, fm_arena *arena, scratch *s) {
   packed->v_stride = fm_packed_stride(p->value_dim);
   packed->k = fm_arena_take(arena, FM_KEY_TILE * packed->k_stride, sizeof(fm_word));
   packed->v = fm_arena_take(arena, fm_words_for(FM_KEY_TILE) * packed->v_stride, sizeof(fm_word));
+  s->tiles = fm_arena_take(arena, 2, sizeof *s->tiles);
   s->scores = fm_arena_take(arena, FM_KEY_TILE, sizeof(float[FM_PANEL_WIDTH]));
   s->narrow = fm_arena_take(arena, 1, sizeof *s->narrow);
   s->aside = fm_arena_take(arena, 1, sizeof *s->aside);
@@ -83,6 +94,20 @@ static void take_scratch(const dense_job *job, fm_arena *arena, scratch *s) {
 
 static int64_t parts_for(int64_t tiles, int64_t most) {
   return fm_max(fm_min(tiles / SPLIT_TILES, most), 1);
+}
+
+static int64_t choose_bundle(const dense_job *job, const fm_exec *exec) {
+  const fm_dense_problem *p = job->p;
+  const int64_t batch = fm_min(p->sequences, p->queries);
+  /* Only worth the workspace if a sequence with the mean number of queries is narrow. */
+  if (p->batch_invariant || p->queries * job->group > FM_NARROW_ROWS * batch ||
+      p->k.stride[2] != p->dim)
+    return 1;
+  const int64_t tasks = batch * p->kv_heads * job->splits;
+  int64_t bundle = fm_clamp(tasks / BUNDLES_PER_THREAD / exec->context.threads, 1, MAX_BUNDLE);
+  while (p->kv_heads % bundle)
+    bundle--;
+  return bundle;
 }
 
 static dense_job plan(const fm_dense_problem *p, const fm_exec *exec, fm_arena *arena) {
@@ -97,13 +122,14 @@ static dense_job plan(const fm_dense_problem *p, const fm_exec *exec, fm_arena *
       job.splits > 1 ? 1 : fm_clamp(likely_panels / 4 / exec->context.threads, 1, MAX_PANELS);
   job.blocks =
       rows / (job.panels * FM_PANEL_WIDTH) + fm_min(fm_dense_sequence_count(p), p->queries);
+  job.bundle = choose_bundle(&job, exec);
   job.first_blocks = fm_arena_take(arena, fm_dense_sequence_count(p), sizeof(int64_t));
   job.q_offsets = fm_arena_take(arena, fm_dense_sequence_count(p), sizeof(int32_t));
 
   const int64_t tasks = job.blocks * p->kv_heads * job.splits;
   fm_arena one = {0};
   take_scratch(&job, &one, &(scratch){0});
-  job.scratch = fm_take_shares(arena, fm_workers(exec, tasks), &one);
+  job.scratch = fm_take_shares(arena, fm_workers(exec, tasks) * job.bundle, &one);
   if (job.splits > 1) {
     one = (fm_arena){0};
     take_state(p, &one);
@@ -275,18 +301,32 @@ static void start_narrow(const fm_dense_problem *p, const block *rows, fm_narrow
   narrow->rows = rows->rows;
   for (int64_t i = 0; i < rows->rows; i++) {
     const row_place at = place_of(rows, i);
-    for (int64_t d = 0; d < p->dim; d += FM_LANES)
-      fm_vec_store(narrow->q[i] + d,
-                   fm_vec_load_as(p->q.dtype, fm_at(&p->q, at.t, at.h), d, FM_LANES));
+    for (int64_t word = 0; word < fm_words_for(p->dim); word += FM_LANES)
+      fm_vec_store(narrow->q[i] + word, fm_words_load(p->q.dtype, fm_at(&p->q, at.t, at.h),
+                                                      word * FM_WORD_DEPTH, INT32_MAX));
   }
 }
 
-static void attend_narrow(const fm_dense_problem *p, const scratch *s, const fm_key_tile *tile,
-                          const fm_key_tile *next) {
+/* Head `head` of the bundle prefetches all the heads' rows, for its share of the next tile's keys.
+ */
+static void attend_narrow(const fm_dense_problem *p, const scratch *bundle, int64_t heads,
+                          int64_t head, int turn) {
+  const scratch *s = &bundle[head];
+  const fm_key_tile *tile = &s->tiles[turn];
+  const int64_t keys = s->tiles[turn ^ 1].count;
+  const void *k[FM_KEY_TILE + MAX_BUNDLE];
+  const void *v[FM_KEY_TILE + MAX_BUNDLE];
+  int64_t count = 0;
+  for (int64_t key = keys * head / heads; key < keys * (head + 1) / heads; key++)
+    for (int64_t h = 0; h < heads; h++, count++) {
+      k[count] = bundle[h].tiles[turn ^ 1].k[key];
+      v[count] = bundle[h].tiles[turn ^ 1].v[key];
+    }
   float carry[FM_LANES];
-  fm_narrow_scores(p, s->narrow, tile, next, s->scores);
+  fm_narrow_scores(p, s->narrow, tile, (fm_rows){k, count, p->dim, p->k.dtype, NULL}, s->scores);
   softmax_step(p, s, s->panels, tile, tile->count, 0, carry);
-  fm_narrow_pv(p, s->narrow, tile, s->scores, carry);
+  fm_narrow_pv(p, s->narrow, tile, s->scores, carry,
+               (fm_rows){v, count, p->value_dim, p->v.dtype, NULL});
 }
 
 static void add_set_aside(const fm_dense_problem *p, const scratch *s, const block *rows) {
@@ -299,41 +339,49 @@ static void add_set_aside(const fm_dense_problem *p, const scratch *s, const blo
                        FM_PANEL_WIDTH);
 }
 
+static void locate_keys(const fm_dense_problem *p, const scratch *bundle, int64_t heads,
+                        fm_key_range keys, int32_t first, int turn) {
+  for (const scratch *s = bundle; s < bundle + heads; s++)
+    fm_locate_keys(p, &s->rows.sequence, s->rows.kv_head, keys, first, &s->tiles[turn]);
+}
+
 /* `first` is where the tile that holds the first of the keys starts. */
-static void attend_keys(const fm_dense_problem *p, const scratch *s, const block *rows,
+static void attend_keys(const fm_dense_problem *p, const scratch *bundle, int64_t heads,
                         fm_key_range keys, int32_t first) {
+  const block *rows = &bundle->rows;
   const bool narrow = is_narrow(p, rows);
-  if (narrow)
-    start_narrow(p, rows, s->narrow);
+  for (int64_t h = 0; narrow && h < heads; h++)
+    start_narrow(p, &bundle[h].rows, bundle[h].narrow);
   const fm_key_range seen_by_all = {seen_by(p, rows, rows->rows - 1).begin,
                                     seen_by(p, rows, 0).end};
-  fm_key_tile tiles[2];
-  fm_locate_keys(p, &rows->sequence, rows->kv_head, keys, first, tiles);
-  for (int turn = 0; tiles[turn].count > 0; turn ^= 1) {
-    fm_key_tile *tile = &tiles[turn];
-    fm_key_tile *next = &tiles[turn ^ 1];
-    fm_locate_keys(p, &rows->sequence, rows->kv_head, keys, tile->first + FM_KEY_TILE, next);
+  locate_keys(p, bundle, heads, keys, first, 0);
+  for (int turn = 0; bundle->tiles[turn].count > 0; turn ^= 1) {
+    locate_keys(p, bundle, heads, keys, bundle->tiles[turn].first + FM_KEY_TILE, turn ^ 1);
     fm_checkpoint();
-    fm_set_values_aside(p, seen_by_all, tile, s->aside);
-    if (narrow)
-      attend_narrow(p, s, tile, next);
-    else
-      attend_wide(p, s, rows, tile, next);
-    add_set_aside(p, s, rows);
+    for (const scratch *s = bundle; s < bundle + heads; s++) {
+      fm_set_values_aside(p, seen_by_all, &s->tiles[turn], s->aside);
+      if (narrow)
+        attend_narrow(p, bundle, heads, s - bundle, turn);
+      else
+        attend_wide(p, s, rows, &s->tiles[turn], &s->tiles[turn ^ 1]);
+      add_set_aside(p, s, rows);
+    }
   }
-  for (int64_t i = 0; narrow && i < rows->rows; i++)
-    for (int64_t d = 0; d < p->value_dim; d++)
-      s->panels[0].state->acc[d * FM_PANEL_WIDTH + i] = s->narrow->acc[i][d];
+  for (const scratch *s = bundle; narrow && s < bundle + heads; s++)
+    for (int64_t i = 0; i < rows->rows; i++)
+      for (int64_t d = 0; d < p->value_dim; d++)
+        s->panels[0].state->acc[d * FM_PANEL_WIDTH + i] = s->narrow->acc[i][d];
 }
 
 /* As attend_keys, an epoch at a time. */
-static void attend_epochs(const fm_dense_problem *p, const scratch *s, const block *rows,
+static void attend_epochs(const fm_dense_problem *p, const scratch *bundle, int64_t heads,
                           fm_key_range keys, int32_t first) {
-  const int64_t panels = fm_ceil_div(rows->rows, FM_PANEL_WIDTH);
+  const int64_t panels = fm_ceil_div(bundle->rows.rows, FM_PANEL_WIDTH);
   for (bool resumes = false;; resumes = true) {
     const int32_t end = (int32_t)fm_min((first / EPOCH + 1) * (int64_t)EPOCH, keys.end);
-    attend_keys(p, s, rows, (fm_key_range){keys.begin, end}, first);
-    for (const panel *part = s->panels; part < s->panels + panels; part++) {
+    attend_keys(p, bundle, heads, (fm_key_range){keys.begin, end}, first);
+    for (int64_t i = 0; i < heads * panels; i++) {
+      const panel *part = &bundle[i / panels].panels[i % panels];
       if (resumes)
         fm_merge_states(p, part->state, part->earlier, part->of.rows);
       if (end < keys.end) {
@@ -406,22 +454,31 @@ static void attend_task(const void *given, int64_t task, int64_t worker) {
   const block rows = block_at(job, task / job->splits);
   const key_shares all = share_keys(job, &rows);
   const int64_t split = task % job->splits;
-  if (split >= all.parts)
+  const int64_t heads = is_narrow(p, &rows) ? job->bundle : 1;
+  if (split >= all.parts || rows.kv_head % heads)
     return;
-  fm_arena arena = fm_share(job->scratch, worker);
-  scratch s = {0};
-  take_scratch(job, &arena, &s);
-  if (job->splits > 1)
-    s.panels[0].state = partial_of(job, task);
-  int64_t panels = 0;
-  for (; panels < job->panels && panels * FM_PANEL_WIDTH < rows.rows; panels++)
-    start_panel(p, &rows, panels, &s.panels[panels]);
+  const int64_t panels = fm_ceil_div(rows.rows, FM_PANEL_WIDTH);
+  scratch bundle[MAX_BUNDLE];
+  for (int64_t h = 0; h < heads; h++) {
+    scratch *s = &bundle[h];
+    fm_arena arena = fm_share(job->scratch, worker * job->bundle + h);
+    take_scratch(job, &arena, s);
+    s->scores = bundle->scores; /* which stays in L1 */
+    s->rows = rows;
+    s->rows.kv_head += h;
+    if (job->splits > 1)
+      s->panels[0].state = partial_of(job, task + h * job->blocks * job->splits);
+    for (int64_t i = 0; i < panels; i++)
+      start_panel(p, &s->rows, i, &s->panels[i]);
+  }
   const int64_t first = (all.first_tile + all.tiles * split / all.parts) * FM_KEY_TILE;
   const int64_t end = (all.first_tile + all.tiles * (split + 1) / all.parts) * FM_KEY_TILE;
-  attend_epochs(p, &s, &rows, (fm_key_range){all.keys.begin, (int32_t)fm_min(all.keys.end, end)},
-                (int32_t)first);
-  for (int64_t i = 0; all.parts == 1 && i < panels; i++)
-    finish_panel(p, &s.panels[i].of, s.panels[i].state);
+  attend_epochs(p, bundle, heads,
+                (fm_key_range){all.keys.begin, (int32_t)fm_min(all.keys.end, end)}, (int32_t)first);
+  for (int64_t i = 0; all.parts == 1 && i < heads * panels; i++) {
+    const panel *part = &bundle[i / panels].panels[i % panels];
+    finish_panel(p, &part->of, part->state);
+  }
 }
 
 static void combine_task(const void *given, int64_t task, int64_t worker) {

@@ -31,23 +31,31 @@ static inline void fm_locate_keys(const fm_dense_problem *p, const fm_dense_sequ
   tile->first = first;
   tile->count = (int32_t)fm_clamp(wanted.end - first, 0, FM_KEY_TILE);
   tile->has_gaps = false;
-  for (int32_t i = 0; i < tile->count; i++) {
+  for (int32_t i = 0; i < tile->count;) {
     const fm_key_place place = fm_dense_place(p, sequence, first + i);
     if (first + i < wanted.begin || !fm_dense_is_present(p, place)) {
       tile->has_gaps = true;
       tile->positions[i] = -1;
       tile->k_factors[i] = tile->v_scales[i] = 0;
       tile->k[i] = tile->v[i] = zeros;
+      i++;
       continue;
     }
     const double k_factor = factor * fm_dense_page_scale(p, place.page, kv_head, 0);
-    tile->positions[i] = first + i;
     const float v_scale = fm_dense_page_scale(p, place.page, kv_head, 1);
     /* A bad scale of v spoils the score, which a mask can hide, and not the probability. */
-    tile->k_factors[i] = !isfinite(v_scale) ? NAN : k_factor > FLT_MAX ? FLT_MAX : (float)k_factor;
-    tile->v_scales[i] = isfinite(v_scale) ? v_scale : 0;
-    tile->k[i] = fm_head_row(&p->k, place, kv_head);
-    tile->v[i] = fm_head_row(&p->v, place, kv_head);
+    const float k_scale = !isfinite(v_scale) ? NAN : k_factor > FLT_MAX ? FLT_MAX : (float)k_factor;
+    const char *k = fm_head_row(&p->k, place, kv_head);
+    const char *v = fm_head_row(&p->v, place, kv_head);
+    const int64_t in_page =
+        fm_min(fm_min(tile->count, sequence->keys - first) - i, p->page_size - place.number);
+    for (int64_t j = 0; j < in_page; j++, i++) {
+      tile->positions[i] = first + i;
+      tile->k_factors[i] = k_scale;
+      tile->v_scales[i] = isfinite(v_scale) ? v_scale : 0;
+      tile->k[i] = k + j * p->k.stride[1] * p->k.element_size;
+      tile->v[i] = v + j * p->v.stride[1] * p->v.element_size;
+    }
   }
 }
 

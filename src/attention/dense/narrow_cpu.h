@@ -11,7 +11,7 @@ enum {
 };
 
 typedef struct fm_narrow {
-  _Alignas(fm_vec) float q[FM_NARROW_ROWS][FM_DENSE_MAX_DIM]; /* zeros past `rows` */
+  _Alignas(fm_vec) fm_word q[FM_NARROW_ROWS][FM_DENSE_MAX_DIM]; /* zeros past `rows` */
   float acc[FM_NARROW_ROWS][FM_DENSE_MAX_DIM];
   int64_t rows;
 } fm_narrow;
@@ -31,23 +31,23 @@ FM_FORCE_INLINE fm_vec fm_sums_of(fm_vec x[FM_LANES]) {
   return x[0];
 }
 
-static inline void fm_prefetch_row(const void *row, int64_t bytes) {
-  for (int64_t offset = 0; offset < bytes; offset += 64)
-    __builtin_prefetch((const char *)row + offset, 0, 2);
+FM_FORCE_INLINE void fm_prefetch_row(fm_rows rows, int64_t i) {
+  for (int64_t offset = 0; i < rows.count && offset < fm_row_bytes(rows); offset += 64)
+    __builtin_prefetch((const char *)rows.at[i] + offset, 0, 2);
 }
 
 /* The dot products of rows `row` on with as many keys from `first` on as fill a vector. */
 FM_FORCE_INLINE fm_vec fm_narrow_qk(fm_dtype dtype, int64_t dim, const fm_narrow *narrow,
                                     int64_t row, const fm_key_tile *tile, int64_t first) {
   fm_vec acc[FM_LANES] = {0};
-  for (int64_t d = 0; d < dim; d += FM_LANES) {
+  for (int64_t word = 0; word < dim / FM_WORD_DEPTH; word += FM_LANES) {
     FM_UNROLL
     for (int i = 0; i < FM_LANES; i += FM_NARROW_STEP) {
       const void *key = tile->k[fm_min(first + i / FM_NARROW_STEP, tile->count - 1)];
-      const fm_vec elements = fm_vec_load_as(dtype, key, d, FM_LANES);
+      const fm_vec elements = fm_words_load(dtype, key, word * FM_WORD_DEPTH, INT32_MAX);
       FM_UNROLL
       for (int r = 0; r < FM_NARROW_STEP; r++)
-        acc[i + r] = fm_vec_fma(elements, fm_vec_load(narrow->q[row + r] + d), acc[i + r]);
+        acc[i + r] = fm_words_dot(elements, fm_vec_load(narrow->q[row + r] + word), acc[i + r]);
     }
   }
   return fm_sums_of(acc);
@@ -55,13 +55,12 @@ FM_FORCE_INLINE fm_vec fm_narrow_qk(fm_dtype dtype, int64_t dim, const fm_narrow
 
 FM_FORCE_INLINE void fm_narrow_scores_as(fm_dtype dtype, const fm_dense_problem *p,
                                          const fm_narrow *narrow, const fm_key_tile *tile,
-                                         const fm_key_tile *next, float *scores) {
+                                         fm_rows upcoming, float *scores) {
+  upcoming.dtype = dtype;
   enum { KEYS = FM_LANES / FM_NARROW_STEP };
   for (int64_t first = 0; first < tile->count; first += KEYS, scores += KEYS * FM_PANEL_WIDTH) {
-    for (int64_t i = first; i < fm_min(first + KEYS, next->count); i++) {
-      fm_prefetch_row(next->k[i], p->dim * fm_float_size(dtype));
-      fm_prefetch_row(next->v[i], p->value_dim * fm_float_size(dtype));
-    }
+    for (int64_t i = first; i < first + KEYS; i++)
+      fm_prefetch_row(upcoming, i);
     for (int64_t i = 0; i < KEYS; i++)
       fm_vec_store(scores + i * FM_PANEL_WIDTH, (fm_vec){0});
     for (int64_t row = 0; row < narrow->rows; row += FM_NARROW_STEP) {
@@ -74,29 +73,33 @@ FM_FORCE_INLINE void fm_narrow_scores_as(fm_dtype dtype, const fm_dense_problem 
   }
 }
 
-/* Fills the first vector of a panel with the tile's dot products, and prefetches `next`. */
+/* Fills the first vector of a panel with the tile's dot products, and prefetches `upcoming`. */
 static inline void fm_narrow_scores(const fm_dense_problem *p, const fm_narrow *narrow,
-                                    const fm_key_tile *tile, const fm_key_tile *next,
-                                    float *scores) {
+                                    const fm_key_tile *tile, fm_rows upcoming, float *scores) {
   if (p->k.dtype == FM_E4M3)
-    fm_narrow_scores_as(FM_E4M3, p, narrow, tile, next, scores);
-  else if (p->k.dtype == FM_F16)
-    fm_narrow_scores_as(FM_F16, p, narrow, tile, next, scores);
+    fm_narrow_scores_as(FM_E4M3, p, narrow, tile, upcoming, scores);
+  else if (p->k.dtype == FM_F16 && FM_WORD_DEPTH == 1)
+    fm_narrow_scores_as(FM_F16, p, narrow, tile, upcoming, scores);
   else
-    fm_narrow_scores_as(FM_BF16, p, narrow, tile, next, scores);
+    fm_narrow_scores_as(FM_BF16, p, narrow, tile, upcoming, scores);
 }
 
 /* For FM_NARROW_STEP rows, and FM_PANEL_WIDTH of their outputs from number d on. */
 FM_FORCE_INLINE void fm_narrow_pv_as(fm_dtype dtype, float (*rows)[FM_DENSE_MAX_DIM], int64_t d,
                                      const fm_key_tile *tile, const float *probs,
-                                     const float *carry) {
+                                     const float *carry, fm_rows upcoming, int64_t passes) {
+  upcoming.dtype = dtype;
   enum { ACCUMULATORS = FM_NARROW_STEP * FM_PANEL_VECTORS };
   fm_vec acc[ACCUMULATORS];
   FM_UNROLL
   for (int64_t i = 0; i < ACCUMULATORS; i++)
     acc[i] = fm_vec_load(rows[i % FM_NARROW_STEP] + d + i / FM_NARROW_STEP * FM_LANES) *
              carry[i % FM_NARROW_STEP];
-  for (int64_t key = 0; key < tile->count; key++, probs += FM_PANEL_WIDTH) {
+  for (int64_t key = 0, due = 0, fetched = 0; key < tile->count; key++, probs += FM_PANEL_WIDTH) {
+    if (key == due) {
+      fm_prefetch_row(upcoming, fetched++);
+      due += passes;
+    }
     FM_UNROLL
     for (int64_t i = 0; i < ACCUMULATORS; i++) {
       const fm_vec elements =
@@ -109,17 +112,24 @@ FM_FORCE_INLINE void fm_narrow_pv_as(fm_dtype dtype, float (*rows)[FM_DENSE_MAX_
     fm_vec_store(rows[i % FM_NARROW_STEP] + d + i / FM_NARROW_STEP * FM_LANES, acc[i]);
 }
 
-/* acc[r] = acc[r] * carry[r] + sum_i probs[i, r] * v[i], where `probs` is a panel. */
+/* acc[r] = acc[r] * carry[r] + sum_i probs[i, r] * v[i], where `probs` is a panel. Each pass over
+ * the tile prefetches its share of `upcoming`. */
 static inline void fm_narrow_pv(const fm_dense_problem *p, fm_narrow *narrow,
-                                const fm_key_tile *tile, const float *probs, const float *carry) {
-  for (int64_t row = 0; row < narrow->rows; row += FM_NARROW_STEP)
-    for (int64_t d = 0; d < p->value_dim; d += FM_PANEL_WIDTH)
+                                const fm_key_tile *tile, const float *probs, const float *carry,
+                                fm_rows upcoming) {
+  const int64_t passes =
+      fm_ceil_div(narrow->rows, FM_NARROW_STEP) * fm_ceil_div(p->value_dim, FM_PANEL_WIDTH);
+  for (int64_t row = 0, pass = 0; row < narrow->rows; row += FM_NARROW_STEP)
+    for (int64_t d = 0; d < p->value_dim; d += FM_PANEL_WIDTH) {
+      const fm_rows share = fm_rows_share(upcoming, pass++, passes);
+      float (*acc)[FM_DENSE_MAX_DIM] = narrow->acc + row;
       if (p->v.dtype == FM_E4M3)
-        fm_narrow_pv_as(FM_E4M3, narrow->acc + row, d, tile, probs + row, carry + row);
+        fm_narrow_pv_as(FM_E4M3, acc, d, tile, probs + row, carry + row, share, passes);
       else if (p->v.dtype == FM_F16)
-        fm_narrow_pv_as(FM_F16, narrow->acc + row, d, tile, probs + row, carry + row);
+        fm_narrow_pv_as(FM_F16, acc, d, tile, probs + row, carry + row, share, passes);
       else
-        fm_narrow_pv_as(FM_BF16, narrow->acc + row, d, tile, probs + row, carry + row);
+        fm_narrow_pv_as(FM_BF16, acc, d, tile, probs + row, carry + row, share, passes);
+    }
 }
 
 #endif
