@@ -1,6 +1,6 @@
 /* How both GPU back ends run the paged indexer. A persistent kernel scores a pass of queries; for
- * top-k it leaves the scores, as sort keys, in the workspace for the top-k kernels. At
- * decode those are 3% of the bytes that scoring reads, and mostly stay in L2. */
+ * top-k it leaves the scores, as sort keys, in the workspace for the top-k kernels. At decode those
+ * are 3% of the bytes that scoring reads, and mostly stay in L2. */
 #ifndef FM_INDEXER_PAGED_PASSES_CUH
 #define FM_INDEXER_PAGED_PASSES_CUH
 

@@ -21,7 +21,7 @@ struct sharing {
   int part_bits;
 };
 
-/* Two warps set the CTA up, since all of them would take longer just to issue this. */
+/* Two threads set the CTA up. If every warp did, they would be bound by instruction issue. */
 FM_DEVICE void describe_row(const fm_sieve_job &job, sharing shares, int r) {
   const fm_topk_problem &p = job.p;
   shared_layout &shared = list();

@@ -84,7 +84,7 @@ template <int THREADS> FM_DEVICE void clear_histogram() {
   bin_run<THREADS>::of_thread((int)threadIdx.x) = {};
 }
 
-/* Like fm_find_bin, but only one warp scans, as so many would keep each other from issuing. */
+/* Like fm_find_bin, but one warp scans: all of them would be bound by instruction issue. */
 template <int THREADS> FM_DEVICE fm_bin find_bin(int k) {
   using run = bin_run<THREADS>;
   constexpr int WARPS = THREADS / FM_WARP_SIZE;
