@@ -54,14 +54,20 @@ FM_FORCE_INLINE fm_vec exp_of(fm_vec shifted) {
   return fm_vec_exp2(fm_vec_select(exponent < -100, fm_vec_splat(-127), exponent));
 }
 
-/* Leaves in `values` exp(x - row_max), or for a logarithm x - row_max. */
+/* Leaves in `values` exp(x - row_max), or for a logarithm x - row_max. Memory would idle under the
+ * exponentials, so they prefetch what follows the block, and a whole row's output. */
 static summary summarize(const fm_softmax_problem *p, block b, fm_vec *values) {
+  const int64_t x_size = p->x.element_size;
+  const int64_t out_size = p->width <= BLOCK ? p->out.element_size : 0;
+  const int64_t lead = p->width <= BLOCK ? p->x.stride[0] : BLOCK;
   const float row_max = widen(p, b, values);
   const bool keep_shifted = p->log;
   fm_vec sums = {0};
   for (int64_t first = 0; first < b.length; first += RUN) {
     fm_vec run = {0}; /* short sums keep the rounding errors small */
     for (int64_t i = first; i < fm_min(first + RUN, b.length); i += FM_LANES, values++) {
+      __builtin_prefetch((const char *)b.x + (lead + i) * x_size, 0, 2);
+      __builtin_prefetch((char *)b.out + i * out_size, 1, 2);
       const fm_vec shifted = *values - row_max;
       const fm_vec numerator = exp_of(shifted);
       *values = keep_shifted ? shifted : numerator;
