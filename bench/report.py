@@ -58,7 +58,7 @@ def family_of(case: str) -> str:
     raise ValueError(f"{case} is of no family: add its first word to FAMILIES")
 
 
-def unforced(results: dict[str, Row]) -> list[Row]:
+def fixed_cases(results: dict[str, Row]) -> list[Row]:
     return [row for case, row in results.items() if "@" not in case and ".seed" not in case]
 
 
@@ -164,7 +164,7 @@ def fill_tables(root: Path, page: str) -> str:
         opening, kind, machine, names, closing = marked.groups()
         results = load(root, machine)
         if kind == "summary":
-            rows = unforced(results)
+            rows = fixed_cases(results)
             lines = [family_line(*family) for family in by_family(rows).items()]
         elif kind == "peers":
             families = drawn_families(root)

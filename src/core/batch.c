@@ -4,6 +4,18 @@
 
 #include <inttypes.h>
 
+fm_status fm_check_block_table(fm_checker *checker, const char *name, const fm_tensor *tensor,
+                               fm_dim *b, int32_t page_size, fm_page_table *table,
+                               int32_t *capacity) {
+  table->page_size = page_size;
+  table->pages = (int32_t)(FM_MAX_ROWS / page_size);
+  fm_dim max_pages = FM_DIM("max_pages", 0, table->pages);
+  const fm_tensor_rule rule = {name, tensor, &table->table, FM_INDICES, 0, {b, &max_pages}};
+  FM_TRY(fm_check_tensors(checker, &rule, 1));
+  *capacity = (int32_t)max_pages.size * page_size;
+  return FM_OK;
+}
+
 fm_status fm_check_grouping(const char *name, int64_t b, const fm_dim *t, fm_page_table *table) {
   table->sequence_count = (int32_t)b;
   table->queries_per_sequence = (int32_t)fm_max(t->size / fm_max(b, 1), 1);

@@ -22,6 +22,12 @@ FM_INLINE fm_token fm_token_at(const fm_page_table *table, const fm_view *positi
   return token;
 }
 
+/* Checks the block table `name`, and sets `table`, but not its grouping. `capacity` is how many
+ * entries a sequence has room for. */
+fm_status fm_check_block_table(fm_checker *checker, const char *name, const fm_tensor *tensor,
+                               fm_dim *b, int32_t page_size, fm_page_table *table,
+                               int32_t *capacity);
+
 /* Deals `t` rows out to the `b` sequences of the argument `name`. Comes after the checks of the
  * table's `sequences` and of all that has T. */
 fm_status fm_check_grouping(const char *name, int64_t b, const fm_dim *t, fm_page_table *table);

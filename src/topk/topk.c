@@ -45,16 +45,14 @@ static fm_status check_table(const fm_topk_args *args, fm_checker *checker, fm_t
                    "page_size: expected from 1 to 2^30 with a block table, got %" PRId64,
                    args->page_size);
   fm_page_table *table = &p->table;
-  table->page_size = (int32_t)args->page_size;
-  table->pages = FM_MAX_ROWS / table->page_size;
   fm_dim b = FM_DIM("B", 0, FM_MAX_ROWS);
-  fm_dim max_pages = FM_DIM("max_pages", 0, table->pages);
-  const fm_tensor_rule rules[] = {
-      {"block_table", &args->block_table, &table->table, FM_INDICES, 0, {&b, &max_pages}},
-      {"sequences", &args->sequences, &table->sequences, FM_INDICES, FM_OPTIONAL, {&s->r}},
-  };
-  FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
-  p->longest = (int32_t)fm_min(p->width, max_pages.size * table->page_size);
+  int32_t capacity;
+  FM_TRY(fm_check_block_table(checker, "block_table", &args->block_table, &b,
+                              (int32_t)args->page_size, table, &capacity));
+  const fm_tensor_rule rule = {"sequences", &args->sequences, &table->sequences,
+                               FM_INDICES,  FM_OPTIONAL,      {&s->r}};
+  FM_TRY(fm_check_tensors(checker, &rule, 1));
+  p->longest = (int32_t)fm_min(p->width, capacity);
   p->slots = true;
   return fm_check_grouping("block_table", b.size, &s->r, table);
 }

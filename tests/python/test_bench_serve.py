@@ -24,7 +24,7 @@ def bench(tmp_path, monkeypatch, device):
     monkeypatch.setattr(timing, "CPU_SECONDS", 0)
     monkeypatch.setattr(timing, "REPLAYS", 1)
     monkeypatch.setattr(machine, "measure_ceiling", lambda *_: 1.0)
-    monkeypatch.setattr(peers, "installed", lambda *_: False)
+    monkeypatch.setattr(Source, "has_peers", lambda *_: False)
 
     def run(*arguments):
         status = main(["bench", *arguments, "--device", device, "-o", str(tmp_path)])
@@ -96,7 +96,7 @@ def test_a_peer_is_timed_and_compared(bench, monkeypatch, capsys, agrees):
 
         return select
 
-    monkeypatch.setattr(peers, "installed", lambda *_: True)
+    monkeypatch.setattr(Source, "has_peers", lambda *_: True)
     monkeypatch.setattr(peers, "topk", pytorchs_topk)
     status, rows = bench("serve.topk")
     assert (status, len(rows)) == ((0, 2) if agrees else (1, 0))

@@ -30,6 +30,20 @@ DEEP_GEMM_NEXT_N = 2  # the most that it takes on Hopper
 PER_QUERY = ("q", "q_scale", "weights", "lengths")
 
 
+def paged_topk_error(inputs: Inputs, sequences: Tensor, backend: str, positions: Tensor) -> float:
+    """Of positions in each query's sequence."""
+
+    def error(row: slice) -> float:
+        query = inputs | {name: inputs[name][row] for name in PER_QUERY if name in inputs}
+        pages = math.ceil(int(query["lengths"]) / PAGE_SIZE)
+        query["block_table"] = inputs["block_table"][sequences[row], :pages]
+        own_scores = fulmen.paged_indexer_scores(**query, backend=backend)
+        scores = oracle.paged_indexer_scores(**query)
+        return oracle.indexer_topk_error(positions[row], own_scores, scores)
+
+    return max(map(error, sampled_rows(len(positions))))
+
+
 @dataclass(frozen=True)
 class PagedIndexer:
     batch: int
@@ -78,16 +92,6 @@ class PagedIndexer:
             "lengths": self._lengths(source),
         }
         return inputs if q_scale is None else inputs | {"q_scale": q_scale}
-
-    def _error(self, inputs: Inputs, backend: str, indices: Tensor) -> float:
-        def error(row: slice) -> float:
-            query = inputs | {name: inputs[name][row] for name in PER_QUERY if name in inputs}
-            query["block_table"] = inputs["block_table"][None, row.start // self.next_n]
-            own_scores = fulmen.paged_indexer_scores(**query, backend=backend)
-            scores = oracle.paged_indexer_scores(**query)
-            return oracle.indexer_topk_error(indices[row], own_scores, scores)
-
-        return max(map(error, sampled_rows(len(indices))))
 
     def _pytorch(self, inputs: Inputs, keys: formats.Encoded) -> Call:
         """In bf16, from keys that were converted and put in order beforehand."""
@@ -143,11 +147,12 @@ class PagedIndexer:
         keys = self._keys(source)
         inputs = self._inputs(source, keys)
         lengths = inputs["lengths"]
+        sequences = torch.arange(len(lengths), device=source.device) // self.next_n
         keys_read = int(lengths[self.next_n - 1 :: self.next_n].sum())
         other_bytes = sum(tensor.nbytes for name, tensor in inputs.items() if name != "cache")
         return inputs, Workload(
             run=partial(fulmen.paged_indexer_topk, **inputs, topk=self.topk, backend=backend),
-            error=partial(self._error, inputs, backend),
+            error=partial(paged_topk_error, inputs, sequences, backend),
             tolerance=TOLERANCE,
             flops=2 * int(lengths.sum()) * self.heads * DIM,
             matmul="bf16" if self.format == "bf16" else "fp8",

@@ -80,7 +80,8 @@ static fm_status check_kv(fm_checker *checker, fm_step_problem *p, sizes *s, fm_
   fm_kv_cache cache;
   int32_t page_size;
   FM_TRY(fm_check_kv_cache(checker, "kv", &args->kv, 0, &s->d, &cache, &page_size));
-  FM_TRY(fm_check_block_table(checker, "block_table", &args->block_table, &s->b, page_size, list));
+  FM_TRY(fm_check_block_table(checker, "block_table", &args->block_table, &s->b, page_size,
+                              &list->table, &list->capacity));
   FM_TRY(fm_check_count("ratio", args->ratio, 0, FM_MAX_ROWS));
   list->ratio = (int32_t)fm_max(args->ratio, 1);
   if (p->has_indexer)
@@ -96,7 +97,7 @@ static fm_status check_window(fm_checker *checker, const fm_sparse_step_args *ar
   int32_t page_size;
   FM_TRY(fm_check_kv_cache(checker, "window_kv", &args->window_kv, 0, &s->d, &cache, &page_size));
   FM_TRY(fm_check_block_table(checker, "window_block_table", &args->window_block_table, &s->b,
-                              page_size, list));
+                              page_size, &list->table, &list->capacity));
   FM_TRY(fm_check_count("window", args->window, 1, FM_MAX_ROWS));
   list->ratio = 1;
   list->reach = list->width = (int32_t)args->window;

@@ -5,17 +5,6 @@
 #include <fulmen/step.h>
 #include <inttypes.h>
 
-fm_status fm_check_block_table(fm_checker *checker, const char *name, const fm_tensor *tensor,
-                               fm_dim *b, int32_t page_size, fm_slot_list *list) {
-  list->table.page_size = page_size;
-  list->table.pages = (int32_t)(FM_MAX_ROWS / page_size);
-  fm_dim max_pages = FM_DIM("max_pages", 0, list->table.pages);
-  const fm_tensor_rule rule = {name, tensor, &list->table.table, FM_INDICES, 0, {b, &max_pages}};
-  FM_TRY(fm_check_tensors(checker, &rule, 1));
-  list->capacity = (int32_t)max_pages.size * page_size;
-  return FM_OK;
-}
-
 static fm_status check(const void *given, fm_checker *checker, void *problem) {
   fm_recent_slots_args args;
   FM_TRY(fm_read_struct("args", given, &args, sizeof args,
@@ -46,7 +35,7 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   };
   FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
   FM_TRY(fm_check_block_table(checker, "block_table", &args.block_table, &b,
-                              (int32_t)args.page_size, list));
+                              (int32_t)args.page_size, &list->table, &list->capacity));
   p->tokens = (int32_t)t.size;
   list->ratio = (int32_t)fm_max(args.ratio, 1);
   list->reach = list->width = (int32_t)n.size;

@@ -68,10 +68,6 @@ FM_INLINE void fm_write_length_and_slot(const fm_slot_list *list, fm_sight sight
         sight.brings ? fm_entry_slot(list, sight, sight.entries - 1) : -1;
 }
 
-/* Checks the block table `name`, and sets the list's table and capacity, but not its grouping. */
-fm_status fm_check_block_table(fm_checker *checker, const char *name, const fm_tensor *tensor,
-                               fm_dim *b, int32_t page_size, fm_slot_list *list);
-
 /* Runs a checked problem of at least one token on the nearest back end that has a kernel. */
 fm_status fm_list_slots(const fm_slots_problem *problem, const fm_exec *exec);
 

@@ -18,6 +18,10 @@ def span(lengths: Sequence[int]) -> str:
     return f"{min(lengths)}..{max(lengths)}" if len(set(lengths)) > 1 else f"{lengths[0]}"
 
 
+def describe(lengths: Sequence[int], next_n: int) -> str:
+    return f"B={len(lengths)} next_n={next_n} S={span(lengths)}"
+
+
 def integers(source: Source, values: Sequence[int]) -> Tensor:
     return torch.tensor(values, dtype=torch.int32, device=source.device)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
+from fulmen._bench.paged_indexer import PAGE_SIZE
 from fulmen._bench.serve.indexer import IndexerDecode, IndexerPrefill
 from fulmen._bench.serve.sparse import SparseDecode, SparsePrefill
 from fulmen._bench.serve.step import Step
@@ -15,7 +16,6 @@ from fulmen._bench.workload import Case
 K = 1024
 CASES = 16
 SHORTEST = 100
-PAGE_SIZE = 64
 TOPKS = (512, 1024, 2048)
 HEADS = (8, 16, 32, 64, 128)
 

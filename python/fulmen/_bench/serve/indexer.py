@@ -1,6 +1,7 @@
 """The FP8 indexer with its top-k, in decode and in a prefill of packed requests."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -9,11 +10,11 @@ import torch
 from torch import Tensor
 
 import fulmen
-from fulmen._bench import formats, indexer, oracle
+from fulmen._bench import formats, indexer
 from fulmen._bench.indexer import TOLERANCE, Inputs
-from fulmen._bench.paged_indexer import DIM, PAGE_SIZE
+from fulmen._bench.paged_indexer import DIM, PAGE_SIZE, paged_topk_error
 from fulmen._bench.serve import batches, peers
-from fulmen._bench.workload import Call, Rival, Source, Workload, sampled_rows
+from fulmen._bench.workload import Call, Rival, Source, Workload
 
 KEY_BYTES = DIM + 4
 
@@ -30,35 +31,49 @@ def _pages(source: Source, lengths: list[int], context: int) -> Inputs:
     return {"cache": formats.to_pages(*keys, PAGE_SIZE), "block_table": table}
 
 
-def _error(inputs: Inputs, sequences: Tensor, backend: str, positions: Tensor) -> float:
-    """Of positions in each query's sequence."""
-
-    def error(row: slice) -> float:
-        query = inputs | {name: inputs[name][row] for name in ("q", "weights", "lengths")}
-        pages = math.ceil(int(query["lengths"]) / PAGE_SIZE)
-        query["block_table"] = inputs["block_table"][sequences[row], :pages]
-        own_scores = fulmen.paged_indexer_scores(**query, backend=backend)
-        scores = oracle.paged_indexer_scores(**query)
-        return oracle.indexer_topk_error(positions[row], own_scores, scores)
-
-    return max(map(error, sampled_rows(len(positions))))
-
-
-def _workload(inputs: Inputs, topk: int, sequences: Tensor, **fields: object) -> Inputs:
-    """A Workload's fields. A query with no more than topk keys needs no score."""
-    scored = inputs["lengths"].long() * (inputs["lengths"] > topk)
-    keys = scored.new_zeros(len(inputs["block_table"]))
-    keys.scatter_reduce_(0, sequences.long(), scored, "amax")
-    return fields | {
-        "tolerance": TOLERANCE,
-        "flops": 2 * int(scored.sum()) * inputs["q"].shape[1] * DIM,
-        "matmul": "fp8",
-        "moved_bytes": KEY_BYTES * int(keys.sum()) + 4 * len(scored) * topk,
+def _flat(source: Source, paged: Inputs, totals: list[int], sequences: Tensor) -> Inputs:
+    """The same keys, one sequence after another."""
+    rows = [
+        batches.to_slots(row[None], batches.count_up(source, total)[None])[0]
+        for row, total in zip(paged["block_table"], totals, strict=True)
+    ]
+    slots = torch.cat(rows)
+    k, k_scale = formats.from_pages(paged["cache"], DIM)
+    assert k_scale is not None
+    starts = batches.integers(source, [0, *accumulate(totals)])[sequences]
+    return {name: paged[name] for name in ("q", "weights")} | {
+        "k": k.view(torch.uint8)[slots].view(k.dtype),
+        "k_scale": k_scale[slots],
+        "starts": starts,
+        "ends": starts + paged["lengths"],
     }
 
 
+def _workload(
+    inputs: Inputs,
+    topk: int,
+    sequences: Tensor,
+    run: Call,
+    error: Callable[[Tensor], float],
+    rival: Rival | None,
+) -> Workload:
+    """A query with no more than topk keys needs no score."""
+    scored = inputs["lengths"].long() * (inputs["lengths"] > topk)
+    keys = scored.new_zeros(len(inputs["block_table"]))
+    keys.scatter_reduce_(0, sequences.long(), scored, "amax")
+    return Workload(
+        run=run,
+        error=error,
+        tolerance=TOLERANCE,
+        flops=2 * int(scored.sum()) * inputs["q"].shape[1] * DIM,
+        matmul="fp8",
+        moved_bytes=KEY_BYTES * int(keys.sum()) + 4 * len(scored) * topk,
+        rival=rival,
+    )
+
+
 def _rival(source: Source, prepare: Call) -> Rival | None:
-    if not peers.installed(source.device, peers.DEEP_GEMM, peers.SGLANG_TOPK):
+    if not source.has_peers("vllm", "sglang"):
         return None
     comparison = batches.selection_difference, batches.SELECTION_TOLERANCE
     return Rival("DeepGEMM + SGLang top-k", prepare, *comparison)
@@ -73,7 +88,7 @@ class IndexerDecode:
     context: int
 
     def __str__(self) -> str:
-        batch = f"B={len(self.lengths)} next_n={self.next_n} S={batches.span(self.lengths)}"
+        batch = batches.describe(self.lengths, self.next_n)
         return f"{batch} of {self.context} H={self.heads} k={self.topk}"
 
     def with_inputs(self, source: Source, backend: str) -> tuple[Inputs, Workload]:
@@ -87,11 +102,11 @@ class IndexerDecode:
             positions = run()
             if not slots.equal(batches.to_slots(inputs["block_table"], positions)):
                 return math.inf
-            return _error(inputs, sequences, backend, positions)
+            return paged_topk_error(inputs, sequences, backend, positions)
 
         rival = _rival(source, partial(peers.indexer_decode, inputs, self.topk))
-        fields = _workload(inputs, self.topk, sequences, error=error, rival=rival)
-        return inputs, Workload(run=partial(run, slots=True), **fields)
+        timed = partial(run, slots=True)
+        return inputs, _workload(inputs, self.topk, sequences, timed, error, rival)
 
     def prepare(self, source: Source, backend: str) -> Workload:
         return self.with_inputs(source, backend)[1]
@@ -110,22 +125,6 @@ class IndexerPrefill:
         batch = f"B={len(pasts)} T={sum(tokens)} past={batches.span(pasts)}"
         return f"{batch} {keys} H={self.heads} k={self.topk}"
 
-    def _flat(self, source: Source, paged: Inputs, sequences: Tensor) -> Inputs:
-        totals = [sum(request) for request in self.requests]
-        slots = [
-            batches.to_slots(row[None], batches.count_up(source, total)[None])[0]
-            for row, total in zip(paged["block_table"], totals, strict=True)
-        ]
-        k, k_scale = formats.from_pages(paged["cache"], DIM)
-        assert k_scale is not None
-        starts = batches.integers(source, [0, *accumulate(totals)])[sequences]
-        return {name: paged[name] for name in ("q", "weights")} | {
-            "k": k.view(torch.uint8)[torch.cat(slots)].view(k.dtype),
-            "k_scale": k_scale[torch.cat(slots)],
-            "starts": starts,
-            "ends": starts + paged["lengths"],
-        }
-
     def prepare(self, source: Source, backend: str) -> Workload:
         totals = [sum(request) for request in self.requests]
         seen = [past + 1 + i for past, tokens in self.requests for i in range(tokens)]
@@ -135,13 +134,13 @@ class IndexerPrefill:
             "lengths": batches.integers(source, seen)
         }
         paged |= _pages(source, totals, self.context or max(totals))
-        flat = self._flat(source, paged, sequences)
+        flat = _flat(source, paged, totals, sequences)
         rival = _rival(source, partial(peers.indexer_prefill, flat, self.topk, bool(self.context)))
         options: Inputs = {"topk": self.topk, "backend": backend}
         if self.context:
             run = partial(fulmen.paged_indexer_topk, **paged, sequences=sequences, **options)
-            error = partial(_error, paged, sequences, backend)
+            error = partial(paged_topk_error, paged, sequences, backend)
         else:
             run = partial(fulmen.indexer_topk, **flat, **options)
             error = partial(indexer.topk_error, flat, backend)
-        return Workload(run=run, **_workload(paged, self.topk, sequences, error=error, rival=rival))
+        return _workload(paged, self.topk, sequences, run, error, rival)

@@ -5,7 +5,6 @@ planning and padding, happens before that.
 """
 
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -19,11 +18,6 @@ from fulmen._bench.workload import Call
 DEEP_GEMM = "vllm.third_party.deep_gemm"
 FLASH_MLA = "vllm.third_party.flashmla.flash_mla_interface"
 SGLANG_TOPK = "sglang.kernels.ops.attention.dsv4.topk"
-
-
-def installed(device: str, *modules: str) -> bool:
-    """Whether their engines are. One that is there and fails to import is an error."""
-    return device != "cpu" and all(find_spec(module.partition(".")[0]) for module in modules)
 
 
 def _sm_count(tensor: Tensor) -> int:

@@ -50,7 +50,7 @@ def _workload(source: Source, backend: str, inputs: Inputs, prepare_rival: Call)
         flops=attention.attention_flops(q, sum(map(len, read))),
         moved_bytes=attention.query_bytes(q)
         + sum(len(slots.unique()) * row_bytes + slots.nbytes for slots in read),
-        rival=rival if peers.installed(source.device, peers.FLASH_MLA) else None,
+        rival=rival if source.has_peers("vllm") else None,
     )
 
 
@@ -123,7 +123,7 @@ class SparseDecode:
     topk: int
 
     def __str__(self) -> str:
-        batch = f"B={len(self.lengths)} next_n={self.next_n} S={batches.span(self.lengths)}"
+        batch = batches.describe(self.lengths, self.next_n)
         return f"{format_for(self.topk)} {batch} H={self.heads} n={self.topk}"
 
     def prepare(self, source: Source, backend: str) -> Workload:

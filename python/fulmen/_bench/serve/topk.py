@@ -51,5 +51,5 @@ class TopK:
             error=partial(self._error, x, table),
             tolerance=0,
             moved_bytes=4 * sum(self.k + (n if n > self.k else 0) for n in self.lengths),
-            rival=rival if peers.installed(source.device, peers.SGLANG_TOPK) else None,
+            rival=rival if source.has_peers("sglang") else None,
         )
