@@ -33,19 +33,29 @@ extern "C" {
  * batch-invariant. That is for exact comparisons: it uses no tensor cores, and is many times
  * slower.
  *
+ * With an e4m3 q, kv and extra_kv are e4m3 too, as matrices or [pages, page_size, D], and out is
+ * bf16. q is multiplied by q_scale, and the rows of both by kv_scale, with no rounding. Scales are
+ * finite. FM_BACKEND_SM90 then computes q . kv on FP8 tensor cores, whose accumulators are short:
+ * docs/attention.md gives the error.
+ *
+ * With `fp8_probabilities`, FM_BACKEND_SM90 may multiply by the values in FP8 too, which is the
+ * fastest way. Each probability is then rounded to e4m3, relative to the largest of 64 neighbours
+ * in its list. That moves it by up to 1/16, or by 2^-18 of that largest one, and a row of out by
+ * about 2% if its terms cancel like noise, however long the list is. The logits are coarser too.
+ *
  * Where a shape starts with T, it may start with B, next_n instead, as in paged_indexer.h. The last
  * dimension of q and of out has stride 1.
  * Limits: T and n at most 2^30, H at most 4096, D from 1 to 1024, V from 1 to D.
- * FM_BACKEND_SM90 takes bf16 q and D of 512 or 576 with V of 512, with the rows of q, the caches
- * and out starting on 16-byte boundaries. */
+ * FM_BACKEND_SM90 takes bf16 or e4m3 q and D of 512 or 576 with V of 512, with the rows of q, the
+ * caches and out starting on 16-byte boundaries. */
 typedef struct fm_sparse_attention_args {
   size_t struct_size;
-  fm_tensor q;       /* bf16 or f32 [T, H, D] */
+  fm_tensor q;       /* bf16, e4m3 or f32 [T, H, D] */
   fm_tensor kv;      /* q's dtype [S, D], or a cache */
   fm_tensor indices; /* int [T, n] */
   fm_tensor lengths; /* optional int [T]; n if absent */
   fm_tensor sink;    /* optional float [H], not scaled; -inf if absent */
-  fm_tensor out;     /* output, q's dtype [T, H, V] */
+  fm_tensor out;     /* output, bf16 [T, H, V]; f32 if q is */
   fm_tensor lse;     /* optional output, f32 [T, H]: natural log, without the sink */
   /* Required, finite and not zero. It has no default because these models do not use D^-1/2. */
   double scale;
@@ -55,6 +65,9 @@ typedef struct fm_sparse_attention_args {
   int64_t batch_invariant; /* nonzero for the promise above */
   /* Optional output, f32 [T, H]: the largest logit; -inf or NaN where lse is. */
   fm_tensor max_logits;
+  fm_tensor q_scale;         /* optional float [1] or [], for an e4m3 q */
+  fm_tensor kv_scale;        /* likewise, for e4m3 kv and extra_kv */
+  int64_t fp8_probabilities; /* nonzero lets a kernel round them to e4m3; needs an e4m3 q */
 } fm_sparse_attention_args;
 
 FM_API fm_status fm_sparse_attention(const fm_sparse_attention_args *args,

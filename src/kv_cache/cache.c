@@ -14,6 +14,7 @@ static fm_status choose_fp8_format(const char *name, int64_t width, fm_dim *dim,
                    FM_V32_BYTES, V4_BYTES, width);
   cache->format = width == FM_V32_BYTES ? FM_KV_V32 : FM_KV_V4;
   const int32_t held = width == FM_V32_BYTES ? FM_V32_DIM : FM_V4_DIM;
+  cache->codes = held - FM_KV_TAIL;
   if (dim->source && dim->size != held)
     return fm_fail(FM_INVALID_ARGUMENT,
                    "%s: expected rows of %s = %" PRId64 " from %s, got %" PRId64
@@ -34,7 +35,8 @@ static fm_status check_layout(const char *name, fm_kv_cache *cache) {
                      V4_BYTES, cache->row_bytes);
     cache->row_bytes = FM_V4_ROW_BYTES;
   }
-  if (cache->format != FM_KV_BF16 && !fm_kv_rows_aligned(cache, FP8_ALIGNMENT))
+  if ((cache->format == FM_KV_V32 || cache->format == FM_KV_V4) &&
+      !fm_kv_rows_aligned(cache, FP8_ALIGNMENT))
     return fm_fail(FM_INVALID_ARGUMENT,
                    "%s: expected rows on %d-byte boundaries, got address %p with strides of "
                    "%" PRId64 " and %" PRId64,
@@ -51,8 +53,9 @@ static void flatten_if_even(fm_kv_cache *cache) {
   cache->page_size = 1;
 }
 
-fm_status fm_check_kv_cache(fm_checker *checker, const char *name, const fm_tensor *tensor,
-                            uint32_t flags, fm_dim *dim, fm_kv_cache *cache, int32_t *page_size) {
+static fm_status check_cache(fm_checker *checker, const char *name, const fm_tensor *tensor,
+                             uint32_t types, uint32_t flags, fm_dim *dim, fm_kv_cache *cache,
+                             int32_t *page_size) {
   const bool paged = tensor->ndim > 2;
   const bool fp8 = tensor->dtype == FM_U8;
   fm_dim pages = FM_DIM(paged ? "pages" : "S", 0, FM_MAX_ROWS);
@@ -63,7 +66,7 @@ fm_status fm_check_kv_cache(fm_checker *checker, const char *name, const fm_tens
   const fm_tensor_rule rule = {name,
                                tensor,
                                &view,
-                               FM_TYPE(FM_BF16) | FM_TYPE(FM_U8),
+                               types,
                                flags | FM_DENSE_ROWS,
                                {&pages, paged ? &rows : width, paged ? width : NULL}};
   FM_TRY(fm_check_tensors(checker, &rule, 1));
@@ -79,9 +82,24 @@ fm_status fm_check_kv_cache(fm_checker *checker, const char *name, const fm_tens
   if (fp8)
     FM_TRY(choose_fp8_format(name, bytes.size, dim, cache));
   cache->dim = (int32_t)dim->size;
+  if (tensor->dtype == FM_E4M3) {
+    cache->format = FM_KV_E4M3;
+    cache->codes = cache->dim;
+  }
   FM_TRY(check_layout(name, cache));
   if (page_size)
     *page_size = cache->page_size;
   flatten_if_even(cache);
   return FM_OK;
+}
+
+fm_status fm_check_kv_cache(fm_checker *checker, const char *name, const fm_tensor *tensor,
+                            uint32_t flags, fm_dim *dim, fm_kv_cache *cache, int32_t *page_size) {
+  return check_cache(checker, name, tensor, FM_TYPE(FM_BF16) | FM_TYPE(FM_U8), flags, dim, cache,
+                     page_size);
+}
+
+fm_status fm_check_e4m3_cache(fm_checker *checker, const char *name, const fm_tensor *tensor,
+                              fm_dim *dim, fm_kv_cache *cache) {
+  return check_cache(checker, name, tensor, FM_TYPE(FM_E4M3), 0, dim, cache, NULL);
 }

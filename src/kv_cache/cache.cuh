@@ -41,10 +41,29 @@ public:
                                  : fm_kv_packet{};
   }
 
+  /* The same of e4m3, which widen_e4m3 then turns into bf16. */
+  __device__ __forceinline__ void fetch_e4m3(const void *row, int dim) {
+    const uint8_t *from = (const uint8_t *)fm_global_pointer(fm_global_address(row)) + first();
+    const int left = row ? dim - first() : 0;
+#pragma unroll
+    for (int i = 0; i < PACKETS; i++) {
+      const auto codes = fm_packet<2, uint8_t>::load(from + i * APART, left - i * APART);
+      held[i] = {{codes.word[0], codes.word[1]}};
+    }
+  }
+
+  __device__ __forceinline__ void widen_e4m3() {
+#pragma unroll
+    for (fm_kv_packet &packet : held)
+      packet = fm_widen_codes(packet.word[0], packet.word[1], 1);
+  }
+
   __device__ __forceinline__ void fetch(const fm_kv_cache &cache, fm_kv_row row) {
+    if (cache.format == FM_KV_E4M3)
+      return fetch_e4m3(row.data, cache.dim);
     if (cache.format == FM_KV_BF16 || !row.data)
       return fetch<false>(row.data, cache.dim);
-    const int codes = fm_kv_codes(&cache);
+    const int codes = cache.codes;
 #pragma unroll
     for (int i = 0, at = first(); i < PACKETS; i++, at += APART) {
       const uint32_t *words = (const uint32_t *)(row.data + at);
@@ -66,10 +85,12 @@ public:
 
   /* Turns codes into what fm_kv_element gives. */
   __device__ __forceinline__ void widen(const fm_kv_cache &cache) {
-    if (cache.format != FM_KV_BF16)
+    if (cache.format == FM_KV_E4M3)
+      widen_e4m3();
+    else if (cache.format != FM_KV_BF16)
 #pragma unroll
       for (int i = 0, at = first(); i < PACKETS; i++, at += APART)
-        if (const uint32_t *words = held[i].word; at < fm_kv_codes(&cache))
+        if (const uint32_t *words = held[i].word; at < cache.codes)
           held[i] =
               fm_widen_codes(words[0], words[1],
                              cache.format == FM_KV_V32 ? fm_float_of(words[2])

@@ -30,7 +30,7 @@ template <bool WHOLE> __global__ __launch_bounds__(THREADS) void gather(const fm
   }
 
   const fm_kv_row row = fm_kv_locate(&p.cache, slot);
-  const int code_count = fm_kv_codes(&p.cache);
+  const int code_count = p.cache.codes;
   const int tail_count = p.cache.dim - code_count;
   fm_kv_packet tail[STEPS] = {};
   e4m3_run codes[CODE_STEPS] = {};

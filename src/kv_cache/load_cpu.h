@@ -5,9 +5,9 @@
 #include "cpu/matmul.h"
 #include "kv_cache/store.h"
 
-/* The row's fm_kv_element values. */
+/* The row's fm_kv_element values, in a format of fm_check_kv_cache. */
 static inline void fm_kv_load_bf16(const fm_kv_cache *cache, fm_kv_row row, uint16_t *to) {
-  const int32_t codes = fm_kv_codes(cache);
+  const int32_t codes = cache->codes;
   const int32_t block = fm_kv_block(cache);
   for (int32_t first = 0; first < codes; first += block) {
     const float scale = fm_kv_scale(cache, row, first);
@@ -22,9 +22,14 @@ FM_INLINE bool fm_kv_scale_is_exact(float scale) {
   return (fm_bits_of(scale) & 0x7fffff) == 0 && scale >= 0x1p-117f;
 }
 
-/* The same values, but for a NaN's bits, laid out as fm_pack_rows would. */
+/* The same values in any format, but for a NaN's bits, laid out as fm_pack_rows would. */
 static inline void fm_kv_load_words(const fm_kv_cache *cache, fm_kv_row row, fm_word *to) {
-  const int32_t codes = fm_kv_codes(cache);
+  if (cache->format == FM_KV_E4M3) {
+    const void *start = row.data;
+    fm_pack_rows(to, 0, (fm_rows){&start, 1, cache->dim, FM_E4M3, NULL});
+    return;
+  }
+  const int32_t codes = cache->codes;
   const int32_t block = fm_kv_block(cache);
   for (int32_t first = 0; first < codes; first += block) {
     const float scale = fm_kv_scale(cache, row, first);

@@ -24,7 +24,7 @@ FM_DEVICE void fm_kv_store_run(const fm_kv_cache &cache, fm_kv_row row, int firs
     amax = fmaxf(amax, fm_shuffle_xor(amax, FM_V4_BLOCK / N));
   if (!row.data || first >= cache.dim)
     return;
-  const int codes = fm_kv_codes(&cache);
+  const int codes = cache.codes;
   if (first < codes) {
     const float scale = fm_kv_choose_scale(amax);
     if ((first & (fm_kv_block(&cache) - 1)) == 0)

@@ -34,7 +34,7 @@ static inline void fm_kv_store_reference(const fm_kv_cache *cache, int32_t slot,
   if (!fm_kv_has_slot(cache, slot))
     return;
   const fm_kv_row row = fm_kv_locate(cache, slot);
-  const int32_t codes = fm_kv_codes(cache);
+  const int32_t codes = cache->codes;
   for (int32_t first = 0; first < codes; first += fm_kv_block(cache)) {
     const int32_t end = first + fm_kv_block(cache);
     float amax = 0;

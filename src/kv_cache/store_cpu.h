@@ -10,7 +10,7 @@ static inline void fm_kv_store(const fm_kv_cache *cache, int32_t slot, const flo
   if (!fm_kv_has_slot(cache, slot))
     return;
   const fm_kv_row row = fm_kv_locate(cache, slot);
-  const int32_t codes = fm_kv_codes(cache);
+  const int32_t codes = cache->codes;
   const int32_t block = fm_kv_block(cache);
   for (int32_t first = 0; first < codes; first += block) {
     fm_ivec amax = {0};

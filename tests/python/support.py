@@ -162,6 +162,14 @@ def attention_inputs(queries=5, keys=90, heads=8, dim=576, listed=20):
     }
 
 
+def fp8_attention_inputs(**sizes):
+    inputs = attention_inputs(**sizes)
+    for name, amax in (("q", 448), ("kv", 100)):
+        scale = inputs[f"{name}_scale"] = inputs[name].abs().max().float().view(1) / amax
+        inputs[name] = (inputs[name] / scale).to(FP8)
+    return inputs
+
+
 def trained_indexer_inputs(listed=None, **sizes):
     """Some of a list's entries repeat, and some are out of range."""
     inputs = indexer_inputs(**sizes)

@@ -74,6 +74,7 @@ def test_every_family_runs_and_is_right(bench, capsys):
         ("topk", "topk", {"lengths": None, "largest": False}),
         ("indexer.decode", "paged_indexer_topk", {"sorted": True}),
         ("sparse.prefill", "sparse_attention", {"scale": 0.05}),
+        ("sparse.fp8", "sparse_attention", {"kv_scale": None}),
         ("step", "sparse_step", {"scale": 0.05}),
     ],
 )

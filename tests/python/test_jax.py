@@ -11,7 +11,7 @@ import fulmen
 from fulmen._bench import formulas, oracle
 from fulmen._bench.formulas import INDEXER_INPUTS
 from fulmen._core.convert import to_numpy, to_torch
-from support import BF16, each, normal, same_bits
+from support import BF16, check_attention, each, fp8_attention_inputs, normal, same_bits
 from training import (
     SWITCHES,
     attention_case,
@@ -196,3 +196,11 @@ def test_a_cache_is_named_as_one():
     assert grad_cache.flatten(0, 1).any(dim=1).nonzero().flatten().tolist() == [3, 5, 9, 64]
     assert grad_sink.dtype == BF16
     assert grad_sink.all()
+
+
+def test_attention_in_fp8():
+    inputs = fp8_attention_inputs()
+    attend = partial(fj.sparse_attention, **ours(inputs))
+    check_attention(back(jax.jit(attend)()), oracle.sparse_attention(**inputs))
+    with pytest.raises(NotImplementedError, match="FP8"):
+        jax.grad(lambda sink: attend(sink=sink)[1].sum())(ours(inputs["sink"]))

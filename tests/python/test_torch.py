@@ -9,7 +9,7 @@ import fulmen
 import fulmen.torch as ft
 from fulmen._bench import formulas, oracle
 from fulmen._bench.formulas import INDEXER_INPUTS
-from support import BF16, normal, on, same_bits
+from support import BF16, fp8_attention_inputs, normal, on, same_bits
 from training import (
     SWITCHES,
     attention_case,
@@ -314,3 +314,15 @@ def test_autocast_changes_nothing(device):
     with torch.autocast(torch.device(device).type, torch.float16):
         got = ft.sparse_attention(**batch)
     assert same_bits(got, ft.sparse_attention(**batch))
+
+
+def test_attention_in_fp8(device):
+    inputs = on(device, fp8_attention_inputs()) | {"lengths": None, "fp8_probabilities": True}
+    inputs["indices"].clamp_(max=89)
+    expected = fulmen.sparse_attention(**inputs)
+    batch = inputs | {name: inputs[name][None] for name in ("q", "kv", "indices")}
+    assert same_bits(tuple(x[0] for x in ft.sparse_attention(**batch)), expected)
+    meta = ft.sparse_attention(**on("meta", inputs))
+    assert (meta[0].dtype, meta[0].shape) == (BF16, expected[0].shape)
+    with pytest.raises(NotImplementedError, match="FP8"):
+        ft.sparse_attention(**leaves(inputs, device, "kv_scale"))[0].sum().backward()

@@ -35,6 +35,8 @@ def read(cache: Tensor, slots: Tensor) -> Tensor:
     place = slots // page_size, slots % page_size
     if cache.dtype == torch.bfloat16:
         return cache[place]
+    if cache.dtype == torch.float8_e4m3fn:
+        return cache.view(torch.uint8)[place].view(cache.dtype).bfloat16()
     format = "v32" if width == FP8_KV_ROWS["v32"][1] else "v4"
     count = FP8_KV_ROWS[format][0] - TAIL
     if format == "v32":

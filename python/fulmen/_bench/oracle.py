@@ -114,6 +114,8 @@ def sparse_attention(
     extra_kv: Tensor | None = None,
     extra_indices: Tensor | None = None,
     extra_lengths: Tensor | None = None,
+    q_scale: Tensor | float = 1,
+    kv_scale: Tensor | float = 1,
 ) -> tuple[Tensor, Tensor]:
     out = q.new_empty(*q.shape[:2], value_dim, dtype=torch.float64)
     lse = out.new_empty(q.shape[:2])
@@ -121,7 +123,8 @@ def sparse_attention(
         rows = listed_rows(kv, indices, lengths, t).double()
         if extra_kv is not None and extra_indices is not None:
             rows = torch.cat([rows, listed_rows(extra_kv, extra_indices, extra_lengths, t)])
-        logits = scale * q[t].double() @ rows.T
+        rows = rows * kv_scale
+        logits = scale * (q[t].double() * q_scale) @ rows.T
         lse[t] = logits.logsumexp(dim=1)
         out[t] = logits.softmax(dim=1) @ rows[:, :value_dim]
         if sink is not None and len(rows):

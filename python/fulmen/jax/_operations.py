@@ -113,6 +113,7 @@ class _Options(NamedTuple):
     scale: float
     value_dim: int
     batch_invariant: bool
+    fp8_probabilities: bool
     deterministic: bool
 
 
@@ -124,6 +125,7 @@ def _attention(arrays: Arrays, options: _Options) -> tuple[Array, Array]:
         scale=options.scale,
         value_dim=options.value_dim,
         batch_invariant=options.batch_invariant,
+        fp8_probabilities=options.fp8_probabilities,
     )
     return out, lse
 
@@ -137,6 +139,8 @@ def _attention_backward(options: _Options, saved: Any, grads: tuple[Array, Array
     arrays, (output, lse) = saved
     if arrays["extra_kv"] is not None:
         raise NotImplementedError("Fulmen has no derivative of attention with extra_kv")
+    if arrays["q"].dtype == jnp.float8_e4m3fn:
+        raise NotImplementedError("Fulmen has no derivative of attention in FP8")
     kv = arrays["kv"]
     q, rows, *sink = ffi_call(
         fulmen.sparse_attention_backward,
@@ -185,7 +189,10 @@ def sparse_attention(
     extra_kv: Array | None = None,
     extra_indices: Array | None = None,
     extra_lengths: Array | None = None,
+    q_scale: Array | None = None,
+    kv_scale: Array | None = None,
     batch_invariant: bool = False,
+    fp8_probabilities: bool = False,
     paged: bool = False,
     deterministic: bool = False,
 ) -> tuple[Array, Array]:
@@ -201,11 +208,12 @@ def sparse_attention(
     batch, queries = () if paged else _batch(q), jnp.shape(q)[:-2]
     lists = {"kv": kv, "indices": indices, "lengths": lengths}
     extra = {"extra_kv": extra_kv, "extra_indices": extra_indices, "extra_lengths": extra_lengths}
-    arrays = _arrays(batch, q=q, sink=_widened(sink), **lists, **extra)
+    scales = {"q_scale": q_scale, "kv_scale": kv_scale}
+    arrays = _arrays(batch, q=q, sink=_widened(sink), **lists, **extra, **scales)
     for name in ("kv", "extra_kv"):
         if (cache := arrays[name]) is not None and cache.shape[len(batch) + 2 : -1] == (1,):
             arrays[name] = cache.squeeze(-2)
-    options = _Options(scale, value_dim, batch_invariant, deterministic)
+    options = _Options(scale, value_dim, batch_invariant, fp8_probabilities, deterministic)
     if paged:
         out, lse = _attention(_one_sequence(arrays, queries), options)
         return out.reshape(queries + out.shape[1:]), lse.reshape(queries + lse.shape[1:])

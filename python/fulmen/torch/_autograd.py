@@ -30,10 +30,12 @@ def _attention_backward(ctx: Any, grad_output: Tensor, grad_lse: Tensor) -> Grad
     if ctx.has_extra_kv:
         raise NotImplementedError("Fulmen has no derivative of attention with extra_kv")
     q, kv, indices, sink, lengths, output, lse = ctx.saved_tensors
+    if q.dtype == torch.float8_e4m3fn:
+        raise NotImplementedError("Fulmen has no derivative of attention in FP8")
     grad_q, grad_kv, grad_sink = ops.sparse_attention_backward(
         q, kv, indices, sink, lengths, ctx.scale, output, lse, grad_output, grad_lse
     )
-    return grad_q, grad_kv, None, None if sink is None else grad_sink, *[None] * 7
+    return grad_q, grad_kv, None, None if sink is None else grad_sink, *[None] * 10
 
 
 def _save_gradients(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

@@ -156,12 +156,13 @@ def _indexer_loss_gradients(
 
 
 def _fake_attention(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    value_dim = rest[5]
-    return q.new_empty((*q.shape[:-1], value_dim)), _floats(q, *q.shape[:-1])
+    value_dim, dtype = rest[5], q.dtype if q.dtype == torch.float32 else torch.bfloat16
+    return q.new_empty((*q.shape[:-1], value_dim), dtype=dtype), _floats(q, *q.shape[:-1])
 
 
 @_operator(
-    f"sparse_attention({LISTS}, int value_dim, {EXTRA}, bool batch_invariant=False) "
+    f"sparse_attention({LISTS}, int value_dim, {EXTRA}, bool batch_invariant=False, "
+    "Tensor? q_scale=None, Tensor? kv_scale=None, bool fp8_probabilities=False) "
     "-> (Tensor, Tensor)",
     _fake_attention,
 )
@@ -177,6 +178,9 @@ def _sparse_attention(
     extra_indices: Any = None,
     extra_lengths: Any = None,
     batch_invariant: bool = False,
+    q_scale: Any = None,
+    kv_scale: Any = None,
+    fp8_probabilities: bool = False,
 ) -> tuple[Tensor, Tensor]:
     return fulmen.sparse_attention(
         q,
@@ -189,7 +193,10 @@ def _sparse_attention(
         extra_kv=extra_kv,
         extra_indices=extra_indices,
         extra_lengths=extra_lengths,
+        q_scale=q_scale,
+        kv_scale=kv_scale,
         batch_invariant=batch_invariant,
+        fp8_probabilities=fp8_probabilities,
     )
 
 

@@ -136,7 +136,10 @@ def sparse_attention(
     extra_kv: Tensor | None = None,
     extra_indices: Tensor | None = None,
     extra_lengths: Tensor | None = None,
+    q_scale: Tensor | None = None,
+    kv_scale: Tensor | None = None,
     batch_invariant: bool = False,
+    fp8_probabilities: bool = False,
     paged: bool = False,
 ) -> Any:
     """`fulmen.sparse_attention`, with gradients if q and kv are bfloat16 and there is no extra_kv.
@@ -151,7 +154,8 @@ def sparse_attention(
     if q.ndim <= 3 or paged:
         extra = (extra_kv, extra_indices, extra_lengths)
         lists = (q, kv, indices, sink, lengths, scale)
-        return _run("sparse_attention", *lists, value_dim, *extra, batch_invariant)
+        fp8 = (q_scale, kv_scale, fp8_probabilities)
+        return _run("sparse_attention", *lists, value_dim, *extra, batch_invariant, *fp8)
     out, lse = _each_sequence(
         sparse_attention,
         q=q,
@@ -164,7 +168,10 @@ def sparse_attention(
         extra_kv=extra_kv,
         extra_indices=extra_indices,
         extra_lengths=extra_lengths,
+        q_scale=q_scale,
+        kv_scale=kv_scale,
         batch_invariant=batch_invariant,
+        fp8_probabilities=fp8_probabilities,
     )
     strays = _strays(kv, indices, lengths)
     if extra_kv is not None and extra_indices is not None:

@@ -18,11 +18,8 @@ FM_DEVICE float fm_sparse_finalize(const fm_sparse_problem &p, int query, int he
 
 /* The same at the end of a piece, whole or not, for head `own_head` of the CTA's tile. */
 FM_DEVICE float fm_finish_piece(const fm_sparse_problem &p, const fm_split_kv &split, int query,
-                                int partial, int own_head, const fm_online_softmax<> &softmax,
-                                float row_sum) {
-  const fm_row_stats row = {fm_row_max(softmax.true_max), softmax.row_max, row_sum};
+                                int partial, int own_head, fm_row_stats row, bool stores) {
   const int head = (int)blockIdx.y * split.tile_heads + own_head;
-  const bool stores = fm_lane() % fm_quad_row::LANES == 0;
   if (head >= p.heads)
     return 0;
   if (partial < 0)
@@ -30,6 +27,15 @@ FM_DEVICE float fm_finish_piece(const fm_sparse_problem &p, const fm_split_kv &s
   if (stores)
     split.stats[partial * split.tile_heads + own_head] = row;
   return 1;
+}
+
+/* For a head that four lanes share. */
+FM_DEVICE float fm_finish_piece(const fm_sparse_problem &p, const fm_split_kv &split, int query,
+                                int partial, int own_head, const fm_online_softmax<> &softmax,
+                                float row_sum) {
+  return fm_finish_piece(p, split, query, partial, own_head,
+                         {fm_row_max(softmax.true_max), softmax.row_max, row_sum},
+                         fm_lane() % fm_quad_row::LANES == 0);
 }
 
 #endif

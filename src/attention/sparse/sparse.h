@@ -6,6 +6,8 @@
 #include "core/dispatch.h"
 #include "kv_cache/cache.h"
 
+#include <float.h>
+
 FM_BEGIN_C
 
 enum { FM_SPARSE_LISTS = 2 };
@@ -22,8 +24,23 @@ typedef struct fm_sparse_problem {
   fm_sparse_list lists[FM_SPARSE_LISTS];
   int32_t queries, heads, dim, value_dim; /* T, H, D, V */
   float scale;
-  bool batch_invariant;
+  bool batch_invariant, fp8_probabilities;
+  fm_view q_scale, kv_scale;
 } fm_sparse_problem;
+
+/* What multiplies the weighted sum of the rows as they are stored. */
+FM_INLINE float fm_sparse_value_scale(const fm_sparse_problem *p) {
+  return fm_float_or(&p->kv_scale, 0, 0, 1);
+}
+
+/* What multiplies their dot products. Never 0, so that its product with -inf is no NaN. */
+FM_INLINE float fm_sparse_logit_scale(const fm_sparse_problem *p) {
+  if (!p->q_scale.data && !p->kv_scale.data)
+    return p->scale;
+  const float scale =
+      (float)((double)p->scale * fm_float_or(&p->q_scale, 0, 0, 1) * fm_sparse_value_scale(p));
+  return fabsf(scale) < FLT_MIN ? FLT_MIN : scale;
+}
 
 /* How many entries of query t's list count. */
 FM_INLINE int32_t fm_sparse_length(const fm_sparse_list *list, int64_t t) {
@@ -43,7 +60,7 @@ FM_INLINE int32_t fm_sparse_slot(const fm_sparse_list *list, int64_t t, int32_t 
 }
 
 extern const fm_kernel fm_sparse_attention_reference, fm_sparse_attention_gpu,
-    fm_sparse_attention_sm90, fm_sparse_attention_sm90_usual;
+    fm_sparse_attention_sm90, fm_sparse_attention_sm90_usual, fm_sparse_attention_fp8_sm90;
 FM_DECLARE_CPU_KERNELS(fm_sparse_attention);
 
 FM_END_C

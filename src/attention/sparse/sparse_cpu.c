@@ -186,7 +186,7 @@ static fm_rows bytes_of(const tile *next) {
   if (next->count == 0)
     return (fm_rows){next->starts, 0, 0, FM_E4M3, NULL};
   const fm_kv_cache *cache = next->caches[0];
-  const uint16_t *end = fm_kv_tail(cache, next->rows[0]) + (cache->dim - fm_kv_codes(cache));
+  const uint16_t *end = fm_kv_tail(cache, next->rows[0]) + (cache->dim - cache->codes);
   return (fm_rows){next->starts, next->count, (const uint8_t *)end - next->rows[0].data, FM_E4M3,
                    NULL};
 }
@@ -213,7 +213,7 @@ static void pack_queries(const fm_sparse_problem *p, int64_t t, int64_t first_he
     const void *at[FM_PANEL_WIDTH];
     for (int64_t h = 0; h < part->heads; h++)
       at[h] = fm_at(&p->q, t, part->first_head + h);
-    fm_pack_panel(part->q, (fm_rows){at, part->heads, p->dim, FM_BF16, NULL});
+    fm_pack_panel(part->q, (fm_rows){at, part->heads, p->dim, p->q.dtype, NULL});
   }
 }
 
@@ -317,7 +317,7 @@ static float finish_head(const fm_sparse_problem *p, int64_t t, int64_t h, const
     return 0;
   /* An lse past fp32's range is neither an empty list nor the equal of an infinite sink. */
   return fm_sink_gate(&p->sink, h, isinf(lse) ? copysignf(FLT_MAX, lse) : lse) /
-         state->divisor[lane];
+         state->divisor[lane] * fm_sparse_value_scale(p);
 }
 
 /* Writes the results of the vector of heads at `lane`, of which `first_head` is the first. */
@@ -423,7 +423,9 @@ static size_t workspace(const void *problem, const fm_exec *exec) {
 }
 
 static fm_status run(const void *problem, const fm_exec *exec) {
-  const fm_sparse_problem *p = problem;
+  fm_sparse_problem scaled = *(const fm_sparse_problem *)problem;
+  scaled.scale = fm_sparse_logit_scale(&scaled);
+  const fm_sparse_problem *p = &scaled;
   fm_arena arena = fm_arena_of(exec);
   const sparse_job job = plan(p, exec, &arena);
   fm_parallel_for(exec, job.tasks, attend_task, &job);

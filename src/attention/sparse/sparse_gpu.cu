@@ -33,6 +33,7 @@ template <int HEADS_, int DIMS, int VALUE_DIMS, int STAGES_, int WARPS> struct t
     int present[2][FM_STEP]; /* these two are of a step and the next */
     fm_kv_row located[2][FM_STEP];
     fm_cta_range range;
+    float logit_scale; /* in base 2 */
     int warp_steps[WARPS];
   };
   static_assert(sizeof(shared_layout) <= FM_PORTABLE_SHARED_BYTES);
@@ -68,7 +69,13 @@ FM_DEVICE void load_q(const fm_sparse_problem &p, typename T::shared_layout &sha
   for (int tile = 0; tile < T::HEAD_TILES; tile++) {
     const int head = (int)blockIdx.y * T::HEADS + tile * FM_TILE + own_row<T>();
     typename T::fetched_row row;
-    row.template fetch<false>(head < p.heads ? fm_at(&p.q, query, head) : nullptr, p.dim);
+    const void *from = head < p.heads ? fm_at(&p.q, query, head) : nullptr;
+    if (p.q.dtype == FM_E4M3) {
+      row.fetch_e4m3(from, p.dim);
+      row.widen_e4m3();
+    } else {
+      row.template fetch<false>(from, p.dim);
+    }
     row.deposit(&shared.rows[0][own_row<T>() * T::PITCH]);
     __syncthreads();
 #pragma unroll
@@ -163,8 +170,7 @@ template <class T> struct own_logits {
   FM_DEVICE int head() { return (int)(threadIdx.x / fm_quad_row::LANES); }
   FM_DEVICE int first() { return (int)(threadIdx.x % fm_quad_row::LANES) * 4; }
 
-  FM_DEVICE own_logits read(const fm_sparse_problem &p, const typename T::shared_layout &shared,
-                            unsigned tile) {
+  FM_DEVICE own_logits read(const typename T::shared_layout &shared, unsigned tile) {
     float4 scores = *(const float4 *)&shared.scores[0][head()][score_column(head(), first())];
 #pragma unroll
     for (int dim_part = 1; dim_part < T::DIM_PARTS; dim_part++) {
@@ -175,7 +181,7 @@ template <class T> struct own_logits {
     const int4 present =
         *(const int4 *)&shared.present[tile / PER_STEP % 2][tile % PER_STEP * KEYS + first()];
     const auto logit = [&](int exists, float score) {
-      return exists ? fm_rounded_product(score, p.scale * FM_LOG2_E) : -INFINITY;
+      return exists ? fm_rounded_product(score, shared.logit_scale) : -INFINITY;
     };
     return {{logit(present.x, scores.x), logit(present.y, scores.y), logit(present.z, scores.z),
              logit(present.w, scores.w)}};
@@ -271,7 +277,7 @@ FM_DEVICE void attend_piece(const fm_sparse_problem &p, const fm_split_kv &split
     const int stage = (int)(tile % T::STAGES);
     multiply_qk(shared, stage, state);
     __syncthreads();
-    own_logits<T> logits = runs_softmax ? own_logits<T>::read(p, shared, tile) : own_logits<T>{};
+    own_logits<T> logits = runs_softmax ? own_logits<T>::read(shared, tile) : own_logits<T>{};
     if constexpr (T::STAGES == 2)
       rows.deliver(tile + 1);
     const bool rescales = runs_softmax && logits.softmax_step(shared, state.softmax);
@@ -293,7 +299,7 @@ FM_DEVICE void attend_piece(const fm_sparse_problem &p, const fm_split_kv &split
     const float factor = fm_finish_piece(p, split, piece.query, piece.partial, head, state.softmax,
                                          state.softmax.reduce_sum());
     if (thread % fm_quad_row::LANES == 0)
-      shared.factors[head] = factor;
+      shared.factors[head] = factor * fm_sparse_value_scale(&p);
   }
   __syncthreads();
   scale_output(shared, state);
@@ -305,6 +311,8 @@ __global__ __launch_bounds__(T::THREADS) void attend(const __grid_constant__ fm_
                                                      const __grid_constant__ fm_split_kv split,
                                                      const bool plain) {
   auto &shared = fm_shared<typename T::shared_layout>();
+  if (threadIdx.x == 0)
+    shared.logit_scale = fm_sparse_logit_scale(&p) * FM_LOG2_E;
   fm_find_cta_range<T::THREADS>(p, split, shared.range, shared.warp_steps);
   for (int query = shared.range.first_query; query <= shared.range.last_query;
        query = fm_next_query(split, query))

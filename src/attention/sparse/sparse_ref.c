@@ -8,9 +8,11 @@ static bool read_row(const fm_sparse_problem *p, const fm_sparse_list *list, int
   if (slot < 0)
     return false;
   const fm_kv_row row = fm_kv_locate(&list->cache, slot);
+  const double scale = fm_sparse_value_scale(p);
   for (int32_t d = 0; d < list->cache.dim; d++)
-    values[d] = p->q.dtype == FM_F32 ? fm_sparse_f32_row(list, slot)[d]
-                                     : fm_bf16_to_float(fm_kv_element(&list->cache, row, d));
+    values[d] = p->q.dtype == FM_F32
+                    ? fm_sparse_f32_row(list, slot)[d]
+                    : fm_bf16_to_float(fm_kv_element(&list->cache, row, d)) * scale;
   return true;
 }
 
@@ -19,7 +21,7 @@ static double logit(const fm_sparse_problem *p, int64_t t, int64_t h, const doub
   double dot = 0;
   for (int64_t d = 0; d < p->dim; d++)
     dot += fm_load_float(q, p->q.dtype, d) * key[d];
-  return dot * p->scale;
+  return dot * p->scale * fm_float_or(&p->q_scale, 0, 0, 1);
 }
 
 static void attend(const fm_sparse_problem *p, int64_t t, int64_t h) {

@@ -141,6 +141,9 @@ FROZEN_FIELD(fm_sparse_attention_args, extra_indices, 1232, 152);
 FROZEN_FIELD(fm_sparse_attention_args, extra_lengths, 1384, 152);
 FROZEN_FIELD(fm_sparse_attention_args, batch_invariant, 1536, 8);
 FROZEN_FIELD(fm_sparse_attention_args, max_logits, 1544, 152);
+FROZEN_FIELD(fm_sparse_attention_args, q_scale, 1696, 152);
+FROZEN_FIELD(fm_sparse_attention_args, kv_scale, 1848, 152);
+FROZEN_FIELD(fm_sparse_attention_args, fp8_probabilities, 2000, 8);
 
 FROZEN_TENSOR(fm_kv_append_args, x, 0);
 FROZEN_TENSOR(fm_kv_append_args, tail, 1);

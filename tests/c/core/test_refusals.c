@@ -35,7 +35,8 @@ static void check_wrong_tensors(const operation *op, const void *args) {
     EXPECT_REFUSAL_OF(negative_size, FM_INVALID_ARGUMENT);
     EXPECT_REFUSAL_OF(null_data, FM_INVALID_ARGUMENT);
     EXPECT_REFUSAL_OF(unknown_flag, FM_UNSUPPORTED);
-    EXPECT_REFUSAL_OF(huge_first_stride, FM_UNSUPPORTED);
+    if (element_count(tensor_in(args, f)) > 1) /* or else no stride is used */
+      EXPECT_REFUSAL_OF(huge_first_stride, FM_UNSUPPORTED);
     if (!(f->flags & OWN_ROWS))
       EXPECT_REFUSAL_OF(one_row_fewer, FM_INVALID_ARGUMENT);
     if (!(f->flags & OPTIONAL))

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from fulmen._bench.paged_indexer import PAGE_SIZE
 from fulmen._bench.serve.indexer import IndexerDecode, IndexerPrefill
-from fulmen._bench.serve.sparse import SparseDecode, SparsePrefill
+from fulmen._bench.serve.sparse import SparseDecode, SparsePrefill, SparsePrefillFp8
 from fulmen._bench.serve.step import Step
 from fulmen._bench.serve.topk import TopK
 from fulmen._bench.workload import Case
@@ -105,6 +105,8 @@ FAMILIES: dict[str, Callable[[Draw], Case]] = {
     "serve.indexer.prefill": _indexer_prefill,
     "serve.topk": _topk,
     "serve.sparse.prefill": _sparse_prefill,
+    "serve.sparse.fp8": lambda draw: SparsePrefillFp8(_sparse_prefill(draw), True),
+    "serve.sparse.exact8": lambda draw: SparsePrefillFp8(_sparse_prefill(draw), False),
     "serve.sparse.decode": _sparse_decode,
     "serve.step": _step,
 }

@@ -17,6 +17,7 @@ from fulmen._bench.workload import Call
 
 DEEP_GEMM = "vllm.third_party.deep_gemm"
 FLASH_MLA = "vllm.third_party.flashmla.flash_mla_interface"
+SGLANG_FP8 = "sglang.kernels.ops.attention.sparse_mla_q8kv8_prefill_sm90"
 SGLANG_TOPK = "sglang.kernels.ops.attention.dsv4.topk"
 
 
@@ -81,6 +82,16 @@ def sparse_prefill(inputs: Inputs) -> Call:
     kv, indices = inputs["kv"][:, None], inputs["indices"][:, None]
     return lambda: flash_mla.flash_mla_sparse_fwd(
         q, kv, indices, inputs["scale"], VALUE_DIM, topk_length=inputs["lengths"]
+    )[0]
+
+
+def sparse_prefill_fp8(inputs: Inputs) -> Call:
+    sglang, q, indices = import_module(SGLANG_FP8), inputs["q"], inputs["indices"]
+    q = padded_heads(q.view(torch.uint8), 1).view(q.dtype)
+    indices = torch.nn.functional.pad(indices, (0, -indices.shape[1] % 128), value=-1)[:, None]
+    kv, scales = inputs["kv"][:, None], (inputs["scale"], inputs["q_scale"], inputs["kv_scale"])
+    return lambda: sglang.sparse_mla_q8kv8_prefill_fwd(
+        q, kv, indices, *scales, topk_length=inputs["lengths"]
     )[0]
 
 

@@ -1,8 +1,8 @@
-"""Sparse attention: a causal prefill on bf16 rows, and decode from FP8 pages."""
+"""Sparse attention: a causal prefill on bf16 or FP8 rows, and decode from FP8 pages."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 import fulmen
 from fulmen._bench import attention
+from fulmen._bench.dense import FP8_PROBABILITIES_TOLERANCE
 from fulmen._bench.indexer import Inputs
 from fulmen._bench.paged_attention import DIMS, random_cache
 from fulmen._bench.paged_indexer import PAGE_SIZE
@@ -64,19 +65,57 @@ class SparsePrefill:
     shared: bool
 
     def __str__(self) -> str:
-        sizes = f"T={self.tokens} past={self.past} H={self.heads} D={self.dim} n={self.listed}"
-        return f"bf16 {sizes} {'overlapping' if self.shared else 'independent'}"
+        return f"bf16 {self.shape()}"
 
-    def prepare(self, source: Source, backend: str) -> Workload:
+    def shape(self) -> str:
+        sizes = f"T={self.tokens} past={self.past} H={self.heads} D={self.dim} n={self.listed}"
+        return f"{sizes} {'overlapping' if self.shared else 'independent'}"
+
+    def inputs(self, source: Source) -> Inputs:
         seen = self.past + 1 + batches.count_up(source, self.tokens)
-        inputs = {
+        return {
             "q": source.normal(self.tokens, self.heads, self.dim, dtype=torch.bfloat16),
             "kv": source.normal(self.past + self.tokens, self.dim, dtype=torch.bfloat16),
             "indices": _lists(source, seen, self.listed, self.shared),
             "lengths": seen.clamp(max=self.listed),
             "scale": self.dim**-0.5,
         }
+
+    def prepare(self, source: Source, backend: str) -> Workload:
+        inputs = self.inputs(source)
         return _workload(source, backend, inputs, partial(peers.sparse_prefill, inputs))
+
+
+@dataclass(frozen=True)
+class SparsePrefillFp8:
+    """That prefill with q and kv in FP8, each under one scale."""
+
+    prefill: SparsePrefill
+    fp8_probabilities: bool
+
+    def __str__(self) -> str:
+        return f"fp8 {self.prefill.shape()}{'; fp8 probabilities' * self.fp8_probabilities}"
+
+    def inputs(self, source: Source) -> Inputs:
+        inputs = self.prefill.inputs(source)
+        for name in ("q", "kv"):
+            scale = inputs[f"{name}_scale"] = inputs[name].abs().max().float().view(1) / 448
+            inputs[name] = (inputs[name] / scale).to(torch.float8_e4m3fn)
+        return inputs
+
+    def prepare(self, source: Source, backend: str) -> Workload:
+        inputs = self.inputs(source)
+        prepare_rival = partial(peers.sparse_prefill_fp8, inputs)
+        exact = _workload(source, backend, inputs, prepare_rival)
+        difference = 2 * FP8_PROBABILITIES_TOLERANCE  # the peer always rounds
+        rival = Rival("SGLang", prepare_rival, batches.attention_difference, difference)
+        return replace(
+            exact,
+            run=partial(exact.run, fp8_probabilities=self.fp8_probabilities),
+            tolerance=FP8_PROBABILITIES_TOLERANCE if self.fp8_probabilities else exact.tolerance,
+            matmul="fp8",
+            rival=rival if source.has_peers("sglang") else None,
+        )
 
 
 def format_for(topk: int) -> KvFormat:

@@ -1,13 +1,11 @@
 """Dense attention; include/fulmen/paged_attention.h and paged_append.h are the contracts."""
 
-import numbers
-from typing import Any
-
 from fulmen._core.arguments import integer, positive, shape_of, split_out
 from fulmen._core.call import call
 from fulmen._core.dtypes import BF16, E4M3, F32
-from fulmen._core.frameworks import Array, dtype_of, framework_of
+from fulmen._core.frameworks import Array, dtype_of
 from fulmen._ops.attention import contiguous
+from fulmen._ops.attention.scales import one_scale
 
 
 def _options(
@@ -26,15 +24,6 @@ def _options(
         bool(batch_invariant),
         bool(fp8_probabilities),
     )
-
-
-def _one_scale(q: object, q_scale: Any) -> Any:
-    """C takes an array, not a number."""
-    if isinstance(q_scale, numbers.Real):
-        array = framework_of("q", q).empty(q, F32, (1,))
-        array[...] = positive("q_scale", q_scale)
-        return array
-    return q_scale
 
 
 def _outputs(q: object, v: object, out: object) -> tuple[object, object]:
@@ -111,7 +100,7 @@ def paged_attention(
         v_cache,
         q_offsets,
         *paging,
-        _one_scale(q, q_scale),
+        one_scale("q_scale", q_scale, q),
         kv_scales,
         sink,
     )
@@ -170,7 +159,7 @@ def flash_attention(
         v,
         q_offsets,
         *paging,
-        _one_scale(q, q_scale),
+        one_scale("q_scale", q_scale, q),
         kv_scales,
         sink,
     )

@@ -8,6 +8,7 @@ from fulmen._core.call import call
 from fulmen._core.dtypes import BF16, F32
 from fulmen._core.frameworks import Array, Shape, dtype_of, reshaped
 from fulmen._core.gradients import gradient_field, is_deterministic
+from fulmen._ops.attention.scales import one_scale
 from fulmen._ops.kv_cache.formats import without_head
 
 
@@ -29,7 +30,10 @@ def sparse_attention(
     extra_kv: Array | None = None,
     extra_indices: Array | None = None,
     extra_lengths: Array | None = None,
+    q_scale: Array | float | None = None,
+    kv_scale: Array | float | None = None,
     batch_invariant: bool = False,
+    fp8_probabilities: bool = False,
     max_logits: Array | None = None,
     out: tuple[Array | None, Array | None] | None = None,
     backend: str = "auto",
@@ -37,11 +41,13 @@ def sparse_attention(
 ) -> tuple[Array, Array]:
     """Attends from each query to the rows of `kv` that its list names.
 
-    Returns (out, lse): [T, H, value_dim] like q, and float32 [T, H] in natural log without the
-    sink. An empty list gives 0 and -inf. Any T may be B, next_n instead; the results follow q.
+    Returns (out, lse): bfloat16 [T, H, value_dim], or float32 if q is, and float32 [T, H] in
+    natural log without the sink. An empty list gives 0 and -inf. Any T may be B, next_n instead;
+    the results follow q.
 
     Args:
-        q: bfloat16 [T, H, D]; or float32, with a float32 matrix as `kv`, which is exact but slow.
+        q: bfloat16 [T, H, D]; or FP8 (e4m3), with `kv` in FP8 [S, D] or [pages, page_size, D]; or
+            float32, with a float32 matrix as `kv`, which is exact but slow.
         kv: bfloat16 [S, D], a cache of `kv_cache_shape`, or FlashMLA's [pages, page_size, 1,
             bytes]. A row is a key, and its first `value_dim` elements are the value.
         indices: int [T, n], each a row, or page * page_size + offset. One outside `kv` is
@@ -51,7 +57,11 @@ def sparse_attention(
         lengths: int [T], how much of each list counts.
         extra_kv, extra_indices, extra_lengths: a second cache and its lists, under the same
             softmax.
+        q_scale, kv_scale: each a number, or an array of one float. They multiply an FP8 q, and its
+            `kv` and `extra_kv`.
         batch_invariant: give a query the same bits in any batch, at a cost when queries are few.
+        fp8_probabilities: with an FP8 q, let Hopper round the probabilities to FP8 too. That is
+            faster, and moves a row of out by about 2%.
         max_logits: float32 [T, H], which receives the largest logits.
     """
     given_out, given_lse = (None, None) if out is None else split_out(out, "out", "lse")
@@ -69,8 +79,11 @@ def sparse_attention(
         extra_indices,
         extra_lengths,
         sink,
+        None if q_scale is None else one_scale("q_scale", q_scale, q),
+        None if kv_scale is None else one_scale("kv_scale", kv_scale, q),
         real("scale", scale),
         bool(batch_invariant),
+        bool(fp8_probabilities),
         out_field,
         lse_field,
         None if max_logits is None else (max_logits, F32, shape_of(q)[:-1]),

@@ -5,7 +5,11 @@
 
 #define OUT_TOLERANCE 4e-3
 #define F32_TOLERANCE 4e-6
+#define FP8_PROBABILITIES_TOLERANCE 0x1p-4 /* half a step of e4m3 */
 #define LSE_TOLERANCE 1e-4
+/* Tensor cores add FP8 products with fewer bits than fp32 has. With fp8_probabilities they add a
+ * whole row's, and otherwise a quarter. */
+#define FP8_LSE_TOLERANCE 1e-3
 #define MOST_ORACLE_WORK 2e8 /* multiply-adds, past which heads are sampled */
 #define MOST_BLOCKS 160      /* more than a GPU has multiprocessors */
 
@@ -49,12 +53,14 @@ static void attend(const fm_sparse_attention_args *args, attended keys, int64_t 
   if (keys.count == 0)
     return;
   const int64_t heads = args->q.shape[1], dim = args->q.shape[2], width = args->out.shape[2];
+  const double kv_scale = get_or(&args->kv_scale, 0, 1);
+  const double scale = (float)args->scale * get_or(&args->q_scale, 0, 1) * kv_scale;
   double q[dim], logits[keys.count];
   for (int64_t d = 0; d < dim; d++)
     q[d] = get(&args->q, head * dim + d);
   double largest = -INFINITY;
   for (int64_t j = 0; j < keys.count; j++) {
-    logits[j] = (float)args->scale * dot(q, keys.rows[j], dim);
+    logits[j] = scale * dot(q, keys.rows[j], dim);
     largest = fmax(largest, logits[j]);
   }
 
@@ -64,7 +70,7 @@ static void attend(const fm_sparse_attention_args *args, attended keys, int64_t 
   const double sink = exp(get_or(&args->sink, head % heads, -INFINITY) - largest);
   double squares = 0;
   for (int64_t j = 0; j < keys.count; j++) {
-    const double weight = exp(logits[j] - largest) / (total + sink);
+    const double weight = exp(logits[j] - largest) / (total + sink) * kv_scale;
     const double *row = keys.rows[j];
 #pragma omp simd reduction(+ : squares)
     for (int64_t d = 0; d < width; d++) {
@@ -98,21 +104,26 @@ static expectation work_out(const fm_sparse_attention_args *args) {
   return expected;
 }
 
-static void expect_per_head(const char *name, const fm_tensor *output, double *expected,
-                            truth out) {
+static void expect_per_head(const char *name, const fm_tensor *output, double *expected, truth out,
+                            double tolerance) {
   for (int64_t head = 0; head < element_count(output); head++) {
     const double got = get(output, head);
     if (out.typical[head] == NOT_SAMPLED)
       expected[head] = isfinite(got) && got != poisoned_f32() ? got : 0;
   }
-  expect_close_elements(name, output, expected, LSE_TOLERANCE);
+  expect_close_elements(name, output, expected, tolerance);
 }
 
 static void expect_outputs(const fm_sparse_attention_args *args, expectation expected) {
-  expect_per_head("lse", &args->lse, expected.lse, expected.out);
-  expect_per_head("max_logits", &args->max_logits, expected.max_logits, expected.out);
+  const bool in_fp8 = args->q.dtype == FM_E4M3 && backend_context().backend == FM_BACKEND_SM90;
+  const double tolerance =
+      in_fp8 ? FP8_LSE_TOLERANCE * (args->fp8_probabilities ? 4 : 1) : LSE_TOLERANCE;
+  expect_per_head("lse", &args->lse, expected.lse, expected.out, tolerance);
+  expect_per_head("max_logits", &args->max_logits, expected.max_logits, expected.out, tolerance);
   expect_close_rows("out", &args->out, expected.out,
-                    args->q.dtype == FM_F32 ? F32_TOLERANCE : OUT_TOLERANCE);
+                    in_fp8 && args->fp8_probabilities ? FP8_PROBABILITIES_TOLERANCE
+                    : args->q.dtype == FM_F32         ? F32_TOLERANCE
+                                                      : OUT_TOLERANCE);
 }
 
 void describe_attention(const fm_sparse_attention_args *args, layout arrangement) {
@@ -132,7 +143,7 @@ void describe_attention(const fm_sparse_attention_args *args, layout arrangement
 static void check_variant(const fm_sparse_attention_args *args, layout arrangement,
                           expectation expected, const char *name) {
   describe_variant("%s", name);
-  if (run_once(&sparse_attention_op, args, (call_options){.layout = arrangement, .shifted = true}))
+  if (run_once(&sparse_e4m3_op, args, (call_options){.layout = arrangement, .shifted = true}))
     expect_outputs(args, expected);
 }
 
@@ -147,6 +158,14 @@ static void check_with_spare_entries(fm_sparse_attention_args args, layout arran
   check_variant(&args, arrangement, expected, "with many entries past the lengths");
 }
 
+static void check_fp8_probabilities(fm_sparse_attention_args args, layout arrangement,
+                                    expectation expected) {
+  args.fp8_probabilities = 1;
+  check_variant(&args, arrangement, expected, "fp8_probabilities");
+  args.batch_invariant = 1;
+  check_variant(&args, arrangement, expected, "fp8_probabilities and batch_invariant");
+}
+
 void check_attention(const fm_sparse_attention_args *args, layout arrangement) {
   const scope begun = scope_begin();
   const expectation expected = work_out(args);
@@ -155,15 +174,18 @@ void check_attention(const fm_sparse_attention_args *args, layout arrangement) {
   with_max_logits.max_logits = TENSOR(FM_F32, args->q.shape[0], args->q.shape[1]);
   invariant.batch_invariant = 1;
   describe_attention(args, arrangement);
-  const bool fp8 = args->kv.dtype == FM_U8 || args->extra_kv.dtype == FM_U8;
+  const bool fp8 =
+      args->q.dtype == FM_E4M3 || args->kv.dtype == FM_U8 || args->extra_kv.dtype == FM_U8;
   FOR_EACH_BACKEND(expected.work *(fp8 ? 3 : 1)) { /* the reference decodes rows for each head */
-    if (!run(&sparse_attention_op, &with_max_logits, arrangement))
+    if (!run(&sparse_e4m3_op, &with_max_logits, arrangement))
       continue;
     expect_outputs(&with_max_logits, expected);
     if (backend_context().backend != FM_BACKEND_REFERENCE)
       check_variant(&invariant, arrangement, expected, "batch_invariant");
     if (backend_is_gpu())
       check_with_spare_entries(*args, arrangement, expected);
+    if (args->q.dtype == FM_E4M3 && backend_context().backend == FM_BACKEND_SM90)
+      check_fp8_probabilities(with_max_logits, arrangement, expected);
   }
   scope_end(begun);
 }

@@ -15,7 +15,7 @@ int64_t slots_in(const fm_tensor *cache) { return cache->shape[0] * page_size_of
 
 const char *encoding_name(const fm_tensor *cache) {
   if (cache->dtype != FM_U8)
-    return is_present(cache) ? "bf16" : "none";
+    return is_present(cache) ? fm_dtype_name(cache->dtype) : "none";
   return width_of(cache) == V32_BYTES ? "V3.2" : "V4";
 }
 
@@ -76,15 +76,32 @@ static void encode_row(const uint16_t *values, stored_row row, row_format format
   memcpy(row.tail.data, values + codes, byte_count(&row.tail));
 }
 
+fm_tensor e4m3_codes(const fm_tensor *values) {
+  static uint8_t code_of[1 << 16]; /* a bf16: far cheaper than rounding each */
+  if (!code_of[0x3f80])
+    for (int bits = 0; bits < 1 << 16; bits++)
+      code_of[bits] =
+          (uint8_t)minifloat_encode(FM_E4M3, minifloat_decode(FM_BF16, bits) / E4M3_SCALE);
+  const fm_tensor codes = tensor_new(FM_E4M3, values->ndim, values->shape);
+  const int64_t count = element_count(values);
+  for (int64_t i = 0; i < count; i++)
+    ((uint8_t *)codes.data)[i] = code_of[((const uint16_t *)values->data)[i]];
+  return codes;
+}
+
 fm_tensor encoded_rows(const fm_tensor *rows, row_format format, int64_t page_size) {
   const int64_t count = rows->shape[0], dim = rows->shape[1];
-  const fm_dtype dtype = format == ROWS_BF16 ? FM_BF16 : FM_U8;
+  const fm_dtype dtype = format == ROWS_BF16 ? FM_BF16 : format == ROWS_E4M3 ? FM_E4M3 : FM_U8;
   const int64_t fp8_bytes = format == ROWS_V4 ? V4_BYTES : V32_BYTES;
-  const int64_t width = format == ROWS_BF16 ? dim : fp8_bytes;
+  const int64_t width = dtype == FM_U8 ? fp8_bytes : dim;
   const fm_tensor cache = page_size
                               ? TENSOR(dtype, (count + page_size - 1) / page_size, page_size, width)
                               : TENSOR(dtype, count, width);
   memset(cache.data, NAN_BYTE, byte_count(&cache));
+  if (format == ROWS_E4M3) {
+    memcpy(cache.data, e4m3_codes(rows).data, (size_t)(count * dim));
+    return cache;
+  }
   for (int64_t slot = 0; slot < count; slot++)
     encode_row((uint16_t *)rows->data + slot * dim, row_at(&cache, slot), format, random_bits());
   return cache;
@@ -101,7 +118,7 @@ static void decode_row(stored_row row, uint16_t *values) {
 }
 
 fm_tensor decoded_rows(const fm_tensor *cache) {
-  if (!is_present(cache) || cache->dtype == FM_F32)
+  if (!is_present(cache) || cache->dtype == FM_F32 || cache->dtype == FM_E4M3)
     return *cache;
   const int64_t fp8_dim = width_of(cache) == V4_BYTES ? 512 : 576;
   const int64_t dim = cache->dtype == FM_BF16 ? width_of(cache) : fp8_dim;

@@ -8,14 +8,19 @@ typedef enum row_format {
   ROWS_BF16,
   ROWS_V32,     /* with scales that are powers of two */
   ROWS_V32_ANY, /* with any scales, negative ones too */
-  ROWS_V4
+  ROWS_V4,
+  ROWS_E4M3 /* codes alone, for an e4m3 q */
 } row_format;
 
 /* Quantizes a bf16 matrix, with scales that differ from block to block even where the values do
  * not. A page size of 0 gives a matrix. Every byte that holds no row is 0xff, which is NaN. */
 fm_tensor encoded_rows(const fm_tensor *rows, row_format format, int64_t page_size);
 
-/* The bf16 matrix that a cache stands for. */
+/* A copy in e4m3 of the values divided by E4M3_SCALE, which brings normal ones near its top. */
+#define E4M3_SCALE 0.0137
+fm_tensor e4m3_codes(const fm_tensor *values);
+
+/* The bf16 matrix that a cache stands for. Rows of f32 or ROWS_E4M3 come back as they are. */
 fm_tensor decoded_rows(const fm_tensor *cache);
 
 int64_t slots_in(const fm_tensor *cache); /* 0 if it is absent */
@@ -25,7 +30,7 @@ const char *encoding_name(const fm_tensor *cache);
 typedef struct stored_row {
   fm_tensor codes;  /* e4m3; empty in a bf16 cache */
   fm_tensor scales; /* f32, or u8 for ue8m0; empty in a bf16 cache */
-  fm_tensor tail;   /* the bf16 elements that follow the codes */
+  fm_tensor tail;   /* the bf16 elements that follow the codes; all of ROWS_E4M3 */
 } stored_row;
 
 stored_row row_at(const fm_tensor *cache, int64_t slot);

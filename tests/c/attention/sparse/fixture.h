@@ -5,6 +5,7 @@
 #include "encoding.h"
 
 extern const operation sparse_attention_op;
+extern const operation sparse_e4m3_op; /* which has the scales too */
 
 typedef struct sparse_shape {
   int queries, keys, heads, dim, value_dim, list_length;
@@ -23,8 +24,10 @@ typedef struct sparse_caches {
 } sparse_caches;
 
 /* Each format alone at each D that it has, and each pair of formats. Dense, all suit sm90. */
-enum { LONE_CACHES = 5, CACHE_PAIRS = 8 };
+enum { LONE_CACHES = 5, CACHE_PAIRS = 8, E4M3_CACHES = 4 };
 extern const sparse_caches lone_caches[LONE_CACHES], cache_pairs[CACHE_PAIRS];
+/* The same for an e4m3 q: two alone, and then two pairs. */
+extern const sparse_caches e4m3_caches[E4M3_CACHES];
 
 typedef struct cached_shape {
   sparse_caches caches;
@@ -32,8 +35,10 @@ typedef struct cached_shape {
   int entries[2]; /* of each list */
 } cached_shape;
 
-/* As sparse_args, with `keys` rows in the first cache and two thirds of that in the second. */
+/* As sparse_args, with `keys` rows in the first cache and two thirds of that in the second. Over
+ * ROWS_E4M3, q is e4m3 too, and both have scales. */
 fm_sparse_attention_args cached_args(cached_shape shape, int keys);
+void set_scales(fm_sparse_attention_args *args, double q_scale, double kv_scale);
 /* The same over a few pages, with masks and a sink. */
 fm_sparse_attention_args masked_cached_args(cached_shape shape);
 
@@ -76,8 +81,9 @@ void poison_unnamed_slots(const fm_sparse_attention_args *args);
 
 void describe_attention(const fm_sparse_attention_args *args, layout arrangement);
 
-/* Against the formula in double, with and without batch_invariant. In a large case only some heads
- * of each query are worked out, and the others need only be written and finite. */
+/* Against the formula in double, with and without batch_invariant and fp8_probabilities. In a large
+ * case only some heads of each query are worked out, and the others need only be written and
+ * finite. */
 void check_attention(const fm_sparse_attention_args *args, layout arrangement);
 
 /* The same for masked_cached_args. */

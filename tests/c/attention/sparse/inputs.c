@@ -15,6 +15,13 @@ const sparse_caches cache_pairs[CACHE_PAIRS] = {
     {512, 2, {{ROWS_BF16, 64}, {ROWS_BF16, 3}}}, {576, 2, {{ROWS_BF16, 2}, {ROWS_BF16, 16}}},
 };
 
+const sparse_caches e4m3_caches[E4M3_CACHES] = {
+    {576, 1, {{ROWS_E4M3, 0}}},
+    {512, 1, {{ROWS_E4M3, 64}}},
+    {576, 2, {{ROWS_E4M3, 7}, {ROWS_E4M3, 0}}},
+    {512, 2, {{ROWS_E4M3, 0}, {ROWS_E4M3, 2}}},
+};
+
 /* Each run of the last dimension is a random stretch of one pool: far cheaper than drawing it. */
 static void fill_from_pool(const fm_tensor *tensor) {
   const int64_t width = tensor->shape[tensor->ndim - 1], count = element_count(tensor);
@@ -56,7 +63,18 @@ fm_sparse_attention_args cached_args(cached_shape shape, int keys) {
     fm_tensor *kv = list_in(&args, i).kv;
     *kv = encoded_rows(kv, shape.caches.of[i].format, shape.caches.of[i].page_size);
   }
+  if (shape.caches.of[0].format == ROWS_E4M3) {
+    args.q = e4m3_codes(&args.q);
+    set_scales(&args, 1.5 * E4M3_SCALE, E4M3_SCALE / 1.5);
+  }
   return args;
+}
+
+void set_scales(fm_sparse_attention_args *args, double q_scale, double kv_scale) {
+  args->q_scale = TENSOR(FM_F32, 1);
+  args->kv_scale = TENSOR(FM_F32, 1);
+  fill(&args->q_scale, q_scale);
+  fill(&args->kv_scale, kv_scale);
 }
 
 fm_sparse_attention_args masked_cached_args(cached_shape shape) {

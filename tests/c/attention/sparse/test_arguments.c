@@ -107,6 +107,27 @@ TEST(attention_refuses_part_of_an_extra_list, 0) {
   check_example(&sparse_attention_op, check_extra_list);
 }
 
+static void check_e4m3_operands(const operation *op, const void *args) {
+  const call *prepared = prepare_example(op, args, (call_options){0});
+  EXPECT_REFUSAL_WITH(type, kv.dtype, FM_BF16, FM_INVALID_ARGUMENT, "kv");
+  EXPECT_REFUSAL_WITH(type, extra_kv.dtype, FM_U8, FM_INVALID_ARGUMENT, "extra_kv");
+  EXPECT_REFUSAL_WITH(type, out.dtype, FM_E4M3, FM_INVALID_ARGUMENT, "out");
+}
+
+static void check_fp8_options(const operation *op, const void *args) {
+  const call *prepared = prepare_example(op, args, (call_options){0});
+  fm_tensor one = ((const type *)prepared->args)->sink;
+  one.shape[0] = 1;
+  EXPECT_REFUSAL_WITH(type, q_scale, one, FM_INVALID_ARGUMENT, "q_scale");
+  EXPECT_REFUSAL_WITH(type, kv_scale, one, FM_INVALID_ARGUMENT, "kv_scale");
+  EXPECT_REFUSAL_WITH(type, fp8_probabilities, 1, FM_INVALID_ARGUMENT, "fp8_probabilities");
+}
+
+TEST(attention_in_e4m3_refuses_to_mix_with_bf16, 0) {
+  check_example(&sparse_e4m3_op, check_e4m3_operands);
+  check_example(&sparse_attention_op, check_fp8_options);
+}
+
 TEST(attention_refuses_queries_grouped_two_ways, 0) {
   const type args = masked_cached_args((cached_shape){cache_pairs[0], 6, 2, {9, 9}});
   FOR_EACH_BACKEND(0) {

@@ -7,16 +7,17 @@ enum { QUERIES = 9 };
 
 /* Runs `check` on batches of every format and size of head tile, whose outputs are filled. */
 static void check_batches(void (*check)(const type *args)) {
-  const cached_shape shapes[] = {{cache_pairs[0], QUERIES, 8, {128, 520}},
-                                 {cache_pairs[1], QUERIES, 16, {330, 70}},
-                                 {lone_caches[0], QUERIES, 17, {300}},
-                                 {cache_pairs[2], QUERIES, 65, {70, 130}}};
+  const cached_shape shapes[] = {
+      {cache_pairs[0], QUERIES, 8, {128, 520}}, {cache_pairs[1], QUERIES, 16, {330, 70}},
+      {lone_caches[0], QUERIES, 17, {300}},     {cache_pairs[2], QUERIES, 65, {70, 130}},
+      {e4m3_caches[0], QUERIES, 17, {300}},     {e4m3_caches[3], QUERIES, 65, {70, 130}}};
   for (int i = 0; i < COUNT(shapes); i++) {
     type args = masked_cached_args(shapes[i]);
     args.batch_invariant = 1;
+    args.fp8_probabilities = i == COUNT(shapes) - 1;
     describe_attention(&args, DENSE);
     FOR_EACH_BACKEND(INFINITY) /* the reference has no batches to depend on */
-      if (run_once(&sparse_attention_op, &args, (call_options){0}))
+      if (run_once(&sparse_e4m3_op, &args, (call_options){0}))
         check(&args);
   }
 }
@@ -25,7 +26,7 @@ static void check_batches(void (*check)(const type *args)) {
 static void expect_unchanged(const type *changed, call_options options, const char *what) {
   const scope begun = scope_begin();
   const void *again = with_own_outputs(&sparse_attention_op, changed);
-  if (run_once(&sparse_attention_op, again, options))
+  if (run_once(&sparse_e4m3_op, again, options))
     expect_same_outputs(&sparse_attention_op, again, changed, what);
   scope_end(begun);
 }

@@ -150,7 +150,7 @@ TEST(attention_with_a_peaked_softmax, 0) {
 }
 
 static void check_replays(type args) {
-  const call *prepared = prepare_example(&sparse_attention_op, &args, (call_options){0});
+  const call *prepared = prepare_example(&sparse_e4m3_op, &args, (call_options){0});
   gpu_capture_begin(prepared->context.stream);
   EXPECT_OK(call_launch(prepared));
   void *graph = gpu_capture_end(prepared->context.stream);
@@ -168,6 +168,18 @@ TEST(attention_replays_from_a_graph_as_lengths_change, GPU_ONLY) {
   for (int i = 0; i < COUNT(shapes); i++) {
     const type args =
         masked_cached_args((cached_shape){cache_pairs[i], shapes[i][0], shapes[i][1], {900, 128}});
+    describe_attention(&args, DENSE);
+    FOR_EACH_BACKEND(0)
+      check_replays(args);
+  }
+}
+
+TEST(attention_in_e4m3_replays_from_a_graph, GPU_ONLY) {
+  const int shapes[][2] = {{1, 128}, {3, 16}, {70, 17}, {140, 4}};
+  for (int i = 0; i < COUNT(shapes); i++) {
+    const cached_shape shape = {e4m3_caches[i], shapes[i][0], shapes[i][1], {900, 128}};
+    type args = masked_cached_args(shape);
+    args.fp8_probabilities = i / 2;
     describe_attention(&args, DENSE);
     FOR_EACH_BACKEND(0)
       check_replays(args);
