@@ -106,6 +106,12 @@ template <class T> struct producer {
       fm_prefetch(fm_at(&list.indices, query, thread * (FM_STEP / 2)));
     if (thread == 0 && list.lengths.data)
       fm_prefetch(fm_at(&list.lengths, query, 0));
+    const int head = (int)blockIdx.y * T::HEADS + fm_unhoisted(thread);
+    const uint8_t *q = (const uint8_t *)fm_at(&work.p.q, query, head);
+    if (thread < T::HEADS && head < work.p.heads)
+#pragma unroll
+      for (int byte = 0; byte < T::DIM; byte += FM_LINE_BYTES)
+        fm_prefetch(q + byte);
   }
 
   __device__ __forceinline__ void bring_piece(int query) {

@@ -24,8 +24,6 @@ template <class T> struct query_tile {
   uint32_t buffer;
   fm_mma_fragment held[T::NARROW ? T::FRAGMENTS : 1] = {};
 
-  FM_DEVICE int part_of(int fragment) { return fragment * T::PARTS / T::FRAGMENTS; }
-
   __device__ __forceinline__ void take(const shared_layout<T> &shared, uint32_t from) {
     buffer = from;
     if constexpr (T::NARROW) {
@@ -36,7 +34,7 @@ template <class T> struct query_tile {
 #pragma unroll
       for (int i = 0; i < T::FRAGMENTS; i++) {
         const uint32_t start = i * FRAGMENT_WIDTH < VALUE_DIM ? body : tail;
-        held[i] = load_matrices<false>(fm_lane() / 8 % 2 == part_of(i) % 2
+        held[i] = load_matrices<false>(fm_lane() / 8 % 2 == i / T::CHAINS % 2
                                            ? (start ^ i % 4 * FRAGMENT_WIDTH) + i / 4 * PANEL_BYTES
                                            : fm_shared_address(&shared.zeros));
       }
@@ -46,49 +44,44 @@ template <class T> struct query_tile {
 
 /* The product, while it is in flight. */
 template <class T> struct pending_scores {
-  static constexpr int CHAIN_PARTS = T::NARROW ? 2 : 1; /* that share an accumulator */
-  static constexpr int CHAINS = T::PARTS / CHAIN_PARTS;
-  float acc[CHAINS > 1 ? 2 : 1][2 * SCORES];
+  static constexpr int AT_ONCE = T::CHAINS > 1 ? 2 : 1;
+  float acc[AT_ONCE][2 * SCORES];
 
-  __device__ __forceinline__ void issue(const query_tile<T> &q, uint32_t keys, int chain) {
-    /* False, but ptxas cannot know. It would give each chain registers of its own. */
-    bool continues = chain > 1 && keys >> 31;
+  /* The chains take the fragments in turn. */
+  __device__ __forceinline__ void issue(const query_tile<T> &q, uint32_t keys, int first, int end) {
+    /* False, but ptxas cannot know. It would give each later chain registers of its own. */
+    const bool reuses = first > 0 && keys >> 31;
+    fm_wgmma_fence();
 #pragma unroll
     for (int i = 0; i < T::FRAGMENTS; i++)
-      if (q.part_of(i) / CHAIN_PARTS == chain) {
+      if (const int chain = i % T::CHAINS; chain >= first && chain < end) {
+        const uint64_t right = fragment_desc(keys, i);
+        const bool adds = i >= T::CHAINS || reuses;
         if constexpr (T::NARROW)
-          fm_wgmma_rs_any_width<FM_E4M3>(acc[chain > 0], q.held[i], fragment_desc(keys, i),
-                                         continues);
+          fm_wgmma_rs_any_width<FM_E4M3>(acc[chain > 0], q.held[i], right, adds);
         else
-          fm_wgmma_e4m3(acc[chain > 0], fragment_desc(q.buffer, i), fragment_desc(keys, i),
-                        continues);
-        continues = true;
+          fm_wgmma_e4m3(acc[chain > 0], fragment_desc(q.buffer, i), right, adds);
       }
+    fm_wgmma_commit();
   }
 
   __device__ __forceinline__ void start(const query_tile<T> &q, uint32_t keys) {
-    fm_wgmma_fence();
-    issue(q, keys, 0);
-    if constexpr (CHAINS > 1)
-      issue(q, keys, 1);
-    fm_wgmma_commit();
+    issue(q, keys, 0, AT_ONCE);
   }
 
   __device__ __forceinline__ void finish(const query_tile<T> &q, uint32_t keys,
                                          float (&scores)[T::LANE_HEADS][SCORES]) {
     fm_wgmma_wait(acc[0]);
 #pragma unroll
-    for (int chain = 1; chain < CHAINS; chain++) {
-      if (chain > 1) {
-        fm_wgmma_fence();
-        issue(q, keys, chain);
-        fm_wgmma_commit();
+    for (int chain = 1; chain < T::CHAINS; chain++) {
+      if (chain >= AT_ONCE) {
+        issue(q, keys, chain, chain + 1);
         fm_wgmma_wait(acc[0]);
       }
-      fm_fence_operand(acc[CHAINS > 1]);
+      fm_fence_operand(acc[AT_ONCE - 1]);
 #pragma unroll
       for (int i = 0; i < 2 * SCORES; i++)
-        acc[0][i] += acc[CHAINS > 1][i];
+        acc[0][i] += acc[AT_ONCE - 1][i];
       fm_fence_operand(acc[0]);
     }
 #pragma unroll

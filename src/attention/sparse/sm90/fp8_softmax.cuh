@@ -1,5 +1,6 @@
 /* The warpgroup that computes each step's scores and turns them into P. It starts the next step's
- * product before it hands P over, and with few heads before it even computes P. */
+ * product before it hands P over. With few heads it has the registers to start it before it
+ * computes P. */
 #ifndef FM_ATTENTION_SPARSE_SM90_FP8_SOFTMAX_CUH
 #define FM_ATTENTION_SPARSE_SM90_FP8_SOFTMAX_CUH
 
@@ -28,12 +29,20 @@ FM_DEVICE float mask_scores(float (&scores)[HEADS][SCORES], float scale, uint64_
   return 1;
 }
 
-FM_DEVICE float lane_max(const float (&scores)[SCORES]) {
+/* Over the four lanes of a head, in the latency of one shuffle where fm_row_max takes two. */
+FM_DEVICE float max_of(const float (&scores)[SCORES]) {
   float maxima[4] = {scores[0], scores[1], scores[2], scores[3]};
+  const auto largest = [&] {
+    return fmaxf(fmaxf(maxima[0], maxima[1]), fmaxf(maxima[2], maxima[3]));
+  };
 #pragma unroll
   for (int i = 4; i < SCORES; i++)
     maxima[i % 4] = fmaxf(maxima[i % 4], scores[i]);
-  return fmaxf(fmaxf(maxima[0], maxima[1]), fmaxf(maxima[2], maxima[3]));
+  maxima[0] = largest();
+#pragma unroll
+  for (int mask = 1; mask < 4; mask++)
+    maxima[mask] = fm_shuffle_xor(maxima[0], mask);
+  return largest();
 }
 
 /* Folds in a step's largest logit, and returns the accumulators' rescale factor. `row_max` is only
@@ -67,18 +76,9 @@ template <class T> struct step_probs {
 
   __device__ __forceinline__ void compute(float (&scores)[T::LANE_HEADS][SCORES], float scale,
                                           fm_online_softmax<> (&rows)[T::LANE_HEADS]) {
-    float maxima[T::LANE_HEADS];
 #pragma unroll
     for (int r = 0; r < T::LANE_HEADS; r++)
-      maxima[r] = lane_max(scores[r]);
-#pragma unroll
-    for (int mask = 1; mask < 4; mask *= 2)
-#pragma unroll
-      for (float &largest : maxima)
-        largest = fmaxf(largest, fm_shuffle_xor(largest, mask));
-#pragma unroll
-    for (int r = 0; r < T::LANE_HEADS; r++)
-      corrections[r] = move_shift<T::ROUNDS>(rows[r], fm_rounded_product(maxima[r], scale));
+      corrections[r] = move_shift<T::ROUNDS>(rows[r], fm_rounded_product(max_of(scores[r]), scale));
 #pragma unroll
     for (int r = 0; r < T::LANE_HEADS; r++) {
       float (&probs)[SCORES] = scores[r];
@@ -147,31 +147,36 @@ template <class T> struct softmax_role {
     }
   }
 
-  /* After the CTA's last step this repeats its product, since ptxas serializes a conditional one.
-   * The stage is not refilled before P V has read it too. */
-  __device__ __forceinline__ void start_next(pending_scores<T> &product) {
+  /* After the CTA's last step its keys stay, since ptxas serializes a conditional product. */
+  __device__ __forceinline__ void take_keys() {
     if (next.steps == 0)
       take_piece();
     if (next.steps) {
       keys = at.buffer(shared);
       shared.full[at.stage].wait(at.parity);
+    }
+    fm_fence_async_proxy();
+  }
+
+  /* The stage is not refilled before P V has read it too, which is after the product. */
+  __device__ __forceinline__ void leave_stage() {
+    if (next.steps) {
       present = *(const uint64_t *)shared.present[at.stage];
       shared.empty[at.stage].arrive();
       at.advance(false);
     }
-    fm_fence_async_proxy();
-    product.start(q, keys);
   }
 
-  __device__ __forceinline__ void hand_over(const step_probs<T> &probs) {
-    shared.probs_empty[slot.stage].wait(slot.parity ^ 1);
+  /* The readers issue the proxy fence, since they have time to spare. */
+  __device__ __forceinline__ void hand_over(const step_probs<T> &probs, bool slot_is_free) {
+    if (!slot_is_free)
+      shared.probs_empty[slot.stage].wait(slot.parity ^ 1);
     probs.store(fm_shared_address(shared.probs[slot.stage]) + probs_offset);
     const float correction = speaks_for_last() ? probs.corrections[LAST] : probs.corrections[0];
     shared.factors[slot.stage].values[factor_place] = correction;
     if constexpr (!T::ROUNDS)
       if (const bool any = fm_warp_any(correction != 1); fm_lane() == 0)
         shared.rescales[slot.stage][own_warp()] = any;
-    fm_fence_async_proxy();
     shared.probs_full[slot.stage].arrive();
     slot.advance();
   }
@@ -201,16 +206,19 @@ template <class T> struct softmax_role {
 #pragma unroll 1
     for (bool has_scores = false;; has_scores = true) {
       const piece_note piece = next;
-      const uint64_t scored = present;
-      pending_scores<T> product;
+      const float scale = mask_scores(scores, logit_scale, present);
       step_probs<T> probs;
-      if (T::NARROW)
-        start_next(product);
-      probs.compute(scores, mask_scores(scores, logit_scale, scored), rows);
       if (!T::NARROW)
-        start_next(product);
+        probs.compute(scores, scale, rows);
+      take_keys();
+      const bool slot_is_free = shared.probs_empty[slot.stage].test(slot.parity ^ 1);
+      pending_scores<T> product;
+      product.start(q, keys);
+      if (T::NARROW)
+        probs.compute(scores, scale, rows);
       if (has_scores)
-        hand_over(probs);
+        hand_over(probs, slot_is_free);
+      leave_stage();
       product.finish(q, keys, scores);
       if (has_scores && piece.steps == 0)
         finish_piece(piece, value_scale);

@@ -25,8 +25,9 @@ template <int DIM_, int HEADS_, bool ROUNDS_> struct tiling {
   static constexpr int LANE_HEADS = NARROW ? 1 : 2;
   static constexpr int SOFTMAX_HEADS = 32 * LANE_HEADS;
   static constexpr int FRAGMENTS = DIM / FRAGMENT_WIDTH;
-  /* Q K^T is the fp32 sum of this many parts, since the tensor cores keep only 14 bits of one. */
-  static constexpr int PARTS = !ROUNDS ? 4 : NARROW ? 2 : 1;
+  /* Q K^T is the fp32 sum of this many accumulators, since the tensor cores keep only 14 bits of
+   * one. With few heads, each has two parts. */
+  static constexpr int CHAINS = ROUNDS ? 1 : NARROW ? 2 : 4;
 
   static constexpr int BUFFER_BYTES = FM_STEP * DIM;
   static constexpr int PROB_WIDTH = ROUNDS ? FM_STEP : 2 * FM_STEP;

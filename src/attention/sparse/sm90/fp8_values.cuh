@@ -177,6 +177,7 @@ template <class T> FM_DEVICE void run_values(const job &work, shared_layout<T> &
 #pragma unroll 1
     for (; steps > 0; steps--) {
       shared.probs_full[probs.stage].wait(probs.parity);
+      fm_fence_async_proxy();
       const uint32_t values = rows.buffer(shared) + value_tile::lane_offset();
       const fm_smem_desc<T::PROB_WIDTH> desc(fm_shared_address(shared.probs[probs.stage]));
       if constexpr (T::ROUNDS) {
