@@ -41,7 +41,7 @@ extern "C" {
  * With `fp8_probabilities`, FM_BACKEND_SM90 may multiply by the values in FP8 too, which is the
  * fastest way. Each probability is then rounded to e4m3, relative to the largest of 64 neighbours
  * in its list. That moves it by up to 1/16, or by 2^-18 of that largest one, and a row of out by
- * about 2% if its terms cancel like noise, however long the list is. The logits are coarser too.
+ * 2% to 4% if its terms cancel like noise, however long the list is. The logits are coarser too.
  *
  * Where a shape starts with T, it may start with B, next_n instead, as in paged_indexer.h. The last
  * dimension of q and of out has stride 1.

@@ -61,7 +61,7 @@ def sparse_attention(
             `kv` and `extra_kv`.
         batch_invariant: give a query the same bits in any batch, at a cost when queries are few.
         fp8_probabilities: with an FP8 q, let Hopper round the probabilities to FP8 too. That is
-            faster, and moves a row of out by about 2%.
+            faster, and moves a row of out by 2% to 4%.
         max_logits: float32 [T, H], which receives the largest logits.
     """
     given_out, given_lse = (None, None) if out is None else split_out(out, "out", "lse")
