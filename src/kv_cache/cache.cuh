@@ -58,9 +58,8 @@ public:
       packet = fm_widen_codes(packet.word[0], packet.word[1], 1);
   }
 
+  /* In a format of fm_check_kv_cache. */
   __device__ __forceinline__ void fetch(const fm_kv_cache &cache, fm_kv_row row) {
-    if (cache.format == FM_KV_E4M3)
-      return fetch_e4m3(row.data, cache.dim);
     if (cache.format == FM_KV_BF16 || !row.data)
       return fetch<false>(row.data, cache.dim);
     const int codes = cache.codes;
@@ -85,9 +84,7 @@ public:
 
   /* Turns codes into what fm_kv_element gives. */
   __device__ __forceinline__ void widen(const fm_kv_cache &cache) {
-    if (cache.format == FM_KV_E4M3)
-      widen_e4m3();
-    else if (cache.format != FM_KV_BF16)
+    if (cache.format != FM_KV_BF16)
 #pragma unroll
       for (int i = 0, at = first(); i < PACKETS; i++, at += APART)
         if (const uint32_t *words = held[i].word; at < cache.codes)

@@ -13,7 +13,8 @@ namespace {
 constexpr int KEYS = FM_TILE, PER_STEP = FM_STEP / KEYS;
 constexpr int MANY_WARPS = FM_SHORT_OF_REGISTERS ? 16 : 8;
 
-template <int HEADS_, int DIMS, int VALUE_DIMS, int STAGES_, int WARPS> struct tiling {
+template <bool E4M3_, int HEADS_, int DIMS, int VALUE_DIMS, int STAGES_, int WARPS> struct tiling {
+  static constexpr bool E4M3 = E4M3_; /* q and kv; as a branch it would cost the others up to 10% */
   static constexpr int HEADS = HEADS_, STAGES = STAGES_;
   static constexpr int THREADS = WARPS * FM_WARP_SIZE, ROW_THREADS = THREADS / KEYS;
   static constexpr int HEAD_TILES = HEADS / FM_TILE;
@@ -33,15 +34,16 @@ template <int HEADS_, int DIMS, int VALUE_DIMS, int STAGES_, int WARPS> struct t
     int present[2][FM_STEP]; /* these two are of a step and the next */
     fm_kv_row located[2][FM_STEP];
     fm_cta_range range;
-    float logit_scale; /* in base 2 */
+    float logit_scale; /* in base 2, if E4M3 */
     int warp_steps[WARPS];
   };
   static_assert(sizeof(shared_layout) <= FM_PORTABLE_SHARED_BYTES);
 };
 
-using model_tiling = tiling<64, 576, 512, 2, MANY_WARPS>;
-using few_heads_tiling = tiling<16, 640, 512, 2, 8>;
-using wide_tiling = tiling<16, FM_KV_MAX_DIM, FM_KV_MAX_DIM, 1, MANY_WARPS>;
+template <bool E4M3> using model_tiling = tiling<E4M3, 64, 576, 512, 2, MANY_WARPS>;
+template <bool E4M3> using few_heads_tiling = tiling<E4M3, 16, 640, 512, 2, 8>;
+template <bool E4M3>
+using wide_tiling = tiling<E4M3, 16, FM_KV_MAX_DIM, FM_KV_MAX_DIM, 1, MANY_WARPS>;
 
 template <class T> struct cta_state {
   fm_mma_fragment q[T::Q_TILES][T::DIM_TILES];
@@ -70,7 +72,7 @@ FM_DEVICE void load_q(const fm_sparse_problem &p, typename T::shared_layout &sha
     const int head = (int)blockIdx.y * T::HEADS + tile * FM_TILE + own_row<T>();
     typename T::fetched_row row;
     const void *from = head < p.heads ? fm_at(&p.q, query, head) : nullptr;
-    if (p.q.dtype == FM_E4M3) {
+    if constexpr (T::E4M3) {
       row.fetch_e4m3(from, p.dim);
       row.widen_e4m3();
     } else {
@@ -124,18 +126,28 @@ template <class T> struct gatherer {
     return shared.located[tile / PER_STEP % 2][tile % PER_STEP * KEYS + own_row<T>()];
   }
 
+  __device__ __forceinline__ void fetch(int step, fm_kv_row from) {
+    if constexpr (T::E4M3)
+      row.fetch_e4m3(from.data, p.dim);
+    else
+      row.fetch(cache_in(step), from);
+  }
+
   /* Puts the tile, which has been fetched, in its stage, and fetches the next. */
   __device__ __forceinline__ void deliver(unsigned tile) {
     const fm_kv_row next = row_in(tile + 1);
     uint16_t *to = &shared.rows[tile % T::STAGES][own_row<T>() * T::PITCH];
-    if (plain) {
+    if (!T::E4M3 && plain) {
       row.deposit(to);
       row.template fetch<true>(next.data, p.dim);
-    } else {
-      row.widen(cache_in(tile / PER_STEP));
-      row.deposit(to);
-      row.fetch(cache_in((tile + 1) / PER_STEP), next);
+      return;
     }
+    if constexpr (T::E4M3)
+      row.widen_e4m3();
+    else
+      row.widen(cache_in(tile / PER_STEP));
+    row.deposit(to);
+    fetch((tile + 1) / PER_STEP, next);
   }
 };
 
@@ -170,7 +182,8 @@ template <class T> struct own_logits {
   FM_DEVICE int head() { return (int)(threadIdx.x / fm_quad_row::LANES); }
   FM_DEVICE int first() { return (int)(threadIdx.x % fm_quad_row::LANES) * 4; }
 
-  FM_DEVICE own_logits read(const typename T::shared_layout &shared, unsigned tile) {
+  FM_DEVICE own_logits read(const fm_sparse_problem &p, const typename T::shared_layout &shared,
+                            unsigned tile) {
     float4 scores = *(const float4 *)&shared.scores[0][head()][score_column(head(), first())];
 #pragma unroll
     for (int dim_part = 1; dim_part < T::DIM_PARTS; dim_part++) {
@@ -180,8 +193,9 @@ template <class T> struct own_logits {
     }
     const int4 present =
         *(const int4 *)&shared.present[tile / PER_STEP % 2][tile % PER_STEP * KEYS + first()];
+    const float scale = T::E4M3 ? shared.logit_scale : p.scale * FM_LOG2_E;
     const auto logit = [&](int exists, float score) {
-      return exists ? fm_rounded_product(score, shared.logit_scale) : -INFINITY;
+      return exists ? fm_rounded_product(score, scale) : -INFINITY;
     };
     return {{logit(present.x, scores.x), logit(present.y, scores.y), logit(present.z, scores.z),
              logit(present.w, scores.w)}};
@@ -268,7 +282,7 @@ FM_DEVICE void attend_piece(const fm_sparse_problem &p, const fm_split_kv &split
   rows.locate(piece.step);
   load_q(p, shared, piece.query, state);
   const unsigned first_tile = piece.step * PER_STEP, end_tile = piece.end_step * PER_STEP;
-  rows.row.fetch(rows.cache_in(piece.step), rows.row_in(first_tile));
+  rows.fetch(piece.step, rows.row_in(first_tile));
   rows.deliver(first_tile);
   __syncthreads();
 
@@ -277,7 +291,7 @@ FM_DEVICE void attend_piece(const fm_sparse_problem &p, const fm_split_kv &split
     const int stage = (int)(tile % T::STAGES);
     multiply_qk(shared, stage, state);
     __syncthreads();
-    own_logits<T> logits = runs_softmax ? own_logits<T>::read(shared, tile) : own_logits<T>{};
+    own_logits<T> logits = runs_softmax ? own_logits<T>::read(p, shared, tile) : own_logits<T>{};
     if constexpr (T::STAGES == 2)
       rows.deliver(tile + 1);
     const bool rescales = runs_softmax && logits.softmax_step(shared, state.softmax);
@@ -299,7 +313,7 @@ FM_DEVICE void attend_piece(const fm_sparse_problem &p, const fm_split_kv &split
     const float factor = fm_finish_piece(p, split, piece.query, piece.partial, head, state.softmax,
                                          state.softmax.reduce_sum());
     if (thread % fm_quad_row::LANES == 0)
-      shared.factors[head] = factor * fm_sparse_value_scale(&p);
+      shared.factors[head] = T::E4M3 ? factor * fm_sparse_value_scale(&p) : factor;
   }
   __syncthreads();
   scale_output(shared, state);
@@ -311,7 +325,7 @@ __global__ __launch_bounds__(T::THREADS) void attend(const __grid_constant__ fm_
                                                      const __grid_constant__ fm_split_kv split,
                                                      const bool plain) {
   auto &shared = fm_shared<typename T::shared_layout>();
-  if (threadIdx.x == 0)
+  if (T::E4M3 && threadIdx.x == 0)
     shared.logit_scale = fm_sparse_logit_scale(&p) * FM_LOG2_E;
   fm_find_cta_range<T::THREADS>(p, split, shared.range, shared.warp_steps);
   for (int query = shared.range.first_query; query <= shared.range.last_query;
@@ -329,10 +343,14 @@ template <class T> variant variant_of() {
   return {attend<T>, T::THREADS, T::HEADS, sizeof(typename T::shared_layout)};
 }
 
-variant choose(const fm_sparse_problem &p) {
+template <bool E4M3> variant choose_tiling(const fm_sparse_problem &p) {
   if (p.dim > 576 || p.value_dim > 512)
-    return variant_of<wide_tiling>();
-  return p.heads <= 32 ? variant_of<few_heads_tiling>() : variant_of<model_tiling>();
+    return variant_of<wide_tiling<E4M3>>();
+  return p.heads <= 32 ? variant_of<few_heads_tiling<E4M3>>() : variant_of<model_tiling<E4M3>>();
+}
+
+variant choose(const fm_sparse_problem &p) {
+  return p.q.dtype == FM_E4M3 ? choose_tiling<true>(p) : choose_tiling<false>(p);
 }
 
 bool is_plain(const fm_sparse_list &list) {
