@@ -24,10 +24,10 @@ extern "C" {
  * operands may count as zero.
  *
  * When queries are few, a GPU splits their lists by the lengths that it finds at run time, and may
- * round the parts to bf16, so a result's last bits depend on the batch. With `batch_invariant`, on
- * one back end they depend only on H, the scale, the sink, the query, and the value of the row at
- * each place of its lists: not on the batch, the thread count, the caches' formats and pages, or
- * -1 at the end of a list.
+ * round the parts to bf16. When they are many, it may take neighbours together. So a result's last
+ * bits depend on the batch. With `batch_invariant`, on one back end they depend only on H, the
+ * scale, the sink, the query, and the value of the row at each place of its lists: not on the
+ * batch, the thread count, the caches' formats and pages, or -1 at the end of a list.
  *
  * With an f32 q, kv and extra_kv are f32 matrices, nothing is rounded below fp32, and every call is
  * batch-invariant. That is for exact comparisons: it uses no tensor cores, and is many times

@@ -131,7 +131,7 @@ GPU: dict[str, Case] = {
     "sparse.decode.b64.h16": SparseDecode(64, 16),
     **{
         f"sparse.invariant.b{b}.h{h}": SparseDecode(b, h, invariant=True)
-        for b, h in ((1, 64), (16, 64), (64, 128))
+        for b, h in ((1, 64), (1, 128), (16, 64), (64, 64), (64, 128))
     },
     **{f"sparse.heads.b{b}.h{h}": SparseDecode(b, h) for b, h in ((1, 16), (64, 8), (64, 32))},
     "sparse.paged.v4.b64.h64": SparseDecode(

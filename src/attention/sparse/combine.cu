@@ -9,8 +9,8 @@ constexpr int THREADS = 128;
 constexpr int LANE_BYTES = 16;
 
 template <bool SPARE_CTAS>
-FM_DEVICE fm_spanning_query own_span(const fm_sparse_problem &p, const fm_split_kv &split) {
-  const int query = (int)blockIdx.z;
+FM_DEVICE fm_spanning_query span_of(const fm_sparse_problem &p, const fm_split_kv &split,
+                                    int query) {
   if (!split.even_ctas)
     return split.spanning[query];
   const int busy = SPARE_CTAS ? (fm_query_steps(p, query) + FM_CHAIN_STEPS - 1) / FM_CHAIN_STEPS
@@ -27,8 +27,9 @@ template <fm_dtype TYPE, int SHARERS, int BATCH> struct lane_combiner {
   using codes = typename combiner::codes;
 
   const fm_split_kv &split;
+  const uint32_t block; /* of those that share a tile */
   const uint32_t number =
-      (blockIdx.x * (THREADS / FM_WARP_SIZE) + fm_warp_index()) * SPAN + fm_lane() % SPAN;
+      (block * (THREADS / FM_WARP_SIZE) + fm_warp_index()) * SPAN + fm_lane() % SPAN;
   const int own_head = (int)(number * COLUMNS / (uint32_t)split.partials.stride[1]);
   const int column = (int)(number * COLUMNS % (uint32_t)split.partials.stride[1]);
 
@@ -64,7 +65,8 @@ template <fm_dtype TYPE, int SHARERS, int BATCH> struct lane_combiner {
       combined.add_lane_xor(mask);
 
     const int head = (int)blockIdx.y * split.tile_heads + own_head;
-    const bool stores = !is_dry_run && fm_lane() < SPAN && head < p.heads;
+    const bool stores =
+        !is_dry_run && fm_lane() < SPAN && head < fm_query_heads(p, split, span.query);
     combined.scale(fm_sparse_finalize(p, span.query, min(head, p.heads - 1), combined.stats(),
                                       stores && column == 0));
     fm_narrow<FM_BF16>(combined.acc)
@@ -81,16 +83,35 @@ template <fm_dtype TYPE, int SHARERS, int BATCH, bool SPARE_CTAS>
 __global__ __launch_bounds__(THREADS, BATCH > 4 ? 4 : 8) void combine_splits(
     const __grid_constant__ fm_sparse_problem p, const __grid_constant__ fm_split_kv split,
     const bool has_time) {
-  const lane_combiner<TYPE, SHARERS, BATCH> combiner = {split};
+  const lane_combiner<TYPE, SHARERS, BATCH> combiner = {split, blockIdx.x};
 #pragma unroll 1
   for (int dry_runs = has_time; dry_runs >= 0; dry_runs--) {
     fm_spanning_query span = {0, {0, 1}};
     if (!dry_runs) {
       fm_grid_dependency_sync();
-      span = own_span<SPARE_CTAS>(p, split);
+      span = span_of<SPARE_CTAS>(p, split, (int)blockIdx.z);
     }
     if (span.ctas.first != span.ctas.last)
       combiner.run(p, span, dry_runs);
+  }
+}
+
+struct choice {
+  fm_sparse_way ways[2];
+  const int32_t *chosen;
+};
+
+/* Persistent, since the two ways' grids differ. Both have one tile of heads and bf16 partials. */
+__global__ __launch_bounds__(THREADS, 8) void combine_chosen(const __grid_constant__ choice given) {
+  fm_grid_dependency_sync();
+  const auto &[p, split] = given.ways[*given.chosen];
+  const uint32_t blocks = (uint32_t)split.partials.stride[0] * 2 / (LANE_BYTES * THREADS);
+  const uint32_t items = blocks * min(p.queries, split.ctas);
+#pragma unroll 1
+  for (uint32_t item = blockIdx.x; item < items; item += gridDim.x) {
+    const fm_spanning_query span = span_of<false>(p, split, (int)(item / blocks));
+    if (span.ctas.first != span.ctas.last)
+      lane_combiner<FM_BF16, 1, 4>{split, item % blocks}.run(p, span, false);
   }
 }
 
@@ -121,4 +142,12 @@ fm_status fm_combine_splits(const fm_sparse_problem &p, const fm_split_kv &split
          : partials > 4 ? launch<FM_BF16, 1, 8>(p, split, exec)
          : partials > 2 ? launch<FM_BF16, 1, 4>(p, split, exec)
                         : launch<FM_BF16, 1, 2>(p, split, exec);
+}
+
+fm_status fm_combine_chosen_splits(const fm_sparse_way &first, const fm_sparse_way &second,
+                                   const int32_t *chosen, const fm_exec *exec) {
+  if (!first.split.splits_kv && !second.split.splits_kv)
+    return FM_OK;
+  return fm_launch(combine_chosen, {8 * exec->num_sms, THREADS, 0, true}, exec,
+                   choice{{first, second}, chosen});
 }

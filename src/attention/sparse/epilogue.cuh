@@ -8,7 +8,7 @@
 /* Stores the statistics if `stores`, and returns the factor from the accumulators to the output. */
 FM_DEVICE float fm_sparse_finalize(const fm_sparse_problem &p, int query, int head,
                                    fm_row_stats row, bool stores) {
-  const float lse = (row.shift + log2f(row.row_sum)) * FM_LN_2;
+  const float lse = fm_rounded_product(row.shift + log2f(row.row_sum), FM_LN_2);
   if (p.lse.data && stores)
     *(float *)fm_at(&p.lse, query, head) = lse;
   if (p.max_logits.data && stores)
@@ -20,7 +20,7 @@ FM_DEVICE float fm_sparse_finalize(const fm_sparse_problem &p, int query, int he
 FM_DEVICE float fm_finish_piece(const fm_sparse_problem &p, const fm_split_kv &split, int query,
                                 int partial, int own_head, fm_row_stats row, bool stores) {
   const int head = (int)blockIdx.y * split.tile_heads + own_head;
-  if (head >= p.heads)
+  if (head >= fm_query_heads(p, split, query))
     return 0;
   if (partial < 0)
     return fm_sparse_finalize(p, query, head, row, stores);

@@ -13,13 +13,28 @@ bool is_ragged(const fm_sparse_problem &p) {
   return p.lists[0].lengths.dtype != FM_DTYPE_NONE || p.lists[1].lengths.dtype != FM_DTYPE_NONE;
 }
 
-bool should_split(const fm_sparse_problem &p, int64_t ctas) {
-  const int64_t steps = fm_most_steps(&p);
+int64_t ctas_for_tile(const fm_sparse_problem &p, int tile_heads, int resident_ctas) {
+  return fm_clamp(resident_ctas / fm_ceil_div(p.heads, tile_heads), 1, MAX_CTAS);
+}
+
+/* What starting and ending a query costs, in steps, once CTAs may have more than two pieces. */
+int query_cost(const fm_sparse_problem &p, int tile_heads, int64_t ctas) {
+  return 2 * p.queries <= ctas ? 0 : tile_heads < 64 ? 1 : 2;
+}
+
+bool should_split(const fm_sparse_problem &p, int tile_heads, int64_t ctas) {
   const int64_t rounds = fm_ceil_div(p.queries, ctas);
-  if (p.batch_invariant || rounds > MAX_ROUNDS || p.queries * steps > MAX_STEPS)
+  if (p.batch_invariant || rounds > MAX_ROUNDS || p.queries * fm_most_steps(&p) > MAX_STEPS)
     return false;
+  /* A short prompt may have room for long lists, but its lengths do not pass its slots. */
+  const auto likely = [&](const fm_sparse_list &list) {
+    const bool is_prompt = 2 * p.queries > ctas && list.lengths.dtype != FM_DTYPE_NONE;
+    return is_prompt ? (int32_t)fm_min(list.entries, list.cache.slots) : list.entries;
+  };
+  const int64_t steps = fm_steps_of(likely(p.lists[0]), likely(p.lists[1]));
   return (is_ragged(p) && steps > 3 * COMBINE_COST) ||
-         rounds * steps > fm_ceil_div(p.queries * steps, ctas) + COMBINE_COST;
+         rounds * steps >
+             fm_ceil_div(p.queries * steps, ctas) + COMBINE_COST + query_cost(p, tile_heads, ctas);
 }
 
 /* A few CTAs fewer, if equal queries then start where the CTAs' ranges do: that makes fewer
@@ -35,6 +50,8 @@ int64_t aligned_ctas(int64_t queries, int64_t ctas) {
 void split_into_ranges(const fm_sparse_problem &p, int64_t ctas, fm_split_kv &split) {
   const int64_t steps = fm_most_steps(&p);
   split.ctas = (int32_t)fm_min(aligned_ctas(p.queries, ctas), p.queries * steps);
+  split.query_cost = (float)query_cost(p, split.tile_heads, ctas);
+  split.query_cost_by_step = split.query_cost / (float)steps;
   if (!is_ragged(p) && split.ctas % p.queries == 0) {
     split.even_steps = (int32_t)fm_ceil_div(steps, split.ctas / p.queries);
     split.even_ctas = (int32_t)fm_ceil_div(steps, split.even_steps);
@@ -47,12 +64,12 @@ void split_into_ranges(const fm_sparse_problem &p, int64_t ctas, fm_split_kv &sp
 fm_split_kv fm_plan_split_kv(const fm_sparse_problem &p, int tile_heads, int resident_ctas,
                              fm_dtype partial_type, fm_arena *arena) {
   const int64_t tiles = fm_ceil_div(p.heads, tile_heads);
-  const int64_t ctas = fm_clamp(resident_ctas / tiles, 1, MAX_CTAS);
+  const int64_t ctas = ctas_for_tile(p, tile_heads, resident_ctas);
   fm_split_kv split = {};
   split.tile_heads = tile_heads;
   split.ctas = (int32_t)fm_min(ctas, p.queries);
   const int64_t steps = fm_most_steps(&p);
-  split.splits_kv = should_split(p, ctas);
+  split.splits_kv = should_split(p, tile_heads, ctas);
   if (steps > FM_CHAIN_STEPS && (!split.splits_kv || p.queries * steps > ctas * FM_CHAIN_STEPS)) {
     /* The splits stand at fixed steps, so a query's bits are its own. */
     split.splits_kv = split.has_spare_ctas = true;
@@ -62,6 +79,7 @@ fm_split_kv fm_plan_split_kv(const fm_sparse_problem &p, int tile_heads, int res
   } else if (split.splits_kv) {
     split_into_ranges(p, ctas, split);
   } else {
+    split.absent_queries = (int32_t)(fm_round_up(p.queries, split.ctas) - p.queries);
     return split;
   }
 
@@ -76,6 +94,14 @@ fm_split_kv fm_plan_split_kv(const fm_sparse_problem &p, int tile_heads, int res
                     size};
   split.stats = (fm_row_stats *)fm_arena_take(arena, rows, sizeof(fm_row_stats));
   split.spanning = (fm_spanning_query *)fm_arena_take(arena, split.ctas, sizeof(fm_spanning_query));
+  return split;
+}
+
+fm_split_kv fm_plan_step_ranges(const fm_sparse_problem &p, int tile_heads, int resident_ctas) {
+  fm_split_kv split = {};
+  split.tile_heads = tile_heads;
+  split.splits_kv = true;
+  split_into_ranges(p, ctas_for_tile(p, tile_heads, resident_ctas), split);
   return split;
 }
 

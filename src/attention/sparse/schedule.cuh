@@ -1,7 +1,7 @@
 /* Scheduling sparse attention over a grid of (CTAs, tiles of heads). A step is 64 entries of one of
- * a query's two lists. Without split-KV, CTAs stride over the queries. With it, each CTA takes an
- * equal range of all queries' steps, as in stream-K, and finds that range itself from the lengths.
- * A query that spans CTAs leaves partials in the workspace for fm_combine_splits. */
+ * a query's two lists. Without split-KV, CTAs take the queries in rounds. With it, each CTA takes
+ * an equal range of all queries' steps, as in stream-K, and finds that range itself from the
+ * lengths. A query that spans CTAs leaves partials in the workspace for fm_combine_splits. */
 #ifndef FM_ATTENTION_SPARSE_SCHEDULE_CUH
 #define FM_ATTENTION_SPARSE_SCHEDULE_CUH
 
@@ -23,6 +23,10 @@ struct fm_split_kv {
   bool splits_kv;
   /* If nonzero, each query has this many CTAs, and each of them `even_steps` steps. */
   int32_t even_ctas, even_steps;
+  /* What starting and ending a query costs, in steps, and that over the most steps of a query. */
+  float query_cost, query_cost_by_step;
+  int32_t absent_queries; /* of the first round */
+  int32_t absent_heads;   /* of the last query */
   bool has_spare_ctas; /* some of those may lie past their query's lists; not if FM_USUAL_TYPES */
   fm_view partials;    /* f32 or bf16 [partial, head of the tile, V], unnormalized */
   fm_row_stats *stats; /* [partial, head of the tile], in base 2 */
@@ -53,6 +57,9 @@ FM_INLINE int64_t fm_most_steps(const fm_sparse_problem *p) {
 fm_split_kv fm_plan_split_kv(const fm_sparse_problem &p, int tile_heads, int resident_ctas,
                              fm_dtype partial_type, fm_arena *arena);
 
+/* Equal ranges of steps, for a kernel that leaves no partials. */
+fm_split_kv fm_plan_step_ranges(const fm_sparse_problem &p, int tile_heads, int resident_ctas);
+
 /* How many queries go in a launch: all, unless their lists are so long that each leaves
  * partials. */
 int32_t fm_queries_at_once(const fm_sparse_problem &p);
@@ -74,6 +81,15 @@ template <class Launch> fm_status fm_for_each_launch(const fm_sparse_problem &p,
 fm_status fm_combine_splits(const fm_sparse_problem &p, const fm_split_kv &split,
                             const fm_exec *exec);
 
+/* Two ways to run one call, of which the device has set `*chosen` to the one that it ran. */
+struct fm_sparse_way {
+  fm_sparse_problem p;
+  fm_split_kv split;
+};
+
+fm_status fm_combine_chosen_splits(const fm_sparse_way &first, const fm_sparse_way &second,
+                                   const int32_t *chosen, const fm_exec *exec);
+
 /* A CTA's steps. */
 struct fm_cta_range {
   int32_t first_query, first_step, last_query, end_step;
@@ -81,6 +97,24 @@ struct fm_cta_range {
 
 FM_DEVICE int fm_query_steps(const fm_sparse_problem &p, int query) {
   return fm_steps_of(fm_sparse_length(&p.lists[0], query), fm_sparse_length(&p.lists[1], query));
+}
+
+FM_DEVICE int fm_query_heads(const fm_sparse_problem &p, const fm_split_kv &split, int query) {
+  return p.heads - (query == p.queries - 1 ? split.absent_heads : 0);
+}
+
+/* Rounds alternate in direction, which evens out lists that grow along a prompt. */
+FM_DEVICE int fm_next_query(const fm_split_kv &split, int query) {
+  if (split.splits_kv)
+    return query + 1;
+  return query + 2 * (split.ctas - (int)((uint32_t)(query + split.absent_queries) % split.ctas)) -
+         1;
+}
+
+/* The empty steps that stand before a query's own when ranges are cut. With them, steps are in
+ * proportion to a query's whole cost. The longest have none, so equal queries are cut evenly. */
+FM_DEVICE int fm_empty_steps(const fm_split_kv &split, int steps) {
+  return (int)(split.query_cost - split.query_cost_by_step * (float)steps + 0.5f);
 }
 
 /* The CTA fills in `range`, and ends on a barrier. It and `scratch` are shared memory. */
@@ -95,37 +129,45 @@ FM_DEVICE void fm_find_cta_range(const fm_sparse_problem &p, const fm_split_kv &
         FM_ANY_TYPES && split.has_spare_ctas && first_step >= fm_query_steps(p, query);
     range = {query, first_step, is_spare ? -1 : query, first_step + split.even_steps};
   } else if (threadIdx.x == 0) {
-    range = {(int)cta, 0, split.splits_kv ? -1 : p.queries - 1, INT32_MAX};
+    const int query = (int)cta - split.absent_queries;
+    range = {query < 0 ? fm_next_query(split, query) : query, 0,
+             split.splits_kv ? -1 : p.queries - 1, INT32_MAX};
   }
   if (split.splits_kv && !split.even_ctas) {
     const int each = (p.queries + THREADS - 1) / THREADS;
     const int first = (int)threadIdx.x * each;
     const int end = min(first + each, p.queries);
     int own = 0;
+    int steps = 0;
 #pragma unroll 1
-    for (int query = first; query < end; query++)
-      own += fm_query_steps(p, query);
+    for (int query = first; query < end; query++) {
+      steps = fm_query_steps(p, query);
+      own += steps + fm_empty_steps(split, steps);
+    }
     uint32_t start = fm_group_scan(fm_cta<THREADS>{}, own, scratch);
     const uint32_t all_steps = fm_group_total(fm_cta<THREADS>{}, scratch);
     const uint32_t busy = min((uint32_t)split.ctas, all_steps);
     const bool by_query = p.queries <= split.ctas;
 #pragma unroll 1
     for (int query = first; query < end; query++) {
-      const uint32_t stop = start + (each == 1 ? own : fm_query_steps(p, query));
-      const uint32_t first_cta = ((start + 1) * busy - 1) / all_steps;
+      if (each > 1)
+        steps = fm_query_steps(p, query);
+      const uint32_t body = start + fm_empty_steps(split, steps);
+      const uint32_t stop = body + steps;
+      const uint32_t first_cta = ((body + 1) * busy - 1) / all_steps;
       const uint32_t last_cta = (stop * busy - 1) / all_steps;
       const uint32_t from = cta * all_steps / busy;
       const uint32_t to = (cta + 1) * all_steps / busy;
       if (start <= from && from < stop) {
         range.first_query = query;
-        range.first_step = (int)(from - start);
+        range.first_step = max((int)(from - body), 0);
       }
       const bool ends_range = start < to && to <= stop;
       if (ends_range) {
-        range.last_query = query;
-        range.end_step = (int)(to - start);
+        range.last_query = to > body ? query : query - 1;
+        range.end_step = to > body ? (int)(to - body) : INT32_MAX;
       }
-      if (blockIdx.y == 0 && (by_query ? cta == 0 : ends_range))
+      if (split.spanning && blockIdx.y == 0 && (by_query ? cta == 0 : ends_range))
         split.spanning[by_query ? query : cta] = {
             query, {(int)first_cta, (int)(by_query || first_cta == cta ? last_cta : first_cta)}};
       start = stop;
@@ -159,6 +201,9 @@ struct fm_destination {
   int64_t pitch;
   int heads;
 
+  __device__ __forceinline__ fm_destination(char *first_, int64_t pitch_, int heads_)
+      : first(first_), pitch(pitch_), heads(heads_) {}
+
   __device__ __forceinline__ fm_destination(const fm_sparse_problem &p, const fm_split_kv &split,
                                             int query, int partial) {
     const int first_head = (int)blockIdx.y * split.tile_heads;
@@ -166,13 +211,9 @@ struct fm_destination {
                                  : fm_at(&split.partials, partial, 0));
     pitch =
         partial < 0 ? 2 * p.out.stride[1] : split.partials.stride[1] * split.partials.element_size;
-    heads = p.heads - first_head;
+    heads = fm_query_heads(p, split, query) - first_head;
   }
 };
-
-FM_DEVICE int fm_next_query(const fm_split_kv &split, int query) {
-  return query + (split.splits_kv ? 1 : split.ctas);
-}
 
 /* Where a step of a query with these lengths starts. */
 struct fm_step_start {

@@ -9,10 +9,26 @@ namespace {
 /* The P V warpgroups need 160 registers each, which leaves room for this many fragments of Q. */
 constexpr int REGISTER_FRAGMENTS = 31;
 
-template <int DIM> struct wide_qk_group {
+/* A query's weight of 0 on a row that only its neighbour lists would not hide NaN or infinity, so
+ * those become zeros, in the warp's rows. Whoever lists such a row has it in its logit already. */
+FM_DEVICE void clear_non_finite(uint8_t (*panels)[PANEL_BYTES]) {
+  constexpr int WORDS = FM_TILE * WIDTH / 4; /* of the warp in a panel */
+#pragma unroll 1
+  for (int i = fm_unhoisted(fm_lane()); i < LAST_PANEL * WORDS; i += FM_WARP_SIZE) {
+    uint32_t &pair = ((uint32_t *)panels[i / WORDS])[own_warp() * WORDS + i % WORDS];
+    pair &= __vcmpne2(pair & 0x7f807f80, 0x7f807f80);
+  }
+}
+
+/* If GROUPED, the tile holds the heads of several queries, and its list is their union. */
+template <int DIM, bool GROUPED = false> struct wide_qk_group {
   static constexpr int REGISTERS = 184;
+  static constexpr bool USES_WGMMA = true, FEEDS_WGMMA = true;
+  static constexpr int SIZE = FM_WARPGROUP;
+  static constexpr int RUNS = FM_STEP / FM_TILE; /* of 16 keys, in a warp */
   struct scratch {
     uint8_t q_rest[DIM / FM_TILE - REGISTER_FRAGMENTS][64 * FRAGMENT_WIDTH];
+    fm_step_masks masks[STAGES];
   };
   using shared_type = shared_layout<scratch>;
 
@@ -20,8 +36,10 @@ template <int DIM> struct wide_qk_group {
   fm_online_softmax<> softmax[2];
   bool holding = false; /* the P V warpgroups, back from the latest P */
 
+  FM_DEVICE void sync() { fm_named_barrier_sync(QK_WARPS, SIZE); }
   FM_DEVICE bool stores_factors() { return true; }
   FM_DEVICE int first_head() { return warp_first_row(); }
+  FM_DEVICE int first_key_run() { return 0; }
 
   FM_DEVICE void release_halves() {
 #pragma unroll
@@ -45,47 +63,75 @@ template <int DIM> struct wide_qk_group {
     fm_fence_async_proxy();
   }
 
-  __device__ __forceinline__ void compute_probs(shared_type &shared, int stage, float scale,
-                                                float (&corrections)[2]) {
-    const uint32_t stage_address = fm_shared_address(shared.stages[stage]);
-    const fm_smem_desc<WIDTH> keys(stage_address);
-    fm_fence_async_proxy();
-    float scores[32];
+  __device__ __forceinline__ void issue_scores(shared_type &shared, int stage,
+                                               float (&scores)[32]) {
     fm_wgmma_fence();
 #pragma unroll
     for (int fragment = 0; fragment < DIM / FM_TILE; fragment++) {
-      const uint64_t key_fragment =
-          keys.at(fragment / 4 * PANEL_BYTES + fragment % 4 * FRAGMENT_WIDTH);
+      const uint64_t keys = key_fragment(shared.stages[stage], fragment);
       if (fragment < REGISTER_FRAGMENTS) {
-        fm_wgmma_rs<FM_BF16>(scores, q[fragment], key_fragment, fragment > 0);
+        fm_wgmma_rs<FM_BF16>(scores, q[fragment], keys, fragment > 0);
       } else {
         const uint32_t rest =
             fm_shared_address(shared.scratch.q_rest[fragment - REGISTER_FRAGMENTS]);
-        fm_wgmma_n64<false, false>(scores, fm_smem_desc<FRAGMENT_WIDTH>(rest).at(0), key_fragment,
-                                   true);
+        fm_wgmma_n64<false, false>(scores, fm_smem_desc<FRAGMENT_WIDTH>(rest).at(0), keys, true);
       }
     }
     fm_wgmma_commit();
     if (holding)
       release_halves();
-    fm_wgmma_wait(scores);
-
-    float tile_max[2];
-    make_logits(scores, scale, *(const uint64_t *)shared.present[stage], tile_max);
-#pragma unroll
-    for (int r = 0; r < 2; r++)
-      tile_max[r] = fm_row_max(softmax[r].hide_if_minor(tile_max[r]));
-    softmax_step(scores, tile_max, softmax, corrections);
-    if (DIM > VALUE_DIM)
-      fm_warpgroup{0}.sync(); /* every warp reads the panel that P replaces */
-#pragma unroll
-    for (int fragment = 0; fragment < FM_STEP / FM_TILE; fragment++)
-      fm_stmatrix(stage_address + LAST_PANEL * PANEL_BYTES +
-                      fragment_offset(warp_first_row(), fragment),
-                  fm_pack_fragment(&scores[8 * fragment]));
   }
 
-  __device__ __forceinline__ void reduce_row_sums(shared_type &, float (&row_sums)[2]) const {
+  __device__ __forceinline__ void compute_scores(shared_type &shared, int stage,
+                                                 float (&scores)[32]) {
+    issue_scores(shared, stage, scores);
+    fm_wgmma_wait(scores);
+  }
+
+  __device__ __forceinline__ void compute_probs(const job &work, shared_type &shared, int stage,
+                                                float (&corrections)[2]) {
+    float scores[32];
+    issue_scores(shared, stage, scores);
+    uint64_t present[2];
+    float headroom[2];
+#pragma unroll
+    for (int r = 0; r < 2; r++) {
+      present[r] =
+          GROUPED
+              ? shared.scratch.masks[stage].of[work.masks.query_of(fm_unhoisted(acc_row()) + 8 * r)]
+              : *(const uint64_t *)shared.present[stage];
+      /* A probability within the lane's sum so far cannot dominate either. */
+      headroom[r] = fminf(fmaxf(__log2f(softmax[r].lane_sum), LEAST_HEADROOM), work.most_headroom);
+    }
+    fm_wgmma_wait(scores);
+
+    float probe = 0; /* a row that is not finite spoils its score for every head */
+#pragma unroll
+    for (int i = 0; GROUPED && i < 32; i += 4)
+      probe += scores[i] + scores[i + 1];
+    float shifts[2];
+    make_logits(scores, work.p.scale, present, shifts);
+#pragma unroll
+    for (int r = 0; r < 2; r++)
+      shifts[r] = new_shift(softmax[r], shifts[r], headroom[r]);
+    if (fm_warp_any(fmaxf(shifts[0], shifts[1]) > -INFINITY))
+#pragma unroll
+      for (int r = 0; r < 2; r++)
+        corrections[r] = softmax[r].advance(fm_row_max(shifts[r]));
+    make_probs(scores, softmax);
+    if (DIM > VALUE_DIM || GROUPED)
+      sync(); /* every warp reads the panels that are about to change */
+    const uint32_t first = fm_unhoisted((int)fragment_offset(warp_first_row(), 0));
+#pragma unroll
+    for (int fragment = 0; fragment < FM_STEP / FM_TILE; fragment++)
+      fm_stmatrix(fm_shared_address(shared.stages[stage][LAST_PANEL]) +
+                      (first ^ fragment * FRAGMENT_WIDTH),
+                  fm_pack_fragment(&scores[8 * fragment]));
+    if (GROUPED && fm_warp_any(!isfinite(probe)))
+      clear_non_finite(shared.stages[stage]);
+  }
+
+  __device__ __forceinline__ void reduce_rows(shared_type &, float (&row_sums)[2]) const {
     row_sums[0] = softmax[0].reduce_sum();
     row_sums[1] = softmax[1].reduce_sum();
   }

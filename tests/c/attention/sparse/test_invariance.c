@@ -63,6 +63,32 @@ static void check_large_batches(const type *args) {
 
 TEST(attention_is_invariant_in_large_batches, GPU_ONLY) { check_batches(check_large_batches); }
 
+/* Long lists in batches that a GPU divides by heads and columns in each of its ways, and in some
+ * that it does not divide, or only their last queries. */
+TEST(attention_is_invariant_however_a_gpu_divides_it, GPU_ONLY) {
+  const int head_counts[] = {7, 16, 30, 64, 130}, counts[] = {1, 4, 8, 15, 30, 45, 66, 132, 137};
+  int64_t queries[137];
+  for (int i = 0; i < COUNT(head_counts); i++) {
+    const scope begun = scope_begin();
+    type args =
+        masked_cached_args((cached_shape){cache_pairs[i], QUERIES, head_counts[i], {1900, 130}});
+    args.batch_invariant = 1;
+    args.scale *= 1 + i % 2 * 3;
+    args.max_logits = TENSOR(FM_F32, QUERIES, head_counts[i]);
+    describe_attention(&args, DENSE);
+    FOR_EACH_BACKEND(INFINITY) {
+      if (!run_once(&sparse_attention_op, &args, (call_options){0}))
+        continue;
+      for (int c = 0; c < COUNT(counts); c++) {
+        for (int64_t t = 0; t < counts[c]; t++)
+          queries[t] = t % QUERIES;
+        check_batch_of(&args, queries, counts[c]);
+      }
+    }
+    scope_end(begun);
+  }
+}
+
 static void check_thread_counts(const type *args) {
   const int32_t counts[] = {1, 3, 40};
   for (int i = 0; i < COUNT(counts); i++) {

@@ -6,9 +6,16 @@
 
 typedef fm_sparse_attention_args type;
 
+/* With slots enough that a kernel expects long lists. */
+static type long_args(cached_shape shape) {
+  type args = cached_args(shape, 1000);
+  add_masks_and_sink(&args);
+  return args;
+}
+
 static void check_lengths(cached_shape shape, length_pattern pattern) {
   const scope begun = scope_begin();
-  type args = masked_cached_args(shape);
+  type args = long_args(shape);
   set_lengths(&args, pattern);
   check_attention(&args, DENSE);
   scope_end(begun);
@@ -167,7 +174,7 @@ TEST(attention_replays_from_a_graph_as_lengths_change, GPU_ONLY) {
   const int shapes[][2] = {{1, 128}, {3, 16}, {70, 17}, {140, 4}};
   for (int i = 0; i < COUNT(shapes); i++) {
     const type args =
-        masked_cached_args((cached_shape){cache_pairs[i], shapes[i][0], shapes[i][1], {900, 128}});
+        long_args((cached_shape){cache_pairs[i], shapes[i][0], shapes[i][1], {900, 128}});
     describe_attention(&args, DENSE);
     FOR_EACH_BACKEND(0)
       check_replays(args);
@@ -178,7 +185,7 @@ TEST(attention_in_e4m3_replays_from_a_graph, GPU_ONLY) {
   const int shapes[][2] = {{1, 128}, {3, 16}, {70, 17}, {140, 4}};
   for (int i = 0; i < COUNT(shapes); i++) {
     const cached_shape shape = {e4m3_caches[i], shapes[i][0], shapes[i][1], {900, 128}};
-    type args = masked_cached_args(shape);
+    type args = long_args(shape);
     args.fp8_probabilities = i / 2;
     describe_attention(&args, DENSE);
     FOR_EACH_BACKEND(0)
