@@ -10,13 +10,14 @@
 namespace {
 
 constexpr int TILE = 64;
-/* A CTA's steps from which finding the unions costs little, and what bounds their workspace. */
-constexpr int64_t LEAST_STEPS = 56;
-constexpr int64_t MOST_ENTRIES = 1 << 27;
+/* A CTA's steps from which finding the unions costs little, and from which it pays if the slots are
+ * so few that the lists must overlap. */
+constexpr int64_t LEAST_STEPS = 56, LEAST_OVERLAPPING_STEPS = 40;
+constexpr int64_t MOST_ENTRIES = 1 << 27; /* which bounds the workspace */
 
 /* In tenths of a step of the tile of 64 heads. */
 constexpr int TOGETHER_STEP = 10, TOGETHER_QUERY = 15;
-constexpr int FEW_STEP = 6, APART_QUERY = 9;
+constexpr int FEW_STEP = 6, HALF_TILE_STEP = 9, APART_QUERY = 9;
 
 struct grouped_job {
   job together;
@@ -80,7 +81,7 @@ grouped_job plan(const fm_sparse_problem &p, const fm_exec *exec, fm_arena *aren
   work.unions = fm_plan_unions(p, (int)fm_min(TILE / p.heads, FM_MAX_GROUP), arena);
   work.chosen = (int32_t *)fm_arena_take(arena, 1, sizeof(int32_t));
   work.together = plan_job(regroup(p, work.unions), TILE, exec, arena);
-  work.apart_step = p.heads <= FM_TILE ? FEW_STEP : TOGETHER_STEP;
+  work.apart_step = p.heads <= FM_TILE ? FEW_STEP : HALF_TILE_STEP;
   work.together.masks = work.unions.masks;
   work.together.split.absent_heads =
       (work.unions.groups * work.unions.group_size - p.queries) * p.heads;
@@ -98,7 +99,8 @@ bool fm_might_group(const fm_sparse_problem &p, const fm_exec *exec) {
     if (!can_regroup(*view, p.heads))
       return false;
   const int64_t steps = fm_ceil_div(fm_min(list.entries, list.cache.slots), FM_STEP);
-  return p.queries * steps >= LEAST_STEPS * exec->num_sms && list.entries <= FM_MAX_UNION &&
+  const int64_t least = list.cache.slots <= list.entries ? LEAST_OVERLAPPING_STEPS : LEAST_STEPS;
+  return p.queries * steps >= least * exec->num_sms && list.entries <= FM_MAX_UNION &&
          p.queries * fm_round_up(list.entries, FM_STEP) <= MOST_ENTRIES;
 }
 

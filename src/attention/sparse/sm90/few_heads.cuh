@@ -21,17 +21,19 @@ template <int DIM, int HEADS> struct few_qk_group : warps_sharing_rows<2 * WARPS
   static constexpr bool USES_WGMMA = false, FEEDS_WGMMA = false;
   static constexpr int KEYS = 8; /* of a warp */
 
-  fm_mma_fragment q[DIM / FM_TILE];
+  /* With 8 heads, a fragment's lower rows hold their next 16 dimensions. */
+  static constexpr int FOLD = FM_TILE / HEADS;
+
+  fm_mma_fragment q[DIM / FM_TILE / FOLD];
 
   __device__ __forceinline__ few_qk_group(shared_type &shared, int stage) {
-    const int first_row = fm_unhoisted(0);
+    const int lane = fm_unhoisted(fm_lane());
+    const uint32_t first = fm_swizzle<WIDTH>(
+        lane % HEADS * WIDTH + lane % FM_TILE / HEADS * FRAGMENT_WIDTH + lane / FM_TILE * 16);
 #pragma unroll
-    for (int fragment = 0; fragment < DIM / FM_TILE; fragment++) {
-      q[fragment] =
-          fm_load_matrices<false>(shared.stages[stage][0] + fragment_offset(first_row, fragment));
-      if (HEADS == 8)
-        q[fragment].pairs[1] = q[fragment].pairs[3] = 0;
-    }
+    for (int fragment = 0; fragment < DIM / FM_TILE; fragment += FOLD)
+      q[fragment / FOLD] = fm_load_matrices<false>(
+          &shared.stages[stage][fragment / 4][first ^ fragment % 4 * FRAGMENT_WIDTH]);
   }
 
   __device__ __forceinline__ void compute_probs(const job &work, shared_type &shared, int stage,
@@ -45,13 +47,15 @@ template <int DIM, int HEADS> struct few_qk_group : warps_sharing_rows<2 * WARPS
     for (int fragment = 0; fragment < DIM / FM_TILE; fragment += 2) {
       const fm_mma_fragment keys = fm_load_matrices<false>(
           &shared.stages[stage][fragment / 4][first ^ fragment % 4 * FRAGMENT_WIDTH]);
-      mma_n8(acc[fragment % 4], q[fragment], &keys.pairs[0]);
-      mma_n8(acc[fragment % 4 + 1], q[fragment + 1], &keys.pairs[2]);
+      mma_n8(acc[fragment % 4], q[fragment / FOLD], &keys.pairs[0]);
+      mma_n8(acc[fragment % 4 + 1], q[(fragment + 1) / FOLD], &keys.pairs[2]);
     }
-    float scores[4];
+    float scores[4] = {};
 #pragma unroll
-    for (int i = 0; i < 4; i++)
-      scores[i] = i < HEADS / 4 ? (acc[0][i] + acc[1][i]) + (acc[2][i] + acc[3][i]) : 0;
+    for (int i = 0; i < HEADS / 4; i++) {
+      const int odd = FOLD > 1 ? i + 2 : i;
+      scores[i] = (acc[0][i] + acc[1][odd]) + (acc[2][i] + acc[3][odd]);
+    }
 
     float lane_max[2];
     make_logits(scores, work.p.scale, {present, present}, lane_max);
