@@ -39,7 +39,8 @@ FM_DEVICE bool grouping_pays(const fm_unions &unions, int apart_step) {
   }
   int *partials = &fm_shared<int>(); /* the first stage, which is not yet in use */
   fm_group_scan(fm_cta<THREADS>{}, gain, partials);
-  return !__syncthreads_or(fails || fm_group_total(fm_cta<THREADS>{}, partials) <= 0);
+  const int total = fm_group_total(fm_cta<THREADS>{}, partials); /* by all of a warp's lanes */
+  return !__syncthreads_or(fails || total <= 0);
 }
 
 template <int DIM>
