@@ -42,7 +42,7 @@ FM_API fm_status fm_indexer_scores_workspace(const fm_indexer_scores_args *args,
 FM_API fm_status fm_indexer_scores_kernel(const fm_indexer_scores_args *args,
                                           const fm_context *context, const char **name);
 
-/* Selects each query's topk best keys without storing the T x S scores.
+/* Selects each query's topk best keys, without needing room for all T x S scores.
  *
  * The result is the exact top-k of what fm_indexer_scores gives on the same back end. Larger
  * scores rank first, a tie goes to the lower position, and NaN ranks below -inf. A query with

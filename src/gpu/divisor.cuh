@@ -32,4 +32,20 @@ struct fm_divisor {
   }
 };
 
+/* The same for dividends under 2^31. */
+struct fm_divisor32 {
+  uint32_t multiplier;
+  int32_t value, shift;
+
+  static fm_divisor32 of(int32_t value) {
+    const int shift = fm_bits_to_hold(value);
+    return {(uint32_t)((((uint64_t)1 << (31 + shift)) + value - 1) / value), value, shift};
+  }
+
+  __device__ __forceinline__ int quotient(int n) const {
+    return (int)(__umulhi(2 * (uint32_t)n, multiplier) >> shift);
+  }
+  __device__ __forceinline__ int remainder(int n) const { return n - quotient(n) * value; }
+};
+
 #endif

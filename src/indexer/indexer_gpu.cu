@@ -42,7 +42,7 @@ __global__ __launch_bounds__(THREADS, CTAS_PER_SM) void score(const fm_indexer_p
     fm_fill_outside(p, first_query, QUERIES);
   __syncthreads();
 
-  fm_key_walk<KEYS, true> walk;
+  fm_key_walk<KEYS> walk;
   walk.start(lane_range);
   for (int first_key; (first_key = walk.next()) >= 0;) {
     if (!fm_warp_any(fm_meets_range(lane_range, first_key, KEYS)))

@@ -5,6 +5,8 @@
 #ifndef FM_INDEXER_LISTS_CUH
 #define FM_INDEXER_LISTS_CUH
 
+#include "core/arena.h"
+#include "core/pages.h"
 #include "gpu/launch.cuh"
 #include "indexer/indexer.h"
 #include "topk/select.cuh"
@@ -21,6 +23,29 @@ struct fm_indexer_pass {
   int32_t *counts;       /* [query][split] */
   uint64_t *sort_space;  /* [query][topk], if shared memory cannot hold that many */
 };
+
+/* Where a kernel that plans on the device has put each query's lists, instead. */
+struct fm_list_directory {
+  struct alignas(8) span {
+    int32_t first, count;
+  } *spans;
+  /* If given, says whether there are any, and the queries that need no score are done elsewhere. */
+  int32_t *is_used;
+};
+
+constexpr int64_t FM_INDEXER_WORKSPACE_BUDGET = 256 << 20;
+
+/* How many lists of that capacity the budget holds. */
+int64_t fm_indexer_max_lists(const fm_indexer_problem &p, int64_t capacity);
+
+/* Takes the pass's workspace, for its end_query queries. */
+void fm_indexer_take_lists(const fm_indexer_problem &p, int64_t lists, fm_indexer_pass &pass,
+                           fm_arena *arena);
+
+/* Selects from the lists. With a table, the result is in slots. */
+fm_status fm_indexer_finish(const fm_indexer_problem &p, const fm_indexer_pass &pass,
+                            fm_list_directory directory, const fm_page_table *table,
+                            const fm_exec *exec);
 
 /* How a scoring kernel divides queries among CTAs. */
 struct fm_indexer_tiling {
@@ -65,9 +90,9 @@ FM_DEVICE bool fm_meets_range(fm_range range, int first, int count) {
   return max(range.start, first) < min(range.end, first + count);
 }
 
-/* The tiles of KEYS keys that a CTA scores. For top-k they come in bit-reversed order, so that the
- * first tiles sample the whole range and no trend in the scores keeps the thresholds low. */
-template <int KEYS, bool SCATTERED> struct fm_key_walk {
+/* The tiles of KEYS keys that a CTA scores. They come in bit-reversed order, so that the first
+ * tiles sample the whole range and no trend in the scores keeps the thresholds low. */
+template <int KEYS> struct fm_key_walk {
   int first_tile, tiles;
   int step, steps;
 
@@ -82,7 +107,7 @@ template <int KEYS, bool SCATTERED> struct fm_key_walk {
     first_tile = start + skipped;
     tiles = min(share, all - skipped);
     step = 0;
-    steps = SCATTERED && tiles > 1 ? 1 << (32 - __clz(tiles - 1)) : tiles;
+    steps = tiles > 1 ? 1 << (32 - __clz(tiles - 1)) : tiles;
   }
 
   /* The first key of the next tile, or -1. */
@@ -93,9 +118,7 @@ template <int KEYS, bool SCATTERED> struct fm_key_walk {
     return first_key;
   }
 
-  __device__ __forceinline__ int tile() const {
-    return SCATTERED ? (int)__umulhi(__brev(step), steps) : step;
-  }
+  __device__ __forceinline__ int tile() const { return (int)__umulhi(__brev(step), steps); }
 };
 
 /* The CTA's share of setting its queries' scores outside their ranges to -inf. */

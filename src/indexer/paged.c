@@ -111,18 +111,20 @@ static fm_status check_topk(const void *given, fm_checker *checker, void *proble
 }
 
 static const fm_kernel *const scores_kernels[] = {
-    FM_IF_SM90(fm_paged_indexer_scores_sm90_usual) //
-        FM_IF_SM90(fm_paged_indexer_scores_sm90)   //
-        FM_IF_GPU(fm_paged_indexer_scores_gpu)     //
-        FM_CPU_KERNELS(fm_paged_indexer_scores)    //
+    FM_IF_SM90(fm_paged_indexer_scores_sm90_tma)       //
+        FM_IF_SM90(fm_paged_indexer_scores_sm90_usual) //
+        FM_IF_SM90(fm_paged_indexer_scores_sm90)       //
+        FM_IF_GPU(fm_paged_indexer_scores_gpu)         //
+        FM_CPU_KERNELS(fm_paged_indexer_scores)        //
         & fm_paged_indexer_scores_reference,
     NULL,
 };
 static const fm_kernel *const topk_kernels[] = {
-    FM_IF_SM90(fm_paged_indexer_topk_sm90_usual) //
-        FM_IF_SM90(fm_paged_indexer_topk_sm90)   //
-        FM_IF_GPU(fm_paged_indexer_topk_gpu)     //
-        FM_CPU_KERNELS(fm_paged_indexer_topk)    //
+    FM_IF_SM90(fm_paged_indexer_topk_sm90_tma)       //
+        FM_IF_SM90(fm_paged_indexer_topk_sm90_usual) //
+        FM_IF_SM90(fm_paged_indexer_topk_sm90)       //
+        FM_IF_GPU(fm_paged_indexer_topk_gpu)         //
+        FM_CPU_KERNELS(fm_paged_indexer_topk)        //
         & fm_paged_indexer_topk_reference,
     NULL,
 };

@@ -40,9 +40,10 @@ FM_INLINE void fm_paged_emit_slots(const fm_paged_indexer_problem *p, int32_t t)
 }
 
 extern const fm_kernel fm_paged_indexer_scores_reference, fm_paged_indexer_scores_gpu,
-    fm_paged_indexer_scores_sm90, fm_paged_indexer_scores_sm90_usual;
+    fm_paged_indexer_scores_sm90, fm_paged_indexer_scores_sm90_usual,
+    fm_paged_indexer_scores_sm90_tma;
 extern const fm_kernel fm_paged_indexer_topk_reference, fm_paged_indexer_topk_gpu,
-    fm_paged_indexer_topk_sm90, fm_paged_indexer_topk_sm90_usual;
+    fm_paged_indexer_topk_sm90, fm_paged_indexer_topk_sm90_usual, fm_paged_indexer_topk_sm90_tma;
 FM_DECLARE_CPU_KERNELS(fm_paged_indexer_scores);
 FM_DECLARE_CPU_KERNELS(fm_paged_indexer_topk);
 

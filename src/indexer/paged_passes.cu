@@ -25,7 +25,7 @@ fm_status topk_pass(const fm_paged_indexer_problem &p, int32_t planned, int32_t 
   const int32_t rows = (int32_t)fm_min(planned, in.queries - first);
   const int64_t pitch = fm_round_up(fm_max(in.keys, 1), 32);
   uint32_t *keys = (uint32_t *)fm_arena_take(arena, planned * pitch, sizeof *keys);
-  const fm_paged_pass pass = {first, first + rows, keys, pitch, true, first == 0};
+  const fm_paged_pass pass = {first, first + rows, keys, pitch, true, 0, first == 0};
   if (score)
     FM_TRY(score(p, pass, exec));
   return fm_run_levels({fm_paged_selection(p, pass), planned, true}, exec, arena, score);
@@ -52,8 +52,9 @@ int32_t plan_topk(const fm_paged_indexer_problem &p, const fm_exec *exec) {
 fm_topk_problem fm_paged_selection(const fm_paged_indexer_problem &p, const fm_paged_pass &pass) {
   const fm_indexer_problem &in = p.indexer;
   fm_topk_problem selection = {};
-  selection.x = {pass.out, {pass.pitch, 1}, FM_I32, sizeof *pass.out};
-  selection.lengths = from_row(in.ends, pass.first_query);
+  selection.x = {pass.out, {pass.pitch, 1}, pass.as_keys ? FM_I32 : FM_F32, sizeof *pass.out};
+  selection.starts = from_row(in.starts, pass.first_query);
+  selection.ends = from_row(in.ends, pass.first_query);
   selection.values = from_row(in.values, pass.first_query);
   selection.indices = from_row(in.indices, pass.first_query);
   selection.table = p.table;
@@ -62,6 +63,7 @@ fm_topk_problem fm_paged_selection(const fm_paged_indexer_problem &p, const fm_p
   selection.width = selection.longest = in.keys;
   selection.k = in.topk;
   selection.sorted = in.sorted;
+  selection.relative = in.relative;
   selection.slots = p.slots;
   return selection;
 }
@@ -73,7 +75,7 @@ fm_status fm_paged_run_scores(const fm_paged_indexer_problem &p, fm_paged_scorer
     end = (int32_t)fm_min(first + fm_paged_max_queries(in), in.queries);
     FM_TRY(score(p,
                  {first, end, (uint32_t *)fm_at(&in.scores, first, 0), in.scores.stride[0], false,
-                  first == 0},
+                  fm_bits_of(-INFINITY), first == 0},
                  exec));
   }
   if (in.keep_outside)

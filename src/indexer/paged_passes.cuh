@@ -11,8 +11,9 @@ struct fm_paged_pass {
   int32_t first_query, end_query;
   uint32_t *out; /* row 0 is first_query's */
   int64_t pitch;
-  bool as_keys;
-  bool is_first;                               /* launch of its call */
+  bool as_keys = false;                        /* sort keys, or else scores */
+  uint32_t masked = 0;                         /* what a masked key leaves */
+  bool is_first = false;                       /* launch of its call */
   int32_t shortest = 0, longest = FM_MAX_ROWS; /* queries of other lengths are not scored */
 };
 
@@ -26,6 +27,14 @@ fm_status fm_paged_run_topk(const fm_paged_indexer_problem &p, fm_paged_scorer s
 size_t fm_paged_topk_workspace(const void *problem, const fm_exec *exec);
 
 constexpr int64_t FM_PAGED_WORKSPACE_BUDGET = 256 << 20;
+
+/* Tables are as wide as a model's context, which few sequences approach. */
+constexpr int FM_USUAL_LONGEST = 1 << 17;
+
+/* Whether most queries have many neighbours with the same keys. Flat keys count as one sequence. */
+static inline bool fm_is_prefill(const fm_paged_indexer_problem &p) {
+  return p.indexer.queries > 8 * fm_max(p.table.sequence_count, 1);
+}
 
 /* Keeps a pass's count of tiles within int32. */
 static inline int64_t fm_paged_max_queries(const fm_indexer_problem &p) {
@@ -51,8 +60,7 @@ FM_DEVICE uint32_t *fm_pass_row(const fm_paged_pass &pass, int query) {
 
 /* What the pass stores for a score. */
 FM_DEVICE uint32_t fm_pass_bits(const fm_paged_pass &pass, float score, bool masked) {
-  return pass.as_keys ? (masked ? 0 : fm_sort_key(score, 1))
-                      : fm_bits_of(masked ? -INFINITY : score);
+  return masked ? pass.masked : pass.as_keys ? fm_sort_key(score, 1) : fm_bits_of(score);
 }
 
 /* Consecutive queries of one sequence, which share the loads of its keys. */

@@ -6,6 +6,7 @@
  * that by the tensor cores. */
 #include "indexer/paged_tiers.cuh"
 #include "indexer/sm90/heads.cuh"
+#include "indexer/sm90/prefetch.cuh"
 #include "sm90/cp_async.cuh"
 #include "sm90/wgmma.cuh"
 
@@ -51,11 +52,36 @@ template <fm_key_format FORMAT_, int HEADS_, bool CONTIGUOUS_> struct tiling {
   static_assert(CTAS_PER_SM * (sizeof(shared_layout) + 1024) <= FM_SM90_SHARED_BYTES);
 };
 
-/* FP4 keys reach the tensor cores in the order that is cheapest to unpack. This is the dimension
- * that then stands in column `column`. */
-FM_DEVICE int fp4_dimension(int column) {
-  const int pair = column / 8;
-  return column % 8 / 2 * FM_FP4_BLOCK + pair / 4 * 8 + pair % 4 + column % 2 * 4;
+/* FP4 keys reach the tensor cores in the order that is cheapest to unpack, so q must too. This is a
+ * quarter of a head's row, from one run of 8 dimensions in each block. */
+template <fm_dtype TYPE>
+FM_DEVICE void load_in_fp4_order(const fm_paged_indexer_problem &p, int query, int head,
+                                 int quarter, fm_mma_fragment (&pieces)[4]) {
+  const void *run =
+      (const char *)fm_at(&p.indexer.q, query, head) + quarter * (TYPE == FM_U8     ? 4
+                                                                  : TYPE == FM_E4M3 ? 8
+                                                                                    : 16);
+  const auto *scales = (const uint8_t *)fm_at(&p.q_block_scales, query, head);
+#pragma unroll
+  for (int piece = 0; piece < 4; piece++) {
+    float values[8];
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+      const int d = i / 2 * FM_FP4_BLOCK + piece + i % 2 * 4;
+      values[i] = TYPE == FM_U8 ? fm_load_fp4((const uint8_t *)run, scales, d)
+                                : fm_load_float(run, TYPE, d);
+    }
+    pieces[piece] = fm_pack_fragment(values);
+  }
+}
+
+/* The head in a column of a query's tiles. In tiles of 64, each lane gets a chain of heads that
+ * scorer_sm90.cu also sums in that order, so that both kernels give the same bits. */
+template <class T> FM_DEVICE int head_in(int column) {
+  if (T::HEADS < 64)
+    return column;
+  const int lane = column % 8 / 2;
+  return column / 64 * 64 + lane / 2 * 32 + (column % 64 / 8 * 2 + column % 2) * 2 + lane % 2;
 }
 
 /* Called before any key load is in flight, as the proxy fence would wait for those too. */
@@ -63,27 +89,36 @@ template <class T>
 FM_DEVICE void load_queries(const fm_paged_indexer_problem &p, const fm_paged_pass &pass,
                             typename T::shared_layout &shared, const fm_query_group &group,
                             int tile_bits) {
-  constexpr int PIECES = T::OPERAND_BYTES / 16;
+  constexpr int PIECES = T::FORMAT == FM_KEYS_FP4 ? 4 : 1; /* of 16 bytes, for a thread */
+  constexpr int LANES = T::OPERAND_BYTES / 16 / PIECES;
   const int rows = (group.count << tile_bits) * T::HEADS;
   const int thread = (int)threadIdx.x;
   const auto query_of = [&](int row) { return group.first + (row / T::HEADS >> tile_bits); };
-  const auto head_of = [&](int row) { return row & ((T::HEADS << tile_bits) - 1); };
-  const int byte = thread % PIECES * 16;
+  const auto head_of = [&](int row) { return head_in<T>(row & ((T::HEADS << tile_bits) - 1)); };
+  const int lane = thread % LANES;
 #pragma unroll 1
-  for (int row = thread / PIECES; row < rows; row += THREADS / PIECES) {
-    uint8_t *to = &shared.q[row / T::HEADS][byte / WIDTH]
-                           [fm_swizzle<WIDTH>(row % T::HEADS * WIDTH + byte % WIDTH)];
-    const bool exists = head_of(row) < p.indexer.heads;
+  for (int row = thread / LANES; row < rows; row += THREADS / LANES) {
+    const auto to = [&](int byte) {
+      return &shared.q[row / T::HEADS][byte / WIDTH]
+                      [fm_swizzle<WIDTH>(row % T::HEADS * WIDTH + byte % WIDTH)];
+    };
+    const int query = query_of(row);
+    const int head = head_of(row);
+    const bool exists = head < p.indexer.heads;
     if constexpr (T::FORMAT == FM_KEYS_FP4) {
-      float values[8];
+      fm_mma_fragment pieces[PIECES] = {};
+      if (exists && p.indexer.q.dtype == FM_U8)
+        load_in_fp4_order<FM_U8>(p, query, head, lane, pieces);
+      else if (exists && p.indexer.q.dtype == FM_E4M3)
+        load_in_fp4_order<FM_E4M3>(p, query, head, lane, pieces);
+      else if (exists)
+        load_in_fp4_order<FM_BF16>(p, query, head, lane, pieces);
 #pragma unroll
-      for (int i = 0; i < 8; i++)
-        values[i] =
-            exists ? fm_paged_q(&p, query_of(row), head_of(row), fp4_dimension(byte / 2 + i)) : 0;
-      *(fm_mma_fragment *)to = fm_pack_fragment(values);
+      for (int i = 0; i < PIECES; i++)
+        *(fm_mma_fragment *)to((lane * PIECES + i) * 16) = pieces[i];
     } else {
-      fm_cp_async_16(fm_shared_address(to),
-                     (const char *)fm_at(&p.indexer.q, query_of(row), head_of(row)) + byte, exists);
+      fm_cp_async_16(fm_shared_address(to(lane * 16)),
+                     (const char *)fm_at(&p.indexer.q, query, head) + lane * 16, exists);
     }
   }
   if (thread < group.count)
@@ -213,25 +248,46 @@ FM_DEVICE uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) {
   return product;
 }
 
-/* A lane takes one block of 32 from each of its two keys. An e2m1 code set into a bf16's lowest
- * exponent bits is its value times 2^-126. */
+/* Two e2m1 codes, set into the lowest exponent bits of bf16: their values times 2^-126. */
+FM_DEVICE uint32_t tiny_pair(uint32_t word, int pair) {
+  const int shift = pair % 2 * 4;
+  return (word >> pair / 2 * 8 & 0x000f000f << shift) * (0x1040 >> shift) & 0x81c081c0;
+}
+
+/* A lane takes one block of 32 from each of its two keys. */
 template <class T>
 FM_DEVICE void widen_fp4(const typename T::stage &stage, fm_mma_fragment (&keys)[DIM / 16]) {
+  constexpr uint32_t LIFT = 126, BIAS = 127;
+  uint32_t exponents[2];
 #pragma unroll
   for (int r = 0; r < 2; r++) {
     const int row = fm_lane() / 4 + 8 * r;
     const uint4 block = *(const uint4 *)&stage.keys[row][fm_lane() % 4 * 16];
     const uint32_t words[] = {block.x, block.y, block.z, block.w};
-    const uint32_t scale =
-        (fm_bits_of(fm_ue8m0_to_float((uint8_t)(stage.scales[row] >> fm_lane() % 4 * 8))) >> 16) *
-        0x10001;
+    exponents[r] = ((const uint8_t *)&stage.scales[row])[fm_lane() % 4];
 #pragma unroll
-    for (int pair = 0; pair < 16; pair++) {
-      const uint32_t codes = words[pair / 4] >> pair % 4 * 4 & 0x000f000f;
-      const uint32_t tiny = codes * 0x1040 & 0x81c081c0;
-      keys[pair / 2].pairs[pair % 2 * 2 + r] =
-          multiply_bf16_pairs(multiply_bf16_pairs(tiny, 0x7e807e80), scale);
+    for (int pair = 0; pair < 16; pair++)
+      keys[pair / 2].pairs[pair % 2 * 2 + r] = tiny_pair(words[pair / 4], pair % 4);
+  }
+  /* One factor serves if bf16 holds the scale times 2^126, and otherwise two. */
+  uint32_t factors[2];
+#pragma unroll
+  for (int r = 0; r < 2; r++)
+    factors[r] = (exponents[r] + LIFT) << 7;
+#pragma unroll 1
+  for (bool is_large = fm_warp_any(max(exponents[0], exponents[1]) + LIFT > 2 * BIAS);;
+       is_large = false) {
+#pragma unroll
+    for (int i = 0; i < DIM / 4; i++) {
+      uint32_t &values = keys[i / 4].pairs[i % 4];
+      values =
+          multiply_bf16_pairs(values, (is_large ? (BIAS + LIFT) << 7 : factors[i % 2]) * 0x10001);
     }
+    if (!is_large)
+      return;
+#pragma unroll
+    for (int r = 0; r < 2; r++)
+      factors[r] = fm_bits_of(fm_ue8m0_to_float((uint8_t)exponents[r])) >> 16;
   }
 }
 
@@ -253,7 +309,8 @@ FM_DEVICE float sum_head_tile(const typename T::shared_layout &shared, int head_
     *(float4 *)&weights[i] = *(const float4 *)shared.weights[head_tile][i / 4][fm_lane() % 4];
   fm_wgmma_wait(acc);
   float sums[2];
-  fm_sum_heads<4>(acc, weights, sums);
+  fm_sum_heads<1>(acc, weights, sums);
+  fm_join_lanes<4>(sums);
   return sums[0];
 }
 
@@ -321,6 +378,14 @@ __launch_bounds__(THREADS,
                   CTAS_PER_SM) void score(const __grid_constant__ fm_paged_indexer_problem p,
                                           const __grid_constant__ fm_paged_pass pass) {
   const int tile_bits = p.indexer.heads > T::HEADS; /* log2 of a query's head tiles */
+  if (T::FORMAT != FM_KEYS_FP4 && pass.is_first)
+    fm_prefetch_blindly(
+        p.indexer, T::OPERAND_BYTES, pass.first_query, pass.end_query - pass.first_query,
+        p.table.page_size, [&](int sequence, int key) {
+          return sequence < p.table.sequence_count
+                     ? fm_at(&p.table.table, sequence, (uint32_t)key / p.table.page_size)
+                     : nullptr;
+        });
   const fm_paged_schedule<THREADS, TILE_KEYS> schedule = {p, pass, T::HEAD_TILES >> tile_bits};
   schedule.run(fm_shared<typename T::shared_layout>().schedule,
                [&](const fm_query_group &group, int first_tile, int end_tile) {
@@ -341,8 +406,11 @@ template <fm_key_format FORMAT>
 fm_paged_scorer scorer_for_format(const fm_paged_indexer_problem &p) {
   const bool contiguous = p.cache.page_size % WARP_KEYS == 0 &&
                           ((uintptr_t)p.cache.data | p.cache.page_bytes) % 16 == 0;
-  if (p.indexer.heads <= 32)
-    return contiguous ? launch<tiling<FORMAT, 32, true>> : launch<tiling<FORMAT, 32, false>>;
+  if (p.indexer.heads <= 32 && !contiguous)
+    return launch<tiling<FORMAT, 32, false>>;
+  if constexpr (FORMAT != FM_KEYS_FP8) /* see head_in */
+    if (p.indexer.heads <= 32)
+      return launch<tiling<FORMAT, 32, true>>;
   return contiguous ? launch<tiling<FORMAT, 64, true>> : launch<tiling<FORMAT, 64, false>>;
 }
 

@@ -9,8 +9,6 @@ namespace {
 
 constexpr int64_t LINE = FM_LINE_BYTES / sizeof(uint32_t);
 constexpr int64_t MOST_KEYS = (FM_PAGED_WORKSPACE_BUDGET - FM_ARENA_ALIGNMENT) / sizeof(uint32_t);
-/* Tables are as wide as a model's context, which few sequences approach. */
-constexpr int USUAL_LENGTH = 1 << 17;
 
 int64_t full_pitch(const fm_indexer_problem &p) { return fm_round_up(fm_max(p.keys, 1), LINE); }
 
@@ -19,12 +17,9 @@ uint32_t *take_keys(const fm_indexer_problem &p, fm_arena *arena) {
                                    sizeof(uint32_t));
 }
 
-/* A row that the sieve would have to sample, but that one level holds in registers, is faster
- * there. */
 bool suits_sieve(const fm_paged_indexer_problem &p) {
-  const bool suits_one_level =
-      FM_SIEVE_CAPACITY < p.indexer.keys && p.indexer.keys <= FM_RADIX_SLICE;
-  return !suits_one_level && !fm_sieve_cannot_implement(fm_paged_selection(p, {}));
+  return p.indexer.keys <= FM_SIEVE_LONGEST &&
+         !fm_sieve_cannot_implement(fm_paged_selection(p, {}));
 }
 
 /* Runs the queries whose lengths are from `shortest` to `pitch`. */
@@ -40,11 +35,14 @@ fm_status run_tier(const fm_paged_indexer_problem &p, int32_t shortest, int64_t 
   for (int32_t first = 0, end; first < in.queries; first = end) {
     end = (int32_t)fm_min(first + queries, in.queries);
     const bool is_first = first == 0 && shortest == 0;
-    const fm_paged_pass pass = {
-        first, end, keys, pitch, true, is_first, (int32_t)fm_max(shortest, unread + 1), longest};
+    const fm_paged_pass pass = {first,    end,
+                                keys,     pitch,
+                                false,    FM_MASKED_SCORE,
+                                is_first, (int32_t)fm_max(shortest, unread + 1),
+                                longest};
     FM_TRY(score(p, pass, exec));
-    FM_TRY(fm_launch_sieve({fm_paged_selection(p, pass), shortest, longest, unread,
-                            (int32_t)fm_min(longest, USUAL_LENGTH), false},
+    FM_TRY(fm_launch_sieve({fm_paged_selection(p, pass), (int32_t)fm_min(longest, FM_USUAL_LONGEST),
+                            true, nullptr, fm_is_prefill(p), shortest, longest},
                            exec));
   }
   return FM_OK;

@@ -161,7 +161,7 @@ template <fm_dtype TYPE, int HEAD_TILES> struct scorer {
   const int first_query = fm_cta_first_query(pass, QUERIES);
   const int query = first_query + fm_warp_index();
   const fm_range lane_range = fm_pass_range(p, pass, first_query + fm_lane() % QUERIES);
-  fm_key_walk<SPAN, true> walk = {};
+  fm_key_walk<SPAN> walk = {};
 
   /* The next span that any of the queries sees, or -1. */
   __device__ __forceinline__ int next_span() {

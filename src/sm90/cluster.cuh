@@ -17,9 +17,15 @@ FM_DEVICE int fm_cluster_index() {
   return index;
 }
 
+FM_DEVICE void fm_cluster_arrive_relaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+FM_DEVICE void fm_cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
 /* Waits for every thread of the cluster that has not exited. Orders no memory. */
 FM_DEVICE void fm_cluster_sync_relaxed() {
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  fm_cluster_arrive_relaxed();
+  fm_cluster_wait();
 }
 
 /* The same, after which the cluster sees what each CTA has put in its own shared memory. */
@@ -50,13 +56,34 @@ FM_DEVICE float4 fm_load_from_cta(const float4 &variable, int rank) {
   return v;
 }
 
+FM_DEVICE int4 fm_load_from_cta(const int4 &variable, int rank) {
+  const float4 v = fm_load_from_cta((const float4 &)variable, rank);
+  return {__float_as_int(v.x), __float_as_int(v.y), __float_as_int(v.z), __float_as_int(v.w)};
+}
+
+/* Of 4 or 8 bytes. */
 template <class Word> FM_DEVICE Word fm_load_word_from_cta(const Word &variable, int rank) {
   Word word;
-  asm volatile("ld.shared::cluster.b32 %0, [%1];"
-               : "=r"(word)
-               : "r"(fm_map_to_cta(&variable, rank))
-               : "memory");
+  const uint32_t address = fm_map_to_cta(&variable, rank);
+  if constexpr (sizeof word == 4)
+    asm volatile("ld.shared::cluster.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  else
+    asm volatile("ld.shared::cluster.b64 %0, [%1];" : "=l"(word) : "r"(address) : "memory");
   return word;
+}
+
+/* Completes its bytes on that CTA's `done`, which costs far less than a fence. */
+FM_DEVICE void fm_store_to_cta(int32_t &variable, int32_t value, fm_mbarrier &done, int rank) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+                   fm_map_to_cta(&variable, rank)),
+               "r"(value), "r"(fm_map_to_cta(&done, rank))
+               : "memory");
+}
+FM_DEVICE void fm_store_to_cta(uint64_t &variable, uint64_t value, fm_mbarrier &done, int rank) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];" ::"r"(
+                   fm_map_to_cta(&variable, rank)),
+               "l"(value), "r"(fm_map_to_cta(&done, rank))
+               : "memory");
 }
 
 FM_DEVICE void fm_arrive_in_cta(const fm_mbarrier &barrier, int rank) {

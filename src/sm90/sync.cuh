@@ -47,9 +47,17 @@ template <int REGISTERS> FM_DEVICE void fm_reg_dealloc() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
+/* The first half of fm_grid_dependency_sync. */
+FM_DEVICE void fm_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
+
 /* Orders ordinary shared-memory writes before reads by the tensor cores or TMA. */
 FM_DEVICE void fm_fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/* Orders mbarrier.init before the next barrier, for TMA and the cluster too. */
+FM_DEVICE void fm_fence_barrier_init() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
 struct alignas(8) fm_mbarrier {
@@ -93,6 +101,14 @@ struct alignas(8) fm_mbarrier {
     asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p "
                  "bra again; }" ::"r"(address()),
                  "r"(parity)
+                 : "memory");
+  }
+  /* The same, but it asks again less often, which saves issue slots and power. */
+  __device__ __forceinline__ void wait_long(uint32_t parity) const {
+    constexpr uint32_t NANOSECONDS = 10000;
+    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, %2; "
+                 "@!p bra again; }" ::"r"(address()),
+                 "r"(parity), "r"(NANOSECONDS)
                  : "memory");
   }
 };

@@ -81,6 +81,11 @@ FM_DEVICE void fm_tma_load(void *to, const CUtensorMap &desc, fm_tma_coord at, f
                : "memory");
 }
 
+/* Into L2. The address and `bytes` are multiples of 16. */
+FM_DEVICE void fm_bulk_prefetch(const void *from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
 /* To the same place, and the same barrier, in both CTAs of a cluster of two. */
 FM_DEVICE void fm_tma_load_multicast(void *to, const CUtensorMap &desc, fm_tma_coord at,
                                      fm_mbarrier &done, uint64_t policy) {

@@ -48,10 +48,9 @@ FM_DEVICE fm_kept_bits fm_count_kept(Group group, uint32_t above, uint32_t tied,
   return {above | tied, (int)(before & 0xffff) + ties_before, (int)(totals & 0xffff) + taken};
 }
 
-/* The CTA discards dead keys from L2, which saves their write-back. Begins with a barrier. */
+/* The CTA discards dead keys from L2, which saves their write-back. */
 FM_DEVICE void fm_discard_keys(const uint32_t *keys, int count) {
   constexpr int LINE = FM_LINE_BYTES / sizeof *keys;
-  __syncthreads();
   const int skipped = (int)((0 - (uintptr_t)keys) % FM_LINE_BYTES / sizeof *keys);
 #pragma unroll 1
   for (int i = skipped + (int)threadIdx.x * LINE; i + LINE <= count; i += (int)blockDim.x * LINE)

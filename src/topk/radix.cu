@@ -244,8 +244,10 @@ __global__ __launch_bounds__(T::THREADS,
     order_by_rank<T>(row, shared, count);
   write(level.slots);
   /* The last level reads any values from x. */
-  if (level.first && job.p.x.dtype == FM_I32 && (level.last || !job.p.values.data))
+  if (level.first && job.p.x.dtype == FM_I32 && (level.last || !job.p.values.data)) {
+    __syncthreads();
     fm_discard_keys((const uint32_t *)row.elements + begin, reader.end - begin);
+  }
 }
 
 template <class T>

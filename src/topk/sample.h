@@ -16,13 +16,13 @@ FM_INLINE int fm_sieve_sample_bits(int32_t length) {
   return 10 + (length > 1 << 16) + (length > 1 << 18) + (length > 1 << 19);
 }
 
-/* Sample i is somewhere in the i-th equal part of the keys. The jitter keeps a period in the scores
- * from lining up with the samples. */
+/* Sample i is somewhere in the i-th equal part of the keys, so no two are the same. The jitter
+ * keeps a period in the scores from lining up with the samples. */
 FM_INLINE int32_t fm_sample_offset(int32_t length, int bits, uint32_t i) {
   uint32_t jitter = (i + 1) * 0x9e3779b1u;
   jitter = (jitter ^ jitter >> 15) * 0x85ebca6bu;
-  const uint32_t fraction = i << (32 - bits) | jitter >> bits;
-  return (int32_t)((uint64_t)fraction * (uint32_t)length >> 32);
+  const uint64_t start = ((uint64_t)i * (uint32_t)length + (1u << bits) - 1) >> bits;
+  return (int32_t)(start + ((uint64_t)jitter * ((uint32_t)length >> bits) >> 32));
 }
 
 #endif

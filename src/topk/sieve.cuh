@@ -4,15 +4,22 @@
 
 #include "topk/topk.h"
 
-/* The candidates that a CTA holds. A longer row is sampled and filtered first. */
-constexpr int FM_SIEVE_CAPACITY = 8192;
+/* Longer rows are exact too, but slow. */
+constexpr int FM_SIEVE_LONGEST = 1 << 20;
 
+/* In scratch, a NaN that no arithmetic gives. It stands for a masked key, which is never taken. */
+constexpr uint32_t FM_MASKED_SCORE = 0xffffffff;
+
+/* A row of up to k elements is not read, unless values are wanted. */
 struct fm_sieve_job {
-  fm_topk_problem p;         /* an x of FM_I32 is scratch that holds sort keys, and has a table */
-  int32_t shortest, longest; /* rows of other lengths are left as they are */
-  int32_t unread;            /* x is not read for a row up to this long, which is at most k */
-  int32_t usual_length;      /* of a long row, as far as the host can tell */
-  bool is_first;             /* launch of its call: the lengths may still be being written */
+  fm_topk_problem p;
+  int32_t usual_length; /* of a long row, as far as the host can tell */
+  /* x holds what the previous kernel, the indexer's, has scored, and is dead afterwards. */
+  bool is_scratch = false;
+  /* If given, where in x that kernel has put each row's range. Negative skips the row. */
+  const int32_t *offsets = nullptr;
+  bool are_rows_alike = false;                 /* in length, as a prompt's are */
+  int32_t shortest = 0, longest = FM_MAX_ROWS; /* rows of other lengths are skipped too */
 };
 
 /* What it needs and the problem lacks, or NULL. */

@@ -94,6 +94,10 @@ fm_status fm_launch_untyped(const void *kernel, fm_grid grid, const fm_exec *exe
     FM_TRY(fm_cuda_status(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                                (int)grid.shared_bytes),
                           "reserve shared memory"));
+  if (grid.cluster_size > 8)
+    FM_TRY(fm_cuda_status(
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+        "allow a large cluster"));
   cudaFuncAttributes built = {};
   if (grid.use_pdl)
     FM_TRY(fm_cuda_status(cudaFuncGetAttributes(&built, kernel), "describe a kernel"));

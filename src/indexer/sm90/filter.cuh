@@ -7,50 +7,37 @@
 
 namespace fm_indexer_sm90 {
 
+/* Called by all the consumers. */
 template <class T>
-FM_DEVICE void compact_lists(const fm_indexer_problem &p, const fm_indexer_pass &pass,
-                             typename T::shared_layout &shared, fm_warpgroup group) {
-  const int k = fm_indexer_max_selected(&p);
-  group.sync();
+FM_DEVICE void compact_lists(const arguments &args, const typename T::segment &segment) {
+  auto &shared = T::shared();
+  const fm_warpgroup group = {fm_warpgroup_index()};
+  sync_consumers();
 #pragma unroll 1
-  for (int i = 0; i < T::WARPGROUP_QUERIES; i++) {
-    const int row = group.index * T::WARPGROUP_QUERIES + i;
-    if (fm_uniform(shared.counts[row]) > (k + pass.capacity) / 2)
-      fm_compact_candidates(group, fm_list_of(pass, fm_cta_first_query(pass, T::QUERIES) + row),
-                            &shared.counts[row], &shared.thresholds[row], k,
-                            shared.scratch[group.index]);
-  }
-  group.sync();
+  for (int i = group.index; i < T::QUERIES; i += WARPGROUPS)
+    if (fm_uniform(shared.counts[i]) > (args.topk + args.job.capacity) / 2)
+      fm_compact_candidates(group, segment.rows[i].template as<fm_candidate>(), &shared.counts[i],
+                            &shared.thresholds[i], args.topk, shared.scratch[group.index]);
+  sync_consumers();
 }
 
-/* Appends the scores that reach the threshold, with one atomic for each query in the warp. */
-template <class T>
-FM_DEVICE void append(const lane_scores<T> &scores, int key, fm_range range, fm_score_filter filter,
-                      fm_candidate *lists, uint32_t list_start, int32_t *count) {
-  constexpr int N = lane_scores<T>::COUNT;
-  bool passes[N];
+/* Appends the scores that reach the threshold. */
+template <class Scores>
+FM_DEVICE void append(const Scores &scores, uint64_t threshold, const row &to, int32_t &count,
+                      int key) {
+  const fm_score_filter filter(threshold, key);
+  bool passes[Scores::COUNT];
+  int total = 0;
 #pragma unroll
-  for (int i = 0; i < N; i++)
-    passes[i] = filter.passes(scores.at[i]) && fm_in_range(range, key + scores.offset(i));
-  const int leader = fm_lane() % 4 & -T::LANES;
-  const uint32_t same_query = 0x11111111u * ((1 << T::LANES) - 1) << leader;
-  const uint32_t earlier = same_query & ((1u << fm_lane()) - 1);
-  uint32_t places[N];
-  uint32_t total = 0;
+  for (int i = 0; i < Scores::COUNT; i++)
+    total += passes[i] = filter.passes(scores.at[i]) & to.has(key + scores.offset(i));
+  if (!total)
+    return;
+  uint32_t place = atomicAdd(&count, total);
 #pragma unroll
-  for (int i = 0; i < N; i++) {
-    const uint32_t passing = __ballot_sync(~0u, passes[i]);
-    places[i] = total + __popc(passing & earlier);
-    total += __popc(passing & same_query);
-  }
-  uint32_t base = 0;
-  if (fm_lane() == leader)
-    base = atomicAdd(count, (int)total);
-  base = list_start + fm_shuffle(base, leader);
-#pragma unroll
-  for (int i = 0; i < N; i++)
+  for (int i = 0; i < Scores::COUNT; i++)
     if (passes[i])
-      lists[base + places[i]] = {scores.at[i], key + scores.offset(i)};
+      to.as<fm_candidate>()[place++] = {scores.at[i], key + scores.offset(i)};
 }
 
 /* The keys that the CTA scores ahead of the others, to guess its thresholds. */
@@ -60,71 +47,106 @@ template <class T> struct sample {
   int first_key, length, bits;
   int count; /* 0 if the lists would be short anyway */
 
-  __device__ __forceinline__ sample(const typename T::key_walk &walk, int k)
-      : first_key(walk.first_tile * T::STAGE_KEYS), length(walk.tiles * T::STAGE_KEYS),
+  __device__ __forceinline__ sample(const typename T::segment &keys, int k)
+      : first_key(keys.first_key), length(fm_uniform(keys.end_key - keys.first_key)),
         bits(min(fm_sample_bits(length), MAX_BITS)),
-        count(T::SELECTS && length >= 2 * k + FM_MAX_SAMPLES ? 1 << bits : 0) {}
+        count(length >= 2 * k + FM_MAX_SAMPLES ? 1 << bits : 0) {}
 
   __device__ __forceinline__ int key(int i) const {
     return first_key + fm_sample_offset(length, bits, i);
   }
 };
 
-/* Borrows the pipeline's stages, before it starts. */
+/* Borrows the pipeline's stages, before it starts. A masked key scores NaN, the lowest. */
 template <class T>
-FM_DEVICE void load_sample(const fm_indexer_problem &p, typename T::shared_layout &shared,
-                           sample<T> drawn) {
+FM_DEVICE void load_sample(const arguments &args, const typename T::segment &segment) {
   constexpr int PIECES = T::ROW_BYTES / 16;
-  const int byte = (int)threadIdx.x % PIECES * 16;
+  auto &shared = T::shared();
+  const fm_table_reader &table = args.job.table;
+  const sample<T> drawn(segment, args.topk);
 #pragma unroll 1
-  for (int i = (int)threadIdx.x / PIECES; i < drawn.count; i += THREADS / PIECES) {
-    const int key = min(drawn.key(i), p.keys - 1);
-    const int stage = i / T::STAGE_KEYS;
-    const int row = i % T::STAGE_KEYS;
-    fm_cp_async_16(fm_shared_address(shared.keys[stage][byte / T::WIDTH]) +
-                       fm_swizzle<T::WIDTH>(row * T::WIDTH + byte % T::WIDTH),
-                   (const char *)fm_at(&p.k, key, 0) + byte, true);
-    if (byte == 0 && p.k_scale.data)
-      fm_cp_async_4(fm_shared_address(&shared.k_scales[stage][row]), fm_at(&p.k_scale, key, 0));
+  for (int first = fm_uniform(fm_warp_index()) * FM_WARP_SIZE; first < drawn.count;
+       first += CONSUMERS) {
+    const int key = drawn.key(first + fm_lane());
+    const int stage = first / T::STAGE_KEYS;
+    const uint8_t *from =
+        (const uint8_t *)args.k.data + key * args.k.stride[0] * args.k.element_size;
+    const void *scale = args.k_scale.data ? fm_at(&args.k_scale, key, 0) : nullptr;
+    float *scale_to = &shared.k_scales[first + fm_lane()];
+    if (T::READS_PAGES) {
+      const fm_pending_index page =
+          table.request(segment.sequence, key, table.has_sequence(segment.sequence));
+      const int page_offset = table.page_size.remainder(key);
+      from = table.exists(page) ? fm_cached_key(&args.job.cache, page.low, page_offset) : nullptr;
+      scale = from ? fm_cached_scale(&args.job.cache, page.low, page_offset) : nullptr;
+      if (!from)
+        *scale_to = NAN;
+    }
+    if (scale)
+      fm_cp_async_4(fm_shared_address(scale_to), scale);
+    const int byte = fm_lane() % PIECES * 16;
+#pragma unroll 1
+    for (int step = 0; step < PIECES; step++) {
+      const int i = (step * FM_WARP_SIZE + fm_lane()) / PIECES;
+      const int row = first % T::STAGE_KEYS + i;
+      if (const uint8_t *source = (const uint8_t *)fm_shuffle((uint64_t)from, i))
+        fm_cp_async_16(fm_shared_address(shared.keys[stage][byte / T::WIDTH]) +
+                           fm_swizzle<T::WIDTH>(row * T::WIDTH + byte % T::WIDTH),
+                       source + byte, true);
+    }
   }
 }
 
 /* Writes the scores to the lists, which are still empty. */
 template <class T>
-FM_DEVICE void score_sample(const fm_indexer_pass &pass, typename T::shared_layout &shared,
-                            sample<T> drawn) {
-  const scorer<T> lane(shared);
-  const int query = fm_cta_first_query(pass, T::QUERIES) + lane.row;
+FM_DEVICE void score_sample(const typename T::segment &segment, sample<T> drawn) {
+  const scorer<T> lane(segment);
 #pragma unroll 1
-  for (int stage = 0; stage < drawn.count / T::STAGE_KEYS; stage++) {
-    const lane_scores<T> scores = lane.template score<false>(shared, stage);
+  for (int tile = lane.part; tile < drawn.count / TILE_KEYS; tile += lane.tile_step) {
+    const auto scores = lane.template score<1>(tile);
+    const row to = lane.row_in(segment);
 #pragma unroll
     for (int i = 0; i < scores.COUNT; i++) {
-      const int at = stage * T::STAGE_KEYS + lane.first_key + scores.offset(i);
+      const int at = tile * TILE_KEYS + (int)lane.place + scores.offset(i);
       const int key = drawn.key(at);
-      if (query < pass.end_query && !lane.is_duplicate())
-        fm_list_of(pass, query)[at] = fm_in_range(shared.ranges[lane.row], key)
-                                          ? fm_candidate{scores.at[i], key}
-                                          : fm_blank_candidate();
+      if (lane.row < segment.queries && !(T::LANES == 4 && fm_lane() & 2))
+        to.as<fm_candidate>()[at] =
+            to.has(key) ? fm_candidate{scores.at[i], key} : fm_blank_candidate();
     }
   }
 }
 
-/* A list that is short of topk shows that its guess was too high. Sets such queries up to be scored
- * again with no threshold, and returns whether there are any. */
+/* A warp for each query. */
 template <class T>
-FM_DEVICE bool reset_wrong_guesses(const fm_indexer_problem &p, typename T::shared_layout &shared) {
-  __syncthreads();
-  const int row = (int)threadIdx.x;
-  const bool wrong = row < T::QUERIES && shared.thresholds[row] &&
-                     shared.counts[row] < fm_indexer_max_selected(&p);
-  if (wrong) {
-    shared.thresholds[row] = 0;
-    shared.counts[row] = 0;
-  } else if (row < T::QUERIES) {
-    shared.ranges[row] = {0, 0};
+FM_DEVICE void guess_thresholds(const arguments &args, const typename T::segment &segment,
+                                sample<T> drawn) {
+  const int index = fm_uniform(fm_warp_index());
+  if (index >= fm_uniform(segment.queries))
+    return;
+  const int wanted = fm_samples_to_pass(args.topk, drawn.count, drawn.length);
+  const uint64_t guess =
+      fm_guess_threshold(segment.rows[index].template as<fm_candidate>(), drawn.count, wanted);
+  if (fm_lane() == 0)
+    T::shared().thresholds[index] = guess;
+}
+
+/* A list that is short of topk shows that its guess was too high. Sets the thread's query up to be
+ * scored again with no threshold if so, or else not at all. */
+template <class T>
+FM_DEVICE bool reset_wrong_guess(const arguments &args, typename T::segment &segment) {
+  auto &shared = T::shared();
+  const int index = (int)threadIdx.x;
+  if (index >= segment.queries)
+    return false;
+  args.job.counts[segment.first_list + index * segment.splits] = shared.counts[index];
+  const bool is_wrong = shared.thresholds[index] && shared.counts[index] < args.topk;
+  if (is_wrong) {
+    shared.thresholds[index] = 0;
+    shared.counts[index] = 0;
+  } else {
+    segment.rows[index].keys = 0;
   }
-  return fm_uniform(__syncthreads_or(wrong));
+  return is_wrong;
 }
 
 } // namespace fm_indexer_sm90

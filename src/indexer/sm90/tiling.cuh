@@ -2,62 +2,115 @@
 #ifndef FM_INDEXER_SM90_TILING_CUH
 #define FM_INDEXER_SM90_TILING_CUH
 
-#include "indexer/lists.cuh"
-#include "sm90/sync.cuh"
+#include "indexer/sm90/job.cuh"
+#include "sm90/tma.cuh"
 
 namespace fm_indexer_sm90 {
 
-constexpr int WARPGROUPS = 4;
-constexpr int THREADS = WARPGROUPS * FM_WARPGROUP;
+constexpr int WARPGROUPS = 4; /* of consumers */
+constexpr int CONSUMERS = WARPGROUPS * FM_WARPGROUP;
+constexpr int THREADS = CONSUMERS + FM_WARPGROUP;
+constexpr int WARPS = THREADS / FM_WARP_SIZE;
 constexpr int COLUMNS = 128;
 constexpr int LANE_HEADS = 32;
 constexpr int TILE_KEYS = 64;
+constexpr int WARP_KEYS = 16;
 constexpr int STAGES = 4;
+constexpr int MAX_CHUNKS = 256;
 
-/* What the producer tells the CTA about a stage. */
-struct alignas(8) stage_info {
-  int32_t first_key; /* negative after the last stage */
-  int32_t flags;     /* COMPACT_FIRST, and a bit for each query whose range meets the stage */
+struct arguments {
+  CUtensorMap k_desc;
+  fm_scorer_job job;
+  fm_divisor32 ctas, list_ctas;
+  int32_t chunk_queries, chunks; /* a warp plans a chunk at a time */
+  int32_t box_bits;              /* log2 of the keys in one TMA load */
+  int32_t keys, heads, topk;
+  int32_t room_tiles;
+  bool reads_keys_once;
+  fm_view q, weights, q_scale, k_scale, k;
 };
-constexpr int32_t COMPACT_FIRST = 1 << 16;
+
+/* What a producer tells the consumers about a stage. */
+struct alignas(8) stage_info {
+  int32_t first_key;
+  int32_t flags; /* a low bit for each masked box, and this */
+};
+constexpr int32_t COMPACT_AFTER = 1 << 16;
+
+/* A query of a segment. */
+struct alignas(16) row {
+  void *start; /* where its key 0 would go, or its list */
+  int32_t first_key;
+  uint32_t keys;
+
+  template <class Element> __device__ __forceinline__ Element *as() const {
+    __builtin_assume(__isGlobal(start));
+    return (Element *)start;
+  }
+  __device__ __forceinline__ bool has(int key) const { return (uint32_t)(key - first_key) < keys; }
+};
+
+/* Producers and consumers meet from different places in the code, which bar.sync does not allow. */
+constexpr int ROLES_BARRIER = 2 + WARPGROUPS;
+
+FM_DEVICE void sync_roles() { asm volatile("barrier.sync %0;" ::"n"(ROLES_BARRIER) : "memory"); }
+
+FM_DEVICE bool sync_roles_or(bool condition) {
+  uint32_t any;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; barrier.red.or.pred p, %1, p; "
+               "selp.u32 %0, 1, 0, p; }"
+               : "=r"(any)
+               : "n"(ROLES_BARRIER), "r"((uint32_t)condition)
+               : "memory");
+  return fm_warp_any(any);
+}
+
+FM_DEVICE void sync_consumers() { fm_named_barrier_sync(1 + WARPGROUPS, CONSUMERS); }
 
 /* LANES neighbouring lanes share a query's heads. */
-template <fm_dtype TYPE_, int DIM, int LANES_, bool SELECTS_> struct tiling {
+template <fm_dtype TYPE_, int DIM_, int LANES_, bool READS_PAGES_> struct tiling {
   static constexpr fm_dtype TYPE = TYPE_;
-  static constexpr int LANES = LANES_;
-  static constexpr bool SELECTS = SELECTS_;
+  static constexpr int DIM = DIM_, LANES = LANES_;
+  static constexpr bool READS_PAGES = READS_PAGES_;
   static constexpr int ROW_BYTES = TYPE == FM_E4M3 ? DIM : 2 * DIM;
   static constexpr int WIDTH = ROW_BYTES < 128 ? ROW_BYTES : 128; /* of a swizzled panel */
   static constexpr int PANELS = ROW_BYTES / WIDTH;
   static constexpr int WARPGROUP_QUERIES = 4 / LANES;
   static constexpr int QUERIES = WARPGROUPS * WARPGROUP_QUERIES;
-  static constexpr int STAGE_KEYS = PANELS == 1 ? 256 : 64;
+  static constexpr int STAGE_TILES = PANELS == 1 ? 4 : 1;
+  static constexpr int STAGE_KEYS = STAGE_TILES * TILE_KEYS;
   /* The list counts that the producer reads lag the stage it loads by this many keys. */
-  static constexpr int IN_FLIGHT_KEYS = STAGES * STAGE_KEYS;
+  static constexpr int IN_FLIGHT_KEYS = (STAGES + 1) * STAGE_KEYS;
   static_assert(2 * IN_FLIGHT_KEYS <= FM_LIST_HEADROOM);
 
-  using key_walk = fm_key_walk<STAGE_KEYS, SELECTS>;
-
-  struct producer_state {
-    key_walk walk;
-    int unchecked_stages; /* that are sure to fit in every list */
-    bool finished;
+  /* A stretch of a group's keys. */
+  struct alignas(16) segment {
+    int first_query, queries; /* no queries after the CTA's last */
+    int first_key, end_key;
+    int sequence;
+    int slot_bits; /* log2 of the warpgroups that the queries fill; the others share their keys */
+    int first_list, splits;
+    bool uses_lists;
+    row rows[QUERIES];
   };
 
   struct shared_layout {
     uint8_t keys[STAGES][PANELS][STAGE_KEYS * WIDTH];
     uint8_t q[WARPGROUPS][PANELS][COLUMNS * WIDTH];
-    float k_scales[STAGES][STAGE_KEYS];
+    float k_scales[STAGES * STAGE_KEYS];
     float weights[WARPGROUPS * COLUMNS];
     fm_select_scratch scratch[WARPGROUPS];
-    fm_mbarrier full[STAGES], empty[STAGES];
-    stage_info stage_infos[STAGES];
-    fm_range ranges[QUERIES];
+    fm_mbarrier full[STAGES + 1], empty[STAGES + 1]; /* one more for a rehearsal */
+    stage_info stage_infos[STAGES + 1];
+    fm_mbarrier planned[2], scored[2];
+    segment segments[2];
     uint64_t thresholds[QUERIES];
     int32_t counts[QUERIES];
-    producer_state producer;
+    int2 chunk_totals[MAX_CHUNKS];
   };
   static_assert(sizeof(shared_layout) <= FM_SM90_SHARED_BYTES);
+
+  FM_DEVICE shared_layout &shared() { return fm_shared<shared_layout>(); }
 };
 
 } // namespace fm_indexer_sm90

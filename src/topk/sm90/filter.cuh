@@ -1,183 +1,120 @@
-/* Cutting a long row down to a list: a sample guesses a threshold, and one pass applies it. */
+/* Cutting a long part down to a list: a sample guesses a threshold, and one pass applies it. */
 #ifndef FM_TOPK_SM90_FILTER_CUH
 #define FM_TOPK_SM90_FILTER_CUH
 
-#include "sm90/cluster.cuh"
 #include "topk/guess.cuh"
-#include "topk/sm90/list.cuh"
+#include "topk/sm90/select.cuh"
 
 namespace fm_topk_sm90_steps {
 
-constexpr int LANE_ELEMENTS = 32; /* in a step of the pass: one for each bit of a word */
-constexpr int WARP_ELEMENTS = LANE_ELEMENTS * FM_WARP_SIZE;
-
-/* A row's range. It holds sort keys if KEYED, and otherwise floats. */
-template <int THREADS_, bool KEYED_> struct row_reader {
-  static constexpr int THREADS = THREADS_, WARPS = THREADS / FM_WARP_SIZE;
-  static constexpr bool KEYED = KEYED_;
-  const uint32_t *elements;
-  int length;
-  float sign;
-
-  __device__ __forceinline__ list_entry entry(int position) const {
-    const uint32_t bits = elements[position];
-    return {position, KEYED ? bits : fm_sort_key(fm_float_of(bits), sign)};
-  }
-
-  __device__ __forceinline__ bool reaches(uint32_t bits, uint32_t least_key) const {
-    return KEYED ? bits >= least_key : fm_float_of(bits) * sign >= fm_sort_key_score(least_key);
-  }
-
-  /* Sets the list to the elements at position_of(i). */
-  template <int BATCH, class PositionOf>
-  __device__ __forceinline__ void gather(int count, PositionOf position_of) const {
-    fill_list<THREADS, BATCH>(count, [&](int i) { return entry(position_of(i)); });
-  }
-};
-
-/* Passes the keys above `key`, and those equal to it in each warp's step that starts at or before
- * `last_tie`. So whatever passes ranks above all that does not, and if k pass they hold the best.
- */
+/* Passes the scores above a sample's, and those equal to it in each chunk that starts at or before
+ * it. So whatever passes ranks above all that does not, and if k pass they hold the best. */
 struct guess {
-  uint32_t key;
-  int last_tie;
+  float least, above;
+  int last_tie; /* an offset */
+
+  __device__ __forceinline__ float least_in(int chunk) const {
+    return chunk * CHUNK <= last_tie ? least : above;
+  }
 };
 
-template <class Row> FM_DEVICE guess guess_from_sample(const Row &row, int k) {
-  const int bits = fm_sieve_sample_bits(row.length);
-  const int samples = 1 << bits;
-  row.template gather<4>(samples, [&](int i) { return fm_sample_offset(row.length, bits, i); });
-  const fm_cutoff cutoff =
-      find_cutoff<Row::THREADS>(samples, fm_samples_to_pass(k, samples, row.length));
-  const uint32_t lowest = fm_sort_key(-INFINITY, 1); /* no comparison passes a NaN */
-  if (!cutoff.ties || cutoff.key < lowest)
-    return {max(cutoff.key, lowest - 1), -1};
-  apply_cutoff<Row::THREADS>(samples, cutoff);
-  return {cutoff.key, fm_sample_offset(row.length, bits, list().last_tie)};
+/* Lists a sample of the row, the same in every part, and returns its size. */
+template <class T> FM_DEVICE int list_sample(shared_of<T> &shared, const part &own, int length) {
+  const int bits = min(fm_sieve_sample_bits(length), 31 - __builtin_clz(T::LIST));
+#pragma unroll 1
+  for (int i = (int)threadIdx.x; i < 1 << bits; i += T::THREADS)
+    shared.list.offsets[i] = fm_sample_offset(length, bits, i) - own.origin;
+  return 1 << bits;
 }
 
-/* Bit i of lane j changes places with bit j of lane i. */
-FM_DEVICE uint32_t transpose_bits(uint32_t bits) {
-#pragma unroll
-  for (uint32_t distance = 16, low = 0xffff; distance; distance /= 2, low ^= low << distance) {
-    const bool is_upper = fm_lane() & distance;
-    const uint32_t other = fm_shuffle_xor(bits, (int)distance);
-    const uint32_t own = is_upper ? ~low : low;
-    bits = (bits & own) | ((is_upper ? other >> distance : other << distance) & ~own);
-  }
-  return bits;
+FM_DEVICE guess guess_at(uint64_t rank, const part &own) {
+  const uint32_t key = (uint32_t)(rank >> 32);
+  if (key < fm_sort_key(-INFINITY, 1)) /* no comparison passes a NaN */
+    return {-INFINITY, -INFINITY, 0};
+  return {fm_sort_key_score(key), fm_sort_key_score(key + 1), (int)~(uint32_t)rank - own.origin};
 }
 
-/* Prefetches into L2 the CTA's step that starts at `first`. */
-template <class Row> FM_DEVICE void prefetch_step(const Row &row, int first, int end) {
-  if (const int own = first + (int)threadIdx.x * LANE_ELEMENTS; own < end)
-    fm_prefetch(row.elements + own);
-}
-
-FM_DEVICE void load_step(uint32_t (&bits)[LANE_ELEMENTS], const uint32_t *elements, int left) {
-  const uint32_t *own = elements + fm_lane();
-  if (left >= WARP_ELEMENTS)
-#pragma unroll
-    for (int i = 0; i < LANE_ELEMENTS; i++)
-      bits[i] = own[i * FM_WARP_SIZE];
-  else if (left > 0)
-#pragma unroll
-    for (int i = 0; i < LANE_ELEMENTS; i++)
-      if (i * FM_WARP_SIZE < left - fm_lane())
-        bits[i] = own[i * FM_WARP_SIZE];
-}
-
-/* Lists the positions from `begin` to `end` that pass, and returns their number. If that is over
- * CAPACITY, the list is incomplete. Ends with a barrier. */
-template <class Row> FM_DEVICE int list_passing(const Row &row, guess by, int begin, int end) {
-  constexpr int STEP = Row::THREADS * LANE_ELEMENTS;
-  shared_layout &shared = list();
-  uint32_t bits[LANE_ELEMENTS] = {};
-  uint32_t word = 0; /* which of the thread's 32 neighbouring elements passed, a step ago */
+/* Lists the offsets that pass, and returns their number, or more than LIST if they do not fit. */
+template <class T> FM_DEVICE int list_passing(shared_of<T> &shared, const part &own, guess by) {
+  constexpr int WINDOW = sizeof shared.list.passing; /* in chunks */
+  auto &list = shared.list;
+  uint8_t *passing = (uint8_t *)list.passing;
+  const int chunks = (own.end + CHUNK - 1) / CHUNK;
   int count = 0;
 #pragma unroll 1
-  for (int step = begin, turn = 0;; step += STEP, turn ^= 1) {
-    const int first = step + fm_warp_index() * WARP_ELEMENTS;
-    load_step(bits, row.elements + first, end - first);
-    prefetch_step(row, step + STEP, end);
-    if (step > begin) { /* while those loads are in flight */
-      const fm_cta<Row::THREADS> cta = {};
-      int place = count + fm_group_scan(cta, __popc(word), shared.partials[turn]);
-      count += fm_group_total(cta, shared.partials[turn]);
-      const int before = step - STEP + (int)threadIdx.x * LANE_ELEMENTS - 1;
-      for (; word && count <= CAPACITY; word &= word - 1)
-        shared.positions[place++] = before + __ffs((int)word);
-      if (step >= end || count > CAPACITY)
-        break;
+  for (int first = 0; first < chunks && count <= T::LIST; first += WINDOW) {
+    const int end = min(first + WINDOW, chunks);
+    const int whole = max(first, own.begin > 0);
+    chunk_reader<T::THREADS> reader(own.base, whole, min(end, own.end / CHUNK));
+    if (fm_uniform(fm_warp_index()) == 0) {
+      const int edge = own.edge_offset();
+      const int chunk = edge / CHUNK;
+      const bool is_here = edge >= 0 && first <= chunk && chunk < first + WINDOW;
+      const uint32_t bits =
+          fm_ballot(is_here && own.has(edge) && own.base[edge] * own.sign >= by.least_in(chunk));
+      if (is_here && edge % CHUNK == 0)
+        passing[chunk - first] = (uint8_t)(bits >> fm_lane());
     }
-    if (first >= end)
-      continue;
-    const uint32_t least_key = by.key + (first > by.last_tie);
+    reader.for_each([&](int distance, const float (&x)[CHUNK]) {
+      const int chunk = whole + (int)threadIdx.x + distance;
+      const float least = by.least_in(chunk);
+      uint32_t bits = 0;
 #pragma unroll
-    for (int i = 0; i < LANE_ELEMENTS; i++)
-      word |= row.reaches(bits[i], least_key) ? 1u << i : 0;
-    const int left = end - first - fm_lane() * LANE_ELEMENTS;
-    word = transpose_bits(word) & __funnelshift_lc(~0u, 0, max(left, 0));
+      for (int i = 0; i < CHUNK; i++)
+        bits |= x[i] * own.sign >= least ? 1u << i : 0;
+      passing[chunk - first] = (uint8_t)bits;
+    });
+    __syncthreads();
+    count += expand_bits<T>(shared, list.passing, (end - first) * CHUNK, T::LIST - count,
+                            first * CHUNK, list.offsets + count);
   }
-  __syncthreads();
   return count;
 }
 
-/* Warp `warp` of `warps` does its share of copying a part's list to this one, from `first` on. */
-FM_DEVICE void pull_list(int part, int first, int count, int warp, int warps) {
-  constexpr int BATCH = 4;
-  shared_layout &shared = list();
+/* Selects in a part that is too long for its bins, or else in one whose bins have too many inside
+ * the cut. After a wrong guess it lists the best so far and as much more of the part as fits, again
+ * and again. All these are turns of one loop, which keeps the code small. */
+template <class T>
+FM_DEVICE selection select_in_general(shared_of<T> &shared, const part &own, int length, int k,
+                                      team all, bool is_long) {
+  enum { SAMPLE, BEST_SO_FAR, GUESSED, SURE } listed = is_long ? SAMPLE : SURE;
+  candidates among = {own, own.end, is_long};
+  if (is_long) {
+    if (fm_uniform(fm_warp_index()) == 0) {
+      row_sample sample;
+      sample.load(own.base - own.origin, length);
+      choose_binning<T>(shared, sample, length, k, own.sign);
+    }
+    among.count = list_sample<T>(shared, own, length);
+  }
 #pragma unroll 1
-  for (int own = warp * BATCH * FM_WARP_SIZE + fm_lane(); own < count;
-       own += warps * BATCH * FM_WARP_SIZE) {
-    list_entry entries[BATCH]; /* that list ends with a whole batch */
-#pragma unroll
-    for (int j = 0; j < BATCH; j++)
-      entries[j] = {fm_load_word_from_cta(shared.positions[own + j * FM_WARP_SIZE], part),
-                    fm_load_word_from_cta((&shared.key(own))[j * (FM_WARP_SIZE + GAP)], part)};
-#pragma unroll
-    for (int j = 0; j < BATCH; j++)
-      if (const int i = own + j * FM_WARP_SIZE; i < count) {
-        shared.positions[first + i] = entries[j].position;
-        shared.key(first + i) = entries[j].key;
-      }
-  }
-}
+  for (int next = own.begin;;) {
+    const int wanted = listed == SAMPLE ? fm_samples_to_pass(k, among.count, length) : k;
+    const team with = listed >= GUESSED ? all : team{0, 1};
+    if (is_long)
+      bin_list<T>(shared, own, among.count);
+    cut found;
+    while (fm_warp_any((found = find_cut<T>(shared, wanted, with)).inside > T::BOUNDARY))
+      spread_cut<T>(shared, among, found, with);
+    const selection taken = select<T>(shared, among, found, wanted, with);
+    /* If the parts' lists come to k, they hold the row's best k. */
+    if (listed == SURE || (listed == GUESSED && fm_warp_any(found.bin > 0)))
+      return taken;
 
-/* The first CTA of the cluster appends the other parts' lists to its own, if all of them fit.
- * Returns their total length. */
-template <int WARPS> FM_DEVICE int join_lists(int count, int rank, int parts) {
-  shared_layout &shared = list();
-  if (threadIdx.x == 0)
-    shared.count = count;
-  fm_cluster_sync();
-  if (rank == 0) {
-    const int own = fm_lane() < parts ? fm_load_word_from_cta(shared.count, fm_lane()) : 0;
-    const int through = fm_warp_scan(own);
-    const int teams = WARPS / (parts - 1);
-    const int team = fm_warp_index() / (parts - 1);
-    const int part = 1 + fm_warp_index() % (parts - 1);
-    count = fm_shuffle(through, parts - 1);
-    if (count <= CAPACITY && team < teams)
-      pull_list(part, fm_shuffle(through, part - 1), fm_shuffle(own, part), team, teams);
-    if (count <= CAPACITY && (int)threadIdx.x < (-count & (LONGEST_RUN - 1)))
-      shared.key(count + threadIdx.x) = 0;
+    if (listed == SAMPLE) {
+      among.count = list_passing<T>(shared, own, guess_at(shared.kth, own));
+      listed = GUESSED;
+      if (among.count <= T::LIST)
+        continue;
+    }
+    const int held = listed == BEST_SO_FAR ? taken.own : 0;
+    among.count = min(held + own.end - next, T::LIST);
+#pragma unroll 1
+    for (int i = (int)threadIdx.x; i < among.count; i += T::THREADS)
+      shared.list.offsets[i] = i < held ? shared.staged[i] : next + i - held;
+    next += among.count - held;
+    listed = next < own.end ? BEST_SO_FAR : SURE;
   }
-  fm_cluster_sync_relaxed(); /* a CTA's shared memory goes when it exits */
-  return count;
-}
-
-/* Leaves the first CTA a list, and returns its length to that CTA. The list holds the row's best k
- * if that length is from k to CAPACITY. */
-template <class Row> FM_DEVICE int filter_row(const Row &row, int k, int rank, int parts) {
-  const int share = (int)fm_round_up((row.length + parts - 1) / parts, WARP_ELEMENTS);
-  const int begin = min(rank * share, row.length);
-  const int end = min(begin + share, row.length);
-  prefetch_step(row, begin, end);
-  const int count = list_passing(row, guess_from_sample(row, k), begin, end);
-  if (count <= CAPACITY)
-    row.template gather<8>(count, [](int i) { return list().positions[i]; });
-  return parts > 1 ? join_lists<Row::WARPS>(count, rank, parts) : count;
 }
 
 } // namespace fm_topk_sm90_steps

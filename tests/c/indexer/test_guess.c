@@ -23,9 +23,11 @@ static void check_fooled(indexer_shape shape) {
   scope_end(begun);
 }
 
-/* Enough queries to fill the GPU, so that a block samples all the keys and not a split of them. */
+/* A group of queries for each of 132 SMs, so that a CTA samples all the keys and not a split of
+ * them. A sorted result always comes from lists. */
 TEST(topk_survives_a_wrong_guess, GPU_ONLY) {
   check_fooled((indexer_shape){FM_E4M3, 1056, 32768, 64, 128});
+  check_fooled((indexer_shape){FM_E4M3, 2112, 16384, 32, 128});
   check_fooled((indexer_shape){FM_E4M3, 2112, 65536, 32, 32});
   check_fooled((indexer_shape){FM_BF16, 528, 16384, 128, 128});
 }

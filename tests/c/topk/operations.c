@@ -12,8 +12,8 @@ static void *select_example(void) {
 
 static bool sm90_takes(const void *any) {
   const fm_topk_args *args = any;
-  return args->x.dtype == FM_F32 && args->x.shape[1] > 4096 && args->x.shape[1] <= 1 << 20 &&
-         args->indices.shape[1] <= 2048 && !args->sorted;
+  return args->x.dtype == FM_F32 && args->x.shape[1] <= 1 << 20 && args->indices.shape[1] <= 2048 &&
+         !args->sorted;
 }
 
 static void *logprobs_example(void) {

@@ -176,7 +176,22 @@ TEST(paged_topk_of_large_batches, GPU_ONLY) {
   check_paged_topk(&in, (topk_case){.topk = 300});
 }
 
-/* The workspace holds no row of this width for each query, so the long ones go apart. */
+/* The workspace cannot hold these scores, even packed, so only candidates are kept. */
+TEST(paged_topk_of_a_prefill_with_more_scores_than_fit, GPU_ONLY) {
+  for (int heads = 32; heads <= 64; heads *= 2) {
+    const scope begun = scope_begin();
+    const paged_inputs in =
+        paged_normal((paged_shape){{FP8, FP8}, 3, 700, heads, 128, heads / 2, 50000});
+    fill_integers(&in.lengths, 40000, 50000);
+    for (int64_t t = 0; t < query_count(&in); t += 97)
+      set(&in.lengths, t, (double)random_between(0, 3000));
+    invalidate_pages(&in);
+    check_paged_topk(&in, (topk_case){.topk = 2048, .every_option = true});
+    scope_end(begun);
+  }
+}
+
+/* The workspace holds no row of this width for each query. */
 TEST(paged_topk_of_mostly_short_sequences_in_a_wide_table, GPU_ONLY) {
   const paged_inputs in = paged_normal((paged_shape){{FP8, FP8}, 4, 300, 2, 128, 64, 70000});
   fill_integers(&in.lengths, 0, 3000);
