@@ -114,6 +114,10 @@ typedef struct fm_context {
    * answer it soon returns FM_INTERRUPTED, with its outputs partly written. */
   int32_t (*interrupted)(void *user);
   void *user;
+  /* 0, or at least 2: a GPU call plans for no more SMs than this, so its persistent kernels leave
+   * the rest to other streams. Sizes the workspace, and may change how sums are split and rounded.
+   */
+  int64_t max_sms;
 } fm_context;
 
 /* The loaded library's version, as "major.minor.patch". */

@@ -4,6 +4,7 @@
 #include "core/machine.h"
 #include "core/status.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 enum { MAX_THREADS = 1024, MAX_STRUCT_SIZE = 1 << 14 };
@@ -39,11 +40,14 @@ int32_t fm_device_count(fm_device_type type) {
 
 static fm_status open_gpu(fm_exec *exec) {
   const fm_device_type type = exec->context.device_type;
-  if (type == fm_gpu_type())
-    return fm_gpu_describe(exec);
-  return fm_fail(FM_UNSUPPORTED, "context.device_type: this build of Fulmen has no %s",
-                 type == FM_DEVICE_HIP ? "HIP code; build it again with FULMEN_HIP=ON"
-                                       : "CUDA code; build it again with nvcc on the PATH");
+  if (type != fm_gpu_type())
+    return fm_fail(FM_UNSUPPORTED, "context.device_type: this build of Fulmen has no %s",
+                   type == FM_DEVICE_HIP ? "HIP code; build it again with FULMEN_HIP=ON"
+                                         : "CUDA code; build it again with nvcc on the PATH");
+  FM_TRY(fm_gpu_describe(exec));
+  if (exec->context.max_sms)
+    exec->num_sms = (int)fm_min(exec->num_sms, exec->context.max_sms);
+  return FM_OK;
 }
 
 static fm_status open_device(fm_exec *exec) {
@@ -70,6 +74,9 @@ fm_status fm_exec_from(const fm_context *context, fm_exec *exec) {
   if (ours->threads < 0 || ours->threads > MAX_THREADS)
     return fm_fail(FM_INVALID_ARGUMENT, "context.threads: expected 0 to %d, got %d", MAX_THREADS,
                    ours->threads);
+  if (ours->max_sms < 0 || ours->max_sms == 1) /* a GEMM's CTAs work in pairs */
+    return fm_fail(FM_INVALID_ARGUMENT, "context.max_sms: expected 0, or at least 2, got %" PRId64,
+                   ours->max_sms);
   if (!fm_backend_name(ours->backend))
     return fm_fail(FM_INVALID_ARGUMENT, "context.backend: expected an FM_BACKEND_ value, got %d",
                    ours->backend);

@@ -43,6 +43,7 @@ FROZEN_FIELD(fm_context, workspace, 32, 8);
 FROZEN_FIELD(fm_context, workspace_bytes, 40, 8);
 FROZEN_FIELD(fm_context, interrupted, 48, 8);
 FROZEN_FIELD(fm_context, user, 56, 8);
+FROZEN_FIELD(fm_context, max_sms, 64, 8);
 
 FROZEN_TENSOR(fm_quantize_args, x, 0);
 FROZEN_TENSOR(fm_quantize_args, out, 1);

@@ -12,6 +12,7 @@ static const char usage[] =
     "  --gpu              only the GPU back ends, of which one must be present\n"
     "  --quick            only the small tests, for slow tools such as racecheck\n"
     "  --most-work COUNT  of the other tests, only the cases of up to so many multiply-adds\n"
+    "  --max-sms COUNT    give every call this budget of SMs\n"
     "  --except PREFIX    not these tests; may be repeated\n"
     "  --shard I N        only every Nth of them from the Ith on, for N processes side by side\n"
     "  --list             print the tests' names and run nothing\n"
@@ -69,6 +70,8 @@ int main(int argc, char **argv) {
       chosen.timeout = (unsigned)strtoul(argv[++i], NULL, 10);
     else if (strcmp(argv[i], "--most-work") == 0 && i + 1 < argc)
       chosen.most_work = strtod(argv[++i], NULL);
+    else if (strcmp(argv[i], "--max-sms") == 0 && i + 1 < argc)
+      chosen.max_sms = strtol(argv[++i], NULL, 10);
     else if (strcmp(argv[i], "--except") == 0 && i + 1 < argc)
       mark_matches(argv[++i], excepted);
     else if (strcmp(argv[i], "--shard") == 0 && i + 2 < argc) {

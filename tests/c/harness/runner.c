@@ -35,7 +35,8 @@ fm_device_type gpu_type(void) {
 static fm_context context_of(fm_backend backend) {
   return (fm_context){.struct_size = sizeof(fm_context),
                       .device_type = is_gpu(backend) ? gpu_type() : FM_DEVICE_CPU,
-                      .backend = backend};
+                      .backend = backend,
+                      .max_sms = settings.max_sms};
 }
 
 fm_context backend_context(void) { return context_of(now->backend); }

@@ -19,6 +19,7 @@ typedef struct options {
   uint32_t backends; /* a bit for each one asked for; 0 is all that are present */
   unsigned timeout;  /* seconds that one back end may spend on one case; 0 is no limit */
   double most_work;  /* of a case, unless its test is QUICK; 0 is no limit */
+  int64_t max_sms;   /* for every context */
   bool gpu_only, in_process;
 } options;
 
