@@ -29,8 +29,8 @@ DEV_TOOLS := $(VENV)/dev-tools-installed
 SOURCES = $(shell find include src tests examples bench python tools/rocm -type f \
                        \( -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \) | sort)
 
-.PHONY: build help setup run test test-c test-python test-emulated check-gpu lint format sanitize \
-        sanitize-gpu matrix install clean configure package tools
+.PHONY: build help setup run test test-c test-python test-emulated check-gpu check-sass lint format \
+        sanitize sanitize-gpu matrix install clean configure package tools
 .NOTPARALLEL:
 
 build: configure ## Build the library, the tests and the examples
@@ -65,18 +65,22 @@ test-emulated: configure ## Run the C tests on the kernels for AMD's GPUs, in an
 	cd $(RELEASE) && $(CTEST) -C emulated -R '^emulated'
 
 matrix: ## Compile for every GPU and emulate every AMD family; run it after changing portable kernels
-	$(MAKE) build test-emulated BUILD=$(BUILD)/matrix CUDA=ON WERROR=ON \
+	$(MAKE) check-sass test-emulated BUILD=$(BUILD)/matrix CUDA=ON WERROR=ON \
 	  GPUS='80-real;89-real;90;100-real;120-real' EMULATE='gfx90a gfx942 gfx1100 gfx1201'
 	tools/rocm/compile
 
 # PyTorch's wheels bring a GPU runtime of their own, which has to be the first to load.
 check-gpu: build ## Test and time all kernels on the GPU; the benchmark needs PYTHON to have PyTorch
 	$(RELEASE)/fulmen_tests --gpu
+	$(RELEASE)/fulmen_tests --gpu --quick --max-sms 3
 	$(RELEASE)/fulmen_gpu_ranks
 	$(RELEASE)/main_job
 	$(PYTHON) -m pip install --quiet --upgrade --target $(RELEASE)/site $(FROM_BUILT_LIBRARY) .
 	PYTHONPATH=$(RELEASE)/site $(PYTHON) -c 'import torch, runpy; runpy.run_module("fulmen", None, "__main__")' \
 	  bench --device cuda -o $(RELEASE)
+
+check-sass: build $(DEV_TOOLS) ## Check the NVIDIA kernels' machine code for waits that ptxas left out
+	@$(VENV)/bin/python tools/check_scoreboards.py $$(find $(RELEASE)/src -name '*.cu.o')
 
 lint: $(DEV_TOOLS) ## Check formatting, clang-tidy, ruff and mypy
 	@tools/provide test

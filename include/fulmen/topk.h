@@ -26,7 +26,7 @@ extern "C" {
  * does, and is empty if b is no row of it. A slot outside [0, 2^30) is written as -1.
  * Limit: max_pages * page_size at most 2^30.
  *
- * FM_BACKEND_SM90 takes f32, N from 4097 to 2^20 and k up to 2048, unsorted. It needs no workspace,
+ * FM_BACKEND_SM90 takes f32, N up to 2^20 and k up to 2048, unsorted. It needs no workspace,
  * and its time follows the ranges, not N. Unless forced, it is used only where it is faster. */
 typedef struct fm_topk_args {
   size_t struct_size;
