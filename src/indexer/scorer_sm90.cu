@@ -93,7 +93,7 @@ fm_status launch(const fm_indexer_problem &p, const fm_scorer_job &job, const fm
   arguments args = {};
   args.job = job;
   args.ctas = fm_divisor32::of(exec->num_sms);
-  args.list_ctas = fm_divisor32::of(max(job.list_ctas, 1));
+  args.list_ctas = fm_divisor32::of((int32_t)fm_max(job.list_ctas, 1));
   /* A chunk ends where a sequence does, if it can. */
   args.chunk_queries = FM_WARP_SIZE - (run <= T::QUERIES ? FM_WARP_SIZE % run : 0);
   args.chunks = (int32_t)fm_ceil_div(job.queries, args.chunk_queries);

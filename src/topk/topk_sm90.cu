@@ -53,9 +53,9 @@ FM_DEVICE void select_row(shared_of<T> &shared, const rows_argument &rows, uint3
   int share = 0;
   part own = part_of(rows, x, row.length, all, share);
   const bool is_long = fm_warp_any(share > T::CAPACITY);
-  bool is_binned = false;
-  if (row.length > rows.k && !is_long &&
-      (is_binned = bin_part<T>(shared, own, row.length, rows.k))) {
+  const bool is_binned =
+      row.length > rows.k && !is_long && bin_part<T>(shared, own, row.length, rows.k);
+  if (is_binned) {
     if (rows.slots)
       warm_table(rows.table, row.sequence, own.origin + own.begin, own.origin + own.end,
                  shared.warmed);

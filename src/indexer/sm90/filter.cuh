@@ -30,7 +30,7 @@ FM_DEVICE void append(const Scores &scores, uint64_t threshold, const row &to, i
   int total = 0;
 #pragma unroll
   for (int i = 0; i < Scores::COUNT; i++)
-    total += passes[i] = filter.passes(scores.at[i]) & to.has(key + scores.offset(i));
+    total += passes[i] = filter.passes(scores.at[i]) & (int)to.has(key + scores.offset(i));
   if (!total)
     return;
   uint32_t place = atomicAdd(&count, total);
