@@ -1,4 +1,4 @@
-"""Two ranks of a tensor-parallel model, each of which compares it with a patched one."""
+"""Two ranks of tensor- and expert-parallel models, each compared with itself on Fulmen."""
 
 import os
 import sys
@@ -6,12 +6,29 @@ import sys
 import torch
 import torch._dynamo  # DTensor would import it in each rank
 from transformers import DeepseekV32ForCausalLM
+from transformers.distributed import DistributedConfig
 
 import fulmen.transformers
 from fulmen._bench import oracle
 from patched import TOPK, batch, operators_run_by
 
 RANKS = 2
+
+
+def compare_experts(folder, tokens):
+    """Under both of transformers' ways to spread them, against all on one rank."""
+
+    def logits(implementation, **options):
+        model = DeepseekV32ForCausalLM.from_pretrained(
+            folder, experts_implementation=implementation, **options
+        )
+        with torch.no_grad():
+            return model(tokens).logits
+
+    expected = logits("eager")
+    for way in ("all_reduce", "all_to_all"):
+        spread = DistributedConfig(tp_size=RANKS, ep_size=RANKS, ep_implementation=way)
+        assert oracle.row_error(logits("fulmen", distributed_config=spread), expected) <= 5e-2
 
 
 def compare(rank, folder):
@@ -35,6 +52,7 @@ def compare(rank, folder):
         for x in (patched, model)
     ]
     assert oracle.row_error(*gradients) <= 1e-3
+    compare_experts(f"{folder}/experts", tokens % 200)
     print("agrees")
     torch.distributed.destroy_process_group()
 

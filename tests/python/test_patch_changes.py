@@ -11,8 +11,8 @@ from torch.nn.utils import parametrize, prune
 
 import fulmen
 from fulmen._bench import oracle
-from patched import CONFIGS, TOKENS, TOPK, batch, operators_run_by, pair
-from support import ROOT
+from patched import CONFIGS, TOKENS, TOPK, batch, operators_run_by, pair, small_model
+from support import BF16, ROOT
 from test_ranks import launch
 
 pytest.importorskip("transformers", minversion="5.27")
@@ -193,6 +193,19 @@ def test_a_mask_that_is_no_window(mask):
     assert oracle.row_error(*logits_of(models, inputs)) <= 1e-4
 
 
+@torch.inference_mode()
+def test_a_mask_that_changes_in_place_between_calls():
+    model = small_model("deepseek_v4")
+    models = model, fulmen.transformers.patch(copy.deepcopy(model))
+    hidden = torch.full((1, 1, 40, 40), -torch.inf)
+    window = hidden.triu(1) + hidden.tril(-9)
+    masks = {"sliding_attention": window, "compression": torch.arange(41)[None]}
+    inputs = {"input_ids": torch.arange(1, 41)[None], "attention_mask": masks}
+    for _ in range(2):
+        assert oracle.row_error(*logits_of(models, inputs)) <= 1e-4
+        window[..., 20:, 18] = -torch.inf
+
+
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_a_cache_under_its_older_name(kind):
     def rename(module, args, kwargs):
@@ -216,8 +229,11 @@ def test_float16(kind, device, autocast):
     assert oracle.row_error(*got) <= 1e-2
 
 
-def test_tensor_parallelism(tmp_path, monkeypatch):
+def test_tensor_and_expert_parallelism(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # it would want a GPU for each rank
     pair("deepseek_v32", "cpu")[0].save_pretrained(tmp_path)
+    sizes = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+    sizes |= {"num_hidden_layers": 1, "mlp_layer_types": ["sparse"], "index_topk": 64}
+    small_model("deepseek_v32", BF16, **sizes).save_pretrained(tmp_path / "experts")
     status, output = launch(sys.executable, ROOT / "tests/python/tensor_parallel.py", tmp_path)
     assert (status, output.count("agrees")) == (0, 2), output

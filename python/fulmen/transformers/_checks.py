@@ -16,6 +16,7 @@ _HARMLESS = frozenset(
         "cache_position",
         "cu_seq_lens_k",
         "cu_seq_lens_q",
+        "indexer_lesson",
         "max_length_k",
         "max_length_q",
         "num_items_in_batch",
@@ -86,10 +87,10 @@ def unusual_option(options: dict[str, Any]) -> str | None:
     return None
 
 
-def unusual_counts(counts: Any) -> str | None:
+def unusual_counts(counts: Any, packed: bool = True) -> str | None:
     if (
         isinstance(counts, Tensor)
-        and counts.ndim <= 2
+        and (counts.ndim == 2 or (packed and counts.ndim == 1))
         and counts.dtype in (torch.int32, torch.int64)
     ):
         return None

@@ -1,9 +1,10 @@
 """DeepSeek-V4, whose queries attend to a sliding window and to compressed entries."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from fulmen.transformers import _checks
 from fulmen.transformers._batches import (
@@ -14,6 +15,9 @@ from fulmen.transformers._batches import (
     select,
     token_counts,
 )
+from fulmen.transformers._loss import learning
+
+_windows = WeakTensorKeyDictionary()
 
 
 def _entries(
@@ -37,12 +41,6 @@ def _entries(
     return entries
 
 
-def _complete_entries(module: Any, hidden: Tensor, counts: Tensor) -> Tensor:
-    complete: Tensor = token_counts(counts, hidden.shape[1])[1] // module.compress_rate
-    return complete
-
-
-@torch.no_grad()
 def indexer_forward(
     self: Any,
     hidden_states: Tensor,
@@ -55,16 +53,25 @@ def indexer_forward(
     obstacle = _checks.altered("scorer", self.scorer, "DeepseekV4IndexerScorer")
     if obstacle := obstacle or _checks.unusual_counts(attention_mask):
         return obstacle
-    if not self.scorer.softmax_scale * self.scorer.weights_scaling > 0:
+    scale = self.scorer.softmax_scale * self.scorer.weights_scaling
+    if not scale > 0:
         return "the scorer's scale is not positive"
-    k = _entries(self, "indexer", 1, hidden_states, attention_mask, cache, kwargs)
-    rope = self.rotary_emb(hidden_states, position_ids=position_ids, layer_type="compress")
-    q = self.q_b_proj(q_residual).unflatten(-1, (self.num_heads, self.head_dim))
-    q = modeling_of(self).apply_rotary_pos_emb(q, *rope, unsqueeze_dim=2)
-    ends = _complete_entries(self, hidden_states, attention_mask)
-    weights = self.scorer.weights_proj(hidden_states)
-    chosen = select(self, q, k, weights, torch.zeros_like(ends), ends)
-    return chosen.long() if is_observed(self) else chosen
+    lesson = kwargs.get("indexer_lesson")
+    hidden = hidden_states.detach()
+    with learning(kwargs):
+        k = _entries(self, "indexer", 1, hidden, attention_mask, cache, kwargs)
+        rope = self.rotary_emb(hidden, position_ids=position_ids, layer_type="compress")
+        q = self.q_b_proj(q_residual.detach()).unflatten(-1, (self.num_heads, self.head_dim))
+        q = modeling_of(self).apply_rotary_pos_emb(q, *rope, unsqueeze_dim=2)
+        weights = self.scorer.weights_proj(hidden)
+    tokens, observed = token_counts(attention_mask, hidden.shape[1])[1], is_observed(self)
+    if lesson is not None:
+        lesson.set_student(q, k, weights.float() * scale, tokens > 0)
+    with torch.no_grad():
+        chosen = select(
+            q, k, weights, self.index_topk, None, tokens // self.compress_rate, observed
+        )
+    return chosen.long() if observed else chosen
 
 
 def compressor_forward(
@@ -90,7 +97,7 @@ def compressor_forward(
         )
         return entries, as_set(chosen, entries.shape[1]) if is_observed(self.indexer) else chosen
     every = torch.arange(entries.shape[1], device=entries.device, dtype=torch.int32)
-    ends = _complete_entries(self, hidden_states, attention_mask)
+    ends = token_counts(attention_mask, hidden_states.shape[1])[1] // self.compress_rate
     return entries, torch.where(every < ends[..., None], every, -1)
 
 
@@ -112,6 +119,18 @@ def _window(mask: Any, size: int) -> Tensor | str:
     elif not fits:
         return obstacle
     return torch.where(listed, keys, -1).int()
+
+
+def _shared_window(self: Any, mask: Any) -> Tensor | str:
+    """`_window` waits for the device, so the later layers of a step take the first one's result."""
+    if torch.compiler.is_compiling() or not isinstance(mask, Tensor):
+        return _window(mask, self.sliding_window)
+    state = self.sliding_window, None if mask.is_inference() else mask._version
+    layer, known_state, lists = _windows.get(mask, (self.layer_idx, None, ""))
+    if layer >= self.layer_idx or known_state != state:
+        lists = _window(mask, self.sliding_window)
+    _windows[mask] = self.layer_idx, state, lists
+    return cast(Tensor | str, lists)
 
 
 def _compressor_obstacle(compressor: Any, masks: dict[str, Tensor]) -> str | None:
@@ -136,7 +155,7 @@ def attention_forward(
     indices = (
         _checks.unusual_attention(self, hidden_states, kwargs)
         or _compressor_obstacle(self.compressor, attention_mask)
-        or _window(mask, self.sliding_window)
+        or _shared_window(self, mask)
     )
     if isinstance(indices, str):
         return indices
@@ -160,7 +179,11 @@ def attention_forward(
         indices = torch.cat([x.expand(*q.shape[:2], -1) for x in lists], dim=2)
         kv = torch.cat([kv, entries], dim=1)
     q = rotate(q, cos, sin, unsqueeze_dim=2)
-    out = attend(self, q, kv, indices, self.head_dim, self.sinks.float())
+    sink = self.sinks.float()
+    out, lse = attend(self, q, kv, indices, self.head_dim, sink)
+    lesson = kwargs.get("indexer_lesson")
+    if lesson is not None and getattr(self.compressor, "indexer", None) is not None:
+        lesson.teach(q, entries, lse, chosen, self.scaling, sink)
     grouped = (
         rotate(out, cos, -sin, unsqueeze_dim=2).flatten(2).unflatten(2, (self.config.o_groups, -1))
     )
