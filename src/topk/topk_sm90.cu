@@ -34,6 +34,8 @@ FM_DEVICE part part_of(const rows_argument &rows, const float *x, int length, te
 template <class T>
 FM_DEVICE void write_staged(shared_of<T> &shared, const rows_argument &rows, uint32_t r,
                             const row_range &row, const part &own, selection taken, team all) {
+  if (all.parts > 1) /* so that none exits before the others have read its memory */
+    fm_cluster_arrive_relaxed();
   const int places = all.rank == all.parts - 1 ? rows.k - taken.earlier : taken.own;
   const result<T::THREADS> out = {rows, r, row, taken.earlier, taken.own, places};
   const auto position_at = [&](int i) { return own.origin + shared.staged[i]; };
@@ -45,6 +47,8 @@ FM_DEVICE void write_staged(shared_of<T> &shared, const rows_argument &rows, uin
   if (rows.is_scratch && row.length > rows.k)
     fm_discard_keys((const uint32_t *)own.base + own.begin, own.end - own.begin);
   fm_cp_async_wait_all();
+  if (all.parts > 1)
+    fm_cluster_wait();
 }
 
 template <class T>
@@ -204,7 +208,9 @@ const char *cannot_implement(const void *problem) {
 const char *cannot_beat_levels(const void *problem) {
   const fm_topk_problem &p = *(const fm_topk_problem *)problem;
   const bool is_ragged = p.lengths.dtype || p.starts.dtype || p.ends.dtype;
-  const bool wins = is_ragged || (p.width > 2048 && p.k > FM_BITONIC_KEEP);
+  /* A CTA for each row then fills the GPU, and does not mind if the winners lie close together. */
+  const bool is_one_wave = p.width <= FM_RADIX_SLICE && 32 < p.rows && p.rows <= 128;
+  const bool wins = is_ragged || (p.width > 2048 && p.k > FM_BITONIC_KEEP && !is_one_wave);
   return wins ? cannot_implement(problem) : "longer rows";
 }
 

@@ -82,8 +82,10 @@ FM_DEVICE uint32_t filter_segment(const arguments &args, typename T::segment &se
     while ((next = score_tiles<T, true>(args, segment, next, end)) != end)
       compact_lists<T>(args, segment);
     sync_consumers();
-    const bool is_wrong = reset_wrong_guess<T>(args, segment);
-    if (!sync_roles_or(is_wrong))
+    const bool is_wrong = fm_warp_any(reset_wrong_guess<T>(args, segment));
+    if (threadIdx.x == 0) /* its warp has all the queries */
+      T::shared().has_wrong_guess = is_wrong;
+    if (!T::needs_another_pass())
       return next;
   }
 }

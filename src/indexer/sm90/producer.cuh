@@ -145,7 +145,7 @@ template <class T> FM_DEVICE void produce(const arguments &args) {
                       {own.first_key + at * T::STAGE_KEYS, own.end_key, own.sequence}, uses_lists);
       }
       step -= steps;
-    } while (uses_lists && sync_roles_or(false));
+    } while (uses_lists && T::needs_another_pass());
     rehearses = false;
   }
   fm_cp_async_wait_all();

@@ -55,16 +55,6 @@ constexpr int ROLES_BARRIER = 2 + WARPGROUPS;
 
 FM_DEVICE void sync_roles() { asm volatile("barrier.sync %0;" ::"n"(ROLES_BARRIER) : "memory"); }
 
-FM_DEVICE bool sync_roles_or(bool condition) {
-  uint32_t any;
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; barrier.red.or.pred p, %1, p; "
-               "selp.u32 %0, 1, 0, p; }"
-               : "=r"(any)
-               : "n"(ROLES_BARRIER), "r"((uint32_t)condition)
-               : "memory");
-  return fm_warp_any(any);
-}
-
 FM_DEVICE void sync_consumers() { fm_named_barrier_sync(1 + WARPGROUPS, CONSUMERS); }
 
 /* LANES neighbouring lanes share a query's heads. */
@@ -106,11 +96,18 @@ template <fm_dtype TYPE_, int DIM_, int LANES_, bool READS_PAGES_> struct tiling
     segment segments[2];
     uint64_t thresholds[QUERIES];
     int32_t counts[QUERIES];
+    int32_t has_wrong_guess;
     int2 chunk_totals[MAX_CHUNKS];
   };
   static_assert(sizeof(shared_layout) <= FM_SM90_SHARED_BYTES);
 
   FM_DEVICE shared_layout &shared() { return fm_shared<shared_layout>(); }
+
+  /* Both roles call this after a pass that filled lists. */
+  FM_DEVICE bool needs_another_pass() {
+    sync_roles();
+    return fm_warp_any(shared().has_wrong_guess);
+  }
 };
 
 } // namespace fm_indexer_sm90
