@@ -12,6 +12,7 @@ set(FULMEN_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "Targets of the portable
 option(FULMEN_HIP "Build the kernels for AMD's GPUs instead, those of CMAKE_HIP_ARCHITECTURES" OFF)
 option(FULMEN_PYTHON "Build the Python extension (pip turns this on)" OFF)
 set(FULMEN_BUILT_LIBRARY "" CACHE FILEPATH "A libfulmen.so of these sources, for pip to package as it is")
+option(FULMEN_BUNDLE_OPENMP "Put GCC's libgomp into the Python package" OFF)
 set(FULMEN_EMULATE "" CACHE STRING "AMD targets for which the tests also run in an emulator, on x86-64")
 option(FULMEN_WERROR "Treat warnings as errors" OFF)
 option(FULMEN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)

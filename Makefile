@@ -30,7 +30,7 @@ SOURCES = $(shell find include src tests examples bench python tools/rocm -type 
                        \( -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \) | sort)
 
 .PHONY: build help setup run test test-c test-python test-emulated check-gpu check-sass lint format \
-        sanitize sanitize-gpu matrix install clean configure package tools
+        sanitize sanitize-gpu matrix install wheel clean configure package tools
 .NOTPARALLEL:
 
 build: configure ## Build the library, the tests and the examples
@@ -120,6 +120,11 @@ install: ## Install the library, headers, CMake package and pkg-config file unde
 	  -DFULMEN_CUDA=$(if $(filter file,$(origin CUDA)),AUTO,$(CUDA)) -DCMAKE_INSTALL_PREFIX=$(PREFIX)
 	cmake --build $(BUILD)/install -j $(JOBS)
 	cmake --install $(BUILD)/install
+
+wheel: $(DEV_TOOLS) ## Build a manylinux wheel with the CUDA kernels, in dist
+	$(MAKE) configure CUDA=ON
+	cmake --build $(BUILD)/cuda -j $(JOBS) --target fulmen
+	$(VENV)/bin/python tools/build_wheel.py $(BUILD)/cuda/libfulmen.so dist
 
 clean: ## Remove what was built, but keep .venv
 	rm -rf $(BUILD) dist

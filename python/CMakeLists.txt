@@ -27,3 +27,9 @@ install(TARGETS fulmen_native DESTINATION fulmen COMPONENT python EXCLUDE_FROM_A
 # A wheel cannot hold symbolic links, so the file itself takes the soname.
 install(PROGRAMS $<TARGET_FILE:fulmen> RENAME $<TARGET_SONAME_FILE_NAME:fulmen>
         DESTINATION fulmen COMPONENT python EXCLUDE_FROM_ALL)
+if(FULMEN_BUNDLE_OPENMP)
+  file(REAL_PATH "${OpenMP_gomp_LIBRARY}" openmp_runtime)
+  install(PROGRAMS ${openmp_runtime} RENAME libgomp.so.1
+          DESTINATION fulmen COMPONENT python EXCLUDE_FROM_ALL)
+  install(FILES libgomp-NOTICE.txt DESTINATION fulmen COMPONENT python EXCLUDE_FROM_ALL)
+endif()
