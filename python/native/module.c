@@ -28,21 +28,25 @@ static const char *operation_name(int32_t index) {
   return index < operation_count ? operations[index].name : NULL;
 }
 
-static PyObject *field_names(PyObject *module, PyObject *values) {
+static PyObject *fields(PyObject *module, PyObject *values) {
+  static const char *const kinds[] = {[FIELD_INPUT] = "input",   [FIELD_OUTPUT] = "output",
+                                      [FIELD_INT32] = "integer", [FIELD_INT64] = "integer",
+                                      [FIELD_DOUBLE] = "real",   [FIELD_GROUP] = "group",
+                                      [FIELD_TEXT] = "text"};
   (void)module;
   int index = 0;
   if (!PyArg_ParseTuple(values, "i", &index))
     return NULL;
   if (index < 0 || index >= operation_count)
     return PyErr_Format(PyExc_ValueError, "expected an operation, got %d", index);
-  PyObject *names = PyList_New(0);
-  for (const field *f = operations[index].fields; names && f->name; f++) {
-    PyObject *name = PyUnicode_FromString(f->name);
-    if (!name || PyList_Append(names, name) < 0)
-      Py_CLEAR(names);
-    Py_XDECREF(name);
+  PyObject *pairs = PyList_New(0);
+  for (const field *f = operations[index].fields; pairs && f->name; f++) {
+    PyObject *pair = Py_BuildValue("ss", f->name, kinds[f->kind]);
+    if (!pair || PyList_Append(pairs, pair) < 0)
+      Py_CLEAR(pairs);
+    Py_XDECREF(pair);
   }
-  return names;
+  return pairs;
 }
 
 /* Adds a dictionary from each name to its number. */
@@ -62,7 +66,7 @@ static bool add_numbering(PyObject *module, const char *title, const char *(*nam
 static PyMethodDef methods[] = {
     {"run", (PyCFunction)(void (*)(void))call_run, METH_FASTCALL, NULL},
     {"plan", (PyCFunction)(void (*)(void))call_plan, METH_FASTCALL, NULL},
-    {"field_names", field_names, METH_VARARGS, NULL},
+    {"fields", fields, METH_VARARGS, NULL},
     {"version", version, METH_NOARGS, NULL},
     {"device_count", device_count, METH_VARARGS, NULL},
     {"objection", objection, METH_VARARGS, NULL},

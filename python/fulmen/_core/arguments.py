@@ -1,6 +1,7 @@
 """Checks of the arguments that are not arrays, which C could not name."""
 
 import numbers
+import sys
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -9,20 +10,31 @@ from fulmen._core.frameworks import Shape
 Meaning = TypeVar("Meaning")
 
 
-def integer(name: str, value: object, least: int, most: int = 2**63 - 1) -> int:
+def _is_symbolic(value: object) -> bool:
+    """A size of a tensor that PyTorch is tracing, or a number computed from one."""
+    module = sys.modules.get("torch")
+    return module is not None and isinstance(value, (module.SymInt, module.SymFloat))
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) or _is_symbolic(value)
+
+
+def integer(name: str, value: Any, least: int, most: int = 2**63 - 1) -> int:
     if type(value) is not int:
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+            value = int(value)
+        elif not (_is_symbolic(value) and hasattr(value, "__index__")):
             raise TypeError(f"{name}: expected an integer, got {type(value).__name__}")
-        value = int(value)
     if value < least:
         raise ValueError(f"{name}: expected at least {least}, got {value}")
     if value > most:
         raise ValueError(f"{name}: expected at most {most}, got {value}")
-    return value
+    return value  # type: ignore[no-any-return]
 
 
 def real(name: str, value: Any) -> float:
-    if type(value) is not float and not isinstance(value, numbers.Real):
+    if type(value) is not float and not is_number(value):
         raise TypeError(f"{name}: expected a number, got {type(value).__name__}")
     return float(value)
 

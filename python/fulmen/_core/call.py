@@ -1,19 +1,29 @@
 """The one way from an operation's Python function into the extension."""
 
+import threading
 from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ParamSpec
 
 from fulmen import _native
 from fulmen._core.arguments import choice, integer
-from fulmen._core.frameworks import BY_TYPE
+from fulmen._core.dynamo import compiled_as
+from fulmen._core.frameworks import BY_TYPE, framework_of
 
 Arguments = ParamSpec("Arguments")
 
 _AUTO = "auto"  # the very object that is every operation's default
 _MAX_THREADS = 1024
-_planning = ContextVar("planning", default=False)
+
+
+class _Thread(threading.local):
+    """Not a ContextVar, which Dynamo cannot read."""
+
+    def __init__(self) -> None:
+        self.is_planning = False
+
+
+_thread = _Thread()
 
 
 @dataclass(frozen=True)
@@ -32,18 +42,18 @@ class _Planned(BaseException):
 
 
 def _planned(operation: Callable[..., object], /, *args: object, **kwargs: object) -> _Planned:
-    token = _planning.set(True)
+    was_planning, _thread.is_planning = _thread.is_planning, True
     try:
         operation(*args, **kwargs)
     except _Planned as planned:
         return planned.with_traceback(None)
     finally:
-        _planning.reset(token)
+        _thread.is_planning = was_planning
     raise TypeError(f"operation: expected one of Fulmen's, got {operation!r}")
 
 
 def is_planning() -> bool:
-    return _planning.get()
+    return _thread.is_planning
 
 
 def plan(
@@ -56,10 +66,21 @@ def plan(
 def intercept(operation: Callable[..., object], /, **kwargs: object) -> tuple[str, dict[str, Any]]:
     """Checks a call, and returns the C operation and the fields that it would have passed."""
     planned = _planned(operation, **kwargs)
-    names = _native.field_names(_native.OPERATIONS[planned.operation])
+    names = [name for name, _ in _native.fields(_native.OPERATIONS[planned.operation])]
     return planned.operation, dict(zip(names, planned.fields, strict=True))
 
 
+def _traced_call(operation: str, backend: str, threads: int | None, *fields: object) -> Any:
+    from fulmen._core import tracing
+
+    if _thread.is_planning or not tracing.can_compile(operation, fields):
+        return tracing.between_graphs(lambda: call(operation, backend, threads, *fields))
+    backend_number = choice("backend", backend, _native.BACKENDS)
+    count = 0 if threads is None else integer("threads", threads, 1, _MAX_THREADS)
+    return tracing.record(operation, backend_number, count, fields)
+
+
+@compiled_as(_traced_call)
 def call(operation: str, backend: str, threads: int | None, *fields: object) -> Any:
     """Runs `fm_<operation>` on the fields that python/native/operations.c lists for it.
 
@@ -69,15 +90,16 @@ def call(operation: str, backend: str, threads: int | None, *fields: object) -> 
     backend_number = 0 if backend is _AUTO else choice("backend", backend, _native.BACKENDS)
     count = 0 if threads is None else integer("threads", threads, 1, _MAX_THREADS)
     number = _native.OPERATIONS[operation]
-    if _planning.get():
+    if _thread.is_planning:
         raise _Planned(
             Plan(*_native.plan(number, backend_number, count, *fields)), operation, fields
         )
     framework = BY_TYPE.get(type(fields[0]))
     if framework is None or framework.may_be_watched():
-        _native.plan(number, backend_number, count, *fields)  # refuses, or else meets the type
-        if BY_TYPE[type(fields[0])].may_be_watched():
-            from fulmen._core.tracing import run_watched
+        framework = framework_of(_native.fields(number)[0][0], fields[0])
+        if framework.may_be_watched() or type(fields[0]) not in BY_TYPE:
+            from fulmen._core import tracing
 
-            return run_watched(operation, backend_number, count, fields)
+            if tracing.is_recorded(operation, fields):
+                return tracing.record(operation, backend_number, count, fields)
     return _native.run(number, backend_number, count, *fields)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fulmen._core import dtypes
+from fulmen._core.dynamo import compiled_as
 
 if TYPE_CHECKING:
     import torch
@@ -119,6 +120,9 @@ class PyTorch:
         """Refuses a tensor that is more than the numbers in its memory."""
         if tensor.is_neg():
             raise ValueError(f"{name}: got a lazily negated tensor; call resolve_neg() on it")
+        self.check_no_gradient(name, tensor)
+
+    def check_no_gradient(self, name: str, tensor: torch.Tensor) -> None:
         if tensor.requires_grad and self._torch.is_grad_enabled():
             raise ValueError(
                 f"{name}: got a tensor that requires grad, but this call has no backward; "
@@ -189,8 +193,28 @@ def find(name: str, array: object) -> NumPy | PyTorch:
     raise TypeError(f"{name}: expected a plain NumPy array or PyTorch tensor, got {kind.__name__}")
 
 
+def is_stand_in(array: object) -> bool:
+    """For a tensor, while PyTorch traces. It has no memory, so the extension never meets it."""
+    module = sys.modules.get("torch._subclasses")
+    return module is not None and isinstance(
+        array, (module.FakeTensor, module.functional_tensor.FunctionalTensor)
+    )
+
+
+def _traced_framework_of(name: str, array: object) -> Any:
+    """Keeps clear of BY_TYPE, whose growth would make Dynamo compile again."""
+    import torch
+
+    from fulmen._core import tracing
+
+    return tracing.PYTORCH if isinstance(array, torch.Tensor) else find(name, array)
+
+
+@compiled_as(_traced_framework_of)
 def framework_of(name: str, array: object) -> Any:
-    return BY_TYPE.get(type(array)) or find(name, array)
+    if framework := BY_TYPE.get(type(array)):
+        return framework
+    return _traced_framework_of(name, array) if is_stand_in(array) else find(name, array)
 
 
 def dtype_of(name: str, array: Any) -> int:

@@ -1,6 +1,6 @@
 """Calls that PyTorch may be recording or differentiating, which must not go past it unseen."""
 
-import json
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,74 +8,78 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from fulmen import _native
-from fulmen._core.frameworks import framework_of
+from fulmen._core.frameworks import PyTorch, framework_of, is_stand_in
+from fulmen._core.operators import FIELDS, OPERATORS
 
-_library = torch.library.Library("fulmen", "FRAGMENT")
-_library.define(
-    "call(str operation, int backend, int threads, str fields, Tensor[] inputs, "
-    "Tensor(a!)[] outputs) -> ()"
-)
+PYTORCH = PyTorch()
 
 
-def _replay(
-    operation: str,
-    backend: int,
-    threads: int,
-    fields: str,
-    inputs: list[Tensor],
-    outputs: list[Tensor],
-) -> None:
-    """`fields` is JSON, in which {} is the next input and [dtype, shape] the next output."""
-    next_input, next_output = iter(inputs).__next__, iter(outputs).__next__
-
-    def field(entry: Any) -> Any:
-        if isinstance(entry, list):
-            return next_output(), entry[0], tuple(entry[1])
-        return next_input() if isinstance(entry, dict) else entry
-
-    _native.run(_native.OPERATIONS[operation], backend, threads, *map(field, json.loads(fields)))
-
-
-_library.impl("call", _replay, "CompositeExplicitAutograd")
-
-
-def _record(operation: str, backend: int, threads: int, fields: tuple[Any, ...]) -> Any:
-    """Allocates in PyTorch's sight, and runs as one operator that writes to those tensors."""
-    framework = framework_of(operation, fields[0])
-    entries, inputs, outputs = [], [], []
-    for field in fields:
-        if isinstance(field, tuple):
-            given, dtype, shape, *zeroed = field
-            allocate = framework.zeros if any(zeroed) else framework.empty
-            outputs.append(allocate(fields[0], dtype, shape) if given is None else given)
-            field = [dtype, shape]
-        elif isinstance(field, Tensor):
-            inputs.append(field)
-            field = {}
-        entries.append(field)
-    torch.ops.fulmen.call(operation, backend, threads, json.dumps(entries), inputs, outputs)
-    return outputs[0] if len(outputs) == 1 else tuple(outputs)
-
-
-def run_watched(operation: str, backend: int, threads: int, fields: tuple[Any, ...]) -> Any:
-    number = _native.OPERATIONS[operation]
+def is_recorded(operation: str, fields: tuple[Any, ...]) -> bool:
+    """Whether the call has to be made as an operator. Refuses what that would not get right."""
     if torch._C._is_tracing():
         raise TypeError(f"{operation}: torch.jit.trace cannot record this call")
-    named = dict(zip(_native.field_names(number), fields, strict=True))
-    for name, field in named.items():
+    for (name, _, _), field in zip(FIELDS[operation], fields, strict=True):
         array = field[0] if isinstance(field, tuple) else field
         if not isinstance(array, Tensor):
             continue
         if torch._C._functorch.is_functorch_wrapped_tensor(array):
-            raise TypeError(f"{name}: got a tensor that a torch.func transform has wrapped")
-        if forward_ad.unpack_dual(array).tangent is not None:
+            raise TypeError(f"{name}: got a tensor that vmap or another transform has wrapped")
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None:
             raise NotImplementedError(f"{name}: Fulmen has no forward-mode derivatives")
-    if not (
-        torch._C._len_torch_dispatch_stack() or torch._ops._len_torch_dispatch_stack_pre_dispatch()
-    ):
-        return _native.run(number, backend, threads, *fields)
-    has_group = any(name.endswith("group") for name in named)
-    if has_group and get_proxy_mode():
-        raise TypeError(f"{operation}: a traced graph cannot hold a group")
-    return _record(operation, backend, threads, fields)
+    if operation not in OPERATORS:
+        if get_proxy_mode():
+            raise TypeError(f"{operation}: a traced graph cannot hold a group")
+        return False
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._ops._len_torch_dispatch_stack_pre_dispatch()
+        or is_stand_in(fields[0])
+    )
+
+
+def can_compile(operation: str, fields: tuple[Any, ...]) -> bool:
+    transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    return operation in OPERATORS and isinstance(fields[0], Tensor) and not transformed
+
+
+def between_graphs(function: Callable[[], Any]) -> Any:
+    return torch.compiler.disable(function)()
+
+
+def _checked(name: str, array: Any) -> Any:
+    """The operator checks all the rest, when it runs."""
+    framework = framework_of(name, array)
+    if not isinstance(array, Tensor):
+        raise TypeError(f"{name}: expected a PyTorch tensor, got a {framework}")
+    PYTORCH.check_no_gradient(name, array)
+    return array
+
+
+def _output(
+    name: str, like: Tensor, given: Any, dtype: int, shape: Any, zeroed: bool = False
+) -> Any:
+    if given is None:
+        return PYTORCH.zeros(like, dtype, shape) if zeroed else PYTORCH.empty(like, dtype, shape)
+    # The library takes sizes such as topk from its outputs, so it cannot see the two disagree.
+    if _checked(name, given).ndim != len(shape) or tuple(given.shape) != shape:
+        raise ValueError(f"out: expected {name} of shape {shape}, got {tuple(given.shape)}")
+    return given
+
+
+def record(operation: str, backend: int, threads: int, fields: tuple[Any, ...]) -> Any:
+    """Allocates in PyTorch's sight, and runs as one operator that writes to those tensors."""
+    first = _checked(FIELDS[operation][0][0], fields[0])
+    keywords, outputs = {}, []
+    for (name, kind, keyword), field in zip(FIELDS[operation], fields, strict=True):
+        if field is None:
+            continue
+        if kind == "input":
+            field = _checked(name, field)
+        elif kind == "output":
+            field = _output(name, first, *field)
+            outputs.append(field)
+        elif isinstance(field, bool):
+            field = int(field)
+        keywords[keyword] = field
+    OPERATORS[operation](**keywords, backend=backend, threads=threads)
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)

@@ -4,7 +4,7 @@ Tensors may have batch dimensions in front. A vector, such as `ends` or `sink`, 
 The gradients follow `torch.use_deterministic_algorithms`.
 """
 
-from fulmen.torch import _autograd
+from fulmen.torch import _autograd, _export
 from fulmen.torch._indexer import LightningIndexer
 from fulmen.torch._operations import (
     attention_mass,
@@ -24,3 +24,4 @@ __all__ = [
 ]
 
 _autograd.register()
+_export.register()

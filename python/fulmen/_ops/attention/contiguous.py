@@ -61,6 +61,21 @@ def _cut(name: str, array: Any, pages: int, page_size: int) -> Any:
     return view
 
 
+def _common_divisor(keys: int, block_size: int) -> int:
+    """The greatest. It asks only what divides `keys`, so a traced graph serves other counts too."""
+    if keys % block_size == 0:
+        return block_size
+    divisor, factor = 1, 2
+    while block_size > 1:
+        if block_size % factor:
+            factor = factor + 1 if factor * factor < block_size else block_size
+            continue
+        block_size //= factor
+        if keys % (divisor * factor) == 0:
+            divisor *= factor
+    return divisor
+
+
 def as_pages(k: Any, v: Any, kv_scales: Any, block_size: int | None) -> tuple[Any, Any, Any]:
     """Views of k and v, and a scale for each of their pages and heads."""
     shape = shape_of(k)
@@ -80,8 +95,10 @@ def as_pages(k: Any, v: Any, kv_scales: Any, block_size: int | None) -> tuple[An
     if shape_of(v)[:-1] != shape[:-1]:
         raise ValueError(f"v: expected k's shape {shape} but for its width, got {shape_of(v)}")
     # Pages are whole, so a short last block takes smaller ones, which repeat their block's scales.
-    block_size = min(block_size, max(keys, 1))
-    page_size = math.gcd(keys, block_size)
+    if keys < block_size:
+        block_size = page_size = max(keys, 1)
+    else:
+        page_size = _common_divisor(keys, block_size)
     count, each, repeats = math.prod(batch), keys // page_size, block_size // page_size
     scales = reshaped("kv_scales", kv_scales, (count, blocks, 1, heads, 2))
     scales = broadcast("kv_scales", scales, (count, blocks, repeats, heads, 2))

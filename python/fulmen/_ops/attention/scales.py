@@ -1,16 +1,15 @@
 """The scale of a whole FP8 tensor."""
 
-import numbers
 from typing import Any
 
-from fulmen._core.arguments import positive
+from fulmen._core.arguments import is_number, positive
 from fulmen._core.dtypes import F32
 from fulmen._core.frameworks import framework_of
 
 
 def one_scale(name: str, scale: Any, q: object) -> Any:
     """C takes an array beside q, not a number."""
-    if isinstance(scale, numbers.Real):
+    if is_number(scale):
         array = framework_of("q", q).empty(q, F32, (1,))
         array[...] = positive(name, scale)
         return array

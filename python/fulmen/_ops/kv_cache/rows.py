@@ -6,8 +6,6 @@ from fulmen._core.dtypes import BF16, U8
 from fulmen._core.frameworks import Array, Shape, dtype_of
 from fulmen._ops.kv_cache.formats import FP8_KV_ROWS, without_head, written_field
 
-_FP8_DIMS = {width: dim for dim, width in FP8_KV_ROWS.values()}
-
 
 def kv_append(
     x: Array,
@@ -49,7 +47,10 @@ def kv_gather(
     """
     row: Shape = shape_of(cache)[-1:]
     if dtype_of("cache", cache) == U8:
-        row = tuple(_FP8_DIMS.get(width, width) for width in row)
+        for dim, width in FP8_KV_ROWS.values():  # a traced size is no key of a dictionary
+            if row == (width,):
+                row = (dim,)
+                break
     rows = (out, BF16, shape_of(slots) + row)
     result: Array = call("kv_gather", backend, threads, without_head(cache), slots, rows)
     return result

@@ -1,7 +1,5 @@
 """Softmax, sums and matrix products; include/fulmen/basic.h is the contract."""
 
-import numpy as np
-
 from fulmen._core.arguments import shape_of
 from fulmen._core.call import call
 from fulmen._core.frameworks import Array, Shape, broadcast, dtype_of
@@ -34,6 +32,16 @@ def softmax(
     return result
 
 
+def _common_shape(a: Shape, b: Shape) -> Shape:
+    """Not NumPy's function, which would fix the sizes that a traced graph leaves open."""
+    sizes = []
+    for m, n in zip((1,) * (len(b) - len(a)) + a, (1,) * (len(a) - len(b)) + b, strict=True):
+        if m != 1 and n != 1 and m != n:
+            raise ValueError(f"b: expected a shape that broadcasts with a's {a}, got {b}")
+        sizes.append(n if m == 1 else m)
+    return tuple(sizes)
+
+
 def add(
     a: Array,
     b: Array,
@@ -49,13 +57,8 @@ def add(
         b: of a's dtype.
     """
     dtype, shape, other = dtype_of("a", a), shape_of(a), shape_of(b)
-    if shape != other:
-        try:
-            shape = np.broadcast_shapes(shape, other)
-        except ValueError:
-            raise ValueError(
-                f"b: expected a shape that broadcasts with a's {shape}, got {other}"
-            ) from None
+    if len(shape) != len(other) or shape != other:
+        shape = _common_shape(shape, other)
         a, b = broadcast("a", a, shape), broadcast("b", b, shape)
     result: Array = call("add", backend, threads, a, b, (out, dtype, shape))
     return result
