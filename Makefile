@@ -30,7 +30,7 @@ SOURCES = $(shell find include src tests examples bench python tools/rocm -type 
                        \( -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \) | sort)
 
 .PHONY: build help setup run test test-c test-python test-emulated check-gpu check-sass lint format \
-        sanitize sanitize-gpu matrix install wheel clean configure package tools
+        sanitize sanitize-gpu test-engines matrix install wheel clean configure package tools
 .NOTPARALLEL:
 
 build: configure ## Build the library, the tests and the examples
@@ -63,6 +63,11 @@ test-emulated: configure ## Run the C tests on the kernels for AMD's GPUs, in an
 	$(CONFIGURE) -B $(RELEASE) '-DFULMEN_EMULATE=$(EMULATE)'
 	cmake --build $(RELEASE) -j $(JOBS) --target $(addprefix fulmen_tests_,$(EMULATE))
 	cd $(RELEASE) && $(CTEST) -C emulated -R '^emulated'
+
+test-engines: configure ## Test the plugins in vLLM and SGLang, which take 20 GB; PYTHON must be 3.12
+	cmake --build $(RELEASE) -j $(JOBS) --target fulmen
+	tools/test-engine vllm $(BUILD)/engines/vllm $(FROM_BUILT_LIBRARY)
+	tools/test-engine sglang $(BUILD)/engines/sglang $(FROM_BUILT_LIBRARY)
 
 matrix: ## Compile for every GPU and emulate every AMD family; run it after changing portable kernels
 	$(MAKE) check-sass test-emulated BUILD=$(BUILD)/matrix CUDA=ON WERROR=ON \

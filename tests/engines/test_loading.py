@@ -1,0 +1,84 @@
+"""The engine's own loader, in a new process, with each value of the setting."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+ENGINE = os.environ["ENGINE"]
+# The loader, then a function that the indexer's part replaces, and one of attention's.
+PROGRAMS = {
+    "vllm": (
+        "from vllm.plugins import load_general_plugins as load",
+        """
+from vllm.models.deepseek_v32.attention import sparse_attn_indexer as indexer
+from vllm.v1.attention.backends.mla.flashmla_sparse import FlashMLASparseImpl
+attention = FlashMLASparseImpl._fp8_flash_mla_kernel
+""",
+    ),
+    "sglang": (
+        "from sglang.srt.plugins import load_plugins as load",
+        """
+from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
+from sglang.srt.layers.attention.dsa_backend import DeepseekSparseAttnBackend
+indexer, attention = Indexer._get_topk_paged, DeepseekSparseAttnBackend._forward_fa3
+""",
+    ),
+}
+LOAD = """
+import json, sys, torch
+torch.cuda._lazy_init, start = lambda: sys.exit("started CUDA"), torch.cuda._lazy_init
+before = set(sys.modules)
+load()
+torch.cuda._lazy_init = start
+assert "fulmen.engines" in sys.modules
+assert not [name for name in set(sys.modules) - before if name.startswith(("vllm", "sglang"))]
+"""
+REPORT = """
+parts = {"indexer": indexer, "attention": attention}
+print(json.dumps([name for name, part in parts.items() if "fulmen" in part.__code__.co_filename]))
+"""
+
+
+def run(*program, setting, **variables):
+    environment = os.environ | {"FULMEN_PLUGIN": setting} | variables
+    command = [sys.executable, "-c", "\n".join(program)]
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+def replaced(result):
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+@pytest.mark.parametrize(
+    ("setting", "parts"), [("", []), ("indexer", ["indexer"]), ("attention", ["attention"])]
+)
+def test_the_setting_chooses_the_parts(setting, parts):
+    loader, imports = PROGRAMS[ENGINE]
+    assert replaced(run(loader, LOAD, imports, REPORT, setting=setting)) == parts
+
+
+def test_modules_that_were_imported_first_are_patched_too():
+    loader, imports = PROGRAMS[ENGINE]
+    result = run(loader, imports, LOAD, imports, REPORT, setting="attention, indexer")
+    assert replaced(result) == ["indexer", "attention"]
+
+
+def test_another_version_is_left_alone():
+    loader, imports = PROGRAMS[ENGINE]
+    later = f"""
+import importlib.metadata as metadata
+version = metadata.version
+metadata.version = lambda name: "9.9.9" if name == {ENGINE!r} else version(name)
+"""
+    result = run(loader, later, LOAD, imports, REPORT, setting="all")
+    assert replaced(result) == []
+    assert "Fulmen replaces nothing" in result.stdout + result.stderr
+
+
+def test_an_unknown_part_is_named():
+    result = run(PROGRAMS[ENGINE][0], LOAD, setting="indexer,experts")
+    assert "FULMEN_PLUGIN: expected all, or a list of indexer and attention" in result.stderr
