@@ -12,7 +12,7 @@ from types import ModuleType
 
 from fulmen import _native
 from fulmen._core.call import Plan, plan
-from fulmen._core.devices import backends
+from fulmen._core.devices import backends, get_max_sms, set_max_sms
 from fulmen._operand import Operand
 from fulmen._ops.attention.dense import flash_attention, paged_append, paged_attention
 from fulmen._ops.attention.sparse import (
@@ -68,6 +68,7 @@ __all__ = [
     "dequantize",
     "flash_attention",
     "gemm",
+    "get_max_sms",
     "grouped_conv",
     "indexer_backward",
     "indexer_cache_shape",
@@ -100,6 +101,7 @@ __all__ = [
     "quantize_operand",
     "recent_slots",
     "reduce",
+    "set_max_sms",
     "softmax",
     "sparse_attention",
     "sparse_attention_backward",

@@ -21,6 +21,8 @@ typedef struct call {
   int output_count;
 } call;
 
+_Atomic int64_t call_max_sms;
+
 bool call_check_status(fm_status status) {
   if (status == FM_OK)
     return true;
@@ -101,7 +103,7 @@ static bool prepare(call *c, PyObject *const *values, Py_ssize_t count) {
     return false;
   memset(&c->args, 0, c->operation->struct_size);
   c->args.struct_size = c->operation->struct_size;
-  c->context = (fm_context){.struct_size = sizeof c->context};
+  c->context = (fm_context){.struct_size = sizeof c->context, .max_sms = call_max_sms};
   c->home = (array_home){0};
   c->output_count = 0;
   if (!PyArg_Parse(values[1], "i", &c->context.backend) ||

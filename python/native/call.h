@@ -15,4 +15,7 @@ PyObject *call_run(PyObject *module, PyObject *const *values, Py_ssize_t count);
 /* Returns (kernel, workspace bytes), and allocates nothing. */
 PyObject *call_plan(PyObject *module, PyObject *const *values, Py_ssize_t count);
 
+/* The process's budget of SMs, which every call puts in its context. */
+extern _Atomic int64_t call_max_sms;
+
 #endif

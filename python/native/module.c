@@ -24,6 +24,20 @@ static PyObject *objection(PyObject *module, PyObject *values) {
   return Py_BuildValue("z", fm_context_check(&context) == FM_OK ? NULL : fm_last_error());
 }
 
+static PyObject *get_max_sms(PyObject *module, PyObject *unused) {
+  (void)module, (void)unused;
+  return PyLong_FromLongLong(call_max_sms);
+}
+
+static PyObject *set_max_sms(PyObject *module, PyObject *values) {
+  (void)module;
+  long long count = 0;
+  if (!PyArg_ParseTuple(values, "L", &count))
+    return NULL;
+  call_max_sms = count;
+  return Py_NewRef(Py_None);
+}
+
 static const char *operation_name(int32_t index) {
   return index < operation_count ? operations[index].name : NULL;
 }
@@ -70,6 +84,8 @@ static PyMethodDef methods[] = {
     {"version", version, METH_NOARGS, NULL},
     {"device_count", device_count, METH_VARARGS, NULL},
     {"objection", objection, METH_VARARGS, NULL},
+    {"get_max_sms", get_max_sms, METH_NOARGS, NULL},
+    {"set_max_sms", set_max_sms, METH_VARARGS, NULL},
     {"group_create", group_create, METH_VARARGS, NULL},
     {"group_connect", group_connect, METH_VARARGS, NULL},
     {"group_failure", group_failure, METH_VARARGS, NULL},

@@ -10,6 +10,7 @@
 
 #ifdef FM_WITH_XLA
 
+#include "call.h"
 #include "operations.h"
 
 #include <stdlib.h>
@@ -214,8 +215,9 @@ static XLA_FFI_Error *handle(const XLA_FFI_CallFrame *frame, fm_device_type devi
     metadata->traits = 0;
     return NULL;
   }
-  xla_call c = {.frame = frame,
-                .context = {.struct_size = sizeof c.context, .device_type = device}};
+  xla_call c = {
+      .frame = frame,
+      .context = {.struct_size = sizeof c.context, .device_type = device, .max_sms = call_max_sms}};
   if (!read_call(&c))
     return error_of(frame, XLA_FFI_Error_Code_INVALID_ARGUMENT,
                     "fulmen: expected a call as fulmen.jax makes it");

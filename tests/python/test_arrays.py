@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import fulmen
+from fulmen import _native
 from fulmen._bench import oracle
 from fulmen._core.convert import to_numpy, to_torch
 from support import (
@@ -155,6 +156,23 @@ def test_plan_allocates_nothing_and_the_workspace_is_bounded(device):
     assert plan(fulmen.indexer_scores, 2**30).kernel  # 16 TiB of scores
     short, long = (plan(fulmen.indexer_topk, keys, topk=2048, threads=2) for keys in (2**15, 2**20))
     assert long.workspace_bytes <= short.workspace_bytes <= 256 << 20
+
+
+def test_a_budget_of_sms_reaches_the_library_and_keeps_the_results(device):
+    inputs = attention_inputs(queries=40)
+    with pytest.raises(ValueError, match="count: expected at least 2"):
+        fulmen.set_max_sms(1)
+    try:
+        _native.set_max_sms(1)
+        with pytest.raises(ValueError, match=r"context\.max_sms"):
+            fulmen.sparse_attention(**on(device, inputs))
+        fulmen.set_max_sms(4)
+        assert fulmen.get_max_sms() == 4
+        out, _ = fulmen.sparse_attention(**on(device, inputs))
+    finally:
+        fulmen.set_max_sms(None)
+    assert fulmen.get_max_sms() is None
+    assert oracle.row_error(out.cpu(), oracle.sparse_attention(**inputs)[0]) <= ATTENTION_TOLERANCE
 
 
 def test_every_cpu_has_the_portable_back_ends():

@@ -111,6 +111,7 @@ def public_functions():
 
 def test_no_function_that_takes_tensors_is_left_out():
     without_tensors = {"backends", "indexer_cache_shape", "kv_cache_shape", "plan"}
+    without_tensors |= {"get_max_sms", "set_max_sms"}
     functions = public_functions()
     exchanges = {name for name in functions if "group" in functions[name].parameters}
     assert set(functions) - without_tensors - exchanges == set(CASES)
