@@ -4,10 +4,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fulmen._bench import oracle
+import fulmen
+from fulmen._bench import formats, oracle
 from fulmen.compat import deep_gemm
 from fulmen.compat.deep_gemm import _logits
-from support import DATA, RECORDED_TOLERANCE, on
+from support import BF16, DATA, RECORDED_TOLERANCE, integers, normal, on, paged_inputs, same_bits
 
 
 def prefill_call(device):
@@ -42,6 +43,12 @@ def cleaned(logits, starts, ends):
     return logits.masked_fill(~oracle.in_range(logits, starts, ends.flatten()), -torch.inf)
 
 
+def shifted(scores, starts, width):
+    padded = torch.nn.functional.pad(scores, (0, width), value=-torch.inf)
+    rows = zip(padded, starts.tolist(), strict=True)
+    return torch.stack([row[start:][:width] for row, start in rows])
+
+
 def check_logits(logits, expected):
     assert (logits.dtype, logits.shape) == (torch.float32, expected.shape)
     assert oracle.row_error(logits, expected) <= RECORDED_TOLERANCE
@@ -62,11 +69,112 @@ def test_max_seqlen_k_shifts_each_row_to_its_start(device, monkeypatch, width):
     call, theirs = prefill_call(device)
     starts, ends = call["cu_seq_len_k_start"], call["cu_seq_len_k_end"]
     logits = deep_gemm.fp8_mqa_logits(**call, clean_logits=False, max_seqlen_k=width)
-    padded = torch.nn.functional.pad(theirs, (0, width), value=-torch.inf)
-    expected = torch.stack(
-        [row[start:][:width] for row, start in zip(padded, starts.tolist(), strict=True)]
+    check_logits(cleaned(logits, None, ends - starts), shifted(theirs, starts, width))
+
+
+def test_vllms_names_on_fp8(device):
+    (prefill, flat), (decode, paged) = prefill_call(device), decode_call(device)
+    prefill["q"], decode["q"] = (prefill["q"], None), (decode["q"], None)
+    starts, lengths = prefill["cu_seq_len_k_start"], decode["context_lens"]
+    for function, arguments, ends, expected in (
+        (
+            deep_gemm.fp8_fp4_mqa_logits,
+            (*prefill.values(), 400),
+            prefill["cu_seq_len_k_end"] - starts,
+            shifted(flat, starts, 400),
+        ),
+        (
+            deep_gemm.fp8_fp4_paged_mqa_logits,
+            decode.values(),
+            lengths,
+            cleaned(paged, None, lengths),
+        ),
+    ):
+        logits, rounded = function(*arguments), function(*arguments, BF16)
+        check_logits(cleaned(logits, None, ends), expected)
+        assert same_bits(cleaned(rounded, None, ends), cleaned(logits, None, ends).bfloat16())
+        assert logits.stride(0) % 256 == rounded.stride(0) % 512 == 0
+
+
+def packed_fp4(values, scales):
+    """As DeepGEMM has it: the scale of the first 32 elements is an int32's lowest byte."""
+    words = sum(scales[..., block].long() << 8 * block for block in range(4))
+    return values.view(torch.int8), words.int()
+
+
+def scores_of(q, k, weights):
+    products = formats.decode(*q) @ formats.decode(*k).mT
+    return (weights[..., None] * products.relu()).sum(-2)
+
+
+def spread(*shape):
+    """With another scale in each block."""
+    return normal(*shape, 128) * 2.0 ** integers(-3, 4, *shape, 4).repeat_interleave(32, -1)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(7, 300), (0, 5), (3, 0)])
+def test_fp4_prefill(device, monkeypatch, queries, keys):
+    monkeypatch.setattr(_logits, "SCRATCH_ELEMENTS", 1500)
+    q, k = formats.encode(spread(queries, 8), "fp4"), formats.encode(spread(keys), "fp4")
+    weights, starts = normal(queries, 8), integers(0, keys // 2 + 1, queries)
+    ends = (starts + integers(1, 120, queries)).clamp(max=keys)
+    arguments = on(device, (packed_fp4(*q), packed_fp4(*k), weights, starts, ends))
+    logits = deep_gemm.fp8_fp4_mqa_logits(*arguments, 120).cpu()
+    assert logits.shape == (queries, 120)
+    if queries and keys:
+        expected = shifted(cleaned(scores_of(q, k, weights), starts, ends), starts, 120)
+        check_logits(cleaned(logits, None, ends - starts), expected)
+
+
+def test_fp4_decode(device):
+    q, inputs = formats.encode(spread(3, 2, 8), "fp4"), paged_inputs(keys="fp4")
+    keys = formats.encode(spread(16 * 16), "fp4")
+    cache, table, lengths = (
+        formats.to_pages(*keys, 16),
+        inputs["block_table"],
+        integers(1, 81, 3, 2),
     )
-    check_logits(cleaned(logits, None, ends - starts), expected)
+    arguments = (packed_fp4(*q), cache[:, :, None], inputs["weights"], lengths, table)
+    logits = deep_gemm.fp8_fp4_paged_mqa_logits(*on(device, arguments), None, 80).cpu()
+    slots = (table[:, :, None] * 16 + torch.arange(16)).flatten(1).repeat_interleave(2, 0)
+    scores = scores_of(q, keys, inputs["weights"].view(3, 2, 8)).flatten(0, 1).gather(1, slots)
+    check_logits(cleaned(logits, None, lengths), cleaned(scores, None, lengths))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda q: {"q": q}, "q: expected a tuple"),
+        (lambda q: {"q": (q, integers(0, 9, *q.shape[:2]))}, r"q\[0\]: expected FP4"),
+        (lambda q: {"q": (q.view(torch.int8), None)}, r"q\[0\]: expected dtype torch.float8"),
+        (lambda q: {"q": packed_fp4(*formats.encode(q.float(), "fp4"))}, r"kv\[0\]: expected FP4"),
+        (lambda q: {"logits_dtype": torch.float16}, "logits_dtype: expected one of"),
+        (lambda q: {"max_seqlen_k": False}, "max_seqlen_k: expected an integer"),
+    ],
+)
+def test_vllms_prefill_refuses(change, message):
+    call, _ = prefill_call("cpu")
+    changes = {"q": (call["q"], None), "max_seqlen_k": 400} | change(call["q"])
+    with pytest.raises((TypeError, ValueError), match=message):
+        deep_gemm.fp8_fp4_mqa_logits(**call | changes)
+
+
+def test_num_sms_is_fulmens_budget_and_can_be_restored(device):
+    call, theirs = prefill_call(device)
+    before = deep_gemm.get_num_sms()
+    deep_gemm.set_num_sms(6)
+    try:
+        assert deep_gemm.get_num_sms() == fulmen.get_max_sms() == 6
+        check_logits(deep_gemm.fp8_mqa_logits(**call), theirs)
+    finally:
+        deep_gemm.set_num_sms(before)
+    assert (deep_gemm.get_num_sms(), fulmen.get_max_sms()) == (before, None)
+
+
+def test_pdl_is_remembered():
+    for enabled in (True, False):
+        deep_gemm.set_pdl(enabled)
+        assert deep_gemm.get_pdl() is enabled
 
 
 def test_decode(device):
@@ -101,16 +209,16 @@ def test_a_graph_captures_both(gpu):
     def step():
         schedule = deep_gemm.get_paged_mqa_logits_metadata(lasts, 64, deep_gemm.get_num_sms())
         changes = {"context_lens": lasts, "schedule_meta": schedule, "clean_logits": True}
-        shifted = deep_gemm.fp8_mqa_logits(**prefill, clean_logits=False, max_seqlen_k=200)
-        return shifted, deep_gemm.fp8_paged_mqa_logits(**decode | changes)
+        compressed = deep_gemm.fp8_mqa_logits(**prefill, clean_logits=False, max_seqlen_k=200)
+        return compressed, deep_gemm.fp8_paged_mqa_logits(**decode | changes)
 
     step()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        shifted, logits = step()
+        compressed, logits = step()
     lasts.copy_(lengths[:, -1])
     graph.replay()
-    check_logits(shifted, torch.cat([prefill_scores[:6, :200], prefill_scores[6:, 300:500]]))
+    check_logits(compressed, torch.cat([prefill_scores[:6, :200], prefill_scores[6:, 300:500]]))
     check_logits(logits, cleaned(decode_scores, None, lengths))
 
 

@@ -53,19 +53,32 @@ def test_fp4_weights_under_a_recipe_each(device):
     assert oracle.row_error(d, decode(a) @ decode(b).T) <= GEMM_TOLERANCE
 
 
+@pytest.fixture(params=[128, 96])
+def step(request):
+    before = deep_gemm.get_mk_alignment_for_contiguous_layout()
+    assert before == deep_gemm.get_theoretical_mk_alignment_for_contiguous_layout(7) == 128
+    deep_gemm.set_mk_alignment_for_contiguous_layout(request.param)
+    yield deep_gemm.utils.layout.get_mk_alignment_for_contiguous_layout()
+    deep_gemm.set_mk_alignment_for_contiguous_layout(before)
+
+
+@pytest.mark.parametrize("bf16", [False, True])
 @pytest.mark.parametrize("psum", [False, True])
-def test_contiguous(device, psum):
+def test_contiguous(device, psum, bf16, step):
     """Groups of 130, 0 and 5 rows, padded with zeros."""
-    step = deep_gemm.get_mk_alignment_for_contiguous_layout()
     ids = torch.full((3 * step,), -1, dtype=torch.int32)
     ids[:130], ids[2 * step : 2 * step + 5] = 0, 2
     a, b = operand(V3_ACTIVATIONS, len(ids), 256), operand(V3_WEIGHTS, 3, 136, 256)
     a.values.view(torch.uint8)[ids < 0] = 0
     layout = torch.tensor([130, 2 * step, 2 * step + 5]).int() if psum else ids
     d = unwritten(device, len(ids), 136)
-    arguments = on(device, (pair(a), pair(b), d, layout))
-    deep_gemm.m_grouped_fp8_gemm_nt_contiguous(*arguments, use_psum_layout=psum)
-    expected = (decode(a) @ decode(b).mT)[ids, torch.arange(len(ids))]
+    product, operands = deep_gemm.m_grouped_fp8_gemm_nt_contiguous, (pair(a), pair(b))
+    a, b = decode(a), decode(b)
+    if bf16:
+        a, b = operands = a.bfloat16(), b.bfloat16()
+        product = deep_gemm.m_grouped_bf16_gemm_nt_contiguous
+    product(*on(device, (*operands, d, layout)), use_psum_layout=psum)
+    expected = (a.double() @ b.double().mT)[ids, torch.arange(len(ids))]
     expected[ids < 0] = 0
     assert oracle.row_error(d.cpu(), expected) <= GEMM_TOLERANCE
 
@@ -91,6 +104,33 @@ def test_masked(device):
     assert oracle.row_error(d, (decode(a) @ decode(b).mT).where(counted, 7)) <= GEMM_TOLERANCE
     with pytest.raises(ValueError, match=r"masked_m: expected shape .*from [ab]\[0\]"):
         deep_gemm.m_grouped_fp8_gemm_nt_masked(pair(a), pair(b), d, counts[1:], 8)
+
+
+def test_plain_and_masked_in_bf16(device):
+    a, b = on(device, (normal(2, 70, 96, dtype=BF16), normal(2, 40, 96, dtype=BF16)))
+    expected, c = a.double() @ b.double().mT, normal(70, 40).to(device)
+    d = torch.full_like(c, torch.nan)
+    deep_gemm.bf16_gemm_nt(a[0], b[0], d, c)
+    assert oracle.row_error(d, expected[0] + c) <= 1e-5
+    d, counts = unwritten(device, 2, 70, 40), torch.tensor([70, 3], device=device).int()
+    deep_gemm.m_grouped_bf16_gemm_nt_masked(a, b, d, counts, 8)
+    expected[1, 64:] = 7
+    assert oracle.row_error(d, expected) <= GEMM_TOLERANCE
+    with pytest.raises(ValueError, match=r"\b[ab]: expected .* from [ab]\b"):
+        deep_gemm.bf16_gemm_nt(a[0], b[0, :, :64], d[0])
+
+
+def test_transformed_scales_give_the_recorded_product(device):
+    call, theirs = recorded_call(device)
+    (a, a_scales), (b, b_scales) = call["a"], call["b"]
+    transform = deep_gemm.transform_sf_into_required_layout
+    a_scales = transform(a_scales, *a.shape, (1, 128, 128), is_sfa=True)
+    b_scales = transform(b_scales[None], *b.shape, (128, 128), num_groups=1)[0]
+    assert a_scales.stride() == (1, deep_gemm.get_tma_aligned_size(10, 4)) == (1, 12)
+    deep_gemm.fp8_fp4_gemm_nt((a, a_scales), (b, b_scales), call["d"])
+    assert oracle.row_error(call["d"], theirs) <= GEMM_TOLERANCE
+    with pytest.raises(ValueError, match=r"sf: expected shape \[1, 4\]"):
+        transform(a_scales, *a.shape, (1, 128, 128), is_sfa=False)
 
 
 @pytest.mark.parametrize(

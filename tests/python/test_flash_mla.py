@@ -1,5 +1,6 @@
 """fulmen.compat.flash_mla, against what FlashMLA computed on an H100."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -94,6 +95,48 @@ def test_decode(device, model):
         assert same_bits(flash_mla.flash_mla_with_kvcache(**call | viewed), ours)
 
 
+def test_prefill_writes_to_some_heads_of_a_tensor(device):
+    call, recorded = prefill_call(device)
+    tokens, heads, _ = call["q"].shape
+    whole = call["q"].new_full((tokens, heads + 16, 512), 7)
+    out = whole[:, 8:-8]
+    results = flash_mla.flash_mla_sparse_fwd(*call.values(), None, out)
+    assert results[0] is out
+    check_prefill(results, recorded)
+    assert (whole[:, :8] == 7).all()
+    assert (whole[:, -8:] == 7).all()
+
+
+def speculative_call(device, batch=3):
+    call = {
+        "q": normal(batch, 2, 8, 576, dtype=BF16),
+        "k_cache": kv_cache("v32")[:, :, None],
+        "indices": integers(-1, 96, batch, 2, 300),
+        "head_dim_v": 512,
+        "is_fp8_kvcache": True,
+    }
+    unread = dict.fromkeys(["block_table", "cache_seqlens", "tile_scheduler_metadata"])
+    return on(device, call) | unread
+
+
+@pytest.mark.parametrize("part", [np.s_[:3, :, :8], np.s_[::2, :, 2:], np.s_[1:4, :, :8]])
+def test_decode_writes_to_a_slice(device, part):
+    call = speculative_call(device)
+    whole, expected = (call["q"].new_full((5, 2, 10, 512), 7) for _ in range(2))
+    expected[part] = flash_mla.flash_mla_with_kvcache(**call)[0]
+    out = whole[part]
+    assert flash_mla.flash_mla_with_kvcache(**call, out=out)[0] is out
+    assert same_bits(whole, expected)
+
+
+def test_batch_invariance(device):
+    call = speculative_call(device, batch=70)
+    first = {name: call[name][:1] for name in ("q", "indices")}
+    among = flash_mla.flash_mla_with_kvcache(**call, enable_batch_invariant=True)
+    alone = flash_mla.flash_mla_with_kvcache(**call | first, enable_batch_invariant=True)
+    assert same_bits(alone, (among[0][:1], among[1][:1]))
+
+
 def test_decode_in_the_older_style(device):
     call, theirs = decode_call(device, "v32")
     lengths, table = on(device, (integers(1, 128, 2), integers(0, 4, 2, 2)))
@@ -175,12 +218,14 @@ def test_a_graph_captures_both(gpu):
         ("topk_length", lambda lengths: lengths[:1], r"shape \[2\]"),
         ("extra_topk_length", torch.Tensor.long, "expected dtype"),
         ("attn_sink", lambda sink: sink[1:], "H = 64"),
+        ("out", lambda _: normal(2, 1, 64, 256, dtype=BF16), r"shape \[2, 1, 64, 512\]"),
+        ("out", lambda _: normal(2, 1, 64, 512), "expected dtype"),
     ],
 )
 def test_decode_refuses(name, spoil, message):
     call, _ = decode_call("cpu", "v4")
     with pytest.raises((TypeError, ValueError), match=rf"\b{name}: .*{message}"):
-        flash_mla.flash_mla_with_kvcache(**call | {name: spoil(call[name])})
+        flash_mla.flash_mla_with_kvcache(**call | {name: spoil(call.get(name))})
 
 
 @pytest.mark.parametrize(

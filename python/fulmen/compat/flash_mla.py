@@ -4,6 +4,7 @@ from fulmen.compat import flash_mla
 """
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -21,8 +22,14 @@ __all__ = [
 _BYTES = (torch.uint8, torch.int8, torch.float8_e4m3fn)
 
 
+@dataclass(eq=False)
 class FlashMLASchedMeta:
-    """Holds nothing: the kernels schedule themselves, so one serves any shapes and lengths."""
+    """No call reads it: the kernels schedule themselves, so one serves any shapes and lengths."""
+
+    have_initialized: bool = False
+    config: object = None
+    tile_scheduler_metadata: Tensor | None = None
+    num_splits: Tensor | None = None
 
 
 def get_mla_metadata(*args: object, **kwargs: object) -> tuple[FlashMLASchedMeta, None]:
@@ -69,6 +76,18 @@ def _query_lengths(name: str, lengths: Tensor | None, q: Tensor) -> Tensor | Non
     return lengths[:, None].expand(q.shape[:2]).flatten()
 
 
+def _merged_out(out: Tensor | None, q: Tensor, width: int) -> Tensor | None:
+    """A view of `out` with B and next_n as one, or None if its strides do not allow that."""
+    if out is None:
+        return None
+    check_tensor("out", out, torch.bfloat16, "B, next_n, H, head_dim_v")
+    if (out.shape, out.device) != ((*q.shape[:3], width), q.device):
+        expected = f"{[*q.shape[:3], width]} on {q.device}"
+        raise ValueError(f"out: expected shape {expected}, got {list(out.shape)} on {out.device}")
+    merges = 1 in out.shape[:2] or out.stride(0) == out.shape[1] * out.stride(1)
+    return out.flatten(0, 1) if merges else None
+
+
 def flash_mla_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -86,6 +105,8 @@ def flash_mla_with_kvcache(
     extra_indices_in_kvcache: Tensor | None = None,
     topk_length: Tensor | None = None,
     extra_topk_length: Tensor | None = None,
+    out: Tensor | None = None,
+    enable_batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Sparse decoding by `fulmen.sparse_attention`. Dense attention is refused.
 
@@ -103,6 +124,8 @@ def flash_mla_with_kvcache(
         attn_sink: float32 [H].
         extra_k_cache, extra_indices_in_kvcache: a second cache and its lists.
         topk_length, extra_topk_length: int32 [B], how much of a sequence's lists counts.
+        out: where to write. It may be a slice, such as some of the heads of a larger tensor.
+        enable_batch_invariant: give a query the same bits in any batch.
     """
     if indices is None:
         raise ValueError("indices: expected a tensor, since this module has no dense attention")
@@ -112,6 +135,7 @@ def flash_mla_with_kvcache(
     kv, lists = _pages("k_cache", k_cache, is_fp8_kvcache), _lists("indices", indices, q)
     lengths = _query_lengths("topk_length", topk_length, q)
     extra_lengths = _query_lengths("extra_topk_length", extra_topk_length, q)
+    merged = _merged_out(out, q, head_dim_v)
     extra_kv = extra_lists = None
     if extra_k_cache is not None:
         extra_kv = _pages("extra_k_cache", extra_k_cache, is_fp8_kvcache)
@@ -127,7 +151,7 @@ def flash_mla_with_kvcache(
         extra_indices="extra_indices_in_kvcache",
         extra_lengths="extra_topk_length",
     ):
-        out, lse = fulmen.sparse_attention(
+        result, lse = fulmen.sparse_attention(
             q.flatten(0, 1),
             kv,
             lists,
@@ -138,8 +162,14 @@ def flash_mla_with_kvcache(
             extra_kv=extra_kv,
             extra_indices=extra_lists,
             extra_lengths=extra_lengths,
+            batch_invariant=enable_batch_invariant,
+            out=(merged, None),
         )
-    return out.unflatten(0, q.shape[:2]), _mark_empty(lse).unflatten(0, q.shape[:2]).mT
+    if out is None:
+        out = result.unflatten(0, q.shape[:2])
+    elif merged is None:
+        out.copy_(result.view(out.shape))
+    return out, _mark_empty(lse).unflatten(0, q.shape[:2]).mT
 
 
 def flash_mla_sparse_fwd(
@@ -150,6 +180,7 @@ def flash_mla_sparse_fwd(
     d_v: int = 512,
     attn_sink: Tensor | None = None,
     topk_length: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Sparse prefill by `fulmen.sparse_attention`.
 
@@ -162,6 +193,7 @@ def flash_mla_sparse_fwd(
         indices: int32 [T, 1, topk]; one outside [0, S) is skipped.
         attn_sink: float32 [H].
         topk_length: int32 [T], how much of each list counts.
+        out: where to write. It may be a slice, such as some of the heads of a larger tensor.
     """
     check_tensor("q", q, torch.bfloat16, "T, H, D")
     rows = _one_head("kv", kv, torch.bfloat16, "S, 1, D")
@@ -177,5 +209,6 @@ def flash_mla_sparse_fwd(
             sink=attn_sink,
             lengths=topk_length,
             max_logits=max_logits,
+            out=(out, None),
         )
     return out, max_logits, _mark_empty(lse)

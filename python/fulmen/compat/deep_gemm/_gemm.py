@@ -1,7 +1,6 @@
-"""The FP8 matrix products, as DeepGEMM runs them on Hopper."""
+"""The matrix products, as DeepGEMM runs them on Hopper."""
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,15 +9,19 @@ import fulmen
 from fulmen._core.arguments import integer
 from fulmen._operand import Operand
 from fulmen.compat._checks import check_tensor, renaming
+from fulmen.compat.deep_gemm._layout import (
+    align,
+    get_mk_alignment_for_contiguous_layout,
+    get_mn_major_tma_aligned_tensor,
+)
 
 Pair = tuple[Tensor, Tensor]
 Recipe = tuple[int, int, int]
 Block = tuple[int, int]
+Operands = tuple[Operand[Tensor], Operand[Tensor]] | tuple[Tensor, Tensor]
 
-GROUP_ALIGNMENT = 128
 ROWS_AT_ONCE = 64  # that DeepGEMM multiplies if the first of them counts
 DEFAULT_RECIPE = (1, 128, 128)
-SCALES_ALIGNMENT = 4  # of a column, in floats
 
 _OPERAND_NAMES = {
     "a.values": "a[0]",
@@ -27,27 +30,41 @@ _OPERAND_NAMES = {
     "b.scales": "b[1]",
     "out": "d",
 }
-
-
-def get_mk_alignment_for_contiguous_layout() -> int:
-    """The rows that each group of the contiguous layout is padded to a multiple of."""
-    return GROUP_ALIGNMENT
-
-
-def get_mn_major_tma_aligned_tensor(sf: Tensor) -> Tensor:
-    """The scales in column-major order, each column on a 16-byte boundary."""
-    check_tensor("sf", sf, torch.float32, "M, S", "G, M, S")
-    *groups, rows, columns = sf.shape
-    padded = rows + -rows % SCALES_ALIGNMENT
-    if sf.stride() == (*(columns * padded for _ in groups), 1, padded):
-        return sf
-    return sf.new_empty(*groups, columns, padded)[..., :rows].mT.copy_(sf)
+_TENSOR_NAMES = {"a.values": "a", "b.values": "b", "out": "d"}
 
 
 def _sizes(name: str, recipe: object, count: int) -> list[int]:
     if not isinstance(recipe, tuple | list) or len(recipe) != count:
         raise TypeError(f"{name}: expected a tuple of {count} integers, got {recipe!r}")
     return [integer(name, size, 1) for size in recipe]
+
+
+def transform_sf_into_required_layout(
+    sf: Tensor,
+    mn: int,
+    k: int,
+    recipe: Recipe | Block,
+    num_groups: int | None = None,
+    is_sfa: bool | None = None,
+    disable_ue8m0_cast: bool = False,
+    psum_layout: Tensor | None = None,
+) -> Tensor:
+    """Checks an operand's float32 scales, and lays them out as DeepGEMM does on Hopper: those of
+    single rows as `get_mn_major_tma_aligned_tensor`, and any others as they are.
+
+    Args:
+        mn, k: the operand's rows, and the elements of each.
+        recipe: as in `fp8_gemm_nt`, where `is_sfa` says whether these are a's scales; or a pair.
+        disable_ue8m0_cast, psum_layout: not read, since no scale is cast.
+    """
+    sizes = _sizes("recipe", recipe, 2 if is_sfa is None else 3)
+    block_rows, block_k = sizes[0 if is_sfa is None or is_sfa else 1], sizes[-1]
+    groups = () if num_groups is None else (integer("num_groups", num_groups, 0),)
+    check_tensor("sf", sf, torch.float32, "G, M, S" if groups else "M, S")
+    shape = [*groups, -(-integer("mn", mn, 0) // block_rows), -(-integer("k", k, 0) // block_k)]
+    if list(sf.shape) != shape:
+        raise ValueError(f"sf: expected shape {shape} from mn, k and recipe, got {list(sf.shape)}")
+    return get_mn_major_tma_aligned_tensor(sf) if block_rows == 1 else sf
 
 
 def _operand(name: str, pair: Pair, block: list[int], layout: str) -> Operand[Tensor]:
@@ -72,6 +89,16 @@ def _operands(
     else:
         raise ValueError("recipe: expected None, since recipe_a or recipe_b is given")
     return _operand("a", a, blocks[0], layouts[0]), _operand("b", b, blocks[1], layouts[1])
+
+
+def _bf16_operands(a: Tensor, b: Tensor, layouts: tuple[str, str]) -> Operands:
+    check_tensor("a", a, torch.bfloat16, layouts[0])
+    check_tensor("b", b, torch.bfloat16, layouts[1])
+    return a, b
+
+
+def _names(operands: Operands) -> dict[str, str]:
+    return _TENSOR_NAMES if isinstance(operands[0], Tensor) else _OPERAND_NAMES
 
 
 def _check_result(d: object, layout: str) -> None:
@@ -100,7 +127,17 @@ def fp8_gemm_nt(
         recipe_a, recipe_b: in place of `recipe`, the rows and the K of each operand's block.
         compiled_dims, disable_ue8m0_cast: not read. Nothing is compiled, and no scale is cast.
     """
-    operands = _operands(a, b, ("M, K", "N, K"), (recipe, recipe_a, recipe_b))
+    _product(_operands(a, b, ("M, K", "N, K"), (recipe, recipe_a, recipe_b)), d, c)
+
+
+def bf16_gemm_nt(
+    a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "nk"
+) -> None:
+    """`fp8_gemm_nt` of bfloat16 tensors."""
+    _product(_bf16_operands(a, b, ("M, K", "N, K")), d, c)
+
+
+def _product(operands: Operands, d: Tensor, c: Tensor | None) -> None:
     _check_result(d, "M, N")
     if c is not None:
         check_tensor("c", c, d.dtype, "M, N")
@@ -108,15 +145,11 @@ def fp8_gemm_nt(
             expected, got = (f"{list(x.shape)} on {x.device}" for x in (d, c))
             raise ValueError(f"c: expected shape {expected} like d, got {got}")
     product = partial(fulmen.gemm, *operands, accumulate=c is not None, out=d)
-    with renaming(**_OPERAND_NAMES):
+    with renaming(**_names(operands)):
         if c is not None and (c.data_ptr(), c.stride()) != (d.data_ptr(), d.stride()):
             fulmen.plan(product)  # a refusal must come before the copy
             d.copy_(c)
         product()
-
-
-def _round_up(rows: Any, power_of_two: int) -> Any:
-    return (rows + (power_of_two - 1)) & -power_of_two
 
 
 def _with_padding(ids: Tensor) -> Tensor:
@@ -145,21 +178,46 @@ def m_grouped_fp8_gemm_nt_contiguous(
         grouped_layout: int32 [M], each row's matrix. Rows of -1 that pad a group to a multiple of
             64 are multiplied like its own, and the others become zeros.
         use_psum_layout: `grouped_layout` is int32 [G] instead, where each group ends. The next one
-            starts at a multiple of 128, and the rows between are multiplied like the group's own.
+            starts at a multiple of `get_mk_alignment_for_contiguous_layout`, and the rows between
+            are multiplied like the group's own.
         ensure_zero_padding: not read, as on Hopper. Those rows give zeros if they hold zeros.
         expected_m_for_psum_layout: how many rows a group usually has.
     """
     operands = _operands(a, b, ("M, K", "G, N, K"), (recipe, recipe_a, recipe_b))
+    _contiguous(operands, d, grouped_layout, use_psum_layout, expected_m_for_psum_layout)
+
+
+def m_grouped_bf16_gemm_nt_contiguous(
+    a: Tensor,
+    b: Tensor,
+    d: Tensor,
+    grouped_layout: Tensor,
+    compiled_dims: str = "nk",
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+    expected_m_for_psum_layout: int | None = None,
+) -> None:
+    """`m_grouped_fp8_gemm_nt_contiguous` of bfloat16 tensors."""
+    operands = _bf16_operands(a, b, ("M, K", "G, N, K"))
+    _contiguous(operands, d, grouped_layout, use_psum_layout, expected_m_for_psum_layout)
+
+
+def _contiguous(
+    operands: Operands,
+    d: Tensor,
+    grouped_layout: Tensor,
+    use_psum_layout: bool,
+    expected: int | None,
+) -> None:
     _check_result(d, "M, N")
     check_tensor("grouped_layout", grouped_layout, torch.int32, "G" if use_psum_layout else "M")
-    expected = expected_m_for_psum_layout
     if expected is not None and not use_psum_layout:
         raise ValueError("expected_m_for_psum_layout: expected None without use_psum_layout")
     if expected is not None:
         expected = integer("expected_m_for_psum_layout", expected, 0) or None
-    with renaming(**_OPERAND_NAMES, row_groups="grouped_layout", group_ends="grouped_layout"):
+    with renaming(**_names(operands), row_groups="grouped_layout", group_ends="grouped_layout"):
         if use_psum_layout:
-            ends = _round_up(grouped_layout, GROUP_ALIGNMENT)
+            ends = align(grouped_layout, get_mk_alignment_for_contiguous_layout())
             fulmen.gemm(*operands, group_ends=ends, expected_rows=expected, out=d)
         else:
             fulmen.gemm(
@@ -187,9 +245,20 @@ def m_grouped_fp8_gemm_nt_masked(
         expected_m: how many usually do.
     """
     operands = _operands(a, b, ("G, M, K", "G, N, K"), (recipe, recipe_a, recipe_b))
+    _masked(operands, d, masked_m, expected_m)
+
+
+def m_grouped_bf16_gemm_nt_masked(
+    a: Tensor, b: Tensor, d: Tensor, masked_m: Tensor, expected_m: int, compiled_dims: str = "nk"
+) -> None:
+    """`m_grouped_fp8_gemm_nt_masked` of bfloat16 tensors."""
+    _masked(_bf16_operands(a, b, ("G, M, K", "G, N, K")), d, masked_m, expected_m)
+
+
+def _masked(operands: Operands, d: Tensor, masked_m: Tensor, expected_m: int) -> None:
     _check_result(d, "G, M, N")
     check_tensor("masked_m", masked_m, torch.int32, "G")
     expected = integer("expected_m", expected_m, 1)
-    counts, expected = _round_up(masked_m, ROWS_AT_ONCE), _round_up(expected, ROWS_AT_ONCE)
-    with renaming(**_OPERAND_NAMES, group_counts="masked_m", expected_rows="expected_m"):
+    counts, expected = align(masked_m, ROWS_AT_ONCE), align(expected, ROWS_AT_ONCE)
+    with renaming(**_names(operands), group_counts="masked_m", expected_rows="expected_m"):
         fulmen.gemm(*operands, group_counts=counts, expected_rows=expected, out=d)
