@@ -197,3 +197,9 @@ def test_a_checkpoint_loads_with_it(tmp_path, monkeypatch):
     with torch.no_grad():
         assert oracle.row_error(ours(**inputs).logits, theirs(**inputs).logits) <= 5e-2
     assert len(calls) == 3
+
+
+def test_it_compiles_whole(device):
+    module, inputs = experts_of("DeepseekV4Experts", device), routed(device)
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(*inputs), module(*inputs))

@@ -146,14 +146,16 @@ def test_offloaded_weights(kind, patched_first):
         assert "sparse_attention" in operators_run_by(lambda: offloaded(**prompt(kind=kind)))
 
 
-def test_a_checkpoint_in_fp8():
+@pytest.mark.parametrize("block", [(128, 128), None])
+def test_a_checkpoint_in_fp8(block):
     quantized = pytest.importorskip("transformers.integrations.finegrained_fp8")
     models = pair("deepseek_v32", "cpu")
     plain = attention_of(models[0]).kv_b_proj
-    weight = fulmen.quantize_operand(plain.weight, "e4m3", (128, 128))
+    weight = fulmen.quantize_operand(plain.weight, "e4m3", block or (None, None))
     plain.weight.copy_(fulmen.dequantize(weight, "f32"))
-    layer = quantized.FP8Linear(plain.in_features, plain.out_features, (128, 128))
-    layer.load_state_dict({"weight": weight.values, "weight_scale_inv": weight.scales})
+    layer = quantized.FP8Linear(plain.in_features, plain.out_features, block)
+    scales = weight.scales.reshape(layer.weight_scale_inv.shape)
+    layer.load_state_dict({"weight": weight.values, "weight_scale_inv": scales})
     attention_of(models[1]).kv_b_proj = layer
     with torch.no_grad():
         assert oracle.row_error(*logits_of(models, prompt())) <= 1e-4

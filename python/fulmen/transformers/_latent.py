@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+import fulmen
 from fulmen.transformers import _checks
 
 
@@ -47,10 +48,9 @@ def _matrix(layer: Any, like: Tensor) -> Tensor:
     weight = _local(layer.weight)
     if weight.itemsize > 1:
         return weight
-    scales = _local(layer.weight_scale_inv).float()
-    for dim, size in enumerate(layer.block_size or ()):
-        scales = scales.repeat_interleave(size, dim).narrow(dim, 0, weight.shape[dim])
-    return (weight.float() * scales).to(like.dtype)
+    scales, block = _local(layer.weight_scale_inv).detach(), layer.block_size or (None, None)
+    operand = fulmen.Operand(weight.detach(), scales, block)
+    return fulmen.dequantize(operand, "bf16" if like.dtype == torch.bfloat16 else "f32")
 
 
 def expansions(self: Any, like: Tensor) -> tuple[Tensor, ...]:

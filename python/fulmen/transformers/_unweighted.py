@@ -37,6 +37,13 @@ def _tokens_of(groups: Tensor, size: int) -> Tensor:
     return (groups[..., None] * size + _range(size, groups)).flatten(-2)
 
 
+def _scores(q: Tensor, k: Tensor, weights: Tensor, ends: Tensor) -> Any:
+    """[B, T, S]. A batch would cost a copy of them, even one of a single sequence."""
+    if len(q) > 1:
+        return fulmen.torch.indexer_scores(q, k, weights, ends=ends)
+    return fulmen.torch.indexer_scores(q[0], k[0], weights[0], ends=ends[0])[None]
+
+
 def _best(scores: Tensor, count: int, best_first: bool) -> Tensor:
     """With -1 in place of a score of -inf."""
     values, indices = fulmen.topk(scores, min(count, scores.shape[-1]), sorted=best_first)
@@ -132,7 +139,7 @@ def pooled_forward(
     k, observed = rounded(k).bfloat16(), is_observed(self)
 
     def from_pool(q: Tensor, ends: Tensor, pool: Tensor) -> Tensor:
-        scores = fulmen.torch.indexer_scores(q, k, _ones(q), ends=ends)
+        scores = _scores(q, k, _ones(q), ends)
         ends = ends[..., None]
         outside = ~pool.repeat_interleave(self.compression, dim=-1)[..., :keys] & (ends > budget)
         always = ((positions < sinks) | (positions >= ends - local)) & (positions < ends)
@@ -189,7 +196,7 @@ def blocks_forward(
         pairs = torch.stack([q, -q], dim=2)  # z = relu(z) - relu(-z)
         signs = _range(2, q).float().mul_(-2).add_(1).expand(pairs.shape[:-1])
         ends = ends.repeat_interleave(heads, dim=1)
-        scores = fulmen.torch.indexer_scores(pairs, k, signs, ends=ends)
+        scores = _scores(pairs, k, signs, ends)
         scores.masked_fill_(is_padding[:, None], -math.inf)
         maxima = nn.functional.max_pool1d(scores, size, ceil_mode=True)
         latest = _range(maxima.shape[-1], q) > (ends[..., None] - 1) // size - self.local_blocks
