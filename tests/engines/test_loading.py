@@ -42,8 +42,9 @@ print(json.dumps([name for name, part in parts.items() if "fulmen" in part.__cod
 """
 
 
-def run(*program, setting, **variables):
-    environment = os.environ | {"FULMEN_PLUGIN": setting} | variables
+def run(*program, setting):
+    # vLLM has plugins of its own, which do import its modules.
+    environment = os.environ | {"FULMEN_PLUGIN": setting, "VLLM_PLUGINS": "fulmen"}
     command = [sys.executable, "-c", "\n".join(program)]
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
