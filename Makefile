@@ -11,6 +11,7 @@ HIP ?= OFF
 GPUS ?=
 # One for each size of wave.
 EMULATE ?= gfx942 gfx1100
+ARM_TESTS ?= --quick --except exchange --except attention_in_e4m3 --except attention_over
 WERROR ?= OFF
 PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
@@ -29,7 +30,7 @@ DEV_TOOLS := $(VENV)/dev-tools-installed
 SOURCES = $(shell find include src tests examples bench python tools/rocm -type f \
                        \( -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \) | sort)
 
-.PHONY: build help setup run test test-c test-python test-emulated check-gpu check-sass lint format \
+.PHONY: build help setup run test test-c test-python test-emulated test-arm check-gpu check-sass lint format \
         sanitize sanitize-gpu test-engines matrix install wheel clean configure package tools
 .NOTPARALLEL:
 
@@ -68,6 +69,13 @@ test-engines: configure ## Test the plugins in vLLM and SGLang, which take 20 GB
 	cmake --build $(RELEASE) -j $(JOBS) --target fulmen
 	tools/test-engine vllm $(BUILD)/engines/vllm $(FROM_BUILT_LIBRARY)
 	tools/test-engine sglang $(BUILD)/engines/sglang $(FROM_BUILT_LIBRARY)
+test-arm: ## Cross-compile for 64-bit Arm and run C tests under qemu; ARM_TESTS= runs all
+	@tools/provide build arm
+	$(CONFIGURE) -B $(BUILD)/arm --toolchain cmake/Arm.cmake -DFULMEN_CUDA=OFF \
+	  -DFULMEN_EXAMPLES=OFF -DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON
+	cmake --build $(BUILD)/arm -j $(JOBS) --target fulmen_tests
+	seq $(JOBS) | OMP_WAIT_POLICY=passive xargs -P $(JOBS) -I{} qemu-aarch64 -L /usr/aarch64-linux-gnu \
+	  $(BUILD)/arm/fulmen_tests --timeout 0 --backend neon --backend neon_bf16 --shard {} $(JOBS) $(ARM_TESTS)
 
 matrix: ## Compile for every GPU and emulate every AMD family; run it after changing portable kernels
 	$(MAKE) check-sass test-emulated BUILD=$(BUILD)/matrix CUDA=ON WERROR=ON \

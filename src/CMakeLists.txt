@@ -22,24 +22,35 @@ target_link_options(fulmen PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURC
 set_target_properties(fulmen PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${soversion}
                                         LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
-function(add_instruction_set isa)
+# HAS lists the features in cpu/isa.h.
+function(add_instruction_set isa lanes)
+  cmake_parse_arguments(PARSE_ARGV 2 set "" "" "HAS;FLAGS")
   string(TOUPPER ${isa} upper)
   add_library(fulmen_${isa} OBJECT ${vector_sources})
-  target_compile_definitions(fulmen_${isa} PRIVATE FM_ISA=${isa} FM_ISA_${upper}
+  target_compile_definitions(fulmen_${isa} PRIVATE FM_ISA=${isa} FM_LANES=${lanes} ${set_HAS}
                                                    FM_ISA_BACKEND=FM_BACKEND_${upper})
-  target_compile_options(fulmen_${isa} PRIVATE -fno-math-errno ${ARGN})
+  target_compile_options(fulmen_${isa} PRIVATE -fno-math-errno ${set_FLAGS})
   target_link_libraries(fulmen_${isa} PRIVATE OpenMP::OpenMP_C)
   target_sources(fulmen PRIVATE $<TARGET_OBJECTS:fulmen_${isa}>)
   set_property(GLOBAL APPEND PROPERTY fulmen_vector_objects $<TARGET_OBJECTS:fulmen_${isa}>)
 endfunction()
 
-add_instruction_set(generic)
+add_instruction_set(generic 4)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c -mbmi -mbmi2 -mpopcnt)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  add_instruction_set(avx2 ${avx2})
-  add_instruction_set(avx512 ${avx512})
-  add_instruction_set(avx512_bf16 ${avx512} -mavx512bf16)
+  add_instruction_set(avx2 8 FLAGS ${avx2})
+  add_instruction_set(avx512 16 FLAGS ${avx512})
+  add_instruction_set(avx512_bf16 16 FLAGS ${avx512} -mavx512bf16 HAS FM_BF16_WORDS=avx512)
+  if(FULMEN_SANITIZE)
+    add_instruction_set(amx 4 HAS FM_BF16_WORDS=generic FM_TILES FM_MODELS_TILES)
+    target_compile_definitions(fulmen PRIVATE FM_MODELS_TILES)
+  else()
+    add_instruction_set(amx 16 FLAGS ${avx512} -mavx512bf16 HAS FM_BF16_WORDS=avx512 FM_TILES)
+  endif()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_instruction_set(neon 4 HAS FM_NEON)
+  add_instruction_set(neon_bf16 4 FLAGS -march=armv8.2-a+bf16 HAS FM_NEON FM_BF16_WORDS=neon)
 endif()
 
 if(FULMEN_WITH_CUDA)

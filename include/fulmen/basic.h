@@ -59,7 +59,8 @@ FM_API fm_status fm_add_kernel(const fm_add_args *args, const fm_context *contex
  *
  * No input is ever rounded to a narrower type, such as tf32, and sums are in fp32. f32 inputs take
  * IEEE multiply-adds. bf16 and f16 inputs take a GPU's tensor cores, whose sums may round toward
- * zero. FM_BACKEND_AVX512_BF16 treats subnormal inputs and sums of a bf16 product as zero.
+ * zero. The CPU back ends with bf16 instructions treat subnormal inputs and sums of a bf16 product
+ * as zero.
  *
  * All three tensors may have any strides, so a transpose is a view. A call is fastest if a and b
  * each have contiguous rows or columns that start on 16-byte boundaries.

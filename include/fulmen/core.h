@@ -95,7 +95,10 @@ enum {
   FM_BACKEND_AVX512 = 4,      /* F, BW, DQ and VL */
   FM_BACKEND_AVX512_BF16 = 5, /* the same, with bf16 dot products */
   FM_BACKEND_GPU = 6,         /* portable tensor-core kernels: Ampere on, and AMD; every shape */
-  FM_BACKEND_SM90 = 7         /* Hopper kernels, for the shapes that each operation lists */
+  FM_BACKEND_SM90 = 7,        /* Hopper kernels, for the shapes that each operation lists */
+  FM_BACKEND_AMX = 8,         /* AVX512_BF16, with matrix products on AMX's tiles */
+  FM_BACKEND_NEON = 9,        /* 64-bit Arm */
+  FM_BACKEND_NEON_BF16 = 10   /* the same, with bf16 dot products */
 };
 
 #define FM_WORKSPACE_ALIGNMENT 16

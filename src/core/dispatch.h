@@ -47,12 +47,20 @@ FM_END_C
 #define FM_COMPOSED_KERNELS(stem, sm90_cannot_implement, ...)                             \
   {FM_COMPOSED_KERNEL(stem ".sm90", FM_BACKEND_SM90, sm90_cannot_implement, __VA_ARGS__), \
    FM_COMPOSED_KERNEL(stem ".gpu", FM_BACKEND_GPU, NULL, __VA_ARGS__),                    \
+   FM_COMPOSED_KERNEL(stem ".neon_bf16", FM_BACKEND_NEON_BF16, NULL, __VA_ARGS__),        \
+   FM_COMPOSED_KERNEL(stem ".neon", FM_BACKEND_NEON, NULL, __VA_ARGS__),                  \
+   FM_COMPOSED_KERNEL(stem ".amx", FM_BACKEND_AMX, NULL, __VA_ARGS__),                    \
    FM_COMPOSED_KERNEL(stem ".avx512_bf16", FM_BACKEND_AVX512_BF16, NULL, __VA_ARGS__),    \
    FM_COMPOSED_KERNEL(stem ".avx512", FM_BACKEND_AVX512, NULL, __VA_ARGS__),              \
    FM_COMPOSED_KERNEL(stem ".avx2", FM_BACKEND_AVX2, NULL, __VA_ARGS__),                  \
    FM_COMPOSED_KERNEL(stem ".generic", FM_BACKEND_GENERIC, NULL, __VA_ARGS__),            \
    FM_COMPOSED_KERNEL(stem ".reference", FM_BACKEND_REFERENCE, NULL, __VA_ARGS__),        \
    NULL}
+
+/* The names that an operation's kernels may have, slowest first on each device. */
+#define FM_KERNEL_NAMES(stem)                                                                  \
+  {stem ".reference", stem ".generic", stem ".avx2",      stem ".avx512", stem ".avx512_bf16", \
+   stem ".amx",       stem ".neon",    stem ".neon_bf16", stem ".gpu",    stem ".sm90"}
 
 /* Entries of a kernel table that only some builds have. */
 #if defined(FM_WITH_CUDA) || defined(FM_WITH_HIP)
@@ -67,10 +75,14 @@ FM_END_C
 #endif
 
 /* A *_cpu.c file is compiled once for each instruction set, which suffixes its kernels. */
-#define FM_DECLARE_CPU_KERNELS(stem) \
-  extern const fm_kernel stem##_avx512_bf16, stem##_avx512, stem##_avx2, stem##_generic
+#define FM_DECLARE_CPU_KERNELS(stem)                                                    \
+  extern const fm_kernel stem##_neon_bf16, stem##_neon, stem##_amx, stem##_avx512_bf16, \
+      stem##_avx512, stem##_avx2, stem##_generic
 #ifdef __x86_64__
-#define FM_CPU_KERNELS(stem) &stem##_avx512_bf16, &stem##_avx512, &stem##_avx2, &stem##_generic,
+#define FM_CPU_KERNELS(stem) \
+  &stem##_amx, &stem##_avx512_bf16, &stem##_avx512, &stem##_avx2, &stem##_generic,
+#elif defined(__aarch64__)
+#define FM_CPU_KERNELS(stem) &stem##_neon_bf16, &stem##_neon, &stem##_generic,
 #else
 #define FM_CPU_KERNELS(stem) &stem##_generic,
 #endif

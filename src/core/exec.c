@@ -27,8 +27,9 @@ fm_status fm_read_struct(const char *name, const void *theirs, void *ours, size_
 }
 
 const char *fm_backend_name(fm_backend backend) {
-  static const char *const names[] = {"auto",   "reference",   "generic", "avx2",
-                                      "avx512", "avx512_bf16", "gpu",     "sm90"};
+  static const char *const names[] = {"auto",   "reference",   "generic",  "avx2",
+                                      "avx512", "avx512_bf16", "gpu",      "sm90",
+                                      "amx",    "neon",        "neon_bf16"};
   return (size_t)backend < FM_COUNT(names) ? names[backend] : NULL;
 }
 

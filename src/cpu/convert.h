@@ -108,6 +108,8 @@ FM_INLINE void fm_vec_store_f16(uint16_t *to, fm_vec x) {
   _mm256_storeu_si256((__m256i_u *)to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 #elif FM_LANES == 8
   _mm_storeu_si128((__m128i_u *)to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(FM_NEON)
+  vst1_u16(to, (uint16x4_t)vcvt_f16_f32(x));
 #else
   for (int i = 0; i < FM_LANES; i++)
     to[i] = fm_float_to_f16(x[i]);

@@ -1,6 +1,8 @@
 /* The instruction set that this copy of a *_cpu.c file is compiled for. The build defines FM_ISA
- * as its name, FM_ISA_BACKEND as its back end, and one of FM_ISA_GENERIC, FM_ISA_AVX2,
- * FM_ISA_AVX512 and FM_ISA_AVX512_BF16. */
+ * as its name, FM_ISA_BACKEND as its back end, FM_LANES, and what it has of these:
+ *   FM_NEON        its vectors are NEON's; else four lanes are plain C
+ *   FM_BF16_WORDS  it multiplies pairs of bf16. The value is the set to use for f16 and f32.
+ *   FM_TILES       it does so on AMX's tiles, or with FM_MODELS_TILES on a model of them */
 #ifndef FM_CPU_ISA_H
 #define FM_CPU_ISA_H
 

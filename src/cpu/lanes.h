@@ -6,13 +6,6 @@
 
 #include "core/convert.h"
 
-#if defined(FM_ISA_AVX512) || defined(FM_ISA_AVX512_BF16)
-#define FM_LANES 16
-#elif defined(FM_ISA_AVX2)
-#define FM_LANES 8
-#else
-#define FM_LANES 4
-#endif
 #define FM_LANE_BITS __builtin_ctz(FM_LANES)
 
 typedef float fm_vec __attribute__((vector_size(4 * FM_LANES)));

@@ -17,9 +17,17 @@
 #define fm_pack_columns FM_ISA_SYMBOL(fm_pack_columns)
 
 enum {
-  /* The microkernel's accumulators: 24 of AVX-512's 32, or 12 of 16. */
+#ifdef FM_TILES
+  FM_TILE_ROWS = FM_LANES,
+#else
   FM_TILE_ROWS = 6,
-  FM_PANEL_VECTORS = FM_LANES == 16 ? 4 : 2,
+#endif
+/* The microkernel's accumulators: 24 of 32 registers, 12 of 16, or 4 tiles. */
+#if FM_LANES == 16 || defined(FM_NEON) || defined(FM_TILES)
+  FM_PANEL_VECTORS = 4,
+#else
+  FM_PANEL_VECTORS = 2,
+#endif
   FM_PANEL_WIDTH = FM_PANEL_VECTORS * FM_LANES,
   FM_MATMUL_SLICE = 192 * FM_WORD_DEPTH /* the terms that a block packs at a time */
 };
@@ -74,8 +82,8 @@ void fm_pack_panel(fm_word *panel, fm_rows rows);
 
 /* c[i, j] = c[i, j] * carry[j] + sum_k a[i, k] . b[k, j]
  *
- * Terms are added in the order of k, so an element's bits depend on its own operands alone. Their
- * sum starts from zero, so that c rounds once however deep the product is. */
+ * Terms are added in an order that k alone sets, so an element's bits depend on its own operands
+ * alone. Their sum starts from zero, so that c rounds once however deep the product is. */
 typedef struct fm_product {
   float *c;         /* panel of `rows` rows */
   const fm_word *a; /* [i, k] is at i * a_row_stride + k * a_depth_stride */
@@ -121,14 +129,14 @@ typedef struct fm_blocked_product {
 /* Leaves the result in scratch.acc, as one panel of `rows` rows after another. */
 void fm_matmul_block(const fm_blocked_product *block);
 
-#ifdef FM_ISA_AVX512_BF16
-#define FM_WITH_F32_WORDS(stem) stem##_avx512
+#ifdef FM_BF16_WORDS
+#define FM_WITH_F32_WORDS(stem) FM_ISA_EXPAND(stem, FM_BF16_WORDS)
 #else
 #define FM_WITH_F32_WORDS(stem) FM_ISA_SYMBOL(stem)
 #endif
 
 /* Defines this instruction set's kernel of an operation that multiplies words. Words of two bf16
- * cannot hold f16 or f32, so a problem that `needs_f32_words` takes the plain AVX-512 kernel. */
+ * cannot hold f16 or f32, so a problem that `needs_f32_words` takes the kernel of plain floats. */
 #define FM_MATMUL_KERNEL(stem, operation, needs_f32_words, own_workspace, own_run)              \
   static size_t workspace_of_either(const void *p, const fm_exec *exec) {                       \
     return FM_WORD_DEPTH > 1 && needs_f32_words(p) ? FM_WITH_F32_WORDS(stem).workspace(p, exec) \

@@ -5,37 +5,9 @@
 #include "cpu/matmul.h"
 
 #include "core/interrupt.h"
+#include "cpu/prefetcher.h"
 
-enum { LINE_BYTES = 64 };
-
-typedef struct prefetcher {
-  const void *const *row;
-  int64_t rows_left, row_bytes, offset;
-  int64_t lines_per_tile;
-} prefetcher;
-
-static prefetcher prefetcher_of(fm_rows rows, int64_t tiles) {
-  const int64_t row_bytes = fm_row_bytes(rows);
-  const int64_t lines = rows.count * fm_ceil_div(row_bytes, LINE_BYTES);
-  return (prefetcher){rows.at, rows.count, row_bytes, 0, lines ? fm_ceil_div(lines, tiles) : 0};
-}
-
-/* A few lines at a time, because a burst would fill the miss buffers and stall the product. */
-FM_FORCE_INLINE void prefetch_some(prefetcher *ahead) {
-  for (int64_t i = 0; i < ahead->lines_per_tile && ahead->rows_left; i++) {
-    __builtin_prefetch((const char *)*ahead->row + ahead->offset, 0, 2);
-    ahead->offset += LINE_BYTES;
-    if (ahead->offset >= ahead->row_bytes) {
-      /* A row that starts inside a line reaches into one more. */
-      if ((uintptr_t)*ahead->row % LINE_BYTES)
-        __builtin_prefetch((const char *)*ahead->row + ahead->row_bytes - 1, 0, 2);
-      ahead->offset = 0;
-      ahead->row++;
-      ahead->rows_left--;
-    }
-  }
-}
-
+#ifndef FM_TILES
 typedef fm_vec tile_row[FM_PANEL_VECTORS];
 
 FM_FORCE_INLINE void store_acc(const tile_row acc, float *c, const float *carry, int64_t vectors) {
@@ -73,9 +45,9 @@ FM_FORCE_INLINE void multiply_tile(fm_product *m, int64_t rows, int64_t vectors)
 }
 
 FM_FORCE_INLINE void multiply(fm_product rest, int64_t vectors) {
-  prefetcher ahead = prefetcher_of(rest.upcoming, fm_max(rest.rows / FM_TILE_ROWS, 1));
+  fm_prefetcher ahead = fm_prefetcher_of(rest.upcoming, fm_max(rest.rows / FM_TILE_ROWS, 1));
   while (rest.rows >= FM_TILE_ROWS) {
-    prefetch_some(&ahead);
+    fm_prefetch_some(&ahead);
     multiply_tile(&rest, FM_TILE_ROWS, vectors);
   }
   while (rest.rows > 0)
@@ -93,6 +65,7 @@ void fm_matmul(const fm_product *product) {
   else
     multiply(*product, 1);
 }
+#endif
 
 void fm_matmul_block(const fm_blocked_product *block) {
   const fm_matmul_scratch *s = &block->scratch;

@@ -4,7 +4,7 @@
 
 #include "cpu/vec.h"
 
-#ifndef FM_ISA_GENERIC
+#if FM_LANES >= 8
 #define FM_CAN_STREAM
 
 /* Only whole lines are streamed, since memory would have to merge a partial one. */

@@ -10,6 +10,8 @@
 #include "cpu/vec_avx512.h"
 #elif FM_LANES == 8
 #include "cpu/vec_avx2.h"
+#elif defined(FM_NEON)
+#include "cpu/vec_neon.h"
 #else
 #include "cpu/vec_generic.h"
 #endif

@@ -4,20 +4,10 @@
 
 #include "cpu/lanes.h"
 
-#ifdef __aarch64__
-#include <arm_neon.h>
-#endif
-
 FM_INLINE fm_vec fm_vec_splat(float x) { return (fm_vec){x, x, x, x}; }
 
 /* a * b + c, rounded once if the instruction set can. */
-FM_INLINE fm_vec fm_vec_fma(fm_vec a, fm_vec b, fm_vec c) {
-#ifdef __aarch64__
-  return vfmaq_f32(c, a, b); /* compilers vectorize four calls of fmaf only in part */
-#else
-  return a * b + c;
-#endif
-}
+FM_INLINE fm_vec fm_vec_fma(fm_vec a, fm_vec b, fm_vec c) { return a * b + c; }
 
 /* a * b + c, always rounded once: for results that must not depend on the instruction set. */
 FM_INLINE fm_vec fm_vec_fused(fm_vec a, fm_vec b, fm_vec c) {

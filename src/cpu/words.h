@@ -9,7 +9,7 @@
 
 typedef float fm_word;
 
-#ifdef FM_ISA_AVX512_BF16
+#ifdef FM_BF16_WORDS
 #include "cpu/words_bf16.h"
 #else
 

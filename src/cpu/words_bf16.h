@@ -1,5 +1,5 @@
-/* The functions of words.h for AVX-512 BF16, where a word is two bf16, the first in its low half.
- * vdpbf16ps takes subnormal operands and sums as zero. */
+/* The functions of words.h where a word is two bf16, the first in its low half. The instructions
+ * take subnormal operands and sums as zero. */
 #ifndef FM_CPU_WORDS_BF16_H
 #define FM_CPU_WORDS_BF16_H
 
@@ -8,9 +8,17 @@
 #define FM_WORD_DEPTH 2
 
 FM_INLINE fm_vec fm_words_dot(fm_vec a, fm_vec b, fm_vec acc) {
+#if FM_LANES == 16
   return _mm512_dpbf16_ps(acc, (__m512bh)a, (__m512bh)b);
+#elif defined(FM_NEON)
+  return vbfdotq_f32(acc, vreinterpretq_bf16_f32(a), vreinterpretq_bf16_f32(b));
+#else
+  acc = fm_vec_fma((fm_vec)((fm_uvec)a << 16), (fm_vec)((fm_uvec)b << 16), acc);
+  return fm_vec_fma((fm_vec)((fm_uvec)a & 0xffff0000), (fm_vec)((fm_uvec)b & 0xffff0000), acc);
+#endif
 }
 
+#if FM_LANES == 16
 /* Normal codes only need a new bias. The subnormals and NaN differ in their low five bits, which
  * index a table. */
 FM_INLINE fm_vec fm_words_from_e4m3(const void *from) {
@@ -26,6 +34,14 @@ FM_INLINE fm_vec fm_words_from_e4m3(const void *from) {
                                                                  (__m512i)code, (__m512i)table);
   return (fm_vec)(magnitude | (code & 0x8000));
 }
+#else
+FM_INLINE fm_vec fm_words_from_e4m3(const void *from) {
+  fm_spare words;
+  for (int i = 0; i < 2 * FM_LANES; i += FM_LANES)
+    fm_uvec_store_u16(words.u16 + i, (fm_uvec)fm_vec_load_e4m3((const uint8_t *)from + i) >> 16);
+  return fm_vec_load(words.f32);
+}
+#endif
 
 FM_FORCE_INLINE fm_vec fm_words_load(fm_dtype dtype, const void *row, int64_t offset,
                                      int64_t count) {

@@ -155,10 +155,7 @@ fm_status fm_moe_parallel_layer_workspace(const fm_moe_parallel_layer_args *args
 /* Named after the lower of the two products' back ends. Kernels are named "operation.backend". */
 fm_status fm_moe_parallel_layer_kernel(const fm_moe_parallel_layer_args *args,
                                        const fm_context *context, const char **name) {
-  static const char *const names[] = {
-      "moe_parallel_layer.reference", "moe_parallel_layer.generic",     "moe_parallel_layer.avx2",
-      "moe_parallel_layer.avx512",    "moe_parallel_layer.avx512_bf16", "moe_parallel_layer.gpu",
-      "moe_parallel_layer.sm90"};
+  static const char *const names[] = FM_KERNEL_NAMES("moe_parallel_layer");
   if (!name)
     return fm_fail(FM_INVALID_ARGUMENT, "%s: name: expected a pointer, got NULL", operation);
   plan query;

@@ -7,12 +7,31 @@
 #include "core/interrupt.h"
 #include "cpu/totals.h"
 
-enum {
-  SLICE_WORDS = FM_SLICE_DEPTH / FM_WORD_DEPTH,
-  LINE_STRIDE = SLICE_WORDS + 16, /* an odd number of cache lines */
-  MOST_RUNS = FM_SLICE_DEPTH / FM_SHORTEST_RUN,
-  LINES_AHEAD = 6
-};
+void fm_load_lanes(const fm_block_source *source, int64_t first, int64_t end, fm_slice slice,
+                   fm_word *lines, fm_block_lanes to) {
+  const int64_t words = fm_slice_words(slice);
+  const int64_t runs = fm_ceil_div(slice.depth, slice.run);
+  for (int64_t i = 0; i < FM_LANES; i++) {
+    float scales[FM_MOST_RUNS + FM_LANES] = {0};
+    fm_word *line = lines + i * FM_LINE_STRIDE;
+    if (first + i < end)
+      source->load(source->self, first + i, slice, line, scales);
+    else
+      memset(line, 0, (size_t)words * sizeof *line);
+    for (int64_t run = 0; run < runs; run++)
+      to.scales[run * to.width + i] = scales[run];
+  }
+  for (int64_t word = 0; word < words; word += FM_LANES) {
+    fm_vec square[FM_LANES];
+    fm_vec_load_columns(square, lines + word, FM_LINE_STRIDE);
+    FM_UNROLL
+    for (int64_t i = 0; i < FM_LANES; i++)
+      fm_vec_store(to.words + (word + i) * to.width, square[i]);
+  }
+}
+
+#ifndef FM_TILES
+enum { LINES_AHEAD = 6 };
 
 static int64_t acc_stride(int64_t columns) {
   return fm_packed_stride(fm_round_up(columns, FM_PANEL_WIDTH));
@@ -21,11 +40,11 @@ static int64_t acc_stride(int64_t columns) {
 fm_block_scratch fm_block_scratch_for(fm_arena *arena, int64_t rows, int64_t columns,
                                       int64_t depth) {
   fm_block_scratch s;
-  s.left = fm_arena_take(arena, rows * LINE_STRIDE, sizeof(fm_word));
-  s.lines = fm_arena_take(arena, (int64_t)FM_LANES * LINE_STRIDE, sizeof(fm_word));
-  s.panel = fm_arena_take(arena, (int64_t)SLICE_WORDS * FM_PANEL_WIDTH, sizeof(fm_word));
-  s.left_scales = fm_arena_take(arena, rows * MOST_RUNS + FM_LANES, sizeof(float));
-  s.panel_scales = fm_arena_take(arena, (int64_t)MOST_RUNS * FM_PANEL_WIDTH, sizeof(float));
+  s.left = fm_arena_take(arena, rows * FM_LINE_STRIDE, sizeof(fm_word));
+  s.lines = fm_arena_take(arena, (int64_t)FM_LANES * FM_LINE_STRIDE, sizeof(fm_word));
+  s.panel = fm_arena_take(arena, (int64_t)FM_SLICE_WORDS * FM_PANEL_WIDTH, sizeof(fm_word));
+  s.left_scales = fm_arena_take(arena, rows * FM_MOST_RUNS + FM_LANES, sizeof(float));
+  s.panel_scales = fm_arena_take(arena, (int64_t)FM_MOST_RUNS * FM_PANEL_WIDTH, sizeof(float));
   s.acc = fm_arena_take(arena, rows * acc_stride(columns), sizeof(float));
   s.totals = fm_take_totals(arena, rows * acc_stride(columns), fm_ceil_div(depth, FM_SHORTEST_RUN));
   return s;
@@ -47,35 +66,6 @@ static panel panel_after(const fm_block *block, panel now) {
                                   : panel_at(block, now.slice.k + FM_SLICE_DEPTH, 0);
 }
 
-static int64_t words_in(fm_slice slice) {
-  return fm_round_up(slice.depth, FM_SHORTEST_RUN) / FM_WORD_DEPTH;
-}
-
-/* Gives a lane of the panel to each of its FM_LANES lines from `lane` on, or zeros past the end. */
-static void load_lanes(const fm_block_source *right, panel from, int64_t lane,
-                       const fm_block_scratch *s) {
-  const int64_t words = words_in(from.slice);
-  const int64_t runs = fm_ceil_div(from.slice.depth, from.slice.run);
-  for (int64_t i = 0; i < FM_LANES; i++) {
-    float scales[MOST_RUNS + FM_LANES] = {0};
-    fm_word *line = s->lines + i * LINE_STRIDE;
-    if (from.first + lane + i < from.end)
-      right->load(right->self, from.first + lane + i, from.slice, line, scales);
-    else
-      memset(line, 0, (size_t)words * sizeof *line);
-    for (int64_t run = 0; run < runs; run++)
-      s->panel_scales[run * FM_PANEL_WIDTH + lane + i] = scales[run];
-  }
-  for (int64_t word = 0; word < words; word += FM_LANES) {
-    fm_vec square[FM_LANES];
-    fm_vec_load_columns(square, s->lines + word, LINE_STRIDE);
-    fm_word *to = s->panel + word * FM_PANEL_WIDTH + lane;
-    FM_UNROLL
-    for (int64_t i = 0; i < FM_LANES; i++)
-      fm_vec_store(to + i * FM_PANEL_WIDTH, square[i]);
-  }
-}
-
 /* The product of a loaded slice and a loaded panel, from some row on. */
 typedef struct product {
   const fm_word *left, *panel;
@@ -92,7 +82,7 @@ FM_FORCE_INLINE void microkernel(tile_row *tile, int64_t rows, int64_t vectors, 
   do {
     FM_UNROLL
     for (int64_t i = 0; i < rows; i++) {
-      const fm_vec word = fm_vec_splat(left[i * LINE_STRIDE]);
+      const fm_vec word = fm_vec_splat(left[i * FM_LINE_STRIDE]);
       FM_UNROLL
       for (int64_t j = 0; j < vectors; j++)
         tile[i][j] = fm_words_dot(word, fm_vec_load(right + j * FM_LANES), tile[i][j]);
@@ -111,17 +101,17 @@ FM_FORCE_INLINE void add_scaled(float *acc, const fm_vec *terms, int64_t vectors
 }
 
 FM_FORCE_INLINE void multiply_tile(const product *p, int64_t row, int64_t rows, int64_t vectors) {
-  const float *left_scales = p->left_scales + row * MOST_RUNS;
+  const float *left_scales = p->left_scales + row * FM_MOST_RUNS;
   const float *panel_scales = p->panel_scales;
   const int64_t stride = p->acc_stride;
   float *acc = p->acc + row * stride;
   for (int64_t word = 0; word < p->words; word += p->run_words) {
     tile_row tile[FM_TILE_ROWS] = {0};
-    microkernel(tile, rows, vectors, p->left + row * LINE_STRIDE + word,
+    microkernel(tile, rows, vectors, p->left + row * FM_LINE_STRIDE + word,
                 p->panel + word * FM_PANEL_WIDTH, fm_min(p->run_words, p->words - word));
     FM_UNROLL
     for (int64_t i = 0; i < rows; i++)
-      add_scaled(acc + i * stride, tile[i], vectors, left_scales[i * MOST_RUNS], panel_scales);
+      add_scaled(acc + i * stride, tile[i], vectors, left_scales[i * FM_MOST_RUNS], panel_scales);
     left_scales++;
     panel_scales += FM_PANEL_WIDTH;
   }
@@ -152,7 +142,7 @@ static void multiply_panel(const fm_block *block, panel now, const fm_block_scra
                      .panel_scales = s->panel_scales,
                      .acc = s->acc + now.first,
                      .acc_stride = acc_stride(block->columns),
-                     .words = words_in(now.slice),
+                     .words = fm_slice_words(now.slice),
                      .run_words = block->run / FM_WORD_DEPTH};
   panel next = panel_after(block, now);
   if (!block->right.prefetch || next.slice.depth <= 0)
@@ -169,8 +159,8 @@ static void load_left(const fm_block *block, fm_slice slice, const fm_block_scra
   for (int64_t row = 0; row < block->rows; row++) {
     if (left->prefetch && row + LINES_AHEAD < block->rows)
       left->prefetch(left->self, row + LINES_AHEAD, slice);
-    left->load(left->self, row, slice, s->left + row * LINE_STRIDE,
-               s->left_scales + row * MOST_RUNS);
+    left->load(left->self, row, slice, s->left + row * FM_LINE_STRIDE,
+               s->left_scales + row * FM_MOST_RUNS);
   }
 }
 
@@ -186,7 +176,9 @@ void fm_multiply_block(const fm_block *block, const fm_block_scratch *scratch) {
     if (now.first == 0)
       load_left(block, now.slice, scratch);
     for (int64_t lane = 0; lane < FM_PANEL_WIDTH; lane += FM_LANES)
-      load_lanes(&block->right, now, lane, scratch);
+      fm_load_lanes(
+          &block->right, now.first + lane, now.end, now.slice, scratch->lines,
+          (fm_block_lanes){scratch->panel + lane, scratch->panel_scales + lane, FM_PANEL_WIDTH});
     fm_checkpoint();
     multiply_panel(block, now, scratch);
   }
@@ -195,3 +187,4 @@ void fm_multiply_block(const fm_block *block, const fm_block_scratch *scratch) {
   for (int64_t row = 0; row < block->rows; row++)
     block->sink.store(block->sink.self, row, scratch->acc + row * stride);
 }
+#endif

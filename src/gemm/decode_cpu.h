@@ -12,6 +12,8 @@ FM_FORCE_INLINE fm_uvec fm_widen_bytes(const uint8_t *from) {
   return (fm_uvec)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i_u *)from));
 #elif FM_LANES == 8
   return (fm_uvec)_mm256_cvtepu8_epi32(_mm_loadu_si64(from));
+#elif defined(FM_NEON)
+  return vmovl_u16(vget_low_u16(vmovl_u8(fm_neon_load_bytes(from))));
 #else
   return (fm_uvec){from[0], from[1], from[2], from[3]};
 #endif
@@ -28,7 +30,7 @@ FM_FORCE_INLINE fm_vec fm_decode_nibbles(fm_format format, fm_uvec codes) {
 #endif
 }
 
-#if FM_LANES >= 8
+#if FM_LANES >= 8 || defined(FM_NEON)
 /* FP8 goes through f16, where an e4m3 code is its value / 256, as cpu/vec_avx2.h explains. */
 #define FM_E4M3_SHORTFALL 256.0f
 
@@ -36,12 +38,16 @@ FM_FORCE_INLINE void fm_decode_fp8_pair(fm_format format, const uint8_t *from, f
   typedef uint16_t halves __attribute__((vector_size(sizeof(fm_vec))));
 #if FM_LANES == 16
   const halves codes = (halves)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i_u *)from));
-#else
+#elif FM_LANES == 8
   const halves codes = (halves)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i_u *)from));
+#else
+  const halves codes = (halves)vmovl_s8(vld1_s8((const int8_t *)from));
 #endif
   const halves shifted = codes << 7;
   halves f16 = format == FM_FORMAT_E5M2 ? codes << 8 : shifted ^ ((shifted + 0x80) & 0x4000);
+#ifndef FM_NEON
   __asm__("" : "+m"(f16)); /* converting from memory spares Intel's shuffle port */
+#endif
   to[0] = fm_vec_load_f16((const uint16_t *)&f16);
   to[1] = fm_vec_load_f16((const uint16_t *)&f16 + FM_LANES);
 }

@@ -4,7 +4,14 @@
 #include "cpu/parallel.h"
 #include "gemm/few_cpu.h"
 
-enum { TASKS_PER_THREAD = 4, WORTH_THREADS = 1 << 18 /* multiply-adds */ };
+enum {
+#ifdef FM_TILES /* each task packs its rows of a again, which then costs as much as multiplying */
+  TASKS_PER_THREAD = 2,
+#else
+  TASKS_PER_THREAD = 4,
+#endif
+  WORTH_THREADS = 1 << 18 /* multiply-adds */
+};
 
 typedef struct job {
   const fm_gemm_problem *p;

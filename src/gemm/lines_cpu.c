@@ -6,17 +6,19 @@ enum { STEP = FM_GEMM_BLOCK_STEP, CACHE_LINE = 64, EXPONENTS_AT_ONCE = 8 };
 
 /* `depth` is how many terms each float of `to` holds: 1, or FM_WORD_DEPTH. */
 FM_FORCE_INLINE void store_step(fm_format format, int64_t depth, const uint8_t *from, float *to) {
-  if (depth == 2 && (format == FM_FORMAT_BF16 || format == FM_FORMAT_E4M3)) {
-    fm_vec_store(to, fm_words_load(format == FM_FORMAT_BF16 ? FM_BF16 : FM_E4M3, from, 0, STEP));
-    return;
-  }
   FM_UNROLL
   for (int64_t i = 0; i < FM_STEP_VECTORS; i += 2) {
+    float *words = to + i / 2 * FM_LANES;
+    if (depth == 2 && (format == FM_FORMAT_BF16 || format == FM_FORMAT_E4M3)) {
+      const fm_dtype dtype = format == FM_FORMAT_BF16 ? FM_BF16 : FM_E4M3;
+      fm_vec_store(words, fm_words_load(dtype, from, i * FM_LANES, STEP));
+      continue;
+    }
     fm_vec pair[2];
     fm_decode_pair(format, from, i, pair);
     if (depth == 2 && fm_decodes_by_parity(format)) {
-      fm_vec_store(to, fm_words_join(pair));
-      return;
+      fm_vec_store(words, fm_words_join(pair));
+      continue;
     }
     if (fm_decodes_by_parity(format))
       fm_vec_zip(pair[0], pair[1], &pair[0], &pair[1]);

@@ -10,7 +10,7 @@
 enum { FM_DENSE_MAX_DIM = 256 };
 
 /* Its probabilities stay in L1 beside the values, which the second product reads by columns. */
-enum { FM_KEY_TILE = 8 * FM_TILE_ROWS * FM_WORD_DEPTH };
+enum { FM_KEY_TILE = 48 * FM_WORD_DEPTH }; /* a multiple of FM_TILE_ROWS */
 
 /* Keys `first` to `first` + `count` - 1. One that is masked or not wanted reads as zeros. */
 typedef struct fm_key_tile {

@@ -16,7 +16,7 @@
 
 enum {
   /* Its probabilities stay in L1 beside the values, which the second product reads by columns. */
-  KEY_TILE = 8 * FM_TILE_ROWS * FM_WORD_DEPTH,
+  KEY_TILE = 48 * FM_WORD_DEPTH,  /* a multiple of FM_TILE_ROWS */
   SEGMENT_TILES = 288 / KEY_TILE, /* enough work to hide a merge */
   MAX_SEGMENTS = 16,              /* bounds the workspace; past it they grow, up to a chain */
   MAX_GROUP = 64,                 /* heads whose Q and accumulators fit in L2 beside a tile */

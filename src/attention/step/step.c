@@ -147,9 +147,7 @@ static bool same_backend(const char *a, const char *b) {
 
 static fm_status name_kernel(const fm_sparse_step_args *args, const fm_context *context,
                              const char **name) {
-  static const char *const names[] = {
-      "sparse_step.reference",   "sparse_step.generic", "sparse_step.avx2", "sparse_step.avx512",
-      "sparse_step.avx512_bf16", "sparse_step.gpu",     "sparse_step.sm90"};
+  static const char *const names[] = FM_KERNEL_NAMES("sparse_step");
   plan query;
   FM_TRY(make_plan(args, context, false, &query));
   const char *attention = "";
