@@ -69,6 +69,7 @@ test-engines: configure ## Test the plugins in vLLM and SGLang, which take 20 GB
 	cmake --build $(RELEASE) -j $(JOBS) --target fulmen
 	tools/test-engine vllm $(BUILD)/engines/vllm $(FROM_BUILT_LIBRARY)
 	tools/test-engine sglang $(BUILD)/engines/sglang $(FROM_BUILT_LIBRARY)
+
 test-arm: ## Cross-compile for 64-bit Arm and run C tests under qemu; ARM_TESTS= runs all
 	@tools/provide build arm
 	$(CONFIGURE) -B $(BUILD)/arm --toolchain cmake/Arm.cmake -DFULMEN_CUDA=OFF \
