@@ -97,7 +97,7 @@ check-sass: build $(DEV_TOOLS) ## Check the NVIDIA kernels' machine code for wai
 	@$(VENV)/bin/python tools/check_scoreboards.py $$(find $(RELEASE)/src -name '*.cu.o')
 
 lint: $(DEV_TOOLS) ## Check formatting, clang-tidy, ruff and mypy
-	@tools/provide test
+	@tools/provide arm test
 	@$(VENV)/bin/clang-format --dry-run --Werror $(SOURCES)
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check

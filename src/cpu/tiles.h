@@ -48,7 +48,7 @@ FM_FORCE_INLINE void fm_tiles_add(const fm_word *a, int64_t a_stride, fm_tiled_p
                                   int64_t squares) {
   for (int64_t i = 0; i < squares; i++, a += FM_LANES, b.words += FM_LANES * b.depth_stride)
     if (i % 2 == 0)
-      FM_ADD_SQUARE(4, 6, 7);
+      FM_ADD_SQUARE(4, 6, 7); /* NOLINT(bugprone-branch-clone): it cannot read asm */
     else if (b.vectors % 2 == 0)
       FM_ADD_SQUARE(5, 6, 7);
     else
