@@ -25,6 +25,7 @@ from support import (
     gemm_inputs,
     integers,
     kv_cache,
+    layer_inputs,
     normal,
     offsets,
     on,
@@ -104,17 +105,58 @@ CASES = {name: repeated(name) for name in EXAMPLES} | {
 }
 
 
-def public_functions():
-    found = {name: getattr(fulmen, name) for name in fulmen.__all__}
-    return {name: inspect.signature(f) for name, f in found.items() if inspect.isfunction(f)}
+def received(rounds):
+    return tuple(round.receive() for round in rounds)
+
+
+def all_to_all(groups, layers):
+    """The first round's results are not used, and the peers would wait if it were dropped."""
+    for _ in range(2):
+        results = received(
+            [
+                fulmen.all_to_all(group, layer["x"], (layer["ids"][:2] > 1).int())
+                for group, layer in zip(groups, layers, strict=True)
+            ]
+        )
+    return results
+
+
+def dispatched(groups, layers, **options):
+    return received(
+        [
+            fulmen.moe_dispatch(group, layer["x"], layer["ids"], layer["weights"], **options)
+            for group, layer in zip(groups, layers, strict=True)
+        ]
+    )
+
+
+def moe_dispatch(groups, layers):
+    parts = dispatched(groups, layers, low_latency=True, quantize=True, max_rows=96)
+    return tuple((part.tokens, part.group_counts) for part in parts)
+
+
+def moe_combine(groups, layers):
+    parts = zip(groups, dispatched(groups, layers, max_rows=96), strict=True)
+    return received([fulmen.moe_combine(group, part.tokens, part) for group, part in parts])
+
+
+def moe_parallel_layer(groups, layers):
+    pairs = zip(groups, layers, strict=True)
+    rounds = [fulmen.moe_parallel_layer(group, **layer) for group, layer in pairs]
+    for round in rounds:
+        round.run_experts()
+    return received(rounds)
+
+
+# For two ranks on one thread, which fail if a compiler reorders their calls.
+EXCHANGES = {f.__name__: f for f in (all_to_all, moe_dispatch, moe_combine, moe_parallel_layer)}
 
 
 def test_no_function_that_takes_tensors_is_left_out():
     without_tensors = {"backends", "indexer_cache_shape", "kv_cache_shape", "plan"}
     without_tensors |= {"get_max_sms", "set_max_sms"}
-    functions = public_functions()
-    exchanges = {name for name in functions if "group" in functions[name].parameters}
-    assert set(functions) - without_tensors - exchanges == set(CASES)
+    functions = {name for name in fulmen.__all__ if inspect.isfunction(getattr(fulmen, name))}
+    assert functions - without_tensors == {*CASES, *EXCHANGES}
 
 
 class Call(torch.nn.Module):
@@ -167,6 +209,32 @@ def test_one_compiled_graph_serves_any_number_of_tokens(case):
     for arguments in (few, many):
         check_same(marked, lambda given: operation(**given), arguments)
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("name", EXCHANGES)
+def test_an_exchange_compiles_whole(name, device):
+    config = fulmen.GroupConfig(
+        max_tokens=16, max_row_bytes=512, experts=8, max_choices=3, timeout=5
+    )
+    groups, counter = (
+        fulmen.Group.in_process(config, [device] * 2),
+        CompileCounterWithBackend(COMPILER),
+    )
+    compiled = torch.compile(EXCHANGES[name], fullgraph=True, backend=counter)
+    for counts in ((6, 9), (15, 7)):
+        layers = on(device, tuple(layer_inputs(tokens) for tokens in counts))
+        for layer in layers:
+            for key in ("x", "weights", "ids"):
+                torch._dynamo.mark_dynamic(layer[key], 0)
+        assert same_bits(compiled(groups, layers), EXCHANGES[name](groups, layers))
+    assert counter.frame_count == 1
+
+
+def test_a_dispatch_that_waits_for_its_counts_breaks_the_graph():
+    config = fulmen.GroupConfig(max_tokens=8, max_row_bytes=512, experts=4, max_choices=3)
+    arguments = fulmen.Group.in_process(config, ["cpu"]), [layer_inputs(6)]
+    compiled = torch.compile(dispatched, backend="eager")
+    assert same_bits(compiled(*arguments)[0].tokens, dispatched(*arguments)[0].tokens)
 
 
 def test_an_exported_program_serves_any_number_of_tokens(case):

@@ -24,7 +24,9 @@ def integer(name: str, value: Any, least: int, most: int = 2**63 - 1) -> int:
     if type(value) is not int:
         if isinstance(value, numbers.Integral) and not isinstance(value, bool):
             value = int(value)
-        elif not (_is_symbolic(value) and hasattr(value, "__index__")):
+        elif _is_symbolic(value) and hasattr(value, "__index__"):
+            most = value  # torch.export would have the caller declare any bound that we asked about
+        else:
             raise TypeError(f"{name}: expected an integer, got {type(value).__name__}")
     if value < least:
         raise ValueError(f"{name}: expected at least {least}, got {value}")

@@ -70,14 +70,26 @@ def intercept(operation: Callable[..., object], /, **kwargs: object) -> tuple[st
     return planned.operation, dict(zip(names, planned.fields, strict=True))
 
 
-def _traced_call(operation: str, backend: str, threads: int | None, *fields: object) -> Any:
+def call_in_graph(
+    eagerly: Callable[[], Any],
+    operation: str,
+    backend: str,
+    threads: int | None,
+    fields: tuple[object, ...],
+) -> Any:
+    """For Dynamo to trace. A call that its graph cannot hold is made `eagerly`, after a break."""
     from fulmen._core import tracing
 
-    if _thread.is_planning or not tracing.can_compile(operation, fields):
-        return tracing.between_graphs(lambda: call(operation, backend, threads, *fields))
+    if _thread.is_planning or not tracing.can_compile(fields[0]):
+        return tracing.between_graphs(eagerly)
     backend_number = choice("backend", backend, _native.BACKENDS)
     count = 0 if threads is None else integer("threads", threads, 1, _MAX_THREADS)
     return tracing.record(operation, backend_number, count, fields)
+
+
+def _traced_call(operation: str, backend: str, threads: int | None, *fields: object) -> Any:
+    how = operation, backend, threads
+    return call_in_graph(lambda: call(*how, *fields), *how, fields)
 
 
 @compiled_as(_traced_call)

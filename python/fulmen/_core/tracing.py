@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from fulmen._core.frameworks import PyTorch, framework_of, is_stand_in
-from fulmen._core.operators import FIELDS, OPERATORS
+from fulmen._core.operators import EXCHANGES, FIELDS, OPERATORS, TOKEN
 
 PYTORCH = PyTorch()
 
@@ -26,9 +26,9 @@ def is_recorded(operation: str, fields: tuple[Any, ...]) -> bool:
             raise TypeError(f"{name}: got a tensor that vmap or another transform has wrapped")
         if forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None:
             raise NotImplementedError(f"{name}: Fulmen has no forward-mode derivatives")
-    if operation not in OPERATORS:
+    if operation in EXCHANGES:
         if get_proxy_mode():
-            raise TypeError(f"{operation}: a traced graph cannot hold a group")
+            raise TypeError(f"{operation}: a traced graph cannot hold a group; use torch.compile")
         return False
     return bool(
         torch._C._len_torch_dispatch_stack()
@@ -37,9 +37,9 @@ def is_recorded(operation: str, fields: tuple[Any, ...]) -> bool:
     )
 
 
-def can_compile(operation: str, fields: tuple[Any, ...]) -> bool:
+def can_compile(first: object) -> bool:
     transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
-    return operation in OPERATORS and isinstance(fields[0], Tensor) and not transformed
+    return isinstance(first, Tensor) and not transformed
 
 
 def between_graphs(function: Callable[[], Any]) -> Any:
@@ -69,7 +69,7 @@ def _output(
 def record(operation: str, backend: int, threads: int, fields: tuple[Any, ...]) -> Any:
     """Allocates in PyTorch's sight, and runs as one operator that writes to those tensors."""
     first = _checked(FIELDS[operation][0][0], fields[0])
-    keywords, outputs = {}, []
+    keywords, outputs = {"token_": TOKEN} if operation in EXCHANGES else {}, []
     for (name, kind, keyword), field in zip(FIELDS[operation], fields, strict=True):
         if field is None:
             continue

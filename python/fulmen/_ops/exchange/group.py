@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any, cast
 
 from fulmen import _native
 from fulmen._core.arguments import integer, positive
-from fulmen._core.call import call
+from fulmen._core.call import call, call_in_graph
+from fulmen._core.dynamo import compiled_as
+from fulmen._core.groups import register
 from fulmen._ops.exchange.meeting import Cause, GroupError, Meeting, MpiMeeting, TorchMeeting
 from fulmen._ops.exchange.messengers import Messenger
 
@@ -108,6 +110,7 @@ class Group:
         self._messenger: Messenger | None = None
         self._address = 0
         self._destroy: Callable[[], object] = lambda: None
+        self._number = register(self)
 
     @classmethod
     def from_torch(
@@ -264,6 +267,20 @@ class Group:
 
     def __repr__(self) -> str:
         return f"<fulmen.Group: rank {self.rank} of {self.ranks} on {self.device}>"
+
+
+def _traced_exchange(
+    group: Group, operation: str, backend: str, threads: int | None, phases: int, *fields: object
+) -> Any:
+    how = operation, backend, threads
+    ending = group._number, phases
+    return call_in_graph(lambda: group._call(*how, phases, *fields), *how, fields + ending)
+
+
+@compiled_as(_traced_exchange)  # on the method itself, a graph break would lose its `self`
+def exchange(group: Group, *arguments: Any) -> Any:
+    """Runs some phases of a round: takes the operation, back end, threads, phases and fields."""
+    return group._call(*arguments)
 
 
 def capacity_of(group: object, capacity: int | None) -> int:

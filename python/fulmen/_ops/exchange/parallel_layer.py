@@ -7,7 +7,7 @@ from typing import Any, Literal
 from fulmen._core.arguments import integer
 from fulmen._core.frameworks import Array
 from fulmen._operand import Operand
-from fulmen._ops.exchange.group import EXPERTS, RECEIVE, SEND, Group, capacity_of
+from fulmen._ops.exchange.group import EXPERTS, RECEIVE, SEND, Group, capacity_of, exchange
 from fulmen._ops.exchange.rounds import Round
 from fulmen._ops.moe.layer import gating_fields, layer_inputs, layer_output
 
@@ -78,8 +78,8 @@ def moe_parallel_layer(
 
     def phase(phases: int, out: object) -> Any:
         output = layer_output(x, out)
-        return group._call(
-            "moe_parallel_layer", backend, threads, phases, *inputs, output, *options
+        return exchange(
+            group, "moe_parallel_layer", backend, threads, phases, *inputs, output, *options
         )
 
     phase(SEND, None)

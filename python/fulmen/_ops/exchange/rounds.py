@@ -1,5 +1,7 @@
 """Rounds in which ranks exchange rows; include/fulmen/exchange.h is the contract."""
 
+from __future__ import annotations  # PyTorch 2.10 cannot compile a generic one on a closure
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +11,7 @@ from fulmen._core.arguments import integer, shape_of, split_out
 from fulmen._core.dtypes import BF16, F16, F32, I32, NAMES
 from fulmen._core.frameworks import Array, Shape, dtype_of, framework_of
 from fulmen._operand import FP8_ACTIVATIONS, Operand, as_operand
-from fulmen._ops.exchange.group import COUNT, RECEIVE, SEND, Group, capacity_of
+from fulmen._ops.exchange.group import COUNT, RECEIVE, SEND, Group, capacity_of, exchange
 from fulmen._ops.moe.layer import token_encoding
 
 Result = TypeVar("Result")
@@ -118,7 +120,7 @@ def all_to_all(
     max_rows = None if max_rows is None else integer("max_rows", max_rows, 0)
     sent: _Rows = _Rows(x)
     inputs: _Fields = (*sent.fields, counts, capacity)
-    phase = partial(group._call, "all_to_all", backend, threads)
+    phase = partial(exchange, group, "all_to_all", backend, threads)
     phase(SEND, *inputs, None, None, None)
 
     def receive(out: object) -> tuple[Any, Any]:
@@ -178,7 +180,7 @@ def moe_dispatch(
     carried = weights if prereduce else None
     options: _Fields = capacity, alignment, bool(quantize), bool(power_of_two)
     inputs: _Fields = (*sent.fields, ids, carried, scatter, *options)
-    phase = partial(group._call, "moe_dispatch", backend, threads)
+    phase = partial(exchange, group, "moe_dispatch", backend, threads)
     phase(SEND, *inputs, *[None] * 7)
 
     def receive(out: object) -> Dispatched[Array]:
@@ -263,7 +265,7 @@ def moe_combine(
     weights = None if prereduce else dispatched.weights
     of_rows: _Fields = (x, dispatched.rows, dispatched.row_weights)
     inputs: _Fields = (*of_rows, ids, weights, addend, dispatched.ticket, prereduce)
-    phase = partial(group._call, "moe_combine", backend, threads)
+    phase = partial(exchange, group, "moe_combine", backend, threads)
     phase(SEND, *inputs, None)
     shape = shape_of(ids)[:1] + shape_of(x)[-1:]
     return Round(lambda out: phase(RECEIVE, *inputs, (out, dtype, shape)))
