@@ -24,6 +24,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_planners: list[None] = []  # one for each plan in any thread; quicker to ask than `_thread`
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,13 @@ class _Planned(BaseException):
 
 def _planned(operation: Callable[..., object], /, *args: object, **kwargs: object) -> _Planned:
     was_planning, _thread.is_planning = _thread.is_planning, True
+    _planners.append(None)
     try:
         operation(*args, **kwargs)
     except _Planned as planned:
         return planned.with_traceback(None)
     finally:
+        _planners.pop()
         _thread.is_planning = was_planning
     raise TypeError(f"operation: expected one of Fulmen's, got {operation!r}")
 
@@ -102,7 +105,7 @@ def call(operation: str, backend: str, threads: int | None, *fields: object) -> 
     backend_number = 0 if backend is _AUTO else choice("backend", backend, _native.BACKENDS)
     count = 0 if threads is None else integer("threads", threads, 1, _MAX_THREADS)
     number = _native.OPERATIONS[operation]
-    if _thread.is_planning:
+    if _planners and _thread.is_planning:
         raise _Planned(
             Plan(*_native.plan(number, backend_number, count, *fields)), operation, fields
         )

@@ -212,9 +212,9 @@ def _traced_framework_of(name: str, array: object) -> Any:
 
 @compiled_as(_traced_framework_of)
 def framework_of(name: str, array: object) -> Any:
-    if framework := BY_TYPE.get(type(array)):
-        return framework
-    return _traced_framework_of(name, array) if is_stand_in(array) else find(name, array)
+    return BY_TYPE.get(type(array)) or (
+        _traced_framework_of(name, array) if is_stand_in(array) else find(name, array)
+    )
 
 
 def dtype_of(name: str, array: Any) -> int:
