@@ -69,7 +69,7 @@ def _without_cuda(monkeypatch):
         monkeypatch.setattr(module, "get_mla_metadata", lambda: (object(), None))
 
 
-def latent_model(name, heads=8):
+def latent_model(name, heads=8, **sizes):
     config = {"v32": transformers.DeepseekV32Config, "glm5": transformers.GlmMoeDsaConfig}[name]
     return config(
         architectures=[config.__name__.replace("Config", "ForCausalLM")],
@@ -79,6 +79,7 @@ def latent_model(name, heads=8):
         num_key_value_heads=heads,
         num_hidden_layers=1,
         index_topk=TOPK,
+        **sizes,
     )
 
 
@@ -153,7 +154,8 @@ class Layer:
     @contextlib.contextmanager
     def step(self, requests):
         metadata = {cache.name: cache.metadata(requests) for cache in self.caches}
-        with set_forward_context(metadata, self.config):
+        slots = {name: built.slot_mapping for name, built in metadata.items()}
+        with set_forward_context(metadata, self.config, slot_mapping=slots):
             yield metadata[self.keys.name] if self.keys else None
 
     def expected_positions(self, requests, q, weights):
@@ -168,11 +170,11 @@ class Layer:
 class Latent(Layer):
     ratio = 1
 
-    def __init__(self, folder, model="v32", backend="FLASHMLA_SPARSE", heads=8, **options):
+    def __init__(self, folder, model=None, backend="FLASHMLA_SPARSE", **options):
         from vllm.models.deepseek_v32.attention import DeepseekV32Attention
         from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-        self.config = config = configure(folder, latent_model(model, heads), **options)
+        self.config = config = configure(folder, model or latent_model("v32"), **options)
         self.chosen = torch.full((MAX_TOKENS, TOPK), -1, dtype=torch.int32)
         with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
             self.module = layer = DeepseekV32Attention(
@@ -182,7 +184,7 @@ class Latent(Layer):
                 self.chosen,
                 AttentionBackendEnum[backend].get_class(),
             )
-            layer.W_UV = torch.randn(heads, 512, layer.v_head_dim)
+            layer.W_UV = torch.randn(layer.num_heads, 512, layer.v_head_dim)
             layer.prefill_backend = None
             pages, keys = 8 * CONTEXT // 64, layer.indexer.k_cache
             data, values = oracle.v32_rows(pages * 64)
@@ -265,7 +267,7 @@ class Compressed(Layer):
     ],
 )
 def test_a_latent_layer(tmp_path, log, model, backend, cache_dtype, heads, kernel, requests):
-    layer = Latent(tmp_path, model, backend, heads, cache_dtype=cache_dtype)
+    layer = Latent(tmp_path, latent_model(model, heads), backend, cache_dtype=cache_dtype)
     inputs = layer.inputs(len(oracle.tokens_of(requests)) + 3)  # with padding
     with layer.step(requests):
         layer.run(*inputs)
@@ -274,6 +276,53 @@ def test_a_latent_layer(tmp_path, log, model, backend, cache_dtype, heads, kerne
     impl = type(layer.module.impl).__name__
     assert log()[:2] == ["Fulmen runs sparse_attn_indexer", f"Fulmen runs {impl}.{kernel}"]
     assert len(set(log())) == len(log())
+
+
+def load_weights(layer, reference):
+    """Gives vLLM's layer the weights of transformers'."""
+    weights = dict(reference.named_parameters())
+    joined = [weights.pop(f"{name}.weight") for name in ("q_a_proj", "kv_a_proj_with_mqa")]
+    weights["fused_qkv_a_proj.weight"] = torch.cat(joined)
+    for name, weight in weights.items():
+        layer.get_parameter(name).copy_(weight)
+    layer.indexer.process_weights_after_loading()
+    up = layer.kv_b_proj.weight.unflatten(0, (layer.num_heads, -1))
+    layer.W_UK_T, values = up.split([layer.qk_nope_head_dim, layer.v_head_dim], dim=1)
+    layer.W_UV = values.mT
+    for linear in layer.modules():
+        linear.cpu_linear = torch.nn.functional.linear
+
+
+@pytest.mark.parametrize("name", ["v32", "glm5"])
+def test_a_whole_layer_agrees_with_transformers(tmp_path, name):
+    """A prefill and a decode step, with vLLM's own projections, RoPE and cache writers.
+
+    Attention's cache is bf16, since Triton's interpreter converts to FP8 with an error of 8%.
+    """
+    sizes = {"index_n_heads": 4, "vocab_size": 8, "intermediate_size": 8, "initializer_range": 0.1}
+    config, tokens = latent_model(name, 2, indexer_rope_interleave=name == "glm5", **sizes), 200
+    model = transformers.AutoModel.from_config(config, attn_implementation="eager")
+    reference, layer = model.layers[0].self_attn, Latent(tmp_path, config)
+    load_weights(layer.module, reference)
+    x, outs, lists = torch.randn(tokens, 128).bfloat16(), [], []
+    for past, new in [(0, tokens - 1), (tokens - 1, 1)]:
+        with layer.step([(past, new)]):
+            outs.append(layer.module(torch.arange(past, past + new), x[past : past + new]))
+        lists.append(layer.chosen[:new].clone())
+    chosen = torch.cat(lists)
+
+    def use_ours(module, inputs, own):
+        """FP8 scores move a few keys across the threshold."""
+        shared = (own[0, -20:, :, None] == chosen[-20:, None]).any(2).float().mean()
+        assert shared > 0.9  # lists drawn by chance share 0.67
+        return torch.where(chosen < 0, chosen[:, :1], chosen)[None].to(own.dtype)
+
+    seen = []
+    reference.indexer.register_forward_hook(use_ours)
+    reference.register_forward_hook(lambda module, inputs, out: seen.append(out[0][0]))
+    model.layers[0].input_layernorm = torch.nn.Identity()
+    model(inputs_embeds=x[None].float())
+    oracle.assert_rows_close(torch.cat(outs), seen[0].double(), 0.05)
 
 
 @pytest.mark.parametrize(
