@@ -68,13 +68,18 @@ _GATINGS: dict[str, Callable[[Any], Gating]] = {
 }
 
 
+@torch.compiler.assume_constant_result  # PyTorch 2.11 cannot trace __qualname__
+def _gate_owner(kind: Any) -> str:
+    return str(kind._apply_gate.__qualname__).partition(".")[0]
+
+
 def _gating(module: Any) -> Gating:
     if not module.has_gate:
         _refuse(module, "it has no gate")
     if module.has_post_expert_norm:
         _refuse(module, "it has a norm after each expert")
     gate = type(module)._apply_gate
-    owner = gate.__qualname__.partition(".")[0]
+    owner = _gate_owner(type(module))
     if "_apply_gate" in module.__dict__ or not _checks.is_from_transformers(gate):
         _refuse(module, "_apply_gate is not transformers'")
     if owner not in _GATINGS:
