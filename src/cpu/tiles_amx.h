@@ -16,9 +16,11 @@ FM_INLINE void fm_tiles_begin(void) {
 FM_INLINE void fm_tiles_end(void) { __asm__ volatile("tilerelease"); }
 
 #define FM_TILE_ZERO(tile) __asm__ volatile("tilezero %tmm" #tile)
-#define FM_TILE_LOAD(tile, from, stride)                                                           \
-  __asm__ volatile("tileloadd (%0,%1,4), %%tmm" #tile::"r"(from), "r"((int64_t)(stride)) : "memor" \
-                                                                                           "y")
+#define FM_TILE_LOAD(tile, from, stride)               \
+  __asm__ volatile("tileloadd (%0,%1,4), %%tmm" #tile  \
+                   : /* no outputs */                  \
+                   : "r"(from), "r"((int64_t)(stride)) \
+                   : "memory")
 #define FM_TILE_STORE(tile, to, stride)                                                     \
   __asm__ volatile("tilestored %%tmm" #tile ", (%0,%1,4)" ::"r"(to), "r"((int64_t)(stride)) \
                    : "memory")
