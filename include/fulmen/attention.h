@@ -33,9 +33,9 @@ extern "C" {
  * batch-invariant. That is for exact comparisons: it uses no tensor cores, and is many times
  * slower.
  *
- * With an e4m3 q, kv and extra_kv are e4m3 too, as matrices or [pages, page_size, D], and out is
- * bf16. q is multiplied by q_scale, and the rows of both by kv_scale, with no rounding. Scales are
- * finite. FM_BACKEND_SM90 then computes q . kv on FP8 tensor cores, whose accumulators are short:
+ * If one cache is in FM_KV_E4M3, both are, and kv_scale multiplies their rows with no rounding.
+ * Then q may be e4m3 too, and q_scale multiplies it. Scales are finite. With such a q, out is bf16,
+ * and FM_BACKEND_SM90 computes q . kv on FP8 tensor cores, whose accumulators are short:
  * docs/attention.md gives the error.
  *
  * With `fp8_probabilities`, FM_BACKEND_SM90 may multiply by the values in FP8 too, which is the
@@ -47,7 +47,7 @@ extern "C" {
  * dimension of q and of out has stride 1.
  * Limits: T and n at most 2^30, H at most 4096, D from 1 to 1024, V from 1 to D.
  * FM_BACKEND_SM90 takes bf16 or e4m3 q and D of 512 or 576 with V of 512, with the rows of q, the
- * caches and out starting on 16-byte boundaries. */
+ * caches and out starting on 16-byte boundaries. Under a bf16 q it takes FM_KV_BF16, V32 and V4. */
 typedef struct fm_sparse_attention_args {
   size_t struct_size;
   fm_tensor q;       /* bf16, e4m3 or f32 [T, H, D] */
@@ -65,9 +65,10 @@ typedef struct fm_sparse_attention_args {
   int64_t batch_invariant; /* nonzero for the promise above */
   /* Optional output, f32 [T, H]: the largest logit; -inf or NaN where lse is. */
   fm_tensor max_logits;
-  fm_tensor q_scale;         /* optional float [1] or [], for an e4m3 q */
-  fm_tensor kv_scale;        /* likewise, for e4m3 kv and extra_kv */
-  int64_t fp8_probabilities; /* nonzero lets a kernel round them to e4m3; needs an e4m3 q */
+  fm_tensor q_scale;            /* optional float [1] or [], for an e4m3 q */
+  fm_tensor kv_scale;           /* likewise, for caches in FM_KV_E4M3 */
+  int64_t fp8_probabilities;    /* nonzero lets a kernel round them to e4m3; needs an e4m3 q */
+  int64_t format, extra_format; /* FM_KV_*, of kv and extra_kv */
 } fm_sparse_attention_args;
 
 FM_API fm_status fm_sparse_attention(const fm_sparse_attention_args *args,

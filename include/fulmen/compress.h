@@ -1,4 +1,4 @@
-/* DeepSeek-V4's compressor, for prefill, chunked prefill and decode alike.
+/* The compressors of DeepSeek-V4 and V4.1, and GLM's k-pool, for prefill, chunks and decode alike.
  *
  * A sequence's positions are cut into windows of `ratio`, and the token at a window's last position
  * closes it. Window e becomes entry e, of D elements. Each channel d has a softmax of its own over
@@ -7,6 +7,9 @@
  *   logit[s]  = gate[s, d] + bias[s % ratio, d], rounded to fp32
  *   pooled[d] = sum_s softmax(logit)[s] * x[s, d], or 0 if every logit is -inf
  *   entry     = RoPE(pooled / sqrt(mean(pooled^2) + epsilon) * norm_weight)
+ *
+ * An absent bias is 0, as in V4.1. With a ratio of 1 the gate may be absent too, and pooled is x.
+ * `skip_norm` leaves out the division, as the k-pool does.
  *
  * RoPE takes row e * ratio of cos and sin, and turns the last R elements in neighbouring pairs,
  * (a, b) -> (a cos - b sin, b cos + a sin). An entry whose row is outside the tables becomes NaN,
@@ -48,8 +51,8 @@ extern "C" {
 typedef struct fm_compress_args {
   size_t struct_size;
   fm_tensor x;           /* float [T, C] */
-  fm_tensor gate;        /* [T, C], of x's dtype */
-  fm_tensor bias;        /* float [ratio, C] */
+  fm_tensor gate;        /* [T, C], of x's dtype; optional if W is 1, without bias and state */
+  fm_tensor bias;        /* optional float [ratio, C] */
   fm_tensor norm_weight; /* optional float [D] */
   fm_tensor cos;         /* optional float [P, R / 2]; without it there is no RoPE */
   fm_tensor sin;         /* cos's dtype and shape, given if and only if cos is */
@@ -57,11 +60,14 @@ typedef struct fm_compress_args {
   /* Optional int [T], which needs positions: each token's row of state. If absent, there are B
    * sequences of T / B tokens, with B from state, or else from a shape [B, n, ...], or else 1. */
   fm_tensor sequences;
-  fm_tensor state; /* optional, read and written: [B, ring, 2 C] of x's dtype, ring at least W */
-  fm_tensor slots; /* int [T]; optional for B = 1 without sequences: entry e then takes slot e */
-  fm_tensor out;   /* output: f32 [S, D], or a matrix or cache of kv_cache.h */
-  double epsilon;  /* at least 0; 0 means 1e-6 */
-  int64_t overlap; /* nonzero for overlapping windows */
+  fm_tensor state;   /* optional, read and written: [B, ring, 2 C] of x's dtype, ring at least W */
+  fm_tensor slots;   /* int [T]; optional for B = 1 without sequences: entry e then takes slot e */
+  fm_tensor out;     /* output: f32 [S, D], or a cache of kv_cache.h that is not in FM_KV_E4M3 */
+  double epsilon;    /* at least 0; 0 means 1e-6 */
+  int64_t overlap;   /* nonzero for overlapping windows */
+  int64_t format;    /* FM_KV_*, of a cache */
+  int64_t ratio;     /* required without a bias; with one, 0 or its number of rows */
+  int64_t skip_norm; /* nonzero for no division by the root mean square */
 } fm_compress_args;
 
 FM_API fm_status fm_compress(const fm_compress_args *args, const fm_context *context);

@@ -48,8 +48,15 @@ FM_API fm_status fm_indexer_scores_kernel(const fm_indexer_scores_args *args,
  * scores rank first, a tie goes to the lower position, and NaN ranks below -inf. A query with
  * fewer than topk keys in range is padded with index -1 and value -inf.
  *
+ * With `candidates`, a query's range is cut into blocks of candidate_size keys from its start, and
+ * only the blocks that its row names are read. They may come in any order. A duplicate counts once,
+ * and a number that is no block of the range, such as -1, is skipped. The result is the exact top-k
+ * of those keys, and the time and the workspace follow n * candidate_size, not S. fm_topk_blocks
+ * chooses such blocks. Limits: n at most 8192, candidate_size at most 65536. FM_BACKEND_SM90 takes
+ * no candidates, so Hopper scores them as FM_BACKEND_GPU does.
+ *
  * Apart from that widened k_scale, the workspace does not grow with S once S reaches topk. On a GPU
- * it is at most 256 MiB for any T while topk is at most 2^22. */
+ * it is at most 256 MiB for any T while topk, or n * candidate_size, is at most 2^22. */
 typedef struct fm_indexer_topk_args {
   size_t struct_size;
   fm_tensor q; /* these seven are as in fm_indexer_scores_args */
@@ -59,10 +66,12 @@ typedef struct fm_indexer_topk_args {
   fm_tensor k_scale;
   fm_tensor starts;
   fm_tensor ends;
-  fm_tensor indices; /* output, i32 [T, topk] with a last stride of 1: positions in k */
-  fm_tensor values;  /* optional output, f32 [T, topk] with a last stride of 1: their scores */
-  int32_t sorted;    /* nonzero orders a row by rank, not by ascending position */
-  int32_t relative;  /* nonzero counts positions from the query's clamped start */
+  fm_tensor indices;      /* output, i32 [T, topk] with a last stride of 1: positions in k */
+  fm_tensor values;       /* optional output, f32 [T, topk] with a last stride of 1: their scores */
+  int32_t sorted;         /* nonzero orders a row by rank, not by ascending position */
+  int32_t relative;       /* nonzero counts positions from the query's clamped start */
+  fm_tensor candidates;   /* optional int [T, n] */
+  int64_t candidate_size; /* only with candidates; 0 means 8 */
 } fm_indexer_topk_args;
 
 FM_API fm_status fm_indexer_topk(const fm_indexer_topk_args *args, const fm_context *context);

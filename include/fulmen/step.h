@@ -47,6 +47,31 @@ FM_API fm_status fm_recent_slots_workspace(const fm_recent_slots_args *args,
 FM_API fm_status fm_recent_slots_kernel(const fm_recent_slots_args *args, const fm_context *context,
                                         const char **name);
 
+/* From the entries that an indexer chose to their tokens, as GLM's k-pool needs. Entry e pools the
+ * tokens from e * ratio on. Element i * ratio + j of a row is token j of entry pools[t, i], or -1
+ * if the query does not see that entry. After those n * ratio come the tokens up to the query that
+ * no entry has yet, and then -1. An m of n * ratio leaves out that tail.
+ *
+ * Tokens are written as positions, or with a block table as their slots in a cache of a row a
+ * token. No back end needs a workspace. The last dimension of indices has stride 1. Limits: T, m,
+ * ratio and max_pages * page_size at most 2^30. */
+typedef struct fm_expand_pools_args {
+  size_t struct_size;
+  fm_tensor pools;       /* int [T, n] */
+  fm_tensor positions;   /* int [T] */
+  fm_tensor block_table; /* optional int [B, max_pages] */
+  fm_tensor sequences;   /* optional int [T], with a block table: each token's row of it */
+  fm_tensor indices;     /* output, i32 [T, m], with m from n * ratio to (n + 1) * ratio - 1 */
+  int64_t page_size;     /* at least 1 with a block table, and otherwise 0 */
+  int64_t ratio;         /* required */
+} fm_expand_pools_args;
+
+FM_API fm_status fm_expand_pools(const fm_expand_pools_args *args, const fm_context *context);
+FM_API fm_status fm_expand_pools_workspace(const fm_expand_pools_args *args,
+                                           const fm_context *context, size_t *bytes);
+FM_API fm_status fm_expand_pools_kernel(const fm_expand_pools_args *args, const fm_context *context,
+                                        const char **name);
+
 /* Each query attends, under one softmax, to entries that it sees of `kv` and to the last `window`
  * tokens of `window_kv`, its own included. Either cache may be absent, together with all that
  * describes it. With an indexer the entries of kv are its `topk` best, and otherwise all of them.
@@ -93,6 +118,9 @@ typedef struct fm_sparse_step_args {
   int64_t topk;            /* at least 1 with an indexer, and otherwise 0 */
   int64_t window;          /* at least 1 with window_kv, and otherwise 0 */
   int64_t batch_invariant; /* nonzero for fm_sparse_attention's promise */
+
+  int64_t format, window_format; /* FM_KV_*, of kv and window_kv */
+  fm_tensor kv_scale;            /* optional float [1] or [], if the caches are in FM_KV_E4M3 */
 } fm_sparse_step_args;
 
 FM_API fm_status fm_sparse_step(const fm_sparse_step_args *args, const fm_context *context);

@@ -52,6 +52,27 @@ FM_API fm_status fm_topk_workspace(const fm_topk_args *args, const fm_context *c
 FM_API fm_status fm_topk_kernel(const fm_topk_args *args, const fm_context *context,
                                 const char **name);
 
+/* The candidates of a two-level indexer, for fm_indexer_topk. A row's range is cut into blocks of
+ * block_size from its start, and a block scores its largest element that is not NaN. The last block
+ * is always chosen, with the k - 1 best of the others, except for those with no element above -inf.
+ * A row of indices has their numbers in ascending order, and then -1.
+ *
+ * The workspace holds the blocks' scores, 4 R N / block_size bytes, and what fm_topk needs. */
+typedef struct fm_topk_blocks_args {
+  size_t struct_size;
+  fm_tensor x;        /* f32 [R, N] */
+  fm_tensor starts;   /* optional int [R]; 0 if absent */
+  fm_tensor ends;     /* optional int [R]; N if absent */
+  fm_tensor indices;  /* output, i32 [R, k] */
+  int64_t block_size; /* at most 2^30; 0 means 8 */
+} fm_topk_blocks_args;
+
+FM_API fm_status fm_topk_blocks(const fm_topk_blocks_args *args, const fm_context *context);
+FM_API fm_status fm_topk_blocks_workspace(const fm_topk_blocks_args *args,
+                                          const fm_context *context, size_t *bytes);
+FM_API fm_status fm_topk_blocks_kernel(const fm_topk_blocks_args *args, const fm_context *context,
+                                       const char **name);
+
 /* The k largest logits of each row, with their log-probabilities:
  *
  *   lse[r]         = log sum_i exp(logits[r, i] / temperature)

@@ -20,7 +20,7 @@ from fulmen._ops.attention.sparse import (
     sparse_attention,
     sparse_attention_backward,
 )
-from fulmen._ops.attention.step import recent_slots, sparse_step
+from fulmen._ops.attention.step import expand_pools, recent_slots, sparse_step
 from fulmen._ops.exchange.group import Group, GroupConfig
 from fulmen._ops.exchange.meeting import GroupError
 from fulmen._ops.exchange.parallel_layer import LayerRound, moe_parallel_layer
@@ -41,7 +41,7 @@ from fulmen._ops.tensor.contract import chained_matmul, contract
 from fulmen._ops.tensor.conv import grouped_conv
 from fulmen._ops.tensor.epilogue import Epilogue
 from fulmen._ops.tensor.reduce import reduce
-from fulmen._ops.topk import argsort, topk, topk_logprobs
+from fulmen._ops.topk import argsort, topk, topk_blocks, topk_logprobs
 from fulmen._ops.train.indexer_backward import indexer_backward, indexer_selected
 from fulmen._ops.train.indexer_loss import attention_mass, indexer_loss, indexer_loss_gradients
 
@@ -66,6 +66,7 @@ __all__ = [
     "contract",
     "convert_fp8",
     "dequantize",
+    "expand_pools",
     "flash_attention",
     "gemm",
     "get_max_sms",
@@ -108,6 +109,7 @@ __all__ = [
     "sparse_step",
     "swiglu",
     "topk",
+    "topk_blocks",
     "topk_logprobs",
 ]
 __version__ = _native.version()

@@ -74,6 +74,7 @@ ADAPTERS(compress)
 ADAPTERS(contract)
 ADAPTERS(convert_fp8)
 ADAPTERS(dequantize)
+ADAPTERS(expand_pools)
 ADAPTERS(gemm)
 ADAPTERS(gemm_pack)
 ADAPTERS(grouped_conv)
@@ -108,6 +109,7 @@ ADAPTERS(sparse_attention_backward)
 ADAPTERS(sparse_step)
 ADAPTERS(swiglu)
 ADAPTERS(topk)
+ADAPTERS(topk_blocks)
 ADAPTERS(topk_logprobs)
 
 static fm_spread_layer_args *linked(const any_args *args, fm_spread_layer_args *copy) {
@@ -147,7 +149,8 @@ const operation operations[] = {
     OPERATION(compress, IN(compress, x), IN(compress, gate), IN(compress, bias),
               IN(compress, norm_weight), IN(compress, cos), IN(compress, sin),
               IN(compress, positions), IN(compress, sequences), IN(compress, slots),
-              IN(compress, epsilon), IN(compress, overlap), OUT(compress, state),
+              IN(compress, epsilon), IN(compress, overlap), IN(compress, format),
+              IN(compress, ratio), IN(compress, skip_norm), OUT(compress, state),
               OUT(compress, out)),
     OPERATION(contract, IN(contract, a), IN(contract, b), IN(contract, a_addend),
               IN(contract, a_multiplier), IN(contract, b_addend), IN(contract, b_multiplier),
@@ -156,6 +159,9 @@ const operation operations[] = {
     OPERATION(convert_fp8, IN(convert_fp8, x), IN(convert_fp8, scales), IN(convert_fp8, saturate),
               OUT(convert_fp8, out), OUT(convert_fp8, out_scales)),
     OPERATION(dequantize, OPERAND(dequantize, x), OUT(dequantize, out)),
+    OPERATION(expand_pools, IN(expand_pools, pools), IN(expand_pools, positions),
+              IN(expand_pools, block_table), IN(expand_pools, sequences),
+              IN(expand_pools, page_size), IN(expand_pools, ratio), OUT(expand_pools, indices)),
     OPERATION(gemm, OPERAND(gemm, a), OPERAND(gemm, b), IN(gemm, bias), IN(gemm, row_groups),
               IN(gemm, group_ends), IN(gemm, group_counts), IN(gemm, expected_rows),
               IN(gemm, accumulate), IN(gemm, batch_invariant), IN(gemm, zero_skipped),
@@ -184,10 +190,13 @@ const operation operations[] = {
               OUT(indexer_scores, scores)),
     OPERATION(indexer_selected, TRAINED_INDEXER(indexer_selected), OUT(indexer_selected, scores)),
     OPERATION(indexer_topk, INDEXER_INPUTS(indexer_topk), IN(indexer_topk, sorted),
-              IN(indexer_topk, relative), OUT(indexer_topk, values), OUT(indexer_topk, indices)),
+              IN(indexer_topk, relative), IN(indexer_topk, candidates),
+              IN(indexer_topk, candidate_size), OUT(indexer_topk, values),
+              OUT(indexer_topk, indices)),
     OPERATION(kv_append, IN(kv_append, x), IN(kv_append, tail), IN(kv_append, slots),
-              OUT(kv_append, cache)),
-    OPERATION(kv_gather, IN(kv_gather, cache), IN(kv_gather, slots), OUT(kv_gather, out)),
+              IN(kv_append, format), IN(kv_append, scale), OUT(kv_append, cache)),
+    OPERATION(kv_gather, IN(kv_gather, cache), IN(kv_gather, slots), IN(kv_gather, format),
+              IN(kv_gather, scale), OUT(kv_gather, out)),
     OPERATION(merge_attention, IN(merge_attention, parts), IN(merge_attention, parts_lse),
               IN(merge_attention, sink), OUT(merge_attention, out), OUT(merge_attention, lse)),
     OPERATION(moe_combine, IN(moe_combine, x), IN(moe_combine, rows), IN(moe_combine, row_weights),
@@ -238,6 +247,7 @@ const operation operations[] = {
               IN(paged_indexer_scores, keep_outside), OUT(paged_indexer_scores, scores)),
     OPERATION(paged_indexer_topk, PAGED_INDEXER_INPUTS(paged_indexer_topk),
               IN(paged_indexer_topk, sorted), IN(paged_indexer_topk, slots),
+              IN(paged_indexer_topk, candidates), IN(paged_indexer_topk, candidate_size),
               OUT(paged_indexer_topk, values), OUT(paged_indexer_topk, indices)),
     OPERATION(plain_matmul, IN(plain_matmul, a), IN(plain_matmul, b),
               IN(plain_matmul, batch_invariant), OUT(plain_matmul, out)),
@@ -257,7 +267,8 @@ const operation operations[] = {
               IN(sparse_attention, extra_lengths), IN(sparse_attention, sink),
               IN(sparse_attention, q_scale), IN(sparse_attention, kv_scale),
               IN(sparse_attention, scale), IN(sparse_attention, batch_invariant),
-              IN(sparse_attention, fp8_probabilities), OUT(sparse_attention, out),
+              IN(sparse_attention, fp8_probabilities), IN(sparse_attention, format),
+              IN(sparse_attention, extra_format), OUT(sparse_attention, out),
               OUT(sparse_attention, lse), OUT(sparse_attention, max_logits)),
     OPERATION(sparse_attention_backward, IN(sparse_attention_backward, q),
               IN(sparse_attention_backward, kv), IN(sparse_attention_backward, indices),
@@ -273,13 +284,16 @@ const operation operations[] = {
               IN(sparse_step, index_weights), IN(sparse_step, index_cache), IN(sparse_step, topk),
               IN(sparse_step, window_kv), IN(sparse_step, window_block_table),
               IN(sparse_step, window), IN(sparse_step, sink), IN(sparse_step, scale),
-              IN(sparse_step, batch_invariant), OUT(sparse_step, out), OUT(sparse_step, lse),
-              OUT(sparse_step, indices)),
+              IN(sparse_step, batch_invariant), IN(sparse_step, format),
+              IN(sparse_step, window_format), IN(sparse_step, kv_scale), OUT(sparse_step, out),
+              OUT(sparse_step, lse), OUT(sparse_step, indices)),
     OPERATION(swiglu, IN(swiglu, x), IN(swiglu, group_ends), IN(swiglu, group_counts),
               GATING(swiglu), IN(swiglu, power_of_two), OUT(swiglu, out), OUT(swiglu, scales)),
     OPERATION(topk, IN(topk, x), IN(topk, starts), IN(topk, ends), IN(topk, lengths),
               IN(topk, block_table), IN(topk, sequences), IN(topk, page_size), IN(topk, sorted),
               IN(topk, smallest), IN(topk, relative), OUT(topk, values), OUT(topk, indices)),
+    OPERATION(topk_blocks, IN(topk_blocks, x), IN(topk_blocks, starts), IN(topk_blocks, ends),
+              IN(topk_blocks, block_size), OUT(topk_blocks, indices)),
     OPERATION(topk_logprobs, IN(topk_logprobs, logits), IN(topk_logprobs, lengths),
               IN(topk_logprobs, temperatures), IN(topk_logprobs, temperature),
               IN(topk_logprobs, sorted), OUT(topk_logprobs, logprobs), OUT(topk_logprobs, indices),

@@ -40,6 +40,7 @@ typedef union any_args {
   fm_contract_args contract;
   fm_convert_fp8_args convert_fp8;
   fm_dequantize_args dequantize;
+  fm_expand_pools_args expand_pools;
   fm_gemm_args gemm;
   fm_gemm_pack_args gemm_pack;
   fm_grouped_conv_args grouped_conv;
@@ -75,6 +76,7 @@ typedef union any_args {
   fm_spread_layer_args spread_layer;
   fm_swiglu_args swiglu;
   fm_topk_args topk;
+  fm_topk_blocks_args topk_blocks;
   fm_topk_logprobs_args topk_logprobs;
 } any_args;
 

@@ -20,6 +20,12 @@ FM_INLINE void *fm_at(const fm_view *view, int64_t i, int64_t j) {
   return (char *)view->data + (i * view->stride[0] + j * view->stride[1]) * view->element_size;
 }
 
+/* The rows of an optional tensor from `row` on. */
+FM_INLINE fm_view fm_view_from(fm_view view, int64_t row) {
+  view.data = view.data ? fm_at(&view, row, 0) : NULL;
+  return view;
+}
+
 /* Element [i, j] of an optional tensor of f32, bf16 or f16. */
 FM_INLINE float fm_float_or(const fm_view *view, int64_t i, int64_t j, float absent) {
   const fm_dtype dtype = FM_ANY_TYPES ? view->dtype : FM_F32;

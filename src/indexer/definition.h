@@ -12,6 +12,8 @@ typedef struct fm_indexer_operands {
   float (*key_scale)(const fm_indexer_problem *p, int32_t slot);
 } fm_indexer_operands;
 
+extern const fm_indexer_operands fm_flat_operands, fm_paged_operands;
+
 /* `columns` is the width of the scores. */
 void fm_indexer_define_scores(const fm_indexer_problem *p, const fm_indexer_operands *operands,
                               int32_t columns);

@@ -1,5 +1,7 @@
 #include "indexer/indexer.h"
 
+#include "indexer/candidates.h"
+
 #include <fulmen/indexer.h>
 
 typedef struct inputs {
@@ -68,14 +70,16 @@ static fm_status check_topk(const void *given, fm_checker *checker, void *proble
   fm_indexer_topk_args args;
   FM_TRY(fm_read_struct("args", given, &args, sizeof args,
                         FM_SIZE_THROUGH(fm_indexer_topk_args, relative)));
-  fm_indexer_problem *p = problem;
+  fm_candidate_problem *whole = problem;
+  *whole = (fm_candidate_problem){0};
+  fm_indexer_problem *p = &whole->all.indexer;
   fm_dim t;
   fm_dim s;
   FM_TRY(check_inputs(INPUTS_OF(args), checker, p, &t, &s));
   FM_TRY(fm_indexer_check_selection(checker, &args.indices, &args.values, &t, 0, p));
   p->sorted = args.sorted != 0;
   p->relative = args.relative != 0;
-  return FM_OK;
+  return fm_check_candidates(checker, &args.candidates, args.candidate_size, &t, 0, whole);
 }
 
 static const fm_kernel *const scores_kernels[] = {
@@ -112,19 +116,25 @@ fm_status fm_indexer_scores_kernel(const fm_indexer_scores_args *args, const fm_
   return fm_dispatch_kernel(&scores, args, context, &problem, name);
 }
 
+static const fm_operation *topk_for(const fm_indexer_topk_args *args) {
+  static const fm_operation of_candidates = {"fm_indexer_topk", check_topk,
+                                             fm_candidate_topk_kernels};
+  return FM_HAS_CANDIDATES(fm_indexer_topk_args, args) ? &of_candidates : &topk;
+}
+
 fm_status fm_indexer_topk(const fm_indexer_topk_args *args, const fm_context *context) {
-  fm_indexer_problem problem;
-  return fm_dispatch_run(&topk, args, context, &problem);
+  fm_candidate_problem problem;
+  return fm_dispatch_run(topk_for(args), args, context, &problem);
 }
 
 fm_status fm_indexer_topk_workspace(const fm_indexer_topk_args *args, const fm_context *context,
                                     size_t *bytes) {
-  fm_indexer_problem problem;
-  return fm_dispatch_workspace(&topk, args, context, &problem, bytes);
+  fm_candidate_problem problem;
+  return fm_dispatch_workspace(topk_for(args), args, context, &problem, bytes);
 }
 
 fm_status fm_indexer_topk_kernel(const fm_indexer_topk_args *args, const fm_context *context,
                                  const char **name) {
-  fm_indexer_problem problem;
-  return fm_dispatch_kernel(&topk, args, context, &problem, name);
+  fm_candidate_problem problem;
+  return fm_dispatch_kernel(topk_for(args), args, context, &problem, name);
 }

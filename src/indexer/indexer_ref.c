@@ -20,17 +20,17 @@ static float key_scale(const fm_indexer_problem *p, int32_t slot) {
   return fm_float_or(&p->k_scale, slot, 0, 1.0f);
 }
 
-static const fm_indexer_operands operands = {slot_of, dot, key_scale};
+const fm_indexer_operands fm_flat_operands = {slot_of, dot, key_scale};
 
 static fm_status run_scores(const void *problem, const fm_exec *exec) {
   (void)exec;
   const fm_indexer_problem *p = problem;
-  fm_indexer_define_scores(p, &operands, p->keys);
+  fm_indexer_define_scores(p, &fm_flat_operands, p->keys);
   return FM_OK;
 }
 
 static fm_status run_topk(const void *problem, const fm_exec *exec) {
-  fm_indexer_define_topk(problem, &operands, exec);
+  fm_indexer_define_topk(problem, &fm_flat_operands, exec);
   return FM_OK;
 }
 

@@ -1,6 +1,7 @@
 #include "indexer/paged.h"
 
 #include "core/batch.h"
+#include "indexer/candidates.h"
 
 #include <fulmen/paged_indexer.h>
 
@@ -100,13 +101,16 @@ static fm_status check_topk(const void *given, fm_checker *checker, void *proble
   fm_paged_indexer_topk_args args;
   FM_TRY(fm_read_struct("args", given, &args, sizeof args,
                         FM_SIZE_THROUGH(fm_paged_indexer_topk_args, slots)));
-  fm_paged_indexer_problem *p = problem;
+  fm_candidate_problem *whole = problem;
+  fm_paged_indexer_problem *p = &whole->all;
   fm_dim t;
   FM_TRY(check_inputs(INPUTS_OF(args), checker, p, &t));
   FM_TRY(fm_indexer_check_selection(checker, &args.indices, &args.values, &t, FM_SPLIT_ROWS,
                                     &p->indexer));
   p->indexer.sorted = args.sorted != 0;
   p->slots = args.slots != 0;
+  FM_TRY(fm_check_candidates(checker, &args.candidates, args.candidate_size, &t, FM_SPLIT_ROWS,
+                             whole));
   return fm_check_grouping("block_table", p->table.sequence_count, &t, &p->table);
 }
 
@@ -149,19 +153,25 @@ fm_status fm_paged_indexer_scores_kernel(const fm_paged_indexer_scores_args *arg
   return fm_dispatch_kernel(&scores, args, context, &problem, name);
 }
 
+static const fm_operation *topk_for(const fm_paged_indexer_topk_args *args) {
+  static const fm_operation of_candidates = {"fm_paged_indexer_topk", check_topk,
+                                             fm_candidate_topk_kernels};
+  return FM_HAS_CANDIDATES(fm_paged_indexer_topk_args, args) ? &of_candidates : &topk;
+}
+
 fm_status fm_paged_indexer_topk(const fm_paged_indexer_topk_args *args, const fm_context *context) {
-  fm_paged_indexer_problem problem;
-  return fm_dispatch_run(&topk, args, context, &problem);
+  fm_candidate_problem problem;
+  return fm_dispatch_run(topk_for(args), args, context, &problem);
 }
 
 fm_status fm_paged_indexer_topk_workspace(const fm_paged_indexer_topk_args *args,
                                           const fm_context *context, size_t *bytes) {
-  fm_paged_indexer_problem problem;
-  return fm_dispatch_workspace(&topk, args, context, &problem, bytes);
+  fm_candidate_problem problem;
+  return fm_dispatch_workspace(topk_for(args), args, context, &problem, bytes);
 }
 
 fm_status fm_paged_indexer_topk_kernel(const fm_paged_indexer_topk_args *args,
                                        const fm_context *context, const char **name) {
-  fm_paged_indexer_problem problem;
-  return fm_dispatch_kernel(&topk, args, context, &problem, name);
+  fm_candidate_problem problem;
+  return fm_dispatch_kernel(topk_for(args), args, context, &problem, name);
 }

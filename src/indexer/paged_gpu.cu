@@ -1,49 +1,17 @@
 /* The paged indexer on any GPU, for every shape. A persistent CTA takes up to 8 queries of a
- * sequence and 128 of its keys at a time, which its warps share as in tiles.cuh. FP4 is widened to
- * bf16, which is exact. Bound by staging the operands through shared memory. */
+ * sequence and 128 of its keys at a time, which its warps share as in tiles.cuh. Bound by staging
+ * the operands through shared memory. */
+#include "indexer/located_tiles.cuh"
 #include "indexer/paged_passes.cuh"
-#include "indexer/tiles.cuh"
 
 namespace {
 
 using namespace fm_indexer_tiles;
 
-struct shared_layout : operands {
-  const uint8_t *keys[KEYS]; /* NULL if masked */
-  const uint8_t *scales[KEYS];
+struct shared_layout : located_operands {
   fm_schedule_scratch schedule;
 };
 static_assert(sizeof(shared_layout) <= FM_PORTABLE_SHARED_BYTES);
-
-template <fm_key_format FORMAT>
-constexpr fm_dtype STORED = FORMAT == FM_KEYS_FP8 ? FM_E4M3 : FM_BF16;
-
-template <fm_key_format FORMAT>
-FM_DEVICE void stage_keys(const fm_indexer_problem &p, shared_layout &shared, int dim) {
-  if constexpr (FORMAT == FM_KEYS_FP4)
-    fm_stage_elements<THREADS, KEYS, DIMS>(shared.k, [&](int row, int column) {
-      return shared.keys[row] && dim + column < p.dim
-                 ? fm_load_fp4(shared.keys[row], shared.scales[row], dim + column)
-                 : 0;
-    });
-  else
-    fm_stage_rows<STORED<FORMAT>, THREADS, KEYS, DIMS>(shared.k, p.dim - dim, [&](int row) {
-      return shared.keys[row] ? shared.keys[row] + dim * p.q.element_size : nullptr;
-    });
-}
-
-template <fm_key_format FORMAT>
-FM_DEVICE void stage_q(const fm_paged_indexer_problem &p, shared_layout &shared, int query,
-                       int head, int dim) {
-  if (FORMAT == FM_KEYS_FP4 && p.indexer.q.dtype != FM_BF16)
-    fm_stage_elements<THREADS, HEADS, DIMS>(shared.q, [&](int row, int column) {
-      return head + row < p.indexer.heads && dim + column < p.indexer.dim
-                 ? fm_paged_q(&p, query, head + row, dim + column)
-                 : 0;
-    });
-  else
-    stage_q_rows<STORED<FORMAT>>(p.indexer, shared, query, head, dim);
-}
 
 template <fm_key_format FORMAT>
 FM_DEVICE void score_tile(const fm_paged_indexer_problem &p, const fm_paged_pass &pass,

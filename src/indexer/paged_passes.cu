@@ -12,11 +12,6 @@ __global__ __launch_bounds__(THREADS) void fill_outside(const fm_paged_indexer_p
     row[key] = -INFINITY;
 }
 
-fm_view from_row(fm_view view, int64_t row) {
-  view.data = view.data ? fm_at(&view, row, 0) : nullptr;
-  return view;
-}
-
 /* Reserves workspace for a pass of `planned` queries and, unless `score` is null, runs the pass
  * that starts at `first`. */
 fm_status topk_pass(const fm_paged_indexer_problem &p, int32_t planned, int32_t first,
@@ -38,13 +33,8 @@ size_t topk_bytes(const fm_paged_indexer_problem &p, int32_t planned, const fm_e
 }
 
 int32_t plan_topk(const fm_paged_indexer_problem &p, const fm_exec *exec) {
-  int64_t queries = fm_paged_max_queries(p.indexer);
-  for (int64_t bytes; queries > 1 && (bytes = (int64_t)topk_bytes(p, (int32_t)queries, exec)) >
-                                         FM_PAGED_WORKSPACE_BUDGET;) {
-    queries = fm_max(queries * FM_PAGED_WORKSPACE_BUDGET / bytes, 1);
-    queries -= queries > 8 ? queries % 8 : 0; /* whole groups */
-  }
-  return (int32_t)queries;
+  return fm_queries_in_budget(fm_paged_max_queries(p.indexer),
+                              [&](int32_t planned) { return topk_bytes(p, planned, exec); });
 }
 
 } // namespace
@@ -53,10 +43,10 @@ fm_topk_problem fm_paged_selection(const fm_paged_indexer_problem &p, const fm_p
   const fm_indexer_problem &in = p.indexer;
   fm_topk_problem selection = {};
   selection.x = {pass.out, {pass.pitch, 1}, pass.as_keys ? FM_I32 : FM_F32, sizeof *pass.out};
-  selection.starts = from_row(in.starts, pass.first_query);
-  selection.ends = from_row(in.ends, pass.first_query);
-  selection.values = from_row(in.values, pass.first_query);
-  selection.indices = from_row(in.indices, pass.first_query);
+  selection.starts = fm_view_from(in.starts, pass.first_query);
+  selection.ends = fm_view_from(in.ends, pass.first_query);
+  selection.values = fm_view_from(in.values, pass.first_query);
+  selection.indices = fm_view_from(in.indices, pass.first_query);
   selection.table = p.table;
   selection.first_query = pass.first_query;
   selection.rows = pass.end_query - pass.first_query;

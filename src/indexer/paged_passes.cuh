@@ -28,6 +28,16 @@ size_t fm_paged_topk_workspace(const void *problem, const fm_exec *exec);
 
 constexpr int64_t FM_PAGED_WORKSPACE_BUDGET = 256 << 20;
 
+/* How many of `queries` a pass takes, given the workspace that bytes_for(a number of them) asks. */
+template <class Bytes> static int32_t fm_queries_in_budget(int64_t queries, Bytes bytes_for) {
+  for (int64_t bytes;
+       queries > 1 && (bytes = (int64_t)bytes_for((int32_t)queries)) > FM_PAGED_WORKSPACE_BUDGET;) {
+    queries = fm_max(queries * FM_PAGED_WORKSPACE_BUDGET / bytes, 1);
+    queries -= queries > 8 ? queries % 8 : 0; /* whole groups */
+  }
+  return (int32_t)queries;
+}
+
 /* Tables are as wide as a model's context, which few sequences approach. */
 constexpr int FM_USUAL_LONGEST = 1 << 17;
 

@@ -31,18 +31,18 @@ static float key_scale(const fm_indexer_problem *indexer, int32_t slot) {
   return cache->format == FM_KEYS_FP8 ? fm_load_float(scales_of(cache, slot), FM_F32, 0) : 1.0f;
 }
 
-static const fm_indexer_operands operands = {slot_of, dot, key_scale};
+const fm_indexer_operands fm_paged_operands = {slot_of, dot, key_scale};
 
 static fm_status run_scores(const void *problem, const fm_exec *exec) {
   (void)exec;
   const fm_paged_indexer_problem *p = problem;
-  fm_indexer_define_scores(&p->indexer, &operands, p->score_columns);
+  fm_indexer_define_scores(&p->indexer, &fm_paged_operands, p->score_columns);
   return FM_OK;
 }
 
 static fm_status run_topk(const void *problem, const fm_exec *exec) {
   const fm_paged_indexer_problem *p = problem;
-  fm_indexer_define_topk(&p->indexer, &operands, exec);
+  fm_indexer_define_topk(&p->indexer, &fm_paged_operands, exec);
   for (int32_t t = 0; t < p->indexer.queries; t++, fm_checkpoint())
     fm_paged_emit_slots(p, t);
   return FM_OK;

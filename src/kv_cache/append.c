@@ -27,8 +27,9 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   p->tokens = (int32_t)t.size;
   p->tail_start = (int32_t)front.size;
   /* With no tokens the cache is no output, so that no kernel runs. */
-  return fm_check_kv_cache(checker, "cache", &args.cache, p->tokens ? FM_OUTPUT : 0, &d, &p->cache,
-                           NULL);
+  const fm_kv_argument cache = {"cache", &args.cache, "format", args.format};
+  FM_TRY(fm_check_kv_cache(checker, cache, p->tokens ? FM_OUTPUT : 0, &d, &p->cache, NULL));
+  return fm_check_kv_scale(checker, "scale", &args.scale, 0, &p->cache, &p->scale);
 }
 
 static const fm_kernel *const kernels[] = {

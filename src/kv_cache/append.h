@@ -8,7 +8,7 @@
 FM_BEGIN_C
 
 typedef struct fm_append_problem {
-  fm_view x, tail, slots;
+  fm_view x, tail, slots, scale;
   fm_kv_cache cache;
   int32_t tokens;
   int32_t tail_start; /* the width of x */
@@ -16,6 +16,10 @@ typedef struct fm_append_problem {
 
 FM_INLINE int32_t fm_append_slot(const fm_append_problem *p, int64_t t) {
   return fm_index_at(&p->slots, t, 0);
+}
+
+FM_INLINE float fm_append_scale(const fm_append_problem *p) {
+  return fm_float_or(&p->scale, 0, 0, 1);
 }
 
 /* Element d of row t. */

@@ -27,11 +27,14 @@ static void widen(const fm_view *view, int64_t t, int64_t count, float *to) {
 static void append_task(const void *problem, int64_t task, int64_t worker) {
   (void)worker;
   const fm_append_problem *p = problem;
+  const float scale = fm_append_scale(p);
   _Alignas(fm_vec) float row[FM_KV_MAX_DIM + FM_LANES];
   for (int64_t t = task * TASK_TOKENS; t < fm_min((task + 1) * TASK_TOKENS, p->tokens); t++) {
     widen(&p->x, t, p->tail_start, row);
     if (p->tail.data)
       widen(&p->tail, t, p->cache.dim - p->tail_start, row + p->tail_start);
+    for (int32_t d = 0; p->scale.data && d < p->cache.dim; d += FM_LANES)
+      fm_vec_store(row + d, fm_vec_load_as(FM_F32, row, d, p->cache.dim - d) / scale);
     fm_kv_store(&p->cache, fm_append_slot(p, t), row);
   }
 }

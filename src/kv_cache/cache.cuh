@@ -2,21 +2,32 @@
 #ifndef FM_KV_CACHE_CACHE_CUH
 #define FM_KV_CACHE_CACHE_CUH
 
-#include "gpu/numeric.cuh"
-#include "gpu/vector.cuh"
+#include "gpu/convert.cuh"
 #include "kv_cache/cache.h"
 
 using fm_kv_packet = fm_packet<4, uint16_t>;
 constexpr int FM_KV_PACKET = 8;
 
+/* From a pair of f16 to a pair of bf16. */
+FM_DEVICE uint32_t fm_scale_pair(uint32_t pair, float scale) {
+  return fm_pack_bf16(fm_widen_f16((uint16_t)pair) * scale,
+                      fm_widen_f16((uint16_t)(pair >> 16)) * scale);
+}
+
 FM_DEVICE fm_kv_packet fm_widen_codes(uint32_t first_four, uint32_t last_four, float scale) {
   fm_kv_packet wide;
 #pragma unroll
-  for (int i = 0; i < 4; i++) {
-    const uint32_t pair = fm_widen_pair((i < 2 ? first_four : last_four) >> i % 2 * 16);
-    wide.word[i] = fm_pack_bf16(fm_widen_f16((uint16_t)pair) * scale,
-                                fm_widen_f16((uint16_t)(pair >> 16)) * scale);
-  }
+  for (int i = 0; i < 4; i++)
+    wide.word[i] =
+        fm_scale_pair(fm_widen_pair((i < 2 ? first_four : last_four) >> i % 2 * 16), scale);
+  return wide;
+}
+
+FM_DEVICE fm_kv_packet fm_widen_fp4_codes(uint32_t codes, float scale) {
+  fm_kv_packet wide = fm_widen_e2m1<FM_F16>(codes);
+#pragma unroll
+  for (uint32_t &pair : wide.word)
+    pair = fm_scale_pair(pair, scale);
   return wide;
 }
 
@@ -58,20 +69,19 @@ public:
       packet = fm_widen_codes(packet.word[0], packet.word[1], 1);
   }
 
-  /* In a format of fm_check_kv_cache. */
+  /* In any other format. */
   __device__ __forceinline__ void fetch(const fm_kv_cache &cache, fm_kv_row row) {
-    if (cache.format == FM_KV_BF16 || !row.data)
-      return fetch<false>(row.data, cache.dim);
     const int codes = cache.codes;
+    if (!codes || !row.data)
+      return fetch<false>(row.data, cache.dim);
+    const bool fp4 = cache.encoding.fp4;
 #pragma unroll
     for (int i = 0, at = first(); i < PACKETS; i++, at += APART) {
-      const uint32_t *words = (const uint32_t *)(row.data + at);
+      const uint32_t *words = (const uint32_t *)(row.data + (at >> fp4));
       if (at >= codes)
         held[i] = held->load(fm_kv_tail(&cache, row) + (at - codes), cache.dim - at);
-      else if (cache.format == FM_KV_V32)
-        held[i] = {{words[0], words[1], ((const uint32_t *)row.scales)[at / FM_V32_BLOCK]}};
       else
-        held[i] = {{words[0], words[1], row.scales[at / FM_V4_BLOCK]}};
+        held[i] = {{words[0], fp4 ? 0 : words[1], fm_kv_scale_bits(&cache, row, at)}};
     }
   }
 
@@ -84,14 +94,20 @@ public:
 
   /* Turns codes into what fm_kv_element gives. */
   __device__ __forceinline__ void widen(const fm_kv_cache &cache) {
-    if (cache.format != FM_KV_BF16)
+    const bool has_f32_scales = cache.encoding.scale_type == FM_KV_F32_SCALES;
+    if (cache.encoding.fp4) {
 #pragma unroll
       for (int i = 0, at = first(); i < PACKETS; i++, at += APART)
         if (const uint32_t *words = held[i].word; at < cache.codes)
-          held[i] =
-              fm_widen_codes(words[0], words[1],
-                             cache.format == FM_KV_V32 ? fm_float_of(words[2])
-                                                       : fm_ue8m0_to_float((uint8_t)words[2]));
+          held[i] = fm_widen_fp4_codes(words[0], fm_widen_f16((uint16_t)fm_widen_pair(words[2])));
+    } else if (cache.codes) {
+#pragma unroll
+      for (int i = 0, at = first(); i < PACKETS; i++, at += APART)
+        if (const uint32_t *words = held[i].word; at < cache.codes)
+          held[i] = fm_widen_codes(words[0], words[1],
+                                   has_f32_scales ? fm_float_of(words[2])
+                                                  : fm_ue8m0_to_float((uint8_t)words[2]));
+    }
   }
 };
 

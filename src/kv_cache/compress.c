@@ -1,5 +1,7 @@
 #include "kv_cache/compress.h"
 
+#include "core/numbers.h"
+
 #include <float.h>
 #include <fulmen/compress.h>
 #include <inttypes.h>
@@ -10,10 +12,24 @@ static fm_status check_rows(const fm_compress_args *args, fm_checker *checker,
   const uint32_t rows = FM_SPLIT_ROWS | FM_DENSE_ROWS;
   fm_dim c = FM_DIM("C", 1, windows * FM_KV_MAX_DIM);
   fm_dim ratio = FM_DIM("ratio", 1, FM_COMPRESS_MAX_RATIO);
+  const bool has_bias = fm_is_given(&args->bias);
+  if (!has_bias && !args->ratio)
+    return fm_fail(FM_INVALID_ARGUMENT, "bias: expected a tensor, or else a ratio");
+  FM_TRY(fm_check_count("ratio", args->ratio, 0, FM_COMPRESS_MAX_RATIO));
+  if (args->ratio) {
+    ratio.size = args->ratio;
+    ratio.source = "ratio";
+  }
+  const bool pools = args->ratio != 1 || args->overlap || has_bias || fm_is_given(&args->state);
   const fm_tensor_rule rules[] = {
       {"x", &args->x, &p->x, FM_WIDE_FLOATS, rows, {t, &c}},
-      {"gate", &args->gate, &p->gate, FM_TYPE(args->x.dtype), rows, {t, &c}},
-      {"bias", &args->bias, &p->bias, FM_WIDE_FLOATS, FM_DENSE_ROWS, {&ratio, &c}},
+      {"gate",
+       &args->gate,
+       &p->gate,
+       FM_TYPE(args->x.dtype),
+       rows | (pools ? 0 : FM_OPTIONAL),
+       {t, &c}},
+      {"bias", &args->bias, &p->bias, FM_WIDE_FLOATS, FM_DENSE_ROWS | FM_OPTIONAL, {&ratio, &c}},
       {"positions", &args->positions, &p->positions, FM_INDICES, FM_SPLIT_ROWS | FM_OPTIONAL, {t}},
       {"sequences",
        &args->sequences,
@@ -26,6 +42,9 @@ static fm_status check_rows(const fm_compress_args *args, fm_checker *checker,
   FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
   if (c.size % windows)
     return fm_fail(FM_INVALID_ARGUMENT, "x: expected an even C with overlap, got %" PRId64, c.size);
+  p->has_gate = fm_is_given(&args->gate);
+  if (!p->has_gate)
+    p->gate = p->x;
   p->tokens = (int32_t)t->size;
   p->columns = (int32_t)c.size;
   p->dim = p->columns / windows;
@@ -91,14 +110,18 @@ static fm_status check_rope(const fm_compress_args *args, fm_checker *checker,
   return FM_OK;
 }
 
-static fm_status check_out(const fm_tensor *out, fm_checker *checker, fm_compress_problem *p,
-                           fm_dim *d, uint32_t output) {
+static fm_status check_out(const fm_compress_args *args, fm_checker *checker,
+                           fm_compress_problem *p, fm_dim *d, uint32_t output) {
+  const fm_tensor *out = &args->out;
   if (out->dtype == FM_BF16 || out->dtype == FM_U8)
-    return fm_check_kv_cache(checker, "out", out, output, d, &p->cache, NULL);
+    return fm_check_kv_cache(checker, (fm_kv_argument){"out", out, "format", args->format}, output,
+                             d, &p->cache, NULL);
   fm_dim s = FM_DIM("S", 0, FM_MAX_ROWS);
   const uint32_t types = FM_TYPE(FM_F32) | FM_TYPE(FM_BF16) | FM_TYPE(FM_U8);
   const fm_tensor_rule matrix = {"out", out, &p->matrix, types, output | FM_DENSE_ROWS, {&s, d}};
   FM_TRY(fm_check_tensors(checker, &matrix, 1));
+  if (args->format != FM_KV_AUTO)
+    return fm_fail(FM_INVALID_ARGUMENT, "format: expected none with an f32 out");
   p->cache.slots = (int32_t)s.size;
   return FM_OK;
 }
@@ -111,7 +134,8 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
     return fm_fail(FM_INVALID_ARGUMENT, "epsilon: expected 0 or more, finite in fp32, got %g",
                    args.epsilon);
   fm_compress_problem *p = problem;
-  *p = (fm_compress_problem){.epsilon = args.epsilon == 0 ? 1e-6f : (float)args.epsilon};
+  *p = (fm_compress_problem){.epsilon = args.epsilon == 0 ? 1e-6f : (float)args.epsilon,
+                             .skips_norm = args.skip_norm != 0};
   fm_dim t = FM_DIM("T", 0, FM_MAX_ROWS);
   FM_TRY(check_rows(&args, checker, p, &t));
   /* With no tokens nothing is an output, so that no kernel runs. */
@@ -122,7 +146,7 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
                                  FM_WIDE_FLOATS, FM_OPTIONAL,       {&d}};
   FM_TRY(fm_check_tensors(checker, &weight, 1));
   FM_TRY(check_rope(&args, checker, p));
-  FM_TRY(check_out(&args.out, checker, p, &d, output));
+  FM_TRY(check_out(&args, checker, p, &d, output));
   if (!fm_is_given(&args.slots) && known_entries(p) > p->cache.slots)
     return fm_fail(FM_INVALID_ARGUMENT, "out: expected room for %d entries, got %d",
                    known_entries(p), p->cache.slots);

@@ -20,6 +20,8 @@ typedef struct fm_compress_problem {
   int32_t ratio, span, ring;    /* span is W */
   int32_t table_rows, rope_dim; /* P and R, which is 0 without RoPE */
   float epsilon;
+  bool has_gate; /* otherwise `gate` is x, to be loaded and ignored */
+  bool skips_norm;
 } fm_compress_problem;
 
 /* The entry that row t closes. */
@@ -59,7 +61,10 @@ FM_INLINE int32_t fm_compress_column(const fm_compress_problem *p, int32_t j) {
   return j < p->ratio ? 0 : p->dim;
 }
 
+/* NULL if there is none. */
 FM_INLINE const char *fm_compress_bias(const fm_compress_problem *p, int32_t j) {
+  if (!p->bias.data)
+    return NULL;
   const int64_t row = j < p->ratio ? j : j - p->ratio;
   return (const char *)p->bias.data +
          (row * p->bias.stride[0] + fm_compress_column(p, j)) * p->bias.element_size;
@@ -105,6 +110,11 @@ static inline void fm_compress_save(const fm_compress_problem *p, int32_t t) {
 FM_INLINE int32_t fm_compress_angles(const fm_compress_problem *p, fm_compress_entry entry) {
   const int32_t first = entry.last.position + 1 - p->ratio;
   return !p->rope_dim || first < p->table_rows ? first : -1;
+}
+
+/* What normalizes an entry, given the sum of its squares. */
+FM_INLINE float fm_compress_factor(const fm_compress_problem *p, float squares) {
+  return p->skips_norm ? 1 : 1 / sqrtf(squares / (float)p->dim + p->epsilon);
 }
 
 FM_INLINE float fm_compress_weight(const fm_compress_problem *p, int32_t d) {

@@ -24,8 +24,9 @@ FM_FORCE_INLINE void add_channels(fm_dtype dtype, fm_compress_row row, fm_dtype 
                                   const char *bias, int64_t d, int64_t count, bool summing,
                                   softmax *s) {
   const int64_t i = d / FM_LANES;
-  const fm_vec logit =
-      fm_vec_load_as(dtype, row.gate, d, count) + fm_vec_load_as(bias_dtype, bias, d, count);
+  fm_vec logit = fm_vec_load_as(dtype, row.gate, d, count);
+  if (bias)
+    logit += fm_vec_load_as(bias_dtype, bias, d, count);
   if (!summing) {
     s->max_logit[i] = fm_vec_max(s->max_logit[i], logit);
     return;
@@ -56,6 +57,11 @@ FM_FORCE_INLINE void add_rows(const fm_compress_problem *p, fm_dtype dtype, fm_c
 FM_FORCE_INLINE void pool(const fm_compress_problem *p, fm_dtype dtype, fm_compress_entry entry,
                           float *x) {
   const int64_t parts = fm_ceil_div(p->dim, FM_LANES);
+  if (!p->has_gate) {
+    for (int64_t d = 0; d < p->dim; d += FM_LANES)
+      fm_vec_store(x + d, fm_vec_load_as(dtype, fm_at(&p->x, entry.t, 0), d, p->dim - d));
+    return;
+  }
   softmax s;
   for (int64_t i = 0; i < parts; i++) {
     s.max_logit[i] = fm_vec_splat(-FLT_MAX); /* finite, so that a logit of -inf always weighs 0 */
@@ -76,7 +82,7 @@ static void normalize(const compress_job *job, float *x) {
   FM_UNROLL
   for (int level = 0; level < FM_LANE_BITS; level++)
     squares += fm_vec_swap(squares, 1 << level);
-  const float r = 1 / sqrtf(squares[0] / (float)dim + job->p->epsilon);
+  const float r = fm_compress_factor(job->p, squares[0]);
   for (int32_t d = 0; d < dim; d += FM_LANES)
     fm_vec_store(x + d, fm_vec_load(x + d) * r * fm_vec_load(job->weight + d));
 }

@@ -103,11 +103,14 @@ FM_DEVICE void add_rows(const fm_compress_problem &p, const fm_compress_row *row
     const bool counts = start + r < p.span && rows[min(start + r, p.span - 1)].x;
     const int j = counts ? start + r : p.span - 1;
     const run_of_floats gate = load<TYPE>(rows[j].gate, p.x.dtype, first, p.dim);
-    const run_of_floats bias = load<BIAS_TYPE>(fm_compress_bias(&p, j), p.bias.dtype, first, p.dim);
+    const run_of_floats bias =
+        p.bias.data ? load<BIAS_TYPE>(fm_compress_bias(&p, j), p.bias.dtype, first, p.dim)
+                    : run_of_floats{};
     const run_of_floats x = load<TYPE>(rows[j].x, p.x.dtype, first, p.dim);
+    const float fixed_logit = counts ? 0 : -INFINITY;
 #pragma unroll
     for (int i = 0; i < RUN; i++) {
-      logits[r].at[i] = counts ? gate.at[i] + bias.at[i] : -INFINITY;
+      logits[r].at[i] = counts && p.has_gate ? gate.at[i] + bias.at[i] : fixed_logit;
       values[r].at[i] = counts ? x.at[i] : 0;
     }
   }
@@ -193,7 +196,7 @@ FM_DEVICE void write_entry(const fm_compress_problem &p, const division &by, con
   float squares = 0;
   for (int warp = 0; warp < by.team_size / FM_WARP_SIZE; warp++)
     squares += shared.squares[warp];
-  const float r = 1 / sqrtf(squares / (float)p.dim + p.epsilon);
+  const float r = fm_compress_factor(&p, squares);
   const int angles = fm_compress_angles(&p, entry);
   const int first = thread_index() * RUN;
   run_of_floats x;
@@ -257,7 +260,7 @@ __global__ __launch_bounds__(SAVING_THREADS) void save_rows(const fm_compress_pr
 
 bool has_whole_runs(const fm_compress_problem &p) {
   const int64_t bytes = RUN * p.x.element_size;
-  return p.dim % RUN == 0 && p.bias.dtype == FM_F32 &&
+  return p.dim % RUN == 0 && (p.bias.dtype == FM_F32 || !p.bias.data) &&
          fm_rows_aligned(&p.bias, 1, RUN * sizeof(float)) && fm_rows_aligned(&p.x, 1, bytes) &&
          fm_rows_aligned(&p.gate, 1, bytes) && fm_rows_aligned(&p.state, 2, bytes);
 }

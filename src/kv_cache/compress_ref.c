@@ -4,13 +4,17 @@
 
 #include <float.h>
 
+static float logit(const fm_compress_problem *p, fm_compress_row row, int32_t j, int32_t d) {
+  const char *bias = fm_compress_bias(p, j);
+  return (p->has_gate ? fm_load_float(row.gate, p->x.dtype, d) : 0) +
+         (bias ? fm_load_float(bias, p->bias.dtype, d) : 0);
+}
+
 static double pool(const fm_compress_problem *p, const fm_compress_row *rows, int32_t d) {
   float logits[2 * FM_COMPRESS_MAX_RATIO];
   double max_logit = -FLT_MAX; /* finite, so that a logit of -inf always weighs 0 */
   for (int32_t j = 0; j < p->span; j++) {
-    logits[j] = rows[j].x ? fm_load_float(rows[j].gate, p->x.dtype, d) +
-                                fm_load_float(fm_compress_bias(p, j), p->bias.dtype, d)
-                          : -INFINITY;
+    logits[j] = rows[j].x ? logit(p, rows[j], j, d) : -INFINITY;
     max_logit = fmax(max_logit, logits[j]);
   }
   double exp_sum = 0;
@@ -27,8 +31,9 @@ static void normalize(const fm_compress_problem *p, double *x) {
   double squares = 0;
   for (int32_t d = 0; d < p->dim; d++)
     squares += x[d] * x[d];
+  const double rms = p->skips_norm ? 1 : sqrt(squares / p->dim + p->epsilon);
   for (int32_t d = 0; d < p->dim; d++)
-    x[d] = x[d] / sqrt(squares / p->dim + p->epsilon) * fm_compress_weight(p, d);
+    x[d] = x[d] / rms * fm_compress_weight(p, d);
 }
 
 static void rotate(const fm_compress_problem *p, int32_t angles, double *x) {

@@ -9,7 +9,9 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   fm_gather_problem *p = problem;
   fm_dim n = FM_DIM("N", 0, FM_MAX_ROWS);
   fm_dim d = FM_DIM("D", 1, FM_KV_MAX_DIM);
-  FM_TRY(fm_check_kv_cache(checker, "cache", &args.cache, 0, &d, &p->cache, NULL));
+  const fm_kv_argument cache = {"cache", &args.cache, "format", args.format};
+  FM_TRY(fm_check_kv_cache(checker, cache, 0, &d, &p->cache, NULL));
+  FM_TRY(fm_check_kv_scale(checker, "scale", &args.scale, 0, &p->cache, &p->scale));
   const uint32_t rows = FM_SPLIT_ROWS | FM_DENSE_ROWS;
   const fm_tensor_rule rules[] = {
       {"slots", &args.slots, &p->slots, FM_INDICES, FM_SPLIT_ROWS, {&n}},

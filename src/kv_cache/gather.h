@@ -9,7 +9,7 @@ FM_BEGIN_C
 
 typedef struct fm_gather_problem {
   fm_kv_cache cache;
-  fm_view slots, out;
+  fm_view slots, scale, out;
   int32_t rows; /* N */
 } fm_gather_problem;
 
@@ -17,6 +17,10 @@ typedef struct fm_gather_problem {
 FM_INLINE int32_t fm_gather_slot(const fm_gather_problem *p, int64_t i) {
   const int32_t slot = fm_index_at(&p->slots, i, 0);
   return fm_kv_has_slot(&p->cache, slot) ? slot : -1;
+}
+
+FM_INLINE float fm_gather_scale(const fm_gather_problem *p) {
+  return fm_float_or(&p->scale, 0, 0, 1);
 }
 
 extern const fm_kernel fm_kv_gather_reference, fm_kv_gather_gpu;

@@ -14,7 +14,7 @@ static void gather_task(const void *problem, int64_t task, int64_t worker) {
     if (slot < 0)
       memset(out, 0, p->cache.dim * sizeof *out);
     else
-      fm_kv_load_bf16(&p->cache, fm_kv_locate(&p->cache, slot), out);
+      fm_kv_load_bf16(&p->cache, fm_kv_locate(&p->cache, slot), fm_gather_scale(p), out);
   }
 }
 

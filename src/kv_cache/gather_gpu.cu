@@ -11,9 +11,8 @@ constexpr int WARPS = THREADS / FM_WARP_SIZE;
 constexpr int RUN = FM_KV_PACKET;
 constexpr int STEP = RUN * FM_WARP_SIZE;
 constexpr int STEPS = FM_KV_MAX_DIM / STEP;
-constexpr int CODE_STEPS = (FM_V32_DIM - FM_KV_TAIL) / STEP; /* hold either format's codes */
 
-using e4m3_run = fm_packet<RUN / 4, uint8_t>;
+using code_run = fm_packet<RUN / 4, uint8_t>; /* of which FP4 fills half */
 
 /* WHOLE rows consist of whole runs, and start on 16-byte boundaries. */
 template <bool WHOLE> __global__ __launch_bounds__(THREADS) void gather(const fm_gather_problem p) {
@@ -32,27 +31,30 @@ template <bool WHOLE> __global__ __launch_bounds__(THREADS) void gather(const fm
   const fm_kv_row row = fm_kv_locate(&p.cache, slot);
   const int code_count = p.cache.codes;
   const int tail_count = p.cache.dim - code_count;
+  const bool fp4 = p.cache.encoding.fp4;
   fm_kv_packet tail[STEPS] = {};
-  e4m3_run codes[CODE_STEPS] = {};
-  float scales[CODE_STEPS] = {};
+  code_run codes[STEPS] = {};
+  float scales[STEPS] = {};
 #pragma unroll
   for (int step = 0, first = lane_first; step < STEPS; step++, first += STEP)
     if (first < tail_count)
       tail[step] = fm_kv_packet::load<WHOLE>(fm_kv_tail(&p.cache, row) + first, tail_count - first);
 #pragma unroll
-  for (int step = 0, first = lane_first; step < CODE_STEPS; step++, first += STEP)
+  for (int step = 0, first = lane_first; step < STEPS; step++, first += STEP)
     if (first < code_count)
-      codes[step] = e4m3_run::load<WHOLE>(row.data + first, RUN);
+      codes[step] = fp4 ? code_run{{*(const uint32_t *)(row.data + first / 2)}}
+                        : code_run::load<WHOLE>(row.data + first, code_count - first);
 #pragma unroll
-  for (int step = 0, first = lane_first; step < CODE_STEPS; step++, first += STEP)
+  for (int step = 0, first = lane_first; step < STEPS; step++, first += STEP)
     if (first < code_count)
-      scales[step] = fm_kv_scale(&p.cache, row, first);
+      scales[step] = fm_kv_scale(&p.cache, row, first, fm_gather_scale(&p));
 
 #pragma unroll
-  for (int step = 0, first = lane_first; step < CODE_STEPS; step++, first += STEP)
-    if (first < code_count)
-      fm_widen_codes(codes[step].word[0], codes[step].word[1], scales[step])
-          .store<WHOLE>(out + first, RUN);
+  for (int step = 0, first = lane_first; step < STEPS; step++, first += STEP)
+    if (const uint32_t *words = codes[step].word; first < code_count)
+      (fp4 ? fm_widen_fp4_codes(words[0], scales[step])
+           : fm_widen_codes(words[0], words[1], scales[step]))
+          .template store<WHOLE>(out + first, code_count - first);
 #pragma unroll
   for (int step = 0, first = lane_first; step < STEPS; step++, first += STEP)
     if (first < tail_count)

@@ -8,7 +8,9 @@ static fm_status run(const void *problem, const fm_exec *exec) {
     const int32_t slot = fm_gather_slot(p, i);
     uint16_t *out = fm_at(&p->out, i, 0);
     for (int32_t d = 0; d < p->cache.dim; d++)
-      out[d] = slot < 0 ? 0 : fm_kv_element(&p->cache, fm_kv_locate(&p->cache, slot), d);
+      out[d] = slot < 0
+                   ? 0
+                   : fm_kv_element(&p->cache, fm_kv_locate(&p->cache, slot), d, fm_gather_scale(p));
   }
   return FM_OK;
 }

@@ -83,6 +83,37 @@ def _check_runs(x: Shape, rows: int, table: Shape) -> None:
         raise ValueError(f"block_table: expected B = {x[0]} from x, got {table[0]} rows")
 
 
+def topk_blocks(
+    x: Array,
+    k: int,
+    *,
+    block_size: int = 8,
+    starts: Array | None = None,
+    ends: Array | None = None,
+    out: Array | None = None,
+    backend: str = "auto",
+    threads: int | None = None,
+) -> Array:
+    """Chooses `k` blocks of each row by their largest scores: the `candidates` of `indexer_topk`.
+
+    Returns int32 [..., k] block numbers, which count from the row's start: ascending, then -1. The
+    last block is always chosen, and no other that has nothing above -inf.
+
+    Args:
+        x: float32 [..., N].
+        starts, ends: int [...], the range of each row that counts.
+    """
+    rows = Rows("x", x)
+    inputs = (
+        rows.one_each("starts", starts),
+        rows.one_each("ends", ends),
+        integer("block_size", block_size, 1),
+    )
+    indices = ("indices", out, I32, (integer("k", k, 0),))
+    result: Array = rows.call("topk_blocks", backend, threads, inputs, indices)
+    return result
+
+
 def topk_logprobs(
     logits: Array,
     k: int,

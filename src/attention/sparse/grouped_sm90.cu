@@ -93,8 +93,7 @@ grouped_job plan(const fm_sparse_problem &p, const fm_exec *exec, fm_arena *aren
 
 bool fm_might_group(const fm_sparse_problem &p, const fm_exec *exec) {
   const fm_sparse_list &list = p.lists[0];
-  if (p.batch_invariant || 2 * p.heads > TILE || list.cache.format != FM_KV_BF16 ||
-      p.lists[1].entries)
+  if (p.batch_invariant || 2 * p.heads > TILE || list.cache.codes || p.lists[1].entries)
     return false;
   for (const fm_view *view : {&p.q, &p.out, &p.lse, &p.max_logits})
     if (!can_regroup(*view, p.heads))

@@ -4,14 +4,18 @@
 #include <fulmen/attention.h>
 
 typedef struct list_args {
-  const char *kv_name, *indices_name, *lengths_name;
-  const fm_tensor *kv, *indices, *lengths;
+  fm_kv_argument kv;
+  const char *indices_name, *lengths_name;
+  const fm_tensor *indices, *lengths;
 } list_args;
 
-static fm_status check_f32_rows(list_args in, fm_checker *checker, fm_dim *d, fm_kv_cache *cache) {
+static fm_status check_f32_rows(fm_kv_argument in, fm_checker *checker, fm_dim *d,
+                                fm_kv_cache *cache) {
+  if (in.format != FM_KV_AUTO)
+    return fm_fail(FM_INVALID_ARGUMENT, "%s: expected none with an f32 q", in.format_name);
   fm_dim s = FM_DIM("S", 0, FM_MAX_ROWS);
   fm_view view;
-  const fm_tensor_rule rule = {in.kv_name, in.kv, &view, FM_TYPE(FM_F32), FM_DENSE_ROWS, {&s, d}};
+  const fm_tensor_rule rule = {in.name, in.tensor, &view, FM_TYPE(FM_F32), FM_DENSE_ROWS, {&s, d}};
   FM_TRY(fm_check_tensors(checker, &rule, 1));
   *cache = (fm_kv_cache){.data = view.data,
                          .page_bytes = view.stride[0] * view.element_size,
@@ -23,9 +27,11 @@ static fm_status check_f32_rows(list_args in, fm_checker *checker, fm_dim *d, fm
 
 static fm_status check_list(list_args in, fm_dtype q, fm_checker *checker, fm_dim *t, fm_dim *d,
                             fm_sparse_list *list) {
-  FM_TRY(q == FM_F32    ? check_f32_rows(in, checker, d, &list->cache)
-         : q == FM_E4M3 ? fm_check_e4m3_cache(checker, in.kv_name, in.kv, d, &list->cache)
-                        : fm_check_kv_cache(checker, in.kv_name, in.kv, 0, d, &list->cache, NULL));
+  FM_TRY(q == FM_F32 ? check_f32_rows(in.kv, checker, d, &list->cache)
+                     : fm_check_kv_cache(checker, in.kv, 0, d, &list->cache, NULL));
+  if (q == FM_E4M3 && !fm_kv_is_e4m3(&list->cache))
+    return fm_fail(FM_INVALID_ARGUMENT, "%s: expected dtype e4m3, as q has, got %s", in.kv.name,
+                   fm_dtype_name(in.kv.tensor->dtype));
   fm_dim n = FM_DIM("n", 0, FM_MAX_ROWS);
   const fm_tensor_rule rules[] = {
       {in.indices_name, in.indices, &list->indices, FM_INDICES, FM_SPLIT_ROWS, {t, &n}},
@@ -36,11 +42,34 @@ static fm_status check_list(list_args in, fm_dtype q, fm_checker *checker, fm_di
   return FM_OK;
 }
 
+static fm_status check_lists(const fm_sparse_attention_args *args, fm_checker *checker, fm_dim *t,
+                             fm_dim *d, fm_sparse_problem *p) {
+  const list_args first = {{"kv", &args->kv, "format", args->format},
+                           "indices",
+                           "lengths",
+                           &args->indices,
+                           &args->lengths};
+  const list_args extra = {{"extra_kv", &args->extra_kv, "extra_format", args->extra_format},
+                           "extra_indices",
+                           "extra_lengths",
+                           &args->extra_indices,
+                           &args->extra_lengths};
+  FM_TRY(check_list(first, args->q.dtype, checker, t, d, &p->lists[0]));
+  if (!fm_is_given(&args->extra_kv) && !fm_is_given(extra.indices) && !fm_is_given(extra.lengths) &&
+      args->extra_format == FM_KV_AUTO)
+    return FM_OK;
+  FM_TRY(check_list(extra, args->q.dtype, checker, t, d, &p->lists[1]));
+  if (fm_kv_is_e4m3(&p->lists[0].cache) != fm_kv_is_e4m3(&p->lists[1].cache))
+    return fm_fail(FM_INVALID_ARGUMENT,
+                   "extra_kv: expected dtype e4m3 if and only if kv has it, got %s beside %s",
+                   fm_dtype_name(args->extra_kv.dtype), fm_dtype_name(args->kv.dtype));
+  return FM_OK;
+}
+
 static fm_status check_fp8_options(const fm_sparse_problem *p) {
-  const char *given = p->q_scale.dtype != FM_DTYPE_NONE    ? "q_scale"
-                      : p->kv_scale.dtype != FM_DTYPE_NONE ? "kv_scale"
-                      : p->fp8_probabilities               ? "fp8_probabilities"
-                                                           : NULL;
+  const char *given = p->q_scale.dtype != FM_DTYPE_NONE ? "q_scale"
+                      : p->fp8_probabilities            ? "fp8_probabilities"
+                                                        : NULL;
   if (given && p->q.dtype != FM_E4M3)
     return fm_fail(FM_INVALID_ARGUMENT, "%s: expected a q of e4m3, got %s", given,
                    fm_dtype_name(p->q.dtype));
@@ -66,16 +95,10 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   const uint32_t per_head = FM_OUTPUT | FM_OPTIONAL | FM_SPLIT_ROWS;
   const fm_tensor_rule q = {"q", &args.q, &p->q, bf16 | FM_TYPE(FM_E4M3) | f32, rows, {&t, &h, &d}};
   FM_TRY(fm_check_tensors(checker, &q, 1));
-  const list_args first = {"kv", "indices", "lengths", &args.kv, &args.indices, &args.lengths};
-  const list_args extra = {"extra_kv",     "extra_indices",     "extra_lengths",
-                           &args.extra_kv, &args.extra_indices, &args.extra_lengths};
-  FM_TRY(check_list(first, args.q.dtype, checker, &t, &d, &p->lists[0]));
-  if (fm_is_given(extra.kv) || fm_is_given(extra.indices) || fm_is_given(extra.lengths))
-    FM_TRY(check_list(extra, args.q.dtype, checker, &t, &d, &p->lists[1]));
+  FM_TRY(check_lists(&args, checker, &t, &d, p));
   const fm_tensor_rule rules[] = {
       {"sink", &args.sink, &p->sink, FM_WIDE_FLOATS, FM_OPTIONAL, {&h}},
       {"q_scale", &args.q_scale, &p->q_scale, FM_WIDE_FLOATS, number, {&one}},
-      {"kv_scale", &args.kv_scale, &p->kv_scale, FM_WIDE_FLOATS, number, {&one}},
       {"out",
        &args.out,
        &p->out,
@@ -86,6 +109,8 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
       {"max_logits", &args.max_logits, &p->max_logits, f32, per_head, {&t, &h}},
   };
   FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
+  FM_TRY(fm_check_kv_scale(checker, "kv_scale", &args.kv_scale, FM_OPTIONAL, &p->lists[0].cache,
+                           &p->kv_scale));
   FM_TRY(check_fp8_options(p));
   p->queries = (int32_t)t.size;
   p->heads = (int32_t)h.size;

@@ -176,7 +176,7 @@ static void locate_tile(cursor *at, tile *next) {
     next->caches[next->count] = cache;
     next->rows[next->count] = row;
     next->starts[next->count] = row.data;
-    if (cache->format == FM_KV_V4) /* the one format whose scales lie apart */
+    if (cache->encoding.planar_scale_bytes)
       __builtin_prefetch(row.scales, 0, 2);
   }
 }
@@ -185,10 +185,7 @@ static void locate_tile(cursor *at, tile *next) {
 static fm_rows bytes_of(const tile *next) {
   if (next->count == 0)
     return (fm_rows){next->starts, 0, 0, FM_E4M3, NULL};
-  const fm_kv_cache *cache = next->caches[0];
-  const uint16_t *end = fm_kv_tail(cache, next->rows[0]) + (cache->dim - cache->codes);
-  return (fm_rows){next->starts, next->count, (const uint8_t *)end - next->rows[0].data, FM_E4M3,
-                   NULL};
+  return (fm_rows){next->starts, next->count, next->caches[0]->encoding.bytes, FM_E4M3, NULL};
 }
 
 static void pack_tile(const fm_sparse_problem *p, const scratch *s, const tile *next) {

@@ -14,7 +14,8 @@ constexpr int KEYS = FM_TILE, PER_STEP = FM_STEP / KEYS;
 constexpr int MANY_WARPS = FM_SHORT_OF_REGISTERS ? 16 : 8;
 
 template <bool E4M3_, int HEADS_, int DIMS, int VALUE_DIMS, int STAGES_, int WARPS> struct tiling {
-  static constexpr bool E4M3 = E4M3_; /* q and kv; as a branch it would cost the others up to 10% */
+  static constexpr bool E4M3 =
+      E4M3_; /* the caches; as a branch it would cost the others up to 10% */
   static constexpr int HEADS = HEADS_, STAGES = STAGES_;
   static constexpr int THREADS = WARPS * FM_WARP_SIZE, ROW_THREADS = THREADS / KEYS;
   static constexpr int HEAD_TILES = HEADS / FM_TILE;
@@ -72,7 +73,7 @@ FM_DEVICE void load_q(const fm_sparse_problem &p, typename T::shared_layout &sha
     const int head = (int)blockIdx.y * T::HEADS + tile * FM_TILE + own_row<T>();
     typename T::fetched_row row;
     const void *from = head < p.heads ? fm_at(&p.q, query, head) : nullptr;
-    if constexpr (T::E4M3) {
+    if (T::E4M3 && p.q.dtype == FM_E4M3) {
       row.fetch_e4m3(from, p.dim);
       row.widen_e4m3();
     } else {
@@ -350,13 +351,12 @@ template <bool E4M3> variant choose_tiling(const fm_sparse_problem &p) {
 }
 
 variant choose(const fm_sparse_problem &p) {
-  return p.q.dtype == FM_E4M3 ? choose_tiling<true>(p) : choose_tiling<false>(p);
+  return fm_kv_is_e4m3(&p.lists[0].cache) ? choose_tiling<true>(p) : choose_tiling<false>(p);
 }
 
 bool is_plain(const fm_sparse_list &list) {
   const fm_kv_cache &cache = list.cache;
-  return cache.format == FM_KV_BF16 && cache.dim % FM_KV_PACKET == 0 &&
-         fm_kv_rows_aligned(&cache, 16);
+  return !cache.codes && cache.dim % FM_KV_PACKET == 0 && fm_kv_rows_aligned(&cache, 16);
 }
 
 size_t workspace(const void *problem, const fm_exec *exec) {

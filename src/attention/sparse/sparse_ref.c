@@ -12,7 +12,7 @@ static bool read_row(const fm_sparse_problem *p, const fm_sparse_list *list, int
   for (int32_t d = 0; d < list->cache.dim; d++)
     values[d] = p->q.dtype == FM_F32
                     ? fm_sparse_f32_row(list, slot)[d]
-                    : fm_bf16_to_float(fm_kv_element(&list->cache, row, d)) * scale;
+                    : fm_bf16_to_float(fm_kv_element(&list->cache, row, d, 1)) * scale;
   return true;
 }
 

@@ -67,6 +67,10 @@ const char *cannot_implement(const void *problem) {
     return "lists of the usual length";
   if ((p.dim != 512 && p.dim != 576) || p.value_dim != VALUE_DIM)
     return "D of 512 or 576 and value_dim of 512";
+  for (const fm_sparse_list &list : p.lists)
+    if (const int format = list.cache.encoding.format;
+        list.cache.codes && format != FM_KV_V32 && format != FM_KV_V4)
+      return "caches in the formats bf16, v32 and v4";
   if (!fm_rows_aligned(&p.q, 2, 16))
     return "the rows of q aligned to 16 bytes";
   if (!fm_kv_rows_aligned(&p.lists[0].cache, 16))

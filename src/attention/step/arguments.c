@@ -21,12 +21,19 @@ static fm_status check_queries(fm_checker *checker, fm_step_problem *p, sizes *s
   const uint32_t optional = FM_SPLIT_ROWS | FM_OPTIONAL;
   fm_dim h = any_size("H");
   fm_dim v = any_size("V");
+  fm_dim one = {.name = "1", .size = 1, .source = "its one scale"};
   fm_view unused;
   const fm_tensor_rule rules[] = {
       {"q", &args->q, &unused, bf16, FM_SPLIT_ROWS, {&s->t, &h, &s->d}},
       {"positions", &args->positions, &p->slots.positions, FM_INDICES, FM_SPLIT_ROWS, {&s->t}},
       {"sequences", &args->sequences, &s->sequences, FM_INDICES, optional, {&s->t}},
       {"sink", &args->sink, &unused, FM_WIDE_FLOATS, FM_OPTIONAL, {&h}},
+      {"kv_scale",
+       &args->kv_scale,
+       &unused,
+       FM_WIDE_FLOATS,
+       FM_OPTIONAL | FM_MAY_BE_SCALAR,
+       {&one}},
       {"out", &args->out, &unused, bf16, FM_SPLIT_ROWS | FM_OUTPUT, {&s->t, &h, &v}},
       {"lse", &args->lse, &unused, f32, optional | FM_OUTPUT, {&s->t, &h}},
   };
@@ -79,7 +86,8 @@ static fm_status check_kv(fm_checker *checker, fm_step_problem *p, sizes *s, fm_
   const fm_sparse_step_args *args = &p->args;
   fm_kv_cache cache;
   int32_t page_size;
-  FM_TRY(fm_check_kv_cache(checker, "kv", &args->kv, 0, &s->d, &cache, &page_size));
+  const fm_kv_argument kv = {"kv", &args->kv, "format", args->format};
+  FM_TRY(fm_check_kv_cache(checker, kv, 0, &s->d, &cache, &page_size));
   FM_TRY(fm_check_block_table(checker, "block_table", &args->block_table, &s->b, page_size,
                               &list->table, &list->capacity));
   FM_TRY(fm_check_count("ratio", args->ratio, 0, FM_MAX_ROWS));
@@ -95,7 +103,8 @@ static fm_status check_window(fm_checker *checker, const fm_sparse_step_args *ar
                               fm_slot_list *list) {
   fm_kv_cache cache;
   int32_t page_size;
-  FM_TRY(fm_check_kv_cache(checker, "window_kv", &args->window_kv, 0, &s->d, &cache, &page_size));
+  const fm_kv_argument kv = {"window_kv", &args->window_kv, "window_format", args->window_format};
+  FM_TRY(fm_check_kv_cache(checker, kv, 0, &s->d, &cache, &page_size));
   FM_TRY(fm_check_block_table(checker, "window_block_table", &args->window_block_table, &s->b,
                               page_size, &list->table, &list->capacity));
   FM_TRY(fm_check_count("window", args->window, 1, FM_MAX_ROWS));
@@ -112,10 +121,10 @@ fm_status fm_check_step(const fm_sparse_step_args *given, fm_checker *checker, f
   p->has_indexer = args->topk || fm_is_given(&args->index_q) || fm_is_given(&args->index_q_scale) ||
                    fm_is_given(&args->index_weights) || fm_is_given(&args->index_cache) ||
                    fm_is_given(&args->indices);
-  const bool has_window =
-      args->window || fm_is_given(&args->window_kv) || fm_is_given(&args->window_block_table);
+  const bool has_window = args->window || args->window_format || fm_is_given(&args->window_kv) ||
+                          fm_is_given(&args->window_block_table);
   const bool has_kv = !has_window || p->has_indexer || (args->ratio != 0 && args->ratio != 1) ||
-                      fm_is_given(&args->kv) || fm_is_given(&args->block_table);
+                      args->format || fm_is_given(&args->kv) || fm_is_given(&args->block_table);
   p->slots = (fm_slots_problem){.list_count = has_kv + has_window};
   sizes s = {.t = FM_DIM("T", 0, FM_MAX_ROWS),
              .b = FM_DIM("B", 0, FM_MAX_ROWS),

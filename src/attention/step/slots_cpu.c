@@ -1,8 +1,8 @@
 /* A task is a run of tokens. The slots in a page are consecutive, so a list takes one look-up for
  * each page and vector stores for the rest. Bound by those stores. */
+#include "attention/step/fill_cpu.h"
 #include "attention/step/slots.h"
 #include "cpu/parallel.h"
-#include "cpu/vec.h"
 
 enum { TASK_ELEMENTS = 1 << 16, TOKEN_ELEMENTS = 64 /* that cost as much as a token's set-up */ };
 
@@ -11,22 +11,13 @@ typedef struct slots_job {
   int64_t tokens_per_task;
 } slots_job;
 
-/* `count` slots from `first` on, or as many times -1. */
-static void fill(int32_t *to, int32_t first, int32_t count) {
-  const int32_t step = first >= 0;
-  int32_t i = 0;
-  for (; i + FM_LANES <= count; i += FM_LANES)
-    fm_ivec_store(to + i, first + (fm_ivec_iota() + i) * step);
-  for (; i < count; i++)
-    to[i] = first + i * step;
-}
-
 static void write_indices(const fm_slot_list *list, fm_sight sight, int32_t *row) {
   const int32_t page_size = list->table.page_size;
   int32_t room = page_size - sight.first % page_size;
   for (int32_t j = 0; j < sight.listed; j += room, room = page_size)
-    fill(row + j, fm_list_element(list, sight, j), (int32_t)fm_min(room, sight.listed - j));
-  fill(row + sight.listed, -1, fm_list_extent(list, sight) - sight.listed);
+    fm_fill_slots(row + j, fm_list_element(list, sight, j),
+                  (int32_t)fm_min(room, sight.listed - j));
+  fm_fill_slots(row + sight.listed, -1, fm_list_extent(list, sight) - sight.listed);
 }
 
 static void list_slots(const void *given, int64_t task, int64_t worker) {

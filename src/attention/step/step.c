@@ -5,6 +5,7 @@
 #include "core/arena.h"
 
 #include <fulmen/attention.h>
+#include <fulmen/kv_cache.h>
 #include <fulmen/paged_indexer.h>
 #include <stdio.h>
 
@@ -92,6 +93,9 @@ static void connect_parts(plan *call, fm_arena *arena) {
       .out = args->out,
       .lse = args->lse,
       .scale = args->scale,
+      .format = fm_is_given(&args->kv) ? args->format : args->window_format,
+      .extra_format = slots->list_count > 1 ? args->window_format : FM_KV_AUTO,
+      .kv_scale = args->kv_scale,
       .extra_kv = slots->list_count > 1 ? args->window_kv : (fm_tensor){0},
       .extra_indices = indices[1],
       .extra_lengths = lengths[1],

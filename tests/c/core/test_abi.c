@@ -84,6 +84,8 @@ FROZEN_TENSOR(fm_indexer_topk_args, indices, 7);
 FROZEN_TENSOR(fm_indexer_topk_args, values, 8);
 FROZEN_FIELD(fm_indexer_topk_args, sorted, 1376, 4);
 FROZEN_FIELD(fm_indexer_topk_args, relative, 1380, 4);
+FROZEN_FIELD(fm_indexer_topk_args, candidates, 1384, 152);
+FROZEN_FIELD(fm_indexer_topk_args, candidate_size, 1536, 8);
 
 #define FROZEN_PAGED_INPUTS(type)      \
   FROZEN_TENSOR(type, q, 0);           \
@@ -103,6 +105,14 @@ FROZEN_TENSOR(fm_paged_indexer_topk_args, indices, 7);
 FROZEN_TENSOR(fm_paged_indexer_topk_args, values, 8);
 FROZEN_FIELD(fm_paged_indexer_topk_args, sorted, 1376, 4);
 FROZEN_FIELD(fm_paged_indexer_topk_args, slots, 1380, 4);
+FROZEN_FIELD(fm_paged_indexer_topk_args, candidates, 1384, 152);
+FROZEN_FIELD(fm_paged_indexer_topk_args, candidate_size, 1536, 8);
+
+FROZEN_TENSOR(fm_topk_blocks_args, x, 0);
+FROZEN_TENSOR(fm_topk_blocks_args, starts, 1);
+FROZEN_TENSOR(fm_topk_blocks_args, ends, 2);
+FROZEN_TENSOR(fm_topk_blocks_args, indices, 3);
+FROZEN_FIELD(fm_topk_blocks_args, block_size, 616, 8);
 
 FROZEN(FM_NORM_NONE == 0 && FM_NORM_LAYER == 1 && FM_NORM_RMS == 2);
 FROZEN(FM_PREPARE_ROPE_INTERLEAVED == 1 && FM_PREPARE_ROPE_TRAILING == 2);
@@ -146,15 +156,25 @@ FROZEN_FIELD(fm_sparse_attention_args, max_logits, 1544, 152);
 FROZEN_FIELD(fm_sparse_attention_args, q_scale, 1696, 152);
 FROZEN_FIELD(fm_sparse_attention_args, kv_scale, 1848, 152);
 FROZEN_FIELD(fm_sparse_attention_args, fp8_probabilities, 2000, 8);
+FROZEN_FIELD(fm_sparse_attention_args, format, 2008, 8);
+FROZEN_FIELD(fm_sparse_attention_args, extra_format, 2016, 8);
+
+FROZEN(FM_KV_AUTO == 0 && FM_KV_BF16 == 1 && FM_KV_E4M3 == 2 && FM_KV_V32 == 3);
+FROZEN(FM_KV_V32_NO_ROPE == 4 && FM_KV_V4 == 5 && FM_KV_V41 == 6 && FM_KV_V41_FP4 == 7);
+FROZEN(FM_KV_V41_PLANAR == 8 && FM_KV_V41_FP4_PLANAR == 9);
 
 FROZEN_TENSOR(fm_kv_append_args, x, 0);
 FROZEN_TENSOR(fm_kv_append_args, tail, 1);
 FROZEN_TENSOR(fm_kv_append_args, slots, 2);
 FROZEN_TENSOR(fm_kv_append_args, cache, 3);
+FROZEN_FIELD(fm_kv_append_args, format, 616, 8);
+FROZEN_FIELD(fm_kv_append_args, scale, 624, 152);
 
 FROZEN_TENSOR(fm_kv_gather_args, cache, 0);
 FROZEN_TENSOR(fm_kv_gather_args, slots, 1);
 FROZEN_TENSOR(fm_kv_gather_args, out, 2);
+FROZEN_FIELD(fm_kv_gather_args, format, 464, 8);
+FROZEN_FIELD(fm_kv_gather_args, scale, 472, 152);
 
 FROZEN_TENSOR(fm_merge_attention_args, parts, 0);
 FROZEN_TENSOR(fm_merge_attention_args, parts_lse, 1);
@@ -201,6 +221,9 @@ FROZEN_TENSOR(fm_compress_args, slots, 9);
 FROZEN_TENSOR(fm_compress_args, out, 10);
 FROZEN_FIELD(fm_compress_args, epsilon, 1680, 8);
 FROZEN_FIELD(fm_compress_args, overlap, 1688, 8);
+FROZEN_FIELD(fm_compress_args, format, 1696, 8);
+FROZEN_FIELD(fm_compress_args, ratio, 1704, 8);
+FROZEN_FIELD(fm_compress_args, skip_norm, 1712, 8);
 
 FROZEN_TENSOR(fm_recent_slots_args, positions, 0);
 FROZEN_TENSOR(fm_recent_slots_args, block_table, 1);
@@ -210,6 +233,14 @@ FROZEN_TENSOR(fm_recent_slots_args, lengths, 4);
 FROZEN_TENSOR(fm_recent_slots_args, slots, 5);
 FROZEN_FIELD(fm_recent_slots_args, page_size, 920, 8);
 FROZEN_FIELD(fm_recent_slots_args, ratio, 928, 8);
+
+FROZEN_TENSOR(fm_expand_pools_args, pools, 0);
+FROZEN_TENSOR(fm_expand_pools_args, positions, 1);
+FROZEN_TENSOR(fm_expand_pools_args, block_table, 2);
+FROZEN_TENSOR(fm_expand_pools_args, sequences, 3);
+FROZEN_TENSOR(fm_expand_pools_args, indices, 4);
+FROZEN_FIELD(fm_expand_pools_args, page_size, 768, 8);
+FROZEN_FIELD(fm_expand_pools_args, ratio, 776, 8);
 
 FROZEN_TENSOR(fm_sparse_step_args, q, 0);
 FROZEN_TENSOR(fm_sparse_step_args, positions, 1);
@@ -231,6 +262,9 @@ FROZEN_FIELD(fm_sparse_step_args, ratio, 2296, 8);
 FROZEN_FIELD(fm_sparse_step_args, topk, 2304, 8);
 FROZEN_FIELD(fm_sparse_step_args, window, 2312, 8);
 FROZEN_FIELD(fm_sparse_step_args, batch_invariant, 2320, 8);
+FROZEN_FIELD(fm_sparse_step_args, format, 2328, 8);
+FROZEN_FIELD(fm_sparse_step_args, window_format, 2336, 8);
+FROZEN_FIELD(fm_sparse_step_args, kv_scale, 2344, 152);
 
 FROZEN_TENSOR(fm_paged_attention_args, q, 0);
 FROZEN_TENSOR(fm_paged_attention_args, k, 1);

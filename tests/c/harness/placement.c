@@ -27,8 +27,8 @@ static int64_t alignment_of(const field *of, const fm_tensor *host) {
   return of->flags & PAGES || fp8_cache ? 4 / (int64_t)fm_dtype_size(host->dtype) : 1;
 }
 
-static bool is_v4(const fm_tensor *cache) {
-  return cache->dtype == FM_U8 && cache->shape[cache->ndim - 1] == 584;
+static bool may_be_planar(const fm_tensor *cache) {
+  return cache->dtype == FM_U8 && cache->shape[cache->ndim - 1] != 656;
 }
 
 /* Sets the strides and the origin within the image, and returns its size in elements. */
@@ -38,7 +38,7 @@ static int64_t arrange(placement *placed, const fm_tensor *host, layout arrangem
   const int flags = placed->of->flags;
   const bool dense_rows =
       flags & (DENSE_ROWS | KV_CACHE) || (flags & DENSE_IF_U8 && host->dtype == FM_U8);
-  const bool dense_pages = flags & PAGES || (flags & KV_CACHE && is_v4(host));
+  const bool dense_pages = flags & PAGES || (flags & KV_CACHE && may_be_planar(host));
   const int movable = dense_pages ? 1 : host->ndim - dense_rows;
   int64_t extent = 1;
   for (int i = host->ndim - 1; i >= 0; i--) {
@@ -163,7 +163,7 @@ bool rows_are_aligned(const fm_tensor *view, int64_t bytes) {
 
 bool cache_rows_are_aligned(const fm_tensor *cache, int64_t bytes) {
   fm_tensor view = *cache;
-  if (view.ndim == 3 && is_v4(&view)) { /* its rows are 576 bytes apart, whatever the stride says */
+  if (view.ndim == 3 && may_be_planar(&view)) { /* then the second stride is not that of its rows */
     view.ndim = 2;
     view.shape[1] *= view.shape[2];
   }

@@ -38,6 +38,14 @@ static void *topk_example(void) {
   return scope_copy(&args, sizeof args);
 }
 
+static void *candidates_example(void) {
+  const indexer_inputs in = example_inputs(900);
+  fm_indexer_topk_args args = topk_args(&in, 100, true);
+  args.candidates = mixed_candidates(7, 40, 113);
+  args.candidate_size = 8;
+  return scope_copy(&args, sizeof args);
+}
+
 #define INPUT_FIELDS(type)                                                         \
   FIELD(type, q, DENSE_ROWS), FIELD(type, k, DENSE_ROWS), FIELD(type, weights, 0), \
       FIELD(type, q_scale, OPTIONAL), FIELD(type, k_scale, OPTIONAL),              \
@@ -56,8 +64,17 @@ WRAP_ENTRY_POINTS(fm_indexer_topk)
 const operation indexer_topk_op = {
     ENTRY_POINTS(fm_indexer_topk),
     .sm90_takes = sm90_takes_topk,
+    .first_args_size = offsetof(fm_indexer_topk_args, candidates),
     .example = topk_example,
     .fields = {INPUT_FIELDS(fm_indexer_topk_args),
+               FIELD(fm_indexer_topk_args, indices, OUTPUT | DENSE_ROWS),
+               FIELD(fm_indexer_topk_args, values, OUTPUT | DENSE_ROWS | OPTIONAL)},
+};
+const operation candidate_topk_op = {
+    ENTRY_POINTS(fm_indexer_topk),
+    .first_args_size = offsetof(fm_indexer_topk_args, candidates),
+    .example = candidates_example,
+    .fields = {INPUT_FIELDS(fm_indexer_topk_args), FIELD(fm_indexer_topk_args, candidates, 0),
                FIELD(fm_indexer_topk_args, indices, OUTPUT | DENSE_ROWS),
                FIELD(fm_indexer_topk_args, values, OUTPUT | DENSE_ROWS | OPTIONAL)},
 };

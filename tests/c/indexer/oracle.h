@@ -20,6 +20,13 @@ static inline int64_t slot_in(key_map map, int64_t query, int64_t position) {
   return map.slot ? map.slot(map.inputs, query, position) : position;
 }
 
+/* [queries, n] blocks below `blocks`, with duplicates and numbers that are none. Every third row
+ * ascends. */
+fm_tensor mixed_candidates(int64_t queries, int64_t n, int64_t blocks);
+
+/* Masks all but the candidates. */
+key_map among_candidates(key_map all, const fm_tensor *candidates, int64_t size);
+
 typedef struct score_formula {
   key_map map;
   const double *q, *k; /* [T, H, dim] and [slots, dim] */

@@ -5,7 +5,7 @@
 #include "harness/harness.h"
 #include "topk/distributions.h"
 
-extern const operation topk_op, topk_logprobs_op, argsort_op;
+extern const operation topk_op, topk_logprobs_op, argsort_op, topk_blocks_op;
 
 typedef struct matrix {
   fm_tensor x, lengths, temperatures; /* the last two may be absent */

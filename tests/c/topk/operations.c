@@ -64,3 +64,25 @@ const operation argsort_op = {
     .fields = {FIELD(fm_argsort_args, x, DENSE_ROWS),
                FIELD(fm_argsort_args, indices, OUTPUT | DENSE_ROWS)},
 };
+
+static void *blocks_example(void) {
+  const fm_topk_blocks_args args = {.struct_size = sizeof args,
+                                    .x = TENSOR(FM_F32, 5, 3000),
+                                    .starts = TENSOR(FM_I32, 5),
+                                    .ends = TENSOR(FM_I32, 5),
+                                    .indices = TENSOR(FM_I32, 5, 40)};
+  fill_normal(&args.x);
+  fill_integers(&args.starts, 0, 1500);
+  fill_integers(&args.ends, 1000, 3000);
+  return scope_copy(&args, sizeof args);
+}
+
+WRAP_ENTRY_POINTS(fm_topk_blocks)
+const operation topk_blocks_op = {
+    ENTRY_POINTS(fm_topk_blocks),
+    .example = blocks_example,
+    .fields = {FIELD(fm_topk_blocks_args, x, DENSE_ROWS),
+               FIELD(fm_topk_blocks_args, starts, OPTIONAL),
+               FIELD(fm_topk_blocks_args, ends, OPTIONAL),
+               FIELD(fm_topk_blocks_args, indices, OUTPUT | DENSE_ROWS)},
+};

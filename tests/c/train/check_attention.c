@@ -15,7 +15,7 @@ static gradients true_gradients(const type *args) {
   const double *q = as_doubles(&args->q), *kv = as_doubles(&args->kv);
   const double *out = as_doubles(&args->out), *grad_out = as_doubles(&args->grad_out);
   type own = *args;
-  const sparse_list list = {&own.kv, &own.indices, &own.lengths};
+  const sparse_list list = {&own.kv, &own.indices, &own.lengths, NULL};
   const gradients sums = {truth_for(&args->grad_q), truth_for(&args->grad_kv),
                           scope_alloc((size_t)heads * sizeof(double))};
   for (int64_t row = 0; row < element_count(&args->lse); row++) {

@@ -5,7 +5,7 @@ from fulmen._core.call import call
 from fulmen._core.dtypes import BF16, E4M3, F32
 from fulmen._core.frameworks import Array, dtype_of
 from fulmen._ops.attention import contiguous
-from fulmen._ops.attention.scales import one_scale
+from fulmen._ops.kv_cache.scales import one_scale
 
 
 def _options(

@@ -8,8 +8,8 @@ from fulmen._core.call import call
 from fulmen._core.dtypes import BF16, F32
 from fulmen._core.frameworks import Array, Shape, dtype_of, reshaped
 from fulmen._core.gradients import gradient_field, is_deterministic
-from fulmen._ops.attention.scales import one_scale
-from fulmen._ops.kv_cache.formats import without_head
+from fulmen._ops.kv_cache.formats import KvFormat, kv_format_number, without_head
+from fulmen._ops.kv_cache.scales import one_scale
 
 
 def attention_fields(q: object, value_dim: int, out: object, lse: object) -> tuple[object, object]:
@@ -30,6 +30,8 @@ def sparse_attention(
     extra_kv: Array | None = None,
     extra_indices: Array | None = None,
     extra_lengths: Array | None = None,
+    format: KvFormat | None = None,
+    extra_format: KvFormat | None = None,
     q_scale: Array | float | None = None,
     kv_scale: Array | float | None = None,
     batch_invariant: bool = False,
@@ -57,8 +59,10 @@ def sparse_attention(
         lengths: int [T], how much of each list counts.
         extra_kv, extra_indices, extra_lengths: a second cache and its lists, under the same
             softmax.
-        q_scale, kv_scale: each a number, or an array of one float. They multiply an FP8 q, and its
-            `kv` and `extra_kv`.
+        format, extra_format: of the two caches, as in `kv_cache_shape`. Rows of 528 and 288 bytes
+            need it.
+        q_scale, kv_scale: each a number, or an array of one float. They multiply an FP8 (e4m3) q,
+            and such a `kv` and `extra_kv`.
         batch_invariant: give a query the same bits in any batch, at a cost when queries are few.
         fp8_probabilities: with an FP8 q, let Hopper round the probabilities to FP8 too. That is
             faster, and moves a row of out by 2% to 4%.
@@ -84,6 +88,8 @@ def sparse_attention(
         real("scale", scale),
         bool(batch_invariant),
         bool(fp8_probabilities),
+        0 if format is None else kv_format_number("format", format),
+        0 if extra_format is None else kv_format_number("extra_format", extra_format),
         out_field,
         lse_field,
         None if max_logits is None else (max_logits, F32, shape_of(q)[:-1]),

@@ -7,7 +7,8 @@ from fulmen._core.call import call
 from fulmen._core.dtypes import I32
 from fulmen._core.frameworks import Array, Shape
 from fulmen._ops.attention.sparse import attention_fields
-from fulmen._ops.kv_cache.formats import without_head
+from fulmen._ops.kv_cache.formats import KvFormat, kv_format_number, without_head
+from fulmen._ops.kv_cache.scales import one_scale
 
 
 def recent_slots(
@@ -54,6 +55,41 @@ def recent_slots(
     return result
 
 
+def expand_pools(
+    pools: Array,
+    positions: Array,
+    ratio: int,
+    *,
+    tail: bool = True,
+    block_table: Array | None = None,
+    page_size: int = 0,
+    sequences: Array | None = None,
+    out: Array | None = None,
+    backend: str = "auto",
+    threads: int | None = None,
+) -> Array:
+    """Lists the tokens of the pools that an indexer chose, as GLM's k-pool needs.
+
+    Returns int32 [T, n * ratio + ratio - 1]: the positions in each pool, or -1 for one that the
+    query does not see, and then those of its unfinished pool. Any T may be B, next_n instead.
+
+    Args:
+        pools: int [T, n]. Pool e has the tokens from e * ratio on.
+        positions: int [T], of the queries; negative for padding.
+        tail: if False, leave out the last ratio - 1 columns.
+        block_table, page_size, sequences: as in `recent_slots`, of a cache with a row for every
+            token. Its slots are then given in place of the positions.
+    """
+    ratio = integer("ratio", ratio, 1)
+    shape = shape_of(pools)
+    width = (0, *shape)[-1] * ratio + (ratio - 1 if tail else 0)
+    inputs = (pools, positions, block_table, sequences, integer("page_size", page_size, 0), ratio)
+    result: Array = call(
+        "expand_pools", backend, threads, *inputs, (out, I32, (*shape[:-1], width))
+    )
+    return result
+
+
 @overload
 def sparse_step(
     q: Array, positions: Array, *, return_indices: Literal[False] = False, **keywords: Any
@@ -82,6 +118,9 @@ def sparse_step(  # type: ignore[misc]  # the overloads abbreviate the keywords
     window_kv: Array | None = None,
     window_block_table: Array | None = None,
     window: int = 0,
+    format: KvFormat | None = None,
+    window_format: KvFormat | None = None,
+    kv_scale: Array | float | None = None,
     sequences: Array | None = None,
     sink: Array | None = None,
     value_dim: int = 512,
@@ -108,7 +147,8 @@ def sparse_step(  # type: ignore[misc]  # the overloads abbreviate the keywords
         window_block_table: int [B, any max_pages], of `window_kv`.
         sequences: int [T], each query's row of the tables. If None, each sequence has T / B
             consecutive queries.
-        scale, sink, value_dim, batch_invariant: as in `sparse_attention`.
+        format, window_format: of `kv` and `window_kv`. Rows of 528 and 288 bytes need it.
+        scale, kv_scale, sink, value_dim, batch_invariant: as in `sparse_attention`.
         return_indices: return (out, lse, indices), with the int32 [T, topk] slots that were chosen.
     """
     given = split_out(out, "out", "lse", *(["indices"] if return_indices else []))
@@ -127,8 +167,13 @@ def sparse_step(  # type: ignore[misc]  # the overloads abbreviate the keywords
         integer("window", window, 0),
     )
     options: tuple[object, ...] = (sink, real("scale", scale), bool(batch_invariant))
+    formats: tuple[object, ...] = (
+        kv_format_number("format", format),
+        kv_format_number("window_format", window_format),
+        one_scale("kv_scale", kv_scale, q),
+    )
     indices = (given[2], I32, (*shape_of(q)[:-2], topk)) if return_indices else None
-    inputs = (q, positions, sequences, *entries, *indexer, *recent, *options)
+    inputs = (q, positions, sequences, *entries, *indexer, *recent, *options, *formats)
     return call(
         "sparse_step",
         backend,

@@ -77,6 +77,8 @@ def indexer_topk(
     k_scale: Array | None = None,
     starts: Array | None = None,
     ends: Array | None = None,
+    candidates: Array | None = None,
+    candidate_size: int = 8,
     sorted: bool = False,
     relative: bool = False,
     return_values: Literal[False] = False,
@@ -97,6 +99,8 @@ def indexer_topk(
     k_scale: Array | None = None,
     starts: Array | None = None,
     ends: Array | None = None,
+    candidates: Array | None = None,
+    candidate_size: int = 8,
     sorted: bool = False,
     relative: bool = False,
     return_values: Literal[True],
@@ -116,6 +120,8 @@ def indexer_topk(
     k_scale: Array | None = None,
     starts: Array | None = None,
     ends: Array | None = None,
+    candidates: Array | None = None,
+    candidate_size: int = 8,
     sorted: bool = False,
     relative: bool = False,
     return_values: bool = False,
@@ -129,13 +135,21 @@ def indexer_topk(
     A tie goes to the lower position. The arrays are those of `indexer_scores`.
 
     Args:
+        candidates: int [T, n], as from `topk_blocks`. Only these blocks of `candidate_size` keys,
+            which count from the query's start, are read. They may come in any order, a duplicate
+            counts once, and -1 is padding.
         sorted: order a row by descending score.
         relative: count positions from the query's start.
         return_values: return (values, indices), with the float32 scores padded by -inf.
     """
     inputs = (*_inputs(q, k, weights, q_scale, k_scale), starts, ends)
     outputs = selection_fields(shape_of(q)[:1], topk, return_values, out)
-    return call("indexer_topk", backend, threads, *inputs, bool(sorted), bool(relative), *outputs)
+    options = (bool(sorted), bool(relative), *candidate_fields(candidates, candidate_size))
+    return call("indexer_topk", backend, threads, *inputs, *options, *outputs)
+
+
+def candidate_fields(candidates: object, size: int) -> tuple[object, int]:
+    return candidates, 0 if candidates is None else integer("candidate_size", size, 1)
 
 
 def selection_fields(

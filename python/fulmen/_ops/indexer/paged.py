@@ -7,7 +7,7 @@ from fulmen._core.arguments import integer, shape_of
 from fulmen._core.call import call
 from fulmen._core.dtypes import F32
 from fulmen._core.frameworks import Array
-from fulmen._ops.indexer.flat import selection_fields
+from fulmen._ops.indexer.flat import candidate_fields, selection_fields
 from fulmen._ops.kv_cache.formats import without_head
 
 
@@ -64,6 +64,8 @@ def paged_indexer_topk(
     *,
     q_scale: Array | None = None,
     sequences: Array | None = None,
+    candidates: Array | None = None,
+    candidate_size: int = 8,
     sorted: bool = False,
     slots: bool = False,
     return_values: Literal[False] = False,
@@ -84,6 +86,8 @@ def paged_indexer_topk(
     *,
     q_scale: Array | None = None,
     sequences: Array | None = None,
+    candidates: Array | None = None,
+    candidate_size: int = 8,
     sorted: bool = False,
     slots: bool = False,
     return_values: Literal[True],
@@ -103,6 +107,8 @@ def paged_indexer_topk(
     *,
     q_scale: Array | None = None,
     sequences: Array | None = None,
+    candidates: Array | None = None,
+    candidate_size: int = 8,
     sorted: bool = False,
     slots: bool = False,
     return_values: bool = False,
@@ -116,11 +122,12 @@ def paged_indexer_topk(
     A tie goes to the lower position.
 
     Args:
+        candidates, candidate_size: as in `indexer_topk`.
         sorted: order a row by descending score.
         slots: give each position's page * page_size + offset in its place, for `sparse_attention`.
         return_values: return (values, indices), with the float32 scores padded by -inf.
     """
     inputs = (q, without_head(cache), weights, q_scale, block_table, lengths, sequences)
-    options = (bool(sorted), bool(slots))
+    options = (bool(sorted), bool(slots), *candidate_fields(candidates, candidate_size))
     outputs = selection_fields(shape_of(q)[:-2], topk, return_values, out)
     return call("paged_indexer_topk", backend, threads, *inputs, *options, *outputs)

@@ -200,7 +200,7 @@ template <int DIM, int HEADS, row_source SOURCE> FM_DEVICE void run_cta(const jo
 }
 
 inline bool widens(const fm_sparse_problem &p) {
-  return p.lists[0].cache.format != FM_KV_BF16 || p.lists[1].cache.format != FM_KV_BF16;
+  return p.lists[0].cache.codes || p.lists[1].cache.codes;
 }
 
 /* Whether a call of few heads takes the narrow MMAs. They leave more time for widening, and

@@ -169,7 +169,7 @@ template <int DIM, int HEADS, row_source SOURCE, int HALVES = 1> struct gatherer
       const int32_t own_slot = fm_settle_index(index);
       rows.own = fm_kv_locate(&cache, own_slot);
       rows.present = fm_ballot(fm_kv_has_slot(&cache, own_slot));
-      located = WIDENS && cache.format != FM_KV_BF16 ? FP8 : BF16;
+      located = WIDENS && cache.codes ? FP8 : BF16;
       masks_number = query * work.masks.steps + step;
     }
     advance(work, range);

@@ -26,7 +26,7 @@ static attended *attended_rows(const fm_sparse_attention_args *args) {
   const double **rows = (const double **)scope_alloc((size_t)(queries * most) * sizeof *rows);
   for (int which = 0; which < list_count(args); which++) {
     const sparse_list list = list_in(args, which);
-    const fm_tensor matrix = decoded_rows(list.kv);
+    const fm_tensor matrix = decoded_rows(list.kv, *list.format);
     const double *values = as_doubles(&matrix);
     for (int64_t t = 0; t < queries; t++) {
       all[t].rows = rows + t * most;
@@ -127,11 +127,11 @@ static void expect_outputs(const fm_sparse_attention_args *args, expectation exp
 }
 
 void describe_attention(const fm_sparse_attention_args *args, layout arrangement) {
-  char lists[2][70] = {"", ""};
+  char lists[2][90] = {"", ""};
   for (int which = 0; which < list_count(args); which++) {
     const sparse_list list = list_in(args, which);
     snprintf(lists[which], sizeof lists[which], " (%s S=%d page=%d n=%d lengths=%d)",
-             encoding_name(list.kv), (int)slots_in(list.kv),
+             encoding_name(list.kv, *list.format), (int)slots_in(list.kv),
              list.kv->ndim == 3 ? (int)list.kv->shape[1] : 0, (int)list.indices->shape[1],
              is_present(list.lengths));
   }

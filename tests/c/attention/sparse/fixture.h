@@ -24,10 +24,12 @@ typedef struct sparse_caches {
 } sparse_caches;
 
 /* Each format alone at each D that it has, and each pair of formats. Dense, all suit sm90. */
-enum { LONE_CACHES = 5, CACHE_PAIRS = 8, E4M3_CACHES = 4 };
+enum { LONE_CACHES = 5, CACHE_PAIRS = 8, E4M3_CACHES = 4, NAMED_CACHES = 8 };
 extern const sparse_caches lone_caches[LONE_CACHES], cache_pairs[CACHE_PAIRS];
 /* The same for an e4m3 q: two alone, and then two pairs. */
 extern const sparse_caches e4m3_caches[E4M3_CACHES];
+/* The formats that a call has to name: five alone, and then pairs. None suits sm90. */
+extern const sparse_caches named_caches[NAMED_CACHES];
 
 typedef struct cached_shape {
   sparse_caches caches;
@@ -45,6 +47,7 @@ fm_sparse_attention_args masked_cached_args(cached_shape shape);
 /* The tensors of the first list or of the extra one. */
 typedef struct sparse_list {
   fm_tensor *kv, *indices, *lengths;
+  int64_t *format;
 } sparse_list;
 
 sparse_list list_in(const fm_sparse_attention_args *args, int which);

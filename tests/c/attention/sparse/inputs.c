@@ -22,6 +22,17 @@ const sparse_caches e4m3_caches[E4M3_CACHES] = {
     {512, 2, {{ROWS_E4M3, 0}, {ROWS_E4M3, 2}}},
 };
 
+const sparse_caches named_caches[NAMED_CACHES] = {
+    {512, 1, {{ROWS_V41, 64}}},
+    {512, 1, {{ROWS_V41_FP4, 0}}},
+    {512, 1, {{ROWS_V41_PLANAR, 5}}},
+    {512, 1, {{ROWS_V41_FP4_PLANAR, 16}}},
+    {512, 1, {{ROWS_V32_NO_ROPE, 3}}},
+    {512, 2, {{ROWS_V41, 16}, {ROWS_V41_FP4, 7}}},
+    {512, 2, {{ROWS_V41_FP4_PLANAR, 3}, {ROWS_V41_PLANAR, 64}}},
+    {512, 2, {{ROWS_V4, 4}, {ROWS_V41_FP4, 2}}},
+};
+
 /* Each run of the last dimension is a random stretch of one pool: far cheaper than drawing it. */
 static void fill_from_pool(const fm_tensor *tensor) {
   const int64_t width = tensor->shape[tensor->ndim - 1], count = element_count(tensor);
@@ -62,6 +73,7 @@ fm_sparse_attention_args cached_args(cached_shape shape, int keys) {
   for (int i = 0; i < shape.caches.count; i++) {
     fm_tensor *kv = list_in(&args, i).kv;
     *kv = encoded_rows(kv, shape.caches.of[i].format, shape.caches.of[i].page_size);
+    *list_in(&args, i).format = named_format(shape.caches.of[i].format);
   }
   if (shape.caches.of[0].format == ROWS_E4M3) {
     args.q = e4m3_codes(&args.q);
@@ -85,8 +97,9 @@ fm_sparse_attention_args masked_cached_args(cached_shape shape) {
 
 sparse_list list_in(const fm_sparse_attention_args *args, int which) {
   fm_sparse_attention_args *own = (fm_sparse_attention_args *)args;
-  return which ? (sparse_list){&own->extra_kv, &own->extra_indices, &own->extra_lengths}
-               : (sparse_list){&own->kv, &own->indices, &own->lengths};
+  return which ? (sparse_list){&own->extra_kv, &own->extra_indices, &own->extra_lengths,
+                               &own->extra_format}
+               : (sparse_list){&own->kv, &own->indices, &own->lengths, &own->format};
 }
 
 int list_count(const fm_sparse_attention_args *args) { return 1 + is_present(&args->extra_kv); }
@@ -179,6 +192,6 @@ void poison_unnamed_slots(const fm_sparse_attention_args *args) {
         named[named_slot(list, t, j)] = true;
     for (int64_t slot = 0; slot < slots_in(list.kv); slot++)
       if (!named[slot])
-        poison_slot(list.kv, slot);
+        poison_slot(list.kv, *list.format, slot);
   }
 }

@@ -6,7 +6,9 @@ typedef fm_sparse_attention_args type;
 static bool sm90_takes(const void *any) {
   const type *args = any;
   const int64_t dim = args->q.shape[args->q.ndim - 1];
-  return args->q.dtype != FM_F32 && (dim == 512 || dim == 576) &&
+  const bool has_kernel = args->format == FM_KV_AUTO && args->extra_format == FM_KV_AUTO &&
+                          (args->q.dtype == FM_E4M3) == (args->kv.dtype == FM_E4M3);
+  return has_kernel && args->q.dtype != FM_F32 && (dim == 512 || dim == 576) &&
          args->out.shape[args->out.ndim - 1] == 512 && rows_are_aligned(&args->q, 16) &&
          rows_are_aligned(&args->out, 16) && cache_rows_are_aligned(&args->kv, 16) &&
          cache_rows_are_aligned(&args->extra_kv, 16);

@@ -108,7 +108,7 @@ TEST(attention_with_either_list_or_cache_empty, 0) {
  * keeps them finite. */
 static void fill_with_every_code(const fm_tensor *cache, row_format format) {
   for (int64_t slot = 0; slot < slots_in(cache); slot++) {
-    const stored_row row = row_at(cache, slot);
+    const stored_row row = row_at(cache, FM_KV_AUTO, slot);
     for (int64_t d = 0; d < row.codes.shape[0]; d++) {
       const int64_t code = (d + slot * 65) % 254;
       ((uint8_t *)row.codes.data)[d] = (uint8_t)(code + (code >= 0x7f));
@@ -131,7 +131,7 @@ TEST(attention_rounds_each_code_times_its_scale_to_bf16, 0) {
     const type args = cached_args((cached_shape){caches, ROWS, 1, {1}}, ROWS);
     fill(&args.q, 0);
     fill_with_every_code(&args.kv, format);
-    const fm_tensor rows = decoded_rows(&args.kv);
+    const fm_tensor rows = decoded_rows(&args.kv, args.format);
     const truth expected = truth_for(&args.out);
     for (int64_t t = 0; t < ROWS; t++) {
       set(&args.indices, t, (double)t);
@@ -149,7 +149,7 @@ TEST(attention_rounds_each_code_times_its_scale_to_bf16, 0) {
  * last element. */
 static void plant_nans(const fm_tensor *cache) {
   for (int64_t slot = 1; slot <= 5; slot++) {
-    const stored_row row = row_at(cache, slot);
+    const stored_row row = row_at(cache, FM_KV_AUTO, slot);
     if (cache->dtype == FM_BF16 || slot == 5)
       set(&row.tail, slot == 5 ? row.tail.shape[0] - 1 : slot * 100, NAN);
     else if (slot <= 2)

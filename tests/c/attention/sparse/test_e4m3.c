@@ -70,9 +70,9 @@ TEST(attention_in_e4m3_sees_nan_only_in_named_rows, 0) {
     check_attention(&args, DENSE);
     fill(&args.indices, 0);
     set(&args.indices, 20, 1);
-    const fm_tensor row = row_at(&args.kv, 0).tail;
+    const fm_tensor row = row_at(&args.kv, args.format, 0).tail;
     fill_normal(&row);
-    poison_slot(&args.kv, 1);
+    poison_slot(&args.kv, args.format, 1);
     set_row(&args.indices, 1, -1);
     check_attention(&args, DENSE);
   }

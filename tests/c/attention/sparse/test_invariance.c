@@ -115,8 +115,9 @@ TEST(attention_is_invariant_to_padding, 0) { check_batches(check_padding); }
 static void check_formats(const type *args) {
   type plain = *args;
   for (int which = 0; which < list_count(args); which++) {
-    fm_tensor *kv = list_in(&plain, which).kv;
-    *kv = decoded_rows(kv);
+    const sparse_list list = list_in(&plain, which);
+    *list.kv = decoded_rows(list.kv, *list.format);
+    *list.format = FM_KV_AUTO;
     describe_variant("list %d from a bf16 matrix", which);
     expect_unchanged(&plain, (call_options){0}, "in another format");
   }

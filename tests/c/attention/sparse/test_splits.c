@@ -113,7 +113,7 @@ static type sloped_args(sparse_caches caches, int queries, int heads) {
   for (int64_t head = 0; head < (int64_t)queries * heads; head++)
     set(&args.q, (head + 1) * caches.dim - 1, slopes[(head + head / heads) % COUNT(slopes)]);
   for (int64_t slot = 0; slot < SLOTS; slot++) {
-    const fm_tensor tail = row_at(&args.kv, slot).tail;
+    const fm_tensor tail = row_at(&args.kv, args.format, slot).tail;
     set(&tail, tail.shape[0] - 1, (double)slot / 16);
   }
   for (int64_t i = 0; i < element_count(&args.indices); i++)

@@ -7,7 +7,7 @@
 
 #include <fulmen/step.h>
 
-extern const operation recent_slots_op, sparse_step_op;
+extern const operation recent_slots_op, expand_pools_op, sparse_step_op;
 
 /* Positions from 0 to `most`; the first tokens have the edges, and some are padding. */
 fm_tensor mixed_positions(int64_t tokens, int64_t most);
@@ -18,6 +18,9 @@ fm_tensor mixed_table(int64_t sequences, int64_t max_pages, int64_t pages);
 
 /* Arguments with all three outputs, which hold what the header says. */
 fm_recent_slots_args worked_out_slots(fm_recent_slots_args inputs, int64_t n);
+
+/* Pools of 3 sequences, some that their queries do not see, in a table that some are past. */
+fm_expand_pools_args pools_args(int tokens, int count, int ratio, int page_size);
 
 typedef struct layer {
   const char *name;

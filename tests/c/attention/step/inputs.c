@@ -39,6 +39,21 @@ fm_tensor mixed_table(int64_t sequences, int64_t max_pages, int64_t pages) {
   return spoiled(table, pages, 10);
 }
 
+fm_expand_pools_args pools_args(int tokens, int count, int ratio, int page_size) {
+  const int64_t pools = 2 * count + 3;
+  fm_expand_pools_args args = {.struct_size = sizeof args,
+                               .pools = mixed_table(tokens, count, pools),
+                               .positions = mixed_positions(tokens, pools * ratio),
+                               .indices = TENSOR(FM_I32, tokens, (count + 1) * ratio - 1),
+                               .page_size = page_size,
+                               .ratio = ratio};
+  if (page_size) {
+    args.block_table = mixed_table(3, (pools - 1) * ratio / page_size, 50);
+    args.sequences = mixed_sequences(tokens, 3);
+  }
+  return args;
+}
+
 static fm_tensor normal(fm_tensor tensor) {
   fill_normal(&tensor);
   return tensor;
@@ -81,12 +96,14 @@ fm_sparse_step_args step_args(layer kind, int sequences, int next_n, int entries
   if (kind.ratio) {
     const int64_t max_pages = (entries + PAGE_SIZE - 1) / PAGE_SIZE, pages = min(max_pages + 2, 9);
     args.kv = normal_cache(kind, pages, PAGE_SIZE);
+    args.format = named_format(kind.rows);
     args.block_table = mixed_table(sequences, max_pages, pages);
   }
   if (kind.topk)
     add_indexer(&args, kind);
   if (kind.window) {
     args.window_kv = normal_cache(kind, 7, WINDOW_PAGE_SIZE);
+    args.window_format = named_format(kind.rows);
     args.window_block_table = mixed_table(sequences, length / WINDOW_PAGE_SIZE + 1, 7);
   }
   return args;

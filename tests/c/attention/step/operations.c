@@ -27,11 +27,30 @@ const operation recent_slots_op = {
                FIELD(slots_type, slots, OUTPUT | OPTIONAL)},
 };
 
+static void *pools_example(void) {
+  const fm_expand_pools_args args = pools_args(30, 9, 16, 7);
+  return scope_copy(&args, sizeof args);
+}
+
+WRAP_ENTRY_POINTS(fm_expand_pools)
+const operation expand_pools_op = {
+    ENTRY_POINTS(fm_expand_pools),
+    .example = pools_example,
+    .fields = {FIELD(fm_expand_pools_args, pools, 0), FIELD(fm_expand_pools_args, positions, 0),
+               FIELD(fm_expand_pools_args, block_table, OWN_ROWS),
+               FIELD(fm_expand_pools_args, sequences, OPTIONAL),
+               FIELD(fm_expand_pools_args, indices, OUTPUT | DENSE_ROWS)},
+};
+
 static bool sm90_takes(const void *any) {
   const type *args = any;
   const fm_paged_indexer_topk_args indexer = indexer_of(args);
-  const fm_sparse_attention_args attention = {
-      .q = args->q, .kv = args->kv, .extra_kv = args->window_kv, .out = args->out};
+  const fm_sparse_attention_args attention = {.q = args->q,
+                                              .kv = args->kv,
+                                              .extra_kv = args->window_kv,
+                                              .out = args->out,
+                                              .format = args->format,
+                                              .extra_format = args->window_format};
   return sparse_attention_op.sm90_takes(&attention) &&
          (!args->topk || paged_topk_op.sm90_takes(&indexer));
 }
@@ -50,6 +69,7 @@ WRAP_ENTRY_POINTS(fm_sparse_step)
 const operation sparse_step_op = {
     ENTRY_POINTS(fm_sparse_step),
     .sm90_takes = sm90_takes,
+    .first_args_size = offsetof(type, format),
     .example = step_example,
     .fields = {FIELD(type, q, DENSE_ROWS), FIELD(type, positions, 0),
                FIELD(type, sequences, OPTIONAL), FIELD(type, kv, CACHE),

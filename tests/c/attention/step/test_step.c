@@ -41,6 +41,7 @@ static bool run_parts(const type *args) {
     const fm_recent_slots_args slots = list_of(args, i);
     const sparse_list list = list_in(&attention, used++);
     *list.kv = *caches[i];
+    *list.format = i ? args->window_format : args->format;
     *list.indices = slots.indices;
     *list.lengths = slots.lengths;
   }
@@ -65,6 +66,20 @@ static void check_step(const type *args, const char *name, layout arrangement) {
 }
 
 static const layer *const layers[] = {&v32_layer, &sliding_layer, &csa_layer, &hca_layer};
+
+TEST(step_takes_a_format_for_each_cache, 0) {
+  layer kind = csa_layer;
+  kind.rows = ROWS_V41;
+  type args = step_args(kind, 2, 3, 45);
+  const fm_tensor entries = decoded_rows(&args.kv, args.format);
+  args.kv = encoded_rows(&entries, ROWS_V41_FP4_PLANAR, args.kv.shape[1]);
+  args.format = FM_KV_V41_FP4_PLANAR;
+  check_step(&args, "FP4 entries", DENSE);
+  kind = sliding_layer;
+  kind.rows = ROWS_V41_PLANAR;
+  args = step_args(kind, 2, 3, 45);
+  check_step(&args, "a window alone", DENSE);
+}
 
 TEST(step_equals_its_parts_in_every_layer, QUICK) {
   for (int i = 0; i < COUNT(layers); i++) {

@@ -34,6 +34,13 @@ static void *topk_example(void) {
   return scope_copy(&args, sizeof args);
 }
 
+static void *candidates_example(void) {
+  fm_paged_indexer_topk_args *args = topk_example();
+  args->candidates = mixed_candidates(10, 30, 88);
+  args->candidate_size = 8;
+  return args;
+}
+
 #define INPUT_FIELDS(type)                                                       \
   FIELD(type, q, DENSE_ROWS), FIELD(type, cache, DENSE_ROWS | PAGES | OWN_ROWS), \
       FIELD(type, weights, 0), FIELD(type, q_scale, OPTIONAL | DENSE_IF_U8),     \
@@ -53,8 +60,18 @@ WRAP_ENTRY_POINTS(fm_paged_indexer_topk)
 const operation paged_topk_op = {
     ENTRY_POINTS(fm_paged_indexer_topk),
     .sm90_takes = sm90_takes_topk,
+    .first_args_size = offsetof(fm_paged_indexer_topk_args, candidates),
     .example = topk_example,
     .fields = {INPUT_FIELDS(fm_paged_indexer_topk_args),
+               FIELD(fm_paged_indexer_topk_args, indices, OUTPUT | DENSE_ROWS),
+               FIELD(fm_paged_indexer_topk_args, values, OUTPUT | DENSE_ROWS | OPTIONAL)},
+};
+const operation paged_candidate_topk_op = {
+    ENTRY_POINTS(fm_paged_indexer_topk),
+    .first_args_size = offsetof(fm_paged_indexer_topk_args, candidates),
+    .example = candidates_example,
+    .fields = {INPUT_FIELDS(fm_paged_indexer_topk_args),
+               FIELD(fm_paged_indexer_topk_args, candidates, 0),
                FIELD(fm_paged_indexer_topk_args, indices, OUTPUT | DENSE_ROWS),
                FIELD(fm_paged_indexer_topk_args, values, OUTPUT | DENSE_ROWS | OPTIONAL)},
 };

@@ -17,14 +17,15 @@ static int64_t rows_through(const fm_compress_args *args, int64_t t) {
 
 /* Over the `count` rows that end with row t, which closes a window. */
 static double pooled(const fm_compress_args *args, int64_t t, int64_t count, int64_t d) {
-  const int64_t ratio = args->bias.shape[0], columns = args->x.shape[1];
+  const int64_t ratio = max(args->ratio, args->bias.shape[0]), columns = args->x.shape[1];
   double largest = -INFINITY, total = 0, sum = 0;
   for (int pass = 0; pass < 2; pass++)
     for (int64_t back = 0; back < count; back++) {
       const int64_t column = d + (args->overlap && back < ratio ? columns / 2 : 0);
       const int64_t at = (t - back) * columns + column;
-      const float logit = (float)get(&args->gate, at) +
-                          (float)get(&args->bias, (ratio - 1 - back % ratio) * columns + column);
+      const float logit =
+          (float)get_or(&args->gate, at, 0) +
+          (float)get_or(&args->bias, (ratio - 1 - back % ratio) * columns + column, 0);
       largest = fmax(largest, logit);
       const double weight = pass == 0 || logit == -INFINITY ? 0 : exp(logit - largest);
       total += weight;
@@ -34,14 +35,15 @@ static double pooled(const fm_compress_args *args, int64_t t, int64_t count, int
 }
 
 static void work_out_entry(const fm_compress_args *args, int64_t t, double *entry) {
-  const int64_t ratio = args->bias.shape[0], dim = args->out.shape[1], pairs = args->cos.shape[1];
+  const int64_t ratio = max(args->ratio, args->bias.shape[0]), dim = args->out.shape[1],
+                pairs = args->cos.shape[1];
   const int64_t count = min(rows_through(args, t), args->overlap ? 2 * ratio : ratio);
   const int64_t first = position_of(args, t) / ratio * ratio;
   const bool outside = pairs && first >= args->cos.shape[0];
   for (int64_t d = 0; d < dim; d++)
     entry[d] = outside ? NAN : pooled(args, t, count, d);
   const double epsilon = args->epsilon == 0 ? 1e-6 : args->epsilon;
-  const double rms = sqrt(dot(entry, entry, dim) / (double)dim + epsilon);
+  const double rms = args->skip_norm ? 1 : sqrt(dot(entry, entry, dim) / (double)dim + epsilon);
   for (int64_t d = 0; d < dim; d++)
     entry[d] *= get_or(&args->norm_weight, d, 1) / rms;
   for (int64_t i = 0; i < pairs && !outside; i++) {
@@ -54,7 +56,7 @@ static void work_out_entry(const fm_compress_args *args, int64_t t, double *entr
 
 void check_entries(const fm_compress_args *args, layout arrangement) {
   const scope begun = scope_begin();
-  const int64_t ratio = args->bias.shape[0], dim = args->out.shape[1];
+  const int64_t ratio = max(args->ratio, args->bias.shape[0]), dim = args->out.shape[1];
   const truth expected = truth_for(&args->out);
   for (int64_t i = 0; i < element_count(&args->out); i++)
     expected.values[i] = poisoned_f32();

@@ -86,6 +86,7 @@ typedef fm_compress_args type;
 WRAP_ENTRY_POINTS(fm_compress)
 const operation compress_op = {
     ENTRY_POINTS(fm_compress),
+    .first_args_size = offsetof(type, format),
     .example = example,
     .fields = {FIELD(type, x, DENSE_ROWS), FIELD(type, gate, DENSE_ROWS),
                FIELD(type, bias, DENSE_ROWS | OWN_ROWS), FIELD(type, norm_weight, OPTIONAL),

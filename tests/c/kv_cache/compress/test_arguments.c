@@ -17,6 +17,9 @@ static void check_arguments(const operation *op, const void *args) {
   EXPECT_REFUSAL_WITH(type, state.shape[2], 1024, FM_INVALID_ARGUMENT, "state");
   EXPECT_REFUSAL_WITH(type, out.shape[2], 656, FM_INVALID_ARGUMENT, "out");
   EXPECT_REFUSAL_WITH(type, out.dtype, FM_F32, FM_INVALID_ARGUMENT, "out");
+  EXPECT_REFUSAL_WITH(type, ratio, 2, FM_INVALID_ARGUMENT, "bias");
+  EXPECT_REFUSAL_WITH(type, ratio, -1, FM_INVALID_ARGUMENT, "ratio");
+  EXPECT_REFUSAL_WITH(type, format, FM_KV_V41, FM_INVALID_ARGUMENT, "out");
   EXPECT_REFUSAL_WITH(type, epsilon, -1e-9, FM_INVALID_ARGUMENT, "epsilon");
   EXPECT_REFUSAL_WITH(type, epsilon, NAN, FM_INVALID_ARGUMENT, "epsilon");
 

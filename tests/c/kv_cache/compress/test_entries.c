@@ -25,6 +25,25 @@ TEST(compress_follows_the_formula_at_the_models_sizes, QUICK) {
     }
 }
 
+/* V4.1's two compressors, and GLM's k-pool. */
+TEST(compress_without_a_gate_a_bias_or_the_norm, QUICK) {
+  const compressor kinds[] = {{FM_BF16, FM_F32, 512, 1, false, 64},
+                              {FM_F32, FM_BF16, 13, 1, false, 4},
+                              {FM_BF16, FM_F32, 512, 2, false, 64},
+                              {FM_F16, FM_F32, 7, 2, true, 0},
+                              {FM_BF16, FM_F32, 128, 16, false, 0}};
+  for (int k = 0; k < COUNT(kinds); k++) {
+    fm_compress_args args = whole_sequence(kinds[k], 2 * span_of(kinds[k]) + 3);
+    args.ratio = kinds[k].ratio;
+    args.skip_norm = args.ratio == 16;
+    *(args.skip_norm ? &args.norm_weight : &args.bias) = (fm_tensor){0};
+    if (args.ratio == 1)
+      args.gate = (fm_tensor){0};
+    describe_compressor(kinds[k], "");
+    check_entries(&args, k % 2 ? UNALIGNED : DENSE);
+  }
+}
+
 TEST(compress_takes_any_size_and_layout, 0) {
   const int sizes[][3] = {{1, 1, 0},   {2, 5, 2},    {7, 3, 6},   {33, 17, 10}, {36, 1, 36},
                           {130, 9, 2}, {260, 40, 0}, {5, 512, 4}, {1023, 2, 8}, {1024, 24, 1024}};
@@ -133,16 +152,18 @@ TEST(compress_takes_sequences_from_a_split_shape, 0) {
 }
 
 /* Entry e goes to slot 2 e + 1, and all else must keep its poison. */
-static void check_cache(compressor kind, fm_tensor cache, layout arrangement) {
+static void check_cache(compressor kind, fm_tensor cache, int64_t format, layout arrangement) {
   enum { ENTRIES = 4 };
   const fm_compress_args plain = whole_sequence(kind, ENTRIES * kind.ratio);
   fm_compress_args cached = plain;
   cached.out = cache;
+  cached.format = format;
   cached.slots = TENSOR(FM_I32, plain.x.shape[0]);
   const fm_kv_append_args append = {.struct_size = sizeof append,
                                     .x = plain.out,
                                     .slots = TENSOR(FM_I32, ENTRIES + 1),
-                                    .cache = tensor_copy(&cache)};
+                                    .cache = tensor_copy(&cache),
+                                    .format = format};
   fill(&append.slots, -1);
   for (int64_t e = 0; e < ENTRIES; e++) {
     set(&append.slots, e, (double)(2 * e + 1));
@@ -160,13 +181,15 @@ static void check_cache(compressor kind, fm_tensor cache, layout arrangement) {
 
 TEST(compress_fills_a_cache_as_append_would, QUICK) {
   for (layout arrangement = DENSE; arrangement <= UNALIGNED; arrangement++) {
-    check_cache(csa, TENSOR(FM_U8, 3, 3, 584), arrangement);
+    check_cache(csa, TENSOR(FM_U8, 3, 3, 528), FM_KV_V41, arrangement);
+    check_cache(csa, TENSOR(FM_U8, 3, 3, 288), FM_KV_V41_FP4_PLANAR, arrangement);
+    check_cache(csa, TENSOR(FM_U8, 3, 3, 584), FM_KV_AUTO, arrangement);
     check_cache((compressor){FM_BF16, FM_F32, 512, 64, false, 64}, TENSOR(FM_U8, 2, 4, 584),
-                arrangement);
+                FM_KV_AUTO, arrangement);
     check_cache((compressor){FM_F16, FM_F32, 576, 2, true, 64}, TENSOR(FM_U8, 2, 5, 656),
-                arrangement);
-    check_cache(csa_indexer, TENSOR(FM_BF16, 3, 2, 128), arrangement);
-    check_cache((compressor){FM_F32, FM_BF16, 13, 3, false, 4}, TENSOR(FM_BF16, 9, 13),
+                FM_KV_AUTO, arrangement);
+    check_cache(csa_indexer, TENSOR(FM_BF16, 3, 2, 128), FM_KV_AUTO, arrangement);
+    check_cache((compressor){FM_F32, FM_BF16, 13, 3, false, 4}, TENSOR(FM_BF16, 9, 13), FM_KV_AUTO,
                 arrangement);
   }
 }

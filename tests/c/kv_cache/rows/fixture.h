@@ -5,6 +5,7 @@
 #include "attention/sparse/encoding.h"
 
 extern const operation kv_append_op, kv_gather_op;
+extern const operation e4m3_append_op, e4m3_gather_op; /* which have the scale too */
 
 typedef struct kv_shape {
   row_format format;
@@ -12,8 +13,8 @@ typedef struct kv_shape {
   int page_size; /* 0 for a matrix */
 } kv_shape;
 
-enum { KV_FORMATS = 3, NO_TAIL = -1 };
-extern const kv_shape kv_formats[KV_FORMATS]; /* each in small pages */
+enum { KV_FORMATS = 9, NO_TAIL = -1 };
+extern const kv_shape kv_formats[KV_FORMATS]; /* each in small pages; bf16 and e4m3 first */
 
 /* Whole pages with at least that many slots, which hold OUTPUT_POISON. */
 fm_tensor blank_cache(kv_shape shape, int64_t slots);

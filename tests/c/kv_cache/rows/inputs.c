@@ -4,15 +4,20 @@
 #include <string.h>
 
 const kv_shape kv_formats[KV_FORMATS] = {
-    {ROWS_BF16, 576, 4}, {ROWS_V32, 576, 4}, {ROWS_V4, 512, 4}};
+    {ROWS_BF16, 576, 4},       {ROWS_E4M3, 576, 4},        {ROWS_V32, 576, 4},
+    {ROWS_V4, 512, 4},         {ROWS_V32_NO_ROPE, 512, 4}, {ROWS_V41, 512, 4},
+    {ROWS_V41_PLANAR, 512, 4}, {ROWS_V41_FP4, 512, 4},     {ROWS_V41_FP4_PLANAR, 512, 4}};
+
+static fm_tensor scale_for(kv_shape shape) {
+  if (shape.format != ROWS_E4M3)
+    return (fm_tensor){0};
+  const fm_tensor scale = TENSOR(shape.page_size % 2 ? FM_BF16 : FM_F32, 1);
+  fill(&scale, 2.7);
+  return scale;
+}
 
 fm_tensor blank_cache(kv_shape shape, int64_t slots) {
-  const fm_dtype dtype = shape.format == ROWS_BF16 ? FM_BF16 : FM_U8;
-  const int64_t fp8_bytes = shape.format == ROWS_V4 ? 584 : 656;
-  const int64_t width = dtype == FM_BF16 ? shape.dim : fp8_bytes;
-  const int64_t size = shape.page_size;
-  const fm_tensor cache =
-      size ? TENSOR(dtype, (slots + size - 1) / size, size, width) : TENSOR(dtype, slots, width);
+  const fm_tensor cache = cache_for(shape.format, shape.dim, slots, shape.page_size);
   memset(cache.data, OUTPUT_POISON, byte_count(&cache));
   return cache;
 }
@@ -40,7 +45,10 @@ static fm_tensor distinct_slots(int64_t count, int64_t slots) {
 }
 
 fm_kv_append_args append_args(kv_shape shape, fm_dtype dtype, int64_t tokens, int tail_dim) {
-  fm_kv_append_args args = {.struct_size = sizeof args, .cache = blank_cache(shape, tokens + 3)};
+  fm_kv_append_args args = {.struct_size = sizeof args,
+                            .cache = blank_cache(shape, tokens + 3),
+                            .format = named_format(shape.format),
+                            .scale = scale_for(shape)};
   args.x = uneven_rows(dtype, tokens, shape.dim - max(tail_dim, 0));
   if (tail_dim != NO_TAIL)
     args.tail = uneven_rows(dtype, tokens, tail_dim);
@@ -52,7 +60,9 @@ fm_kv_gather_args gather_args(kv_shape shape, int64_t slots, int64_t rows) {
   const fm_kv_gather_args args = {.struct_size = sizeof args,
                                   .cache = blank_cache(shape, slots),
                                   .slots = TENSOR(FM_I32, rows),
-                                  .out = TENSOR(FM_BF16, rows, shape.dim)};
+                                  .out = TENSOR(FM_BF16, rows, shape.dim),
+                                  .format = named_format(shape.format),
+                                  .scale = scale_for(shape)};
   for (size_t i = 0; i < byte_count(&args.cache); i++)
     ((uint8_t *)args.cache.data)[i] = (uint8_t)random_bits();
   fill_integers(&args.slots, 0, max(slots - 1, 0));

@@ -26,12 +26,13 @@ TEST(kv_append_with_a_tail_of_any_width, 0) {
       check_masked(kv_formats[f], dtypes[(f + w) % 3], 5, widths[w], PADDED);
 }
 
-TEST(kv_append_bf16_rows_of_any_width, 0) {
+TEST(kv_append_bf16_and_e4m3_rows_of_any_width, 0) {
   const int dims[] = {1, 7, 8, 17, 128, 255, 264, 1023, 1024};
   for (int d = 0; d < COUNT(dims); d++)
     for (layout arrangement = DENSE; arrangement <= PADDED; arrangement++)
-      check_masked((kv_shape){ROWS_BF16, dims[d], 3}, dtypes[d % 3], 7,
-                   d % 2 ? dims[d] / 2 : NO_TAIL, arrangement);
+      for (int f = 0; f < 2; f++)
+        check_masked((kv_shape){kv_formats[f].format, dims[d], 3}, dtypes[d % 3], 7,
+                     d % 2 ? dims[d] / 2 : NO_TAIL, arrangement);
 }
 
 TEST(kv_append_at_any_page_size_in_every_layout, 0) {
@@ -73,6 +74,17 @@ TEST(kv_append_every_16_bit_code, 0) {
     }
 }
 
+/* Every multiple of 1/4 up to 8 is a code, a tie or past the last code, under scales that round
+ * down, round up, are exact, and are clamped at either end. */
+TEST(kv_append_rounds_fp4_to_even_and_saturates, QUICK) {
+  const double scales[] = {1, 1.0625, 1.125, 1.1875, 3, 0x1p-9, 0x1p-11, 448, 600};
+  const fm_kv_append_args args =
+      append_args((kv_shape){ROWS_V41_FP4, 512, 0}, FM_F32, COUNT(scales), NO_TAIL);
+  for (int64_t i = 0; i < element_count(&args.x); i++)
+    set(&args.x, i, scales[i / 512] * (i % 16 ? (double)(i % 49 - 24) / 4 : 6));
+  check_append(&args, DENSE);
+}
+
 TEST(kv_append_random_f32_bits, 0) {
   for (int f = 0; f < KV_FORMATS; f++) {
     const fm_kv_append_args args = append_args(kv_formats[f], FM_F32, 40, NO_TAIL);
@@ -84,7 +96,7 @@ TEST(kv_append_random_f32_bits, 0) {
 
 /* 448 times each power of two, with its neighbours in fp32, at places all over a row of zeros. */
 TEST(kv_append_rounds_scales_up_only_past_a_power_of_two, 0) {
-  for (int f = 1; f < KV_FORMATS; f++) {
+  for (int f = 2; f < KV_FORMATS; f++) {
     const fm_kv_append_args args = append_args(kv_formats[f], FM_F32, 136, NO_TAIL);
     fill(&args.x, 0);
     for (int64_t t = 0; t < args.x.shape[0]; t++) {
@@ -115,19 +127,20 @@ TEST(kv_append_special_values, 0) {
 
 TEST(kv_append_then_gather_keeps_numbers_and_only_numbers, 0) {
   const double spoilers[] = {NAN, INFINITY, -INFINITY};
-  for (int f = 0; f < KV_FORMATS; f++) {
+  for (int f = 0; kv_formats[f].format != ROWS_V41_FP4; f++) {
     const fm_kv_append_args in = append_args(kv_formats[f], FM_F32, 9, NO_TAIL);
-    const fm_kv_gather_args back = {sizeof back, in.cache, in.slots,
-                                    TENSOR(FM_BF16, 9, kv_formats[f].dim)};
+    const fm_kv_gather_args back = {sizeof back, in.cache,
+                                    in.slots,    TENSOR(FM_BF16, 9, kv_formats[f].dim),
+                                    in.format,   in.scale};
     const truth expected = truth_for(&back.out);
     for (int64_t i = 0; i < element_count(&in.x); i++) {
       if (i % 37 == 0)
         set(&in.x, i, spoilers[i % COUNT(spoilers)]);
       expected.values[i] = i % 37 == 0 ? NAN : get(&in.x, i);
     }
-    describe_case("%s", encoding_name(&in.cache));
+    describe_case("%s", encoding_name(&in.cache, in.format));
     FOR_EACH_BACKEND(0)
-      if (run(&kv_append_op, &in, DENSE) && run(&kv_gather_op, &back, DENSE))
+      if (run(&e4m3_append_op, &in, DENSE) && run(&e4m3_gather_op, &back, DENSE))
         expect_close_rows("out", &back.out, expected, f ? 0x1p-4 : 0x1p-8);
   }
 }

@@ -16,6 +16,9 @@ static void check_append_limits(const operation *op, const void *args) {
   EXPECT_REFUSAL_WITH(type, cache.dtype, FM_BF16, FM_INVALID_ARGUMENT, "cache");
   EXPECT_REFUSAL_WITH(type, cache.shape[2], 584, FM_INVALID_ARGUMENT, "cache");
   EXPECT_REFUSAL_WITH(type, cache.shape[2], 576, FM_INVALID_ARGUMENT, "cache");
+  EXPECT_REFUSAL_WITH(type, cache.shape[2], 528, FM_INVALID_ARGUMENT, "format");
+  EXPECT_REFUSAL_WITH(type, format, FM_KV_V41, FM_INVALID_ARGUMENT, "cache");
+  EXPECT_REFUSAL_WITH(type, scale, ((type *)prepared->args)->slots, FM_INVALID_ARGUMENT, "scale");
   EXPECT_REFUSAL_WITH(type, cache.shape[0], (1 << 28) + 1, FM_UNSUPPORTED, "cache");
 }
 
@@ -29,6 +32,7 @@ static void check_gather_limits(const operation *op, const void *args) {
   EXPECT_REFUSAL_WITH(type, slots.shape[0], (1 << 30) + 1, FM_UNSUPPORTED, "slots");
   EXPECT_REFUSAL_WITH(type, out.shape[1], 576, FM_INVALID_ARGUMENT, "out");
   EXPECT_REFUSAL_WITH(type, cache.shape[2], 512, FM_INVALID_ARGUMENT, "cache");
+  EXPECT_REFUSAL_WITH(type, cache.dtype, FM_E4M3, FM_INVALID_ARGUMENT, "scale");
   EXPECT_REFUSAL_WITH(type, cache.strides[1], 576, FM_INVALID_ARGUMENT, "cache");
   EXPECT_REFUSAL_WITH(type, cache.strides[0], 3506, FM_INVALID_ARGUMENT, "cache");
 }

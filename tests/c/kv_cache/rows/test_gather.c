@@ -20,11 +20,12 @@ TEST(kv_gather_no_rows_or_from_no_pages, QUICK) {
   }
 }
 
-TEST(kv_gather_bf16_rows_of_any_width, 0) {
+TEST(kv_gather_bf16_and_e4m3_rows_of_any_width, 0) {
   const int dims[] = {1, 7, 8, 17, 128, 255, 264, 1023, 1024};
   for (int d = 0; d < COUNT(dims); d++)
     for (layout arrangement = DENSE; arrangement <= PADDED; arrangement++)
-      check_masked((kv_shape){ROWS_BF16, dims[d], 3}, 8, 11, arrangement);
+      for (int f = 0; f < 2; f++)
+        check_masked((kv_shape){kv_formats[f].format, dims[d], 3}, 8, 11, arrangement);
 }
 
 TEST(kv_gather_at_any_page_size_in_every_layout, 0) {
@@ -43,7 +44,7 @@ static void check_every_code(kv_shape shape, const fm_tensor *scales) {
   const int64_t count = element_count(scales);
   const fm_kv_gather_args args = gather_args(shape, count, count);
   for (int64_t slot = 0; slot < count; slot++) {
-    const stored_row row = row_at(&args.cache, slot);
+    const stored_row row = row_at(&args.cache, args.format, slot);
     for (int code = 0; code < 256; code++)
       ((uint8_t *)row.codes.data)[code] = (uint8_t)code;
     for (int64_t block = 0; block < row.scales.shape[0]; block++)
@@ -58,6 +59,9 @@ TEST(kv_gather_every_code_under_every_kind_of_scale, 0) {
   for (int i = 0; i < 256; i++)
     set(&bytes, i, i);
   check_every_code((kv_shape){ROWS_V4, 512, 4}, &bytes);
+  check_every_code((kv_shape){ROWS_V41, 512, 4}, &bytes);
+  check_every_code((kv_shape){ROWS_V41_FP4, 512, 4},
+                   &(fm_tensor){bytes.data, FM_E4M3, .ndim = 1, .shape = {256}});
   float floats[] = {0,     -0.0f,   1,        -3.3f, 0x1.01p0f, 1e-38f, FLT_TRUE_MIN,
                     1e37f, FLT_MAX, INFINITY, NAN};
   check_every_code((kv_shape){ROWS_V32, 576, 4},

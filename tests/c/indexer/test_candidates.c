@@ -1,0 +1,136 @@
+/* A top-k among candidate blocks, against a stable sort of the same back end's scores. */
+#include "fixture.h"
+
+#include "core/examples.h"
+#include "paged/fixture.h"
+
+typedef struct blocks_case {
+  int topk, count, size;
+  layout layout;
+} blocks_case;
+
+static void check_flat(const indexer_inputs *in, blocks_case of) {
+  const scope begun = scope_begin();
+  const int64_t queries = in->q.shape[0], keys = in->k.shape[0], size = of.size ? of.size : 8;
+  fm_indexer_topk_args args = topk_args(in, of.topk, true);
+  args.candidates = mixed_candidates(queries, of.count, keys / size);
+  args.candidate_size = of.size;
+  const selection best =
+      sample_rows(among_candidates(map_of(in), &args.candidates, size), queries, keys, of.topk);
+  const indexer_inputs sample = take_queries(in, best.rows, best.count);
+  const fm_indexer_scores_args scores = scores_args(&sample);
+  describe_inputs(in, layout_name(of.layout));
+  FOR_EACH_BACKEND(3 * indexer_work(in) + (double)(queries * keys * of.count)) {
+    if (run(&indexer_scores_op, &scores, DENSE))
+      select_by_sorting(&best, &scores.scores);
+    for (int options = 0; options <= 1; options++) {
+      args.sorted = args.relative = options;
+      describe_variant("k=%d n=%d size=%d sorted and relative=%d", of.topk, of.count, of.size,
+                       options);
+      if (run(&candidate_topk_op, &args, of.layout))
+        expect_selection(
+            (topk_result){args.indices, args.values, options, options ? FROM_START : AS_POSITIONS},
+            &best);
+    }
+  }
+  scope_end(begun);
+}
+
+static void check_paged(const paged_inputs *in, blocks_case of) {
+  const scope begun = scope_begin();
+  fm_paged_indexer_topk_args args = paged_topk_args(in, of.topk, true);
+  args.candidates = mixed_candidates(query_count(in), of.count, table_keys(in) / of.size);
+  args.candidate_size = of.size;
+  const key_map map = among_candidates(paged_map(in), &args.candidates, of.size);
+  const selection best = sample_rows(map, query_count(in), table_keys(in), of.topk);
+  const paged_inputs sample = take_paged_queries(in, best.rows, best.count);
+  const fm_paged_indexer_scores_args scores = paged_scores_args(&sample);
+  describe_paged(in, layout_name(of.layout));
+  FOR_EACH_BACKEND(3 * paged_work(in)) {
+    if (run(&paged_scores_op, &scores, DENSE))
+      select_by_sorting(&best, &scores.scores);
+    for (int options = 0; options <= 1; options++) {
+      args.sorted = !options;
+      args.slots = options;
+      describe_variant("k=%d n=%d size=%d slots=%d", of.topk, of.count, of.size, options);
+      if (run(&paged_candidate_topk_op, &args, of.layout))
+        expect_selection(
+            (topk_result){args.indices, args.values, !options, options ? AS_SLOTS : AS_POSITIONS},
+            &best);
+    }
+  }
+  scope_end(begun);
+}
+
+TEST(candidates_in_a_small_case, QUICK) {
+  for (int i = 0; i < PAIRINGS; i++) {
+    const paged_inputs in =
+        make_ragged(paged_normal((paged_shape){pairings[i], 1, 3, 32, 128, 64, 300}));
+    check_paged(&in, (blocks_case){50, 25, 8, DENSE});
+  }
+  indexer_inputs in = normal_inputs((indexer_shape){FM_E4M3, 6, 500, 4, 32});
+  add_ragged_ranges(&in);
+  check_flat(&in, (blocks_case){60, 33, 0, DENSE});
+}
+
+TEST(candidates_of_any_number_and_size, 0) {
+  const int cases[][3] = {{10, 0, 8},   {0, 5, 8},    {7, 1, 1},     {40, 600, 1},
+                          {700, 50, 7}, {30, 3, 200}, {30, 2, 65536}};
+  for (int i = 0; i < COUNT(cases); i++) {
+    indexer_inputs in = normal_inputs((indexer_shape){i % 2 ? FM_BF16 : FM_E4M3, 12, 777, 2, 20});
+    add_ragged_ranges(&in);
+    if (i % 3 == 0)
+      in.k_scale = (fm_tensor){0};
+    else if (i % 3 == 1)
+      in.k_scale = tensor_as(&in.k_scale, FM_BF16);
+    check_flat(&in,
+               (blocks_case){cases[i][0], cases[i][1], cases[i][2], (layout)(i % (REVERSED + 1))});
+  }
+}
+
+TEST(candidates_with_many_heads_or_wide_keys, 0) {
+  const indexer_inputs heads = normal_inputs((indexer_shape){FM_E4M3, 3, 400, 70, 16});
+  check_flat(&heads, (blocks_case){50, 60, 8, DENSE});
+  const indexer_inputs wide = normal_inputs((indexer_shape){FM_BF16, 3, 400, 3, 200});
+  check_flat(&wide, (blocks_case){50, 60, 8, DENSE});
+}
+
+/* Ties and NaN go by position, whatever the order of the blocks. */
+TEST(candidates_of_every_distribution, 0) {
+  for (const distribution *scores = distributions; scores->name; scores++) {
+    const indexer_inputs in = steered_inputs((indexer_shape){FM_BF16, 4, 600, 1, 8}, scores);
+    check_flat(&in, (blocks_case){100, 50, 8, DENSE});
+  }
+}
+
+TEST(candidates_skip_masked_pages_and_sequences, 0) {
+  const int page_sizes[] = {1, 3, 8, 20};
+  for (int i = 0; i < COUNT(page_sizes); i++) {
+    paged_inputs in = paged_normal((paged_shape){pairings[i], 3, 3, 2, 32, page_sizes[i], 300});
+    scramble_sequences(&in);
+    invalidate_pages(&in);
+    poison_unused(&in);
+    check_paged(&in, (blocks_case){i % 2 ? 400 : 30, 40, 8 - i % 2, (layout)(PADDED + i)});
+  }
+}
+
+/* The CPU takes 128 queries with that many candidates in a pass. */
+TEST(candidates_at_their_limit_in_several_passes, 0) {
+  indexer_inputs in = normal_inputs((indexer_shape){FM_E4M3, 131, 40, 1, 8});
+  add_ragged_ranges(&in);
+  check_flat(&in, (blocks_case){9, 8192, 2, DENSE});
+  const indexer_inputs few = normal_inputs((indexer_shape){FM_E4M3, 3, 9000, 1, 8});
+  check_flat(&few, (blocks_case){512, 2048, 3, DENSE});
+}
+
+static void check_limits(const operation *op, const void *args) {
+  typedef fm_indexer_topk_args type;
+  const call *prepared = prepare_example(op, args, (call_options){0});
+  EXPECT_REFUSAL_WITH(type, candidates.shape[1], 8193, FM_UNSUPPORTED, "candidates");
+  EXPECT_REFUSAL_WITH(type, candidate_size, -1, FM_INVALID_ARGUMENT, "candidate_size");
+  EXPECT_REFUSAL_WITH(type, candidate_size, 65537, FM_UNSUPPORTED, "candidate_size");
+}
+
+TEST(candidates_are_refused_past_their_limits, 0) {
+  check_example(&candidate_topk_op, check_limits);
+}
