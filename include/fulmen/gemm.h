@@ -42,15 +42,21 @@ enum {
  *   per tensor       0            0
  *   per row          1            0
  *   DeepSeek-V3      1 or 128     128
- *   MXFP4            1            32 */
+ *   MXFP4            1            32
+ *   NVFP4            1            16
+ *
+ * NVFP4 is FP4 under e4m3 scales, which no other operand has. A call may also give it a global
+ * scale, which multiplies: a float tensor whose dimensions are the first of [G, R], or of [R] for
+ * one matrix, and may each be 1 instead. So [] serves all. Its rows have stride 1. To fm_gemm, a
+ * code times its e4m3 is then the value, which is exact, and the global scale is the scale. */
 typedef struct fm_operand {
   fm_tensor values;
-  /* Optional float or u8 [ceil(R / block_rows), ceil(K / block_k)], after G if `values`
+  /* Optional float, u8 or e4m3 [ceil(R / block_rows), ceil(K / block_k)], after G if `values`
    * has it; "all" counts as one block, whose dimension may be left out. So a tensor's one scale may
    * be [] or [1], and then serves all G. Without scales, both block sizes must be 0. */
   fm_tensor scales;
   int64_t block_rows; /* rows that share a scale; 0 is all */
-  int64_t block_k;    /* elements of a row that share a scale, a multiple of 32; 0 is all */
+  int64_t block_k;    /* elements of a row that do: a multiple of 32, or 16 in NVFP4; 0 is all */
   int64_t layout;     /* FM_LAYOUT_* */
 } fm_operand;
 
@@ -111,6 +117,7 @@ typedef struct fm_gemm_args {
   int64_t first_chunk;  /* 0 with groups */
   double timeout;       /* of each wait, in seconds, at most 10^6; 0 means 60 */
   int64_t zero_skipped; /* nonzero writes zeros to the rows that take no matrix */
+  fm_tensor a_global_scale, b_global_scale; /* optional, for NVFP4 */
 } fm_gemm_args;
 
 FM_API fm_status fm_gemm(const fm_gemm_args *args, const fm_context *context);

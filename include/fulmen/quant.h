@@ -55,7 +55,7 @@ FM_API fm_status fm_quantize_kernel(const fm_quantize_args *args, const fm_conte
 typedef struct fm_quantize_operand_args {
   size_t struct_size;
   fm_tensor x;    /* float [R, K] or [G, R, K] */
-  fm_operand out; /* output: any format but bf16 and f16, with scales, in FM_LAYOUT_PLAIN */
+  fm_operand out; /* output: any format but bf16, f16 and NVFP4, with scales, in FM_LAYOUT_PLAIN */
   int64_t
       power_of_two;  /* nonzero rounds each scale up to a power of two, as u8 scales always are */
   double least_amax; /* from 2^-100 to 2^100; 0 means 1e-4 */
@@ -68,14 +68,16 @@ FM_API fm_status fm_quantize_operand_workspace(const fm_quantize_operand_args *a
 FM_API fm_status fm_quantize_operand_kernel(const fm_quantize_operand_args *args,
                                             const fm_context *context, const char **name);
 
-/* The elements of an operand: each value times its scale in fp32, then rounded to the dtype of out,
- * to nearest even. Every NaN has all bits set but the sign. No back end needs a workspace.
+/* The elements of an operand: each value times its scale, and times any global scale, in fp32, then
+ * rounded to the dtype of out, to nearest even. Every NaN has all bits set but the sign. No back
+ * end needs a workspace.
  *
  * The last dimension of out has stride 1. Limits: G, R and K are at most 2^30. */
 typedef struct fm_dequantize_args {
   size_t struct_size;
-  fm_operand x;  /* any format, in FM_LAYOUT_PLAIN */
-  fm_tensor out; /* output, float [R, K] or [G, R, K] */
+  fm_operand x;             /* any format, in FM_LAYOUT_PLAIN */
+  fm_tensor out;            /* output, float [R, K] or [G, R, K] */
+  fm_tensor x_global_scale; /* optional, for NVFP4 */
 } fm_dequantize_args;
 
 FM_API fm_status fm_dequantize(const fm_dequantize_args *args, const fm_context *context);

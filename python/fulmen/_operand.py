@@ -17,8 +17,8 @@ Block = tuple[int | None, int | None]
 
 PLAIN_LAYOUT = 0
 ELEMENTS_PER_ITEM = {U8: 2, I32: 8}
-# What `state_dict` records: the layout, the block's two sizes, R, K, and whether there are scales.
-# The format's first version ends before the last of those.
+# What `state_dict` records: the layout, the block's two sizes, R, K, and how many arrays of scales
+# there are. The format's first version ends before the last of those.
 _RECORD_SHAPE = (6,)
 _FIRST_RECORD_SHAPE = (5,)
 
@@ -53,9 +53,11 @@ class Operand(Generic[Array]):
             block: [ceil(R / block[0]), ceil(K / block[1])], in any strides. A dimension whose block
             is None may be left out, so one scale for the tensor is [1] or [].
         block: how many rows, and how many elements of each, share a scale; None is all. The
-            second is a multiple of 32.
+            second is a multiple of 32, except in NVFP4: FP4 under float8_e4m3fn scales in (1, 16).
         layout: 0 as checkpoints have it, or else the version of the format that `pack` wrote.
         packed_size: (R, K) of a packed operand, whose arrays have other shapes.
+        global_scale: float, which multiplies NVFP4's elements: [] or [1] for all, [G] for each
+            matrix, or [R] or [G, R] for each row.
     """
 
     values: Array
@@ -63,11 +65,16 @@ class Operand(Generic[Array]):
     block: Block = (None, None)
     layout: int = PLAIN_LAYOUT
     packed_size: tuple[int, int] | None = None
+    global_scale: Array | None = None
 
     def __post_init__(self) -> None:
         _check_array("values", self.values, UE8M0_NAME)
         if self.scales is not None:
             _check_array("scales", self.scales, FP4_PAIR_NAME)
+        if self.global_scale is not None and (
+            self.scales is None or dtype_of("scales", self.scales) != E4M3
+        ):
+            raise ValueError("global_scale: expected none, since the scales are not NVFP4's e4m3")
         object.__setattr__(self, "block", checked_block(self.block))
         if (integer("layout", self.layout, 0) == PLAIN_LAYOUT) != (self.packed_size is None):
             raise ValueError("packed_size: expected one with a packed layout, and only then")
@@ -83,18 +90,26 @@ class Operand(Generic[Array]):
 
     def map(self, function: Callable[[Array], Any]) -> Operand[Any]:
         """The same operand over `function` of each array: on another device, say, or one of G."""
-        scales = None if self.scales is None else function(self.scales)
-        return Operand(function(self.values), scales, self.block, self.layout, self.packed_size)
+        values = function(self.values)
+        scales, global_scale = (
+            None if x is None else function(x) for x in (self.scales, self.global_scale)
+        )
+        return Operand(values, scales, self.block, self.layout, self.packed_size, global_scale)
 
     def state_dict(self, prefix: str = "") -> dict[str, Array]:
-        """Contiguous arrays for a safetensors file: `values`, any `scales`, and a small `format`
-        that records the rest, each after the prefix."""
+        """Contiguous arrays for a safetensors file: `values`, any `scales` and `global_scale`, and
+        a small `format` that records the rest, each after the prefix."""
         framework = framework_of("values", self.values)
         record = framework.empty(self.values, I32, _RECORD_SHAPE)
-        has_scales = int(self.scales is not None)
-        for index, number in enumerate((self.layout, *self.block, *self.shape[-2:], has_scales)):
+        scalings = (self.scales is not None) + (self.global_scale is not None)
+        for index, number in enumerate((self.layout, *self.block, *self.shape[-2:], scalings)):
             record[index] = number or 0
-        arrays = {"values": self.values, "scales": self.scales, "format": record}
+        arrays = {
+            "values": self.values,
+            "scales": self.scales,
+            "global_scale": self.global_scale,
+            "format": record,
+        }
         return {
             prefix + name: framework.contiguous(array)
             for name, array in arrays.items()
@@ -118,12 +133,17 @@ class Operand(Generic[Array]):
             raise ValueError(f"arrays: expected one named {prefix}scales, got none")
         if has_scales and recorded == [0]:
             raise ValueError(f"arrays: got {prefix}scales, but the operand was stored without any")
+        global_scale = arrays.get(f"{prefix}global_scale")
+        if (global_scale is not None) != (recorded == [2]):
+            stored = "with" if global_scale is None else "without"
+            raise ValueError(f"arrays: the operand was stored {stored} {prefix}global_scale")
         operand: Operand[Any] = Operand(
             arrays[f"{prefix}values"],
             arrays.get(f"{prefix}scales"),
             (block_rows or None, block_k or None),
             layout,
             None if layout == PLAIN_LAYOUT else (rows, k),
+            global_scale,
         )
         if operand.shape[-2:] != (rows, k):
             raise ValueError(
@@ -143,7 +163,7 @@ def as_operand(name: str, x: Any) -> Operand[Any]:
 
 
 def input_fields(x: Operand[Any]) -> tuple[object, ...]:
-    return x.values, x.scales, *x.block, x.layout
+    return x.values, x.scales, *x.block, x.layout, x.global_scale
 
 
 def check_packed_size(name: str, weight: Operand[Any], ending: Shape, source: str) -> None:

@@ -42,6 +42,14 @@ static fm_status fold_batch(fm_operand *a, fm_dim *m) {
   return fm_blame(fm_fold_rows(&a->scales, "a.scales", m), "a.scales");
 }
 
+static fm_status check_global_scale(fm_checker *checker, const fm_operand_rule *rule,
+                                    const char *name, const fm_tensor *tensor) {
+  fm_view global;
+  FM_TRY(fm_check_global_scale(checker, rule, name, tensor, &global));
+  fm_fold_fine_scales(rule->checked, &global);
+  return FM_OK;
+}
+
 /* out comes before b, whose tiles do not tell N. */
 static fm_status check_tensors(const fm_gemm_args *args, fm_checker *checker, sizes *s,
                                fm_gemm_problem *p) {
@@ -69,6 +77,8 @@ static fm_status check_tensors(const fm_gemm_args *args, fm_checker *checker, si
   FM_TRY(fm_check_operand(checker, &a));
   FM_TRY(fm_check_grouped(checker, a.groups, out));
   FM_TRY(fm_check_operand(checker, &b));
+  FM_TRY(check_global_scale(checker, &a, "a_global_scale", &args->a_global_scale));
+  FM_TRY(check_global_scale(checker, &b, "b_global_scale", &args->b_global_scale));
   FM_TRY(fm_check_grouped(checker, b.groups, bias));
   return grouped ? fm_check_tensors(checker, &tables[p->grouping], 1) : FM_OK;
 }

@@ -21,16 +21,16 @@ struct sources {
   bool halves; /* whether a scale can change in the middle of a slice */
 };
 
-template <fm_dtype TYPE, int MOST_BITS, int ROWS> struct tiling {
+template <fm_dtype TYPE, int MOST_BITS, int ROWS, bool FINE = false> struct tiling {
   using block =
       fm_tile_block<TYPE, fm_scaled_panel<ROWS, FM_GEMM_SLICE>,
                     fm_scaled_panel<COLUMNS, FM_GEMM_SLICE>, 1, FM_SHORT_OF_REGISTERS ? 8 : 4>;
-  using a_loader = fm_gemm_loader<TYPE, MOST_BITS, ROWS, block::WARPS>;
-  using b_loader = fm_gemm_loader<TYPE, MOST_BITS, COLUMNS, block::WARPS>;
+  using a_loader = fm_gemm_loader<TYPE, MOST_BITS, FINE, ROWS, block::WARPS>;
+  using b_loader = fm_gemm_loader<TYPE, MOST_BITS, FINE, COLUMNS, block::WARPS>;
   using shared_layout = fm_product_shared<block>;
   static_assert(sizeof(shared_layout) <= FM_PORTABLE_SHARED_BYTES);
   /* Limited by registers. */
-  static constexpr int CTAS_PER_SM = ROWS == FEW_ROWS ? 3 : 2;
+  static constexpr int CTAS_PER_SM = ROWS == FEW_ROWS && !FINE ? 3 : 2;
 };
 
 /* fm_gemm_epilogue for a run of a row. */
@@ -133,7 +133,11 @@ bool needs_bf16(fm_format format) {
 }
 
 plan plan_of(const fm_gemm_problem &p, const fm_exec *exec, fm_arena *arena) {
-  if (p.a.format == FM_FORMAT_F16 || p.b.format == FM_FORMAT_F16)
+  const bool any_f16 = p.a.format == FM_FORMAT_F16 || p.b.format == FM_FORMAT_F16;
+  if (p.a.nvfp4 || p.b.nvfp4)
+    return (any_f16 ? plan_with<tiling<FM_F16, 16, FEW_ROWS, true>>
+                    : plan_with<tiling<FM_BF16, 16, FEW_ROWS, true>>)(p, exec, arena);
+  if (any_f16)
     return planner_for<FM_F16, 16>(p)(p, exec, arena);
   const bool any_bf16 = needs_bf16(p.a.format) || needs_bf16(p.b.format);
   return (any_bf16 ? planner_for<FM_BF16, 16>(p) : planner_for<FM_F16, 8>(p))(p, exec, arena);

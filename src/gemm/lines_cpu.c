@@ -52,8 +52,51 @@ FM_FORCE_INLINE void load_values(fm_format format, int64_t depth, const fm_lines
     }
 }
 
-void fm_load_line_floats(const fm_lines *lines, int64_t line, fm_slice slice, float *to){
-    FM_FOR_FORMAT(lines -> of->format, load_values, 1, lines, line, slice, to)}
+void fm_load_fine_scales(const fm_lines *lines, int64_t line, fm_slice slice, float *to) {
+  const fm_operand_view *x = lines->of;
+  const int64_t row = fm_row_of_line(lines, line);
+  const int64_t step = x->tiled ? 1 : x->fine.k_stride;
+  const int64_t blocks = fm_ceil_div(slice.depth, FM_NVFP4_BLOCK);
+  for (int64_t done = 0; done < blocks; done += FM_NVFP4_RUN) {
+    const uint8_t *codes = fm_fine_scale_at(x, lines->group, row, slice.k / FM_NVFP4_BLOCK + done);
+    uint8_t gathered[FM_NVFP4_RUN] = {0};
+    if (step != 1 || blocks - done < FM_NVFP4_RUN) {
+      for (int64_t i = 0; i < fm_min(blocks - done, FM_NVFP4_RUN); i++)
+        gathered[i] = codes[i * step];
+      codes = gathered;
+    }
+    for (int64_t i = 0; i < FM_NVFP4_RUN; i += FM_LANES)
+      fm_vec_store(to + done + i, fm_vec_load_e4m3(codes + i));
+  }
+}
+
+/* NVFP4, a run at a time. Its values have six bits, so a word holds them. */
+FM_FORCE_INLINE void load_scaled_values(int64_t depth, const fm_lines *lines, int64_t line,
+                                        fm_slice slice, float *to) {
+  enum { RUN_TERMS = FM_NVFP4_RUN * FM_NVFP4_BLOCK };
+  for (int64_t done = 0; done < slice.depth; done += RUN_TERMS) {
+    const fm_slice run = {slice.k + done, fm_min(slice.depth - done, RUN_TERMS), slice.run};
+    float codes[RUN_TERMS];
+    float scales[FM_NVFP4_RUN];
+    load_values(FM_FORMAT_FP4, 1, lines, line, run, codes);
+    fm_load_fine_scales(lines, line, run, scales);
+    for (int64_t i = 0; i < fm_round_up(run.depth, STEP); i += FM_LANES) {
+      const fm_vec terms = fm_vec_load(codes + i) * scales[i / FM_NVFP4_BLOCK];
+      if (depth == 1)
+        fm_vec_store(to + done + i, terms);
+      else
+        fm_words_store_terms(to, done + i, terms);
+    }
+  }
+}
+
+void fm_load_line_floats(const fm_lines *lines, int64_t line, fm_slice slice, float *to) {
+  if (lines->of->nvfp4) {
+    load_scaled_values(1, lines, line, slice, to);
+  } else {
+    FM_FOR_FORMAT(lines->of->format, load_values, 1, lines, line, slice, to)
+  }
+}
 
 FM_FORCE_INLINE void store_exponents(float *to, const uint8_t *codes) {
 #if FM_LANES >= 8
@@ -108,6 +151,8 @@ static void load(const void *self, int64_t line, fm_slice slice, fm_word *words,
   fm_load_line_scales(lines, line, slice, scales);
   if (FM_WORD_DEPTH == 1)
     fm_load_line_floats(lines, line, slice, words);
+  else if (lines->of->nvfp4)
+    load_scaled_values(FM_WORD_DEPTH, lines, line, slice, words);
   else
     FM_FOR_FORMAT(lines->of->format, load_values, FM_WORD_DEPTH, lines, line, slice, words)
 }
@@ -122,6 +167,10 @@ static void prefetch(const void *self, int64_t line, fm_slice slice) {
     __builtin_prefetch(values + (byte >> 7) * pitch + (byte & 127), 0, 2);
   if (!x->tiled) /* a row that starts inside a cache line reaches into one more */
     __builtin_prefetch(values + bytes - 1, 0, 2);
+  if (x->nvfp4)
+    __builtin_prefetch(
+        fm_fine_scale_at(x, lines->group, fm_row_of_line(lines, line), slice.k / FM_NVFP4_BLOCK), 0,
+        2);
 }
 
 fm_block_source fm_source_of_lines(const fm_lines *lines) {

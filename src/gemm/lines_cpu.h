@@ -5,6 +5,7 @@
 #include "gemm/block_cpu.h"
 #include "gemm/gemm.h"
 
+#define fm_load_fine_scales FM_ISA_SYMBOL(fm_load_fine_scales)
 #define fm_load_line_floats FM_ISA_SYMBOL(fm_load_line_floats)
 #define fm_load_line_scales FM_ISA_SYMBOL(fm_load_line_scales)
 #define fm_source_of_lines FM_ISA_SYMBOL(fm_source_of_lines)
@@ -27,6 +28,9 @@ FM_INLINE const uint8_t *fm_line_values(const fm_lines *lines, int64_t line, int
 /* The two halves of an fm_block_source's `load`, the first with floats in place of words. */
 void fm_load_line_floats(const fm_lines *lines, int64_t line, fm_slice slice, float *to);
 void fm_load_line_scales(const fm_lines *lines, int64_t line, fm_slice slice, float *to);
+
+/* NVFP4's scale for each block of the slice, then zeros up to a multiple of FM_NVFP4_RUN. */
+void fm_load_fine_scales(const fm_lines *lines, int64_t line, fm_slice slice, float *to);
 
 fm_block_source fm_source_of_lines(const fm_lines *lines);
 

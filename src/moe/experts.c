@@ -62,6 +62,7 @@ fm_experts fm_plan_experts(const fm_layer_problem *p, int64_t rows, int64_t usua
   e.gate_up = (fm_gemm_args){.struct_size = sizeof e.gate_up,
                              .a = e.tokens,
                              .b = args->gate_up,
+                             .b_global_scale = args->gate_up_global_scale,
                              .bias = args->gate_up_bias,
                              .group_ends = e.ends,
                              .out = gates,
@@ -80,6 +81,7 @@ fm_experts fm_plan_experts(const fm_layer_problem *p, int64_t rows, int64_t usua
   e.down = e.gate_up;
   e.down.a = hidden;
   e.down.b = args->down;
+  e.down.b_global_scale = args->down_global_scale;
   e.down.bias = args->down_bias;
   e.down.out = e.results;
   return e;

@@ -69,6 +69,10 @@ static fm_status check_experts(fm_checker *checker, fm_layer_problem *p, fm_dim 
   p->intermediate = i.size;
 
   fm_view view;
+  FM_TRY(fm_check_global_scale(checker, &gate_up, "gate_up_global_scale",
+                               &args->gate_up_global_scale, &view));
+  FM_TRY(
+      fm_check_global_scale(checker, &down, "down_global_scale", &args->down_global_scale, &view));
   const fm_tensor_rule biases[] = {
       {"gate_up_bias", &args->gate_up_bias, &view, FM_WIDE_FLOATS, FM_OPTIONAL, {&g, &both}},
       {"down_bias", &args->down_bias, &view, FM_WIDE_FLOATS, FM_OPTIONAL, {&g, h}},

@@ -13,8 +13,10 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   fm_dim rows = FM_DIM("R", 0, FM_MAX_ROWS);
   fm_dim k = FM_DIM("K", 0, FM_MAX_ROWS);
   fm_dim *groups = args.x.values.ndim == 3 ? &matrices : NULL;
-  FM_TRY(fm_check_operand(checker, &(fm_operand_rule){FM_OPERAND_OF(&args, x), &p->x,
-                                                      FM_GEMM_B_TYPES, 0, groups, &rows, &k}));
+  const fm_operand_rule x = {FM_OPERAND_OF(&args, x), &p->x, FM_GEMM_B_TYPES, 0, groups, &rows, &k};
+  FM_TRY(fm_check_operand(checker, &x));
+  FM_TRY(
+      fm_check_global_scale(checker, &x, "x_global_scale", &args.x_global_scale, &p->global_scale));
   const fm_tensor_rule out = {
       "out", &args.out, &p->out, FM_WIDE_FLOATS, FM_OUTPUT | FM_DENSE_ROWS, {&rows, &k}};
   FM_TRY(fm_check_grouped(checker, groups, out));

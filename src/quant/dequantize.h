@@ -7,8 +7,9 @@
 FM_BEGIN_C
 
 typedef struct fm_dequantize_problem {
-  fm_operand_view x; /* in the plain layout */
-  fm_view out;       /* [G, R, K] */
+  fm_operand_view x;    /* in the plain layout */
+  fm_view global_scale; /* [G, R]; only with FP4 */
+  fm_view out;          /* [G, R, K] */
   int64_t groups, rows, width;
 } fm_dequantize_problem;
 

@@ -5,8 +5,10 @@
 #include "quant/stretch.h"
 
 FM_FORCE_INLINE void convert(fm_format format, fm_dtype dtype, const uint8_t *values, float scale,
-                             void *out, int64_t k, int64_t count) {
-  const fm_vec x = fm_vec_load_codes(format, values, k, count) * scale;
+                             float global_scale, void *out, int64_t k, int64_t count) {
+  fm_vec x = fm_vec_load_codes(format, values, k, count) * scale;
+  if (format == FM_FORMAT_FP4)
+    x *= global_scale;
   const fm_vec nan = (fm_vec)fm_ivec_splat(0x7fffffff);
   fm_vec_store_strided(dtype, out, 1, k, count,
                        dtype == FM_BF16 ? x : fm_vec_select(fm_vec_is_nan(x), nan, x));
@@ -21,14 +23,15 @@ FM_FORCE_INLINE void dequantize_as(fm_format format, fm_dtype dtype, const fm_de
     const int64_t row = i - group * p->rows;
     const uint8_t *values = fm_operand_values_at(&x, group, row, 0);
     const int64_t scales = fm_operand_scale_row_offset(&x, group, row);
+    const float global_scale = fm_float_or(&p->global_scale, group, row, 1);
     void *out = fm_at(&p->out, group, row);
     for (int64_t block = first_block, k = task.begin; k < task.end; block++) {
       const float scale = fm_operand_scale_at(&x, scales + block * x.scale_k_stride);
       const int64_t end = fm_min((block + 1) * x.block_k, task.end);
       for (; k + FM_LANES <= end; k += FM_LANES)
-        convert(format, dtype, values, scale, out, k, FM_LANES);
+        convert(format, dtype, values, scale, global_scale, out, k, FM_LANES);
       if (k < end)
-        convert(format, dtype, values, scale, out, k, end - k);
+        convert(format, dtype, values, scale, global_scale, out, k, end - k);
       k = end;
     }
   }

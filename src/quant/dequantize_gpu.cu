@@ -54,6 +54,7 @@ template <fm_format FORMAT, int N> struct values {
 };
 
 /* Branches on the dtype once, so that no load waits for another. */
+template <fm_format FORMAT>
 FM_DEVICE fm_lane_floats<ROWS> load_scales(const fm_operand_view &x,
                                            const int64_t (&offsets)[ROWS]) {
   const auto each = [&](auto load) {
@@ -63,6 +64,10 @@ FM_DEVICE fm_lane_floats<ROWS> load_scales(const fm_operand_view &x,
       scales.at[i] = load(offsets[i]);
     return scales;
   };
+  if (FORMAT == FM_FORMAT_FP4 && x.scale_dtype == FM_E4M3)
+    return each([&](int64_t at) {
+      return fm_widen_f16((uint16_t)fm_widen_pair(((const uint8_t *)x.scales)[at]));
+    });
   switch (x.scale_dtype) {
   case FM_F32:
     return each([&](int64_t at) { return ((const float *)x.scales)[at]; });
@@ -112,13 +117,15 @@ __global__ __launch_bounds__(THREADS) void dequantize(const fm_dequantize_proble
       group * p.x.scale_group_stride + (int)t.block_k.quotient(k) * p.x.scale_k_stride;
   values<FORMAT, N> pieces[ROWS];
   int64_t offsets[ROWS];
+  float global_scales[ROWS];
 #pragma unroll
   for (int i = 0; i < ROWS; i++) {
     const uint32_t row = min(first_row + i, (int)p.rows - 1);
     pieces[i] = values<FORMAT, N>::load(matrix + row * p.x.row_stride, k);
     offsets[i] = first_scale + (uint32_t)t.block_rows.quotient(row) * p.x.scale_row_stride;
+    global_scales[i] = FORMAT == FM_FORMAT_FP4 ? fm_float_or(&p.global_scale, group, row, 1) : 1;
   }
-  const fm_lane_floats<ROWS> scales = load_scales(p.x, offsets);
+  const fm_lane_floats<ROWS> scales = load_scales<FORMAT>(p.x, offsets);
 
   char *to = (char *)fm_at(&p.out, group, first_row) + (int64_t)k * p.out.element_size;
   const int64_t step = p.out.stride[1] * p.out.element_size;
@@ -126,8 +133,10 @@ __global__ __launch_bounds__(THREADS) void dequantize(const fm_dequantize_proble
 #pragma unroll
     for (int i = 0; i < ROWS; i++)
       if (first_row + i < p.rows)
-        store<N>(dtype, to + i * step,
-                 [&](int j) { return fm_rounded_product(pieces[i][j], scales.at[i]); });
+        store<N>(dtype, to + i * step, [&](int j) {
+          const float x = fm_rounded_product(pieces[i][j], scales.at[i]);
+          return FORMAT == FM_FORMAT_FP4 ? fm_rounded_product(x, global_scales[i]) : x;
+        });
   };
   if (N == 4 || (N == 1 && p.out.dtype == FM_F32))
     store_as(FM_F32);

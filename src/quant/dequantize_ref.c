@@ -3,7 +3,8 @@
 
 static void dequantize_element(const fm_dequantize_problem *p, int64_t group, int64_t row,
                                int64_t k) {
-  const float x = fm_operand_value(&p->x, group, row, k) * fm_operand_scale(&p->x, group, row, k);
+  const float x = fm_operand_value(&p->x, group, row, k) * fm_operand_scale(&p->x, group, row, k) *
+                  fm_float_or(&p->global_scale, group, row, 1);
   void *out = fm_at(&p->out, group, row);
   if (p->out.dtype == FM_F32)
     ((uint32_t *)out)[k] = isnan(x) ? 0x7fffffff : fm_bits_of(x);

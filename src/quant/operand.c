@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#define SCALE_TYPES (FM_WIDE_FLOATS | FM_TYPE(FM_U8))
+#define SCALE_TYPES (FM_WIDE_FLOATS | FM_TYPE(FM_U8) | FM_TYPE(FM_E4M3))
 
 typedef struct text {
   char chars[24 * FM_MAX_DIMS];
@@ -72,6 +72,18 @@ void fm_set_tiled_shapes(fm_operand *tiled, const fm_operand_view *x, int64_t gr
     set_shape(&tiled->scales, groups, scales, 3);
 }
 
+static fm_status check_nvfp4(const fm_operand_rule *rule) {
+  const fm_operand *given = rule->operand;
+  if (given->values.dtype == FM_U8 && given->block_rows == 1 && given->block_k == FM_NVFP4_BLOCK)
+    return FM_OK;
+  return fm_fail(
+      FM_INVALID_ARGUMENT,
+      "%s: expected e4m3 only in NVFP4, which is FP4 in blocks of 1 x 16, got blocks of %" PRId64
+      " x %" PRId64 "%s",
+      rule->scales_name, given->block_rows, given->block_k,
+      given->values.dtype == FM_U8 ? "" : " of other values");
+}
+
 static fm_status check_scalars(const fm_operand_rule *rule) {
   const fm_operand *given = rule->operand;
   const bool may_be_tiled = rule->rows->source && rule->k->source;
@@ -81,10 +93,13 @@ static fm_status check_scalars(const fm_operand_rule *rule) {
   if (given->block_rows < 0)
     return fm_fail(FM_INVALID_ARGUMENT, "%s.block_rows: expected 0 or more, got %" PRId64,
                    rule->name, given->block_rows);
+  if (given->scales.dtype == FM_E4M3)
+    return check_nvfp4(rule);
   if (given->block_k < 0 || given->block_k % FM_GEMM_BLOCK_STEP)
     return fm_fail(FM_INVALID_ARGUMENT,
-                   "%s.block_k: expected 0 or a positive multiple of %d, got %" PRId64, rule->name,
-                   FM_GEMM_BLOCK_STEP, given->block_k);
+                   "%s.block_k: expected 0 or a positive multiple of %d, or else NVFP4's e4m3 "
+                   "scales, got %" PRId64,
+                   rule->name, FM_GEMM_BLOCK_STEP, given->block_k);
   if (!fm_is_given(&given->scales) && (given->block_rows || given->block_k))
     return fm_fail(FM_INVALID_ARGUMENT,
                    "%s: expected a tensor for blocks of %" PRId64 " x %" PRId64 ", got none",
@@ -262,6 +277,50 @@ fm_status fm_check_operand(fm_checker *checker, const fm_operand_rule *rule) {
   x->scale_row_stride = view.stride[1];
   x->scale_k_stride = view.stride[2];
   return FM_OK;
+}
+
+fm_status fm_check_global_scale(fm_checker *checker, const fm_operand_rule *rule, const char *name,
+                                const fm_tensor *tensor, fm_view *global) {
+  *global = (fm_view){0};
+  if (!fm_is_given(tensor))
+    return FM_OK;
+  if (rule->operand->scales.dtype != FM_E4M3)
+    return fm_fail(FM_INVALID_ARGUMENT, "%s: expected none, since %s is not in NVFP4", name,
+                   rule->name);
+  fm_tensor checked;
+  FM_TRY(fm_check_any_shape(checker, name, tensor, FM_WIDE_FLOATS, 0, &checked));
+  fm_tensor full = {0};
+  set_shape(&full, groups_of(rule), &rule->rows->size, 1);
+  *global = (fm_view){checked.data, {0}, checked.dtype, (int32_t)fm_dtype_size(checked.dtype)};
+  for (int d = 0; d < checked.ndim; d++) {
+    if (d >= full.ndim || (checked.shape[d] != 1 && checked.shape[d] != full.shape[d]))
+      return fm_fail(FM_INVALID_ARGUMENT,
+                     "%s: expected the first dimensions of [%s], or 1 for each, got [%s]", name,
+                     shape_text(&full).chars, shape_text(tensor).chars);
+    global->stride[d + !rule->groups] = checked.shape[d] > 1 ? checked.strides[d] : 0;
+  }
+  if (global->stride[1] != 0 && global->stride[1] != 1)
+    return fm_fail(FM_INVALID_ARGUMENT, "%s: expected a stride of 1 between rows, got %" PRId64,
+                   name, global->stride[1]);
+  return FM_OK;
+}
+
+void fm_fold_fine_scales(fm_operand_view *x, const fm_view *global) {
+  if (x->scale_dtype != FM_E4M3)
+    return;
+  x->nvfp4 = true;
+  x->fine =
+      (fm_fine_scales){x->scales, x->scale_group_stride, x->scale_row_stride, x->scale_k_stride};
+  const bool by_row = global->stride[1] != 0;
+  x->scales = global->data;
+  x->scale_dtype = global->dtype;
+  x->scale_group_stride = global->stride[0];
+  x->scale_row_stride = global->stride[1] * (x->tiled ? FM_GEMM_TILE_ROWS : 1);
+  x->scale_k_stride = 0;
+  x->block_rows = by_row ? 1 : FM_MAX_ROWS;
+  x->block_k = FM_MAX_ROWS;
+  x->scales_by_row = x->tiled && by_row;
+  x->run_shift = 0;
 }
 
 fm_status fm_check_group_total(const fm_dim *groups, const fm_dim *each) {

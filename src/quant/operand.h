@@ -10,12 +10,20 @@
 FM_BEGIN_C
 
 #define FM_GEMM_MAX_GROUPS 65536
-/* Every block of scales starts at a multiple of this many elements. */
+/* Every block of scales starts at a multiple of this many elements, except in NVFP4. */
 #define FM_GEMM_BLOCK_STEP 32
+#define FM_NVFP4_BLOCK 16
+#define FM_NVFP4_RUN 16 /* blocks in a row of a tile */
 /* The tiles of FM_LAYOUT_TILES_1. */
 #define FM_GEMM_TILE_ROWS 64
 #define FM_GEMM_TILE_ROW_BYTES 128
 #define FM_GEMM_TILE_BYTES 8192
+
+/* NVFP4's e4m3 scales, once they count as part of the values. Strides are as in fm_operand_view. */
+typedef struct fm_fine_scales {
+  const uint8_t *data;
+  int64_t group_stride, row_stride, k_stride;
+} fm_fine_scales;
 
 /* A checked fm_operand. The stride of a dimension that is absent or of size 1 is 0, so a's group
  * strides are 0 unless the grouping is by counts. */
@@ -32,6 +40,8 @@ typedef struct fm_operand_view {
   /* If `tiled`: whether each row of a tile has its own scales, and log2 of the blocks in a run. */
   bool scales_by_row;
   uint8_t run_shift;
+  bool nvfp4; /* these two are set by fm_fold_fine_scales */
+  fm_fine_scales fine;
 } fm_operand_view;
 
 /* Byte `byte` of a row, in either layout. The bytes after it are the row's next ones at least up to
@@ -43,6 +53,16 @@ FM_INLINE const uint8_t *fm_operand_values_at(const fm_operand_view *x, int64_t 
     return matrix + row * x->row_stride + byte;
   return matrix + (row >> 6) * x->row_stride + (byte >> 7) * FM_GEMM_TILE_BYTES +
          (row & 63) * FM_GEMM_TILE_ROW_BYTES + (byte & 127);
+}
+
+FM_INLINE const uint8_t *fm_fine_scale_at(const fm_operand_view *x, int64_t group, int64_t row,
+                                          int64_t block) {
+  const fm_fine_scales *fine = &x->fine;
+  const uint8_t *matrix = fine->data + group * fine->group_stride;
+  if (!x->tiled)
+    return matrix + row * fine->row_stride + block * fine->k_stride;
+  return matrix + (row >> 6) * fine->row_stride + (block >> 4) * fine->k_stride +
+         (row & 63) * FM_NVFP4_RUN + (block & 15);
 }
 
 /* An element without its scale. */
@@ -58,7 +78,8 @@ FM_INLINE float fm_operand_value(const fm_operand_view *x, int64_t group, int64_
   case FM_FORMAT_F16:
     return fm_f16_to_float(*(const uint16_t *)at);
   case FM_FORMAT_FP4:
-    return fm_e2m1_to_float((uint32_t)*at >> (k & 1) * 4);
+    return fm_e2m1_to_float((uint32_t)*at >> (k & 1) * 4) *
+           (x->nvfp4 ? fm_e4m3_to_float(*fm_fine_scale_at(x, group, row, k / FM_NVFP4_BLOCK)) : 1);
   default:
     return (float)((*at >> (k & 1) * 4 & 15) - 8);
   }
@@ -111,6 +132,13 @@ typedef struct fm_operand_rule {
 #define FM_OPERAND_OF(args, member) #member, #member ".values", #member ".scales", &(args)->member
 
 fm_status fm_check_operand(fm_checker *checker, const fm_operand_rule *rule);
+
+/* Checks the global scale of an operand that has passed `rule`, as a view of [G, R]. */
+fm_status fm_check_global_scale(fm_checker *checker, const fm_operand_rule *rule, const char *name,
+                                const fm_tensor *tensor, fm_view *global);
+
+/* Makes NVFP4's e4m3 scales part of its values, and its global scale its only one. */
+void fm_fold_fine_scales(fm_operand_view *x, const fm_view *global);
 
 /* Checks a tensor that has `groups`, unless NULL, before the rule's dimensions. Its view has that
  * dimension in any case. */

@@ -40,6 +40,9 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   FM_TRY(fm_check_grouped(
       checker, groups,
       (fm_tensor_rule){"x", &args.x, &p->x, FM_WIDE_FLOATS, FM_DENSE_ROWS, {&rows, &k}}));
+  if (args.out.scales.dtype == FM_E4M3)
+    return fm_fail(FM_INVALID_ARGUMENT,
+                   "out.scales: expected float or u8, since NVFP4 is only read");
   fm_operand_view out;
   const uint32_t formats = FM_GEMM_B_TYPES & ~FM_HALVES;
   FM_TRY(fm_check_operand(checker, &(fm_operand_rule){FM_OPERAND_OF(&args, out), &out, formats,

@@ -9,12 +9,13 @@ from torch.utils import _pytree as pytree
 import fulmen._core.operators  # noqa: F401  (a stored program names them)
 from fulmen._operand import Operand
 
-_ARRAYS = ("values", "scales")
+_ARRAYS = ("values", "scales", "global_scale")
 _FORMAT = ("block", "layout", "packed_size")
 
 
 def _flatten_with_keys(x: Operand[Any]) -> tuple[list[Any], Any]:
-    arrays = [(pytree.GetAttrKey(name), getattr(x, name)) for name in _ARRAYS]
+    names = _ARRAYS[:2] if x.global_scale is None else _ARRAYS  # as stored programs have them
+    arrays = [(pytree.GetAttrKey(name), getattr(x, name)) for name in names]
     return arrays, tuple(getattr(x, name) for name in _FORMAT)
 
 
@@ -26,7 +27,7 @@ def _flatten(x: Operand[Any]) -> tuple[list[Any], Any]:
 def _unflatten(arrays: Iterable[Any], format: Any) -> Operand[Any]:
     """Without the constructor's checks, since PyTorch also builds trees of what are no arrays."""
     x = object.__new__(Operand)
-    for name, value in zip(_ARRAYS + _FORMAT, (*arrays, *format), strict=True):
+    for name, value in (*zip(_ARRAYS, arrays, strict=False), *zip(_FORMAT, format, strict=True)):
         object.__setattr__(x, name, value)
     return x
 

@@ -51,8 +51,8 @@ struct fm_gemm_rows {
 };
 
 /* A warp has neighbouring rows of the panel, all of one tile, and holds them as packets whatever
- * the format, of up to MOST_BITS. */
-template <fm_dtype TYPE, int MOST_BITS, int ROWS, int WARPS> class fm_gemm_value_loader {
+ * the format, of up to MOST_BITS. FINE allows NVFP4, whose scales take more registers. */
+template <fm_dtype TYPE, int MOST_BITS, bool FINE, int ROWS, int WARPS> class fm_gemm_value_loader {
   static constexpr int WARP_ROWS = ROWS / WARPS;
   static_assert(FM_GEMM_TILE_ROWS % WARP_ROWS == 0);
   template <int BITS> static constexpr int LANES = FM_GEMM_SLICE * BITS / 8 / FM_GEMM_PACKET_BYTES;
@@ -65,6 +65,8 @@ template <fm_dtype TYPE, int MOST_BITS, int ROWS, int WARPS> class fm_gemm_value
   const uint8_t *start; /* of this thread's first packet of the slice at k = 0 */
   int count;            /* of its packets that are in rows which exist */
   packet packets[MOST_PACKETS];
+  const uint8_t *fine_start = nullptr; /* of that packet's two scales */
+  uint32_t fine_scales[PACKETS<4>][2];
 
   /* Which of a row's packets this thread has. */
   __device__ __forceinline__ int place() const { return fm_lane() & ((1 << x.lane_shift) - 1); }
@@ -80,7 +82,33 @@ template <fm_dtype TYPE, int MOST_BITS, int ROWS, int WARPS> class fm_gemm_value
 #pragma unroll
       for (int word = 0; word < 4; word += BITS / 4)
         to.put(fm_warp_index() * WARP_ROWS + row + i * (FM_WARP_SIZE / LANES<BITS>),
-               first + word * 32 / BITS, eight_at(&packets[i].word[word]));
+               first + word * 32 / BITS, eight_at(&packets[i].word[word], i, word));
+  }
+
+  __device__ __forceinline__ void fetch_fine_scales(int k, int end) {
+    const int block = k / FM_NVFP4_BLOCK;
+    const int64_t k_stride = x.tiled ? 1 : x.fine.k_stride;
+    const int64_t row_stride = x.tiled ? FM_NVFP4_RUN : x.fine.row_stride;
+    const uint8_t *from =
+        fine_start + (x.tiled ? block / FM_NVFP4_RUN * x.fine.k_stride + block % FM_NVFP4_RUN
+                              : block * k_stride);
+#pragma unroll
+    for (int i = 0; i < PACKETS<4>; i++, from += FM_WARP_SIZE / LANES<4> * row_stride)
+#pragma unroll
+      for (int j = 0; j < 2; j++)
+        fine_scales[i][j] =
+            i < count && (2 * place() + j) * FM_NVFP4_BLOCK < end - k ? from[j * k_stride] : 0;
+  }
+
+  /* The products have six bits, and are normal in f16. */
+  __device__ __forceinline__ fm_eight_wide widen_nvfp4(uint32_t codes, int i, int word) const {
+    const float scale = fm_widen_f16((uint16_t)fm_widen_pair(fine_scales[i][word / 2]));
+    fm_eight_wide wide = fm_widen_e2m1<FM_F16>(codes);
+#pragma unroll
+    for (uint32_t &pair : wide.word)
+      pair = fm_narrow_pair(TYPE, fm_widen_f16((uint16_t)pair) * scale,
+                            fm_widen_f16((uint16_t)(pair >> 16)) * scale);
+    return wide;
   }
 
 public:
@@ -90,9 +118,13 @@ public:
     const int end = min(rows.count, (fm_warp_index() + 1) * WARP_ROWS);
     start = fm_operand_values_at(&x, rows.group, rows.first + row, place() * FM_GEMM_PACKET_BYTES);
     count = ((max(end - row, 0) << x.lane_shift) + FM_WARP_SIZE - 1) / FM_WARP_SIZE;
+    if (FINE && x.nvfp4)
+      fine_start = fm_fine_scale_at(&x, rows.group, rows.first + row, 2 * place());
   }
 
   __device__ __forceinline__ void fetch(int k, int end) {
+    if (FINE && x.nvfp4)
+      fetch_fine_scales(k, end);
     const uint8_t *from = start + x.offset_of(k);
     if (x.aligned && end - k >= FM_GEMM_SLICE) {
 #pragma unroll
@@ -111,16 +143,24 @@ public:
 
   /* Past the end int4 becomes -8, which meets zeros since the other operand is never int4. */
   template <class Panel> __device__ __forceinline__ void deposit(Panel &to) const {
-    if (x.format == FM_FORMAT_E4M3)
-      widen<8>(to, [](const uint32_t *codes) { return fm_widen_e4m3<TYPE>(codes[0], codes[1]); });
+    if (FINE && x.nvfp4)
+      widen<4>(to, [this](const uint32_t *codes, int i, int word) {
+        return widen_nvfp4(*codes, i, word);
+      });
+    else if (x.format == FM_FORMAT_E4M3)
+      widen<8>(to, [](const uint32_t *codes, int, int) {
+        return fm_widen_e4m3<TYPE>(codes[0], codes[1]);
+      });
     else if (x.format == FM_FORMAT_FP4)
-      widen<4>(to, [](const uint32_t *codes) { return fm_widen_e2m1<TYPE>(*codes); });
+      widen<4>(to, [](const uint32_t *codes, int, int) { return fm_widen_e2m1<TYPE>(*codes); });
     else if (x.format == FM_FORMAT_INT4)
-      widen<4>(to, [](const uint32_t *codes) { return fm_widen_int4<TYPE>(*codes); });
+      widen<4>(to, [](const uint32_t *codes, int, int) { return fm_widen_int4<TYPE>(*codes); });
     else if (x.format == FM_FORMAT_E5M2)
-      widen<8>(to, [](const uint32_t *codes) { return fm_widen_e5m2<TYPE>(codes[0], codes[1]); });
+      widen<8>(to, [](const uint32_t *codes, int, int) {
+        return fm_widen_e5m2<TYPE>(codes[0], codes[1]);
+      });
     else if constexpr (MOST_BITS == 16)
-      widen<16>(to, [](const uint32_t *codes) {
+      widen<16>(to, [](const uint32_t *codes, int, int) {
         return fm_eight_wide{{codes[0], codes[1], codes[2], codes[3]}};
       });
   }
@@ -178,8 +218,8 @@ public:
 };
 
 /* A loader for gpu/product.cuh. */
-template <fm_dtype TYPE, int MOST_BITS, int ROWS, int WARPS> class fm_gemm_loader {
-  fm_gemm_value_loader<TYPE, MOST_BITS, ROWS, WARPS> values;
+template <fm_dtype TYPE, int MOST_BITS, bool FINE, int ROWS, int WARPS> class fm_gemm_loader {
+  fm_gemm_value_loader<TYPE, MOST_BITS, FINE, ROWS, WARPS> values;
   fm_gemm_scale_loader<ROWS> scales;
 
 public:

@@ -17,6 +17,7 @@ typedef struct operand_kind {
 #define FP8_ACTIVATIONS ((operand_kind){FM_E4M3, FM_F32, 1, 128})
 #define FP8_WEIGHTS ((operand_kind){FM_E4M3, FM_F32, 128, 128})
 #define MXFP4 ((operand_kind){FM_U8, FM_U8, 1, 32})
+#define NVFP4 ((operand_kind){FM_U8, FM_E4M3, 1, 16})
 #define INT4_WEIGHTS ((operand_kind){FM_I32, FM_BF16, 1, 128})
 #define UNSCALED(dtype) ((operand_kind){.values = (dtype)})
 
@@ -49,6 +50,7 @@ fm_gemm_args gemm_inputs(gemm_case c);
 int64_t operand_rows(const fm_operand *x);
 int64_t operand_depth(const fm_operand *x);
 int64_t group_of_row(const fm_gemm_args *args, int64_t row);
+double *elements_of(const fm_operand *x, const fm_tensor *global_scale);
 fm_operand tiled_copy(const fm_operand *x);
 truth exact_gemm(const fm_gemm_args *args);
 

@@ -54,9 +54,12 @@ WRAP_ENTRY_POINTS(fm_gemm)
   ENTRY_POINTS(fm_gemm), .first_args_size = offsetof(fm_gemm_args, chunk_signals), \
       .sm90_takes = sm90_takes
 
-const operation gemm_op = {GEMM, .fields = {PLAIN_FIELDS, TABLE_FIELDS}};
+#define GLOBAL_FIELDS GEMM_FIELD(a_global_scale, DENSE_ROWS), GEMM_FIELD(b_global_scale, DENSE_ROWS)
+
+const operation gemm_op = {GEMM, .fields = {PLAIN_FIELDS, TABLE_FIELDS, GLOBAL_FIELDS}};
 const operation gemm_tiled_op = {GEMM, .fields = {COMMON_FIELDS, GEMM_FIELD(b.values, PAGES),
-                                                  GEMM_FIELD(b.scales, PAGES), TABLE_FIELDS}};
+                                                  GEMM_FIELD(b.scales, PAGES), TABLE_FIELDS,
+                                                  GLOBAL_FIELDS}};
 const operation gemm_chunked_op = {GEMM, .fields = {PLAIN_FIELDS, TABLE_FIELDS,
                                                     GEMM_FIELD(chunk_signals, ONLY_I32),
                                                     GEMM_FIELD(late_chunk, 0)}};

@@ -49,13 +49,22 @@ static double scale_at(const fm_operand *x, int64_t row, int64_t k) {
   return stored == 255 ? NAN : ldexp(1, (int)stored - 127);
 }
 
-static double *elements_of(const fm_operand *x) {
+static double global_scale_at(const fm_operand *x, const fm_tensor *scale, int64_t row) {
+  const int64_t rows = last_size(&x->values, 2);
+  const int64_t place[] = {x->values.ndim == 3 ? row / rows : row, row % rows};
+  int64_t index = 0;
+  for (int d = 0; d < scale->ndim; d++)
+    index = index * scale->shape[d] + place[d] % scale->shape[d];
+  return get_or(scale, index, 1);
+}
+
+double *elements_of(const fm_operand *x, const fm_tensor *global_scale) {
   const int64_t rows = operand_rows(x), depth = operand_depth(x);
   double *elements = scope_alloc((size_t)(rows * depth) * sizeof *elements);
   for (int64_t row = 0; row < rows; row++) {
     double scale = 1;
     for (int64_t k = 0; k < depth; k++) {
-      scale = k % 32 ? scale : scale_at(x, row, k);
+      scale = k % 16 ? scale : scale_at(x, row, k) * global_scale_at(x, global_scale, row);
       elements[row * depth + k] = value_at(&x->values, row * depth + k) * scale;
     }
   }
@@ -89,7 +98,8 @@ static double uncancelled(const double *a, const double *b, int64_t depth) {
 truth exact_gemm(const fm_gemm_args *args) {
   const int64_t rows = operand_rows(&args->a), depth = operand_depth(&args->a);
   const int64_t n = last_size(&args->out, 1);
-  const double *a = elements_of(&args->a), *b = elements_of(&args->b);
+  const double *a = elements_of(&args->a, &args->a_global_scale),
+               *b = elements_of(&args->b, &args->b_global_scale);
   const truth result = truth_for(&args->out);
   const fm_tensor poison = TENSOR(args->out.dtype, 1);
   memset(poison.data, OUTPUT_POISON, byte_count(&poison));

@@ -181,6 +181,7 @@ WRAP_ENTRY_POINTS(fm_moe_layer)
 const operation moe_layer_op = {
     ENTRY_POINTS(fm_moe_layer),
     .sm90_takes = sm90_takes_layer,
+    .first_args_size = offsetof(fm_moe_layer_args, gate_up_global_scale),
     .example = layer_example,
     .fields = {FIELD(fm_moe_layer_args, x, DENSE_ROWS), FIELD(fm_moe_layer_args, x_scales, 0),
                FIELD(fm_moe_layer_args, ids, 0), FIELD(fm_moe_layer_args, weights, 0),

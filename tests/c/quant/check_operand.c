@@ -136,7 +136,8 @@ fm_operand check_quantize_operand(const fm_tensor *x, recipe how, layout arrange
 fm_tensor check_dequantize(const fm_operand *x, fm_dtype dtype, layout arrangement) {
   fm_tensor like = x->values;
   like.shape[like.ndim - 1] *= is_nibbles(like.dtype) ? 2 * (int64_t)fm_dtype_size(like.dtype) : 1;
-  const fm_dequantize_args args = {sizeof args, *x, tensor_new(dtype, like.ndim, like.shape)};
+  const fm_dequantize_args args = {
+      .struct_size = sizeof args, .x = *x, .out = tensor_new(dtype, like.ndim, like.shape)};
   const fm_dequantize_args *expected = with_own_outputs(&dequantize_op, &args);
   dequantize(x, &expected->out);
   compare(&dequantize_op, &args, expected, &args.out, x, arrangement);

@@ -55,7 +55,7 @@ static void *quantize_operand_example(void) {
 static void *dequantize_example(void) {
   const fm_tensor out = TENSOR(FM_BF16, 3, 5, 128);
   const fm_dequantize_args args = {
-      sizeof args, operand_like(&out, (recipe){FM_E4M3, FM_F32, 2, .block_k = 32}), out};
+      sizeof args, operand_like(&out, (recipe){FM_E4M3, FM_F32, 2, .block_k = 32}), .out = out};
   fill_random_bytes(&args.x.values);
   fill_normal(&args.x.scales);
   return scope_copy(&args, sizeof args);
@@ -82,6 +82,7 @@ const operation quantize_operand_op = {
 WRAP_ENTRY_POINTS(fm_dequantize)
 const operation dequantize_op = {
     ENTRY_POINTS(fm_dequantize),
+    .first_args_size = offsetof(fm_dequantize_args, x_global_scale),
     .example = dequantize_example,
     .fields = {FIELD(fm_dequantize_args, x.values, DENSE_ROWS),
                FIELD(fm_dequantize_args, x.scales, OPTIONAL),

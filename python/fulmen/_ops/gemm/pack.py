@@ -4,7 +4,7 @@ from typing import Any
 
 from fulmen._core.call import call
 from fulmen._core.frameworks import Array, Shape, dtype_of
-from fulmen._operand import ELEMENTS_PER_ITEM, Operand, as_operand, input_fields
+from fulmen._operand import ELEMENTS_PER_ITEM, Operand, as_operand
 
 TILES_LAYOUT = 1
 TILE_ROWS, TILE_ROW_BYTES = 64, 128
@@ -36,6 +36,7 @@ def pack(
 
     It moves bytes without changing any, and is optional. The result's `layout` is its format
     version, which every later release reads, on any device; `Operand.state_dict` stores it.
+    A `global_scale` is shared, not copied.
 
     Args:
         weights: [N, K] or [G, N, K], in any format of `gemm`'s b.
@@ -46,6 +47,8 @@ def pack(
         if not isinstance(out, Operand):
             raise TypeError(f"out: expected an Operand, got {type(out).__name__}")
         same_parts = (out.scales is None) == (plain.scales is None)
+        if out.global_scale is not plain.global_scale:
+            raise ValueError("out: expected an Operand that shares the weights' global_scale")
         if not same_parts or (out.block, out.layout, out.packed_size) != description:
             raise ValueError("out: expected an Operand packed from weights of this shape and block")
     values_shape, scales_shape = _tiled_shapes(plain)
@@ -53,8 +56,19 @@ def pack(
     scales = None
     if plain.scales is not None:
         scales = (out and out.scales, dtype_of("weights", plain.scales), scales_shape)
-    fields = (*input_fields(plain), *plain.block, TILES_LAYOUT, values, scales)
+    fields = (
+        plain.values,
+        plain.scales,
+        *plain.block,
+        plain.layout,
+        *plain.block,
+        TILES_LAYOUT,
+        values,
+        scales,
+    )
     written = call("gemm_pack", backend, threads, *fields)
     arrays = written if scales else (written, None)
     rows, k = plain.shape[-2:]
-    return out or Operand(arrays[0], arrays[1], plain.block, TILES_LAYOUT, (rows, k))
+    return out or Operand(
+        arrays[0], arrays[1], plain.block, TILES_LAYOUT, (rows, k), plain.global_scale
+    )
