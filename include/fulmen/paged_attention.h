@@ -2,8 +2,9 @@
  *
  * Sequence b has the rows q_offsets[b] to q_offsets[b + 1] - 1 of q, n of them, and L keys. Its
  * query i stands at position p = L - n + i, so that the two end together. It sees key s unless
- * `causal` and s > p, or there is a `window` and s <= p - window. Query head h reads key head
- * h / (Hq / Hkv). Over the keys that it sees, each times its page's scale as its value is:
+ * `causal` and s > p, or there is a `window` and s <= p - window, or a `window_after` and
+ * s > p + window_after. Query head h reads key head h / (Hq / Hkv). Over the keys that it sees,
+ * each times its page's scale as its value is:
  *
  *   logit[s]  = scale * q_scale * q[t, h] . k[s], then soft_cap * tanh(logit[s] / soft_cap)
  *   lse[t, h] = log sum_s exp(logit[s])
@@ -13,8 +14,8 @@
  * rounded to bf16 or f16, sums are in fp32, and subnormal operands may count as zero.
  *
  * k and v are [pages, page_size, Hkv, D or V] with any strides, which covers NHD, HND and the two
- * packed together; [S, Hkv, D or V] is S pages of one key. A sequence's keys are found in one of
- * four ways:
+ * packed together; [S, Hkv, D or V] is S pages of one key. v may be a view of k, as in MLA. A
+ * sequence's keys are found in one of four ways:
  *
  *   block_table   key s is number s % page_size of page block_table[b, s / page_size]; L is
  *                 kv_lengths[b]
@@ -47,10 +48,10 @@
  * Where a shape starts with T, it may start with B, n instead, as in paged_indexer.h. The last
  * dimension of q, k, v and out has stride 1.
  * Limits: T, B, pages * page_size and the keys that a table or the lists can name are at most 2^30,
- * Hq at most 4096. (D, V) is (64, 64), (128, 128), (192, 128) or (256, 256).
- * FM_BACKEND_SM90 takes T * Hq up to 2^30, with the rows of q, k, v and out starting on 16-byte
- * boundaries, and an e4m3 cache only at (128, 128). For few queries it runs the kernel of
- * FM_BACKEND_GPU. */
+ * Hq at most 4096. D and V are multiples of 8, up to 576 and 512.
+ * FM_BACKEND_SM90 takes a (D, V) of (64, 64), (128, 128), (192, 128) or (256, 256), and an e4m3
+ * cache only at (128, 128); T * Hq up to 2^30 and no window_after, with the rows of q, k, v and out
+ * starting on 16-byte boundaries. For few queries it runs the kernel of FM_BACKEND_GPU. */
 #ifndef FULMEN_PAGED_ATTENTION_H
 #define FULMEN_PAGED_ATTENTION_H
 
@@ -85,6 +86,7 @@ typedef struct fm_paged_attention_args {
   int32_t causal;
   int32_t batch_invariant;
   int64_t fp8_probabilities; /* nonzero lets a kernel round them to e4m3; needs an e4m3 q */
+  int64_t window_after; /* keys that a query sees past its position, unless causal; 0 means all */
 } fm_paged_attention_args;
 
 FM_API fm_status fm_paged_attention(const fm_paged_attention_args *args, const fm_context *context);

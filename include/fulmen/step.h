@@ -121,6 +121,8 @@ typedef struct fm_sparse_step_args {
 
   int64_t format, window_format; /* FM_KV_*, of kv and window_kv */
   fm_tensor kv_scale;            /* optional float [1] or [], if the caches are in FM_KV_E4M3 */
+  fm_tensor candidates;          /* these two are the indexer's, as in fm_indexer_topk_args */
+  int64_t candidate_size;
 } fm_sparse_step_args;
 
 FM_API fm_status fm_sparse_step(const fm_sparse_step_args *args, const fm_context *context);

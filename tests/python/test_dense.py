@@ -71,6 +71,8 @@ def poison_unused_slots(inputs):
         ((64, 64), BF16, FP8, 5),
         ((192, 128), F16, F16, 128),
         ((256, 256), FP8, FP8, 16),
+        ((80, 80), BF16, BF16, 16),
+        ((576, 512), BF16, FP8, 64),
     ],
     ids=str,
 )
@@ -106,6 +108,17 @@ def test_options_over_page_lists_and_a_packed_hnd_cache(backend, options):
         **options,
     )
     check_attention(got, expected)
+
+
+def test_a_window_on_both_sides_is_pytorchs(portable_backend):
+    q, k, v = normal(3, 150, 2, 72, dtype=BF16)
+    apart = torch.arange(150) - torch.arange(150)[:, None]
+    heads = (x.double().transpose(0, 1) for x in (q, k, v))
+    mask = (apart >= -64) & (apart <= 20)
+    expected = torch.nn.functional.scaled_dot_product_attention(*heads, attn_mask=mask)
+    windows = {"causal": False, "window": 65, "window_after": 20}
+    out, _ = portable_backend(fulmen.flash_attention, q=q, k=k, v=v, **windows)
+    assert oracle.row_error(out, expected.transpose(0, 1)) <= 4e-3
 
 
 @pytest.mark.parametrize(
@@ -272,7 +285,7 @@ def test_fixed_scales_may_be_a_read_only_broadcast():
         assert same_bits(inputs[f"{name}_cache"][2], (inputs[name][:4] / scale).to(FP8))
 
 
-@pytest.mark.parametrize("dims", [(96, 96), (32, 32), (512, 512), (192, 192), (128, 64)], ids=str)
+@pytest.mark.parametrize("dims", [(100, 96), (32, 4), (584, 512), (576, 520)], ids=str)
 def test_an_unsupported_head_size_is_refused(dims):
     with pytest.raises(
         ValueError, match=rf"[qv]: expected head sizes .* got \({dims[0]}, {dims[1]}"

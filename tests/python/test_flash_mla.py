@@ -200,7 +200,7 @@ def test_a_graph_captures_both(gpu):
 @pytest.mark.parametrize(
     ("name", "spoil", "message"),
     [
-        ("indices", lambda _: None, "no dense attention"),
+        ("indices", lambda _: None, "expected a tensor with is_fp8_kvcache"),
         ("indices", lambda indices: indices.transpose(0, 1), r"shape \[2, 1, topk\]"),
         ("causal", lambda _: True, "expected False"),
         ("is_fp8_kvcache", lambda _: False, "expected True"),
@@ -210,7 +210,7 @@ def test_a_graph_captures_both(gpu):
         ("softmax_scale", lambda _: 0, "nonzero"),
         ("k_cache", lambda cache: cache.expand(-1, -1, 2, -1), "page_size, 1, width"),
         ("k_cache", lambda cache: cache[..., :576], "656 bytes"),
-        ("k_cache", lambda cache: cache[:, ::2], "dense V4 pages"),
+        ("k_cache", lambda cache: cache[:, ::2], "dense v4 pages"),
         ("k_cache", lambda _: kv_cache("bf16", dim=512)[:, :, None], "expected dtype"),
         ("extra_k_cache", lambda _: kv_cache("v32")[:, :, None], "D = 512 from q"),
         ("extra_k_cache", lambda _: None, "got none"),
@@ -242,3 +242,28 @@ def test_prefill_refuses(name, spoil):
     call, _ = prefill_call("cpu")
     with pytest.raises((TypeError, ValueError), match=rf"\b{name}: expected"):
         flash_mla.flash_mla_sparse_fwd(**call | {name: spoil(call.get(name))})
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_dense_decoding_is_pytorchs(device, causal, dtype):
+    q, cache = torch.randn(3, 2, 4, 576).to(dtype), torch.randn(7, 64, 1, 576).to(dtype)
+    table, lengths = (
+        torch.randperm(6).int().view(3, 2),
+        torch.tensor([100, 2, 0], dtype=torch.int32),
+    )
+    given = torch.empty(3, 3, 4, 512, dtype=dtype, device=device)[:, :2] if causal else None
+    arrays = (x.to(device) for x in (q, cache, table, lengths))
+    out, lse = flash_mla.flash_mla_with_kvcache(*arrays, 512, None, causal=causal, out=given)
+    assert given is None or out is given
+    assert (out.dtype, lse.shape) == (dtype, (3, 4, 2))
+    for b, length in enumerate([100, 2]):
+        keys = cache[table[b]].flatten(0, 2)[:length].double()
+        logits = q[b].double().transpose(0, 1) @ keys.T * 576**-0.5
+        if causal:
+            logits[:, 0, -1] = -torch.inf
+        expected = (logits.softmax(dim=2) @ keys[:, :512]).transpose(0, 1)
+        assert oracle.row_error(out[b].cpu(), expected) <= 4e-3
+        torch.testing.assert_close(lse[b].cpu(), logits.logsumexp(dim=2).float(), atol=1e-3, rtol=0)
+    assert not out[2].any()
+    assert (lse[2] == torch.inf).all()

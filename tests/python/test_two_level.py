@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 import fulmen
 from fulmen._bench import oracle
 from models import randomized, transformers
-from support import DATA, integers, normal, paged_inputs, same_bits
+from support import DATA, integers, normal, paged_inputs, same_bits, step_inputs
 
 RECORDED = load_file(DATA / "v41_candidates.safetensors")
 
@@ -31,6 +31,18 @@ def test_all_blocks_in_any_order_change_nothing(portable_backend, keys):
     blocks = torch.cat([torch.randperm(20), integers(-1, 25, 7)]).expand(3, 2, -1)
     got = portable_backend(fulmen.paged_indexer_topk, **inputs, candidates=blocks, candidate_size=4)
     assert same_bits(got, portable_backend(fulmen.paged_indexer_topk, **inputs))
+
+
+def test_a_step_selects_among_its_candidates(portable_backend):
+    inputs = step_inputs() | {"return_indices": True}
+    blocks = torch.tensor([2, -1, 0]).expand(*inputs["positions"].shape, -1)
+    *_, chosen = portable_backend(fulmen.sparse_step, **inputs, candidates=blocks, candidate_size=4)
+    index = {name: inputs.get(f"index_{name}") for name in ("q", "q_scale", "weights", "cache")}
+    lengths = (inputs["positions"] + 1) // inputs["ratio"]
+    where = {"block_table": inputs["block_table"], "lengths": lengths, "slots": True}
+    limits = {"topk": inputs["topk"], "candidates": blocks, "candidate_size": 4}
+    assert chosen.equal(portable_backend(fulmen.paged_indexer_topk, **index, **where, **limits))
+    assert 0 < (chosen >= 0).sum(dim=-1).max() <= 8
 
 
 @pytest.mark.parametrize("tail", [True, False])

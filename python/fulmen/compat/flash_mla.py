@@ -1,10 +1,11 @@
-"""FlashMLA's sparse functions, with its arguments and results, on CUDA and CPU tensors.
+"""FlashMLA's functions for MLA, with its arguments and results, on CUDA and CPU tensors.
 
 from fulmen.compat import flash_mla
 """
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -80,12 +81,48 @@ def _merged_out(out: Tensor | None, q: Tensor, width: int) -> Tensor | None:
     """A view of `out` with B and next_n as one, or None if its strides do not allow that."""
     if out is None:
         return None
-    check_tensor("out", out, torch.bfloat16, "B, next_n, H, head_dim_v")
+    check_tensor("out", out, q.dtype, "B, next_n, H, head_dim_v")
     if (out.shape, out.device) != ((*q.shape[:3], width), q.device):
         expected = f"{[*q.shape[:3], width]} on {q.device}"
         raise ValueError(f"out: expected shape {expected}, got {list(out.shape)} on {out.device}")
     merges = 1 in out.shape[:2] or out.stride(0) == out.shape[1] * out.stride(1)
     return out.flatten(0, 1) if merges else None
+
+
+def _dense(
+    q: Tensor,
+    k_cache: Tensor,
+    block_table: Tensor | None,
+    cache_seqlens: Tensor | None,
+    width: int,
+    out: Tensor | None,
+    options: dict[str, Any],
+) -> tuple[Tensor, Tensor]:
+    is_f16 = isinstance(q, Tensor) and q.dtype == torch.float16
+    check_tensor("q", q, torch.float16 if is_f16 else torch.bfloat16, "B, next_n, H, D")
+    check_tensor("k_cache", k_cache, q.dtype, "pages, page_size, key heads, D")
+    if not 0 < width <= k_cache.shape[3]:
+        raise ValueError(f"head_dim_v: expected 1 to D = {k_cache.shape[3]}, got {width}")
+    if block_table is None:
+        raise ValueError("block_table: expected a tensor, or else indices, got none")
+    merges = _merged_out(out, q, width) is not None
+    with renaming(
+        k="k_cache",
+        v="head_dim_v",
+        kv_lengths="cache_seqlens",
+        scale="softmax_scale",
+        sink="attn_sink",
+    ):
+        result, lse = fulmen.paged_attention(
+            q.contiguous(),
+            k_cache,
+            k_cache[..., :width],
+            block_table,
+            cache_seqlens,
+            **options,
+            out=(out if merges else None, None),
+        )
+    return result if out is None or merges else out.copy_(result), _mark_empty(lse).mT
 
 
 def flash_mla_with_kvcache(
@@ -108,18 +145,19 @@ def flash_mla_with_kvcache(
     out: Tensor | None = None,
     enable_batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Sparse decoding by `fulmen.sparse_attention`. Dense attention is refused.
+    """Decoding by `fulmen.sparse_attention`, or without `indices` by `fulmen.paged_attention`.
 
     Returns (out, lse): bfloat16 [B, next_n, H, head_dim_v], and float32 [B, H, next_n] in natural
     log without the sink. An empty list gives 0 and +inf.
 
     Args:
-        q: bfloat16 [B, next_n, H, D].
+        q: bfloat16 [B, next_n, H, D]. Dense attention also takes float16 throughout.
         k_cache: [pages, page_size, 1, 656 or 584] of any of uint8, int8 and float8_e4m3fn, with
             `is_fp8_kvcache`. Without it, bfloat16 [pages, page_size, 1, D].
-        block_table, cache_seqlens, tile_scheduler_metadata, num_splits: not read.
+        block_table, cache_seqlens: int32 [B, max_pages] and [B], read only without `indices`.
+        tile_scheduler_metadata, num_splits: not read.
         softmax_scale: D^-1/2 if None.
-        causal: must be False, since causality lives in the indices.
+        causal: only without `indices`, since with them causality lives there.
         indices: int32 [B, next_n, topk], each page * page_size + offset, or -1.
         attn_sink: float32 [H].
         extra_k_cache, extra_indices_in_kvcache: a second cache and its lists.
@@ -128,7 +166,23 @@ def flash_mla_with_kvcache(
         enable_batch_invariant: give a query the same bits in any batch.
     """
     if indices is None:
-        raise ValueError("indices: expected a tensor, since this module has no dense attention")
+        sparse_only = {
+            "is_fp8_kvcache": is_fp8_kvcache or None,
+            "extra_k_cache": extra_k_cache,
+            "extra_indices_in_kvcache": extra_indices_in_kvcache,
+            "topk_length": topk_length,
+            "extra_topk_length": extra_topk_length,
+        }
+        for name, value in sparse_only.items():
+            if value is not None:
+                raise ValueError(f"indices: expected a tensor with {name}, got none")
+        options = {
+            "scale": softmax_scale,
+            "sink": attn_sink,
+            "batch_invariant": enable_batch_invariant,
+            "causal": causal,
+        }
+        return _dense(q, k_cache, block_table, cache_seqlens, head_dim_v, out, options)
     if causal:
         raise ValueError("causal: expected False, since indices are given")
     check_tensor("q", q, torch.bfloat16, "B, next_n, H, D")

@@ -7,14 +7,13 @@
 typedef fm_paged_attention_args arguments;
 
 static fm_status check_head_sizes(const fm_dense_problem *p) {
-  const int32_t value_dim = p->dim == 192 ? 128 : p->dim;
-  const bool known = p->dim % 64 == 0 && p->dim <= 256;
-  if (known && p->value_dim == value_dim)
+  const bool takes_keys = p->dim % FM_DENSE_DIM_STEP == 0 && p->dim <= FM_DENSE_MAX_DIM;
+  if (takes_keys && p->value_dim % FM_DENSE_DIM_STEP == 0 && p->value_dim <= FM_DENSE_MAX_VALUE_DIM)
     return FM_OK;
-  return fm_fail(FM_UNSUPPORTED,
-                 "%s: expected head sizes (D, V) of (64, 64), (128, 128), (192, 128) or "
-                 "(256, 256), got (%d, %d)",
-                 known ? "v" : "q", p->dim, p->value_dim);
+  return fm_fail(
+      FM_UNSUPPORTED,
+      "%s: expected head sizes (D, V) that are multiples of 8, up to (576, 512), got (%d, %d)",
+      takes_keys ? "v" : "q", p->dim, p->value_dim);
 }
 
 static fm_status check_dtypes(const fm_dense_problem *p) {
@@ -214,6 +213,11 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   FM_TRY(check_factor("soft_cap", args.soft_cap));
   if (args.window < 0)
     return fm_fail(FM_INVALID_ARGUMENT, "window: expected 0 or more, got %" PRId64, args.window);
+  if (args.window_after < 0 || (args.window_after && p->causal))
+    return fm_fail(FM_INVALID_ARGUMENT, "window_after: expected 0%s, got %" PRId64,
+                   p->causal ? " with causal" : " or more", args.window_after);
+  p->window_after =
+      args.window_after || p->causal ? (int32_t)fm_min(args.window_after, INT32_MAX) : INT32_MAX;
   p->scale = (float)(args.scale == 0 ? 1 / sqrt(p->dim) : args.scale);
   p->soft_cap = (float)args.soft_cap;
   p->window = args.window == 0 ? INT32_MAX : (int32_t)fm_min(args.window, INT32_MAX);

@@ -7,6 +7,8 @@
 
 FM_BEGIN_C
 
+enum { FM_DENSE_MAX_DIM = 576, FM_DENSE_MAX_VALUE_DIM = 512, FM_DENSE_DIM_STEP = 8 };
+
 typedef enum fm_paging {
   FM_PAGES_BY_TABLE,
   FM_PAGES_BY_LISTS,
@@ -23,8 +25,9 @@ typedef struct fm_dense_problem {
   fm_paging paging;
   int32_t queries, sequences, heads, kv_heads, dim, value_dim; /* T, B, Hq, Hkv, D, V */
   int32_t pages, page_size;
-  int32_t most_pages; /* of a sequence: max_pages, the length of page_indices, pages, pages / B */
-  int32_t window;     /* INT32_MAX for none */
+  int32_t most_pages;   /* of a sequence: max_pages, the length of page_indices, pages, pages / B */
+  int32_t window;       /* INT32_MAX for none */
+  int32_t window_after; /* likewise, and 0 if causal */
   float scale, soft_cap;
   bool causal, batch_invariant, fp8_probabilities;
 } fm_dense_problem;
@@ -134,14 +137,18 @@ FM_INLINE fm_key_range fm_dense_visible(const fm_dense_problem *p,
                                         const fm_dense_sequence *sequence, int32_t i) {
   const int64_t through = (int64_t)sequence->keys - sequence->queries + i + 1;
   const fm_key_range range = {(int32_t)fm_max(through - p->window, 0),
-                              p->causal ? (int32_t)fm_clamp(through, 0, sequence->keys)
-                                        : sequence->keys};
+                              (int32_t)fm_clamp(through + p->window_after, 0, sequence->keys)};
   return range;
 }
 
 /* Whether a query may not see a key of its sequence that the kernels load beside those it sees. */
 FM_INLINE bool fm_dense_may_hide_keys(const fm_dense_problem *p) {
-  return p->causal || p->window != INT32_MAX;
+  return p->window_after != INT32_MAX || p->window != INT32_MAX;
+}
+
+/* Whether the GPU kernels have a tiling of just these head sizes. */
+FM_INLINE bool fm_dense_has_usual_sizes(const fm_dense_problem *p) {
+  return p->dim % 64 == 0 && p->dim <= 256 && p->value_dim == (p->dim == 192 ? 128 : p->dim);
 }
 
 /* The most keys that a query can see. */

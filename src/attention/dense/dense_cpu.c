@@ -67,7 +67,8 @@ typedef struct scratch {
 } scratch;
 
 static size_t state_bytes(const fm_dense_problem *p) {
-  return sizeof(fm_panel_state) + p->value_dim * sizeof(float[FM_PANEL_WIDTH]);
+  return sizeof(fm_panel_state) +
+         fm_round_up(p->value_dim, FM_LANES) * sizeof(float[FM_PANEL_WIDTH]);
 }
 
 static fm_panel_state *take_state(const fm_dense_problem *p, fm_arena *arena) {
@@ -214,7 +215,8 @@ static void pack_queries(const fm_dense_problem *p, const panel *part, int64_t l
   for (int64_t word = 0; word < fm_words_for(p->dim); word += FM_LANES) {
     fm_vec square[FM_LANES];
     for (int64_t i = 0; i < FM_LANES; i++)
-      square[i] = i < count ? fm_words_load(p->q.dtype, rows[i], word * FM_WORD_DEPTH, INT32_MAX)
+      square[i] = i < count ? fm_words_load(p->q.dtype, rows[i], word * FM_WORD_DEPTH,
+                                            p->dim - word * FM_WORD_DEPTH)
                             : (fm_vec){0};
     fm_vec_transpose(square);
     for (int64_t i = 0; i < FM_LANES; i++)
@@ -297,13 +299,11 @@ static void attend_wide(const fm_dense_problem *p, const scratch *s, const block
 }
 
 static void start_narrow(const fm_dense_problem *p, const block *rows, fm_narrow *narrow) {
-  memset(narrow, 0, sizeof *narrow);
   narrow->rows = rows->rows;
-  for (int64_t i = 0; i < rows->rows; i++) {
-    const row_place at = place_of(rows, i);
-    for (int64_t word = 0; word < fm_words_for(p->dim); word += FM_LANES)
-      fm_vec_store(narrow->q[i] + word, fm_words_load(p->q.dtype, fm_at(&p->q, at.t, at.h),
-                                                      word * FM_WORD_DEPTH, INT32_MAX));
+  for (int64_t i = 0; i < fm_round_up(rows->rows, FM_NARROW_STEP); i++) {
+    memset(narrow->acc[i], 0, (size_t)fm_round_up(p->value_dim, FM_LANES) * sizeof(float));
+    const row_place at = place_of(rows, fm_min(i, rows->rows - 1));
+    fm_load_head_words(p->q.dtype, fm_at(&p->q, at.t, at.h), p->dim, narrow->q[i]);
   }
 }
 
@@ -430,9 +430,9 @@ static void finish_vector(const fm_dense_problem *p, const block *rows, const fm
       /* Unseen values would set a zero's sign. */
       const fm_vec result = factors[i] == 0 ? (fm_vec){0} : acc[i] * factors[i] + 0.0f;
       if (p->out.dtype == FM_F16)
-        fm_vec_store_f16(out[i] + d, result);
+        fm_vec_store_strided(FM_F16, out[i], 1, d, p->value_dim - d, result);
       else
-        fm_vec_store_bf16(out[i] + d, result, FM_LANES);
+        fm_vec_store_bf16(out[i] + d, result, p->value_dim - d);
     }
   }
 }

@@ -6,6 +6,9 @@
  * warp, so that an SM's many CTAs stall independently; it is bound by memory bandwidth, and with
  * e4m3 nearly by the instructions of a step.
  *
+ * Other head sizes than the usual four are padded with zeros, and values wider than a tiling's take
+ * a launch for each slice of them.
+ *
  * Steps start at multiples of their size, and a fully masked step leaves a row unchanged. So
  * without split-KV, a row's bits do not depend on its tile. */
 #include "attention/dense/decode.h"
@@ -24,6 +27,7 @@ namespace {
 constexpr int F16_TOP = 14;
 constexpr float F16_UNIT = 1.0f / (1 << F16_TOP);
 constexpr float MASKED = -INFINITY;
+constexpr int WIDEST = 640; /* the least that holds any head and that the lanes can share */
 
 struct alignas(8) key_factors {
   float logit; /* MASKED for a key that is absent */
@@ -64,14 +68,16 @@ struct bookmark {
 enum cache_type { EITHER_WIDE, ONLY_BF16, ONLY_F16, E4M3 };
 
 /* SCALED is for e4m3 caches, which are multiplied as f16. */
-template <cache_type CACHE, int DIM_, bool DECODE_> struct tiling {
+template <cache_type CACHE, int DIM_, bool DECODE_, bool PADDED_ = false> struct tiling {
+  static constexpr bool PADDED = PADDED_;
   static constexpr bool DECODE = DECODE_;
   static constexpr bool SCALED = CACHE == E4M3;
-  static constexpr int DIM = DIM_, VALUE_DIM = DIM == 192 ? 128 : DIM;
-  static constexpr int ROWS = DECODE ? FM_DECODE_ROWS : 64;
+  static constexpr int DIM = DIM_, VALUE_DIM = DIM == 192 ? 128 : DIM == WIDEST ? 256 : DIM;
+  static constexpr int ROWS = DECODE ? FM_DECODE_ROWS : DIM == WIDEST ? 32 : 64;
   static constexpr int THREADS = ROWS / FM_TILE * FM_WARP_SIZE;
-  static constexpr bool SHORT_STEPS = DECODE || (FM_SHORT_OF_REGISTERS && (DIM == 256 || SCALED));
-  static constexpr int KEYS = DIM == 64 ? 64 : (DIM == 256 ? 16 : 32) * (SHORT_STEPS ? 1 : 2);
+  static constexpr bool SHORT_STEPS =
+      DECODE || DIM == WIDEST || (FM_SHORT_OF_REGISTERS && (DIM == 256 || SCALED));
+  static constexpr int KEYS = DIM == 64 ? 64 : (DIM >= 256 ? 16 : 32) * (SHORT_STEPS ? 1 : 2);
   /* e4m3 rows are shorter, so more of them have to be in flight. */
   static constexpr int CTAS_PER_SM = !DECODE ? 2 + (DIM == 64 && !FM_SHORT_OF_REGISTERS)
                                      : SCALED && DIM <= 128 ? 12
@@ -91,6 +97,12 @@ template <cache_type CACHE, int DIM_, bool DECODE_> struct tiling {
     bookmark mark;
   };
   static_assert(sizeof(shared_layout) <= FM_PORTABLE_SHARED_BYTES);
+
+  FM_DEVICE int dim(const fm_dense_problem &p) { return PADDED ? p.dim : DIM; }
+  FM_DEVICE int value_dim(const fm_dense_problem &p) { return PADDED ? p.value_dim : VALUE_DIM; }
+  FM_DEVICE bool has_column(const fm_dense_problem &p, int column) {
+    return !PADDED || column < p.value_dim;
+  }
 
   FM_DEVICE bool multiplies_f16(const fm_dense_problem &p) {
     return CACHE == EITHER_WIDE ? p.k.dtype == FM_F16 : CACHE != ONLY_BF16;
@@ -217,10 +229,10 @@ template <class T> FM_DEVICE void convert_q(typename T::shared_layout &shared) {
 }
 
 template <class T, bool IS_E4M3>
-FM_DEVICE void stage_q(typename T::shared_layout &shared, bool aligned) {
+FM_DEVICE void stage_q(const fm_dense_problem &p, typename T::shared_layout &shared, bool aligned) {
   fm_fetched_rows<IS_E4M3, T::THREADS, T::ROWS, T::DIM> q;
-  q.fetch(shared.q_rows, aligned);
-  q.deposit(shared.q, shared.q_rows, aligned);
+  q.fetch(shared.q_rows, aligned, T::dim(p));
+  q.deposit(shared.q, shared.q_rows, aligned, T::dim(p));
 }
 
 template <class T>
@@ -240,9 +252,9 @@ FM_DEVICE void begin_rows(const fm_dense_problem &p, const fm_dense_work &work,
   }
   __syncthreads();
   if (T::SCALED && p.q.dtype == FM_E4M3)
-    stage_q<T, T::SCALED>(shared, aligned);
+    stage_q<T, T::SCALED>(p, shared, aligned);
   else
-    stage_q<T, false>(shared, aligned);
+    stage_q<T, false>(p, shared, aligned);
   __syncthreads();
   const bool converts = T::SCALED && p.q.dtype == FM_BF16;
   if (converts) {
@@ -454,18 +466,18 @@ FM_DEVICE void multiply_pv(const typename T::shared_layout &shared, warp_state<T
 
 /* Merges the earlier epochs into a row's accumulators, and saves those for the next. */
 template <class T>
-FM_DEVICE void carry_row(const fm_dense_work &work, epoch now, bool exists, int own,
-                         fm_dense_acc_scale &scale, warp_state<T> &state) {
-  float *earlier = work.earlier_row(cta_row(own), T::VALUE_DIM);
-  auto &earlier_scale = *(fm_dense_acc_scale *)&earlier[T::VALUE_DIM];
+FM_DEVICE void carry_row(const fm_dense_problem &p, const fm_dense_work &work, epoch now,
+                         bool exists, int own, fm_dense_acc_scale &scale, warp_state<T> &state) {
+  float *earlier = work.earlier_row(cta_row(own), T::value_dim(p));
+  auto &earlier_scale = *(fm_dense_acc_scale *)&earlier[T::value_dim(p)];
   const float2 factors = exists && now.resumes ? scale.join(earlier_scale, FM_LOG2_E) : float2{};
   fm_warp_sync();
   if (!exists)
     return;
   for_values(state.out, [&](float &acc, int owner, int column) {
-    if (owner == own && now.resumes)
+    if (owner == own && now.resumes && T::has_column(p, column))
       acc = fmaf(earlier[column], factors.y, acc * factors.x);
-    if (owner == own && now.goes_on)
+    if (owner == own && now.goes_on && T::has_column(p, column))
       earlier[column] = acc;
     keep_order();
   });
@@ -482,13 +494,13 @@ FM_DEVICE void store_rows(const fm_dense_problem &p, const fm_dense_work &work,
     const bool exists = cta_row(own) < piece.rows.count;
     fm_dense_acc_scale scale = {row.softmax.row_max, row.softmax.reduce_sum(), row.unit};
     if (now.resumes || now.goes_on)
-      carry_row(work, now, exists, own, scale, state);
+      carry_row(p, work, now, exists, own, scale, state);
     if (!exists || now.goes_on)
       continue;
     const fm_row_stats stats = {scale.shift, scale.shift, scale.row_sum};
     const auto for_outputs = [&](float factor, auto store) {
       for_values(state.out, [&](float &acc, int owner, int column) {
-        if (owner == own)
+        if (owner == own && T::has_column(p, column))
           store(column, stats.row_sum == 0 ? 0 : fmaf(acc * factor, scale.unit, 0));
       });
     };
@@ -507,7 +519,7 @@ FM_DEVICE void store_rows(const fm_dense_problem &p, const fm_dense_work &work,
       });
     } else {
       const int64_t at = work.partial_row(work.cta(), piece.units_before == 0, cta_row(own));
-      float *to = work.partials + at * T::VALUE_DIM;
+      float *to = work.partials + at * T::value_dim(p);
       for_outputs(1, [&](int column, float x) { to[column] = x; });
       if (fm_tile_leads_rows())
         work.stats[at] = stats;
@@ -533,16 +545,16 @@ FM_DEVICE void attend_piece(const fm_dense_problem &p, const fm_dense_work &work
   const bool is_half_empty = T::DECODE && T::SCALED && HALF < FM_TILE_OWN_ROWS &&
                              !fm_warp_any(cta_row(HALF) < piece.rows.count);
   typename T::keys keys;
-  keys.fetch(shared.k_rows[0], memory.caches_aligned);
+  keys.fetch(shared.k_rows[0], memory.caches_aligned, T::dim(p));
 
 #pragma unroll 1
   for (int key = piece.keys.begin, now = 0; key < piece.keys.end; key += T::KEYS, now ^= 1) {
     finder.share_factors(p, q_scale, shared.factors);
     finder.share_rows(p, memory, shared.k_rows[now ^ 1], shared.v_rows[now ^ 1]);
     __syncthreads();
-    keys.deposit(shared.rows, shared.k_rows[now], memory.caches_aligned);
+    keys.deposit(shared.rows, shared.k_rows[now], memory.caches_aligned, T::dim(p));
     typename T::values values;
-    values.fetch(shared.v_rows[now], memory.caches_aligned);
+    values.fetch(shared.v_rows[now], memory.caches_aligned, T::value_dim(p));
     finder.ask(p, memory, key + 2 * T::KEYS);
     __syncthreads();
 
@@ -566,10 +578,10 @@ FM_DEVICE void attend_piece(const fm_dense_problem &p, const fm_dense_work &work
     const fm_key_range seen_by_all = fm_warp_uniform(shared.seen_by_all);
     __syncthreads();
 
-    values.deposit(shared.rows, shared.v_rows[now], memory.caches_aligned);
+    values.deposit(shared.rows, shared.v_rows[now], memory.caches_aligned, T::value_dim(p));
     if (key < seen_by_all.begin || key + T::KEYS > seen_by_all.end)
       set_values_aside(p, shared, state, key); /* while the next keys take no registers */
-    keys.fetch(shared.k_rows[now ^ 1], memory.caches_aligned);
+    keys.fetch(shared.k_rows[now ^ 1], memory.caches_aligned, T::dim(p));
     __syncthreads();
     if (T::multiplies_f16(p))
       multiply_pv<T, FM_F16>(shared, state, probs);
@@ -637,7 +649,7 @@ __global__ __launch_bounds__(T::THREADS, T::CTAS_PER_SM) void attend(const fm_de
 
 struct variant {
   void (*kernel)(fm_dense_problem, fm_dense_work, addressing);
-  int threads, rows, keys, resident;
+  int threads, rows, keys, value_dim, resident;
   size_t shared_bytes;
 
   fm_dense_work plan(const fm_dense_problem &p, const fm_exec *exec, bool is_fixup,
@@ -647,11 +659,20 @@ struct variant {
 };
 
 template <class T> variant variant_of() {
-  return {attend<T>, T::THREADS,     T::ROWS,
-          T::KEYS,   T::CTAS_PER_SM, sizeof(typename T::shared_layout)};
+  return {attend<T>,
+          T::THREADS,
+          T::ROWS,
+          T::KEYS,
+          T::VALUE_DIM,
+          T::CTAS_PER_SM,
+          sizeof(typename T::shared_layout)};
 }
 
-template <cache_type CACHE, bool DECODE> variant choose_by_size(int dim) {
+template <cache_type CACHE, bool DECODE> variant choose_by_size(const fm_dense_problem &p) {
+  const int dim = p.dim;
+  if (!fm_dense_has_usual_sizes(&p))
+    return dim <= 128 ? variant_of<tiling<CACHE, 128, DECODE, true>>()
+                      : variant_of<tiling<CACHE, WIDEST, false, true>>();
   return dim == 64    ? variant_of<tiling<CACHE, 64, DECODE>>()
          : dim == 128 ? variant_of<tiling<CACHE, 128, DECODE>>()
          : dim == 192 ? variant_of<tiling<CACHE, 192, DECODE>>()
@@ -660,22 +681,35 @@ template <cache_type CACHE, bool DECODE> variant choose_by_size(int dim) {
 
 template <bool DECODE> variant choose_by_type(const fm_dense_problem &p) {
   if (p.k.dtype == FM_E4M3)
-    return choose_by_size<E4M3, DECODE>(p.dim);
+    return choose_by_size<E4M3, DECODE>(p);
   if constexpr (FM_SHORT_OF_REGISTERS)
-    return p.k.dtype == FM_F16 ? choose_by_size<ONLY_F16, DECODE>(p.dim)
-                               : choose_by_size<ONLY_BF16, DECODE>(p.dim);
+    return p.k.dtype == FM_F16 ? choose_by_size<ONLY_F16, DECODE>(p)
+                               : choose_by_size<ONLY_BF16, DECODE>(p);
   else
-    return choose_by_size<EITHER_WIDE, DECODE>(p.dim);
+    return choose_by_size<EITHER_WIDE, DECODE>(p);
 }
 
 variant choose(const fm_dense_problem &p) {
   return fm_dense_is_decode(&p) ? choose_by_type<true>(p) : choose_by_type<false>(p);
 }
 
+/* The problem for the slice of the values that a launch takes from column `first` on. */
+fm_dense_problem values_from(fm_dense_problem p, int first, const variant &chosen) {
+  for (fm_view *view : {&p.v, &p.out})
+    view->data = view->data ? (char *)view->data + first * view->element_size : nullptr;
+  p.value_dim = (int32_t)fm_min(p.value_dim - first, chosen.value_dim);
+  return p;
+}
+
+bool has_whole_packets(const fm_view &view, int outer_dims, int width) {
+  return fm_rows_aligned(&view, outer_dims, 16) && width * view.element_size % 16 == 0;
+}
+
 size_t workspace(const void *problem, const fm_exec *exec) {
   const fm_dense_problem &p = *(const fm_dense_problem *)problem;
   fm_arena arena = {};
-  choose(p).plan(p, exec, false, &arena);
+  const variant chosen = choose(p);
+  chosen.plan(values_from(p, 0, chosen), exec, false, &arena);
   return fm_arena_bytes(&arena);
 }
 
@@ -692,8 +726,8 @@ addressing addressing_of(const fm_dense_problem &p) {
           {(const char *)scales.data, scales.stride[0] * size, 0, scales.stride[1] * size},
           scales.stride[2] * size,
           fm_divisor::of(fm_max(p.page_size, 1)),
-          fm_rows_aligned(&p.q, 2, 16),
-          fm_rows_aligned(&p.k, 3, 16) && fm_rows_aligned(&p.v, 3, 16),
+          has_whole_packets(p.q, 2, p.dim),
+          has_whole_packets(p.k, 3, p.dim) && has_whole_packets(p.v, 3, p.value_dim),
           p.page_numbers.dtype != FM_I64 && p.kv_scales.element_size != 2};
 }
 
@@ -704,13 +738,17 @@ fm_status launch(const variant &chosen, const fm_dense_problem &p, const fm_dens
 }
 
 fm_status run(const void *problem, const fm_exec *exec) {
-  const fm_dense_problem &p = *(const fm_dense_problem *)problem;
-  const variant chosen = choose(p);
-  fm_arena arena = fm_arena_of(exec);
-  const fm_dense_work work = chosen.plan(p, exec, false, &arena);
-  FM_TRY(fm_count_dense_work(p, work, exec));
-  FM_TRY(launch(chosen, p, work, exec));
-  return fm_combine_dense_splits(p, work, exec);
+  const fm_dense_problem &whole = *(const fm_dense_problem *)problem;
+  const variant chosen = choose(whole);
+  for (int first = 0; first < whole.value_dim; first += chosen.value_dim) {
+    const fm_dense_problem p = values_from(whole, first, chosen);
+    fm_arena arena = fm_arena_of(exec);
+    const fm_dense_work work = chosen.plan(p, exec, false, &arena);
+    FM_TRY(fm_count_dense_work(p, work, exec));
+    FM_TRY(launch(chosen, p, work, exec));
+    FM_TRY(fm_combine_dense_splits(p, work, exec));
+  }
+  return FM_OK;
 }
 
 } // namespace

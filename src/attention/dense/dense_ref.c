@@ -1,8 +1,6 @@
 /* The definition of dense attention. */
 #include "attention/dense/dense.h"
 
-enum { MAX_DIM = 256 };
-
 static double logit(const fm_dense_problem *p, const double *q, fm_key_place place,
                     int64_t kv_head) {
   const void *key = fm_head_row(&p->k, place, kv_head);
@@ -19,7 +17,7 @@ static void attend(const fm_dense_problem *p, const fm_dense_sequence *sequence,
   const int64_t t = sequence->first_query + i;
   const int64_t kv_head = h / (p->heads / p->kv_heads);
   const fm_key_range seen = fm_dense_visible(p, sequence, i);
-  double q[MAX_DIM] = {0};
+  double q[FM_DENSE_MAX_DIM] = {0};
   for (int64_t d = 0; d < p->dim; d++)
     q[d] = fm_load_float(fm_at(&p->q, t, h), p->q.dtype, d);
 
@@ -31,7 +29,7 @@ static void attend(const fm_dense_problem *p, const fm_dense_sequence *sequence,
   }
 
   double row_sum = 0;
-  double sum[MAX_DIM] = {0};
+  double sum[FM_DENSE_MAX_VALUE_DIM] = {0};
   for (int32_t s = seen.begin; s < seen.end; s++, fm_checkpoint_at(s)) {
     const fm_key_place place = fm_dense_place(p, sequence, s);
     if (!fm_dense_is_present(p, place))

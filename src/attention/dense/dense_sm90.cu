@@ -165,6 +165,10 @@ struct plan {
 
 const char *cannot_implement(const void *problem) {
   const fm_dense_problem &p = *(const fm_dense_problem *)problem;
+  if (!fm_dense_has_usual_sizes(&p))
+    return "head sizes of (64, 64), (128, 128), (192, 128) or (256, 256)";
+  if (!p.causal && p.window_after != INT32_MAX)
+    return "no window_after";
   if (p.k.dtype == FM_E4M3 && p.dim != FP8_DIM)
     return "a D of 128 for an e4m3 k";
   if ((int64_t)p.queries * p.heads > FM_MAX_ROWS)

@@ -9,13 +9,13 @@ typedef struct fm_set_aside {
   int32_t count;
   int32_t positions[FM_KEY_TILE];
   const void *values[FM_KEY_TILE]; /* as the cache has them */
-  uint16_t copies[FM_KEY_TILE][FM_DENSE_MAX_DIM];
+  uint16_t copies[FM_KEY_TILE][FM_DENSE_MAX_VALUE_DIM];
 } fm_set_aside;
 
 static inline bool fm_value_is_finite(const fm_dense_problem *p, const void *value) {
   fm_vec zeros = {0};
   for (int64_t d = 0; d < p->value_dim; d += FM_LANES)
-    zeros += fm_vec_load_as(p->v.dtype, value, d, FM_LANES) * 0;
+    zeros += fm_vec_load_as(p->v.dtype, value, d, p->value_dim - d) * 0;
   return fm_vec_reduce_sum(zeros) == 0;
 }
 

@@ -7,8 +7,6 @@
 
 #include <float.h>
 
-enum { FM_DENSE_MAX_DIM = 256 };
-
 /* Its probabilities stay in L1 beside the values, which the second product reads by columns. */
 enum { FM_KEY_TILE = 48 * FM_WORD_DEPTH }; /* a multiple of FM_TILE_ROWS */
 
@@ -65,25 +63,41 @@ typedef struct fm_packed_keys {
   int64_t k_stride, v_stride;
 } fm_packed_keys;
 
+enum { FM_VECTOR_TERMS = FM_LANES * FM_WORD_DEPTH };
+
+/* Words of FM_WORD_DEPTH values, for `count` elements from d on. */
+FM_FORCE_INLINE fm_vec fm_value_words(fm_dtype dtype, const void *const *rows, int64_t d,
+                                      int64_t count) {
+  fm_vec terms[FM_WORD_DEPTH];
+  FM_UNROLL
+  for (int j = 0; j < FM_WORD_DEPTH; j++)
+    terms[j] = fm_vec_load_as(dtype, rows[j], d, count);
+  return fm_words_join(terms);
+}
+
+/* With zeros up to a whole vector. */
+FM_FORCE_INLINE void fm_load_head_words(fm_dtype dtype, const void *row, int64_t dim, fm_word *to) {
+  int64_t d = 0;
+  for (; d + FM_VECTOR_TERMS <= dim; d += FM_VECTOR_TERMS)
+    fm_vec_store(to + d / FM_WORD_DEPTH, fm_words_load(dtype, row, d, FM_VECTOR_TERMS));
+  if (d < dim)
+    fm_vec_store(to + d / FM_WORD_DEPTH, fm_words_load(dtype, row, d, dim - d));
+}
+
 FM_FORCE_INLINE void fm_pack_keys_as(fm_dtype dtype, int64_t dim, int64_t value_dim,
                                      const fm_key_tile *tile, fm_packed_keys to) {
   const int64_t count = tile->count;
-  for (int64_t i = 0; i < count; i++, to.k += to.k_stride) {
-    const void *row = tile->k[i];
-    for (int64_t word = 0; word < dim / FM_WORD_DEPTH; word += FM_LANES)
-      fm_vec_store(to.k + word, fm_words_load(dtype, row, word * FM_WORD_DEPTH, INT32_MAX));
-  }
+  for (int64_t i = 0; i < count; i++, to.k += to.k_stride)
+    fm_load_head_words(dtype, tile->k[i], dim, to.k);
   for (int64_t i = 0; i < count; i += FM_WORD_DEPTH, to.v += to.v_stride) {
     const void *rows[FM_WORD_DEPTH]; /* a repeated last row meets a probability of 0 */
     for (int j = 0; j < FM_WORD_DEPTH; j++)
       rows[j] = tile->v[fm_min(i + j, count - 1)];
-    for (int64_t d = 0; d < value_dim; d += FM_LANES) {
-      fm_vec terms[FM_WORD_DEPTH];
-      FM_UNROLL
-      for (int j = 0; j < FM_WORD_DEPTH; j++)
-        terms[j] = fm_vec_load_as(dtype, rows[j], d, FM_LANES);
-      fm_vec_store(to.v + d, fm_words_join(terms));
-    }
+    int64_t d = 0;
+    for (; d + FM_LANES <= value_dim; d += FM_LANES)
+      fm_vec_store(to.v + d, fm_value_words(dtype, rows, d, FM_LANES));
+    if (d < value_dim)
+      fm_vec_store(to.v + d, fm_value_words(dtype, rows, d, value_dim - d));
   }
 }
 

@@ -22,7 +22,7 @@ static inline void fm_clear_state(const fm_dense_problem *p, fm_panel_state *sta
   for (int64_t lane = 0; lane < rows; lane += FM_LANES) {
     fm_softmax_clear(&state->softmax, lane);
     fm_vec_store(state->unit + lane, fm_vec_splat(p->kv_scales.data ? FLT_MIN : 1));
-    for (int64_t d = 0; d < p->value_dim; d++)
+    for (int64_t d = 0; d < fm_round_up(p->value_dim, FM_LANES); d++)
       fm_vec_store(state->acc + d * FM_PANEL_WIDTH + lane, (fm_vec){0});
   }
 }

@@ -62,6 +62,7 @@ static fm_status check_indexer(fm_checker *checker, const fm_sparse_step_args *a
   fm_dim d = any_size(fp4 ? "D / 2" : "D");
   fm_dim blocks = any_size("D / 32");
   fm_dim width = any_size("width");
+  fm_dim listed = any_size("n");
   fm_dim count = {.name = "pages", .size = pages, .source = "kv"};
   fm_dim size = {.name = "page_size", .size = page_size, .source = "kv"};
   fm_dim topk = {.name = "n", .size = args->topk, .source = "topk"};
@@ -76,6 +77,7 @@ static fm_status check_indexer(fm_checker *checker, const fm_sparse_step_args *a
        {t, &h, fp4 ? &blocks : NULL}},
       {"index_weights", &args->index_weights, &unused, FM_WIDE_FLOATS, FM_SPLIT_ROWS, {t, &h}},
       {"index_cache", &args->index_cache, &unused, keys, 0, {&count, &size, &width}},
+      {"candidates", &args->candidates, &unused, FM_INDICES, optional, {t, &listed}},
       {"indices", &args->indices, &unused, FM_TYPE(FM_I32), optional | FM_OUTPUT, {t, &topk}},
   };
   FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
@@ -120,7 +122,8 @@ fm_status fm_check_step(const fm_sparse_step_args *given, fm_checker *checker, f
   /* Any argument of a part calls for all the others, so that none is silently ignored. */
   p->has_indexer = args->topk || fm_is_given(&args->index_q) || fm_is_given(&args->index_q_scale) ||
                    fm_is_given(&args->index_weights) || fm_is_given(&args->index_cache) ||
-                   fm_is_given(&args->indices);
+                   fm_is_given(&args->indices) || fm_is_given(&args->candidates) ||
+                   args->candidate_size;
   const bool has_window = args->window || args->window_format || fm_is_given(&args->window_kv) ||
                           fm_is_given(&args->window_block_table);
   const bool has_kv = !has_window || p->has_indexer || (args->ratio != 0 && args->ratio != 1) ||

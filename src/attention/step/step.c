@@ -81,7 +81,9 @@ static void connect_parts(plan *call, fm_arena *arena) {
                                                  .lengths = lengths[0],
                                                  .sequences = args->sequences,
                                                  .indices = indices[0],
-                                                 .slots = 1};
+                                                 .slots = 1,
+                                                 .candidates = args->candidates,
+                                                 .candidate_size = args->candidate_size};
   }
   call->attention = (fm_sparse_attention_args){
       .struct_size = sizeof call->attention,

@@ -266,6 +266,8 @@ FROZEN_FIELD(fm_sparse_step_args, batch_invariant, 2320, 8);
 FROZEN_FIELD(fm_sparse_step_args, format, 2328, 8);
 FROZEN_FIELD(fm_sparse_step_args, window_format, 2336, 8);
 FROZEN_FIELD(fm_sparse_step_args, kv_scale, 2344, 152);
+FROZEN_FIELD(fm_sparse_step_args, candidates, 2496, 152);
+FROZEN_FIELD(fm_sparse_step_args, candidate_size, 2648, 8);
 
 FROZEN_TENSOR(fm_paged_attention_args, q, 0);
 FROZEN_TENSOR(fm_paged_attention_args, k, 1);
@@ -288,6 +290,7 @@ FROZEN_FIELD(fm_paged_attention_args, window, 2304, 8);
 FROZEN_FIELD(fm_paged_attention_args, causal, 2312, 4);
 FROZEN_FIELD(fm_paged_attention_args, batch_invariant, 2316, 4);
 FROZEN_FIELD(fm_paged_attention_args, fp8_probabilities, 2320, 8);
+FROZEN_FIELD(fm_paged_attention_args, window_after, 2328, 8);
 
 FROZEN_TENSOR(fm_paged_append_args, k, 0);
 FROZEN_TENSOR(fm_paged_append_args, v, 1);

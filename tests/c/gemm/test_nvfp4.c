@@ -42,7 +42,9 @@ TEST(nvfp4_at_any_depth_in_every_layout, 0) {
         check_case((gemm_case){i % 3 ? UNSCALED(FM_BF16) : NVFP4, NVFP4, m,
                                depths[i] > 1000 ? 5 : 131, depths[i], .exact = i % 2},
                    (i + tiled) % 3,
-                   (gemm_options){{.layout = (layout)((i + m) % (REVERSED + 1))}, tiled});
+                   (gemm_options){.call = {.layout = (layout)((i + m) % (REVERSED + 1)),
+                                           .only = tiled ? "b.scales" : NULL},
+                                  .tiled = tiled});
 }
 
 TEST(nvfp4_in_groups, 0) {

@@ -12,6 +12,7 @@ def _options(
     scale: float | None,
     soft_cap: float | None,
     window: int | None,
+    window_after: int | None,
     causal: bool,
     batch_invariant: bool,
     fp8_probabilities: bool,
@@ -20,6 +21,7 @@ def _options(
         None if scale is None else positive("scale", scale),
         None if soft_cap is None else positive("soft_cap", soft_cap),
         None if window is None else integer("window", window, 1),
+        None if window_after is None else integer("window_after", window_after, 1),
         bool(causal),
         bool(batch_invariant),
         bool(fp8_probabilities),
@@ -46,6 +48,7 @@ def paged_attention(
     q_scale: Array | float | None = None,
     kv_scales: Array | None = None,
     window: int | None = None,
+    window_after: int | None = None,
     soft_cap: float | None = None,
     sink: Array | None = None,
     page_indptr: Array | None = None,
@@ -66,7 +69,8 @@ def paged_attention(
     Args:
         q: bfloat16, float16 or float8_e4m3fn [T, Hq, D].
         k_cache, v_cache: [pages, page_size, Hkv, D or V] of q's dtype or FP8. Pass an HND cache
-            transposed. (D, V) is (64, 64), (128, 128), (192, 128) or (256, 256).
+            transposed. D and V are multiples of 8, up to 576 and 512. The values may be a view
+            of the keys, as in MLA.
         block_table: int [B, max_pages]. A page number out of range masks its keys.
         kv_lengths: int [B], the queries' own keys included.
         q_offsets: int [B + 1], each sequence's first row of q, and the end of the last. If None,
@@ -76,6 +80,7 @@ def paged_attention(
         q_scale: a number, or an array of one float, which multiplies an FP8 q.
         kv_scales: float [pages, Hkv, 2], which multiply an FP8 cache's keys and its values.
         window: how many keys back a query sees, its own included.
+        window_after: how many keys past its position a query sees, unless `causal`.
         soft_cap: turns a logit into soft_cap * tanh(logit / soft_cap).
         sink: float [Hq]; multiplies the output by sigmoid(lse - sink).
         page_indptr, page_indices, last_page_lengths: FlashInfer's page lists, in place of
@@ -105,7 +110,7 @@ def paged_attention(
         sink,
     )
     options: tuple[object, ...] = _options(
-        scale, soft_cap, window, causal, batch_invariant, fp8_probabilities
+        scale, soft_cap, window, window_after, causal, batch_invariant, fp8_probabilities
     )
     fields = (*arrays, *options, *_outputs(q, v_cache, out))
     result: tuple[Array, Array] = call("paged_attention", backend, threads, *fields)
@@ -126,6 +131,7 @@ def flash_attention(
     kv_scales: Array | None = None,
     block_size: int | None = None,
     window: int | None = None,
+    window_after: int | None = None,
     soft_cap: float | None = None,
     sink: Array | None = None,
     batch_invariant: bool = False,
@@ -164,7 +170,7 @@ def flash_attention(
         sink,
     )
     options: tuple[object, ...] = _options(
-        scale, soft_cap, window, causal, batch_invariant, fp8_probabilities
+        scale, soft_cap, window, window_after, causal, batch_invariant, fp8_probabilities
     )
     fields = (*arrays, *options, *_outputs(q, v, out))
     result: tuple[Array, Array] = call("paged_attention", backend, threads, *fields)

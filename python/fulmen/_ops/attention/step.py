@@ -7,6 +7,7 @@ from fulmen._core.call import call
 from fulmen._core.dtypes import I32
 from fulmen._core.frameworks import Array, Shape
 from fulmen._ops.attention.sparse import attention_fields
+from fulmen._ops.indexer.flat import candidate_fields
 from fulmen._ops.kv_cache.formats import KvFormat, kv_format_number, without_head
 from fulmen._ops.kv_cache.scales import one_scale
 
@@ -81,7 +82,7 @@ def expand_pools(
             token. Its slots are then given in place of the positions.
     """
     ratio = integer("ratio", ratio, 1)
-    shape = shape_of(pools)
+    shape: Shape = shape_of(pools)
     width = (0, *shape)[-1] * ratio + (ratio - 1 if tail else 0)
     inputs = (pools, positions, block_table, sequences, integer("page_size", page_size, 0), ratio)
     result: Array = call(
@@ -115,6 +116,8 @@ def sparse_step(  # type: ignore[misc]  # the overloads abbreviate the keywords
     index_weights: Array | None = None,
     index_cache: Array | None = None,
     topk: int = 0,
+    candidates: Array | None = None,
+    candidate_size: int = 8,
     window_kv: Array | None = None,
     window_block_table: Array | None = None,
     window: int = 0,
@@ -143,6 +146,7 @@ def sparse_step(  # type: ignore[misc]  # the overloads abbreviate the keywords
         block_table: int [B, max_pages], of `kv` and `index_cache`.
         index_q, index_q_scale, index_weights, index_cache: as in `paged_indexer_topk`. The cache
             has the number of pages and the page size of `kv`.
+        candidates, candidate_size: as in `indexer_topk`.
         window_kv: a cache of `kv_cache_shape`, with a row for every token.
         window_block_table: int [B, any max_pages], of `window_kv`.
         sequences: int [T], each query's row of the tables. If None, each sequence has T / B
@@ -160,6 +164,7 @@ def sparse_step(  # type: ignore[misc]  # the overloads abbreviate the keywords
         index_weights,
         without_head(index_cache, "index_cache"),
         topk,
+        *candidate_fields(candidates, candidate_size),
     )
     recent: tuple[object, ...] = (
         without_head(window_kv, "window_kv"),

@@ -70,11 +70,11 @@ def flash_mla_with_kvcache(
         is_fp8_kvcache: True if None.
         use_legacy: not read, since one set of kernels takes every format here.
         kv_format: "V32" or "V4", which the width of `k_cache` must agree with.
-        descale_q, descale_k: must be None, since they belong to dense attention.
+        descale_q, descale_k: must be None, since they belong to dense attention in FP8.
     """
     if descale_q is not None or descale_k is not None:
         name = "descale_k" if descale_q is None else "descale_q"
-        raise ValueError(f"{name}: expected None, since this module has no dense attention")
+        raise ValueError(f"{name}: expected None, since this module has no dense attention in FP8")
     if kv_format is not None:
         width = choice("kv_format", kv_format, _ROW_BYTES)
         if isinstance(k_cache, Tensor) and k_cache.shape[-1:] != (width,):

@@ -45,6 +45,8 @@ typedef struct dense_case {
   bool even; /* no q_offsets */
   bool fp8_probabilities;
   bool unscaled; /* no scales for e4m3 */
+  int value_dim; /* 0 means D, or 128 if that is 192 */
+  int window_after;
 } dense_case;
 
 /* Logits of about unit variance and an lse. Tables and lists name shuffled pages, never page 0. */

@@ -110,7 +110,8 @@ static fm_tensor cache_of(const dense_case *shape, int64_t pages, int64_t dim) {
 }
 
 dense_args dense_inputs(dense_case shape) {
-  const int64_t dim = shape.dim ? shape.dim : 128, value_dim = dim == 192 ? 128 : dim;
+  const int64_t dim = shape.dim ? shape.dim : 128;
+  const int64_t value_dim = shape.value_dim ? shape.value_dim : dim == 192 ? 128 : dim;
   const int64_t heads = (int64_t)shape.kv_heads * shape.group;
   const fm_tensor q_offsets = TENSOR(FM_I32, shape.sequences + 1);
   set(&q_offsets, 0, shape.rows_before);
@@ -125,6 +126,7 @@ dense_args dense_inputs(dense_case shape) {
                      .lse = TENSOR(FM_F32, rows, heads),
                      .soft_cap = shape.soft_cap,
                      .window = shape.window,
+                     .window_after = shape.window_after,
                      .causal = shape.causal,
                      .fp8_probabilities = shape.fp8_probabilities};
   const int64_t pages = add_paging(&shape, &args);

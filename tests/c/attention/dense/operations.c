@@ -3,7 +3,9 @@
 
 static bool sm90_takes(const void *any) {
   const dense_args *args = any;
-  return (args->k.dtype != FM_E4M3 || args->q.shape[args->q.ndim - 1] == 128) &&
+  const int64_t dim = args->q.shape[args->q.ndim - 1], value_dim = args->v.shape[args->v.ndim - 1];
+  const bool has_sizes = dim % 64 == 0 && dim <= 256 && value_dim == (dim == 192 ? 128 : dim);
+  return has_sizes && !args->window_after && (args->k.dtype != FM_E4M3 || dim == 128) &&
          rows_are_aligned(&args->q, 16) && rows_are_aligned(&args->k, 16) &&
          rows_are_aligned(&args->v, 16) && rows_are_aligned(&args->out, 16);
 }

@@ -67,7 +67,8 @@ typedef struct operands {
 static bool sees(const dense_args *args, const dense_sequence *sequence, int64_t t, int64_t s) {
   const int64_t position = sequence->keys - sequence->queries + (t - sequence->first_query);
   return sequence->slots[s] >= 0 && !(args->causal && s > position) &&
-         !(args->window && position - s >= args->window);
+         !(args->window && position - s >= args->window) &&
+         !(args->window_after && s - position > args->window_after);
 }
 
 static double page_scale(const dense_args *args, int64_t slot, int64_t kv_head, int which) {

@@ -21,7 +21,7 @@ static void check_refusals(dense_types types, dense_paging paging,
 }
 
 static void check_head_sizes(const call *prepared, const dense_args *placed) {
-  const int sizes[][2] = {{32, 32}, {96, 96}, {512, 512}, {128, 64}, {192, 192}, {256, 128}};
+  const int sizes[][2] = {{4, 8}, {100, 96}, {128, 60}, {584, 512}, {576, 520}};
   for (int i = 0; i < COUNT(sizes); i++) {
     const call *spoiled = call_variant(prepared);
     dense_args *args = spoiled->args;
@@ -118,6 +118,7 @@ static void check_options(const call *prepared, const dense_args *placed) {
   INVALID(soft_cap, -30, "soft_cap");
   INVALID(soft_cap, INFINITY, "soft_cap");
   INVALID(window, -1, "window");
+  INVALID(window_after, -1, "window_after");
 }
 
 TEST(dense_refuses_wrong_options, 0) { check_refusals(ALL_BF16, BY_TABLE, check_options); }
