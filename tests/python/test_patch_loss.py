@@ -126,14 +126,17 @@ def test_each_loss_reaches_only_its_own_weights(kind):
         assert gradient is None or torch.equal(gradient, of_both)
 
 
-def train(model, folder, **options):
+def train(model, folder, loss_function=None, **options):
     pytest.importorskip("accelerate")
     torch.manual_seed(1)
     inputs = labelled("cpu", "right")
     rows = [{name: x[i] for name, x in inputs.items()} for i in (0, 1)]
     options = {"report_to": [], "save_strategy": "no", "disable_tqdm": True} | options
     settings = transformers.TrainingArguments(folder, use_cpu=True, **options)
-    transformers.Trainer(model, settings, train_dataset=rows).train()
+    trainer = transformers.Trainer(
+        model, settings, train_dataset=rows, compute_loss_func=loss_function
+    )
+    trainer.train()
     return inputs
 
 
@@ -147,17 +150,65 @@ def test_trainer_teaches_the_indexers(tmp_path):
     assert "indexer_loss" not in fulmen.transformers.unpatch(model)(**inputs)
 
 
+def smoothed(outputs, labels, num_items_in_batch):
+    smoother = transformers.trainer_pt_utils.LabelSmoother(0.1)
+    return smoother(outputs, labels, shift_labels=True, num_items_in_batch=num_items_in_batch)
+
+
+def smoothed_with_indexers(outputs, labels, num_items_in_batch):
+    share = (labels[:, 1:] != -100).sum() / num_items_in_batch
+    return smoothed(outputs, labels, num_items_in_batch) + share * outputs.indexer_loss
+
+
 def test_accumulated_batches_add_up_to_one(tmp_path):
     start, steps = for_training(small_model("deepseek_v32")), []
-    for size in (2, 1):
+    start.lm_head.requires_grad_()
+    for size, loss_function in [(2, None), (1, None), (1, smoothed_with_indexers)]:
         model = copy.deepcopy(start)
         options = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 2 // size}
-        train(
-            model, tmp_path, max_steps=1, optim="sgd", learning_rate=1, max_grad_norm=0, **options
-        )
+        options |= {"max_steps": 1, "optim": "sgd", "learning_rate": 1, "max_grad_norm": 0}
+        train(model, tmp_path, loss_function, **options)
         before, after = (x.model.layers[0].self_attn.indexer.wk.weight for x in (start, model))
         steps.append((after - before).detach().flatten())
-    assert oracle.row_error(*steps) <= 2e-2
+    assert oracle.row_error(steps[1], steps[0]) <= 2e-2
+    torch.testing.assert_close(steps[2], steps[1])
+
+
+@pytest.mark.parametrize(
+    "options", [{"label_smoothing_factor": 0.1, "bf16": True}, {"loss_function": smoothed}]
+)
+def test_a_trainer_that_ignores_the_loss_is_refused(tmp_path, options):
+    model = for_training(small_model("deepseek_v32"))
+    before = model.lm_head.requires_grad_().weight.clone()
+    with pytest.raises(ValueError, match=r"Add outputs\.indexer_loss"):
+        train(model, tmp_path, max_steps=1, **options)
+    assert torch.equal(model.lm_head.weight, before)
+
+
+def test_a_backward_pass_without_the_loss(tmp_path):
+    model, inputs = small_model("deepseek_v32", BF16), labelled("cpu", None)
+    for_training(model.model).requires_grad_()  # the head's loss knows nothing of it
+    with pytest.raises(ValueError, match="leaves it out"):
+        model(**inputs).loss.backward()
+
+    for_training(model).requires_grad_()
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        parallel = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+        parallel(**inputs).loss.backward()
+        with pytest.raises(ValueError, match="leaves it out"):
+            parallel(**inputs).logits.sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_a_weight_of_zero_leaves_the_backward_passes_to_the_caller():
+    model = for_training(small_model("deepseek_v32"), 0)
+    model.lm_head.requires_grad_()
+    output = model(small_batch("cpu", None)["input_ids"])
+    output.logits.sum().backward()
+    output.indexer_loss.backward()
+    assert all(x.grad.any() for x in model.parameters() if x.requires_grad)
 
 
 def test_under_an_adapter_that_is_added_later():

@@ -115,7 +115,7 @@ def patch(model: Model, *, indexer_loss: float | None = None) -> Model:
     Args:
         indexer_loss: a weight. In training mode the output then has an `indexer_loss`, the mean
             over tokens and indexers of `fulmen.indexer_loss`, and its `loss` includes that times
-            this weight.
+            this weight. Unless the weight is 0, a backward pass that leaves it out raises.
     """
     layers = _layers_of(model)
     if not layers:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import Variable
 from transformers import Cache
 from transformers.utils.generic import ModelOutput
 
@@ -71,6 +72,36 @@ def _share_of_batch(options: dict[str, Any]) -> Any:
     return (labels != _IGNORED_LABEL).sum() / total
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _require_backward(loss: Tensor, output: ModelOutput) -> None:
+    """Fails a backward pass that trains the model on its predictions and leaves `loss` out.
+
+    The gradient cannot be added for the caller, as MoE layers add their auxiliary loss's: its
+    scale depends on the labels, which Trainer keeps, and on how ranks and batches are averaged.
+    """
+    predictions = output.get("logits", output.get("last_hidden_state"))
+    if predictions is None or not (predictions.requires_grad and loss.requires_grad):
+        return
+    is_reached = False
+
+    # DistributedDataParallel sends None to the outputs that the caller did not use.
+    def on_loss(gradient: Tensor | None) -> None:
+        nonlocal is_reached
+        is_reached |= gradient is not None
+
+    def check() -> None:
+        if not is_reached:
+            raise ValueError(
+                "indexer_loss: this backward pass leaves it out, so the indexers would not learn. "
+                "Trainer ignores the model's loss under label_smoothing_factor and "
+                "compute_loss_func. Add outputs.indexer_loss to the loss in compute_loss_func, or "
+                "in your own loop. For a backward pass of its own, patch with indexer_loss=0."
+            )
+
+    loss.register_hook(on_loss)
+    predictions.register_hook(lambda _: Variable._execution_engine.queue_callback(check))
+
+
 def _forward(model: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     weight = model.__dict__.get(_WEIGHT)
     if weight is None or not model.training or "indexer_lesson" in kwargs:
@@ -88,6 +119,8 @@ def _forward(model: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwarg
     device = output[0].device
     loss = torch.stack([x.to(device) for x in lesson.losses]).mean()
     lesson.losses, lesson.is_over = [], True
+    if weight:
+        _require_backward(loss, output)
     fields = dict(output, indexer_loss=loss)
     if "loss" in fields:
         fields["loss"] = fields["loss"] + weight * _share_of_batch(kwargs) * loss
