@@ -68,7 +68,8 @@ _GATINGS: dict[str, Callable[[Any], Gating]] = {
 }
 
 
-@torch.compiler.assume_constant_result  # PyTorch 2.11 cannot trace __qualname__
+# PyTorch 2.11 cannot trace __qualname__.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _gate_owner(kind: Any) -> str:
     return str(kind._apply_gate.__qualname__).partition(".")[0]
 
