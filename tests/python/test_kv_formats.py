@@ -75,7 +75,7 @@ def test_plain_e4m3_under_a_bf16_q(portable_backend):
     assert same_bits(portable_backend(fulmen.kv_gather, cache=cache, **call), values.to(BF16))
     inputs = attention_inputs(dim=512)
     got = portable_backend(fulmen.sparse_attention, **inputs | {"kv": cache, "kv_scale": scale})
-    check_attention(got, oracle.sparse_attention(**inputs | {"kv": values}))
+    check_attention(got, oracle.sparse_attention(**inputs | {"kv": values.to(BF16)}))
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ TEST(nvfp4_at_any_depth_in_every_layout, 0) {
                                depths[i] > 1000 ? 5 : 131, depths[i], .exact = i % 2},
                    (i + tiled) % 3,
                    (gemm_options){.call = {.layout = (layout)((i + m) % (REVERSED + 1)),
-                                           .only = tiled ? "b.scales" : NULL},
+                                           .only = tiled ? "a.values" : NULL},
                                   .tiled = tiled});
 }
 
