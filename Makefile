@@ -80,7 +80,7 @@ test-arm: ## Cross-compile for 64-bit Arm and run C tests under qemu; ARM_TESTS=
 
 matrix: ## Compile for every GPU and emulate every AMD family; run it after changing portable kernels
 	$(MAKE) check-sass test-emulated BUILD=$(BUILD)/matrix CUDA=ON WERROR=ON \
-	  GPUS='80-real;89-real;90;100-real;120-real' EMULATE='gfx90a gfx942 gfx1100 gfx1201'
+	  GPUS='80-real;89-real;90;100-real;120-real' EMULATE='gfx90a gfx942 gfx950 gfx1100 gfx1201'
 	tools/rocm/compile
 
 # PyTorch's wheels bring a GPU runtime of their own, which has to be the first to load.

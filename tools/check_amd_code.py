@@ -43,7 +43,7 @@ class Kernel(NamedTuple):
 
 
 def llvm(tool: str, *arguments: str | Path) -> str:
-    return subprocess.check_output([f"{tool}-19", *arguments], text=True)
+    return subprocess.check_output([f"{tool}-22", *arguments], text=True)
 
 
 def kernels_in(folder: Path, target: str) -> Iterator[Kernel]:

@@ -170,8 +170,8 @@ uint32_t __builtin_amdgcn_perm(uint32_t high, uint32_t low, uint32_t selectors) 
 float __builtin_amdgcn_exp2f(float x) { return flushed(exp2f(x)); }
 float __builtin_amdgcn_rcpf(float x) { return flushed(1 / flushed(x)); }
 
-#if defined(__gfx942__) || defined(__GFX12__)
-/* Of a magnitude that the format holds, since the two targets differ over the others. */
+#if defined(__gfx942__) || defined(__gfx950__) || defined(__GFX12__)
+/* Of a magnitude that the format holds, since the targets differ over the others. */
 static int fp8_code(float x, int fraction_bits) {
 #ifdef __gfx942__
   const int bias = 1 << (6 - fraction_bits); /* FNUZ */

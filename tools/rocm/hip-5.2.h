@@ -1,5 +1,12 @@
-/* HIP 5.2's headers call a function that later device libraries dropped. */
+/* HIP 5.2's headers use a macro that Clang dropped, and a function that the device libraries did.
+ */
 #pragma clang system_header
+
+#ifdef FM_HIP_WAVE
+#define __AMDGCN_WAVEFRONT_SIZE FM_HIP_WAVE
+#else /* CMake's test of the compiler */
+#define __AMDGCN_WAVEFRONT_SIZE 64
+#endif
 
 #include <hip/hip_runtime.h>
 

@@ -6,12 +6,12 @@
 #include <hip/hip_runtime.h>
 
 #ifdef __HIP_DEVICE_COMPILE__
-#if defined(__gfx90a__) || defined(__gfx942__)
+#if defined(__gfx90a__) || defined(__gfx942__) || defined(__gfx950__)
 static_assert(FM_HIP_WAVE == 64);
 #elif defined(__GFX11__) || defined(__GFX12__)
 static_assert(FM_HIP_WAVE == 32);
 #else
-#error "expected gfx90a, gfx942, gfx11 or gfx12"
+#error "expected gfx90a, gfx942, gfx950, gfx11 or gfx12"
 #endif
 #endif
 

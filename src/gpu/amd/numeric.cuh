@@ -9,7 +9,7 @@ using f16_pair = _Float16 __attribute__((vector_size(4)));
 /* gfx942 converts to FNUZ, where a code means half of what it does in OCP's FP8, there is no -0,
  * and NaN has another code. So the instruction gets half of the magnitude, and the rest is ours. */
 template <fm_dtype TYPE> FM_DEVICE uint32_t pack_fp8(float first, float second) {
-#if defined(__gfx942__) || defined(__GFX12__)
+#if defined(__gfx942__) || defined(__gfx950__) || defined(__GFX12__)
 #ifdef __gfx942__
   constexpr float UNIT = 0.5f;
 #else

@@ -19,7 +19,7 @@ uint32_t __builtin_amdgcn_perm(uint32_t high, uint32_t low, uint32_t selectors);
 float __builtin_amdgcn_exp2f(float x);
 float __builtin_amdgcn_rcpf(float x);
 
-#if defined(__gfx942__) || defined(__GFX12__)
+#if defined(__gfx942__) || defined(__gfx950__) || defined(__GFX12__)
 int __builtin_amdgcn_cvt_pk_fp8_f32(float first, float second, int old, bool upper);
 int __builtin_amdgcn_cvt_pk_bf8_f32(float first, float second, int old, bool upper);
 #endif
