@@ -79,29 +79,15 @@ static fm_status check_rope(const arguments *args, fm_checker *checker, fm_prepa
     FM_TRY(expect_none(&args->sin, "sin", "without cos"));
     return expect_none(&args->positions, "positions", "without cos");
   }
-  fm_dim rows = FM_DIM("P", 0, INT32_MAX);
-  fm_dim pairs = FM_DIM("R / 2", 0, INT32_MAX);
-  const fm_tensor_rule rules[] = {
-      {"cos", &args->cos, &p->cos, FM_WIDE_FLOATS, FM_DENSE_ROWS, {&rows, &pairs}},
-      {"sin", &args->sin, &p->sin, FM_TYPE(args->cos.dtype), FM_DENSE_ROWS, {&rows, &pairs}},
-      {"positions", &args->positions, &p->positions, FM_INDICES, FM_OPTIONAL | FM_SPLIT_ROWS, {t}},
-  };
-  FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
-  const int64_t r = 2 * pairs.size;
-  if (r < 16 || r > p->dim || !is_power_of_two(r))
+  const fm_rope_rule tables = {&args->cos, &args->sin,     p->dim,      &p->cos,
+                               &p->sin,    &p->table_rows, &p->rope_dim};
+  FM_TRY(fm_check_rope_tables(checker, &tables));
+  if (p->rope_dim < 16 || !is_power_of_two(p->rope_dim))
     return fm_fail(
-        r == 0 || r > p->dim ? FM_INVALID_ARGUMENT : FM_UNSUPPORTED,
-        "cos: expected shape [P, R / 2] with R a power of two from 16 to D = %d, got R = %" PRId64,
-        p->dim, r);
-  if (!fm_is_given(&args->positions) && t->groups > 1)
-    return fm_fail(FM_INVALID_ARGUMENT, "positions: expected a tensor, as x is a batch, got none");
-  if (!fm_is_given(&args->positions) && t->size > rows.size)
-    return fm_fail(FM_INVALID_ARGUMENT,
-                   "cos: expected a row for each of the %" PRId64
-                   " tokens unless positions is given, got %" PRId64,
-                   t->size, rows.size);
-  p->table_rows = (int32_t)rows.size;
-  p->rope_dim = (int32_t)r;
+        FM_UNSUPPORTED,
+        "cos: expected shape [P, R / 2] with R a power of two from 16 to D = %d, got R = %d",
+        p->dim, p->rope_dim);
+  FM_TRY(fm_check_rope_positions(checker, &args->positions, t, p->table_rows, &p->positions));
   p->rope_start = args->flags & FM_PREPARE_ROPE_TRAILING ? p->dim - p->rope_dim : 0;
   p->interleaved = args->flags & FM_PREPARE_ROPE_INTERLEAVED;
   return FM_OK;

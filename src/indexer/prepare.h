@@ -12,6 +12,7 @@
 #define FM_INDEXER_PREPARE_H
 
 #include "core/dispatch.h"
+#include "core/rope.h"
 #include "indexer/cache.h"
 
 #include <fulmen/prepare.h>
@@ -35,17 +36,11 @@ typedef struct fm_prepare_problem {
   bool interleaved, power_of_two;
 } fm_prepare_problem;
 
-/* Token t's row of cos and sin, which may be out of range. */
-FM_INLINE int32_t fm_prepare_position(const fm_prepare_problem *p, int32_t t) {
-  return p->positions.data ? fm_index_at(&p->positions, t, 0) : t;
-}
-
 FM_INLINE bool fm_prepare_lacks(const fm_prepare_problem *p, int32_t position) {
   return p->rope_dim && (uint32_t)position >= (uint32_t)p->table_rows;
 }
 
-/* A negative position is padding, and one past the tables a mistake. */
-FM_INLINE float fm_prepare_filler(int32_t position) { return position < 0 ? 0 : NAN; }
+FM_INLINE float fm_prepare_filler(int32_t position) { return fm_rope_filler(position); }
 
 /* Element d of norm_weight or norm_bias. */
 FM_INLINE float fm_prepare_element_or(const fm_view *view, int32_t d, float absent) {

@@ -5,6 +5,7 @@
  * memory bus. */
 #include "cpu/convert.h"
 #include "cpu/parallel.h"
+#include "cpu/rope.h"
 #include "indexer/prepare.h"
 #include "quant/quantize.h"
 
@@ -48,25 +49,6 @@ FM_FORCE_INLINE void normalize(const prepare_job *job, fm_vec *x, int parts) {
   for (int i = 0; i < parts; i++)
     x[i] = fm_vec_fused(x[i] * r, fm_vec_load(job->weight + i * FM_LANES),
                         fm_vec_load(job->bias + i * FM_LANES));
-}
-
-static void lay_out_rotation(const fm_prepare_problem *p, int32_t position, rotation *restrict to) {
-  const int64_t pairs = p->rope_dim / 2;
-  float room[2][FM_PREPARE_MAX_DIM / 2];
-  const float *cosines = fm_as_floats(p->cos.dtype, fm_at(&p->cos, position, 0), pairs, room[0]);
-  const float *sines = fm_as_floats(p->sin.dtype, fm_at(&p->sin, position, 0), pairs, room[1]);
-  float *cos = to->cos + p->rope_start;
-  float *sin = to->sin + p->rope_start;
-  for (int64_t i = 0; p->interleaved && i < pairs; i++) {
-    cos[2 * i] = cos[2 * i + 1] = cosines[i];
-    sin[2 * i] = -sines[i];
-    sin[2 * i + 1] = sines[i];
-  }
-  for (int64_t i = 0; !p->interleaved && i < pairs; i++) {
-    cos[i] = cos[pairs + i] = cosines[i];
-    sin[i] = -sines[i];
-    sin[pairs + i] = sines[i];
-  }
 }
 
 FM_FORCE_INLINE void rotate(const fm_prepare_problem *p, const rotation *by, fm_vec *x, int parts) {
@@ -185,11 +167,12 @@ FM_FORCE_INLINE void prepare_vector(const prepare_job *job, const rotation *by, 
 FM_FORCE_INLINE void prepare_heads(const prepare_job *job, int32_t t, int32_t first, int32_t end,
                                    int dim) {
   const fm_prepare_problem *p = job->p;
-  const int32_t position = fm_prepare_position(p, t);
+  const int32_t position = fm_rope_position(&p->positions, t);
   rotation by;
   const bool out_of_range = fm_prepare_lacks(p, position);
   if (p->rope_dim && !out_of_range)
-    lay_out_rotation(p, position, &by);
+    fm_lay_out_angles(&p->cos, &p->sin, position, p->rope_dim, p->interleaved, 1,
+                      by.cos + p->rope_start, by.sin + p->rope_start);
   for (int32_t h = first; h < end; h++) {
     const fm_prepare_target to = fm_prepare_target_of(p, t, h);
     if (to.elements)

@@ -23,20 +23,6 @@ static void normalize(const fm_prepare_problem *p, float *x) {
                 fm_prepare_element_or(&p->norm_bias, d, 0));
 }
 
-static void rotate(const fm_prepare_problem *p, int32_t position, float *x) {
-  const int32_t pairs = p->rope_dim / 2;
-  for (int32_t i = 0; i < pairs; i++) {
-    const int32_t first = p->rope_start + (p->interleaved ? 2 * i : i);
-    const int32_t second = first + (p->interleaved ? 1 : pairs);
-    const float cosine = fm_float_or(&p->cos, position, i, 0);
-    const float sine = fm_float_or(&p->sin, position, i, 0);
-    const float a = x[first];
-    const float b = x[second];
-    x[first] = fmaf(a, cosine, -(b * sine));
-    x[second] = fmaf(b, cosine, a * sine);
-  }
-}
-
 static void hadamard(const fm_prepare_problem *p, float *x) {
   for (int32_t distance = 1; distance < p->dim; distance *= 2)
     for (int32_t d = 0; d < p->dim; d++)
@@ -94,7 +80,7 @@ static void prepare_vector(const fm_prepare_problem *p, int32_t t, int32_t h) {
   if (!target.elements)
     return;
   float x[FM_PREPARE_MAX_DIM] = {0};
-  const int32_t position = fm_prepare_position(p, t);
+  const int32_t position = fm_rope_position(&p->positions, t);
   if (fm_prepare_lacks(p, position)) {
     for (int32_t d = 0; d < p->dim; d++)
       x[d] = fm_prepare_filler(position);
@@ -103,7 +89,7 @@ static void prepare_vector(const fm_prepare_problem *p, int32_t t, int32_t h) {
       x[d] = fm_load_float(fm_at(&p->x, t, h), p->x.dtype, d);
     if (p->norm != FM_NORM_NONE)
       normalize(p, x);
-    rotate(p, position, x);
+    fm_rope_rotate(&p->cos, &p->sin, position, p->rope_dim, p->interleaved, 1, x + p->rope_start);
     if (p->hadamard_scale != 0)
       hadamard(p, x);
   }

@@ -1,5 +1,7 @@
 #include "kv_cache/compress.h"
 
+#include "core/rope.h"
+
 #include <float.h>
 #include <fulmen/compress.h>
 #include <inttypes.h>
@@ -69,25 +71,14 @@ static fm_status check_rope(const fm_compress_args *args, fm_checker *checker,
                             fm_compress_problem *p) {
   if (!fm_is_given(&args->cos) && !fm_is_given(&args->sin))
     return FM_OK;
-  fm_dim rows = FM_DIM("P", 0, INT32_MAX);
-  fm_dim pairs = FM_DIM("R / 2", 1, INT32_MAX);
-  const fm_tensor_rule rules[] = {
-      {"cos", &args->cos, &p->cos, FM_WIDE_FLOATS, FM_DENSE_ROWS, {&rows, &pairs}},
-      {"sin", &args->sin, &p->sin, FM_TYPE(args->cos.dtype), FM_DENSE_ROWS, {&rows, &pairs}},
-  };
-  FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
-  if (2 * pairs.size > p->dim)
-    return fm_fail(FM_INVALID_ARGUMENT,
-                   "cos: expected shape [P, R / 2] with R at most D = %d, got R = %" PRId64, p->dim,
-                   2 * pairs.size);
+  const fm_rope_rule tables = {&args->cos, &args->sin,     p->dim,      &p->cos,
+                               &p->sin,    &p->table_rows, &p->rope_dim};
+  FM_TRY(fm_check_rope_tables(checker, &tables));
   const int32_t last_row = (known_entries(p) - 1) * p->ratio;
-  if (last_row >= rows.size)
+  if (last_row >= p->table_rows)
     return fm_fail(FM_INVALID_ARGUMENT,
-                   "cos: expected a row for position %d, where the last window starts, got %" PRId64
-                   " rows",
-                   last_row, rows.size);
-  p->table_rows = (int32_t)rows.size;
-  p->rope_dim = 2 * (int32_t)pairs.size;
+                   "cos: expected a row for position %d, where the last window starts, got %d rows",
+                   last_row, p->table_rows);
   return FM_OK;
 }
 
