@@ -20,6 +20,7 @@
 #include "fulmen/indexer_loss.h"
 #include "fulmen/kv_cache.h"
 #include "fulmen/merge.h"
+#include "fulmen/mhc.h"
 #include "fulmen/moe.h"
 #include "fulmen/moe_layer.h"
 #include "fulmen/paged_append.h"
@@ -28,6 +29,8 @@
 #include "fulmen/prepare.h"
 #include "fulmen/quant.h"
 #include "fulmen/reduce.h"
+#include "fulmen/rms_norm.h"
+#include "fulmen/rope.h"
 #include "fulmen/step.h"
 #include "fulmen/topk.h"
 

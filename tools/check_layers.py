@@ -23,6 +23,7 @@ USES = {
     "kv_cache": PLATFORMS,
     "tensor": PLATFORMS,
     "gemm": ["quant"],
+    "layer": ["gemm"],
     "indexer": ["quant", "topk", "kv_cache"],
     "attention": ["indexer"],
     "moe": ["gemm", "topk"],

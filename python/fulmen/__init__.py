@@ -33,6 +33,9 @@ from fulmen._ops.indexer.prepare import indexer_prepare_k, indexer_prepare_q
 from fulmen._ops.kv_cache.compress import compress
 from fulmen._ops.kv_cache.formats import indexer_cache_shape, kv_cache_shape
 from fulmen._ops.kv_cache.rows import kv_append, kv_gather
+from fulmen._ops.layer.linear import grouped_linear
+from fulmen._ops.layer.mhc import mhc_collapse, mhc_head, mhc_post, mhc_pre, mhc_project
+from fulmen._ops.layer.vectors import rms_norm, rope
 from fulmen._ops.moe.layer import moe_layer, moe_permute, moe_unpermute, swiglu
 from fulmen._ops.moe.route import moe_route
 from fulmen._ops.quant import convert_fp8, dequantize, quantize, quantize_operand
@@ -70,6 +73,7 @@ __all__ = [
     "gemm",
     "get_max_sms",
     "grouped_conv",
+    "grouped_linear",
     "indexer_backward",
     "indexer_cache_shape",
     "indexer_loss",
@@ -84,6 +88,11 @@ __all__ = [
     "kv_gather",
     "matmul",
     "merge_attention",
+    "mhc_collapse",
+    "mhc_head",
+    "mhc_post",
+    "mhc_pre",
+    "mhc_project",
     "moe_combine",
     "moe_dispatch",
     "moe_layer",
@@ -101,6 +110,8 @@ __all__ = [
     "quantize_operand",
     "recent_slots",
     "reduce",
+    "rms_norm",
+    "rope",
     "set_max_sms",
     "softmax",
     "sparse_attention",

@@ -87,6 +87,9 @@ ADAPTERS(indexer_topk)
 ADAPTERS(kv_append)
 ADAPTERS(kv_gather)
 ADAPTERS(merge_attention)
+ADAPTERS(mhc_mix)
+ADAPTERS(mhc_pre)
+ADAPTERS(mhc_project)
 ADAPTERS(moe_combine)
 ADAPTERS(moe_dispatch)
 ADAPTERS(moe_layer)
@@ -102,6 +105,8 @@ ADAPTERS(quantize)
 ADAPTERS(quantize_operand)
 ADAPTERS(recent_slots)
 ADAPTERS(reduce)
+ADAPTERS(rms_norm)
+ADAPTERS(rope)
 ADAPTERS(softmax)
 ADAPTERS(sparse_attention)
 ADAPTERS(sparse_attention_backward)
@@ -190,6 +195,14 @@ const operation operations[] = {
     OPERATION(kv_gather, IN(kv_gather, cache), IN(kv_gather, slots), OUT(kv_gather, out)),
     OPERATION(merge_attention, IN(merge_attention, parts), IN(merge_attention, parts_lse),
               IN(merge_attention, sink), OUT(merge_attention, out), OUT(merge_attention, lse)),
+    OPERATION(mhc_mix, IN(mhc_mix, streams), IN(mhc_mix, comb), IN(mhc_mix, x), IN(mhc_mix, post),
+              OUT(mhc_mix, out)),
+    OPERATION(mhc_pre, IN(mhc_pre, streams), IN(mhc_pre, fn), IN(mhc_pre, scale), IN(mhc_pre, base),
+              IN(mhc_pre, previous_pre), IN(mhc_pre, norm_epsilon), IN(mhc_pre, epsilon),
+              IN(mhc_pre, iterations), OUT(mhc_pre, out), OUT(mhc_pre, pre), OUT(mhc_pre, post),
+              OUT(mhc_pre, comb)),
+    OPERATION(mhc_project, IN(mhc_project, x), IN(mhc_project, fn), OUT(mhc_project, out),
+              OUT(mhc_project, squares)),
     OPERATION(moe_combine, IN(moe_combine, x), IN(moe_combine, rows), IN(moe_combine, row_weights),
               IN(moe_combine, ids), IN(moe_combine, weights), IN(moe_combine, addend),
               IN(moe_combine, ticket), IN(moe_combine, prereduce), OUT(moe_combine, out),
@@ -250,6 +263,11 @@ const operation operations[] = {
               IN(recent_slots, sequences), IN(recent_slots, page_size), IN(recent_slots, ratio),
               OUT(recent_slots, indices), OUT(recent_slots, lengths), OUT(recent_slots, slots)),
     OPERATION(reduce, IN(reduce, x), IN(reduce, axes), REDUCTIONS(reduce, out)),
+    OPERATION(rms_norm, IN(rms_norm, x), IN(rms_norm, weight), IN(rms_norm, residual),
+              IN(rms_norm, epsilon), IN(rms_norm, block_size), IN(rms_norm, power_of_two),
+              OUT(rms_norm, out), OUT(rms_norm, scales), OUT(rms_norm, residual_out)),
+    OPERATION(rope, IN(rope, x), IN(rope, cos), IN(rope, sin), IN(rope, positions), IN(rope, flags),
+              IN(rope, block_size), IN(rope, power_of_two), OUT(rope, out), OUT(rope, scales)),
     OPERATION(softmax, IN(softmax, x), IN(softmax, lengths), IN(softmax, log), OUT(softmax, out)),
     OPERATION(sparse_attention, IN(sparse_attention, q), IN(sparse_attention, kv),
               IN(sparse_attention, indices), IN(sparse_attention, lengths),

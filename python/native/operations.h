@@ -53,6 +53,9 @@ typedef union any_args {
   fm_kv_append_args kv_append;
   fm_kv_gather_args kv_gather;
   fm_merge_attention_args merge_attention;
+  fm_mhc_mix_args mhc_mix;
+  fm_mhc_pre_args mhc_pre;
+  fm_mhc_project_args mhc_project;
   fm_moe_combine_args moe_combine;
   fm_moe_dispatch_args moe_dispatch;
   fm_moe_layer_args moe_layer;
@@ -68,6 +71,8 @@ typedef union any_args {
   fm_quantize_operand_args quantize_operand;
   fm_recent_slots_args recent_slots;
   fm_reduce_args reduce;
+  fm_rms_norm_args rms_norm;
+  fm_rope_args rope;
   fm_softmax_args softmax;
   fm_sparse_attention_args sparse_attention;
   fm_sparse_attention_backward_args sparse_attention_backward;

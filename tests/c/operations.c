@@ -9,6 +9,7 @@
 #include "kv_cache/compress/fixture.h"
 #include "kv_cache/paged_append/fixture.h"
 #include "kv_cache/rows/fixture.h"
+#include "layer/fixture.h"
 #include "moe/fixture.h"
 #include "quant/fixture.h"
 #include "tensor/basic/fixture.h"
@@ -65,4 +66,9 @@ const operation *const operations[] = {&quantize_op,
                                        &contract_op,
                                        &chained_matmul_op,
                                        &reduce_op,
+                                       &rms_norm_op,
+                                       &rope_op,
+                                       &mhc_pre_op,
+                                       &mhc_mix_op,
+                                       &mhc_project_op,
                                        NULL};

@@ -23,6 +23,7 @@ from fulmen._bench.exchange import Combine, Dispatch
 from fulmen._bench.gemm import Gemm
 from fulmen._bench.indexer import Indexer
 from fulmen._bench.kv_cache import KvAppend, KvGather
+from fulmen._bench.layer import MhcPost, MhcPre, RmsNorm, Rope
 from fulmen._bench.moe import Layer, Permute, Route, Swiglu, Unpermute
 from fulmen._bench.operands import BF16, MXFP4, V3_WEIGHTS
 from fulmen._bench.paged_attention import SparseDecode
@@ -62,6 +63,13 @@ TINY = {
     "gemm.plain": Gemm(9, 136, 256),
     "gemm.contiguous": Gemm(4, 136, 256, 3, "contiguous", packed=True),
     "gemm.masked": Gemm(4, 136, 256, 3, "masked", BF16, MXFP4),
+    "layer.norm": RmsNorm(9, 256),
+    "layer.norm.fp8": RmsNorm(9, 256, residual=True, quantize=True),
+    "layer.rope": Rope(9, heads=2),
+    "layer.rope.fp8": Rope(9, heads=2, quantize=True),
+    "layer.mhc_pre": MhcPre(9, 64),
+    "layer.mhc_pre.v41": MhcPre(9, 64, delayed=True),
+    "layer.mhc_post": MhcPost(9, 64),
     "moe.route": Route(9),
     "moe.permute": Permute(9, 512),
     "moe.swiglu": Swiglu(9),

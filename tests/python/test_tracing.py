@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import fulmen
 import fulmen.torch
 from fulmen._bench import operands
+from layers import LAYER_EXAMPLES
 from support import (
     BF16,
     EXAMPLES,
@@ -65,7 +66,7 @@ def repeated(name, **axes):
     of any other of that length, unless `axes` names another."""
 
     def arguments(tokens):
-        example = EXAMPLES[name]()
+        example = (EXAMPLES | LAYER_EXAMPLES)[name]()
         length = len(arrays_in(example)[0])
 
         def resized(array, axis):
@@ -87,7 +88,7 @@ def with_offsets(name):
 
 
 # Arguments for each function, by the number of tokens, which is a multiple of 3.
-CASES = {name: repeated(name) for name in EXAMPLES} | {
+CASES = {name: repeated(name) for name in EXAMPLES | LAYER_EXAMPLES} | {
     "compress": tokens_to_compress,
     "flash_attention": with_offsets("flash_attention"),
     "gemm": lambda tokens: (
@@ -287,6 +288,18 @@ def test_inductor_writes_in_order_in_place_and_where_a_view_lies(device):
         at_an_offset(compiled, 1)(*inputs)
     sizes = [max(event.cpu_memory_usage, event.device_memory_usage) for event in profile.events()]
     assert 0 < max(sizes) < inputs[1][1].nbytes
+
+
+def in_place(x, residual, streams, cos, sin, post, comb):
+    fulmen.rms_norm(x, residual=residual, out=(x, residual))
+    fulmen.rope(x[:, 16:], cos, sin, out=x[:, 16:])
+    return fulmen.mhc_post(streams, x, post, comb, out=streams) + 1
+
+
+def test_an_output_may_be_an_input_too(device):
+    shapes = (5, 48), (5, 48), (5, 4, 48), (9, 8), (9, 8), (5, 4), (5, 4, 4)
+    compiled = torch.compile(in_place, fullgraph=True, backend=COMPILER)
+    check_same(compiled, in_place, *on(device, tuple(normal(*shape) for shape in shapes)))
 
 
 def test_a_functional_program_declares_what_it_writes():

@@ -263,6 +263,51 @@ FROZEN_TENSOR(fm_paged_append_args, kv_scales, 5);
 FROZEN_FIELD(fm_paged_append_args, fixed_scales, 920, 8);
 FROZEN_FIELD(fm_paged_append_args, live_rows, 928, 152);
 
+FROZEN_TENSOR(fm_rms_norm_args, x, 0);
+FROZEN_TENSOR(fm_rms_norm_args, weight, 1);
+FROZEN_TENSOR(fm_rms_norm_args, residual, 2);
+FROZEN_TENSOR(fm_rms_norm_args, out, 3);
+FROZEN_TENSOR(fm_rms_norm_args, scales, 4);
+FROZEN_TENSOR(fm_rms_norm_args, residual_out, 5);
+FROZEN_FIELD(fm_rms_norm_args, epsilon, 920, 8);
+FROZEN_FIELD(fm_rms_norm_args, block_size, 928, 8);
+FROZEN_FIELD(fm_rms_norm_args, power_of_two, 936, 8);
+
+FROZEN_TENSOR(fm_rope_args, x, 0);
+FROZEN_TENSOR(fm_rope_args, cos, 1);
+FROZEN_TENSOR(fm_rope_args, sin, 2);
+FROZEN_TENSOR(fm_rope_args, positions, 3);
+FROZEN_TENSOR(fm_rope_args, out, 4);
+FROZEN_TENSOR(fm_rope_args, scales, 5);
+FROZEN_FIELD(fm_rope_args, block_size, 920, 8);
+FROZEN_FIELD(fm_rope_args, power_of_two, 928, 8);
+FROZEN_FIELD(fm_rope_args, flags, 936, 4);
+FROZEN(FM_ROPE_INTERLEAVED == 1 && FM_ROPE_TRAILING == 2 && FM_ROPE_INVERSE == 4);
+
+FROZEN_TENSOR(fm_mhc_pre_args, streams, 0);
+FROZEN_TENSOR(fm_mhc_pre_args, fn, 1);
+FROZEN_TENSOR(fm_mhc_pre_args, scale, 2);
+FROZEN_TENSOR(fm_mhc_pre_args, base, 3);
+FROZEN_TENSOR(fm_mhc_pre_args, previous_pre, 4);
+FROZEN_TENSOR(fm_mhc_pre_args, out, 5);
+FROZEN_TENSOR(fm_mhc_pre_args, pre, 6);
+FROZEN_TENSOR(fm_mhc_pre_args, post, 7);
+FROZEN_TENSOR(fm_mhc_pre_args, comb, 8);
+FROZEN_FIELD(fm_mhc_pre_args, norm_epsilon, 1376, 8);
+FROZEN_FIELD(fm_mhc_pre_args, epsilon, 1384, 8);
+FROZEN_FIELD(fm_mhc_pre_args, iterations, 1392, 8);
+
+FROZEN_TENSOR(fm_mhc_mix_args, streams, 0);
+FROZEN_TENSOR(fm_mhc_mix_args, comb, 1);
+FROZEN_TENSOR(fm_mhc_mix_args, x, 2);
+FROZEN_TENSOR(fm_mhc_mix_args, post, 3);
+FROZEN_TENSOR(fm_mhc_mix_args, out, 4);
+
+FROZEN_TENSOR(fm_mhc_project_args, x, 0);
+FROZEN_TENSOR(fm_mhc_project_args, fn, 1);
+FROZEN_TENSOR(fm_mhc_project_args, out, 2);
+FROZEN_TENSOR(fm_mhc_project_args, squares, 3);
+
 FROZEN_TENSOR(fm_softmax_args, x, 0);
 FROZEN_TENSOR(fm_softmax_args, lengths, 1);
 FROZEN_TENSOR(fm_softmax_args, out, 2);

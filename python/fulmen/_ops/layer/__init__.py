@@ -1,0 +1,1 @@
+"""What lies between the other families in a layer: RMSNorm, RoPE, mHC and a projection."""

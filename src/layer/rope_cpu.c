@@ -1,0 +1,83 @@
+/* A task is a run of tokens. Each one's cosines and sines are laid out once, element by element,
+ * for all its heads. Bound by memory bandwidth, or by the vector units that encode. */
+#include "cpu/rope.h"
+#include "layer/rope.h"
+#include "layer/vectors_cpu.h"
+
+_Static_assert(FM_ROPE_MAX_DIM <= FM_PIECE, "a vector is one piece");
+
+typedef struct angles {
+  float cos[FM_ROPE_MAX_DIM], sin[FM_ROPE_MAX_DIM];
+} angles;
+
+FM_FORCE_INLINE fm_vec turned(const angles *by, int64_t at, int64_t count, fm_vec x, fm_vec other) {
+  return fm_vec_fused(x, fm_vec_load_as(FM_F32, by->cos, at, count),
+                      other * fm_vec_load_as(FM_F32, by->sin, at, count));
+}
+
+FM_FORCE_INLINE void rotate(fm_dtype dtype, const fm_rope_problem *p, const angles *by,
+                            const void *x, void *out) {
+  const int64_t pairs = p->rope_dim / 2;
+  if (p->interleaved)
+    FM_FOR_EACH_REGISTER(2 * pairs, {
+      const fm_vec both = fm_vec_load_as(dtype, x, i, count);
+      fm_vec_store_strided(dtype, out, 1, i, count,
+                           turned(by, i, count, both, fm_vec_swap(both, 1)));
+    });
+  else
+    FM_FOR_EACH_REGISTER(pairs, {
+      const fm_vec a = fm_vec_load_as(dtype, x, i, count);
+      const fm_vec b = fm_vec_load_as(dtype, x, pairs + i, count);
+      fm_vec_store_strided(dtype, out, 1, i, count, turned(by, i, count, a, b));
+      fm_vec_store_strided(dtype, out, 1, pairs + i, count, turned(by, pairs + i, count, b, a));
+    });
+}
+
+static void rotate_token(const fm_rope_problem *p, int32_t t) {
+  const fm_dtype dtype = p->x.dtype;
+  const int32_t position = fm_rope_position(&p->positions, t);
+  const bool lacks = fm_rope_lacks(p, position);
+  const int64_t size = p->x.element_size;
+  const int64_t turning = p->rope_start * size;
+  const int64_t resting = p->rope_start ? 0 : p->rope_dim * size;
+  angles by;
+  if (!lacks)
+    fm_lay_out_angles(&p->cos, &p->sin, position, p->rope_dim, p->interleaved, p->sign, by.cos,
+                      by.sin);
+  for (int32_t h = 0; h < p->heads; h++) {
+    const char *x = fm_at(&p->x, t, h);
+    fm_piece piece;
+    char *out = p->out.block_bits ? (char *)&piece : fm_at(&p->out.values, t, h);
+    if (lacks) {
+      for (int32_t d = 0; d < p->dim; d++)
+        fm_store_float(out, dtype, d, fm_rope_filler(position));
+    } else {
+      if (!p->in_place)
+        memcpy(out + resting, x + resting, (size_t)((p->dim - p->rope_dim) * size));
+      FM_WITH_DTYPE(dtype, rotate, p, &by, x + turning, out + turning);
+    }
+    if (p->out.block_bits)
+      fm_quantize_piece(&p->out, dtype, (fm_vector_index){{t, h, 0}}, 0, p->dim, &piece);
+  }
+}
+
+static int64_t task_tokens(const fm_rope_problem *p) {
+  return fm_ceil_div(FM_TASK_ELEMENTS, (int64_t)p->heads * (p->in_place ? p->rope_dim : p->dim));
+}
+
+static void rotate_tokens(const void *problem, int64_t task, int64_t worker) {
+  (void)worker;
+  const fm_rope_problem *p = problem;
+  const int64_t end = fm_min((task + 1) * task_tokens(p), p->tokens);
+  for (int64_t t = task * task_tokens(p); t < end; t++)
+    rotate_token(p, (int32_t)t);
+}
+
+static fm_status run(const void *problem, const fm_exec *exec) {
+  const fm_rope_problem *p = problem;
+  fm_parallel_for(exec, fm_ceil_div(p->tokens, task_tokens(p)), rotate_tokens, p);
+  return FM_OK;
+}
+
+const fm_kernel FM_ISA_SYMBOL(fm_rope) = {
+    .name = FM_ISA_KERNEL_NAME("rope"), .backend = FM_ISA_BACKEND, .run = run};
