@@ -155,3 +155,47 @@ def test_a_refusal_leaves_d_alone(name, spoil, error, message):
     with pytest.raises(error, match=message):
         deep_gemm.fp8_gemm_nt(**call | {name: spoil(call.get(name))})
     assert (call["d"] == 7).all()
+
+
+def einsum_call(device):
+    """With the layouts that vLLM passes on Hopper: a and its scales lie group by group."""
+    a, b = on(device, (operand(V3_ACTIVATIONS, 3, 9, 256), operand(V3_WEIGHTS, 3, 136, 256)))
+    scales = deep_gemm.get_mn_major_tma_aligned_tensor(a.scales)
+    call = {"a": (a.values.transpose(0, 1), scales.transpose(0, 1)), "b": pair(b)}
+    expected = torch.einsum("hbr,hdr->bhd", decode(a), decode(b))
+    return call | {"expr": "bhr,hdr->bhd", "d": unwritten(device, 9, 3, 136)}, expected
+
+
+@pytest.mark.parametrize("adds", [False, True])
+def test_fp8_einsum(device, adds):
+    call, expected = einsum_call(device)
+    c = 9 * normal(9, 3, 136, dtype=BF16).to(device) if adds else None
+    assert deep_gemm.fp8_einsum(**call, c=c, recipe=(1, 128, 128)) is None
+    assert oracle.row_error(call["d"], expected + c if adds else expected) <= GEMM_TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"expr": "bhd,hdr->bhr"}, "expr: expected"),
+        ({"use_128x4_sfd_layout": True}, "use_128x4_sfd_layout: expected False"),
+        ({"recipe": (1, 1, 128), "c": normal(9, 3, 136, dtype=BF16)}, r"b\[1\]: expected shape"),
+    ],
+)
+def test_fp8_einsum_refuses_before_it_writes(changes, message):
+    call, _ = einsum_call("cpu")
+    with pytest.raises(ValueError, match=message):
+        deep_gemm.fp8_einsum(**call | changes)
+    assert (call["d"] == 7).all()
+
+
+@pytest.mark.parametrize("splits", [(), (1,), (5,)])
+def test_the_mhc_product_sums_over_its_splits(device, splits):
+    a, b = on(device, (normal(9, 1280, dtype=BF16), normal(24, 1280)))
+    d, squares = (torch.full((*splits, *shape), 7.0, device=device) for shape in ((9, 24), (9,)))
+    with pytest.raises(ValueError, match=r"b: expected shape .* from a"):
+        deep_gemm.tf32_hc_prenorm_gemm(a, b[:, 1:], d, squares, *splits)
+    assert (d == 7).all()
+    deep_gemm.tf32_hc_prenorm_gemm(a, b, d, squares, *splits)
+    assert oracle.row_error(d.view(-1, 9, 24).sum(0), a.double() @ b.double().T) <= 2e-5
+    torch.testing.assert_close(squares.view(-1, 9).sum(0), a.float().square().sum(1))

@@ -9,11 +9,13 @@ from fulmen.compat.deep_gemm import utils
 from fulmen.compat.deep_gemm._device import get_num_sms, get_pdl, set_num_sms, set_pdl
 from fulmen.compat.deep_gemm._gemm import (
     bf16_gemm_nt,
+    fp8_einsum,
     fp8_gemm_nt,
     m_grouped_bf16_gemm_nt_contiguous,
     m_grouped_bf16_gemm_nt_masked,
     m_grouped_fp8_gemm_nt_contiguous,
     m_grouped_fp8_gemm_nt_masked,
+    tf32_hc_prenorm_gemm,
     transform_sf_into_required_layout,
 )
 from fulmen.compat.deep_gemm._layout import (
@@ -37,6 +39,7 @@ m_grouped_fp8_fp4_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
 
 __all__ = [
     "bf16_gemm_nt",
+    "fp8_einsum",
     "fp8_fp4_gemm_nt",
     "fp8_fp4_mqa_logits",
     "fp8_fp4_paged_mqa_logits",
@@ -59,6 +62,7 @@ __all__ = [
     "set_mk_alignment_for_contiguous_layout",
     "set_num_sms",
     "set_pdl",
+    "tf32_hc_prenorm_gemm",
     "transform_sf_into_required_layout",
     "utils",
 ]

@@ -1,5 +1,6 @@
 """The matrix products, as DeepGEMM runs them on Hopper."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -138,18 +139,73 @@ def bf16_gemm_nt(
 
 
 def _product(operands: Operands, d: Tensor, c: Tensor | None) -> None:
-    _check_result(d, "M, N")
+    _added_to(partial(fulmen.gemm, *operands), _names(operands), d, c, "M, N")
+
+
+def _added_to(
+    multiply: Callable[..., object], names: dict[str, str], d: Tensor, c: Tensor | None, layout: str
+) -> None:
+    _check_result(d, layout)
     if c is not None:
-        check_tensor("c", c, d.dtype, "M, N")
+        check_tensor("c", c, d.dtype, layout)
         if (c.shape, c.device) != (d.shape, d.device):
             expected, got = (f"{list(x.shape)} on {x.device}" for x in (d, c))
             raise ValueError(f"c: expected shape {expected} like d, got {got}")
-    product = partial(fulmen.gemm, *operands, accumulate=c is not None, out=d)
-    with renaming(**_names(operands)):
+    product = partial(multiply, accumulate=c is not None, out=d)
+    with renaming(**names):
         if c is not None and (c.data_ptr(), c.stride()) != (d.data_ptr(), d.stride()):
             fulmen.plan(product)  # a refusal must come before the copy
             d.copy_(c)
         product()
+
+
+def fp8_einsum(
+    expr: str,
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    c: Tensor | None = None,
+    recipe: Recipe = DEFAULT_RECIPE,
+    use_128x4_sfd_layout: bool = False,
+) -> None:
+    """`fp8_gemm_nt` of each a[:, h] and b[h], from [B, H, R] and [H, D, R] to [B, H, D].
+
+    Args:
+        expr: "bhr,hdr->bhd".
+        use_128x4_sfd_layout: False, since an FP8 `d` is Blackwell's.
+    """
+    if expr != "bhr,hdr->bhd":
+        raise ValueError(f"expr: expected 'bhr,hdr->bhd', got {expr!r}")
+    if use_128x4_sfd_layout:
+        raise ValueError("use_128x4_sfd_layout: expected False, since d cannot be FP8")
+    operands = _operands(a, b, ("B, H, K", "H, D, K"), (recipe, None, None))
+    _added_to(partial(fulmen.grouped_linear, *operands), _OPERAND_NAMES, d, c, "B, H, D")
+
+
+def tf32_hc_prenorm_gemm(
+    a: Tensor, b: Tensor, d: Tensor, sqr_sum: Tensor, num_splits: int | None = None
+) -> None:
+    """Writes a @ b.T to d, and the sum of squares of each row of a to sqr_sum.
+
+    Args:
+        a, b: bfloat16 [M, K], and float32 [N, K] with N at most 32.
+        d, sqr_sum: float32 [M, N] and [M].
+        num_splits: those two start with a dimension of this size, over which the caller sums. The
+            first split gets the whole, and the others zeros.
+    """
+    splits = "" if num_splits is None else "num_splits, "
+    check_tensor("a", a, torch.bfloat16, "M, K")
+    check_tensor("b", b, torch.float32, "N, K")
+    check_tensor("d", d, torch.float32, f"{splits}M, N")
+    check_tensor("sqr_sum", sqr_sum, torch.float32, f"{splits}M")
+    if splits and not integer("num_splits", num_splits, 1) == len(d) == len(sqr_sum):
+        sizes = f"{len(d)} and {len(sqr_sum)}"
+        raise ValueError(f"num_splits: expected that of d and sqr_sum, {sizes}, got {num_splits}")
+    with renaming(x="a", fn="b", out="d", squares="sqr_sum"):
+        fulmen.mhc_project(a, b, out=(d[0], sqr_sum[0]) if splits else (d, sqr_sum))
+    if splits:
+        d[1:].zero_()
+        sqr_sum[1:].zero_()
 
 
 def _with_padding(ids: Tensor) -> Tensor:
