@@ -36,6 +36,7 @@ FAMILIES = {
     "kv_cache": ("kv-cache.md", "kv", "append", "compress"),
     "tensor": ("tensors.md", "add", "softmax", "conv", "contract", "reduce"),
     "gemm": ("gemm.md", "gemm", "matmul"),
+    "layer": ("layer.md", "layer"),
     "indexer": ("indexer.md", "indexer"),
     "attention": ("attention.md", "sparse", "attention", "step"),
     "moe": ("moe.md", "moe"),

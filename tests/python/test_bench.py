@@ -272,7 +272,7 @@ def test_only_an_h100_writes_its_file(monkeypatch, gpu_name, file):
 
 def test_every_case_has_a_family():
     family_of = runpy.run_path(str(REPORT))["family_of"]
-    assert len({family_of(case) for case in cases.GPU | cases.CPU}) == 10
+    assert len({family_of(case) for case in cases.GPU | cases.CPU}) == 11
 
 
 def test_every_result_names_its_origin():

@@ -9,9 +9,8 @@ import torch
 import fulmen
 from fulmen._bench import oracle
 from fulmen._bench.operands import MXFP8, V3_ACTIVATIONS, V3_WEIGHTS, decode
-from layers import LAYER_EXAMPLES
 from models import transformers
-from support import BF16, GEMM_TOLERANCE, integers, normal, on, operand, same_bits
+from support import BF16, EXAMPLES, GEMM_TOLERANCE, integers, normal, on, operand, same_bits
 
 v4 = import_module("transformers.models.deepseek_v4.modeling_deepseek_v4")
 
@@ -67,7 +66,7 @@ def test_rms_norm_of_transposed_heads_in_place(device):
 )
 def test_a_quantized_result_is_the_operand_of_the_plain_one(device, name, block_size, scales):
     operation = getattr(fulmen, name)
-    arguments = on(device, LAYER_EXAMPLES[name]()) | {"quantize": False}
+    arguments = on(device, EXAMPLES[name]()) | {"quantize": False}
     arguments.pop("residual", None)
     expected = fulmen.quantize_operand(operation(**arguments), "e4m3", (1, block_size), **scales)
     got = operation(**arguments | {"quantize": True}, block_size=block_size, **scales)
@@ -209,4 +208,4 @@ REFUSALS = [
 @pytest.mark.parametrize(("name", "changes", "message"), REFUSALS)
 def test_a_bad_argument_is_named(name, changes, message):
     with pytest.raises(ValueError, match=message):
-        getattr(fulmen, name)(**LAYER_EXAMPLES[name]() | changes)
+        getattr(fulmen, name)(**EXAMPLES[name]() | changes)

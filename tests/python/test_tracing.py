@@ -14,7 +14,6 @@ from torch.utils.flop_counter import FlopCounterMode
 import fulmen
 import fulmen.torch
 from fulmen._bench import operands
-from layers import LAYER_EXAMPLES
 from support import (
     BF16,
     EXAMPLES,
@@ -66,7 +65,7 @@ def repeated(name, **axes):
     of any other of that length, unless `axes` names another."""
 
     def arguments(tokens):
-        example = (EXAMPLES | LAYER_EXAMPLES)[name]()
+        example = EXAMPLES[name]()
         length = len(arrays_in(example)[0])
 
         def resized(array, axis):
@@ -88,7 +87,7 @@ def with_offsets(name):
 
 
 # Arguments for each function, by the number of tokens, which is a multiple of 3.
-CASES = {name: repeated(name) for name in EXAMPLES | LAYER_EXAMPLES} | {
+CASES = {name: repeated(name) for name in EXAMPLES} | {
     "compress": tokens_to_compress,
     "flash_attention": with_offsets("flash_attention"),
     "gemm": lambda tokens: (

@@ -10,6 +10,7 @@ from fulmen._bench.exchange import Combine, Dispatch
 from fulmen._bench.gemm import Gemm
 from fulmen._bench.indexer import Indexer
 from fulmen._bench.kv_cache import KvAppend, KvGather
+from fulmen._bench.layer import MhcPost, MhcPre, RmsNorm, Rope
 from fulmen._bench.moe import Layer, Permute, Route, Swiglu, Unpermute
 from fulmen._bench.operands import BF16, INT4, MXFP4, MXFP8, V3_ACTIVATIONS, V3_WEIGHTS, Format
 from fulmen._bench.paged_attention import SparseDecode
@@ -77,6 +78,19 @@ QUANTIZED_FORMATS = {
     "tensor": Format("e4m3", (None, None), "f32"),
 }
 CHECKPOINT_FORMATS = {name: QUANTIZED_FORMATS[name] for name in ("128x128", "mxfp4", "int4")}
+
+
+def _layer_cases(tokens: int) -> dict[str, Case]:
+    return {
+        f"layer.norm.t{tokens}": RmsNorm(tokens, 4 * K),
+        f"layer.norm.fused.t{tokens}": RmsNorm(tokens, 4 * K, residual=True, quantize=True),
+        f"layer.rope.t{tokens}": Rope(tokens),
+        f"layer.rope.fp8.t{tokens}": Rope(tokens, quantize=True),
+        f"layer.mhc_pre.t{tokens}": MhcPre(tokens, 4 * K),
+        f"layer.mhc_pre.v41.t{tokens}": MhcPre(tokens, 4 * K, delayed=True),
+        f"layer.mhc_post.t{tokens}": MhcPost(tokens, 4 * K),
+    }
+
 
 GPU: dict[str, Case] = {
     "indexer.prefill.s8k": Indexer(8 * K),
@@ -223,6 +237,9 @@ GPU: dict[str, Case] = {
     "train.attention.deterministic": AttentionBackward(SparseAttention(64), deterministic=True),
     "train.loss.dense": IndexerLoss(),
     "train.loss.listed": IndexerLoss(keys=32 * K, listed=2048),
+    **_layer_cases(1),
+    **_layer_cases(64),
+    **_layer_cases(8 * K),
     "conv.plain.stem": Conv(64, (224, 224), 3, 64, taps=7, stride=2),
     **{f"conv.plain.c{c}": Conv(128, (size, size), c, c) for size, c in RESNET_STAGES},
     "conv.plain.pointwise": Conv(128, (28, 28), 512, 128, taps=1),
@@ -283,6 +300,7 @@ CPU: dict[str, Case] = {
     "train.attention.t32": AttentionBackward(SparseAttention(64, queries=32)),
     "train.loss.t32.dense": IndexerLoss(queries=32),
     "train.loss.t32.listed": IndexerLoss(queries=32, keys=32 * K, listed=2048),
+    **_layer_cases(64),
     "conv.plain.n4.f32": Conv(4, (28, 28), 128, 128, dtype="f32"),
     "conv.plain.n4.depthwise": Conv(4, (56, 56), 128, 128, groups=128, dtype="f32"),
     "conv.fused.n4": Conv(4, (28, 28), 128, 128, fused=True),
