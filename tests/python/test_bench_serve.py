@@ -1,13 +1,14 @@
 """`fulmen bench serve` on small draws. No time is asserted, and no engine is needed."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
 import fulmen
 from fulmen._bench import machine, results, timing
-from fulmen._bench.serve import batches, draws, peers, sparse
+from fulmen._bench.serve import batches, draws, peers
 from fulmen._bench.workload import Source
 from fulmen._cli import main
 
@@ -21,6 +22,7 @@ def bench(tmp_path, monkeypatch, device):
     monkeypatch.setattr(draws, "GPU", SMALL)
     monkeypatch.setattr(draws, "CASES", 2)
     monkeypatch.setattr(draws, "HEADS", (8,))
+    monkeypatch.setattr(draws, "V41_CANDIDATES", 100)
     monkeypatch.setattr(timing, "CPU_SECONDS", 0)
     monkeypatch.setattr(timing, "REPLAYS", 1)
     monkeypatch.setattr(machine, "measure_ceiling", lambda *_: 1.0)
@@ -37,7 +39,10 @@ def test_a_seed_fixes_the_shapes_and_is_in_their_names():
     first, other = draws.cases("cuda:0", 1), draws.cases("cuda:0", 2)
     assert first == draws.cases("cuda:0", 1)
     assert not set(first) & set(other)
-    assert not set(first.values()) & set(other.values())
+    batched = {
+        case for name, case in first.items() if ".layer." not in name
+    }  # those have few sizes
+    assert not batched & set(other.values())
     for family in draws.FAMILIES:
         assert sum(results.drawn_family(name) == family for name in first) >= 16
 
@@ -57,7 +62,7 @@ def test_draws_span_their_ranges(seed):
 def test_overlapping_lists_overlap():
     seen = torch.tensor([32768, 32768], dtype=torch.int32)
     for shared, least, most in [(True, 0.7, 0.9), (False, 0, 0.1)]:
-        first, second = sparse._lists(Source("cpu"), seen, 2048, shared)
+        first, second = batches.best_keys(Source("cpu"), seen, 2048, shared)
         assert least < torch.isin(first, second).float().mean() < most
 
 
@@ -76,6 +81,9 @@ def test_every_family_runs_and_is_right(bench, capsys):
         ("sparse.prefill", "sparse_attention", {"scale": 0.05}),
         ("sparse.fp8", "sparse_attention", {"kv_scale": None}),
         ("step", "sparse_step", {"scale": 0.05}),
+        ("v41.indexer", "paged_indexer_topk", {"candidates": None}),
+        ("v41.sparse", "sparse_attention", {"extra_format": "v41_planar"}),
+        ("v41.layer", "rms_norm", {"epsilon": 0.1}),
     ],
 )
 def test_a_wrong_result_fails(bench, monkeypatch, family, operation, options):
@@ -103,6 +111,15 @@ def test_a_peer_is_timed_and_compared(bench, monkeypatch, capsys, agrees):
     assert (status, len(rows)) == ((0, 2) if agrees else (1, 0))
     assert all(row["peer_us"] and float(row["peer_difference"]) == 0 for row in rows.values())
     assert ("x over 2 cases; worst" if agrees else "something else") in capsys.readouterr().out
+
+
+def test_the_layers_formulas_compile_whole_and_agree(bench, monkeypatch):
+    monkeypatch.setattr(draws, "CASES", 8)
+    monkeypatch.setattr(Source, "has_peers", lambda *_: True)
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    status, rows = bench("serve.v41.layer")
+    assert (status, len(rows)) == (0, 8)
+    assert all(row["peer_us"] for row in rows.values())
 
 
 def test_a_whole_family_replaces_its_earlier_draws(bench, monkeypatch):

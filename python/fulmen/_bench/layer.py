@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
@@ -18,16 +18,28 @@ EPSILON, ITERATIONS = 1e-6, 20
 TOLERANCES = {False: 4e-3, True: 4e-2}
 
 
-def _quantized(x: Tensor) -> tuple[Tensor, Tensor]:
+class _Quantized(TypedDict):
+    values: Tensor
+    scales: Tensor
+
+
+def _quantized(x: Tensor) -> _Quantized:
     blocks = x.float().unflatten(-1, (-1, BLOCK))
     scales = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-4) / 448
-    return (blocks / scales).to(torch.float8_e4m3fn), scales
+    return {
+        "values": (blocks / scales).to(torch.float8_e4m3fn).flatten(-2),
+        "scales": scales[..., 0],
+    }
 
 
-def _sampled(result: Any) -> Tensor:
+def sampled_output(result: Any) -> Tensor:
+    """Rows of the first output, ours or PyTorch's."""
+    if isinstance(result, tuple):
+        return sampled_output(result[0])
     if isinstance(result, Tensor):
         return sample(result)
-    return sample(result.values).double() * sample(result.scales).repeat_interleave(BLOCK, -1)
+    values, scales = result.values() if isinstance(result, dict) else (result.values, result.scales)
+    return sample(values).double() * sample(scales).repeat_interleave(BLOCK, -1)
 
 
 def _written_bytes(x: Tensor, quantize: bool) -> int:
@@ -51,13 +63,14 @@ class RmsNorm:
         norm = partial(torch.nn.functional.rms_norm, normalized_shape=[self.dim], eps=EPSILON)
 
         def pytorch() -> object:
-            y = norm(x + other if self.residual else x, weight=weight)
-            return _quantized(y) if self.quantize else y
+            total = x + other if self.residual else x
+            y = norm(total, weight=weight)
+            return _quantized(y) if self.quantize else y, total
 
         def error(got: Any) -> float:
             total = sample(x) + sample(other) if self.residual else sample(x)
             expected = norm(total.double(), weight=weight.double())
-            return oracle.row_error(_sampled(got[0] if self.residual else got), expected)
+            return oracle.row_error(sampled_output(got), expected)
 
         options: dict[str, Any] = {
             "residual": other if self.residual else None,
@@ -72,11 +85,16 @@ class RmsNorm:
         )
 
 
-def _rotated_back(x: Tensor, turns: Tensor) -> Tensor:
-    """`turns` is complex [T, R / 2], and sets the precision."""
-    rest, pairs = x[..., :-ROPE_DIM], x[..., -ROPE_DIM:].to(turns.real.dtype)
-    turned = torch.view_as_complex(pairs.unflatten(-1, (-1, 2))) * turns.conj()[:, None]
-    return torch.cat([rest, torch.view_as_real(turned).flatten(-2).to(x.dtype)], -1)
+def _rotated_back(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Without complex numbers, which torch.compile does not fuse."""
+    even, odd, cos, sin = (
+        x[..., -ROPE_DIM::2],
+        x[..., 1 - ROPE_DIM :: 2],
+        cos[:, None],
+        sin[:, None],
+    )
+    turned = torch.stack([even * cos + odd * sin, odd * cos - even * sin], -1)
+    return torch.cat([x[..., :-ROPE_DIM], turned.flatten(-2).to(x.dtype)], -1)
 
 
 @dataclass(frozen=True)
@@ -95,10 +113,9 @@ class Rope:
         x = source.normal(self.tokens, self.heads, HEAD_DIM, dtype=BF16)
         angles = source.normal(self.tokens, ROPE_DIM // 2)
         tables = angles.cos(), angles.sin()
-        turns = torch.complex(*tables)
 
         def pytorch() -> object:
-            y = _rotated_back(x, turns)
+            y = _rotated_back(x, *tables)
             return _quantized(y) if self.quantize else y
 
         options: dict[str, Any] = dict.fromkeys(("interleaved", "trailing", "inverse"), True)
@@ -107,10 +124,11 @@ class Rope:
                 fulmen.rope, x, *tables, quantize=self.quantize, backend=backend, **options
             ),
             error=lambda got: oracle.row_error(
-                _sampled(got), _rotated_back(sample(x).double(), sample(turns).to(torch.complex128))
+                sampled_output(got),
+                _rotated_back(*(sample(part).double() for part in (x, *tables))),
             ),
             tolerance=TOLERANCES[self.quantize],
-            moved_bytes=x.nbytes + turns.nbytes + _written_bytes(x, self.quantize),
+            moved_bytes=x.nbytes + 2 * angles.nbytes + _written_bytes(x, self.quantize),
             pytorch=pytorch,
         )
 
@@ -167,10 +185,16 @@ def _mhc_post(streams: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
     return post.to(x.dtype)[..., None] * x[:, None] + comb.to(x.dtype).mT @ streams
 
 
+def _fusable_mhc_post(streams: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
+    mixed = (comb[..., None] * streams[:, :, None]).sum(1)
+    return (post[..., None] * x[:, None] + mixed).to(x.dtype)
+
+
 @dataclass(frozen=True)
 class MhcPost:
     tokens: int
     dim: int
+    fusable: bool = False  # give PyTorch the formula that suits torch.compile
 
     def __str__(self) -> str:
         return f"bf16 T={self.tokens} S={STREAMS} D={self.dim}"
@@ -187,5 +211,5 @@ class MhcPost:
             ),
             tolerance=TOLERANCES[False],
             moved_bytes=2 * streams.nbytes + x.nbytes,
-            pytorch=partial(_mhc_post, *inputs),
+            pytorch=partial(_fusable_mhc_post if self.fusable else _mhc_post, *inputs),
         )

@@ -25,13 +25,24 @@ from fulmen._ops.kv_cache.formats import Format
 
 PAGE_SIZE = 64
 DIM = 128
+CANDIDATE_SIZE = 8
 RAGGED_RATIO = 128  # of the longest sequence to the shortest
 DEEP_GEMM_NEXT_N = 2  # the most that it takes on Hopper
 PER_QUERY = ("q", "q_scale", "weights", "lengths")
 
 
-def paged_topk_error(inputs: Inputs, sequences: Tensor, backend: str, positions: Tensor) -> float:
-    """Of positions in each query's sequence."""
+def hide_blocks(scores: Tensor, hidden: Tensor) -> Tensor:
+    """Sets the blocks of candidates that bool [T, blocks] marks to -inf, in place."""
+    count = min(hidden.shape[1], scores.shape[1] // CANDIDATE_SIZE)
+    blocks = scores[:, : count * CANDIDATE_SIZE].unflatten(1, (count, CANDIDATE_SIZE))
+    blocks.masked_fill_(hidden[:, :count, None], -torch.inf)
+    return scores
+
+
+def paged_topk_error(
+    inputs: Inputs, sequences: Tensor, backend: str, positions: Tensor, hidden: Tensor | None = None
+) -> float:
+    """Of positions in each query's sequence. `hidden` is as in `hide_blocks`."""
 
     def error(row: slice) -> float:
         query = inputs | {name: inputs[name][row] for name in PER_QUERY if name in inputs}
@@ -39,6 +50,8 @@ def paged_topk_error(inputs: Inputs, sequences: Tensor, backend: str, positions:
         query["block_table"] = inputs["block_table"][sequences[row], :pages]
         own_scores = fulmen.paged_indexer_scores(**query, backend=backend)
         scores = oracle.paged_indexer_scores(**query)
+        if hidden is not None:
+            own_scores, scores = (hide_blocks(x, hidden[row]) for x in (own_scores, scores))
         return oracle.indexer_topk_error(positions[row], own_scores, scores)
 
     return max(map(error, sampled_rows(len(positions))))

@@ -6,12 +6,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+import fulmen
 from fulmen._bench import oracle
 from fulmen._bench.paged_indexer import PAGE_SIZE
-from fulmen._bench.workload import Source, sample
+from fulmen._bench.workload import Source, chunks, sample
 
 # Scores differ in their last bits, which swaps a few keys at a list's edge.
 SELECTION_TOLERANCE = 0.02
+# Each query's own term in its scores, at which neighbours share some 80% of their lists.
+OWN_TERM = 0.18
 
 
 def span(lengths: Sequence[int]) -> str:
@@ -49,6 +52,19 @@ def to_slots(table: Tensor, positions: Tensor) -> Tensor:
     pages = table.gather(1, positions.clamp(min=0).long().view(len(table), -1) // PAGE_SIZE)
     slots = pages.view_as(positions) * PAGE_SIZE + positions % PAGE_SIZE
     return slots.masked_fill(positions < 0, -1)
+
+
+def best_keys(source: Source, seen: Tensor, listed: int, shared: bool) -> Tensor:
+    """Each query's best keys among the first `seen`, ascending."""
+    keys = int(seen.max())
+    common = source.normal(keys) * shared
+
+    def select(ends: Tensor) -> Tensor:
+        scores = source.normal(len(ends), keys).mul_(OWN_TERM).add_(common)
+        best: Tensor = fulmen.topk(scores, listed, ends=ends, sorted=False, return_values=False)
+        return best
+
+    return torch.cat([select(seen[rows]) for rows in chunks(len(seen), keys)])
 
 
 def selection_difference(ours: Tensor, theirs: Tensor) -> float:

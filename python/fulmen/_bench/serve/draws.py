@@ -6,9 +6,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
+from fulmen._bench import layer
 from fulmen._bench.paged_indexer import PAGE_SIZE
 from fulmen._bench.serve.indexer import IndexerDecode, IndexerPrefill
-from fulmen._bench.serve.sparse import SparseDecode, SparsePrefill, SparsePrefillFp8
+from fulmen._bench.serve.layer import Compiled
+from fulmen._bench.serve.sparse import (
+    SparseDecode,
+    SparseDecodeV41,
+    SparsePrefill,
+    SparsePrefillFp8,
+)
 from fulmen._bench.serve.step import Step
 from fulmen._bench.serve.topk import TopK
 from fulmen._bench.workload import Case
@@ -18,6 +25,7 @@ CASES = 16
 SHORTEST = 100
 TOPKS = (512, 1024, 2048)
 HEADS = (8, 16, 32, 64, 128)
+V41_HIDDEN, V41_INDEX_HEADS, V41_TOPK, V41_CANDIDATES = 5120, 32, 512, 2048
 
 
 @dataclass(frozen=True)
@@ -53,6 +61,11 @@ class Draw(random.Random):
     def lengths(self) -> tuple[int, ...]:
         count = self.main_size(1, self.limits.sequences)
         return tuple(self.size(SHORTEST, self.limits.keys) for _ in range(count))
+
+    def entries(self, count: int) -> tuple[int, ...]:
+        """Of V4.1's sequences, which may be longer the fewer they are."""
+        most = min(self.limits.width, self.limits.sequences * self.limits.keys // count)
+        return tuple(self.size(min(4 * K, most), most) for _ in range(count))
 
     def context(self) -> int:
         return self.size(*self.limits.contexts) // PAGE_SIZE * PAGE_SIZE
@@ -100,6 +113,35 @@ def _step(draw: Draw) -> Step:
     return Step(_indexer_decode(draw), draw.choice(HEADS))
 
 
+def _v41_indexer(draw: Draw) -> IndexerDecode | IndexerPrefill:
+    limits, sizes = draw.limits, (V41_INDEX_HEADS, V41_TOPK)
+    if draw.number % 2:
+        tokens = draw.main_size(SHORTEST, limits.tokens)
+        entries = draw.size(4 * K, min(limits.width, limits.scores // tokens))
+        requests = ((max(entries - tokens, 0), tokens),)
+        return IndexerPrefill(requests, *sizes, limits.width, V41_CANDIDATES)
+    lengths = draw.entries(draw.main_size(1, limits.sequences))
+    context = -(-max(draw.context(), *lengths) // PAGE_SIZE) * PAGE_SIZE
+    return IndexerDecode(lengths, draw.randint(1, 4), *sizes, context, V41_CANDIDATES)
+
+
+def _v41_sparse(draw: Draw) -> SparseDecodeV41:
+    lengths = draw.entries(draw.main_size(1, draw.limits.sequences))
+    decode = SparseDecode(lengths, draw.randint(1, 4), draw.choice(HEADS), V41_TOPK)
+    return SparseDecodeV41(decode, "v41_fp4" if draw.number % 2 else "v41")
+
+
+def _v41_layer(draw: Draw) -> Compiled:
+    tokens, quantize = draw.main_size(1, draw.limits.tokens), draw.random() < 0.5
+    cases: list[Case] = [
+        layer.RmsNorm(tokens, V41_HIDDEN, draw.random() < 0.5, quantize),
+        layer.Rope(tokens, draw.choice(HEADS), quantize),
+        layer.MhcPre(tokens, V41_HIDDEN, delayed=True),
+        layer.MhcPost(tokens, V41_HIDDEN, fusable=True),
+    ]
+    return Compiled(cases[draw.number % len(cases)])
+
+
 FAMILIES: dict[str, Callable[[Draw], Case]] = {
     "serve.indexer.decode": _indexer_decode,
     "serve.indexer.prefill": _indexer_prefill,
@@ -109,6 +151,9 @@ FAMILIES: dict[str, Callable[[Draw], Case]] = {
     "serve.sparse.exact8": lambda draw: SparsePrefillFp8(_sparse_prefill(draw), False),
     "serve.sparse.decode": _sparse_decode,
     "serve.step": _step,
+    "serve.v41.indexer": _v41_indexer,
+    "serve.v41.sparse": _v41_sparse,
+    "serve.v41.layer": _v41_layer,
 }
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 import fulmen
 from fulmen._bench import formats, indexer
 from fulmen._bench.indexer import TOLERANCE, Inputs
-from fulmen._bench.paged_indexer import DIM, PAGE_SIZE, paged_topk_error
+from fulmen._bench.paged_indexer import CANDIDATE_SIZE, DIM, PAGE_SIZE, paged_topk_error
 from fulmen._bench.serve import batches, peers
 from fulmen._bench.workload import Call, Rival, Source, Workload
 
@@ -49,6 +49,20 @@ def _flat(source: Source, paged: Inputs, totals: list[int], sequences: Tensor) -
     }
 
 
+def _candidates(source: Source, seen: Tensor, count: int) -> tuple[Tensor | None, Tensor | None]:
+    """Each query's blocks, and the mask of its others."""
+    if not count:
+        return None, None
+    blocks = -(-seen // CANDIDATE_SIZE)
+    listed = batches.best_keys(source, blocks, count, shared=True)
+    hidden = seen.new_ones(len(seen), int(blocks.max()), dtype=torch.bool)
+    return listed, hidden.scatter_(1, listed.where(listed >= 0, listed[:, :1]).long(), False)
+
+
+def _among(candidates: int) -> str:
+    return f" among {candidates} blocks" if candidates else ""
+
+
 def _workload(
     inputs: Inputs,
     topk: int,
@@ -56,9 +70,12 @@ def _workload(
     run: Call,
     error: Callable[[Tensor], float],
     rival: Rival | None,
+    candidates: int,
 ) -> Workload:
     """A query with no more than topk keys needs no score."""
     scored = inputs["lengths"].long() * (inputs["lengths"] > topk)
+    if candidates:
+        scored.clamp_(max=candidates * CANDIDATE_SIZE)
     keys = scored.new_zeros(len(inputs["block_table"]))
     keys.scatter_reduce_(0, sequences.long(), scored, "amax")
     return Workload(
@@ -86,27 +103,30 @@ class IndexerDecode:
     heads: int
     topk: int
     context: int
+    candidates: int = 0
 
     def __str__(self) -> str:
         batch = batches.describe(self.lengths, self.next_n)
-        return f"{batch} of {self.context} H={self.heads} k={self.topk}"
+        return f"{batch} of {self.context} H={self.heads} k={self.topk}{_among(self.candidates)}"
 
     def with_inputs(self, source: Source, backend: str) -> tuple[Inputs, Workload]:
         lengths = batches.query_lengths(source, self.lengths, self.next_n)
         inputs = _queries(source, len(lengths), self.heads) | {"lengths": lengths}
         inputs |= _pages(source, list(self.lengths), self.context)
         sequences = batches.count_up(source, len(lengths)) // self.next_n
-        run = partial(fulmen.paged_indexer_topk, **inputs, topk=self.topk, backend=backend)
+        blocks, hidden = _candidates(source, lengths, self.candidates)
+        options: Inputs = {"topk": self.topk, "candidates": blocks, "backend": backend}
+        run = partial(fulmen.paged_indexer_topk, **inputs, **options)
 
         def error(slots: Tensor) -> float:
             positions = run()
             if not slots.equal(batches.to_slots(inputs["block_table"], positions)):
                 return math.inf
-            return paged_topk_error(inputs, sequences, backend, positions)
+            return paged_topk_error(inputs, sequences, backend, positions, hidden)
 
-        rival = _rival(source, partial(peers.indexer_decode, inputs, self.topk))
+        rival = _rival(source, partial(peers.indexer_decode, inputs, self.topk, hidden))
         timed = partial(run, slots=True)
-        return inputs, _workload(inputs, self.topk, sequences, timed, error, rival)
+        return inputs, _workload(inputs, self.topk, sequences, timed, error, rival, self.candidates)
 
     def prepare(self, source: Source, backend: str) -> Workload:
         return self.with_inputs(source, backend)[1]
@@ -118,12 +138,13 @@ class IndexerPrefill:
     heads: int
     topk: int
     context: int | None  # with one, Fulmen reads pages; the peer always gets flat keys
+    candidates: int = 0  # with pages only
 
     def __str__(self) -> str:
         pasts, tokens = zip(*self.requests, strict=True)
         keys = f"pages of {self.context}" if self.context else "flat"
         batch = f"B={len(pasts)} T={sum(tokens)} past={batches.span(pasts)}"
-        return f"{batch} {keys} H={self.heads} k={self.topk}"
+        return f"{batch} {keys} H={self.heads} k={self.topk}{_among(self.candidates)}"
 
     def prepare(self, source: Source, backend: str) -> Workload:
         totals = [sum(request) for request in self.requests]
@@ -135,12 +156,15 @@ class IndexerPrefill:
         }
         paged |= _pages(source, totals, self.context or max(totals))
         flat = _flat(source, paged, totals, sequences)
-        rival = _rival(source, partial(peers.indexer_prefill, flat, self.topk, bool(self.context)))
-        options: Inputs = {"topk": self.topk, "backend": backend}
+        blocks, hidden = _candidates(source, paged["lengths"], self.candidates)
+        peer = partial(peers.indexer_prefill, flat, self.topk, bool(self.context), hidden)
+        options: Inputs = {"topk": self.topk, "candidates": blocks, "backend": backend}
         if self.context:
             run = partial(fulmen.paged_indexer_topk, **paged, sequences=sequences, **options)
-            error = partial(paged_topk_error, paged, sequences, backend)
+            error = partial(paged_topk_error, paged, sequences, backend, hidden=hidden)
         else:
             run = partial(fulmen.indexer_topk, **flat, **options)
             error = partial(indexer.topk_error, flat, backend)
-        return _workload(paged, self.topk, sequences, run, error, rival)
+        return _workload(
+            paged, self.topk, sequences, run, error, _rival(source, peer), self.candidates
+        )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fulmen._bench.attention import VALUE_DIM, padded_heads
 from fulmen._bench.indexer import Inputs
-from fulmen._bench.paged_indexer import PAGE_SIZE
+from fulmen._bench.paged_indexer import PAGE_SIZE, hide_blocks
 from fulmen._bench.workload import Call
 
 DEEP_GEMM = "vllm.third_party.deep_gemm"
@@ -40,7 +40,7 @@ def topk(scores: Call, lengths: Tensor, k: int, block_table: Tensor | None) -> C
     return select
 
 
-def indexer_decode(inputs: Inputs, k: int) -> Call:
+def indexer_decode(inputs: Inputs, k: int, hidden: Tensor | None = None) -> Call:
     deep_gemm = import_module(DEEP_GEMM)
     table, lengths = inputs["block_table"], inputs["lengths"]
     next_n = len(lengths) // len(table)
@@ -56,10 +56,12 @@ def indexer_decode(inputs: Inputs, k: int) -> Call:
             (q, None), cache, inputs["weights"], grid, table, schedule, table.shape[1] * PAGE_SIZE
         )
 
-    return topk(scores, lengths, k, table)
+    return topk(
+        scores if hidden is None else lambda: hide_blocks(scores(), hidden), lengths, k, table
+    )
 
 
-def indexer_prefill(inputs: Inputs, k: int, relative: bool) -> Call:
+def indexer_prefill(inputs: Inputs, k: int, relative: bool, hidden: Tensor | None = None) -> Call:
     deep_gemm, sglang = import_module(DEEP_GEMM), import_module(SGLANG_TOPK)
     starts, ends = inputs["starts"], inputs["ends"]
     lengths, offsets = ends - starts, starts * (not relative)
@@ -67,11 +69,18 @@ def indexer_prefill(inputs: Inputs, k: int, relative: bool) -> Call:
 
     def select() -> Tensor:
         scores = deep_gemm.fp8_fp4_mqa_logits(q, keys, inputs["weights"], starts, ends, width)
+        if hidden is not None:
+            hide_blocks(scores, hidden)
         indices: Tensor = starts.new_empty(len(starts), k)
         sglang.topk_transform_ragged_v2(scores, lengths, out_offsets=offsets, out_indices=indices)
         return indices
 
     return select
+
+
+def compiled(formula: Call) -> Call:
+    torch.compiler.reset()  # after a few shapes, it would stop compiling
+    return torch.compile(lambda: formula(), fullgraph=True, dynamic=False)
 
 
 def sparse_prefill(inputs: Inputs) -> Call:

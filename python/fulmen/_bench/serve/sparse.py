@@ -9,40 +9,26 @@ import torch
 from torch import Tensor
 
 import fulmen
-from fulmen._bench import attention
+from fulmen._bench import attention, kv_formats
 from fulmen._bench.dense import FP8_PROBABILITIES_TOLERANCE
 from fulmen._bench.indexer import Inputs
 from fulmen._bench.paged_attention import DIMS, random_cache
 from fulmen._bench.paged_indexer import PAGE_SIZE
 from fulmen._bench.serve import batches, peers
-from fulmen._bench.workload import Call, Rival, Source, Workload, chunks
+from fulmen._bench.workload import Call, Rival, Source, Workload
 from fulmen._ops.kv_cache.formats import KvFormat
 
-# Each query's own term in its scores, at which neighbours share some 80% of their lists.
-OWN_TERM = 0.18
 WINDOW = 128
+FP4_BLOCK = 16
 DISTINCT_PAGES = 256  # a cache of gigabytes repeats these, which saves quantizing it
 V4_PAGE_ALIGNMENT = 576  # as in vLLM
 
 
-def _lists(source: Source, seen: Tensor, listed: int, shared: bool) -> Tensor:
-    """Each query's best keys among the first `seen`, ascending."""
-    keys = int(seen.max())
-    common = source.normal(keys) * shared
-
-    def select(ends: Tensor) -> Tensor:
-        scores = source.normal(len(ends), keys).mul_(OWN_TERM).add_(common)
-        best: Tensor = fulmen.topk(scores, listed, ends=ends, sorted=False, return_values=False)
-        return best
-
-    return torch.cat([select(seen[rows]) for rows in chunks(len(seen), keys)])
-
-
 def _workload(source: Source, backend: str, inputs: Inputs, prepare_rival: Call) -> Workload:
     q, kv = inputs["q"], inputs["kv"]
-    lists = [inputs[name] for name in ("indices", "extra_indices") if name in inputs]
-    read = [indices[indices >= 0] for indices in lists]
-    row_bytes = kv.shape[-1] * kv.element_size()
+    prefixes = ["", "extra_"] if "extra_kv" in inputs else [""]
+    read = [inputs[f"{p}indices"][inputs[f"{p}indices"] >= 0] for p in prefixes]
+    row_bytes = [inputs[f"{p}kv"].shape[-1] * kv.element_size() for p in prefixes]
     rival = Rival("FlashMLA", prepare_rival, batches.attention_difference, 2 * attention.TOLERANCE)
     return Workload(
         run=partial(fulmen.sparse_attention, **inputs, backend=backend),
@@ -50,7 +36,7 @@ def _workload(source: Source, backend: str, inputs: Inputs, prepare_rival: Call)
         tolerance=attention.TOLERANCE,
         flops=attention.attention_flops(q, sum(map(len, read))),
         moved_bytes=attention.query_bytes(q)
-        + sum(len(slots.unique()) * row_bytes + slots.nbytes for slots in read),
+        + sum(len(x.unique()) * size + x.nbytes for x, size in zip(read, row_bytes, strict=True)),
         rival=rival if source.has_peers("vllm") else None,
     )
 
@@ -76,7 +62,7 @@ class SparsePrefill:
         return {
             "q": source.normal(self.tokens, self.heads, self.dim, dtype=torch.bfloat16),
             "kv": source.normal(self.past + self.tokens, self.dim, dtype=torch.bfloat16),
-            "indices": _lists(source, seen, self.listed, self.shared),
+            "indices": batches.best_keys(source, seen, self.listed, self.shared),
             "lengths": seen.clamp(max=self.listed),
             "scale": self.dim**-0.5,
         }
@@ -125,6 +111,10 @@ def format_for(topk: int) -> KvFormat:
 
 def _cache(source: Source, pages: int, format: KvFormat) -> Tensor:
     _, distinct = random_cache(source, min(pages, DISTINCT_PAGES) * PAGE_SIZE, format)
+    return _repeated(source, distinct, pages, format)
+
+
+def _repeated(source: Source, distinct: Tensor, pages: int, format: KvFormat) -> Tensor:
     size = distinct[0].numel()
     padding = -size % V4_PAGE_ALIGNMENT if format == "v4" else 0
     padded = torch.nn.functional.pad(distinct.flatten(1), (0, padding))
@@ -165,12 +155,47 @@ class SparseDecode:
         batch = batches.describe(self.lengths, self.next_n)
         return f"{format_for(self.topk)} {batch} H={self.heads} n={self.topk}"
 
-    def prepare(self, source: Source, backend: str) -> Workload:
+    def inputs(self, source: Source) -> Inputs:
         table, pages = batches.block_table(source, self.lengths, max(self.lengths))
         seen = batches.query_lengths(source, self.lengths, self.next_n)
         format = format_for(self.topk)
         inputs, _ = decode_inputs(source, self.heads, format, pages, self.lengths, seen)
-        indices = batches.to_slots(table, _lists(source, seen, self.topk, shared=False))
-        inputs |= {"indices": indices, "lengths": seen.clamp(max=self.topk)}
-        rival = partial(peers.sparse_decode, inputs, lambda: indices, len(table))
-        return _workload(source, backend, inputs, rival)
+        indices = batches.to_slots(table, batches.best_keys(source, seen, self.topk, shared=False))
+        return inputs | {"indices": indices, "lengths": seen.clamp(max=self.topk)}
+
+    def rival(self, inputs: Inputs) -> Call:
+        return partial(peers.sparse_decode, inputs, lambda: inputs["indices"], len(self.lengths))
+
+    def prepare(self, source: Source, backend: str) -> Workload:
+        inputs = self.inputs(source)
+        return _workload(source, backend, inputs, self.rival(inputs))
+
+
+def _twin_caches(source: Source, pages: int, format: KvFormat) -> tuple[Tensor, Tensor]:
+    """The same rows in that format and in V4's, from numbers that FP4 holds exactly."""
+    distinct = min(pages, DISTINCT_PAGES)
+    rows = (2 * source.normal(distinct * PAGE_SIZE, DIMS["v4"])).round().clamp(-4, 4) / 2
+    rows[:, ::FP4_BLOCK] = torch.full_like(rows[:, :1], 3).copysign(rows[:, ::FP4_BLOCK])
+    cache = source.bytes(*fulmen.kv_cache_shape(distinct, PAGE_SIZE, DIMS["v4"], format=format))
+    fulmen.kv_append(rows, cache, batches.count_up(source, len(rows)), format=format)
+    twin = kv_formats.to_pages(rows.bfloat16(), "v4", PAGE_SIZE)
+    return _repeated(source, cache, pages, format), _repeated(source, twin, pages, "v4")
+
+
+@dataclass(frozen=True)
+class SparseDecodeV41:
+    """That decode on V4.1's rows. The peer and the oracle read V4's."""
+
+    decode: SparseDecode
+    format: KvFormat  # of the entries
+
+    def __str__(self) -> str:
+        return f"{self.format}{str(self.decode).removeprefix('v4')}"
+
+    def prepare(self, source: Source, backend: str) -> Workload:
+        twin = self.decode.inputs(source)
+        inputs = twin | {"format": self.format, "extra_format": "v41"}
+        for name, key in ("kv", "format"), ("extra_kv", "extra_format"):
+            inputs[name], twin[name] = _twin_caches(source, len(twin[name]), inputs[key])
+        work = _workload(source, backend, inputs, self.decode.rival(twin))
+        return replace(work, error=partial(attention.attention_error, twin))
