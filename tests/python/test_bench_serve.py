@@ -1,5 +1,6 @@
 """`fulmen bench serve` on small draws. No time is asserted, and no engine is needed."""
 
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -12,7 +13,7 @@ from fulmen._bench.serve import batches, draws, peers
 from fulmen._bench.workload import Source
 from fulmen._cli import main
 
-SMALL = draws.Limits(3, 110, 2500, (2700, 5000), 5, 6000, 1 << 20)
+SMALL = draws.Limits(3, 110, 2500, (2700, 5000), 5, 6000, 1 << 20, 1 << 19)
 
 
 @pytest.fixture
@@ -39,9 +40,8 @@ def test_a_seed_fixes_the_shapes_and_is_in_their_names():
     first, other = draws.cases("cuda:0", 1), draws.cases("cuda:0", 2)
     assert first == draws.cases("cuda:0", 1)
     assert not set(first) & set(other)
-    batched = {
-        case for name, case in first.items() if ".layer." not in name
-    }  # those have few sizes
+    few_sizes = re.compile(r"layer|gemm.f")
+    batched = {case for name, case in first.items() if not few_sizes.search(name)}
     assert not batched & set(other.values())
     for family in draws.FAMILIES:
         assert sum(results.drawn_family(name) == family for name in first) >= 16
@@ -57,6 +57,12 @@ def test_draws_span_their_ranges(seed):
     prefills = [case for name, case in cases.items() if "indexer.prefill" in name]
     assert sum(case.context is not None for case in prefills) == 5
     assert all(tokens > 0 for case in prefills for _, tokens in case.requests)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_products_have_whole_blocks(seed):
+    products = [case for name, case in draws.cases("cuda:0", seed).items() if ".gemm." in name]
+    assert all(case.k % 128 == case.n % 64 == 0 and sum(case.counts) for case in products)
 
 
 def test_overlapping_lists_overlap():
@@ -84,6 +90,8 @@ def test_every_family_runs_and_is_right(bench, capsys):
         ("v41.indexer", "paged_indexer_topk", {"candidates": None}),
         ("v41.sparse", "sparse_attention", {"extra_format": "v41_planar"}),
         ("v41.layer", "rms_norm", {"epsilon": 0.1}),
+        ("dense", "paged_attention", {"causal": False}),
+        ("latent", "paged_attention", {"scale": 0.05}),
     ],
 )
 def test_a_wrong_result_fails(bench, monkeypatch, family, operation, options):
@@ -113,11 +121,28 @@ def test_a_peer_is_timed_and_compared(bench, monkeypatch, capsys, agrees):
     assert ("x over 2 cases; worst" if agrees else "something else") in capsys.readouterr().out
 
 
-def test_the_layers_formulas_compile_whole_and_agree(bench, monkeypatch):
+@pytest.mark.parametrize("family", ["serve.v41.layer", "serve.gemm.formats"])
+def test_the_peers_that_pytorch_has_agree(bench, monkeypatch, family):
     monkeypatch.setattr(draws, "CASES", 8)
     monkeypatch.setattr(Source, "has_peers", lambda *_: True)
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
-    status, rows = bench("serve.v41.layer")
+    status, rows = bench(family)
+    assert (status, len(rows)) == (0, 8)
+    assert all(row["peer_us"] for row in rows.values())
+
+
+@pytest.mark.parametrize("family", ["fp8", "grouped", "formats"])
+def test_a_wrong_product_fails(bench, monkeypatch, family):
+    right = fulmen.gemm
+    monkeypatch.setattr(fulmen, "gemm", lambda *args, **kw: right(*args, **kw).mul_(1.01))
+    assert bench(f"serve.gemm.{family}")[0] == 1
+
+
+def test_compat_stands_in_for_the_peers(bench, monkeypatch):
+    monkeypatch.setattr(Source, "has_peers", lambda *_: True)
+    monkeypatch.setattr(peers, "DEEP_GEMM", "fulmen.compat.deep_gemm")
+    monkeypatch.setattr(peers, "FLASH_MLA", "fulmen.compat.flash_mla")
+    status, rows = bench("serve.gemm.fp8", "serve.gemm.grouped", "serve.latent", "serve.v41.sparse")
     assert (status, len(rows)) == (0, 8)
     assert all(row["peer_us"] for row in rows.values())
 

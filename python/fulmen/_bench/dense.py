@@ -1,6 +1,7 @@
 """Causal dense attention over contiguous keys or shuffled pages, and appending to such pages."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -23,6 +24,27 @@ def to_fp8(pages: Tensor) -> tuple[Tensor, Tensor]:
     """From [pages, page_size, H, D] to FP8, and scales [pages, H] that fill its range."""
     scales = pages.abs().amax(dim=(1, 3)).float().clamp(min=1e-4) / 448
     return (pages / scales[:, None, :, None]).to(torch.float8_e4m3fn), scales
+
+
+def paged_error(
+    inputs: Inputs, place: Callable[[int], tuple[int, int]], got: tuple[Tensor, Tensor]
+) -> float:
+    """`place` gives a query's sequence, and how many keys it sees."""
+    q, out, lse = inputs["q"].flatten(0, -3), got[0].flatten(0, -3), got[1].flatten(0, -2)
+
+    def error(row: slice) -> float:
+        b, seen = place(row.start)
+        pages = inputs["block_table"][b, : math.ceil(seen / inputs["k_cache"].shape[1])]
+        k, v = (
+            oracle.paged_rows(inputs[name], pages, inputs.get("kv_scales"), which)[:seen]
+            for which, name in enumerate(("k_cache", "v_cache"))
+        )
+        expected = oracle.dense_attention(q[row].double() * inputs.get("q_scale", 1), k, v)
+        out_error, lse_error = map(oracle.row_error, (out[row], lse[row]), expected)
+        # No mode loosens the tolerance of lse.
+        return max(out_error, lse_error) if lse_error <= TOLERANCE else math.inf
+
+    return max(map(error, sampled_rows(len(out))))
 
 
 def _pytorch_attention(q: Tensor, k: Tensor, v: Tensor) -> Call:
@@ -52,23 +74,9 @@ class DenseAttention:
         mode = "; fp8 probabilities" if self.fp8_probabilities else ""
         return f"{self.q} q and {self.kv} {pages} causal {sizes}{mode}"
 
-    def _error(self, inputs: Inputs, got: tuple[Tensor, Tensor]) -> float:
-        out, lse = (part.flatten(0, 1) for part in got)
-
-        def error(row: slice) -> float:
-            b, i = divmod(row.start, self.queries)
-            pages, seen = inputs["block_table"][b], self.keys - self.queries + i + 1
-            k, v = (
-                oracle.paged_rows(inputs[name], pages, inputs.get("kv_scales"), which)[:seen]
-                for which, name in enumerate(("k_cache", "v_cache"))
-            )
-            q = inputs["q"][b, i : i + 1].double() * inputs.get("q_scale", 1)
-            expected = oracle.dense_attention(q, k, v)
-            out_error, lse_error = map(oracle.row_error, (out[row], lse[row]), expected)
-            # No mode loosens the tolerance of lse.
-            return max(out_error, lse_error) if lse_error <= TOLERANCE else math.inf
-
-        return max(map(error, sampled_rows(len(out))))
+    def _place(self, row: int) -> tuple[int, int]:
+        b, i = divmod(row, self.queries)
+        return b, self.keys - self.queries + i + 1
 
     def prepare(self, source: Source, backend: str) -> Workload:
         q = source.normal(self.batch, self.queries, HEADS, self.dims[0], dtype=torch.bfloat16)
@@ -94,7 +102,7 @@ class DenseAttention:
         pairs = self.queries * self.keys - self.queries * (self.queries - 1) // 2
         return Workload(
             run=partial(run, fp8_probabilities=self.fp8_probabilities),
-            error=partial(self._error, inputs),
+            error=partial(paged_error, inputs, self._place),
             tolerance=FP8_PROBABILITIES_TOLERANCE if self.fp8_probabilities else TOLERANCE,
             flops=2 * self.batch * pairs * HEADS * sum(self.dims),
             matmul=self.q,

@@ -10,7 +10,12 @@ from fulmen._bench.workload import Source
 from fulmen._operand import Block, Operand
 
 FLOATS = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2, "bf16": torch.bfloat16}
-SCALE_FLOATS = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
+SCALE_FLOATS = {
+    "f32": torch.float32,
+    "bf16": torch.bfloat16,
+    "f16": torch.float16,
+    "e4m3": torch.float8_e4m3fn,
+}
 # The standard deviation of each format's random values. FP8's fill its range, as quantized do.
 DEVIATIONS = {"e4m3": 448 / 4, "e5m2": 57344 / 4, "bf16": 1.0, "fp4": 3.0, "int4": 4.6}
 UE8M0_BIAS = 127
@@ -50,6 +55,7 @@ V3_ACTIVATIONS = Format("e4m3", (1, 128), "f32")
 V3_WEIGHTS = Format("e4m3", (128, 128), "f32")
 MXFP4 = Format("fp4", (1, 32), "ue8m0")
 MXFP8 = Format("e4m3", (1, 32), "ue8m0")
+NVFP4 = Format("fp4", (1, 16), "e4m3")
 INT4 = Format("int4", (1, 128), "bf16")
 
 

@@ -3,11 +3,13 @@
 import math
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from fulmen._bench import layer
+from fulmen._bench import layer, operands
 from fulmen._bench.paged_indexer import PAGE_SIZE
+from fulmen._bench.serve.dense import LATENT_DIM, Dense
+from fulmen._bench.serve.gemm import Linear
 from fulmen._bench.serve.indexer import IndexerDecode, IndexerPrefill
 from fulmen._bench.serve.layer import Compiled
 from fulmen._bench.serve.sparse import (
@@ -26,6 +28,33 @@ SHORTEST = 100
 TOPKS = (512, 1024, 2048)
 HEADS = (8, 16, 32, 64, 128)
 V41_HIDDEN, V41_INDEX_HEADS, V41_TOPK, V41_CANDIDATES = 5120, 32, 512, 2048
+# N and K of V3.2's, V4's and GLM-5's linear layers, by how tensor parallelism splits them.
+UNSPLIT = ((2112, 7168), (1536, 4096), (2624, 6144))
+SPLIT_IN_N = (
+    (24576, 1536),
+    (36864, 7168),
+    (4096, 7168),
+    (32768, 1024),
+    (16384, 2048),
+    (24576, 6144),
+)
+SPLIT_IN_K = (
+    (7168, 16384),
+    (7168, 18432),
+    (7168, 2048),
+    (4096, 8192),
+    (6144, 16384),
+    (6144, 12288),
+)
+EXPERT_HIDDEN, EXPERT_INTERMEDIATE = (7168, 4096, 6144), 2048
+ACTIVE_EXPERTS = 8
+FORMATS = (
+    (operands.MXFP8, operands.Format("e4m3", (32, 32), "ue8m0")),
+    (operands.V3_ACTIVATIONS, operands.MXFP4),
+    (operands.BF16, operands.MXFP4),
+    (operands.BF16, operands.NVFP4),
+    (operands.BF16, operands.INT4),
+)
 
 
 @dataclass(frozen=True)
@@ -37,10 +66,11 @@ class Limits:
     rows: int
     width: int
     scores: int  # in one top-k
+    elements: int  # of one product's weights, or one layer's keys
 
 
-GPU = Limits(256, 8 * K, 128 * K, (160 * K, K * K), 4 * K, K * K, 1 << 30)
-CPU = Limits(4, 128, 8 * K, (10 * K, 64 * K), 64, 64 * K, 1 << 22)
+GPU = Limits(256, 8 * K, 128 * K, (160 * K, K * K), 4 * K, K * K, 1 << 30, 1 << 30)
+CPU = Limits(4, 128, 8 * K, (10 * K, 64 * K), 64, 64 * K, 1 << 22, 1 << 24)
 
 
 class Draw(random.Random):
@@ -69,6 +99,12 @@ class Draw(random.Random):
 
     def context(self) -> int:
         return self.size(*self.limits.contexts) // PAGE_SIZE * PAGE_SIZE
+
+    def fitted(self, n: int, k: int, groups: int = 1) -> tuple[int, int]:
+        """Halves matrices that are too large, as further ranks would."""
+        while groups * n * k > self.limits.elements and max(n, k) > 256:
+            n, k = (n // 256 * 128, k) if n >= k else (n, k // 256 * 128)
+        return n, k
 
     def past(self) -> int:
         return self.choice((0, self.size(SHORTEST, self.limits.keys)))
@@ -142,6 +178,58 @@ def _v41_layer(draw: Draw) -> Compiled:
     return Compiled(cases[draw.number % len(cases)])
 
 
+def _gemm(draw: Draw) -> Linear:
+    tokens, ranks = draw.limits.tokens, draw.choice((1, 2, 4, 8, 16))
+    rows = draw.main_size(16, min(512, tokens)) if draw.number % 3 else draw.main_size(1, tokens)
+    shapes = [(n // ranks, k) for n, k in SPLIT_IN_N] + [(n, k // ranks) for n, k in SPLIT_IN_K]
+    return Linear((rows,), *draw.fitted(*draw.choice([*UNSPLIT, *shapes])))
+
+
+def _grouped_gemm(draw: Draw) -> Linear:
+    rows = draw.limits.tokens * ACTIVE_EXPERTS
+    mean = draw.main_size(2, min(K, rows // 8))
+    groups = draw.size(8, min(256, rows // mean, 8 * draw.limits.sequences))
+    shares = [draw.gammavariate(2, 1) for _ in range(groups)]
+    counts = tuple(round(mean * groups * share / sum(shares)) for share in shares)
+    hidden = draw.choice(EXPERT_HIDDEN)
+    shape = draw.choice(((2 * EXPERT_INTERMEDIATE, hidden), (hidden, EXPERT_INTERMEDIATE)))
+    return Linear(
+        counts, *draw.fitted(*shape, groups), "masked" if draw.number % 2 else "contiguous"
+    )
+
+
+def _gemm_formats(draw: Draw) -> Linear:
+    a, b = FORMATS[draw.number % len(FORMATS)]
+    if draw.number % 3 != 1:
+        return replace(_gemm(draw), counts=(draw.main_size(1, draw.limits.tokens),), a=a, b=b)
+    case = _grouped_gemm(draw)  # cuBLAS takes only groups of one size
+    even = (-(-sum(case.counts) // len(case.counts)),) * len(case.counts)
+    return replace(case, counts=even, grouping="masked", a=a, b=b)
+
+
+def _requests(draw: Draw, tokens: list[int], row: int) -> tuple[tuple[int, int], ...]:
+    """Half of the prompts have no past."""
+    most = max(min(draw.limits.keys, draw.limits.elements // (len(tokens) * row)), SHORTEST)
+    return tuple((draw.size(SHORTEST, most) * (n <= 4 or draw.random() < 0.5), n) for n in tokens)
+
+
+def _dense(draw: Draw) -> Dense:
+    kv_heads, dim = draw.choice((1, 2, 4, 8)), draw.choice((64, 128, 192, 256))
+    prefill = [tokens for _, tokens in _indexer_prefill(draw).requests]
+    decode = [1] * draw.main_size(1, draw.limits.sequences)
+    speculative = [draw.randint(2, 4)] * len(decode)
+    tokens = (prefill, decode, speculative, decode + prefill)[draw.number % 4]
+    requests, heads = _requests(draw, tokens, kv_heads * dim), kv_heads * 2 ** draw.randint(0, 4)
+    return Dense(requests, heads, kv_heads, dim, draw.context(), fp8=draw.random() < 0.5)
+
+
+def _latent(draw: Draw) -> Dense:
+    tokens = [draw.randint(1, 4)] * draw.main_size(1, draw.limits.sequences)
+    return Dense(
+        _requests(draw, tokens, LATENT_DIM), draw.choice(HEADS), 1, LATENT_DIM, draw.context()
+    )
+
+
 FAMILIES: dict[str, Callable[[Draw], Case]] = {
     "serve.indexer.decode": _indexer_decode,
     "serve.indexer.prefill": _indexer_prefill,
@@ -154,6 +242,11 @@ FAMILIES: dict[str, Callable[[Draw], Case]] = {
     "serve.v41.indexer": _v41_indexer,
     "serve.v41.sparse": _v41_sparse,
     "serve.v41.layer": _v41_layer,
+    "serve.gemm.fp8": _gemm,
+    "serve.gemm.grouped": _grouped_gemm,
+    "serve.gemm.formats": _gemm_formats,
+    "serve.dense": _dense,
+    "serve.latent": _latent,
 }
 
 

@@ -4,6 +4,7 @@ Each function returns the call to time. What an engine does once for all of a st
 planning and padding, happens before that.
 """
 
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -12,13 +13,18 @@ from torch import Tensor
 
 from fulmen._bench.attention import VALUE_DIM, padded_heads
 from fulmen._bench.indexer import Inputs
+from fulmen._bench.operands import decode
 from fulmen._bench.paged_indexer import PAGE_SIZE, hide_blocks
 from fulmen._bench.workload import Call
+from fulmen._operand import Operand
 
 DEEP_GEMM = "vllm.third_party.deep_gemm"
 FLASH_MLA = "vllm.third_party.flashmla.flash_mla_interface"
+FLASH_ATTENTION = "vllm.vllm_flash_attn.flash_attn_interface"
 SGLANG_FP8 = "sglang.kernels.ops.attention.sparse_mla_q8kv8_prefill_sm90"
 SGLANG_TOPK = "sglang.kernels.ops.attention.dsv4.topk"
+# Up to so many tokens, vLLM captures a step, and FlashAttention may split a sequence so many ways.
+CAPTURED_TOKENS, CAPTURED_SPLITS = 512, 32
 
 
 def _sm_count(tensor: Tensor) -> int:
@@ -116,4 +122,58 @@ def sparse_decode(inputs: Inputs, indices: Call, batch: int) -> Call:
     schedule = flash_mla.get_mla_metadata()  # its first call fills it
     return lambda: flash_mla.flash_mla_with_kvcache(
         q, cache, None, None, VALUE_DIM, *schedule, indices=indices().unflatten(0, grid), **options
+    )[0].flatten(0, 1)
+
+
+def gemm(a: Operand[Tensor], b: Operand[Tensor], keywords: Inputs) -> Call:
+    deep_gemm, out = import_module(DEEP_GEMM), torch.empty_like(keywords["out"])
+    name, groups = "fp8_gemm_nt", []
+    if "group_counts" in keywords:
+        name = "m_grouped_fp8_gemm_nt_masked"
+        groups = [keywords["group_counts"], keywords["expected_rows"]]
+    elif "row_groups" in keywords:
+        name, groups = "m_grouped_fp8_gemm_nt_contiguous", [keywords["row_groups"]]
+
+    def multiply() -> Tensor:
+        getattr(deep_gemm, name)((a.values, a.scales), (b.values, b.scales), out, *groups)
+        return out
+
+    return multiply
+
+
+def widened_gemm(a: Operand[Tensor], b: Operand[Tensor]) -> Call:
+    return partial(torch.matmul, decode(a, torch.bfloat16), decode(b, torch.bfloat16).mT)
+
+
+def dense_attention(inputs: Inputs) -> Call:
+    flash, q, k = import_module(FLASH_ATTENTION), inputs["q"], inputs["k_cache"]
+    offsets, lengths = inputs["q_offsets"], inputs["kv_lengths"]
+    longest: Inputs = {
+        "max_seqlen_q": int(offsets.diff().max()),
+        "max_seqlen_k": int(lengths.max()),
+    }
+    splits = CAPTURED_SPLITS if len(q) <= CAPTURED_TOKENS else 0
+    options: Inputs = longest | {"cu_seqlens_q": offsets, "causal": True, "num_splits": splits}
+    options["scheduler_metadata"] = flash.get_scheduler_metadata(
+        batch_size=len(lengths),
+        num_heads_q=q.shape[1],
+        num_heads_kv=k.shape[2],
+        headdim=q.shape[2],
+        cache_seqlens=lengths,
+        qkv_dtype=q.dtype,
+        page_size=k.shape[1],
+        **options,
+    )
+    if "q_scale" in inputs:  # the keys and values have the same
+        scales = inputs["q_scale"].expand(len(lengths), k.shape[2])
+        options |= dict.fromkeys(("q_descale", "k_descale", "v_descale"), scales)
+    options |= {"seqused_k": lengths, "block_table": inputs["block_table"], "fa_version": 3}
+    return partial(flash.flash_attn_varlen_func, q, k, inputs["v_cache"], **options)
+
+
+def latent_decode(inputs: Inputs) -> Call:
+    flash_mla, table = import_module(FLASH_MLA), inputs["block_table"]
+    q, schedule = inputs["q"].unflatten(0, (len(table), -1)), flash_mla.get_mla_metadata()
+    return lambda: flash_mla.flash_mla_with_kvcache(
+        q, inputs["k_cache"], table, inputs["kv_lengths"], VALUE_DIM, *schedule, causal=True
     )[0].flatten(0, 1)
