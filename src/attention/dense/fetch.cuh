@@ -38,19 +38,10 @@ template <bool E4M3, int THREADS, int ROWS, int WIDTH, bool ALONE = false> struc
   /* Unless it HOLDS them and all are `aligned` to 16 bytes at both ends, `deposit` has to read the
    * rows. L1 is of use if a load takes only half of a line. */
   __device__ __forceinline__ void fetch(const char *const *rows, bool aligned, int width) {
-    if (!HOLDS || !aligned) {
+    if (HOLDS && aligned)
+      hold(rows, width);
+    else
       *this = {}; /* or the old values would hold their registers */
-      return;
-    }
-#pragma unroll
-    for (int down = 0; down < DOWN; down++) {
-      const uint4 *from = (const uint4 *)rows[row(down)];
-#pragma unroll
-      for (int across = 0; across < ACROSS; across++)
-        held[down][across] = !exists(across, width) ? uint4{}
-                             : ALONE && LANES == 8  ? fm_read_once(from + packet(across))
-                                                    : fm_read_only(from + packet(across));
-    }
   }
 
   /* Fills to[ROWS][PITCH] with MMA operands. */
@@ -70,6 +61,18 @@ template <bool E4M3, int THREADS, int ROWS, int WIDTH, bool ALONE = false> struc
   }
 
 private:
+  __device__ __forceinline__ void hold(const char *const *rows, int width) {
+#pragma unroll
+    for (int down = 0; down < DOWN; down++) {
+      const uint4 *from = (const uint4 *)rows[row(down)];
+#pragma unroll
+      for (int across = 0; across < ACROSS; across++)
+        held[down][across] = !exists(across, width) ? uint4{}
+                             : ALONE && LANES == 8  ? fm_read_once(from + packet(across))
+                                                    : fm_read_only(from + packet(across));
+    }
+  }
+
   FM_DEVICE bool exists(int across, int width) {
     return width == WIDTH || packet(across) * PACKET < width;
   }
