@@ -7,13 +7,14 @@ import pytest
 import torch
 
 os.environ |= {
-    "FULMEN_PLUGIN": "all",
+    "FULMEN_PLUGIN": "all,linear,experts",
     # The engines' Triton kernels build metadata and convert indices. They run in the interpreter,
     # and vLLM keeps Triton without a GPU only if the GPUs are hidden.
     "TRITON_INTERPRET": "1",
     "CUDA_VISIBLE_DEVICES": "",
     "VLLM_TARGET_DEVICE": "cpu",
 }
+pytest_plugins = ["vllm_kit"] if os.environ["ENGINE"] == "vllm" else []
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,18 @@
 """Inputs in the engines' cache layouts, and the formulas in float64. Nothing here uses Fulmen."""
 
+import itertools
+import math
+
 import torch
 
 FP8 = torch.float8_e4m3fn
+FP8_BLOCKS = {
+    "quant_method": "fp8",
+    "activation_scheme": "dynamic",
+    "weight_block_size": [128, 128],
+}
+# A last bit can move a value to the next FP8 one.
+QUANTIZED_TOLERANCE = 2e-2
 
 
 def whole(*shape, most=4):
@@ -66,6 +76,81 @@ def attention(q, rows, scale, sink=None):
     if sink is not None:
         logits = torch.cat([logits, sink.double()[:, None]], dim=1)
     return logits.softmax(1)[:, : len(rows)] @ rows.double()[:, :512]
+
+
+def fp8_matrix(rows, k, power_of_two=False):
+    """A checkpoint's weight and its scales for blocks of 128 x 128, and what they stand for."""
+    codes, exponents = torch.randn(rows, k).to(FP8), torch.rand(-(-rows // 128), k // 128) * 2 - 1
+    exponents -= math.log2(k) / 2
+    scales = 2 ** (exponents.round() if power_of_two else exponents)
+    return codes, scales, codes.double() * scales.double().kron(torch.ones(128, 128))[:rows]
+
+
+def mxfp4_matrix(rows, k):
+    """The same, with two elements in a byte and an exponent for each 32."""
+    codes, exponents = torch.randint(16, (rows, k)), whole(rows, k // 32, most=1) - 5
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]).double()
+    values = torch.cat([magnitudes, -magnitudes])[codes] * 2 ** exponents.repeat_interleave(32, 1)
+    packed = (codes[:, ::2] + 16 * codes[:, 1::2]).to(torch.uint8)
+    return packed, (2**exponents).to(torch.float8_e8m0fnu), values
+
+
+def load_experts(layer, count, hidden, inner, is_fp4=False):
+    """Gives a checkpoint's tensors to an engine's loaders. Returns each id's gate, up and down."""
+    draw = mxfp4_matrix if is_fp4 else fp8_matrix
+    suffixes = "weight", "weight_scale" if is_fp4 else "weight_scale_inv"
+    shards = [
+        ("w1", "w13", inner, hidden),
+        ("w3", "w13", inner, hidden),
+        ("w2", "w2", hidden, inner),
+    ]
+    matrices = {expert: [] for expert in range(count)}
+    for expert, (shard, joined, *shape) in itertools.product(matrices, shards):
+        *tensors, matrix = draw(*shape)
+        for suffix, tensor in zip(suffixes, tensors, strict=True):
+            parameter = getattr(layer, name := f"{joined}_{suffix}")
+            parameter.weight_loader(parameter, tensor, name, shard, expert)
+        matrices[expert].append(matrix)
+    return matrices
+
+
+def quantize(x, power_of_two=False):
+    """Activations as FP8, and a scale for each 128."""
+    blocks = x.float().unflatten(-1, (-1, 128))
+    scales = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-10) / 448
+    scales = 2 ** scales.log2().ceil() if power_of_two else scales
+    return (blocks / scales).to(FP8).flatten(-2), scales.squeeze(-1)
+
+
+def rounded(x, power_of_two=False):
+    codes, scales = quantize(x, power_of_two)
+    return codes.double() * scales.repeat_interleave(128, -1)
+
+
+def linear(x, matrix, power_of_two=False):
+    return rounded(x, power_of_two) @ matrix.T
+
+
+def experts(x, weights, ids, matrices, limit=math.inf, power_of_two=False):
+    """`matrices` has the gate, up and down of each id that is served."""
+    out = torch.zeros(x.shape, dtype=torch.float64)
+    for expert, (*first, down) in matrices.items():
+        gate, up = (linear(x, matrix, power_of_two).bfloat16().double() for matrix in first)
+        hidden = torch.nn.functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+        shares = weights.where(ids == expert, 0).sum(1, keepdim=True)
+        out += shares * linear(hidden, down, power_of_two)
+    return out
+
+
+def exact_tokens(tokens, width):
+    """FP8 holds these. Other bfloat16 values often fall midway, where quantizers may differ."""
+    codes = (100 * torch.randn(tokens, width)).clamp(-448, 448).to(FP8).bfloat16()
+    codes[:, ::128] = 448
+    return codes / 32
+
+
+def routing(tokens, experts, topk):
+    return torch.rand(tokens, topk) + 0.1, torch.rand(tokens, experts).topk(topk).indices.int()
 
 
 def assert_rows_close(got, expected, tolerance=6e-3):

@@ -8,13 +8,15 @@ import sys
 import pytest
 
 ENGINE = os.environ["ENGINE"]
-# The loader, then a function that the indexer's part replaces, and one of attention's.
+# The loader, then a function that each part replaces.
 PROGRAMS = {
     "vllm": (
         "from vllm.plugins import load_general_plugins as load",
         """
 from vllm.models.deepseek_v32.attention import sparse_attn_indexer as indexer
 from vllm.v1.attention.backends.mla.flashmla_sparse import FlashMLASparseImpl
+from vllm.model_executor.kernels.linear import choose_scaled_mm_linear_kernel as linear
+from vllm.model_executor.layers.quantization.fp8 import select_fp8_moe_backend as experts
 attention = FlashMLASparseImpl._fp8_flash_mla_kernel
 """,
     ),
@@ -23,7 +25,10 @@ attention = FlashMLASparseImpl._fp8_flash_mla_kernel
         """
 from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
 from sglang.srt.layers.attention.dsa_backend import DeepseekSparseAttnBackend
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.quantization.fp8 import Fp8LinearMethod
 indexer, attention = Indexer._get_topk_paged, DeepseekSparseAttnBackend._forward_fa3
+linear, experts = Fp8LinearMethod.apply, FusedMoE.run_moe_core
 """,
     ),
 }
@@ -37,7 +42,7 @@ assert "fulmen.engines" in sys.modules
 assert not [name for name in set(sys.modules) - before if name.startswith(("vllm", "sglang"))]
 """
 REPORT = """
-parts = {"indexer": indexer, "attention": attention}
+parts = {"indexer": indexer, "attention": attention, "linear": linear, "experts": experts}
 print(json.dumps([name for name, part in parts.items() if "fulmen" in part.__code__.co_filename]))
 """
 
@@ -55,7 +60,12 @@ def replaced(result):
 
 
 @pytest.mark.parametrize(
-    ("setting", "parts"), [("", []), ("indexer", ["indexer"]), ("attention", ["attention"])]
+    ("setting", "parts"),
+    [
+        ("", []),
+        ("indexer,linear", ["indexer", "linear"]),
+        ("attention,experts", ["attention", "experts"]),
+    ],
 )
 def test_the_setting_chooses_the_parts(setting, parts):
     loader, imports = PROGRAMS[ENGINE]
@@ -64,8 +74,8 @@ def test_the_setting_chooses_the_parts(setting, parts):
 
 def test_modules_that_were_imported_first_are_patched_too():
     loader, imports = PROGRAMS[ENGINE]
-    result = run(loader, imports, LOAD, imports, REPORT, setting="attention, indexer")
-    assert replaced(result) == ["indexer", "attention"]
+    result = run(loader, imports, LOAD, imports, REPORT, setting="experts, linear, all")
+    assert replaced(result) == ["indexer", "attention", "linear", "experts"]
 
 
 def test_another_version_is_left_alone():
@@ -81,5 +91,7 @@ metadata.version = lambda name: "9.9.9" if name == {ENGINE!r} else version(name)
 
 
 def test_an_unknown_part_is_named():
-    result = run(PROGRAMS[ENGINE][0], LOAD, setting="indexer,experts")
-    assert "FULMEN_PLUGIN: expected all, or a list of indexer and attention" in result.stderr
+    result = run(PROGRAMS[ENGINE][0], LOAD, setting="indexer,norms")
+    assert (
+        "FULMEN_PLUGIN: expected a list of some of all, indexer, attention, linear" in result.stderr
+    )

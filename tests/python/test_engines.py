@@ -40,7 +40,25 @@ def test_only_the_supported_version_is_patched(monkeypatch, caplog, engine, vers
     assert (version in caplog.text) == (not parts)
 
 
+@pytest.mark.parametrize(
+    ("setting", "parts"),
+    [
+        ("all", {"indexer", "attention"}),
+        ("1", {"indexer", "attention"}),
+        ("all, experts", {"indexer", "attention", "experts"}),
+        ("linear", {"linear"}),
+    ],
+)
+def test_the_slower_parts_have_to_be_named(monkeypatch, setting, parts):
+    installed = []
+    monkeypatch.setattr("fulmen.engines._vllm.install", installed.append)
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: "0.36.0")
+    monkeypatch.setenv("FULMEN_PLUGIN", setting)
+    engines.register_vllm()
+    assert installed == [parts]
+
+
 def test_an_unknown_part_is_refused(monkeypatch):
-    monkeypatch.setenv("FULMEN_PLUGIN", "indexer,experts")
-    with pytest.raises(ValueError, match=r"FULMEN_PLUGIN: .* got 'indexer,experts'"):
+    monkeypatch.setenv("FULMEN_PLUGIN", "indexer,norms")
+    with pytest.raises(ValueError, match=r"FULMEN_PLUGIN: .* got 'indexer,norms'"):
         engines.register_vllm()

@@ -7,19 +7,20 @@ import os
 
 __all__ = ["register_sglang", "register_vllm"]
 
-_PARTS = ("indexer", "attention")
+_PARTS = ("indexer", "attention", "linear", "experts")
+# The parts whose kernels beat the engines' on average. The others have to be named.
+_ALL = ("indexer", "attention")
 
 
 def _chosen_parts() -> set[str]:
     setting = os.environ.get("FULMEN_PLUGIN", "")
     if setting in ("", "0"):
         return set()
-    if setting in ("all", "1"):
-        return set(_PARTS)
-    parts = {part.strip() for part in setting.split(",")}
+    names = [name.strip() for name in setting.split(",")]
+    parts = {part for name in names for part in (_ALL if name in ("all", "1") else [name])}
     if not parts.issubset(_PARTS):
-        known = " and ".join(_PARTS)
-        raise ValueError(f"FULMEN_PLUGIN: expected all, or a list of {known}, got {setting!r}")
+        known = ", ".join(("all", *_PARTS))
+        raise ValueError(f"FULMEN_PLUGIN: expected a list of some of {known}, got {setting!r}")
     return parts
 
 

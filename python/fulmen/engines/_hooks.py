@@ -38,9 +38,15 @@ def _has_tuned_kernels(device: torch.device) -> bool:
     return device.type == "cpu" or "sm90" in fulmen.backends().get(str(device), ())
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_supported(device: torch.device) -> bool:
+    """Dynamo would trace through the cache, into the extension."""
+    return _has_tuned_kernels(device)
+
+
 def require_device(tensor: torch.Tensor) -> None:
     """On other GPUs the engines' kernels are the faster, and some caches have other formats."""
-    if not _has_tuned_kernels(tensor.device):
+    if not _is_supported(tensor.device):
         raise Declined(f"{tensor.device}, which is not Hopper or has no kernels in this build")
 
 
@@ -52,15 +58,20 @@ def _log_once(engine: str, level: int, message: str) -> None:
 def standing_in(replacement: Function, original: Function, module: str, name: str) -> Function:
     engine = module.partition(".")[0]
 
+    @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+    def log(level: int, message: str) -> None:
+        """Runs while Dynamo traces, and stays out of its graph."""
+        _log_once(engine, level, message)
+
     @functools.wraps(original)
     def hook(*args: Any, **kwargs: Any) -> Any:
         try:
             result = replacement(*args, **kwargs)
         except Declined as declined:
             if mode := declined.args[0]:
-                _log_once(engine, logging.WARNING, f"Fulmen leaves {name} to {engine} for {mode}")
+                log(logging.WARNING, f"Fulmen leaves {name} to {engine} for {mode}")
         else:
-            _log_once(engine, logging.INFO, f"Fulmen runs {name}")
+            log(logging.INFO, f"Fulmen runs {name}")
             return result
         return original(*args, **kwargs)
 
@@ -103,12 +114,13 @@ def when_imported(module: str, action: Callable[[ModuleType], None]) -> None:
         _after_import.actions.setdefault(module, []).append(action)
 
 
-def replace(module: str, path: str, replacement: Function) -> None:
-    """`path` is a name in `module`, or Class.method."""
+def replace(module: str, path: str, replacement: Function, label: str | None = None) -> None:
+    """`path` is a name in `module`, or Class.method. The log has that, or else `label`."""
     class_name, _, name = path.rpartition(".")
 
     def patch(imported: ModuleType) -> None:
         owner = getattr(imported, class_name) if class_name else imported
-        setattr(owner, name, standing_in(replacement, getattr(owner, name), module, path))
+        original = getattr(owner, name)
+        setattr(owner, name, standing_in(replacement, original, module, label or path))
 
     when_imported(module, patch)

@@ -3,6 +3,8 @@
 vLLM is imported inside them, for the reason that `when_imported` gives.
 """
 
+import importlib
+import os
 from types import ModuleType
 from typing import Any
 
@@ -12,6 +14,7 @@ from torch import Tensor
 import fulmen
 from fulmen.engines._attention import attend, v4_decode, v4_prefill
 from fulmen.engines._hooks import (
+    Function,
     decline_if,
     replace,
     require_class,
@@ -214,6 +217,20 @@ def _v4_decode(*args: Any, **kwargs: Any) -> object:
     return v4_decode(*args, **kwargs, batch_invariant=_is_batch_invariant())
 
 
+def _from_gemm(name: str) -> Function:
+    """That module subclasses vLLM's kernels, and so is imported only once vLLM chooses one."""
+
+    def choose(*args: Any, **kwargs: Any) -> object:
+        return getattr(importlib.import_module("fulmen.engines._vllm_gemm"), name)(*args, **kwargs)
+
+    return choose
+
+
+def _mark_compiled_graphs(envs: ModuleType) -> None:
+    """vLLM finds its stored graphs by these settings. Those with our operator are other graphs."""
+    envs.environment_variables["FULMEN_PLUGIN"] = lambda: os.environ["FULMEN_PLUGIN"]
+
+
 def install(parts: set[str]) -> None:
     if "indexer" in parts:
         when_imported("vllm.model_executor.layers.sparse_attn_indexer", _override_operator)
@@ -227,3 +244,12 @@ def install(parts: set[str]) -> None:
         module = "vllm.models.deepseek_v4.nvidia.flashmla"
         replace(module, "flash_mla_sparse_fwd", _v4_prefill)
         replace(module, "flash_mla_with_kvcache", _v4_decode)
+    if "linear" in parts:
+        when_imported("vllm.envs", _mark_compiled_graphs)
+        module, choose = "vllm.model_executor.kernels.linear", _from_gemm("choose_linear")
+        replace(module, "choose_scaled_mm_linear_kernel", choose, "linear layers")
+    if "experts" in parts:
+        module, choose = "vllm.model_executor.layers.quantization", _from_gemm("choose_fp8_experts")
+        replace(f"{module}.fp8", "select_fp8_moe_backend", choose, "FP8 experts")
+        choose = _from_gemm("choose_mxfp4_experts")
+        replace(f"{module}.mxfp4", "Mxfp4MoEMethod._select_backend", choose, "MXFP4 experts")
