@@ -1,5 +1,6 @@
 /* A row is cut into blocks that fit in L1. A row of one block is read once, and its exponentials
- * are kept for the output. A longer one takes an online softmax over its blocks, and is read again.
+ * are kept for the output. A longer one takes an online softmax over its blocks, and is read again,
+ * unless an fp32 output can hold the exponentials until they are rescaled.
  * A task is a few rows, or a block if there are fewer rows than threads; blocks are combined in the
  * same order either way. Bound by memory bandwidth, or in cache by exp2. */
 #include "cpu/convert.h"
@@ -7,6 +8,7 @@
 #include "tensor/softmax.h"
 
 enum { BLOCK = 4096, RUN = 16 * FM_LANES, TASK_ELEMENTS = 4 * BLOCK, WORTH_SPLITTING = 16 * BLOCK };
+enum { MOST_KEPT_BLOCKS = 1024 }; /* whose maxima are on the stack */
 
 typedef struct summary {
   double row_max, row_sum; /* the sum is of exp(x - row_max) */
@@ -22,6 +24,10 @@ static block block_at(const fm_softmax_problem *p, int64_t row, int64_t first) {
   const int64_t width = fm_min(p->width - first, BLOCK);
   return (block){fm_at(&p->x, row, first), fm_at(&p->out, row, first),
                  fm_clamp(fm_softmax_length(p, row) - first, 0, width), width};
+}
+
+static bool keeps_numerators(const fm_softmax_problem *p) {
+  return !p->log && p->out.dtype == FM_F32 && p->width <= (int64_t)MOST_KEPT_BLOCKS * BLOCK;
 }
 
 /* `otherwise` in the lanes past the block's length. */
@@ -55,10 +61,10 @@ FM_FORCE_INLINE fm_vec exp_of(fm_vec shifted) {
 }
 
 /* Leaves in `values` exp(x - row_max), or for a logarithm x - row_max. Memory would idle under the
- * exponentials, so they prefetch what follows the block, and a whole row's output. */
+ * exponentials, so they prefetch what follows the block. Not the output: a new one is unmapped, and
+ * each prefetch would walk the page tables. */
 static summary summarize(const fm_softmax_problem *p, block b, fm_vec *values) {
   const int64_t x_size = p->x.element_size;
-  const int64_t out_size = p->width <= BLOCK ? p->out.element_size : 0;
   const int64_t lead = p->width <= BLOCK ? p->x.stride[0] : BLOCK;
   const float row_max = widen(p, b, values);
   const bool keep_shifted = p->log;
@@ -67,7 +73,6 @@ static summary summarize(const fm_softmax_problem *p, block b, fm_vec *values) {
     fm_vec run = {0}; /* short sums keep the rounding errors small */
     for (int64_t i = first; i < fm_min(first + RUN, b.length); i += FM_LANES, values++) {
       __builtin_prefetch((const char *)b.x + (lead + i) * x_size, 0, 2);
-      __builtin_prefetch((char *)b.out + i * out_size, 1, 2);
       const fm_vec shifted = *values - row_max;
       const fm_vec numerator = exp_of(shifted);
       *values = keep_shifted ? shifted : numerator;
@@ -117,18 +122,46 @@ static void reread_block(const fm_softmax_problem *p, block b, fm_vec *values, s
   write_block(p, b, values, row);
 }
 
+static summary begin_block(const fm_softmax_problem *p, block b, fm_vec *values) {
+  const summary own = summarize(p, b, values);
+  if (keeps_numerators(p))
+    write_as(FM_F32, p, b, values, 1);
+  return own;
+}
+
+/* Turns exp(x - block_max) into probabilities, with the same cutoff as exp_of. */
+static void rescale_block(block b, double block_max, summary row) {
+  const double ratio = exp(block_max - row.row_max);
+  const bool vanishes = ratio < 0x1p-100;
+  const float least = vanishes ? 2 : (float)(0x1p-100 / ratio);
+  const float factor = (float)((vanishes ? 0 : ratio) / (row.row_sum == 0 ? 1 : row.row_sum));
+  for (int64_t i = 0; i < b.length; i += FM_LANES) {
+    const fm_vec x = fm_vec_load_as(FM_F32, b.out, i, b.length - i);
+    fm_vec_store_strided(FM_F32, b.out, 1, i, b.length - i,
+                         fm_vec_select(x < least, (fm_vec){0}, x) * factor);
+  }
+}
+
 static void softmax_row(const fm_softmax_problem *p, int64_t row) {
   fm_vec values[BLOCK / FM_LANES];
-  const block head = block_at(p, row, 0);
-  summary whole = summarize(p, head, values);
   if (p->width <= BLOCK) {
-    write_block(p, head, values, whole);
+    const block all = block_at(p, row, 0);
+    write_block(p, all, values, summarize(p, all, values));
     return;
   }
-  for (int64_t first = BLOCK; first < p->width; first += BLOCK, fm_checkpoint())
-    whole = combine(whole, summarize(p, block_at(p, row, first), values));
-  for (int64_t first = 0; first < p->width; first += BLOCK, fm_checkpoint())
-    reread_block(p, block_at(p, row, first), values, whole);
+  const int64_t blocks = fm_ceil_div(p->width, BLOCK);
+  float maxima[MOST_KEPT_BLOCKS];
+  summary whole = {0};
+  for (int64_t i = 0; i < blocks; i++, fm_checkpoint()) {
+    const summary own = begin_block(p, block_at(p, row, i * BLOCK), values);
+    maxima[i % MOST_KEPT_BLOCKS] = (float)own.row_max;
+    whole = i ? combine(whole, own) : own;
+  }
+  for (int64_t i = 0; i < blocks; i++, fm_checkpoint())
+    if (keeps_numerators(p))
+      rescale_block(block_at(p, row, i * BLOCK), maxima[i], whole);
+    else
+      reread_block(p, block_at(p, row, i * BLOCK), values, whole);
 }
 
 static int64_t rows_per_task(const fm_softmax_problem *p) {
@@ -146,7 +179,8 @@ static void rows_task(const void *problem, int64_t task, int64_t worker) {
 typedef struct split {
   const fm_softmax_problem *p;
   int64_t blocks;     /* in a row */
-  summary *summaries; /* [R, blocks], if rows are split. A row's first ends up as that of all. */
+  summary *summaries; /* [R, blocks] */
+  summary *wholes;    /* [R] */
 } split;
 
 static bool splits_rows(const fm_softmax_problem *p, const fm_exec *exec) {
@@ -155,7 +189,8 @@ static bool splits_rows(const fm_softmax_problem *p, const fm_exec *exec) {
 
 static split split_of(const fm_softmax_problem *p, fm_arena *arena) {
   const int64_t blocks = fm_ceil_div(p->width, BLOCK);
-  return (split){p, blocks, fm_arena_take(arena, p->rows * blocks, sizeof(summary))};
+  summary *summaries = fm_arena_take(arena, p->rows * blocks, sizeof(summary));
+  return (split){p, blocks, summaries, fm_arena_take(arena, p->rows, sizeof(summary))};
 }
 
 static block block_of(const split *s, int64_t task) {
@@ -166,14 +201,18 @@ static void summarize_task(const void *job, int64_t task, int64_t worker) {
   (void)worker;
   const split *s = job;
   fm_vec values[BLOCK / FM_LANES];
-  s->summaries[task] = summarize(s->p, block_of(s, task), values);
+  s->summaries[task] = begin_block(s->p, block_of(s, task), values);
 }
 
-static void reread_task(const void *job, int64_t task, int64_t worker) {
+static void finish_task(const void *job, int64_t task, int64_t worker) {
   (void)worker;
   const split *s = job;
   fm_vec values[BLOCK / FM_LANES];
-  reread_block(s->p, block_of(s, task), values, s->summaries[task - task % s->blocks]);
+  const summary whole = s->wholes[task / s->blocks];
+  if (keeps_numerators(s->p))
+    rescale_block(block_of(s, task), s->summaries[task].row_max, whole);
+  else
+    reread_block(s->p, block_of(s, task), values, whole);
 }
 
 static size_t workspace(const void *problem, const fm_exec *exec) {
@@ -192,10 +231,11 @@ static fm_status run(const void *problem, const fm_exec *exec) {
   fm_arena arena = fm_arena_of(exec);
   const split s = split_of(p, &arena);
   fm_parallel_for(exec, p->rows * s.blocks, summarize_task, &s);
-  for (int64_t first = 0; first < p->rows * s.blocks; first += s.blocks)
-    for (int64_t i = 1; i < s.blocks; i++)
-      s.summaries[first] = combine(s.summaries[first], s.summaries[first + i]);
-  fm_parallel_for(exec, p->rows * s.blocks, reread_task, &s);
+  for (int64_t i = 0; i < p->rows * s.blocks; i++) {
+    summary *whole = &s.wholes[i / s.blocks];
+    *whole = i % s.blocks ? combine(*whole, s.summaries[i]) : s.summaries[i];
+  }
+  fm_parallel_for(exec, p->rows * s.blocks, finish_task, &s);
   return FM_OK;
 }
 
