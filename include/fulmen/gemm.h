@@ -48,7 +48,11 @@ enum {
  * NVFP4 is FP4 under e4m3 scales, which no other operand has. A call may also give it a global
  * scale, which multiplies: a float tensor whose dimensions are the first of [G, R], or of [R] for
  * one matrix, and may each be 1 instead. So [] serves all. Its rows have stride 1. To fm_gemm, a
- * code times its e4m3 is then the value, which is exact, and the global scale is the scale. */
+ * code times its e4m3 is then the value, which is exact, and the global scale is the scale.
+ *
+ * A call may give zero points to int4 in blocks of one row: i32 [ceil(R / 8), ceil(K / block_k)],
+ * after any G, in any strides, and the same in either layout. Each holds those of eight rows, from
+ * the lowest nibble up. A value is then its nibble less its block's zero point, in place of 8. */
 typedef struct fm_operand {
   fm_tensor values;
   /* Optional float, u8 or e4m3 [ceil(R / block_rows), ceil(K / block_k)], after G if `values`
@@ -118,6 +122,7 @@ typedef struct fm_gemm_args {
   double timeout;       /* of each wait, in seconds, at most 10^6; 0 means 60 */
   int64_t zero_skipped; /* nonzero writes zeros to the rows that take no matrix */
   fm_tensor a_global_scale, b_global_scale; /* optional, for NVFP4 */
+  fm_tensor b_zero_points;                  /* optional, for int4 */
 } fm_gemm_args;
 
 FM_API fm_status fm_gemm(const fm_gemm_args *args, const fm_context *context);

@@ -51,6 +51,7 @@ typedef struct fm_moe_layer_args {
   int64_t interleaved;            /* likewise, for the rows of gate_up */
   int64_t batch_invariant;
   fm_tensor gate_up_global_scale, down_global_scale; /* optional, for NVFP4 */
+  fm_tensor gate_up_zero_points, down_zero_points;   /* optional, for int4 */
 } fm_moe_layer_args;
 
 FM_API fm_status fm_moe_layer(const fm_moe_layer_args *args, const fm_context *context);

@@ -78,6 +78,7 @@ typedef struct fm_dequantize_args {
   fm_operand x;             /* any format, in FM_LAYOUT_PLAIN */
   fm_tensor out;            /* output, float [R, K] or [G, R, K] */
   fm_tensor x_global_scale; /* optional, for NVFP4 */
+  fm_tensor x_zero_points;  /* optional, for int4 */
 } fm_dequantize_args;
 
 FM_API fm_status fm_dequantize(const fm_dequantize_args *args, const fm_context *context);

@@ -17,8 +17,8 @@ Block = tuple[int | None, int | None]
 
 PLAIN_LAYOUT = 0
 ELEMENTS_PER_ITEM = {U8: 2, I32: 8}
-# What `state_dict` records: the layout, the block's two sizes, R, K, and how many arrays of scales
-# there are. The format's first version ends before the last of those.
+# What `state_dict` records: the layout, the block's two sizes, R, K, and how many arrays go with
+# the values. The format's first version ends before the last of those.
 _RECORD_SHAPE = (6,)
 _FIRST_RECORD_SHAPE = (5,)
 
@@ -58,6 +58,8 @@ class Operand(Generic[Array]):
         packed_size: (R, K) of a packed operand, whose arrays have other shapes.
         global_scale: float, which multiplies NVFP4's elements: [] or [1] for all, [G] for each
             matrix, or [R] or [G, R] for each row.
+        zero_points: int32 [ceil(R / 8), blocks], for int4 in blocks of one row. Each has those of
+            eight rows from the lowest nibble up, which are taken from the codes in place of 8.
     """
 
     values: Array
@@ -66,6 +68,7 @@ class Operand(Generic[Array]):
     layout: int = PLAIN_LAYOUT
     packed_size: tuple[int, int] | None = None
     global_scale: Array | None = None
+    zero_points: Array | None = None
 
     def __post_init__(self) -> None:
         _check_array("values", self.values, UE8M0_NAME)
@@ -76,6 +79,10 @@ class Operand(Generic[Array]):
         ):
             raise ValueError("global_scale: expected none, since the scales are not NVFP4's e4m3")
         object.__setattr__(self, "block", checked_block(self.block))
+        if self.zero_points is not None and (
+            self.scales is None or self.block[0] != 1 or dtype_of("values", self.values) != I32
+        ):
+            raise ValueError("zero_points: expected none, except for int4 in blocks of one row")
         if (integer("layout", self.layout, 0) == PLAIN_LAYOUT) != (self.packed_size is None):
             raise ValueError("packed_size: expected one with a packed layout, and only then")
 
@@ -91,23 +98,25 @@ class Operand(Generic[Array]):
     def map(self, function: Callable[[Array], Any]) -> Operand[Any]:
         """The same operand over `function` of each array: on another device, say, or one of G."""
         values = function(self.values)
-        scales, global_scale = (
-            None if x is None else function(x) for x in (self.scales, self.global_scale)
+        scales, *extras = (
+            None if x is None else function(x)
+            for x in (self.scales, self.global_scale, self.zero_points)
         )
-        return Operand(values, scales, self.block, self.layout, self.packed_size, global_scale)
+        return Operand(values, scales, self.block, self.layout, self.packed_size, *extras)
 
     def state_dict(self, prefix: str = "") -> dict[str, Array]:
-        """Contiguous arrays for a safetensors file: `values`, any `scales` and `global_scale`, and
-        a small `format` that records the rest, each after the prefix."""
+        """Contiguous arrays for a safetensors file: `values`, any `scales`, `global_scale` and
+        `zero_points`, and a small `format` that records the rest, each after the prefix."""
         framework = framework_of("values", self.values)
         record = framework.empty(self.values, I32, _RECORD_SHAPE)
-        scalings = (self.scales is not None) + (self.global_scale is not None)
+        scalings = sum(x is not None for x in (self.scales, self.global_scale, self.zero_points))
         for index, number in enumerate((self.layout, *self.block, *self.shape[-2:], scalings)):
             record[index] = number or 0
         arrays = {
             "values": self.values,
             "scales": self.scales,
             "global_scale": self.global_scale,
+            "zero_points": self.zero_points,
             "format": record,
         }
         return {
@@ -133,17 +142,19 @@ class Operand(Generic[Array]):
             raise ValueError(f"arrays: expected one named {prefix}scales, got none")
         if has_scales and recorded == [0]:
             raise ValueError(f"arrays: got {prefix}scales, but the operand was stored without any")
-        global_scale = arrays.get(f"{prefix}global_scale")
-        if (global_scale is not None) != (recorded == [2]):
-            stored = "with" if global_scale is None else "without"
-            raise ValueError(f"arrays: the operand was stored {stored} {prefix}global_scale")
+        values = arrays[f"{prefix}values"]
+        extra = prefix + ("zero_points" if dtype_of("values", values) == I32 else "global_scale")
+        if (arrays.get(extra) is not None) != (recorded == [2]):
+            stored = "with" if recorded == [2] else "without"
+            raise ValueError(f"arrays: the operand was stored {stored} {extra}")
         operand: Operand[Any] = Operand(
-            arrays[f"{prefix}values"],
+            values,
             arrays.get(f"{prefix}scales"),
             (block_rows or None, block_k or None),
             layout,
             None if layout == PLAIN_LAYOUT else (rows, k),
-            global_scale,
+            arrays.get(f"{prefix}global_scale"),
+            arrays.get(f"{prefix}zero_points"),
         )
         if operand.shape[-2:] != (rows, k):
             raise ValueError(
@@ -164,6 +175,10 @@ def as_operand(name: str, x: Any) -> Operand[Any]:
 
 def input_fields(x: Operand[Any]) -> tuple[object, ...]:
     return x.values, x.scales, *x.block, x.layout, x.global_scale
+
+
+def weight_fields(x: Operand[Any]) -> tuple[object, ...]:
+    return *input_fields(x), x.zero_points
 
 
 def check_packed_size(name: str, weight: Operand[Any], ending: Shape, source: str) -> None:
@@ -203,6 +218,8 @@ class Encoding(NamedTuple):
         """Of the values and scales of an operand of that shape, which is `out` unless None."""
         if out is not None:
             self.check("out", out)
+            if out.zero_points is not None:
+                raise ValueError("out: expected an Operand without zero_points")
         per_item = ELEMENTS_PER_ITEM.get(self.values, 1)
         items = (*shape[:-1], *(k // per_item for k in shape[-1:]))
         sizes = zip(shape[-2:], self.block, strict=False)

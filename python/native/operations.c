@@ -36,6 +36,7 @@
 #define OPERAND(op, name) \
   IN(op, name.values), IN(op, name.scales), BLOCK(op, name), IN(op, name.layout)
 #define SCALED_OPERAND(op, name) OPERAND(op, name), IN(op, name##_global_scale)
+#define WEIGHTS(op, name) SCALED_OPERAND(op, name), IN(op, name##_zero_points)
 #define EPILOGUE(op, name)                                                                       \
   IN(op, name.input_scale), IN(op, name.weight_scale), IN(op, name.addend), IN(op, name.bias),   \
       IN(op, name.multiplier), IN(op, name.out_scale), IN(op, name.scale),                       \
@@ -59,11 +60,11 @@
 #define PREPARE_INPUTS(op)                                                                        \
   IN(op, x), IN(op, norm_weight), IN(op, norm_bias), IN(op, cos), IN(op, sin), IN(op, positions), \
       IN(op, norm), IN(op, epsilon), IN(op, flags)
-#define LAYER_FIELDS(op)                                                                  \
-  IN(op, x), IN(op, x_scales), IN(op, ids), IN(op, weights), SCALED_OPERAND(op, gate_up), \
-      SCALED_OPERAND(op, down), IN(op, gate_up_bias), IN(op, down_bias), IN(op, addend),  \
-      GATING(op), IN(op, activations), IN(op, power_of_two), IN(op, intermediate),        \
-      IN(op, first_expert), IN(op, expected_rows), IN(op, batch_invariant), OUT(op, out)
+#define LAYER_FIELDS(op)                                                                      \
+  IN(op, x), IN(op, x_scales), IN(op, ids), IN(op, weights), WEIGHTS(op, gate_up),            \
+      WEIGHTS(op, down), IN(op, gate_up_bias), IN(op, down_bias), IN(op, addend), GATING(op), \
+      IN(op, activations), IN(op, power_of_two), IN(op, intermediate), IN(op, first_expert),  \
+      IN(op, expected_rows), IN(op, batch_invariant), OUT(op, out)
 #define ROUND(op) IN(op, group), IN(op, phases)
 
 ADAPTERS(add)
@@ -164,16 +165,15 @@ const operation operations[] = {
               REDUCTIONS(contract, rows)),
     OPERATION(convert_fp8, IN(convert_fp8, x), IN(convert_fp8, scales), IN(convert_fp8, saturate),
               OUT(convert_fp8, out), OUT(convert_fp8, out_scales)),
-    OPERATION(dequantize, SCALED_OPERAND(dequantize, x), OUT(dequantize, out)),
+    OPERATION(dequantize, WEIGHTS(dequantize, x), OUT(dequantize, out)),
     OPERATION(expand_pools, IN(expand_pools, pools), IN(expand_pools, positions),
               IN(expand_pools, block_table), IN(expand_pools, sequences),
               IN(expand_pools, page_size), IN(expand_pools, ratio), OUT(expand_pools, indices)),
-    OPERATION(gemm, SCALED_OPERAND(gemm, a), SCALED_OPERAND(gemm, b), IN(gemm, bias),
-              IN(gemm, row_groups), IN(gemm, group_ends), IN(gemm, group_counts),
-              IN(gemm, expected_rows), IN(gemm, accumulate), IN(gemm, batch_invariant),
-              IN(gemm, zero_skipped), OUT(gemm, out), IN(gemm, chunk_signals),
-              OUT(gemm, late_chunk), IN(gemm, chunk_rows), IN(gemm, first_chunk),
-              IN(gemm, timeout)),
+    OPERATION(gemm, SCALED_OPERAND(gemm, a), WEIGHTS(gemm, b), IN(gemm, bias), IN(gemm, row_groups),
+              IN(gemm, group_ends), IN(gemm, group_counts), IN(gemm, expected_rows),
+              IN(gemm, accumulate), IN(gemm, batch_invariant), IN(gemm, zero_skipped),
+              OUT(gemm, out), IN(gemm, chunk_signals), OUT(gemm, late_chunk), IN(gemm, chunk_rows),
+              IN(gemm, first_chunk), IN(gemm, timeout)),
     OPERATION(gemm_pack, OPERAND(gemm_pack, weights), BLOCK(gemm_pack, packed),
               IN(gemm_pack, packed.layout), OUT(gemm_pack, packed.values),
               OUT(gemm_pack, packed.scales)),

@@ -27,7 +27,7 @@ fm_few_scratch fm_few_scratch_for(fm_arena *arena) {
   s.a = fm_arena_take(arena, SLICE_TERMS, sizeof(float));
   s.a_scales = fm_arena_take(arena, (int64_t)PASS_ROWS * SCALE_STRIDE, sizeof(float));
   s.b_scales = fm_arena_take(arena, SCALE_STRIDE, sizeof(float));
-  s.fine_scales = fm_arena_take(arena, SLICE_TERMS / FM_NVFP4_BLOCK, sizeof(float));
+  s.adjustments = fm_arena_take(arena, SLICE_TERMS / FM_NVFP4_BLOCK, sizeof(float));
   s.scales = fm_arena_take(arena, (int64_t)PASS_ROWS * SCALE_STRIDE, sizeof(float));
   s.acc = fm_arena_take(arena, (int64_t)PASS_ROWS * FM_BLOCK_COLUMNS, sizeof(float));
   s.totals = fm_arena_take(arena, (int64_t)PASS_ROWS * FM_BLOCK_COLUMNS, sizeof(double));
@@ -45,9 +45,9 @@ FM_FORCE_INLINE fm_vec fine_scale_for(const float *scales, int64_t i) {
                        fm_vec_splat(scales[1]));
 }
 
-/* `fine_scales` is NULL, except in NVFP4. */
+/* `adjustments` is NULL unless b has any. */
 FM_FORCE_INLINE void add_step(fm_format format, int64_t rows, const uint8_t *codes,
-                              const float *fine_scales, const float *a, const float *scales,
+                              const float *adjustments, const float *a, const float *scales,
                               fm_vec *acc) {
   fm_vec b[FM_STEP_VECTORS];
   FM_UNROLL
@@ -55,8 +55,10 @@ FM_FORCE_INLINE void add_step(fm_format format, int64_t rows, const uint8_t *cod
     fm_decode_pair(format, codes, i, b + i);
   FM_UNROLL
   for (int64_t i = 0; i < FM_STEP_VECTORS; i++)
-    if (fine_scales)
-      b[i] *= fine_scale_for(fine_scales, i);
+    if (adjustments && format == FM_FORMAT_INT4)
+      b[i] += adjustments[0];
+    else if (adjustments)
+      b[i] *= fine_scale_for(adjustments, i);
   FM_UNROLL
   for (int64_t row = 0; row < rows; row++, a += slice_depth(rows)) {
     fm_vec terms = b[0] * fm_vec_load(a);
@@ -73,43 +75,45 @@ typedef struct stream {
   int64_t pitch, pieces, first;
 } stream;
 
-FM_FORCE_INLINE void add_pieces(fm_format format, bool nvfp4, int64_t rows, const stream *b,
+FM_FORCE_INLINE void add_pieces(fm_format format, bool adjusted, int64_t rows, const stream *b,
                                 const fm_few_scratch *s, float *out) {
   const int64_t step_bytes = fm_format_bytes(format, STEP);
   const int64_t end = b->pieces * b->pitch;
   const float *a = s->a + b->first;
   const float *scales = s->scales + b->first / STEP;
-  const float *fine = s->fine_scales + b->first / FM_NVFP4_BLOCK;
+  const float *fine = s->adjustments + b->first / FM_NVFP4_BLOCK;
   fm_vec acc[PASS_ROWS] = {0};
   for (int64_t offset = 0; offset < end; offset += b->pitch) {
     __builtin_prefetch(b->upcoming + offset, 0, 2);
     __builtin_prefetch(b->upcoming + offset + FM_GEMM_TILE_ROW_BYTES / 2, 0, 2);
     UNROLL_STEPS
     for (int64_t i = 0; i < fm_steps_in_piece(format); i++, a += STEP, fine += 2)
-      add_step(format, rows, b->codes + offset + i * step_bytes, nvfp4 ? fine : NULL, a, scales++,
-               acc);
+      add_step(format, rows, b->codes + offset + i * step_bytes, adjusted ? fine : NULL, a,
+               scales++, acc);
   }
   FM_UNROLL
   for (int64_t row = 0; row < rows; row++)
     out[row * FM_BLOCK_COLUMNS] += fm_vec_reduce_sum(acc[row]) * fm_decode_shortfall(format);
 }
 
-FM_FORCE_INLINE void add_pieces_as(fm_format format, bool nvfp4, int64_t rows, const stream *b,
+FM_FORCE_INLINE void add_pieces_as(fm_format format, bool adjusted, int64_t rows, const stream *b,
                                    const fm_few_scratch *s, float *out) {
   if (rows == 1)
-    add_pieces(format, nvfp4, 1, b, s, out);
+    add_pieces(format, adjusted, 1, b, s, out);
   else if (PASS_ROWS == 2 || rows == 2)
-    add_pieces(format, nvfp4, 2, b, s, out);
+    add_pieces(format, adjusted, 2, b, s, out);
   else if (rows == 3)
-    add_pieces(format, nvfp4, 3, b, s, out);
+    add_pieces(format, adjusted, 3, b, s, out);
   else
-    add_pieces(format, nvfp4, PASS_ROWS, b, s, out);
+    add_pieces(format, adjusted, PASS_ROWS, b, s, out);
 }
 
 __attribute__((noinline)) static void add_stream(const fm_few *few, const stream *b,
                                                  const fm_few_scratch *s, float *out) {
   if (few->b->of->nvfp4) {
     add_pieces_as(FM_FORMAT_FP4, true, few->rows, b, s, out);
+  } else if (fm_has_zero_points(few->b->of)) {
+    add_pieces_as(FM_FORMAT_INT4, true, few->rows, b, s, out);
   } else {
     FM_FOR_FORMAT(few->b->of->format, add_pieces_as, false, few->rows, b, s, out)
   }
@@ -123,8 +127,8 @@ static void add_column(const fm_few *few, int64_t column, int64_t upcoming, fm_s
   const stream whole = {fm_line_values(few->b, column, slice.k),
                         fm_line_values(few->b, upcoming, slice.k), fm_piece_pitch(few->b->of),
                         bytes / FM_GEMM_TILE_ROW_BYTES, 0};
-  if (few->b->of->nvfp4)
-    fm_load_fine_scales(few->b, column, slice, s->fine_scales);
+  if (fm_is_adjusted(few->b->of))
+    fm_load_adjustments(few->b, column, slice, s->adjustments);
   add_stream(few, &whole, s, s->acc + column);
   if (bytes % FM_GEMM_TILE_ROW_BYTES == 0)
     return;

@@ -16,7 +16,7 @@ typedef struct fm_few {
 } fm_few;
 
 typedef struct fm_few_scratch {
-  float *a, *a_scales, *b_scales, *fine_scales, *scales, *acc;
+  float *a, *a_scales, *b_scales, *adjustments, *scales, *acc;
   double *totals;
 } fm_few_scratch;
 

@@ -79,6 +79,7 @@ static fm_status check_tensors(const fm_gemm_args *args, fm_checker *checker, si
   FM_TRY(fm_check_operand(checker, &b));
   FM_TRY(check_global_scale(checker, &a, "a_global_scale", &args->a_global_scale));
   FM_TRY(check_global_scale(checker, &b, "b_global_scale", &args->b_global_scale));
+  FM_TRY(fm_check_zero_points(checker, &b, "b_zero_points", &args->b_zero_points));
   FM_TRY(fm_check_grouped(checker, b.groups, bias));
   return grouped ? fm_check_tensors(checker, &tables[p->grouping], 1) : FM_OK;
 }

@@ -134,7 +134,7 @@ bool needs_bf16(fm_format format) {
 
 plan plan_of(const fm_gemm_problem &p, const fm_exec *exec, fm_arena *arena) {
   const bool any_f16 = p.a.format == FM_FORMAT_F16 || p.b.format == FM_FORMAT_F16;
-  if (p.a.nvfp4 || p.b.nvfp4)
+  if (fm_is_adjusted(&p.a) || fm_is_adjusted(&p.b))
     return (any_f16 ? plan_with<tiling<FM_F16, 16, FEW_ROWS, true>>
                     : plan_with<tiling<FM_BF16, 16, FEW_ROWS, true>>)(p, exec, arena);
   if (any_f16)

@@ -52,7 +52,7 @@ FM_FORCE_INLINE void load_values(fm_format format, int64_t depth, const fm_lines
     }
 }
 
-void fm_load_fine_scales(const fm_lines *lines, int64_t line, fm_slice slice, float *to) {
+static void load_fine_scales(const fm_lines *lines, int64_t line, fm_slice slice, float *to) {
   const fm_operand_view *x = lines->of;
   const int64_t row = fm_row_of_line(lines, line);
   const int64_t step = x->tiled ? 1 : x->fine.k_stride;
@@ -70,18 +70,38 @@ void fm_load_fine_scales(const fm_lines *lines, int64_t line, fm_slice slice, fl
   }
 }
 
-/* NVFP4, a run at a time. Its values have six bits, so a word holds them. */
-FM_FORCE_INLINE void load_scaled_values(int64_t depth, const fm_lines *lines, int64_t line,
-                                        fm_slice slice, float *to) {
+static void load_shifts(const fm_lines *lines, int64_t line, fm_slice slice, float *to) {
+  const fm_operand_view *x = lines->of;
+  const int64_t row = fm_row_of_line(lines, line);
+  const int64_t count = fm_ceil_div(slice.depth, FM_NVFP4_BLOCK);
+  int64_t i = 0;
+  for (int64_t block = fm_quotient(slice.k, x->block_k); i < count; block++) {
+    const float shift = (float)(8 - fm_zero_point(x, lines->group, row, block));
+    for (; i < fm_min(((block + 1) * x->block_k - slice.k) / FM_NVFP4_BLOCK, count); i++)
+      to[i] = shift;
+  }
+  for (; i % FM_NVFP4_RUN; i++)
+    to[i] = 0;
+}
+
+void fm_load_adjustments(const fm_lines *lines, int64_t line, fm_slice slice, float *to) {
+  (lines->of->nvfp4 ? load_fine_scales : load_shifts)(lines, line, slice, to);
+}
+
+/* A run at a time. The values have at most six bits, so a word holds them. */
+FM_FORCE_INLINE void load_adjusted_as(fm_format format, int64_t depth, const fm_lines *lines,
+                                      int64_t line, fm_slice slice, float *to) {
   enum { RUN_TERMS = FM_NVFP4_RUN * FM_NVFP4_BLOCK };
   for (int64_t done = 0; done < slice.depth; done += RUN_TERMS) {
     const fm_slice run = {slice.k + done, fm_min(slice.depth - done, RUN_TERMS), slice.run};
     float codes[RUN_TERMS];
-    float scales[FM_NVFP4_RUN];
-    load_values(FM_FORMAT_FP4, 1, lines, line, run, codes);
-    fm_load_fine_scales(lines, line, run, scales);
+    float adjustments[FM_NVFP4_RUN];
+    load_values(format, 1, lines, line, run, codes);
+    fm_load_adjustments(lines, line, run, adjustments);
     for (int64_t i = 0; i < fm_round_up(run.depth, STEP); i += FM_LANES) {
-      const fm_vec terms = fm_vec_load(codes + i) * scales[i / FM_NVFP4_BLOCK];
+      const fm_vec plain = fm_vec_load(codes + i);
+      const float by = adjustments[i / FM_NVFP4_BLOCK];
+      const fm_vec terms = format == FM_FORMAT_FP4 ? plain * by : plain + by;
       if (depth == 1)
         fm_vec_store(to + done + i, terms);
       else
@@ -90,9 +110,17 @@ FM_FORCE_INLINE void load_scaled_values(int64_t depth, const fm_lines *lines, in
   }
 }
 
+FM_FORCE_INLINE void load_adjusted_values(int64_t depth, const fm_lines *lines, int64_t line,
+                                          fm_slice slice, float *to) {
+  if (lines->of->nvfp4)
+    load_adjusted_as(FM_FORMAT_FP4, depth, lines, line, slice, to);
+  else
+    load_adjusted_as(FM_FORMAT_INT4, depth, lines, line, slice, to);
+}
+
 void fm_load_line_floats(const fm_lines *lines, int64_t line, fm_slice slice, float *to) {
-  if (lines->of->nvfp4) {
-    load_scaled_values(1, lines, line, slice, to);
+  if (fm_is_adjusted(lines->of)) {
+    load_adjusted_values(1, lines, line, slice, to);
   } else {
     FM_FOR_FORMAT(lines->of->format, load_values, 1, lines, line, slice, to)
   }
@@ -151,8 +179,8 @@ static void load(const void *self, int64_t line, fm_slice slice, fm_word *words,
   fm_load_line_scales(lines, line, slice, scales);
   if (FM_WORD_DEPTH == 1)
     fm_load_line_floats(lines, line, slice, words);
-  else if (lines->of->nvfp4)
-    load_scaled_values(FM_WORD_DEPTH, lines, line, slice, words);
+  else if (fm_is_adjusted(lines->of))
+    load_adjusted_values(FM_WORD_DEPTH, lines, line, slice, words);
   else
     FM_FOR_FORMAT(lines->of->format, load_values, FM_WORD_DEPTH, lines, line, slice, words)
 }

@@ -5,7 +5,7 @@
 #include "gemm/block_cpu.h"
 #include "gemm/gemm.h"
 
-#define fm_load_fine_scales FM_ISA_SYMBOL(fm_load_fine_scales)
+#define fm_load_adjustments FM_ISA_SYMBOL(fm_load_adjustments)
 #define fm_load_line_floats FM_ISA_SYMBOL(fm_load_line_floats)
 #define fm_load_line_scales FM_ISA_SYMBOL(fm_load_line_scales)
 #define fm_source_of_lines FM_ISA_SYMBOL(fm_source_of_lines)
@@ -29,8 +29,9 @@ FM_INLINE const uint8_t *fm_line_values(const fm_lines *lines, int64_t line, int
 void fm_load_line_floats(const fm_lines *lines, int64_t line, fm_slice slice, float *to);
 void fm_load_line_scales(const fm_lines *lines, int64_t line, fm_slice slice, float *to);
 
-/* NVFP4's scale for each block of the slice, then zeros up to a multiple of FM_NVFP4_RUN. */
-void fm_load_fine_scales(const fm_lines *lines, int64_t line, fm_slice slice, float *to);
+/* For each FM_NVFP4_BLOCK terms of the slice, NVFP4's scale or what a zero point adds. Then zeros
+ * up to a multiple of FM_NVFP4_RUN. */
+void fm_load_adjustments(const fm_lines *lines, int64_t line, fm_slice slice, float *to);
 
 fm_block_source fm_source_of_lines(const fm_lines *lines);
 

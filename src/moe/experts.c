@@ -63,6 +63,7 @@ fm_experts fm_plan_experts(const fm_layer_problem *p, int64_t rows, int64_t usua
                              .a = e.tokens,
                              .b = args->gate_up,
                              .b_global_scale = args->gate_up_global_scale,
+                             .b_zero_points = args->gate_up_zero_points,
                              .bias = args->gate_up_bias,
                              .group_ends = e.ends,
                              .out = gates,
@@ -82,6 +83,7 @@ fm_experts fm_plan_experts(const fm_layer_problem *p, int64_t rows, int64_t usua
   e.down.a = hidden;
   e.down.b = args->down;
   e.down.b_global_scale = args->down_global_scale;
+  e.down.b_zero_points = args->down_zero_points;
   e.down.bias = args->down_bias;
   e.down.out = e.results;
   return e;

@@ -59,12 +59,15 @@ static fm_status check_experts(fm_checker *checker, fm_layer_problem *p, fm_dim 
   const fm_operand_rule gate_up = {
       FM_OPERAND_OF(args, gate_up), &unused, FM_GEMM_B_TYPES, 0, &g, &both, h};
   FM_TRY(fm_check_operand(checker, &gate_up));
+  FM_TRY(
+      fm_check_zero_points(checker, &gate_up, "gate_up_zero_points", &args->gate_up_zero_points));
   if (both.size % 2)
     return fm_fail(FM_INVALID_ARGUMENT, "gate_up.values: expected 2 I rows, got %" PRId64,
                    both.size);
   fm_dim i = {.name = "I", .size = both.size / 2, .source = both.source};
   const fm_operand_rule down = {FM_OPERAND_OF(args, down), &unused, FM_GEMM_B_TYPES, 0, &g, h, &i};
   FM_TRY(fm_check_operand(checker, &down));
+  FM_TRY(fm_check_zero_points(checker, &down, "down_zero_points", &args->down_zero_points));
   p->groups = g.size;
   p->intermediate = i.size;
 

@@ -17,6 +17,7 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   FM_TRY(fm_check_operand(checker, &x));
   FM_TRY(
       fm_check_global_scale(checker, &x, "x_global_scale", &args.x_global_scale, &p->global_scale));
+  FM_TRY(fm_check_zero_points(checker, &x, "x_zero_points", &args.x_zero_points));
   const fm_tensor_rule out = {
       "out", &args.out, &p->out, FM_WIDE_FLOATS, FM_OUTPUT | FM_DENSE_ROWS, {&rows, &k}};
   FM_TRY(fm_check_grouped(checker, groups, out));

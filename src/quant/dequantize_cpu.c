@@ -4,11 +4,16 @@
 #include "quant/dequantize.h"
 #include "quant/stretch.h"
 
-FM_FORCE_INLINE void convert(fm_format format, fm_dtype dtype, const uint8_t *values, float scale,
-                             float global_scale, void *out, int64_t k, int64_t count) {
-  fm_vec x = fm_vec_load_codes(format, values, k, count) * scale;
+typedef struct scaling {
+  float shift, scale, global_scale; /* the first only of int4, and the last of FP4 */
+} scaling;
+
+FM_FORCE_INLINE void convert(fm_format format, fm_dtype dtype, const uint8_t *values, scaling by,
+                             void *out, int64_t k, int64_t count) {
+  fm_vec x = fm_vec_load_codes(format, values, k, count);
+  x = (format == FM_FORMAT_INT4 ? x + by.shift : x) * by.scale;
   if (format == FM_FORMAT_FP4)
-    x *= global_scale;
+    x *= by.global_scale;
   const fm_vec nan = (fm_vec)fm_ivec_splat(0x7fffffff);
   fm_vec_store_strided(dtype, out, 1, k, count,
                        dtype == FM_BF16 ? x : fm_vec_select(fm_vec_is_nan(x), nan, x));
@@ -26,12 +31,13 @@ FM_FORCE_INLINE void dequantize_as(fm_format format, fm_dtype dtype, const fm_de
     const float global_scale = fm_float_or(&p->global_scale, group, row, 1);
     void *out = fm_at(&p->out, group, row);
     for (int64_t block = first_block, k = task.begin; k < task.end; block++) {
-      const float scale = fm_operand_scale_at(&x, scales + block * x.scale_k_stride);
+      const scaling by = {(float)(8 - fm_zero_point(&x, group, row, block)),
+                          fm_operand_scale_at(&x, scales + block * x.scale_k_stride), global_scale};
       const int64_t end = fm_min((block + 1) * x.block_k, task.end);
       for (; k + FM_LANES <= end; k += FM_LANES)
-        convert(format, dtype, values, scale, global_scale, out, k, FM_LANES);
+        convert(format, dtype, values, by, out, k, FM_LANES);
       if (k < end)
-        convert(format, dtype, values, scale, global_scale, out, k, end - k);
+        convert(format, dtype, values, by, out, k, end - k);
       k = end;
     }
   }

@@ -113,17 +113,18 @@ __global__ __launch_bounds__(THREADS) void dequantize(const fm_dequantize_proble
   if (group >= p.groups)
     return;
   const uint8_t *matrix = p.x.values + group * p.x.group_stride;
-  const int64_t first_scale =
-      group * p.x.scale_group_stride + (int)t.block_k.quotient(k) * p.x.scale_k_stride;
+  const int block = (int)t.block_k.quotient(k);
+  const int64_t first_scale = group * p.x.scale_group_stride + block * p.x.scale_k_stride;
   values<FORMAT, N> pieces[ROWS];
   int64_t offsets[ROWS];
-  float global_scales[ROWS];
+  float global_scales[ROWS], shifts[ROWS];
 #pragma unroll
   for (int i = 0; i < ROWS; i++) {
     const uint32_t row = min(first_row + i, (int)p.rows - 1);
     pieces[i] = values<FORMAT, N>::load(matrix + row * p.x.row_stride, k);
     offsets[i] = first_scale + (uint32_t)t.block_rows.quotient(row) * p.x.scale_row_stride;
     global_scales[i] = FORMAT == FM_FORMAT_FP4 ? fm_float_or(&p.global_scale, group, row, 1) : 1;
+    shifts[i] = FORMAT == FM_FORMAT_INT4 ? (float)(8 - fm_zero_point(&p.x, group, row, block)) : 0;
   }
   const fm_lane_floats<ROWS> scales = load_scales<FORMAT>(p.x, offsets);
 
@@ -134,7 +135,8 @@ __global__ __launch_bounds__(THREADS) void dequantize(const fm_dequantize_proble
     for (int i = 0; i < ROWS; i++)
       if (first_row + i < p.rows)
         store<N>(dtype, to + i * step, [&](int j) {
-          const float x = fm_rounded_product(pieces[i][j], scales.at[i]);
+          const float value = FORMAT == FM_FORMAT_INT4 ? pieces[i][j] + shifts[i] : pieces[i][j];
+          const float x = fm_rounded_product(value, scales.at[i]);
           return FORMAT == FM_FORMAT_FP4 ? fm_rounded_product(x, global_scales[i]) : x;
         });
   };

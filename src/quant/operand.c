@@ -305,6 +305,25 @@ fm_status fm_check_global_scale(fm_checker *checker, const fm_operand_rule *rule
   return FM_OK;
 }
 
+fm_status fm_check_zero_points(fm_checker *checker, const fm_operand_rule *rule, const char *name,
+                               const fm_tensor *tensor) {
+  fm_operand_view *x = rule->checked;
+  if (!fm_is_given(tensor))
+    return FM_OK;
+  if (x->format != FM_FORMAT_INT4 || rule->operand->block_rows != 1)
+    return fm_fail(FM_INVALID_ARGUMENT,
+                   "%s: expected none, since %s is not int4 in blocks of one row", name,
+                   rule->name);
+  fm_dim words = {
+      .name = "ceil(R / 8)", .size = fm_ceil_div(rule->rows->size, 8), .source = rule->values_name};
+  fm_dim blocks = {.name = "blocks",
+                   .size = rule->operand->block_k ? fm_ceil_div(rule->k->size, x->block_k) : 1,
+                   .source = rule->scales_name};
+  return fm_check_grouped(
+      checker, rule->groups,
+      (fm_tensor_rule){name, tensor, &x->zero_points, FM_TYPE(FM_I32), 0, {&words, &blocks}});
+}
+
 void fm_fold_fine_scales(fm_operand_view *x, const fm_view *global) {
   if (x->scale_dtype != FM_E4M3)
     return;

@@ -42,7 +42,25 @@ typedef struct fm_operand_view {
   uint8_t run_shift;
   bool nvfp4; /* these two are set by fm_fold_fine_scales */
   fm_fine_scales fine;
+  fm_view zero_points; /* [G, R / 8, blocks], set by fm_check_zero_points */
 } fm_operand_view;
+
+FM_INLINE bool fm_has_zero_points(const fm_operand_view *x) {
+  return x->zero_points.dtype != FM_DTYPE_NONE;
+}
+
+/* Whether a value depends on more than its code. */
+FM_INLINE bool fm_is_adjusted(const fm_operand_view *x) {
+  return x->nvfp4 || fm_has_zero_points(x);
+}
+
+/* The code of int4's zero. */
+FM_INLINE int fm_zero_point(const fm_operand_view *x, int64_t group, int64_t row, int64_t block) {
+  if (!fm_has_zero_points(x))
+    return 8;
+  const uint32_t *words = (const uint32_t *)fm_at(&x->zero_points, group, row >> 3);
+  return (int)(words[block * x->zero_points.stride[2]] >> (row & 7) * 4 & 15);
+}
 
 /* Byte `byte` of a row, in either layout. The bytes after it are the row's next ones at least up to
  * a multiple of FM_GEMM_TILE_ROW_BYTES. */
@@ -81,7 +99,8 @@ FM_INLINE float fm_operand_value(const fm_operand_view *x, int64_t group, int64_
     return fm_e2m1_to_float((uint32_t)*at >> (k & 1) * 4) *
            (x->nvfp4 ? fm_e4m3_to_float(*fm_fine_scale_at(x, group, row, k / FM_NVFP4_BLOCK)) : 1);
   default:
-    return (float)((*at >> (k & 1) * 4 & 15) - 8);
+    return (float)((*at >> (k & 1) * 4 & 15) -
+                   fm_zero_point(x, group, row, fm_quotient(k, x->block_k)));
   }
 }
 
@@ -136,6 +155,10 @@ fm_status fm_check_operand(fm_checker *checker, const fm_operand_rule *rule);
 /* Checks the global scale of an operand that has passed `rule`, as a view of [G, R]. */
 fm_status fm_check_global_scale(fm_checker *checker, const fm_operand_rule *rule, const char *name,
                                 const fm_tensor *tensor, fm_view *global);
+
+/* Checks the zero points of such an operand, and adds them to its view. */
+fm_status fm_check_zero_points(fm_checker *checker, const fm_operand_rule *rule, const char *name,
+                               const fm_tensor *tensor);
 
 /* Makes NVFP4's e4m3 scales part of its values, and its global scale its only one. */
 void fm_fold_fine_scales(fm_operand_view *x, const fm_view *global);

@@ -62,4 +62,4 @@ def test_a_global_scale_is_never_dropped():
         replace(weights, scales=weights.scales.float())
     with pytest.raises(ValueError, match="shares the weights' global_scale"):
         fulmen.pack(weights, out=fulmen.pack(checkpoint()))
-    assert same_bits(torch.utils._pytree.tree_map(torch.clone, weights), weights)
+    assert same_bits(torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, weights), weights)

@@ -6,7 +6,7 @@ from fulmen._core.arguments import choice, integer, positive, shape_of, split_ou
 from fulmen._core.call import call
 from fulmen._core.dtypes import BF16, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, F16, F32, I32, NAMES, U8
 from fulmen._core.frameworks import Array, dtype_of
-from fulmen._operand import Block, Encoding, Operand, as_operand, checked_block, input_fields
+from fulmen._operand import Block, Encoding, Operand, as_operand, checked_block, weight_fields
 
 _FORMATS = {"e4m3": E4M3, "e5m2": E5M2, "fp4": U8, "int4": I32}
 _FLOATS = {"f32": F32, "bf16": BF16, "f16": F16}
@@ -91,7 +91,7 @@ def dequantize(
     if out is not None and dtype_of("out", out) != dtype:
         raise ValueError(f"out: expected dtype {NAMES[dtype]} for format {format}, got {out.dtype}")
     output = (out, dtype, operand.shape)
-    result: Array = call("dequantize", backend, threads, *input_fields(operand), output)
+    result: Array = call("dequantize", backend, threads, *weight_fields(operand), output)
     return result
 
 

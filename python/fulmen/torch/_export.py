@@ -9,12 +9,13 @@ from torch.utils import _pytree as pytree
 import fulmen._core.operators  # noqa: F401  (a stored program names them)
 from fulmen._operand import Operand
 
-_ARRAYS = ("values", "scales", "global_scale")
+_ARRAYS = ("values", "scales", "global_scale", "zero_points")
 _FORMAT = ("block", "layout", "packed_size")
 
 
 def _flatten_with_keys(x: Operand[Any]) -> tuple[list[Any], Any]:
-    names = _ARRAYS[:2] if x.global_scale is None else _ARRAYS  # as stored programs have them
+    is_plain = x.global_scale is None and x.zero_points is None
+    names = _ARRAYS[:2] if is_plain else _ARRAYS  # as stored programs have them
     arrays = [(pytree.GetAttrKey(name), getattr(x, name)) for name in names]
     return arrays, tuple(getattr(x, name) for name in _FORMAT)
 

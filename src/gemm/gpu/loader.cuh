@@ -51,7 +51,7 @@ struct fm_gemm_rows {
 };
 
 /* A warp has neighbouring rows of the panel, all of one tile, and holds them as packets whatever
- * the format, of up to MOST_BITS. FINE allows NVFP4, whose scales take more registers. */
+ * the format, of up to MOST_BITS. FINE allows NVFP4 and zero points, which take more registers. */
 template <fm_dtype TYPE, int MOST_BITS, bool FINE, int ROWS, int WARPS> class fm_gemm_value_loader {
   static constexpr int WARP_ROWS = ROWS / WARPS;
   static_assert(FM_GEMM_TILE_ROWS % WARP_ROWS == 0);
@@ -65,8 +65,9 @@ template <fm_dtype TYPE, int MOST_BITS, bool FINE, int ROWS, int WARPS> class fm
   const uint8_t *start; /* of this thread's first packet of the slice at k = 0 */
   int count;            /* of its packets that are in rows which exist */
   packet packets[MOST_PACKETS];
-  const uint8_t *fine_start = nullptr; /* of that packet's two scales */
+  const uint8_t *fine_start = nullptr; /* of that packet's two scales, or its zero point */
   uint32_t fine_scales[PACKETS<4>][2];
+  int zero_shift = 0; /* where in a word all of its rows have their zero points */
 
   /* Which of a row's packets this thread has. */
   __device__ __forceinline__ int place() const { return fm_lane() & ((1 << x.lane_shift) - 1); }
@@ -111,6 +112,26 @@ template <fm_dtype TYPE, int MOST_BITS, bool FINE, int ROWS, int WARPS> class fm
     return wide;
   }
 
+  /* A packet is in one block. Its word of zero points takes the place of its first scale. */
+  __device__ __forceinline__ void fetch_zero_points(int k, int end) {
+    const int first = place() * FM_GEMM_BLOCK_STEP;
+    const int64_t *stride = x.zero_points.stride;
+    const uint32_t *from = (const uint32_t *)fine_start + x.block_of(k + first) * stride[2];
+#pragma unroll
+    for (int i = 0; i < PACKETS<4>; i++, from += FM_WARP_SIZE / LANES<4> / 8 * stride[1])
+      fine_scales[i][0] = i < count && first < end - k ? *from : 0;
+  }
+
+  __device__ __forceinline__ fm_eight_wide widen_from_zero_point(uint32_t codes, int i) const {
+    const float zero = (float)(fine_scales[i][0] >> zero_shift & 15);
+    fm_eight_wide wide;
+#pragma unroll
+    for (int j = 0; j < 4; j++, codes >>= 8)
+      wide.word[j] =
+          fm_narrow_pair(TYPE, (float)(codes & 15) - zero, (float)(codes >> 4 & 15) - zero);
+    return wide;
+  }
+
 public:
   __device__ __forceinline__ fm_gemm_value_loader(const fm_gemm_source &source, fm_gemm_rows rows)
       : x(source) {
@@ -120,11 +141,17 @@ public:
     count = ((max(end - row, 0) << x.lane_shift) + FM_WARP_SIZE - 1) / FM_WARP_SIZE;
     if (FINE && x.nvfp4)
       fine_start = fm_fine_scale_at(&x, rows.group, rows.first + row, 2 * place());
+    if (FINE && fm_has_zero_points(&x)) {
+      fine_start = (const uint8_t *)fm_at(&x.zero_points, rows.group, (rows.first + row) / 8);
+      zero_shift = (rows.first + row) % 8 * 4;
+    }
   }
 
   __device__ __forceinline__ void fetch(int k, int end) {
     if (FINE && x.nvfp4)
       fetch_fine_scales(k, end);
+    else if (FINE && fm_has_zero_points(&x))
+      fetch_zero_points(k, end);
     const uint8_t *from = start + x.offset_of(k);
     if (x.aligned && end - k >= FM_GEMM_SLICE) {
 #pragma unroll
@@ -141,11 +168,15 @@ public:
     }
   }
 
-  /* Past the end int4 becomes -8, which meets zeros since the other operand is never int4. */
+  /* Past the end int4 is not zero, but meets zeros since the other operand is never int4. */
   template <class Panel> __device__ __forceinline__ void deposit(Panel &to) const {
     if (FINE && x.nvfp4)
       widen<4>(to, [this](const uint32_t *codes, int i, int word) {
         return widen_nvfp4(*codes, i, word);
+      });
+    else if (FINE && fm_has_zero_points(&x))
+      widen<4>(to, [this](const uint32_t *codes, int i, int) {
+        return widen_from_zero_point(*codes, i);
       });
     else if (x.format == FM_FORMAT_E4M3)
       widen<8>(to, [](const uint32_t *codes, int, int) {

@@ -60,6 +60,7 @@ FROZEN_FIELD(fm_quantize_operand_args, least_amax, 496, 8);
 FROZEN_FIELD(fm_dequantize_args, x, 8, 328);
 FROZEN_FIELD(fm_dequantize_args, out, 336, 152);
 FROZEN_FIELD(fm_dequantize_args, x_global_scale, 488, 152);
+FROZEN_FIELD(fm_dequantize_args, x_zero_points, 640, 152);
 
 FROZEN_TENSOR(fm_convert_fp8_args, x, 0);
 FROZEN_TENSOR(fm_convert_fp8_args, out, 1);
@@ -387,6 +388,7 @@ FROZEN_FIELD(fm_gemm_args, timeout, 1760, 8);
 FROZEN_FIELD(fm_gemm_args, zero_skipped, 1768, 8);
 FROZEN_FIELD(fm_gemm_args, a_global_scale, 1776, 152);
 FROZEN_FIELD(fm_gemm_args, b_global_scale, 1928, 152);
+FROZEN_FIELD(fm_gemm_args, b_zero_points, 2080, 152);
 
 FROZEN_FIELD(fm_gemm_pack_args, weights, 8, 328);
 FROZEN_FIELD(fm_gemm_pack_args, packed, 336, 328);
@@ -455,6 +457,8 @@ FROZEN_FIELD(fm_moe_layer_args, interleaved, 1944, 8);
 FROZEN_FIELD(fm_moe_layer_args, batch_invariant, 1952, 8);
 FROZEN_FIELD(fm_moe_layer_args, gate_up_global_scale, 1960, 152);
 FROZEN_FIELD(fm_moe_layer_args, down_global_scale, 2112, 152);
+FROZEN_FIELD(fm_moe_layer_args, gate_up_zero_points, 2264, 152);
+FROZEN_FIELD(fm_moe_layer_args, down_zero_points, 2416, 152);
 
 /* NOLINTBEGIN(bugprone-sizeof-expression): some fields are pointers */
 FROZEN(FM_TIMEOUT == 5 && FM_OVERFLOW == 6 && FM_MISMATCH == 7);

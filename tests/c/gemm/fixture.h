@@ -50,7 +50,8 @@ fm_gemm_args gemm_inputs(gemm_case c);
 int64_t operand_rows(const fm_operand *x);
 int64_t operand_depth(const fm_operand *x);
 int64_t group_of_row(const fm_gemm_args *args, int64_t row);
-double *elements_of(const fm_operand *x, const fm_tensor *global_scale);
+double *elements_of(const fm_operand *x, const fm_tensor *global_scale,
+                    const fm_tensor *zero_points);
 fm_operand tiled_copy(const fm_operand *x);
 truth exact_gemm(const fm_gemm_args *args);
 

@@ -54,7 +54,9 @@ WRAP_ENTRY_POINTS(fm_gemm)
   ENTRY_POINTS(fm_gemm), .first_args_size = offsetof(fm_gemm_args, chunk_signals), \
       .sm90_takes = sm90_takes
 
-#define GLOBAL_FIELDS GEMM_FIELD(a_global_scale, DENSE_ROWS), GEMM_FIELD(b_global_scale, DENSE_ROWS)
+#define GLOBAL_FIELDS                                                             \
+  GEMM_FIELD(a_global_scale, DENSE_ROWS), GEMM_FIELD(b_global_scale, DENSE_ROWS), \
+      GEMM_FIELD(b_zero_points, ONLY_I32)
 
 const operation gemm_op = {GEMM, .fields = {PLAIN_FIELDS, TABLE_FIELDS, GLOBAL_FIELDS}};
 const operation gemm_tiled_op = {GEMM, .fields = {COMMON_FIELDS, GEMM_FIELD(b.values, PAGES),

@@ -58,14 +58,26 @@ static double global_scale_at(const fm_operand *x, const fm_tensor *scale, int64
   return get_or(scale, index, 1);
 }
 
-double *elements_of(const fm_operand *x, const fm_tensor *global_scale) {
+/* Less 8, as value_at has int4. */
+static double zero_at(const fm_operand *x, const fm_tensor *zero_points, int64_t row, int64_t k) {
+  if (!zero_points || !is_present(zero_points))
+    return 0;
+  const int64_t rows = last_size(&x->values, 2), blocks = last_size(zero_points, 1);
+  const int64_t down = row / rows * last_size(zero_points, 2) + row % rows / 8;
+  return value_at(zero_points,
+                  (down * blocks + (x->block_k ? k / x->block_k : 0)) * 8 + row % rows % 8);
+}
+
+double *elements_of(const fm_operand *x, const fm_tensor *global_scale,
+                    const fm_tensor *zero_points) {
   const int64_t rows = operand_rows(x), depth = operand_depth(x);
   double *elements = scope_alloc((size_t)(rows * depth) * sizeof *elements);
   for (int64_t row = 0; row < rows; row++) {
-    double scale = 1;
+    double scale = 1, zero = 0;
     for (int64_t k = 0; k < depth; k++) {
       scale = k % 16 ? scale : scale_at(x, row, k) * global_scale_at(x, global_scale, row);
-      elements[row * depth + k] = value_at(&x->values, row * depth + k) * scale;
+      zero = k % 32 ? zero : zero_at(x, zero_points, row, k);
+      elements[row * depth + k] = (value_at(&x->values, row * depth + k) - zero) * scale;
     }
   }
   return elements;
@@ -98,8 +110,8 @@ static double uncancelled(const double *a, const double *b, int64_t depth) {
 truth exact_gemm(const fm_gemm_args *args) {
   const int64_t rows = operand_rows(&args->a), depth = operand_depth(&args->a);
   const int64_t n = last_size(&args->out, 1);
-  const double *a = elements_of(&args->a, &args->a_global_scale),
-               *b = elements_of(&args->b, &args->b_global_scale);
+  const double *a = elements_of(&args->a, &args->a_global_scale, NULL),
+               *b = elements_of(&args->b, &args->b_global_scale, &args->b_zero_points);
   const truth result = truth_for(&args->out);
   const fm_tensor poison = TENSOR(args->out.dtype, 1);
   memset(poison.data, OUTPUT_POISON, byte_count(&poison));

@@ -93,7 +93,7 @@ TEST(nvfp4_dequantizes_with_one_product_in_fp32, QUICK) {
     args.out = tensor_new(dtypes[i % 3], like.ndim, like.shape);
     args.x_global_scale = global_scale_for(&args.x, i % 4);
     fill_uniform(&args.x_global_scale, 0.1, 9);
-    const double *elements = elements_of(&args.x, &args.x_global_scale);
+    const double *elements = elements_of(&args.x, &args.x_global_scale, NULL);
     const fm_tensor expected = tensor_copy(&args.out);
     for (int64_t j = 0; j < element_count(&expected); j++)
       set(&expected, j, (float)elements[j]);

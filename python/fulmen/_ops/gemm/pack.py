@@ -36,7 +36,7 @@ def pack(
 
     It moves bytes without changing any, and is optional. The result's `layout` is its format
     version, which every later release reads, on any device; `Operand.state_dict` stores it.
-    A `global_scale` is shared, not copied.
+    A `global_scale` and `zero_points` are shared, not copied.
 
     Args:
         weights: [N, K] or [G, N, K], in any format of `gemm`'s b.
@@ -47,8 +47,9 @@ def pack(
         if not isinstance(out, Operand):
             raise TypeError(f"out: expected an Operand, got {type(out).__name__}")
         same_parts = (out.scales is None) == (plain.scales is None)
-        if out.global_scale is not plain.global_scale:
-            raise ValueError("out: expected an Operand that shares the weights' global_scale")
+        for name in "global_scale", "zero_points":
+            if getattr(out, name) is not getattr(plain, name):
+                raise ValueError(f"out: expected an Operand that shares the weights' {name}")
         if not same_parts or (out.block, out.layout, out.packed_size) != description:
             raise ValueError("out: expected an Operand packed from weights of this shape and block")
     values_shape, scales_shape = _tiled_shapes(plain)
@@ -70,5 +71,11 @@ def pack(
     arrays = written if scales else (written, None)
     rows, k = plain.shape[-2:]
     return out or Operand(
-        arrays[0], arrays[1], plain.block, TILES_LAYOUT, (rows, k), plain.global_scale
+        arrays[0],
+        arrays[1],
+        plain.block,
+        TILES_LAYOUT,
+        (rows, k),
+        plain.global_scale,
+        plain.zero_points,
     )

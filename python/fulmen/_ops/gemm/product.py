@@ -7,7 +7,7 @@ from fulmen._core.arguments import integer, positive
 from fulmen._core.call import call
 from fulmen._core.dtypes import BF16, F16, I32
 from fulmen._core.frameworks import Array, dtype_of
-from fulmen._operand import Operand, as_operand, check_packed_size, input_fields
+from fulmen._operand import Operand, as_operand, check_packed_size, input_fields, weight_fields
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +100,7 @@ def gemm(
         backend,
         threads,
         *input_fields(left),
-        *input_fields(right),
+        *weight_fields(right),
         bias,
         row_groups,
         group_ends,

@@ -14,7 +14,7 @@ from fulmen._operand import (
     Operand,
     as_operand,
     check_packed_size,
-    input_fields,
+    weight_fields,
 )
 from fulmen._ops.gemm.product import result_dtype
 
@@ -249,8 +249,8 @@ def layer_inputs(
         tokens.scales,
         ids,
         weights,
-        *input_fields(first),
-        *input_fields(second),
+        *weight_fields(first),
+        *weight_fields(second),
         *addends,
         *gating,
         choice("activations", activations, _ACTIVATIONS),
