@@ -117,11 +117,11 @@ def bytes_with(shape, strides, offset=0):
 BAD_CACHES = {
     "width": (
         bytes_with((2, 4, 576), (2304, 576, 1)),
-        r"656 bytes \(V3.2\) or 584 \(V4\), got 576",
+        r"656 bytes \(V3.2\), 584 \(V4\), 528 or 288 \(V4.1\), got 576",
     ),
     "other format": (bytes_with((2, 4, 656), (2624, 656, 1)), "512|576"),
     "bf16 width": (torch.zeros(2, 4, 576, dtype=BF16), "512|576"),
-    "row stride": (bytes_with((2, 4, 584), (4096, 592, 1)), "dense V4 pages"),
+    "row stride": (bytes_with((2, 4, 584), (4096, 592, 1)), "dense v4 pages"),
     "page stride": (bytes_with((2, 4, 584), (2338, 584, 1)), "4-byte boundaries"),
     "address": (bytes_with((2, 4, 584), (2336, 584, 1), 2), "4-byte boundaries"),
     "element stride": (bytes_with((2, 4, 584), (4672, 1168, 2)), "contiguous last dimension"),

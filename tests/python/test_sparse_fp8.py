@@ -59,8 +59,8 @@ def test_a_scale_may_be_a_number_a_scalar_or_absent():
     [
         ({"kv": normal(90, 576, dtype=BF16)}, "kv"),
         ({"kv": torch.zeros(2, 64, 656, dtype=FP8)}, "kv"),
-        ({"q": normal(5, 8, 576, dtype=BF16)}, "kv"),
-        ({"q": normal(5, 8, 576, dtype=BF16), "kv": normal(90, 576, dtype=BF16)}, "q_scale"),
+        ({"q": normal(5, 8, 576, dtype=BF16)}, "q_scale"),
+        ({"q": normal(5, 8, 576, dtype=BF16), "kv": normal(90, 576, dtype=BF16)}, "kv_scale"),
         ({"q_scale": torch.ones(8)}, "q_scale"),
         ({"kv_scale": 0.0}, "kv_scale"),
     ],
