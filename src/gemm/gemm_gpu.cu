@@ -85,7 +85,7 @@ __global__ __launch_bounds__(T::block::THREADS,
   fm_gemm_tile tile;
   for (int64_t number = blockIdx.x; scheduler.find(p, number, tile); number += gridDim.x)
     for (int group = -1; (group = tile.group_from(p, group + 1)) >= 0;)
-      multiply_tile<T>(p, from, split, tile, group);
+      multiply_tile<T>(p, from, split, fm_warp_uniform(tile), fm_warp_uniform(group));
 }
 
 __global__ __launch_bounds__(FM_COMBINE_THREADS) void combine_split_k(const fm_gemm_problem p,
