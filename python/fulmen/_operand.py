@@ -173,8 +173,13 @@ def as_operand(name: str, x: Any) -> Operand[Any]:
     return Operand(x)
 
 
+def operand_fields(x: Operand[Any]) -> tuple[object, ...]:
+    """Those of `fm_operand` itself."""
+    return x.values, x.scales, *x.block, x.layout
+
+
 def input_fields(x: Operand[Any]) -> tuple[object, ...]:
-    return x.values, x.scales, *x.block, x.layout, x.global_scale
+    return *operand_fields(x), x.global_scale
 
 
 def weight_fields(x: Operand[Any]) -> tuple[object, ...]:

@@ -142,6 +142,14 @@ static void rescale_block(block b, double block_max, summary row) {
   }
 }
 
+static void finish_block(const fm_softmax_problem *p, block b, fm_vec *values, double block_max,
+                         summary row) {
+  if (keeps_numerators(p))
+    rescale_block(b, block_max, row);
+  else
+    reread_block(p, b, values, row);
+}
+
 static void softmax_row(const fm_softmax_problem *p, int64_t row) {
   fm_vec values[BLOCK / FM_LANES];
   if (p->width <= BLOCK) {
@@ -158,10 +166,7 @@ static void softmax_row(const fm_softmax_problem *p, int64_t row) {
     whole = i ? combine(whole, own) : own;
   }
   for (int64_t i = 0; i < blocks; i++, fm_checkpoint())
-    if (keeps_numerators(p))
-      rescale_block(block_at(p, row, i * BLOCK), maxima[i], whole);
-    else
-      reread_block(p, block_at(p, row, i * BLOCK), values, whole);
+    finish_block(p, block_at(p, row, i * BLOCK), values, maxima[i % MOST_KEPT_BLOCKS], whole);
 }
 
 static int64_t rows_per_task(const fm_softmax_problem *p) {
@@ -208,11 +213,8 @@ static void finish_task(const void *job, int64_t task, int64_t worker) {
   (void)worker;
   const split *s = job;
   fm_vec values[BLOCK / FM_LANES];
-  const summary whole = s->wholes[task / s->blocks];
-  if (keeps_numerators(s->p))
-    rescale_block(block_of(s, task), s->summaries[task].row_max, whole);
-  else
-    reread_block(s->p, block_of(s, task), values, whole);
+  finish_block(s->p, block_of(s, task), values, s->summaries[task].row_max,
+               s->wholes[task / s->blocks]);
 }
 
 static size_t workspace(const void *problem, const fm_exec *exec) {

@@ -4,7 +4,7 @@ from typing import Any
 
 from fulmen._core.call import call
 from fulmen._core.frameworks import Array, Shape, dtype_of
-from fulmen._operand import ELEMENTS_PER_ITEM, Operand, as_operand
+from fulmen._operand import ELEMENTS_PER_ITEM, Operand, as_operand, operand_fields
 
 TILES_LAYOUT = 1
 TILE_ROWS, TILE_ROW_BYTES = 64, 128
@@ -57,16 +57,7 @@ def pack(
     scales = None
     if plain.scales is not None:
         scales = (out and out.scales, dtype_of("weights", plain.scales), scales_shape)
-    fields = (
-        plain.values,
-        plain.scales,
-        *plain.block,
-        plain.layout,
-        *plain.block,
-        TILES_LAYOUT,
-        values,
-        scales,
-    )
+    fields = (*operand_fields(plain), *plain.block, TILES_LAYOUT, values, scales)
     written = call("gemm_pack", backend, threads, *fields)
     arrays = written if scales else (written, None)
     rows, k = plain.shape[-2:]
