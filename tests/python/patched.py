@@ -101,6 +101,13 @@ VISION = {
     "num_attention_heads": 2,
     "num_hidden_layers": 1,
 }
+# Of the types that generate only with a vision tower.
+TOWERS = {
+    "glm5_next": {"hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "depth": 1}
+    | {"out_hidden_size": 64, "projection_intermediate_size": 32},
+    "hy_v4_vl": VISION,
+    "mistral_large4": VISION,
+}
 SMALL = {
     "axk2": MLA,
     "deepseek_v32": MLA,
@@ -112,6 +119,11 @@ SMALL = {
     | {"layer_types": ["indexed_attention", "sliding_attention"], "head_dim": 32}
     | {"swa_num_attention_heads": 2, "swa_num_key_value_heads": 2, "swa_q_lora_rank": 32}
     | {"swa_kv_lora_rank": 32, "sliding_window": 8},
+    "glm5_next": MLA
+    | {"num_hidden_layers": 3, "mlp_layer_types": ["dense"] * 3, "qk_rope_head_dim": 0}
+    | {"layer_types": ["indexed_attention", "indexed_attention", "linear_attention"]}
+    | {"indexer_types": ["full", "shared", "full"], "index_kpool": 4, "hc_sinkhorn_iters": 2}
+    | {"linear_num_heads": 1, "linear_head_dim": 16},
     "glm_moe_dsa": SHARED,
     "hy_v4": SHARED,
     "hy_v4_vl": SHARED
@@ -151,14 +163,16 @@ SMALL = {
 def small_model(kind, dtype=torch.float32, **changes):
     torch.manual_seed(0)
     sizes, auto = NARROW | SMALL[kind] | changes, transformers.AutoModelForCausalLM
-    if kind in ("hy_v4_vl", "mistral_large4"):  # which generate only with a vision tower
-        sizes = {"text_config": sizes, "vision_config": dict(VISION)}
+    if kind in TOWERS:
+        sizes = {"text_config": sizes, "vision_config": dict(TOWERS[kind])}
         auto = transformers.AutoModelForImageTextToText
     config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(sizes))
     model = randomized(auto.from_config(config, dtype=dtype))
     for name, parameter in model.named_parameters():
         if "softmax_scaling" in name:
             parameter.uniform_(0.1, 0.5)
+        elif "index_kpool_compress" in name:
+            parameter.normal_(std=1 if name.endswith("ape") else 0.1)
     return model
 
 

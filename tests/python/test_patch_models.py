@@ -39,7 +39,7 @@ def small_pair(kind, device, dtype=torch.float32):
 def test_no_model_type_with_an_indexer_is_left_out():
     sources = Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
     found = {x.parent.name for x in sources if re.search(rb"\nclass \w+Indexer\(", x.read_bytes())}
-    assert found == {kind.removesuffix("_text") for kind in SMALL} | {"glm5_next"}
+    assert found == {kind.removesuffix("_text") for kind in SMALL}
 
 
 @pytest.mark.parametrize("padding", [None, "left", "right"])
@@ -88,7 +88,9 @@ def test_bfloat16(kind, device):
     assert ours <= 1.5 * theirs
 
 
-@pytest.mark.parametrize("kind", ["hy_v4", "qwen4_text", "kolibri1_1", "minimax_m3_vl_text"])
+@pytest.mark.parametrize(
+    "kind", ["glm5_next", "hy_v4", "qwen4_text", "kolibri1_1", "minimax_m3_vl_text"]
+)
 def test_queries_in_chunks_and_hooked_indexers(kind, monkeypatch):
     monkeypatch.setattr(fulmen.transformers._attention, "_QUERIES_AT_ONCE", 50)
     monkeypatch.setattr(fulmen.transformers._unweighted, "_SCORES_AT_ONCE", 5000)
@@ -104,7 +106,7 @@ def test_queries_in_chunks_and_hooked_indexers(kind, monkeypatch):
         assert torch.equal(one.long().sort()[0], other.long().sort()[0])
 
 
-@pytest.mark.parametrize("kind", ["mistral_large4", "qwen4_text"])
+@pytest.mark.parametrize("kind", ["glm5_next", "mistral_large4", "qwen4_text"])
 def test_packed_sequences(kind):
     tokens = small_batch("cpu", None)["input_ids"][:1]
     lengths = torch.tensor([0, 22, tokens.shape[1]], dtype=torch.int32)
@@ -114,7 +116,7 @@ def test_packed_sequences(kind):
     assert oracle.row_error(got, expected) <= 1e-4
 
 
-@pytest.mark.parametrize("kind", ["hy_v4", "qwen4_text"])
+@pytest.mark.parametrize("kind", ["glm5_next", "hy_v4", "qwen4_text"])
 def test_gradients_through_gates_sinks_and_groups(kind, device):
     """With fewer tokens than the top-k, so that rounding swaps no key."""
     tokens = small_batch(device, None)["input_ids"][:, :12]
@@ -180,13 +182,25 @@ def test_unpatch_keeps_accelerates_hooks_and_refuses_other_wrappers():
     assert "forward" in vars(wrapped.model.layers[0].self_attn)
 
 
-def test_a_k_pool_is_refused_and_the_model_left_as_it_was():
-    with torch.device("meta"):
-        config = transformers.AutoConfig.for_model("glm5_next_text", num_hidden_layers=4)
-        models = torch.nn.ModuleList([transformers.AutoModel.from_config(config)])
-    models.insert(0, small_model("deepseek_v32"))
-    with pytest.raises(TypeError, match="got a Glm5NextTextIndexer"):
-        fulmen.transformers.patch(models)
+@pytest.mark.parametrize(
+    "changes", [{"index_kpool_always_select_tail": False}, {"index_kpool": 1}], ids=str
+)
+def test_other_k_pools(device, changes):
+    """Without its unfinished pool an early query sees nothing, and the model's row is arbitrary."""
+    model, inputs = small_model("glm5_next", **changes).to(device), small_batch(device, "left")
+    lists = []
+    model.model.language_model.layers[0].self_attn.indexer.register_forward_hook(
+        lambda _, __, output: lists.append(output.sort()[0])
+    )
+    model(**inputs)
+    fulmen.transformers.patch(model)(**inputs)
+    assert torch.equal(*lists)
+
+
+def test_a_k_pools_loss_is_refused_and_the_model_left_as_it_was():
+    models = torch.nn.ModuleList(map(small_model, ["deepseek_v32", "glm5_next"]))
+    with pytest.raises(TypeError, match="with no k-pool, got a Glm5NextTextIndexer"):
+        fulmen.transformers.patch(models, indexer_loss=1.0)
     assert not any("forward" in vars(module) for module in models.modules())
 
 

@@ -18,7 +18,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from fulmen._core.arguments import real
 from fulmen.transformers import _attention, _checks, _compressed, _experts, _loss, _unweighted
-from fulmen.transformers._lightning import Rope, latent_forward, scaled_forward
+from fulmen.transformers._lightning import Rope, k_pool_forward, latent_forward, scaled_forward
 
 __all__ = ["patch", "unpatch"]
 
@@ -51,6 +51,7 @@ _FORWARDS: dict[str, Callable[..., Any]] = {
     **_UNWEIGHTED,
     "DeepseekV4Attention": _compressed.attention_forward,
     "DeepseekV4Compressor": _compressed.compressor_forward,
+    "Glm5NextTextIndexer": k_pool_forward,
 }
 
 transformers.AttentionInterface.register(_attention.IMPLEMENTATION, _attention.interface)
@@ -102,7 +103,9 @@ def _check_indexers(layers: list[nn.Module], needs_loss: bool) -> None:
         if kind.__name__ not in _FORWARDS and kind.__module__.startswith("transformers."):
             raise TypeError(f"model: got a {kind.__name__}, which Fulmen does not reproduce")
         if needs_loss and kind.__name__ not in _LIGHTNING:
-            raise TypeError(f"indexer_loss: expected a lightning indexer, got a {kind.__name__}")
+            raise TypeError(
+                f"indexer_loss: expected a lightning indexer with no k-pool, got a {kind.__name__}"
+            )
 
 
 def patch(model: Model, *, indexer_loss: float | None = None) -> Model:

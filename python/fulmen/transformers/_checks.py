@@ -17,6 +17,7 @@ _HARMLESS = frozenset(
         "cu_seq_lens_k",
         "cu_seq_lens_q",
         "indexer_lesson",
+        "input_ids",
         "max_length_k",
         "max_length_q",
         "num_items_in_batch",

@@ -1,10 +1,11 @@
-"""Lightning indexers with a key for each token, as DeepSeek-V3.2's."""
+"""Lightning indexers with a key for each token, as DeepSeek-V3.2's, or for each pool, as GLM's."""
 
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+import fulmen
 from fulmen.transformers import _checks
 from fulmen.transformers._batches import (
     is_observed,
@@ -116,3 +117,38 @@ def scaled_forward(
         q = self.softmax_scaling(q, position_ids, head_dim_first=False)
         inputs = hidden, q, position_embeddings, attention_mask
         return _select(rope, self, *inputs, cache=cache, **kwargs)
+
+
+@torch.no_grad()
+def k_pool_forward(
+    self: Any,
+    hidden_states: Tensor,
+    q_resid: Tensor,
+    attention_mask: Tensor,
+    cache: Any = None,
+    **kwargs: Any,
+) -> Tensor | str:
+    """A key pools `index_kpool` tokens, and choosing it lists them all."""
+    if obstacle := _obstacle(self, attention_mask):
+        return obstacle
+    (batch, queries, _), size, counts = hidden_states.shape, self.index_kpool, attention_mask
+    gates = nn.functional.linear(hidden_states, self.index_kpool_compress_gate)
+    rows = torch.cat([self.k_norm(self.wk(hidden_states)), gates], dim=-1)
+    tail = None if cache is None else cache.get_compression_tail(self.layer_idx)
+    groups, tail = modeling_of(self).prepare_compression_groups(rows, counts, size, tail, **kwargs)
+    keys, gates = groups.flatten(0, 2).chunk(2, dim=-1)
+    k = fulmen.compress(keys, gates, self.index_kpool_compress_ape.detach(), normalize=False)
+    k = k.to(rows.dtype).unflatten(0, (batch, -1))
+    if cache is not None:
+        state = {"group_size": size, "tail": tail, "groups": groups}
+        k = cache.update_compressed_states(k, self.layer_idx, counts, queries, **state)
+
+    q = self.wq_b(q_resid).unflatten(-1, (self.n_heads, self.head_dim))
+    weights = self.weights_proj(hidden_states.to(self.weights_proj.weight.dtype))
+    starts, ends = token_counts(counts, queries)
+    first, budget = None if starts is None else starts // size, self.index_topk // size
+    observed = is_observed(self)
+    pools = select(q, k, weights, budget, first, ends // size, observed)
+    pools = padded(pools, budget) if observed else pools
+    ranks = fulmen.expand_pools(pools, ends - 1, size, tail=self.index_kpool_always_select_tail)
+    return places_of(ranks, counts)
