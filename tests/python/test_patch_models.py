@@ -186,15 +186,16 @@ def test_unpatch_keeps_accelerates_hooks_and_refuses_other_wrappers():
     "changes", [{"index_kpool_always_select_tail": False}, {"index_kpool": 1}], ids=str
 )
 def test_other_k_pools(device, changes):
-    """Without its unfinished pool an early query sees nothing, and the model's row is arbitrary."""
+    """Without its unfinished pool, an early query sees no key."""
     model, inputs = small_model("glm5_next", **changes).to(device), small_batch(device, "left")
     lists = []
     model.model.language_model.layers[0].self_attn.indexer.register_forward_hook(
         lambda _, __, output: lists.append(output.sort()[0])
     )
-    model(**inputs)
-    fulmen.transformers.patch(model)(**inputs)
+    expected, real = model(**inputs).logits, inputs["attention_mask"].bool()
+    got = fulmen.transformers.patch(model)(**inputs).logits
     assert torch.equal(*lists)
+    assert oracle.row_error(got[real], expected[real]) <= 1e-4
 
 
 def test_a_k_pools_loss_is_refused_and_the_model_left_as_it_was():
