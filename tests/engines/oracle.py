@@ -28,10 +28,16 @@ def _bytes(*parts):
     return torch.cat([part.flatten(1).view(torch.uint8) for part in parts], dim=1)
 
 
-def index_pages(pages):
-    """Returns [pages, 64 * 132] bytes, and the [pages, 64, 128] keys that they stand for."""
-    codes, scales = whole(pages, 64, 128), 2 ** whole(pages, 64, 1, most=1)
+def index_pages(pages, size=64):
+    """Returns [pages, size * 132] bytes, and the [pages, size, 128] keys that they stand for."""
+    codes, scales = whole(pages, size, 128), 2 ** whole(pages, size, 1, most=1)
     return _bytes(codes.to(FP8), scales), codes * scales
+
+
+def fp4_index_pages(pages, size):
+    """The same in MXFP4, with 68 bytes a key."""
+    packed, scales, keys = mxfp4_matrix(pages * size, 128)
+    return _bytes(packed.view(pages, -1), scales.view(pages, -1)), keys.view(pages, size, 128)
 
 
 def v32_rows(rows):
@@ -58,10 +64,34 @@ def tokens_of(requests):
     return [(r, past + i) for r, (past, new) in enumerate(requests) for i in range(new)]
 
 
-def top_positions(q, weights, keys, topk):
+def _scores(q, weights, keys):
+    return weights.double() @ (q.double() @ keys.double().T).relu()
+
+
+def _best(scores, count):
+    return scores.sort(descending=True, stable=True).indices[:count].sort().values
+
+
+def top_positions(q, weights, keys, topk, blocks=None):
     """One query's best keys in ascending order, with a tie going to the lower position."""
-    scores = weights.double() @ (q.double() @ keys.double().T).relu()
-    return scores.sort(descending=True, stable=True).indices[:topk].sort().values
+    allowed = torch.arange(len(keys))
+    if blocks is not None:
+        allowed = allowed[torch.isin(allowed // 8, blocks)]
+    return allowed[_best(_scores(q, weights, keys[allowed]), topk)]
+
+
+def top_blocks(q, weights, keys, count):
+    """V4.1's candidates: the newest block of 8 keys, and those with the best keys."""
+    older = _scores(q, weights, keys)[: max(len(keys) - 1, 0) // 8 * 8].view(-1, 8).amax(1)
+    return _best(torch.cat([older, torch.full((min(len(keys), 1),), math.inf)]), count)
+
+
+def pooled_tokens(q, weights, keys, position, size, topk):
+    """GLM's list: the tokens of the best complete pools, then those of the unfinished one."""
+    complete = (position + 1) // size
+    pools = top_positions(q, weights, keys[:complete], topk // size)
+    tokens = (pools[:, None] * size + torch.arange(size)).flatten()
+    return torch.cat([tokens, torch.arange(complete * size, position + 1)])
 
 
 def padded(lists, width, rows=None):
@@ -95,10 +125,10 @@ def mxfp4_matrix(rows, k):
     return packed, (2**exponents).to(torch.float8_e8m0fnu), values
 
 
-def load_experts(layer, count, hidden, inner, is_fp4=False):
+def load_experts(layer, count, hidden, inner, is_fp4=False, scales=None):
     """Gives a checkpoint's tensors to an engine's loaders. Returns each id's gate, up and down."""
     draw = mxfp4_matrix if is_fp4 else fp8_matrix
-    suffixes = "weight", "weight_scale" if is_fp4 else "weight_scale_inv"
+    suffixes = "weight", scales or ("weight_scale" if is_fp4 else "weight_scale_inv")
     shards = [
         ("w1", "w13", inner, hidden),
         ("w3", "w13", inner, hidden),

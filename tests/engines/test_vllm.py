@@ -336,7 +336,10 @@ def test_a_profiling_run_is_vllms_own(tmp_path, log):
         ({"dcp_world_size": 2}, "context parallelism"),
         ({"use_pcp": True}, "context parallelism"),
         ({"logits_dtype": torch.bfloat16}, "bfloat16 scores"),
-        ({"candidate_blocks": torch.zeros(3, 4), "candidate_block_size": 8}, "candidate blocks"),
+        (
+            {"candidate_blocks": torch.zeros(3, 8193), "candidate_block_size": 8},
+            "over 8192 candidate blocks",
+        ),
     ],
 )
 def test_other_modes_reach_vllms_kernels(tmp_path, monkeypatch, log, changes, mode):
