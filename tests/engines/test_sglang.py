@@ -4,6 +4,9 @@ The model runners are those of the test kit that SGLang ships.
 """
 
 import contextlib
+import itertools
+from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -37,6 +40,8 @@ def _without_cuda(monkeypatch):
     # Its Triton kernel runs in the interpreter, once past an assertion.
     expand = mock.patch.object(torch.Tensor, "is_cuda", True)(dsa_backend.seqlens_expand_triton)
     monkeypatch.setattr(dsa_backend, "seqlens_expand_triton", expand)
+    tensor = torch.tensor
+    monkeypatch.setattr(torch, "tensor", lambda *a, pin_memory=False, **k: tensor(*a, **k))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     backend = dsa_backend.DeepseekSparseAttnBackend
@@ -230,6 +235,80 @@ def test_attention_under_context_parallelism_reaches_flashmla(log):
     assert log()[-1].endswith("_forward_flashmla_kv to sglang for context parallelism")
 
 
+POOL = 4
+
+
+def pooled_layer(monkeypatch, step, prefill="fa3"):
+    """The kit's layer as GLM's: no RoPE, and pages that each hold 64 pools."""
+    from sglang.srt.layers.attention.dsa.dsa_indexer_kpool import IndexerKPool
+
+    pooling = {"index_kpool": POOL, "index_kpool_compress": True}
+    model_config, pool = dsa_attention.TinyDSAModelConfig, dsa_attention.DSATokenToKVPool
+
+    def configure(**sizes):
+        config = model_config(**sizes)
+        vars(config.hf_config).update(pooling)
+        return config
+
+    monkeypatch.setattr(dsa_attention, "DSA_SPARSE_QK_ROPE_HEAD_DIM", 0)
+    monkeypatch.setattr(dsa_attention, "TinyDSAModelConfig", configure)
+    pool = partial(pool, **pooling, max_running_requests=4)
+    monkeypatch.setattr(dsa_attention, "DSATokenToKVPool", pool)
+    monkeypatch.setattr(dsa_attention, "_populate_dsa_sparse_prefix_kv", mock.Mock())
+    requests, fields = case_fields(step)
+    case = dsa_attention.DSAAttentionCase(
+        backend="dsa", num_heads=8, num_kv_heads=1, page_size=64 * POOL, **fields
+    )
+    backends = {"dsa_prefill_backend": prefill, "dsa_decode_backend": "fa3"}
+    fixture = dsa_attention.build_dsa_sparse_attention_fixture(
+        mock.Mock(skipTest=pytest.fail), case, device="cpu", index_topk=TOPK, **backends
+    )
+    fixture.backend.supports_mha_one_shot = False
+    before_the_drafts(fixture.forward_batch, requests)
+    config = SimpleNamespace(**pooling, index_kpool_always_select_tail=True)
+    sizes = 128, 32, 128, 0, TOPK, 128, 1024, 1e4, 0, "ue8m0"
+    return fixture, IndexerKPool(*sizes, skip_rope=True, config=config), oracle.tokens_of(requests)
+
+
+@pytest.mark.parametrize(
+    ("step", "form"), [*itertools.product(STEPS, ["slots", "positions"]), ("prefill", "gathered")]
+)
+def test_a_k_pool(monkeypatch, log, step, form):
+    monkeypatch.setenv("SGLANG_DSA_FUSE_TOPK", str(int(form != "positions")))
+    prefill = "flashmla_sparse_q8" if form == "gathered" else "fa3"
+    fixture, indexer, tokens = pooled_layer(monkeypatch, step, prefill)
+    backend, batch, pool = fixture.backend, fixture.forward_batch, fixture.runner.token_to_kv_pool
+    pages, rows = pool.get_index_k_with_scale_buffer(0), pool.get_key_buffer(0).normal_()
+    pages[:], keys = oracle.index_pages(len(pages))
+    slots, layer = fixture.runner.req_to_token_pool.req_to_token, fixture.actual_module.attn
+    index_q, weights = oracle.index_queries(len(tokens) + 2, 32)
+    q = torch.randn(len(tokens), 8, 512).bfloat16()
+
+    name = "_get_topk_ragged_kpool_plan" if step == "prefill" else "_get_topk_paged"
+    with forward_context(ForwardContext(attn_backend=backend)):
+        backend.init_forward_metadata(batch)
+        metadata = backend.get_indexer_metadata(0, batch)
+        select = partial(getattr(indexer, name), batch, 0, metadata=metadata)
+        # As for a CUDA graph, recording fails if the host reads a tensor.
+        graph = make_fx(lambda q, w: select(q, w[..., None]))(index_q, 0 * weights)
+        chosen = graph(index_q, weights)
+        if form == "slots":
+            forward = backend.forward_decode if step == "decode" else backend.forward_extend
+            out = forward(q, None, None, layer, batch, q_rope=q[..., :0], topk_indices=chosen[:-2])
+
+    lists = []
+    for t, (r, position) in enumerate(tokens):
+        own = keys.flatten(0, 1)[slots[r, ::POOL] // POOL]
+        listed = oracle.pooled_tokens(index_q[t], weights[t], own, position, POOL, TOPK)
+        first = batch.seq_lens[:r].sum() if form == "gathered" else 0
+        lists.append(slots[r, listed] if form == "slots" else first + listed)
+        if form == "slots":
+            expected = oracle.attention(q[t], rows[lists[t], 0], layer.scaling)
+            oracle.assert_rows_close(out[t].view(8, 512), expected)
+    assert torch.equal(chosen, oracle.padded(lists, TOPK + POOL - 1, len(chosen)))
+    assert log()[0] == f"Fulmen runs IndexerKPool.{name}"
+
+
 V4_STEPS = {
     "decode": (ForwardMode.DECODE, [(2600, 1), (1, 1), (767, 1)]),
     "verify": (ForwardMode.TARGET_VERIFY, [(2600, 3), (1, 3), (766, 3)]),
@@ -317,3 +396,101 @@ def test_a_compressed_layer(monkeypatch, log, step, gathers, ratio):
             rows = torch.cat([rows, entries[pages[r]].flatten(0, 1)[positions[t]]])
         oracle.assert_rows_close(out[t], oracle.attention(q[t], rows, 512**-0.5, sink))
     assert log()[-1] == f"Fulmen runs flash_mla_{'sparse_fwd' if gathers else 'with_kvcache'}"
+
+
+BLOCKS = 96
+
+
+def v41_layer(number, ratio, index_q, weights):
+    """Layer 1 is the source of candidates. SGLang's indexer rounds the given queries to FP4."""
+    from sglang.srt.layers.attention.dsv4.dsv41_sparse import DeepseekV41Indexer
+
+    sizes = {"index_n_heads": 32, "index_head_dim": 128, "qk_rope_head_dim": 64, "index_topk": 512}
+    sizes |= {"candidate_source_layer_id": 1, "candidate_topk_blocks": BLOCKS}
+    sizes |= {"candidate_block_size": 8, "q_lora_rank": 128, "hidden_size": 128}
+    config = SimpleNamespace(**sizes, kv_source_layer_ids=[])
+    indexer = DeepseekV41Indexer(config, number, 512, None, "")
+    indexer.wq_b.forward = lambda _: (index_q.flatten(1).bfloat16(), None)
+    indexer.weights_proj.forward = lambda _: (weights.bfloat16(), None)
+    indexer.softmax_scale = 32**0.5  # leaves the weights whole
+    no_rotation = torch.ones(3072, 32, dtype=torch.complex64)
+    return SimpleNamespace(
+        indexer=indexer, compressor=None, layer_id=0, compress_ratio=ratio, freqs_cis=no_rotation
+    )
+
+
+def v41_fixture(monkeypatch, step, ratio):
+    fixture, requests, pages = compressed_fixture(monkeypatch, step, ratio)
+    if step == "verify":
+        fixture.forward_batch.spec_info = SimpleNamespace(draft_token_num=3)
+    candidates = fixture.backend.decode_candidates
+    candidates.topk_blocks, candidates.block_size = BLOCKS, 8
+    return fixture, oracle.tokens_of(requests), pages
+
+
+def run_indexer(fixture, layer, tokens):
+    x, positions = torch.zeros(len(tokens), 128), torch.tensor(tokens)[:, 1]
+    fixture.backend.forward_low_ratio_sources(
+        layer=layer, x=x, q_lora=x, positions=positions, forward_batch=fixture.forward_batch
+    )
+
+
+@pytest.mark.parametrize("ratio", [1, 2])
+@pytest.mark.parametrize(
+    ("step", "gathers"),
+    [("decode", False), ("verify", False), ("prefill", False), ("prefill", True)],
+)
+def test_two_levels_of_v41(monkeypatch, log, step, gathers, ratio):
+    monkeypatch.setenv("SGLANG_OPT_FLASHMLA_SPARSE_PREFILL", str(int(gathers)))
+    monkeypatch.setattr("fulmen.engines._candidates._SCORES_AT_ONCE", 30_000)
+    fixture, tokens, pages = v41_fixture(monkeypatch, step, ratio)
+    backend, batch, pool = fixture.backend, fixture.forward_batch, fixture.runner.token_to_kv_pool
+    window = fill(pool.get_swa_key_buffer_radix(0), pool.get_swa_key_page_size()).view(-1, 256, 512)
+    entries = fill(pool.get_extra_key_buffer(0), 256 // ratio)
+    buffer = pool.get_index_k_with_scale_buffer(0)
+    buffer[:], keys = oracle.fp4_index_pages(len(buffer), pool.get_index_k_page_size(ratio))
+    keys = keys.flatten(0, 1)
+    assert torch.equal(pool.get_low_ratio_index_k_dequant(0, torch.arange(99)).double(), keys[:99])
+    slots = (pages[..., None] * (256 // ratio) + torch.arange(256 // ratio)).flatten(1)
+    q, sink = torch.randn(len(tokens), 64, 512).bfloat16(), 4 + torch.randn(64)
+    blocks = [None] * len(tokens)
+
+    with forward_context(ForwardContext(attn_backend=backend)):
+        backend.init_forward_metadata(batch)
+        for number in range(3):
+            index_q, weights = oracle.index_queries(len(tokens), 32)
+            run_indexer(fixture, v41_layer(number, ratio, index_q, weights), tokens)
+            options = {"compress_ratio": ratio, "save_kv_cache": False, "attn_sink": sink}
+            out = backend.forward(q, q, q, fixture.actual_module.attn, batch, **options)
+            core = backend.forward_metadata.core_metadata
+            got = (core.sparse_raw_indices if gathers else core.sparse_page_indices)(ratio)
+            for t, (r, position) in enumerate(tokens):
+                inputs = index_q[t], weights[t], keys[slots[r, : (position + 1) // ratio]]
+                chosen = oracle.top_positions(*inputs, 512, blocks[t])
+                blocks[t] = oracle.top_blocks(*inputs, BLOCKS) if number == 1 else None
+                listed = chosen if gathers else slots[r, chosen]
+                assert torch.equal(got[t], oracle.padded([listed], 512)[0])
+                rows = window[pages[r]].flatten(0, 1)[: position + 1][-128:]
+                rows = torch.cat([rows, entries.flatten(0, 1)[slots[r, chosen]]])
+                oracle.assert_rows_close(out[t], oracle.attention(q[t], rows, 512**-0.5, sink))
+    kind = "prefill" if step == "prefill" else "decode"
+    assert log() == [
+        f"Fulmen runs FullTopKIndexer.topk_{kind}",
+        f"Fulmen runs flash_mla_{'sparse_fwd' if gathers else 'with_kvcache'}",
+        f"Fulmen runs DenseBlocksBackend.publish_{kind}",
+        f"Fulmen runs DenseBlocksBackend.consume_{kind}",
+    ]
+
+
+def test_too_many_candidates_reach_sglangs_kernels(monkeypatch, log):
+    from sglang.srt.layers.attention.dsv4.v41_indexer import dense_blocks
+
+    monkeypatch.setattr(dense_blocks, "decode_scores", mock.Mock(side_effect=EOFError))
+    fixture, tokens, _ = v41_fixture(monkeypatch, "decode", 1)
+    fixture.backend.decode_candidates.topk_blocks = 8193
+    with forward_context(ForwardContext(attn_backend=fixture.backend)):
+        fixture.backend.init_forward_metadata(fixture.forward_batch)
+        for number in (1, 2):
+            with pytest.raises(EOFError):
+                run_indexer(fixture, v41_layer(number, 1, *oracle.index_queries(3, 32)), tokens)
+    assert [line.partition(" for ")[2] for line in log()] == ["over 8192 candidate blocks"] * 2

@@ -17,7 +17,7 @@ HIDDEN, INNER, EXPERTS, TOPK = 512, 256, 8, 3
 @pytest.fixture(autouse=True)
 def _one_rank():
     load_plugins()
-    with get_context().override_server_args(), as_rank():
+    with get_context().override_server_args(device="cpu"), as_rank():
         yield
 
 
@@ -126,7 +126,10 @@ class Experts:
         self.layer = FusedMoE(*sizes, 0, quant_config=config or fp8_config(), **options)
 
     def load(self):
-        self.matrices = oracle.load_experts(self.layer, self.layer.num_experts, HIDDEN, INNER)
+        sizes, is_fp4 = (HIDDEN, INNER), self.layer.quant_config.is_fp4_experts
+        self.matrices = oracle.load_experts(
+            self.layer, self.layer.num_experts, *sizes, is_fp4, "weight_scale_inv"
+        )
         self.layer.quant_method.process_weights_after_loading(self.layer)
         return self
 
@@ -236,23 +239,89 @@ def test_other_settings_are_sglangs(log, mode):
         assert_left_to_sglang(experts, log, mode)
 
 
-@pytest.mark.parametrize(
-    ("runner", "is_fp4", "mode"),
-    [
-        ("deep_gemm", False, "the runner deep_gemm"),
-        ("marlin", True, "Mxfp4MarlinMoEMethod"),
-        ("triton", True, "weights other than FP8 in blocks of 128 x 128"),
-    ],
-)
-def test_other_layouts_are_sglangs(log, runner, is_fp4, mode):
+def with_runner(name):
     from sglang.srt.layers.moe.utils import MoeRunnerBackend
 
-    config = fp8_config()
-    config.is_fp4_experts = is_fp4
-    with get_flags().moe.override(runner_backend=MoeRunnerBackend(runner)):
-        assert_left_to_sglang(Experts(config), log, mode)
+    return get_flags().moe.override(runner_backend=MoeRunnerBackend(name))
+
+
+def test_another_runner_is_sglangs(log):
+    with with_runner("deep_gemm"):
+        assert_left_to_sglang(Experts(), log, "the runner deep_gemm")
 
 
 def test_shards_that_split_a_block_are_sglangs(log):
     with as_rank("tp", 4):
         assert_left_to_sglang(Experts(), log, "weights other than FP8 in blocks of 128 x 128")
+
+
+def mxfp4_experts(block=128, **options):
+    """V4.1's linear layers have blocks of 32."""
+    config = fp8_config(weight_block_size=[block, block], scale_fmt="ue8m0")
+    config.is_fp4_experts = True
+    return Experts(config, **options)
+
+
+@pytest.mark.parametrize(
+    ("runner", "block", "split", "ranks"),
+    [
+        ("flashinfer_mxfp4", 128, "tp", 1),
+        ("flashinfer_mxfp4", 32, "tp", 2),
+        ("flashinfer_mxfp4", 128, "ep", 2),
+        ("triton", 128, "tp", 1),
+    ],
+)
+def test_mxfp4_experts(monkeypatch, log, runner, block, split, ranks):
+    from sglang.srt.layers.moe.token_dispatcher import standard
+
+    monkeypatch.setattr(standard, "get_device", lambda: "cpu")
+    (x, weights, ids), shares = routed(20), []
+    x[-2:], ids[-2:] = torch.nan, -1
+    for rank in range(ranks):
+        torch.manual_seed(1)
+        with with_runner(runner), as_rank(split, ranks, rank):
+            experts = mxfp4_experts(block, swiglu_limit=10, routed_scaling_factor=1.5).load()
+            shares.append(experts(x, weights, ids).double())
+            assert experts(*routed(0)).shape == (0, HIDDEN)
+    assert not experts.layer.should_fuse_routed_scaling_factor_in_topk
+    assert experts.layer.w2_weight_scale_inv.itemsize == 1
+    expected = oracle.experts(x[:-2], weights[:-2], ids[:-2], experts.matrices, 10, True)
+    oracle.assert_rows_close(sum(shares)[:-2], 1.5 * expected, oracle.QUANTIZED_TOLERANCE)
+    assert log() == ["Fulmen runs MXFP4 experts"]
+
+
+def test_mxfp4_experts_get_sglangs_routing():
+    """Under its default runner SGLang would put the routed factor into the weights."""
+    from sglang.srt.layers.quantization.mxfp4_flashinfer_trtllm_moe import (
+        maybe_fuse_routed_scale_and_shared_add,
+    )
+
+    with with_runner("flashinfer_mxfp4"):
+        experts, inputs = mxfp4_experts(routed_scaling_factor=1.5).load(), routed(9)
+        out = make_fx(lambda *inputs: experts(*inputs))(*routed(9))(*inputs)
+        out = maybe_fuse_routed_scale_and_shared_add(experts.layer, out, inputs[0], 1.5)
+    expected = 1.5 * oracle.experts(*inputs, experts.matrices, power_of_two=True) + inputs[0]
+    oracle.assert_rows_close(out, expected, oracle.QUANTIZED_TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("runner", "options", "mode"),
+    [
+        ("marlin", {}, "the runner marlin"),
+        ("marlin", {"gemm1_clamp_limit": 7.0}, "clamps other than DeepSeek-V4's"),
+        ("triton", {"params_dtype": torch.float16}, "torch.float16 models"),
+    ],
+)
+def test_other_mxfp4_experts_are_sglangs(log, runner, options, mode):
+    with with_runner(runner):
+        method = mxfp4_experts(**options).layer.quant_method
+    assert type(method).__module__.startswith("sglang.")
+    assert log() == [f"Fulmen leaves MXFP4 experts to sglang for {mode}"]
+
+
+def test_mxfp4_weights_from_another_process_are_refused():
+    with (
+        get_context().override_server_args(load_format="sharded_state", device="cpu"),
+        pytest.raises(ValueError, match="need a checkpoint's own layout"),
+    ):
+        mxfp4_experts()

@@ -3,8 +3,10 @@
 SGLang is imported inside them, for the reason that `when_imported` gives.
 """
 
+from functools import partial
+
 from fulmen.engines._hooks import replace
-from fulmen.engines._sglang import attention, gemm, indexer
+from fulmen.engines._sglang import attention, gemm, indexer, k_pool, v41
 
 
 def install(parts: set[str]) -> None:
@@ -14,6 +16,16 @@ def install(parts: set[str]) -> None:
         replace(module, "Indexer._get_topk_ragged", indexer.select_prefill)
         module = "sglang.srt.layers.attention.dsv4.indexer"
         replace(module, "C4IndexerBackendMixin.forward_c4_indexer", indexer.select_v4)
+        module = "sglang.srt.layers.attention.dsa.dsa_indexer_kpool"
+        replace(module, "IndexerKPool._get_topk_paged", k_pool.select_decode)
+        replace(module, "IndexerKPool._get_topk_ragged_kpool_plan", k_pool.select_prefill)
+        package = "sglang.srt.layers.attention.dsv4.v41_indexer"
+        for name, step in (("prefill", v41.prefill), ("decode", v41.decode)):
+            module, select = f"{package}.full_topk", partial(v41.select_from_all, step)
+            replace(module, f"FullTopKIndexer.topk_{name}", select)
+            module = f"{package}.dense_blocks"
+            replace(module, f"DenseBlocksBackend.publish_{name}", partial(v41.publish, step))
+            replace(module, f"DenseBlocksBackend.consume_{name}", partial(v41.consume, step))
     if "attention" in parts:
         module = "sglang.srt.layers.attention.dsa_backend"
         replace(
@@ -30,3 +42,5 @@ def install(parts: set[str]) -> None:
     if "experts" in parts:
         module = "sglang.srt.layers.moe.fused_moe_triton.layer"
         replace(module, "FusedMoE.run_moe_core", gemm.experts, "experts")
+        module = "sglang.srt.layers.quantization.fp8"
+        replace(module, "Fp8Config.get_quant_method", gemm.choose_mxfp4, "MXFP4 experts")

@@ -13,7 +13,6 @@ from fulmen.engines._sglang.settings import is_batch_invariant, require_whole_co
 def _attend(backend: Any, q: Tensor, kv: Tensor, indices: Tensor, **options: Any) -> Tensor:
     require_class(backend, "DeepseekSparseAttnBackend")
     require_whole_context()
-    decline_if(backend.dsa_index_kpool > 1, "pooled keys")
     return attend(q, kv, indices, batch_invariant=is_batch_invariant(), **options)[0]
 
 
@@ -101,7 +100,7 @@ def flash_attention(
 
 
 def _require_v4_kernels(use_legacy: bool) -> None:
-    decline_if(not use_legacy, "DeepSeek-V4.1's caches")
+    decline_if(not use_legacy, "the caches of Blackwell's kernels")
     require_whole_context()
 
 

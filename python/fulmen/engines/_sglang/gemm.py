@@ -1,5 +1,6 @@
 """Linear layers and experts."""
 
+import importlib
 from typing import Any
 
 import torch
@@ -41,38 +42,39 @@ def linear(self: Any, layer: Any, x: Any, bias: Tensor | None = None) -> Tensor:
     return out.view(*values.shape[:-1], out.shape[1])
 
 
-def experts(self: Any, dispatch_output: Any) -> object:
-    """As SGLang's Triton runner, which keeps the weights as the checkpoint has them."""
-    from sglang.srt.distributed.device_communicators.pynccl_allocator import use_symmetric_memory
-    from sglang.srt.layers.dp_attention import is_allocation_symmetric
-    from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
+def require_plain_experts(layer: Any) -> None:
     from sglang.srt.layers.moe.utils import get_moe_a2a_backend
-    from sglang.srt.runtime_context import get_exec, get_lora, get_parallel
+    from sglang.srt.runtime_context import get_exec, get_lora
 
-    method, config = self.quant_method, self.moe_runner_config
-    require_class(method, "Fp8MoEMethod")
-    _require_fp8_blocks(method, self.w13_weight)
+    config = layer.moe_runner_config
     decline_if(not get_moe_a2a_backend().is_none(), "all-to-all")
     decline_if(get_exec().moe.enable_eplb, "EPLB")
     decline_if(get_lora().enable_lora, "LoRA")
-    decline_if(not self.runner_backend.is_triton(), f"the runner {self.runner_backend.value}")
-    decline_if(self.w2_weight.shape[2] % 128, "shards that split a block")
+    decline_if(layer.intermediate_size_per_partition % 128, "shards that split a block")
     decline_if(config.activation != "silu" or not config.is_gated, "activations other than SwiGLU")
     has_clamp = config.gemm1_alpha is not None or config.gemm1_clamp_limit is not None
     decline_if(has_clamp, "clamps other than DeepSeek-V4's")
-    decline_if(self.with_bias, "biases")
+    decline_if(layer.with_bias, "biases")
     decline_if(config.no_combine, "outputs that are not combined")
     decline_if(config.apply_router_weight_on_input, "routing weights on the input")
-    x, (weights, ids, _) = dispatch_output.hidden_states, dispatch_output.topk_output
-    decline_if(x.dtype != torch.bfloat16, f"inputs of {x.dtype}")
 
+
+def run_experts(
+    layer: Any, dispatch_output: Any, gate_up: Any, down: Any, power_of_two: bool = False
+) -> object:
+    """As SGLang's Triton runner."""
+    from sglang.srt.distributed.device_communicators.pynccl_allocator import use_symmetric_memory
+    from sglang.srt.layers.dp_attention import is_allocation_symmetric
+    from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
+    from sglang.srt.runtime_context import get_parallel
+
+    config = layer.moe_runner_config
+    x, (weights, ids, *_) = dispatch_output.hidden_states, dispatch_output.topk_output
     if config.routed_scaling_factor not in (None, 1):
         weights = weights * config.routed_scaling_factor
     # An all-reduce follows.
     with use_symmetric_memory(get_parallel().tp_group, disabled=not is_allocation_symmetric()):
         out = x.new_empty(x.shape)
-    gate_up: Any = fulmen.Operand(self.w13_weight, self.w13_weight_scale_inv, _WEIGHT_BLOCK)
-    down: Any = fulmen.Operand(self.w2_weight, self.w2_weight_scale_inv, _WEIGHT_BLOCK)
     fulmen.moe_layer(
         x,
         weights,
@@ -80,8 +82,30 @@ def experts(self: Any, dispatch_output: Any) -> object:
         gate_up,
         down,
         limit=config.swiglu_limit,
+        activations="e4m3",
+        power_of_two=power_of_two,
         expected_rows=max(1, ids.numel() // config.num_experts),
         batch_invariant=is_batch_invariant(),
         out=out,
     )
     return StandardCombineInput(out)
+
+
+def experts(self: Any, dispatch_output: Any) -> object:
+    """For the Triton runner, SGLang keeps FP8 weights as the checkpoint has them."""
+    method, x = self.quant_method, dispatch_output.hidden_states
+    decline_if(type(method).__name__ == "FulmenMxfp4Method", None)
+    require_class(method, "Fp8MoEMethod")
+    _require_fp8_blocks(method, self.w13_weight)
+    require_plain_experts(self)
+    decline_if(not self.runner_backend.is_triton(), f"the runner {self.runner_backend.value}")
+    decline_if(x.dtype != torch.bfloat16, f"inputs of {x.dtype}")
+    gate_up = fulmen.Operand(self.w13_weight, self.w13_weight_scale_inv, _WEIGHT_BLOCK)
+    down = fulmen.Operand(self.w2_weight, self.w2_weight_scale_inv, _WEIGHT_BLOCK)
+    return run_experts(self, dispatch_output, gate_up, down)
+
+
+def choose_mxfp4(self: Any, layer: Any, prefix: str) -> object:
+    decline_if(not self.is_fp4_experts, None)
+    # That module subclasses SGLang's method.
+    return importlib.import_module("fulmen.engines._sglang.mxfp4").choose(self, layer, prefix)

@@ -1,4 +1,4 @@
-"""The indexers with FP8 keys."""
+"""The indexers of DeepSeek-V3.2, GLM-5 and DeepSeek-V4, and what the later ones share with them."""
 
 from typing import Any
 
@@ -9,12 +9,49 @@ import fulmen
 from fulmen.engines._hooks import decline_if, require_class, require_device
 from fulmen.engines._sglang.settings import require_whole_context
 
-_PAGE_SIZE = 64
+PAGE_SIZE = 64
 
 
-def _key_pages(pool: Any, layer_id: int) -> Tensor:
+def key_pages(pool: Any, layer_id: int, page_size: int = PAGE_SIZE) -> Tensor:
     buffer: Tensor = pool.get_index_k_with_scale_buffer(layer_id=layer_id)
-    return buffer.view(len(buffer), _PAGE_SIZE, -1)
+    return buffer.view(len(buffer), page_size, -1)
+
+
+def slots_of(positions: Tensor, table: Tensor, requests: Tensor, size: int, *, out: Tensor) -> None:
+    page = table[requests[:, None], (positions // size).clamp_(min=0)]
+    torch.where(positions < 0, positions, page * size + positions % size, out=out)
+
+
+def require_plain_batch(metadata: Any) -> None:
+    decline_if(metadata.attn_metadata.shard_q_bounds is not None, "queries sharded over ranks")
+    decline_if(metadata.indexer_page_table is not None, "keys with a page table of their own")
+
+
+def form_of_lists(metadata: Any) -> tuple[bool, Tensor | None]:
+    """Whether attention expects slots, and if it expects gathered rows, each query's first."""
+    from sglang.srt.environ import envs
+
+    if not envs.SGLANG_DSA_FUSE_TOPK.get() or metadata.force_unfused_topk:
+        return False, None
+    is_paged = metadata.topk_transform_method.name == "PAGED"
+    return is_paged, None if is_paged else metadata.attn_metadata.topk_indices_offset
+
+
+def decode_table(forward_batch: Any, metadata: Any) -> Tensor:
+    require_class(metadata, "DSAIndexerMetadata")
+    table: Tensor = metadata.get_page_table_64()
+    requests = len(metadata.get_seqlens_int32())
+    decline_if(len(table) != len(metadata.get_seqlens_expanded()), "drafts of unequal length")
+    if requests and forward_batch.forward_mode.is_target_verify():
+        # The table repeats a request's row for each draft. With one row, they share their reads.
+        table = table[:: len(table) // requests]
+    return table
+
+
+def prefill_table(metadata: Any) -> tuple[Tensor, Tensor]:
+    """And each query's row of it."""
+    require_class(metadata, "DSAIndexerMetadata")
+    return metadata.get_page_table_64(), metadata.get_token_to_batch_idx()
 
 
 def _select(
@@ -31,54 +68,44 @@ def _select(
     from sglang.srt.environ import envs
     from sglang.srt.model_executor.forward_context import get_token_to_kv_pool
 
-    pool, batch = get_token_to_kv_pool(), metadata.attn_metadata
+    pool = get_token_to_kv_pool()
     require_device(q)
     require_class(indexer, "Indexer")
     require_class(pool, "DSATokenToKVPool")
     require_whole_context()
     decline_if(indexer.num_init_tokens or indexer.num_local_tokens, "keys that are always chosen")
     decline_if(indexer.linear_gate is not None, "FlashIndexer")
-    decline_if(
-        indexer.tp_split_min_rows is not None or batch.shard_q_bounds is not None,
-        "queries sharded over ranks",
-    )
+    decline_if(indexer.tp_split_min_rows is not None, "queries sharded over ranks")
     decline_if(envs.SGLANG_DSA_INDEXER_BF16_LOGITS.get(), "bfloat16 scores")
-    decline_if(metadata.indexer_page_table is not None, "keys with a page table of their own")
+    require_plain_batch(metadata)
 
     lengths = metadata.get_seqlens_expanded()
     rows = len(lengths)
     if out is None:
         out = q.new_empty((len(q), indexer.index_topk), dtype=torch.int32)
         out[rows:] = -1
-    is_fused = envs.SGLANG_DSA_FUSE_TOPK.get() and not metadata.force_unfused_topk
-    is_paged = metadata.topk_transform_method.name == "PAGED"
+    are_slots, offsets = form_of_lists(metadata)
     chosen = out[:rows]
     fulmen.paged_indexer_topk(
         q[:rows],
-        _key_pages(pool, layer_id),
+        key_pages(pool, layer_id),
         weights[:rows].squeeze(2),
         table,
         lengths,
         indexer.index_topk,
         sequences=sequences,
-        slots=is_fused and is_paged,
+        slots=are_slots,
         out=chosen,
     )
-    if is_fused and not is_paged:
-        chosen += (chosen >= 0) * batch.topk_indices_offset[:rows, None]
+    if offsets is not None:
+        chosen += (chosen >= 0) * offsets[:rows, None]
     return out
 
 
 def select_decode(
     self: Any, forward_batch: Any, layer_id: int, q_fp8: Tensor, weights: Tensor, metadata: Any
 ) -> Tensor:
-    require_class(metadata, "DSAIndexerMetadata")
-    table, requests = metadata.get_page_table_64(), len(metadata.get_seqlens_int32())
-    decline_if(len(table) != len(metadata.get_seqlens_expanded()), "drafts of unequal length")
-    if requests and forward_batch.forward_mode.is_target_verify():
-        # The table repeats a request's row for each draft. With one row, they share their reads.
-        table = table[:: len(table) // requests]
-    return _select(self, layer_id, q_fp8, weights, metadata, table)
+    return _select(self, layer_id, q_fp8, weights, metadata, decode_table(forward_batch, metadata))
 
 
 def select_prefill(
@@ -91,9 +118,7 @@ def select_prefill(
     topk_result: Tensor | None = None,
     x: Tensor | None = None,
 ) -> Tensor:
-    require_class(metadata, "DSAIndexerMetadata")
-    table, requests = metadata.get_page_table_64(), metadata.get_token_to_batch_idx()
-    return _select(self, layer_id, q_fp8, weights, metadata, table, requests, topk_result)
+    return _select(self, layer_id, q_fp8, weights, metadata, *prefill_table(metadata), topk_result)
 
 
 def _first_equal_rows(table: Tensor) -> Tensor:
@@ -140,7 +165,7 @@ def select_v4(
     chosen = positions[:rows] if is_prefill else slots
     fulmen.paged_indexer_topk(
         q,
-        _key_pages(self.token_to_kv_pool, c4_indexer.layer_id),
+        key_pages(self.token_to_kv_pool, c4_indexer.layer_id),
         weights.squeeze(2),
         table,
         lengths,
@@ -150,5 +175,4 @@ def select_v4(
         out=chosen,
     )
     if is_prefill:
-        page = table.gather(1, (chosen // _PAGE_SIZE).clamp_(min=0).long())
-        torch.where(chosen < 0, chosen, page * _PAGE_SIZE + chosen % _PAGE_SIZE, out=slots)
+        slots_of(chosen, table, torch.arange(rows, device=table.device), PAGE_SIZE, out=slots)
