@@ -74,6 +74,8 @@ FM_INLINE float fm_e4m3_to_float(uint8_t code) {
   return fm_float_of(bits | (code & 0x80u) << 24);
 }
 
+FM_INLINE bool fm_is_fp8(fm_dtype dtype) { return dtype == FM_E4M3 || dtype == FM_E5M2; }
+
 FM_INLINE float fm_e5m2_to_float(uint8_t code) { return fm_f16_to_float((uint16_t)(code << 8)); }
 
 /* To e4m3 or e5m2. Rounds to nearest even. Finite values saturate; the others become NaN. Adding a

@@ -9,7 +9,7 @@
 
 /* fm_dtype_size of a floating type, in a form that folds to a constant. */
 FM_INLINE int64_t fm_float_size(fm_dtype dtype) {
-  if (dtype == FM_E4M3)
+  if (fm_is_fp8(dtype))
     return 1;
   return dtype == FM_F32 ? 4 : 2;
 }
@@ -30,6 +30,18 @@ FM_FORCE_INLINE const void *fm_padded(const void *from, size_t bytes, size_t wan
   return memcpy(spare, from, bytes);
 }
 
+typedef uint8_t fm_lane_bytes __attribute__((vector_size(FM_LANES)));
+typedef uint16_t fm_lane_halves __attribute__((vector_size(2 * FM_LANES)));
+
+FM_FORCE_INLINE fm_vec fm_vec_load_e5m2(const uint8_t *from) {
+  fm_lane_bytes codes;
+  memcpy(&codes, from, sizeof codes);
+  const fm_lane_halves halves = __builtin_convertvector(codes, fm_lane_halves) << 8;
+  fm_spare spare;
+  memcpy(&spare, &halves, sizeof halves);
+  return fm_vec_load_f16(spare.u16);
+}
+
 /* Loads from element `offset` of a row. */
 FM_FORCE_INLINE fm_vec fm_vec_load_as(fm_dtype dtype, const void *row, int64_t offset,
                                       int64_t count) {
@@ -44,6 +56,8 @@ FM_FORCE_INLINE fm_vec fm_vec_load_as(fm_dtype dtype, const void *row, int64_t o
     return fm_vec_load_f16(from);
   case FM_E4M3:
     return fm_vec_load_e4m3(from);
+  case FM_E5M2:
+    return fm_vec_load_e5m2(from);
   default:
     return fm_vec_load(from);
   }
@@ -95,9 +109,9 @@ FM_FORCE_INLINE void fm_vec_store_bf16(uint16_t *to, fm_vec x, int64_t count) {
     memcpy(to, spare, (size_t)count * sizeof *to);
 }
 
-FM_FORCE_INLINE void fm_vec_store_e4m3(uint8_t *to, fm_vec x, int64_t count) {
+FM_FORCE_INLINE void fm_vec_store_fp8(fm_dtype dtype, uint8_t *to, fm_vec x, int64_t count) {
   uint8_t spare[FM_LANES];
-  fm_uvec_store_u8(count < FM_LANES ? spare : to, fm_vec_to_fp8(FM_E4M3, x));
+  fm_uvec_store_u8(count < FM_LANES ? spare : to, fm_vec_to_fp8(dtype, x));
   if (count < FM_LANES)
     memcpy(to, spare, (size_t)count);
 }
@@ -198,8 +212,6 @@ static inline void fm_narrow_run(fm_dtype dtype, void *data, int64_t offset, int
     fm_store_element(data, dtype, offset + i * step, from[i]);
 }
 
-typedef uint8_t fm_lane_bytes __attribute__((vector_size(FM_LANES)));
-typedef uint16_t fm_lane_halves __attribute__((vector_size(2 * FM_LANES)));
 typedef uint8_t fm_pair_bytes __attribute__((vector_size(FM_LANES / 2)));
 typedef uint16_t fm_pair_halves __attribute__((vector_size(FM_LANES)));
 
@@ -238,15 +250,6 @@ FM_FORCE_INLINE fm_uvec fm_uvec_load_nibbles(const uint8_t *from) {
   const fm_ivec lane = fm_ivec_iota();
   return fm_uvec_select(lane < 8, (fm_uvec){0} + words[0], (fm_uvec){0} + words[1]) >>
          (fm_uvec)(lane & 7) * 4;
-}
-
-FM_FORCE_INLINE fm_vec fm_vec_load_e5m2(const uint8_t *from) {
-  fm_lane_bytes codes;
-  memcpy(&codes, from, sizeof codes);
-  const fm_lane_halves halves = __builtin_convertvector(codes, fm_lane_halves) << 8;
-  fm_spare spare;
-  memcpy(&spare, &halves, sizeof halves);
-  return fm_vec_load_f16(spare.u16);
 }
 
 FM_FORCE_INLINE fm_vec fm_vec_load_codes(fm_format format, const uint8_t *row, int64_t k,

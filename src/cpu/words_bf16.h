@@ -18,6 +18,13 @@ FM_INLINE fm_vec fm_words_dot(fm_vec a, fm_vec b, fm_vec acc) {
 #endif
 }
 
+FM_FORCE_INLINE fm_vec fm_words_from_fp8(fm_dtype dtype, const void *from) {
+  fm_spare words;
+  for (int i = 0; i < 2 * FM_LANES; i += FM_LANES)
+    fm_uvec_store_u16(words.u16 + i, (fm_uvec)fm_vec_load_as(dtype, from, i, FM_LANES) >> 16);
+  return fm_vec_load(words.f32);
+}
+
 #if FM_LANES == 16
 /* Normal codes only need a new bias. The subnormals and NaN differ in their low five bits, which
  * index a table. */
@@ -35,12 +42,7 @@ FM_INLINE fm_vec fm_words_from_e4m3(const void *from) {
   return (fm_vec)(magnitude | (code & 0x8000));
 }
 #else
-FM_INLINE fm_vec fm_words_from_e4m3(const void *from) {
-  fm_spare words;
-  for (int i = 0; i < 2 * FM_LANES; i += FM_LANES)
-    fm_uvec_store_u16(words.u16 + i, (fm_uvec)fm_vec_load_e4m3((const uint8_t *)from + i) >> 16);
-  return fm_vec_load(words.f32);
-}
+FM_INLINE fm_vec fm_words_from_e4m3(const void *from) { return fm_words_from_fp8(FM_E4M3, from); }
 #endif
 
 FM_FORCE_INLINE fm_vec fm_words_load(fm_dtype dtype, const void *row, int64_t offset,
@@ -49,7 +51,9 @@ FM_FORCE_INLINE fm_vec fm_words_load(fm_dtype dtype, const void *row, int64_t of
   fm_spare spare;
   const void *from = fm_padded((const char *)row + offset * size, count * size,
                                size * FM_LANES * FM_WORD_DEPTH, &spare);
-  return dtype == FM_E4M3 ? fm_words_from_e4m3(from) : fm_vec_load(from);
+  return dtype == FM_E4M3   ? fm_words_from_e4m3(from)
+         : dtype == FM_E5M2 ? fm_words_from_fp8(dtype, from)
+                            : fm_vec_load(from);
 }
 
 FM_INLINE fm_vec fm_words_round(fm_vec x) { return fm_vec_round_to_bf16(x); }

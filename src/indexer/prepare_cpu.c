@@ -96,7 +96,7 @@ FM_FORCE_INLINE void store_fp8(const fm_vec *x, int parts, bool power_of_two,
   const float inverse = 1.0f / scale;
   memcpy(to.scales, &scale, sizeof scale);
   for (int i = 0; i < parts; i++)
-    fm_vec_store_e4m3(to.elements + i * FM_LANES, x[i] * inverse, FM_LANES);
+    fm_vec_store_fp8(FM_E4M3, to.elements + i * FM_LANES, x[i] * inverse, FM_LANES);
 }
 
 /* Writes a byte for each element, and returns the block's scale. */

@@ -17,7 +17,8 @@ static inline void fm_kv_store_fp8_blocks(const fm_kv_cache *cache, fm_kv_row ro
     const float scale = fm_kv_choose_scale(cache, fm_vec_reduce_max((fm_vec)amax));
     fm_kv_set_scale(cache, row, first, scale);
     for (int32_t d = first; d < first + block; d += FM_LANES)
-      fm_vec_store_e4m3(row.data + d, fm_vec_load(x + d) * fm_kv_invert_scale(scale), FM_LANES);
+      fm_vec_store_fp8(FM_E4M3, row.data + d, fm_vec_load(x + d) * fm_kv_invert_scale(scale),
+                       FM_LANES);
   }
 }
 
@@ -50,7 +51,7 @@ static inline void fm_kv_store(const fm_kv_cache *cache, int32_t slot, const flo
   const int32_t codes = cache->codes;
   if (fm_kv_is_e4m3(cache))
     for (int32_t d = 0; d < codes; d += FM_LANES)
-      fm_vec_store_e4m3(row.data + d, fm_vec_load_as(FM_F32, x, d, codes - d), codes - d);
+      fm_vec_store_fp8(FM_E4M3, row.data + d, fm_vec_load_as(FM_F32, x, d, codes - d), codes - d);
   else if (cache->encoding.fp4)
     fm_kv_store_fp4_blocks(cache, row, x);
   else

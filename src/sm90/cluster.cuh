@@ -86,6 +86,14 @@ FM_DEVICE void fm_store_to_cta(uint64_t &variable, uint64_t value, fm_mbarrier &
                : "memory");
 }
 
+FM_DEVICE void fm_store_to_cta(float4 &variable, float4 value, fm_mbarrier &done, int rank) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, "
+               "%4}, [%5];" ::"r"(fm_map_to_cta(&variable, rank)),
+               "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w),
+               "r"(fm_map_to_cta(&done, rank))
+               : "memory");
+}
+
 FM_DEVICE void fm_arrive_in_cta(const fm_mbarrier &barrier, int rank) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(fm_map_to_cta(&barrier, rank))
                : "memory");

@@ -2,7 +2,7 @@
 #ifndef FM_SM90_SYNC_CUH
 #define FM_SM90_SYNC_CUH
 
-#include "gpu/warp.cuh"
+#include "gpu/memory.cuh"
 
 constexpr int FM_WARPGROUP = 128;
 constexpr size_t FM_SM90_SHARED_BYTES = 227 << 10;
@@ -14,6 +14,12 @@ FM_DEVICE uint32_t fm_shared_address(const void *pointer) {
 /* Shows the compiler that a value is the same across the warp, so that it, and whatever it steers,
  * can live in uniform registers. */
 FM_DEVICE int fm_uniform(int value) { return (int)__reduce_or_sync(~0u, value); }
+
+/* fm_shared, whose every use would work out the address again from a slow special register. */
+template <class Layout> FM_DEVICE Layout &fm_shared_once() {
+  const int address = fm_uniform((int)fm_shared_address(&fm_shared<Layout>()));
+  return *(Layout *)__cvta_shared_to_generic((uint32_t)address);
+}
 
 FM_DEVICE int fm_warpgroup_index() { return fm_uniform((int)threadIdx.x / FM_WARPGROUP); }
 

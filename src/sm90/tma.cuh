@@ -60,9 +60,9 @@ static inline bool fm_tma_can_address_3d(const fm_stack &stack) {
 }
 
 /* What lies outside the stack is read as zeros, and not written. */
-static inline fm_status fm_make_tma_desc_3d(const fm_stack &stack, int box_rows,
-                                            CUtensorMap *desc) {
-  const fm_tma_dim axes[] = {{stack.row_bytes, 1, FM_BOX_BYTES},
+static inline fm_status fm_make_tma_desc_3d(const fm_stack &stack, int box_rows, CUtensorMap *desc,
+                                            int box_bytes = FM_BOX_BYTES) {
+  const fm_tma_dim axes[] = {{stack.row_bytes, 1, box_bytes},
                              {stack.rows, stack.row_pitch, box_rows},
                              {stack.matrices, stack.matrix_pitch, 1}};
   return fm_make_tma_desc(stack.data, FM_COUNT(axes), axes, desc);

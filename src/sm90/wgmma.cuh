@@ -187,6 +187,15 @@ FM_DEVICE void fm_stmatrix(uint32_t lane_address, const fm_mma_fragment &m) {
       : "memory");
 }
 
+/* Stores its transpose. Lane l gives the address of row l % 8 + 8 (l / 16), column 8 (l / 8 % 2).
+ */
+FM_DEVICE void fm_stmatrix_transposed(uint32_t lane_address, const fm_mma_fragment &m) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(lane_address),
+      "r"(m.pairs[0]), "r"(m.pairs[1]), "r"(m.pairs[2]), "r"(m.pairs[3])
+      : "memory");
+}
+
 /* Transposes a warp's 8 x 8 matrix, in which lane l holds a pair of row l / 4. */
 FM_DEVICE uint32_t fm_movmatrix(uint32_t pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));

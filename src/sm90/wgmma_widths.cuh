@@ -6,11 +6,21 @@
 #include "sm90/wgmma.cuh"
 
 #define FM_ACC_8(mode, i) FM_ACC_4(mode, i), FM_ACC_4(mode, (i) + 4)
+#define FM_ACC_24(mode, i) FM_ACC_16(mode, i), FM_ACC_8(mode, (i) + 16)
+#define FM_ACC_40(mode, i) FM_ACC_32(mode, i), FM_ACC_8(mode, (i) + 32)
+#define FM_ACC_48(mode, i) FM_ACC_32(mode, i), FM_ACC_16(mode, (i) + 32)
+#define FM_ACC_56(mode, i) FM_ACC_48(mode, i), FM_ACC_8(mode, (i) + 48)
+#define FM_ACC_80(mode, i) FM_ACC_64(mode, i), FM_ACC_16(mode, (i) + 64)
 #define FM_ACC_96(mode, i) FM_ACC_64(mode, i), FM_ACC_32(mode, (i) + 64)
 #define FM_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
-#define FM_NAMES_96                                                                                \
-  FM_NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
-              "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define FM_NAMES_24 FM_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define FM_NAMES_40 FM_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define FM_NAMES_48 FM_NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define FM_NAMES_56 FM_NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define FM_NAMES_80 \
+  FM_NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define FM_NAMES_96 \
+  FM_NAMES_80 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 
 /* The statement for one width, in a function that has `acc`, VALUES and `accumulate`. */
 #define FM_AT_WIDTH(n, values, types, flag, operands, tail, ...)                        \
@@ -21,19 +31,30 @@
                : FM_ACC_##values("+f", 0)                                               \
                : "r"((uint32_t)accumulate), __VA_ARGS__)
 
-template <int VALUES>
+/* One of the two may be e5m2. */
+template <fm_dtype A = FM_E4M3, fm_dtype B = FM_E4M3, int VALUES>
 FM_DEVICE void fm_wgmma_e4m3(float (&acc)[VALUES], uint64_t a, uint64_t b, bool accumulate) {
-#define FM_ISSUE(n, values, flag, operands) \
-  FM_AT_WIDTH(n, values, "k32.f32.e4m3.e4m3", flag, operands, "1, 1", "l"(a), "l"(b))
+#define FM_ISSUE(n, values, flag, operands)                                              \
+  if constexpr (A == FM_E5M2) {                                                          \
+    FM_AT_WIDTH(n, values, "k32.f32.e5m2.e4m3", flag, operands, "1, 1", "l"(a), "l"(b)); \
+  } else if constexpr (B == FM_E5M2) {                                                   \
+    FM_AT_WIDTH(n, values, "k32.f32.e4m3.e5m2", flag, operands, "1, 1", "l"(a), "l"(b)); \
+  } else                                                                                 \
+    FM_AT_WIDTH(n, values, "k32.f32.e4m3.e4m3", flag, operands, "1, 1", "l"(a), "l"(b))
   FM_ISSUE(16, 8, "%8", "%9, %10");
   FM_ISSUE(32, 16, "%16", "%17, %18");
+  FM_ISSUE(48, 24, "%24", "%25, %26");
   FM_ISSUE(64, 32, "%32", "%33, %34");
+  FM_ISSUE(80, 40, "%40", "%41, %42");
+  FM_ISSUE(96, 48, "%48", "%49, %50");
+  FM_ISSUE(112, 56, "%56", "%57, %58");
   FM_ISSUE(128, 64, "%64", "%65, %66");
+  FM_ISSUE(160, 80, "%80", "%81, %82");
   FM_ISSUE(192, 96, "%96", "%97, %98");
 #undef FM_ISSUE
 }
 
-/* With each warp's rows of a in registers, for FM_E4M3 or FM_BF16. */
+/* With each warp's rows of a in registers, for FM_E4M3, FM_BF16 or FM_F16. */
 template <fm_dtype TYPE, int VALUES>
 FM_DEVICE void fm_wgmma_rs_any_width(float (&acc)[VALUES], const fm_mma_fragment &a, uint64_t b,
                                      bool accumulate) {
@@ -41,6 +62,8 @@ FM_DEVICE void fm_wgmma_rs_any_width(float (&acc)[VALUES], const fm_mma_fragment
 #define FM_ISSUE(n, values, flag, operands)                                            \
   if constexpr (TYPE == FM_E4M3) {                                                     \
     FM_AT_WIDTH(n, values, "k32.f32.e4m3.e4m3", flag, operands, "1, 1", FM_INPUTS);    \
+  } else if constexpr (TYPE == FM_F16) {                                               \
+    FM_AT_WIDTH(n, values, "k16.f32.f16.f16", flag, operands, "1, 1, 0", FM_INPUTS);   \
   } else {                                                                             \
     FM_AT_WIDTH(n, values, "k16.f32.bf16.bf16", flag, operands, "1, 1, 0", FM_INPUTS); \
   }
@@ -54,9 +77,14 @@ FM_DEVICE void fm_wgmma_rs_any_width(float (&acc)[VALUES], const fm_mma_fragment
 
 #undef FM_AT_WIDTH
 
-/* Waits for all committed groups but the latest, which `acc` is not part of. */
-template <int N> FM_DEVICE void fm_wgmma_wait_for_older(float (&acc)[N]) {
+/* Waits for all committed groups but the latest. */
+FM_DEVICE void fm_wgmma_wait_for_older() {
   asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+}
+
+/* The same, after which `acc`, which is not part of that one, may be read. */
+template <int N> FM_DEVICE void fm_wgmma_wait_for_older(float (&acc)[N]) {
+  fm_wgmma_wait_for_older();
   fm_fence_operand(acc);
 }
 
