@@ -47,7 +47,8 @@ extern "C" {
  * dimension of q and of out has stride 1.
  * Limits: T and n at most 2^30, H at most 4096, D from 1 to 1024, V from 1 to D.
  * FM_BACKEND_SM90 takes bf16 or e4m3 q and D of 512 or 576 with V of 512, with the rows of q, the
- * caches and out starting on 16-byte boundaries. Under a bf16 q it takes FM_KV_BF16, V32 and V4. */
+ * caches and out starting on 16-byte boundaries. Under a bf16 q it takes every format but
+ * FM_KV_E4M3, and FM_KV_V4 beside no other but bf16. */
 typedef struct fm_sparse_attention_args {
   size_t struct_size;
   fm_tensor q;       /* bf16, e4m3 or f32 [T, H, D] */

@@ -138,7 +138,11 @@ fm_status fm_combine_splits(const fm_sparse_problem &p, const fm_split_kv &split
                                           : launch<FM_BF16, 1, 4, true>(p, split, exec);
   if (split.partials.dtype == FM_F32)
     return launch<FM_F32, 1, 4>(p, split, exec);
-  return partials > 8   ? launch<FM_BF16, 4, 8>(p, split, exec)
+  /* Sharing a row among more lanes pays only while they make one wave. */
+  const int64_t shared_ctas =
+      (int64_t)p.queries * p.heads * p.value_dim * 2 * 4 / (LANE_BYTES * THREADS);
+  return partials > 8 && shared_ctas <= partials / 2 * exec->num_sms
+             ? launch<FM_BF16, 4, 8>(p, split, exec)
          : partials > 4 ? launch<FM_BF16, 1, 8>(p, split, exec)
          : partials > 2 ? launch<FM_BF16, 1, 4>(p, split, exec)
                         : launch<FM_BF16, 1, 2>(p, split, exec);

@@ -123,10 +123,11 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
 }
 
 static const fm_kernel *const kernels[] = {
-    FM_IF_SM90(fm_sparse_attention_sm90_usual) //
-        FM_IF_SM90(fm_sparse_attention_sm90)   //
-        FM_IF_GPU(fm_sparse_attention_gpu)     //
-        FM_CPU_KERNELS(fm_sparse_attention)    //
+    FM_IF_SM90(fm_sparse_attention_codes_sm90)     //
+        FM_IF_SM90(fm_sparse_attention_sm90_usual) //
+        FM_IF_SM90(fm_sparse_attention_sm90)       //
+        FM_IF_GPU(fm_sparse_attention_gpu)         //
+        FM_CPU_KERNELS(fm_sparse_attention)        //
         & fm_sparse_attention_reference,
     NULL,
 };

@@ -60,7 +60,8 @@ FM_INLINE int32_t fm_sparse_slot(const fm_sparse_list *list, int64_t t, int32_t 
 }
 
 extern const fm_kernel fm_sparse_attention_reference, fm_sparse_attention_gpu,
-    fm_sparse_attention_sm90, fm_sparse_attention_sm90_usual, fm_sparse_attention_fp8_sm90;
+    fm_sparse_attention_sm90, fm_sparse_attention_sm90_usual, fm_sparse_attention_codes_sm90,
+    fm_sparse_attention_fp8_sm90;
 FM_DECLARE_CPU_KERNELS(fm_sparse_attention);
 
 FM_END_C

@@ -1,20 +1,10 @@
 /* Sparse attention on Hopper: the kernels for one query at a time, and the choice of a kernel. */
 #include "attention/sparse/grouped.cuh"
 #include "attention/sparse/sm90/attend_few.cuh"
+#include "attention/sparse/sm90/launch.cuh"
 #include "attention/sparse/two_pass.cuh"
-#include "gpu/launch.cuh"
 
 namespace {
-
-FM_DEVICE bool is_done(const job &work) { return work.is_done && fm_uniform(*work.is_done); }
-
-template <int DIM, int HEADS, row_source SOURCE>
-__global__ __launch_bounds__(THREADS, 1) void attend(const __grid_constant__ job work) {
-  init_barriers<qk_group_of<DIM, HEADS, SOURCE>>();
-  fm_grid_dependency_sync();
-  if (!is_done(work))
-    run_cta<DIM, HEADS, SOURCE>(work);
-}
 
 template <int DIM, int HEADS>
 __global__ __launch_bounds__(FEW_THREADS, 1) void attend_few(const __grid_constant__ job work) {
@@ -22,13 +12,6 @@ __global__ __launch_bounds__(FEW_THREADS, 1) void attend_few(const __grid_consta
   fm_grid_dependency_sync();
   if (!is_done(work))
     run_few_cta<DIM, HEADS>(work);
-}
-
-template <int DIM, int HEADS, row_source SOURCE>
-fm_status launch(const job &work, const fm_exec *exec) {
-  return fm_launch(attend<DIM, HEADS, SOURCE>,
-                   {work.split.grid(work.p), THREADS, sizeof(shared_of<DIM, HEADS, SOURCE>), true},
-                   exec, work);
 }
 
 template <int DIM, int HEADS> fm_status launch_few(const job &work, const fm_exec *exec) {
@@ -70,14 +53,8 @@ const char *cannot_implement(const void *problem) {
   for (const fm_sparse_list &list : p.lists)
     if (const int format = list.cache.encoding.format;
         list.cache.codes && format != FM_KV_V32 && format != FM_KV_V4)
-      return "caches in the formats bf16, v32 and v4";
-  if (!fm_rows_aligned(&p.q, 2, 16))
-    return "the rows of q aligned to 16 bytes";
-  if (!fm_kv_rows_aligned(&p.lists[0].cache, 16))
-    return "the rows of kv aligned to 16 bytes";
-  if (!fm_kv_rows_aligned(&p.lists[1].cache, 16))
-    return "the rows of extra_kv aligned to 16 bytes";
-  return fm_rows_aligned(&p.out, 2, 16) ? nullptr : "the rows of out aligned to 16 bytes";
+      return "caches with scales, and v4 beside no other format but bf16";
+  return misalignment(p);
 }
 
 size_t workspace(const void *problem, const fm_exec *exec) {
@@ -91,15 +68,6 @@ size_t workspace(const void *problem, const fm_exec *exec) {
   if (const int32_t rest = fm_two_pass_queries(p, exec))
     return fm_two_pass_workspace(fm_queries_from(p, p.queries - rest));
   return fm_split_kv_workspace(p, choose_tile(p), exec->num_sms, FM_BF16);
-}
-
-fm_status run_in_one_pass(const fm_sparse_problem &whole, const fm_exec *exec) {
-  return fm_for_each_launch(whole, [&](const fm_sparse_problem &p) {
-    fm_arena arena = fm_arena_of(exec);
-    const job work = plan_job(p, choose_tile(p), exec, &arena);
-    FM_TRY(launch_for_shape(work, exec));
-    return fm_combine_splits(p, work.split, exec);
-  });
 }
 
 fm_status run_grouped_or_not(const fm_sparse_problem &p, const fm_exec *exec) {
@@ -119,7 +87,7 @@ fm_status run(const void *problem, const fm_exec *exec) {
   fm_sparse_problem first = p;
   first.queries -= fm_two_pass_queries(p, exec);
   if (first.queries)
-    FM_TRY(run_in_one_pass(first, exec));
+    FM_TRY(run_in_one_pass(first, exec, launch_for_shape));
   return first.queries == p.queries
              ? FM_OK
              : fm_attend_in_two_passes(fm_queries_from(p, first.queries), exec);

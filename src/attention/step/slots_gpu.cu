@@ -19,6 +19,9 @@ FM_DEVICE void write_list(const fm_view &positions, const fm_slot_list &list, in
 }
 
 __global__ __launch_bounds__(THREADS) void list_slots(const fm_slots_problem p) {
+  if (threadIdx.x == 0)
+    fm_prefetch(fm_at(&p.positions, blockIdx.x, 0));
+  fm_grid_dependency_sync();
   /* Unrolled, as a variable index would move the arguments to local memory. */
 #pragma unroll
   for (int i = 0; i < FM_MAX_SLOT_LISTS; i++)
@@ -34,7 +37,7 @@ fm_status run(const void *problem, const fm_exec *exec) {
   const int64_t pieces =
       fm_min(fm_ceil_div(widest, THREADS), fm_ceil_div(CTAS_PER_SM * exec->num_sms, p.tokens));
   const dim3 blocks((unsigned)p.tokens, (unsigned)pieces, (unsigned)p.list_count);
-  return fm_launch(list_slots, {blocks, THREADS, 0}, exec, p);
+  return fm_launch(list_slots, {blocks, THREADS, 0, true}, exec, p);
 }
 
 } // namespace

@@ -1,67 +1,13 @@
 /* The producer's work, done by one warpgroup or by the two of P V. A warp gathers 16 rows of its
- * half of the columns by cp.async, and the second half the last panel too. FP8 codes land in the
- * warp's own rows of panels 0 and 2 of its half, and their scales in panel 1; a step later it
- * widens them to bf16 where they lie. */
+ * half of the columns by cp.async, and the second half the last panel too. Codes land in the warp's
+ * own rows, and a step later it widens them to bf16 where they lie. */
 #ifndef FM_ATTENTION_SPARSE_SM90_GATHER_CUH
 #define FM_ATTENTION_SPARSE_SM90_GATHER_CUH
 
-#include "attention/sparse/sm90/stages.cuh"
-#include "kv_cache/cache.cuh"
+#include "attention/sparse/sm90/widen.cuh"
 #include "sm90/cp_async.cuh"
 
 namespace {
-
-/* Odd rows swap their two runs of 64 codes, so that a half-warp reads all the banks. */
-FM_DEVICE uint32_t code_offset(int i, int byte, uint32_t panel = 0) {
-  const uint32_t at = panel + (warp_first_row() + line_row(0)) * WIDTH + byte;
-  return (at ^ (at >> 1 & 64)) + 4 * i * WIDTH;
-}
-FM_DEVICE uint32_t scales_offset(int row) {
-  return PANEL_BYTES + (warp_first_row() + row) * WIDTH + row * 8;
-}
-
-/* Two ue8m0 scales, in the low bytes of a word's halves, as a pair of bf16. */
-FM_DEVICE uint32_t widen_exponents(uint32_t exponents) {
-  uint32_t pair; /* the max makes 0 into 2^-127, and the fma 255 into NaN */
-  asm("{ .reg .b32 x; max.bf16x2 x, %1, %2; fma.rn.bf16x2 %0, x, %3, x; }"
-      : "=r"(pair)
-      : "r"(exponents << 7), "r"(0x00400040), "r"(0));
-  return pair;
-}
-
-/* fm_widen_codes for a power of two, which may be applied in bf16, to two codes at once. */
-FM_DEVICE fm_kv_packet widen_by_power(uint2 codes, uint32_t scale_twice) {
-  fm_kv_packet wide = fm_widen_codes(codes.x, codes.y, 1);
-#pragma unroll
-  for (uint32_t &pair : wide.word)
-    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(scale_twice));
-  return wide;
-}
-
-template <int DIM> FM_DEVICE void widen_in_place(uint8_t *panels, int half) {
-#pragma unroll
-  for (int i = 0; i < 4; i++) {
-    const uint2 scales = *(const uint2 *)&panels[scales_offset(line_row(i))];
-    uint2 codes[HALF_PANELS];
-#pragma unroll
-    for (int panel = 0; panel < HALF_PANELS; panel++)
-      codes[panel] = *(const uint2 *)&panels[panel / 2 * 2 * PANEL_BYTES +
-                                             code_offset(i, panel % 2 * 64 + fm_lane() % 8 * 8)];
-    __syncwarp();
-#pragma unroll
-    for (int panel = 0; panel < HALF_PANELS; panel++) {
-      fm_kv_packet &wide = *(fm_kv_packet *)&panels[panel * PANEL_BYTES + line_offset(i)];
-      if constexpr (DIM == FM_V32_DIM) {
-        wide = fm_widen_codes(codes[panel].x, codes[panel].y,
-                              fm_float_of(panel < 2 ? scales.x : scales.y));
-      } else if (panel < HALF_PANELS - 1 || half == 0) {
-        const uint32_t two =
-            widen_exponents(fm_byte_perm(scales.x, 0, panel < 2 ? 0x4140 : 0x4342));
-        wide = widen_by_power(codes[panel], fm_byte_perm(two, 0, panel % 2 ? 0x3232 : 0x1010));
-      }
-    }
-  }
-}
 
 /* The rows of a step: lanes l and l + 16 know where the warp's row l is. */
 struct step_rows {
@@ -87,10 +33,11 @@ FM_DEVICE void copy_bf16(const step_rows &rows, uint64_t policy, uint32_t panels
   }
 }
 
-template <int DIM>
+template <int DIM, bool HAS_TAIL>
 FM_DEVICE void copy_fp8(const step_rows &rows, uint64_t policy, uint32_t panels, int half) {
+  constexpr bool IS_V4 = HAS_TAIL && DIM == VALUE_DIM;
   constexpr int HALF_CODES = VALUE_DIM / 2;
-  constexpr int SCALE_BYTES = DIM == FM_V32_DIM ? 8 : 4; /* of a half */
+  constexpr int SCALE_BYTES = IS_V4 ? 4 : 8; /* of a half */
   constexpr int TAIL_OFFSET = DIM == FM_V32_DIM ? FM_V32_TAIL_OFFSET : DIM - FM_KV_TAIL;
   constexpr int TAIL_PANEL = (DIM - FM_KV_TAIL) * 2 / WIDTH - HALF_PANELS;
   if (fm_lane() < FM_TILE)
@@ -103,22 +50,33 @@ FM_DEVICE void copy_fp8(const step_rows &rows, uint64_t policy, uint32_t panels,
 #pragma unroll
     for (int run = 0; run < 2; run++) {
       const int first = half * HALF_CODES + run * WIDTH;
-      const bool is_code = DIM == FM_V32_DIM || first + fm_lane() % 8 * 16 < TAIL_OFFSET;
+      const bool is_code = !IS_V4 || first + fm_lane() % 8 * 16 < TAIL_OFFSET;
       fm_cp_async_16_hinted(code_offset(i, fm_lane() % 8 * 16, panels) + 2 * run * PANEL_BYTES,
                             from + first, rows.has_line(i) && is_code, policy);
     }
-    if (half == 1)
+    if (HAS_TAIL && half == 1)
       fm_cp_async_16_hinted(line_offset(i, panels) + TAIL_PANEL * PANEL_BYTES, from + TAIL_OFFSET,
                             rows.has_line(i), policy);
   }
 }
 
-/* What the lists name. */
-enum row_source { BF16_ROWS, ANY_ROWS, UNION_ROWS };
+FM_DEVICE void copy_fp4(const step_rows &rows, uint64_t policy, uint32_t panels, int half) {
+  if (fm_lane() < FM_TILE)
+    fm_cp_async_16(panels + scales_offset<16>(fm_lane()), rows.own.scales + half * 16,
+                   rows.present >> fm_lane() & 1);
+#pragma unroll
+  for (int i = 0; i < 4; i++)
+    fm_cp_async_16_hinted(fp4_offset(i, fm_lane() % 8 * 16, panels), rows.line(i) + half * WIDTH,
+                          rows.has_line(i), policy);
+}
+
+/* What the lists name. Beside bf16, ANY_ROWS may be V3.2's or V4's, and CODE_ROWS in any format
+ * that has scales and no tail. */
+enum row_source { BF16_ROWS, ANY_ROWS, CODE_ROWS, UNION_ROWS };
 
 /* Walks the CTA's steps ahead of the MMAs. Each piece starts with a step that brings q. */
 template <int DIM, int HEADS, row_source SOURCE, int HALVES = 1> struct gatherer {
-  static constexpr bool WIDENS = SOURCE == ANY_ROWS;
+  static constexpr bool WIDENS = SOURCE == ANY_ROWS || SOURCE == CODE_ROWS;
 
   int query, last_query;
   bool brings_q = true;
@@ -126,10 +84,11 @@ template <int DIM, int HEADS, row_source SOURCE, int HALVES = 1> struct gatherer
   int step = 0, end_step = 0;
   fm_pending_index index = {}; /* this lane's, loaded a step ahead */
   /* What `locate` has found for `refill`. */
-  enum { NOTHING, Q, BF16, FP8 } located = NOTHING;
+  enum { NOTHING, Q, BF16, CODES } located = NOTHING;
+  uint32_t scale_type = 0; /* of codes */
   step_rows rows = {};
   int masks_number = 0;
-  uint32_t fp8_stages = 0, undelivered = 0; /* a bit for each stage */
+  uint32_t scale_types = 0, undelivered = 0; /* two bits, and one, for each stage */
 
   FM_DEVICE int lane_row() { return warp_first_row() + fm_lane() % FM_TILE; }
 
@@ -169,7 +128,8 @@ template <int DIM, int HEADS, row_source SOURCE, int HALVES = 1> struct gatherer
       const int32_t own_slot = fm_settle_index(index);
       rows.own = fm_kv_locate(&cache, own_slot);
       rows.present = fm_ballot(fm_kv_has_slot(&cache, own_slot));
-      located = WIDENS && cache.codes ? FP8 : BF16;
+      located = WIDENS && cache.codes ? CODES : BF16;
+      scale_type = SOURCE == CODE_ROWS ? cache.encoding.scale_type : 1;
       masks_number = query * work.masks.steps + step;
     }
     advance(work, range);
@@ -182,8 +142,10 @@ template <int DIM, int HEADS, row_source SOURCE, int HALVES = 1> struct gatherer
       const uint64_t policy = located != Q && work.rereads_rows ? fm_evict_last_policy()
                                                                 : fm_cache_policy(located == Q);
       const uint32_t panels = fm_shared_address(shared.stages[stage][half * HALF_PANELS]);
-      if (WIDENS && located == FP8)
-        copy_fp8<DIM>(rows, policy, panels, half);
+      if (SOURCE == CODE_ROWS && located == CODES && scale_type == FM_KV_E4M3_SCALES)
+        copy_fp4(rows, policy, panels, half);
+      else if (WIDENS && located == CODES)
+        copy_fp8<DIM, SOURCE == ANY_ROWS>(rows, policy, panels, half);
       else if (HALVES == 1 || located != Q || fm_uniform(warp_first_row()) < HEADS)
         copy_bf16<DIM, HALVES>(rows, policy, panels, half);
 
@@ -195,7 +157,7 @@ template <int DIM, int HEADS, row_source SOURCE, int HALVES = 1> struct gatherer
         shared.present[stage][own_warp()] = (uint16_t)rows.present;
       }
       if (WIDENS) {
-        fp8_stages |= (uint32_t)(located == FP8) << stage;
+        scale_types |= (located == CODES ? scale_type : 0) << 2 * stage;
         undelivered |= 1u << stage;
       } else {
         shared.full[stage].cp_async_arrive();
@@ -212,9 +174,19 @@ template <int DIM, int HEADS, row_source SOURCE, int HALVES = 1> struct gatherer
       return;
     fm_cp_async_wait<1>();
     __syncwarp();
-    if (fp8_stages >> stage & 1)
-      widen_in_place<DIM>(shared.stages[stage][half * HALF_PANELS], half);
-    fp8_stages &= ~(1u << stage);
+    uint8_t *panels = shared.stages[stage][half * HALF_PANELS];
+    const uint32_t type = scale_types >> 2 * stage & 3;
+    if constexpr (SOURCE == ANY_ROWS) {
+      if (type)
+        widen_fp8<DIM == FM_V32_DIM ? BY_F32 : BY_64>(panels, half);
+    } else if (type == FM_KV_UE8M0_SCALES) {
+      widen_fp8<BY_32>(panels, half);
+    } else if (type == FM_KV_E4M3_SCALES) {
+      widen_fp4(panels);
+    } else if (type) {
+      widen_fp8<BY_F32>(panels, half);
+    }
+    scale_types &= ~(3u << 2 * stage);
     undelivered &= ~(1u << stage);
     shared.full[stage].arrive();
   }

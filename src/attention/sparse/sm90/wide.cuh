@@ -28,9 +28,11 @@ template <int DIM, bool GROUPED = false> struct wide_qk_group {
   static constexpr int RUNS = FM_STEP / FM_TILE; /* of 16 keys, in a warp */
   struct scratch {
     uint8_t q_rest[DIM / FM_TILE - REGISTER_FRAGMENTS][64 * FRAGMENT_WIDTH];
+  };
+  struct masked_scratch : scratch {
     fm_step_masks masks[STAGES];
   };
-  using shared_type = shared_layout<scratch>;
+  using shared_type = shared_layout<std::conditional_t<GROUPED, masked_scratch, scratch>>;
 
   fm_mma_fragment q[REGISTER_FRAGMENTS];
   fm_online_softmax<> softmax[2];
@@ -90,27 +92,41 @@ template <int DIM, bool GROUPED = false> struct wide_qk_group {
 
   __device__ __forceinline__ void compute_probs(const job &work, shared_type &shared, int stage,
                                                 float (&corrections)[2]) {
+    compute_probs(shared, stage, corrections, work.p.scale, work.most_headroom, GROUPED,
+                  [&](int r) {
+                    if constexpr (GROUPED)
+                      return shared.scratch.masks[stage]
+                          .of[work.masks.query_of(fm_unhoisted(acc_row()) + 8 * r)];
+                    else
+                      return *(const uint64_t *)shared.present[stage];
+                  });
+  }
+
+  /* seen_by(r) has a bit for each key that counts in this lane's row r. Only if the step `hides`
+   * may the stage hold keys that do not. */
+  template <class SeenBy>
+  __device__ __forceinline__ void compute_probs(shared_type &shared, int stage,
+                                                float (&corrections)[2], float scale,
+                                                float most_headroom, bool hides, SeenBy seen_by) {
     float scores[32];
     issue_scores(shared, stage, scores);
     uint64_t present[2];
     float headroom[2];
 #pragma unroll
     for (int r = 0; r < 2; r++) {
-      present[r] =
-          GROUPED
-              ? shared.scratch.masks[stage].of[work.masks.query_of(fm_unhoisted(acc_row()) + 8 * r)]
-              : *(const uint64_t *)shared.present[stage];
+      present[r] = seen_by(r);
       /* A probability within the lane's sum so far cannot dominate either. */
-      headroom[r] = fminf(fmaxf(__log2f(softmax[r].lane_sum), LEAST_HEADROOM), work.most_headroom);
+      headroom[r] = fminf(fmaxf(__log2f(softmax[r].lane_sum), LEAST_HEADROOM), most_headroom);
     }
     fm_wgmma_wait(scores);
 
     float probe = 0; /* a row that is not finite spoils its score for every head */
+    if (hides)
 #pragma unroll
-    for (int i = 0; GROUPED && i < 32; i += 4)
-      probe += scores[i] + scores[i + 1];
+      for (int i = 0; i < 32; i += 4)
+        probe += scores[i] + scores[i + 1];
     float shifts[2];
-    make_logits(scores, work.p.scale, present, shifts);
+    make_logits(scores, scale, present, shifts);
 #pragma unroll
     for (int r = 0; r < 2; r++)
       shifts[r] = new_shift(softmax[r], shifts[r], headroom[r]);
@@ -119,7 +135,7 @@ template <int DIM, bool GROUPED = false> struct wide_qk_group {
       for (int r = 0; r < 2; r++)
         corrections[r] = softmax[r].advance(fm_row_max(shifts[r]));
     make_probs(scores, softmax);
-    if (DIM > VALUE_DIM || GROUPED)
+    if (DIM > VALUE_DIM || hides)
       sync(); /* every warp reads the panels that are about to change */
     const uint32_t first = fm_unhoisted((int)fragment_offset(warp_first_row(), 0));
 #pragma unroll
@@ -127,7 +143,7 @@ template <int DIM, bool GROUPED = false> struct wide_qk_group {
       fm_stmatrix(fm_shared_address(shared.stages[stage][LAST_PANEL]) +
                       (first ^ fragment * FRAGMENT_WIDTH),
                   fm_pack_fragment(&scores[8 * fragment]));
-    if (GROUPED && fm_warp_any(!isfinite(probe)))
+    if (hides && fm_warp_any(!isfinite(probe)))
       clear_non_finite(shared.stages[stage]);
   }
 

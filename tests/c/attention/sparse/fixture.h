@@ -28,7 +28,7 @@ enum { LONE_CACHES = 5, CACHE_PAIRS = 8, E4M3_CACHES = 4, NAMED_CACHES = 8 };
 extern const sparse_caches lone_caches[LONE_CACHES], cache_pairs[CACHE_PAIRS];
 /* The same for an e4m3 q: two alone, and then two pairs. */
 extern const sparse_caches e4m3_caches[E4M3_CACHES];
-/* The formats that a call has to name: five alone, and then pairs. None suits sm90. */
+/* The formats that a call has to name: five alone, and then pairs. sm90 lacks the last. */
 extern const sparse_caches named_caches[NAMED_CACHES];
 
 typedef struct cached_shape {

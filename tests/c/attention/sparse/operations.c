@@ -3,11 +3,17 @@
 
 typedef fm_sparse_attention_args type;
 
+static bool is_v4(const fm_tensor *cache) {
+  return cache->dtype == FM_U8 && cache->shape[cache->ndim - 1] == 584;
+}
+
 static bool sm90_takes(const void *any) {
   const type *args = any;
   const int64_t dim = args->q.shape[args->q.ndim - 1];
-  const bool has_kernel = args->format == FM_KV_AUTO && args->extra_format == FM_KV_AUTO &&
-                          (args->q.dtype == FM_E4M3) == (args->kv.dtype == FM_E4M3);
+  const bool is_named = args->format != FM_KV_AUTO || args->extra_format != FM_KV_AUTO;
+  const bool has_v4 = is_v4(&args->kv) || is_v4(&args->extra_kv);
+  const bool has_kernel =
+      !(is_named && has_v4) && (args->q.dtype == FM_E4M3) == (args->kv.dtype == FM_E4M3);
   return has_kernel && args->q.dtype != FM_F32 && (dim == 512 || dim == 576) &&
          args->out.shape[args->out.ndim - 1] == 512 && rows_are_aligned(&args->q, 16) &&
          rows_are_aligned(&args->out, 16) && cache_rows_are_aligned(&args->kv, 16) &&

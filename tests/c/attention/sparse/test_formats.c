@@ -11,6 +11,13 @@ TEST(attention_over_named_formats, QUICK) {
                         i % 3 ? DENSE : UNALIGNED);
 }
 
+TEST(attention_over_named_formats_at_every_tile_of_heads, 0) {
+  for (int i = 0; i < 2 * NAMED_CACHES; i++)
+    check_masked_caches(
+        (cached_shape){named_caches[i / 2], 3, (int[]){8, 16, 32, 70}[(i + i / 4) % 4], {330, 130}},
+        DENSE);
+}
+
 TEST(attention_ignores_unlisted_rows_in_named_formats, 0) {
   for (int i = 0; i < NAMED_CACHES; i++) {
     const type args = masked_cached_args((cached_shape){named_caches[i], 6, 4, {21, 13}});
@@ -61,6 +68,5 @@ static void check_refusals(const operation *op, const void *args) {
 TEST(attention_never_guesses_a_format, 0) {
   const type args = cached_args((cached_shape){named_caches[5], 2, 2, {20, 9}}, 40);
   FOR_EACH_BACKEND(0)
-    if (backend_context().backend != FM_BACKEND_SM90)
-      check_refusals(&sparse_attention_op, &args);
+    check_refusals(&sparse_attention_op, &args);
 }
