@@ -53,10 +53,16 @@ FM_API fm_status fm_indexer_scores_kernel(const fm_indexer_scores_args *args,
  * and a number that is no block of the range, such as -1, is skipped. The result is the exact top-k
  * of those keys, and the time and the workspace follow n * candidate_size, not S. fm_topk_blocks
  * chooses such blocks. Limits: n at most 8192, candidate_size at most 65536. FM_BACKEND_SM90 takes
- * no candidates, so Hopper scores them as FM_BACKEND_GPU does.
+ * candidates of 8 keys in e4m3, with D of 128 and f32 scales, in pages of a multiple of 8, for an
+ * unsorted topk of at most 2048.
  *
- * Apart from that widened k_scale, the workspace does not grow with S once S reaches topk. On a GPU
- * it is at most 256 MiB for any T while topk, or n * candidate_size, is at most 2^22. */
+ * With `blocks`, the call selects from all keys, and also chooses the candidates of later layers,
+ * as fm_topk_blocks would from the same scores. Those are computed once, and held in the workspace
+ * for as many queries as fit in 192 MiB, or for one.
+ *
+ * Otherwise, and apart from that widened k_scale, the workspace does not grow with S once S reaches
+ * topk. On a GPU it is at most 256 MiB for any T while topk, or n * candidate_size, is at most
+ * 2^22. */
 typedef struct fm_indexer_topk_args {
   size_t struct_size;
   fm_tensor q; /* these seven are as in fm_indexer_scores_args */
@@ -71,7 +77,8 @@ typedef struct fm_indexer_topk_args {
   int32_t sorted;         /* nonzero orders a row by rank, not by ascending position */
   int32_t relative;       /* nonzero counts positions from the query's clamped start */
   fm_tensor candidates;   /* optional int [T, n] */
-  int64_t candidate_size; /* only with candidates; 0 means 8 */
+  int64_t candidate_size; /* only with candidates or blocks; 0 means 8 */
+  fm_tensor blocks; /* optional output, i32 [T, n] with a last stride of 1; not with candidates */
 } fm_indexer_topk_args;
 
 FM_API fm_status fm_indexer_topk(const fm_indexer_topk_args *args, const fm_context *context);

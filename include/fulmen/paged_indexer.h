@@ -74,8 +74,9 @@ typedef struct fm_paged_indexer_topk_args {
   fm_tensor values;     /* optional output, f32 [T, topk]: their scores */
   int32_t sorted;       /* nonzero orders a row by rank, not by ascending position */
   int32_t slots;        /* nonzero writes each position's slot in its place, in the same order */
-  fm_tensor candidates; /* these two are as in fm_indexer_topk_args */
+  fm_tensor candidates; /* these three are as in fm_indexer_topk_args */
   int64_t candidate_size;
+  fm_tensor blocks;
 } fm_paged_indexer_topk_args;
 
 FM_API fm_status fm_paged_indexer_topk(const fm_paged_indexer_topk_args *args,

@@ -27,8 +27,12 @@ from fulmen._ops.exchange.parallel_layer import LayerRound, moe_parallel_layer
 from fulmen._ops.exchange.rounds import Dispatched, Round, all_to_all, moe_combine, moe_dispatch
 from fulmen._ops.gemm.pack import pack
 from fulmen._ops.gemm.product import Chunks, gemm
-from fulmen._ops.indexer.flat import indexer_scores, indexer_topk
-from fulmen._ops.indexer.paged import paged_indexer_scores, paged_indexer_topk
+from fulmen._ops.indexer.flat import indexer_scores, indexer_topk, indexer_topk_and_blocks
+from fulmen._ops.indexer.paged import (
+    paged_indexer_scores,
+    paged_indexer_topk,
+    paged_indexer_topk_and_blocks,
+)
 from fulmen._ops.indexer.prepare import indexer_prepare_k, indexer_prepare_q
 from fulmen._ops.kv_cache.compress import compress
 from fulmen._ops.kv_cache.formats import indexer_cache_shape, kv_cache_shape
@@ -84,6 +88,7 @@ __all__ = [
     "indexer_scores",
     "indexer_selected",
     "indexer_topk",
+    "indexer_topk_and_blocks",
     "kv_append",
     "kv_cache_shape",
     "kv_gather",
@@ -106,6 +111,7 @@ __all__ = [
     "paged_attention",
     "paged_indexer_scores",
     "paged_indexer_topk",
+    "paged_indexer_topk_and_blocks",
     "plan",
     "quantize",
     "quantize_operand",

@@ -110,17 +110,18 @@ FM_INLINE fm_key_address fm_candidate_key(const fm_candidate_problem *p, fm_cand
   return at;
 }
 
-/* Checks the arguments `candidates` and `candidate_size`. `flags` are those of a tensor rule. */
-fm_status fm_check_candidates(fm_checker *checker, const fm_tensor *candidates, int64_t size,
-                              fm_dim *t, uint32_t flags, fm_candidate_problem *p);
+/* Checks `candidate_size`, and `candidates` or `blocks`, either of which becomes p's `candidates`.
+ * `flags` are those of a tensor rule. */
+fm_status fm_check_candidates(fm_checker *checker, const fm_tensor *candidates,
+                              const fm_tensor *blocks, int64_t size, fm_dim *t, uint32_t flags,
+                              fm_candidate_problem *p);
 
-/* Whether the caller's struct has candidates. It may be absent, or older than that field. */
-#define FM_HAS_CANDIDATES(type, args)                                    \
-  ((args) && (args)->struct_size >= FM_SIZE_THROUGH(type, candidates) && \
-   fm_is_given(&(args)->candidates))
+/* Whether the caller's struct has that tensor. It may be absent, or older than the field. */
+#define FM_HAS_TENSOR(type, args, field) \
+  ((args) && (args)->struct_size >= FM_SIZE_THROUGH(type, field) && fm_is_given(&(args)->field))
 
 extern const fm_kernel *const fm_candidate_topk_kernels[];
-extern const fm_kernel fm_candidate_topk_reference, fm_candidate_topk_gpu;
+extern const fm_kernel fm_candidate_topk_reference, fm_candidate_topk_gpu, fm_candidate_topk_sm90;
 FM_DECLARE_CPU_KERNELS(fm_candidate_topk);
 
 FM_END_C

@@ -1,6 +1,6 @@
 #include "indexer/indexer.h"
 
-#include "indexer/candidates.h"
+#include "indexer/choice.h"
 
 #include <fulmen/indexer.h>
 
@@ -79,10 +79,11 @@ static fm_status check_topk(const void *given, fm_checker *checker, void *proble
   FM_TRY(fm_indexer_check_selection(checker, &args.indices, &args.values, &t, 0, p));
   p->sorted = args.sorted != 0;
   p->relative = args.relative != 0;
-  return fm_check_candidates(checker, &args.candidates, args.candidate_size, &t, 0, whole);
+  return fm_check_candidates(checker, &args.candidates, &args.blocks, args.candidate_size, &t, 0,
+                             whole);
 }
 
-static const fm_kernel *const scores_kernels[] = {
+const fm_kernel *const fm_indexer_scores_kernels[] = {
     FM_IF_SM90(fm_indexer_scores_sm90)    //
         FM_IF_GPU(fm_indexer_scores_gpu)  //
         FM_CPU_KERNELS(fm_indexer_scores) //
@@ -96,7 +97,7 @@ static const fm_kernel *const topk_kernels[] = {
         & fm_indexer_topk_reference,
     NULL,
 };
-static const fm_operation scores = {"fm_indexer_scores", check_scores, scores_kernels};
+static const fm_operation scores = {"fm_indexer_scores", check_scores, fm_indexer_scores_kernels};
 static const fm_operation topk = {"fm_indexer_topk", check_topk, topk_kernels};
 
 fm_status fm_indexer_scores(const fm_indexer_scores_args *args, const fm_context *context) {
@@ -119,7 +120,10 @@ fm_status fm_indexer_scores_kernel(const fm_indexer_scores_args *args, const fm_
 static const fm_operation *topk_for(const fm_indexer_topk_args *args) {
   static const fm_operation of_candidates = {"fm_indexer_topk", check_topk,
                                              fm_candidate_topk_kernels};
-  return FM_HAS_CANDIDATES(fm_indexer_topk_args, args) ? &of_candidates : &topk;
+  static const fm_operation choosing = {"fm_indexer_topk", check_topk, fm_choosing_topk_kernels};
+  return FM_HAS_TENSOR(fm_indexer_topk_args, args, candidates) ? &of_candidates
+         : FM_HAS_TENSOR(fm_indexer_topk_args, args, blocks)   ? &choosing
+                                                               : &topk;
 }
 
 fm_status fm_indexer_topk(const fm_indexer_topk_args *args, const fm_context *context) {

@@ -63,6 +63,7 @@ fm_status fm_indexer_check_selection(fm_checker *checker, const fm_tensor *indic
 
 extern const fm_kernel fm_indexer_scores_reference, fm_indexer_scores_gpu, fm_indexer_scores_sm90;
 extern const fm_kernel fm_indexer_topk_reference, fm_indexer_topk_gpu, fm_indexer_topk_sm90;
+extern const fm_kernel *const fm_indexer_scores_kernels[];
 FM_DECLARE_CPU_KERNELS(fm_indexer_scores);
 FM_DECLARE_CPU_KERNELS(fm_indexer_topk);
 

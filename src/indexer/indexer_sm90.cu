@@ -102,6 +102,9 @@ fm_status run_topk(const problem &paged, const fm_exec *exec) {
     const fm_paged_pass pass = {first, end, plan.rows, plan.pitch, false, FM_MASKED_SCORE};
     fm_scorer_job job = job_for(paged, pass);
     job.unscored = fm_indexer_unscored(&p);
+    if (job.unscored && plan.room && fm_is_prefill(paged))
+      job.indices = {(int32_t *)fm_at(&p.indices, first, 0), p.indices.stride[0], paged.slots,
+                     p.relative};
     job.is_packed = job.queries * plan.pitch > plan.room;
     if (job.is_packed) {
       job.room = (int32_t)plan.room;
@@ -115,8 +118,9 @@ fm_status run_topk(const problem &paged, const fm_exec *exec) {
     FM_TRY(fm_launch_scorer(p, job, exec));
     if (plan.room) {
       const int32_t usual = (int32_t)fm_min(p.keys, FM_USUAL_LONGEST);
-      FM_TRY(fm_launch_sieve(
-          {fm_paged_selection(paged, pass), usual, true, job.offsets, fm_is_prefill(paged)}, exec));
+      FM_TRY(fm_launch_sieve({fm_paged_selection(paged, pass), usual, true, job.offsets,
+                              fm_is_prefill(paged), job.indices.data ? job.unscored + 1 : 0},
+                             exec));
     }
     fm_indexer_pass lists = plan.lists;
     lists.first_query = first;
@@ -197,8 +201,9 @@ const char *cannot_implement(const void *given) {
   /* paged_sm90.cu starts sooner, and lets the top-k start beside it. It is as fast while a key
    * meets few heads, but needs more launches for rows that do not fit at the table's width. */
   const fm_indexer_problem &p = paged.indexer;
-  const bool is_light =
-      p.queries <= 12 || (p.queries <= paged.table.sequence_count && p.heads <= 64);
+  const int64_t sequences = paged.table.sequence_count;
+  const bool is_light = p.queries <= sequences ? p.queries <= 12 || p.heads <= 64
+                                               : p.queries <= fm_min(2 * sequences, 12);
   const bool fits = (int64_t)p.queries * p.keys * sizeof(float) < FM_PAGED_WORKSPACE_BUDGET;
   return is_light && fits ? "more queries" : nullptr;
 }

@@ -1,7 +1,7 @@
 #include "indexer/paged.h"
 
 #include "core/batch.h"
-#include "indexer/candidates.h"
+#include "indexer/choice.h"
 
 #include <fulmen/paged_indexer.h>
 
@@ -109,12 +109,12 @@ static fm_status check_topk(const void *given, fm_checker *checker, void *proble
                                     &p->indexer));
   p->indexer.sorted = args.sorted != 0;
   p->slots = args.slots != 0;
-  FM_TRY(fm_check_candidates(checker, &args.candidates, args.candidate_size, &t, FM_SPLIT_ROWS,
-                             whole));
+  FM_TRY(fm_check_candidates(checker, &args.candidates, &args.blocks, args.candidate_size, &t,
+                             FM_SPLIT_ROWS, whole));
   return fm_check_grouping("block_table", p->table.sequence_count, &t, &p->table);
 }
 
-static const fm_kernel *const scores_kernels[] = {
+const fm_kernel *const fm_paged_indexer_scores_kernels[] = {
     FM_IF_SM90(fm_paged_indexer_scores_sm90_tma)       //
         FM_IF_SM90(fm_paged_indexer_scores_sm90_usual) //
         FM_IF_SM90(fm_paged_indexer_scores_sm90)       //
@@ -132,7 +132,8 @@ static const fm_kernel *const topk_kernels[] = {
         & fm_paged_indexer_topk_reference,
     NULL,
 };
-static const fm_operation scores = {"fm_paged_indexer_scores", check_scores, scores_kernels};
+static const fm_operation scores = {"fm_paged_indexer_scores", check_scores,
+                                    fm_paged_indexer_scores_kernels};
 static const fm_operation topk = {"fm_paged_indexer_topk", check_topk, topk_kernels};
 
 fm_status fm_paged_indexer_scores(const fm_paged_indexer_scores_args *args,
@@ -156,7 +157,11 @@ fm_status fm_paged_indexer_scores_kernel(const fm_paged_indexer_scores_args *arg
 static const fm_operation *topk_for(const fm_paged_indexer_topk_args *args) {
   static const fm_operation of_candidates = {"fm_paged_indexer_topk", check_topk,
                                              fm_candidate_topk_kernels};
-  return FM_HAS_CANDIDATES(fm_paged_indexer_topk_args, args) ? &of_candidates : &topk;
+  static const fm_operation choosing = {"fm_paged_indexer_topk", check_topk,
+                                        fm_choosing_topk_kernels};
+  return FM_HAS_TENSOR(fm_paged_indexer_topk_args, args, candidates) ? &of_candidates
+         : FM_HAS_TENSOR(fm_paged_indexer_topk_args, args, blocks)   ? &choosing
+                                                                     : &topk;
 }
 
 fm_status fm_paged_indexer_topk(const fm_paged_indexer_topk_args *args, const fm_context *context) {

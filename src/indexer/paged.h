@@ -44,6 +44,7 @@ extern const fm_kernel fm_paged_indexer_scores_reference, fm_paged_indexer_score
     fm_paged_indexer_scores_sm90_tma;
 extern const fm_kernel fm_paged_indexer_topk_reference, fm_paged_indexer_topk_gpu,
     fm_paged_indexer_topk_sm90, fm_paged_indexer_topk_sm90_usual, fm_paged_indexer_topk_sm90_tma;
+extern const fm_kernel *const fm_paged_indexer_scores_kernels[];
 FM_DECLARE_CPU_KERNELS(fm_paged_indexer_scores);
 FM_DECLARE_CPU_KERNELS(fm_paged_indexer_topk);
 

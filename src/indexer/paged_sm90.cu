@@ -84,7 +84,7 @@ template <class T> FM_DEVICE int head_in(int column) {
   return column / 64 * 64 + lane / 2 * 32 + (column % 64 / 8 * 2 + column % 2) * 2 + lane % 2;
 }
 
-/* Called before any key load is in flight, as the proxy fence would wait for those too. */
+/* Starts the copies. */
 template <class T>
 FM_DEVICE void load_queries(const fm_paged_indexer_problem &p, const fm_paged_pass &pass,
                             typename T::shared_layout &shared, const fm_query_group &group,
@@ -130,8 +130,6 @@ FM_DEVICE void load_queries(const fm_paged_indexer_problem &p, const fm_paged_pa
         head_of(thread) < p.indexer.heads
             ? fm_indexer_weight(&p.indexer, query_of(thread), head_of(thread))
             : 0;
-  fm_cp_async_wait_all();
-  fm_fence_async_proxy();
 }
 
 /* Where a key lies. The page is not checked until it is used, a tile later. */
@@ -328,12 +326,22 @@ FM_DEVICE void score_group(const fm_paged_indexer_problem &p, const fm_paged_pas
                                                min(group.length, end_tile * TILE_KEYS));
   __syncthreads(); /* all warps are done with the previous group's queries */
   load_queries<T>(p, pass, shared, group, tile_bits);
+  /* The proxy fence waits for all copies, so a long stretch starts on its keys after that. */
+  const bool is_short = end_tile - first_tile <= 2 * WARPGROUPS;
+  const auto await_queries = [] {
+    fm_cp_async_wait_all();
+    fm_fence_async_proxy();
+  };
+  if (!is_short)
+    await_queries();
   /* At decode a key is read once, and the scores should outlast it in L2. */
   const uint64_t policy = fm_cache_policy(p.indexer.queries <= (int64_t)p.table.sequence_count *
                                                                    (T::HEAD_TILES >> tile_bits));
 #pragma unroll 1
   for (int i = 0; i < T::STAGES; i++)
     load_keys<T>(p, stages[i], locations.next(p), policy);
+  if (is_short)
+    await_queries();
   __syncthreads();
 
   const int own_row = fm_lane() / 4 + fm_lane() % 2 * 8;
@@ -378,6 +386,9 @@ __launch_bounds__(THREADS,
                   CTAS_PER_SM) void score(const __grid_constant__ fm_paged_indexer_problem p,
                                           const __grid_constant__ fm_paged_pass pass) {
   const int tile_bits = p.indexer.heads > T::HEADS; /* log2 of a query's head tiles */
+  if (const int query = pass.first_query + (int)threadIdx.x;
+      pass.is_first && query < pass.end_query)
+    fm_prefetch(fm_at(&p.indexer.ends, query, 0));
   if (T::FORMAT != FM_KEYS_FP4 && pass.is_first)
     fm_prefetch_blindly(
         p.indexer, T::OPERAND_BYTES, pass.first_query, pass.end_query - pass.first_query,
@@ -406,11 +417,9 @@ template <fm_key_format FORMAT>
 fm_paged_scorer scorer_for_format(const fm_paged_indexer_problem &p) {
   const bool contiguous = p.cache.page_size % WARP_KEYS == 0 &&
                           ((uintptr_t)p.cache.data | p.cache.page_bytes) % 16 == 0;
-  if (p.indexer.heads <= 32 && !contiguous)
-    return launch<tiling<FORMAT, 32, false>>;
   if constexpr (FORMAT != FM_KEYS_FP8) /* see head_in */
     if (p.indexer.heads <= 32)
-      return launch<tiling<FORMAT, 32, true>>;
+      return contiguous ? launch<tiling<FORMAT, 32, true>> : launch<tiling<FORMAT, 32, false>>;
   return contiguous ? launch<tiling<FORMAT, 64, true>> : launch<tiling<FORMAT, 64, false>>;
 }
 

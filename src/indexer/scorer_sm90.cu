@@ -34,6 +34,50 @@ template <class T> FM_DEVICE void fill_outside(const arguments &args) {
   }
 }
 
+/* In a prefill they are too many for the top-k's CTAs, so a consumer warp takes each. */
+template <class T> FM_DEVICE void select_unscored(const arguments &args) {
+  constexpr int BATCH = 8; /* so that the look-ups overlap */
+  const fm_scorer_job &job = args.job;
+  const fm_table_reader &table = job.table;
+#pragma unroll 1
+  for (int query = fm_uniform(fm_warp_index()) * (int)gridDim.x + (int)blockIdx.x;
+       query < job.queries; query += (int)gridDim.x * (CONSUMERS / FM_WARP_SIZE)) {
+    const int sequence = T::READS_PAGES
+                             ? job.sequences.settle(job.sequences.request(
+                                   query, table.sequence_queries.quotient(job.first_query + query)))
+                             : 0;
+    const fm_range range = range_of<T>(job, query);
+    const int length =
+        T::READS_PAGES && !table.has_sequence(sequence) ? 0 : range.end - range.start;
+    if (length > job.unscored)
+      continue;
+    int32_t *to = job.indices.data + query * job.indices.pitch;
+    int count = 0;
+#pragma unroll 1
+    for (int first = fm_lane(); T::READS_PAGES && first - fm_lane() < length;
+         first += BATCH * FM_WARP_SIZE) {
+      fm_pending_index pages[BATCH];
+#pragma unroll
+      for (int i = 0, key = first; i < BATCH; i++, key += FM_WARP_SIZE)
+        pages[i] = table.request(sequence, key, key < length);
+#pragma unroll
+      for (int i = 0, key = first; i < BATCH; i++, key += FM_WARP_SIZE) {
+        const uint32_t present = fm_ballot(table.exists(pages[i]));
+        if (table.exists(pages[i]))
+          to[count + __popc(present & ((1u << fm_lane()) - 1))] =
+              job.indices.slots
+                  ? pages[i].low * table.page_size.value + table.page_size.remainder(key)
+                  : key;
+        count += __popc(present);
+      }
+    }
+    const int origin = job.indices.relative ? 0 : range.start;
+#pragma unroll 4
+    for (int i = count + fm_lane(); i < job.unscored; i += FM_WARP_SIZE)
+      to[i] = !T::READS_PAGES && i < length ? origin + i : -1;
+  }
+}
+
 template <class T> FM_DEVICE void set_up(const arguments &args) {
   auto &shared = T::shared();
   const int warp = fm_uniform(fm_warp_index());
@@ -59,12 +103,13 @@ __global__ __launch_bounds__(THREADS, 1) void score(const __grid_constant__ argu
   const bool produces = fm_warpgroup_index() == WARPGROUPS;
   if (!produces)
     set_up<T>(args);
+  else if (const int query = fm_lane() * (FM_LINE_BYTES / (int)sizeof(int32_t));
+           args.job.ends.data && query < args.job.queries) /* L2 is coherent */
+    fm_prefetch(args.job.ends.data + query * args.job.ends.pitch);
   /* In this order, so that the top-k may read the lengths before it waits. */
   fm_grid_dependency_wait();
   fm_launch_dependents();
   if (__builtin_expect(produces, true)) {
-    if (args.job.ends.data && fm_lane() < args.job.queries) /* into L2, while the code arrives */
-      fm_prefetch(args.job.ends.data + fm_lane() * args.job.ends.pitch);
     fm_reg_dealloc<PRODUCER_REGISTERS>();
     produce<T>(args);
   } else {
@@ -80,6 +125,8 @@ __global__ __launch_bounds__(THREADS, 1) void score(const __grid_constant__ argu
                         });
     if (!T::READS_PAGES && __builtin_expect(args.job.fills_outside, false))
       fill_outside<T>(args);
+    if (__builtin_expect(args.job.indices.data != nullptr, false))
+      select_unscored<T>(args);
     fm_reg_alloc<CONSUMER_REGISTERS>();
     consume<T>(args);
   }
@@ -120,8 +167,6 @@ fm_status launch(const fm_indexer_problem &p, const fm_scorer_job &job, const fm
                    {dim3(exec->num_sms), THREADS, sizeof(typename T::shared_layout), true}, exec,
                    args);
 }
-
-int lanes_for(int heads) { return heads <= LANE_HEADS ? 1 : heads <= 2 * LANE_HEADS ? 2 : 4; }
 
 using launcher = decltype(&fm_launch_scorer);
 

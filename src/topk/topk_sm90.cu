@@ -104,7 +104,7 @@ __launch_bounds__(T::THREADS,
   const uint32_t r = CLUSTERS ? blockIdx.x >> rows.cluster_bits : blockIdx.x;
   team all = {CLUSTERS ? (int)(blockIdx.x - (r << rows.cluster_bits)) : 0, 1};
   const float *x = rows.x + r * rows.x_pitch;
-  auto &shared = T::locate();
+  auto &shared = fm_shared_once<shared_of<T>>();
   if (CLUSTERS) {
     if (threadIdx.x == 0) {
       shared.has_sums.init(1);
@@ -114,11 +114,13 @@ __launch_bounds__(T::THREADS,
     }
     fm_cluster_arrive_relaxed();
   }
+  if (threadIdx.x == 0 && rows.ends) /* L2 is coherent, so this may precede the wait */
+    fm_prefetch(rows.ends + (rows.has_usual_ranges ? r : 0));
+  if ((int)threadIdx.x < rows.blind_lines)
+    fm_prefetch(x + (all.rank * rows.blind_lines + threadIdx.x) * (FM_LINE_BYTES / sizeof *x));
   /* The indexer has waited for whatever writes the lengths. */
   if (!rows.is_scratch)
     fm_grid_dependency_wait();
-  if ((int)threadIdx.x < rows.blind_lines)
-    fm_prefetch(x + (all.rank * rows.blind_lines + threadIdx.x) * (FM_LINE_BYTES / sizeof *x));
   row_range row = rows.range_of(r);
   fm_launch_dependents();
   clear_histogram<T>(shared);
@@ -174,18 +176,19 @@ launch_shape choose_shape(const fm_sieve_job &job, int64_t sms) {
   const uint8_t most_bits = sms >= 100 ? 4 : 3; /* smaller parts of the chip cannot hold 16 */
   const fm_topk_problem &p = job.p;
   const bool is_ragged = p.lengths.data || p.starts.data || p.ends.data;
-  if (length > 16384 && 2 * rows <= sms) {
+  if (length >= 16384 && 2 * rows <= sms) {
     if (length > 16 * LARGE::CAPACITY && 16 * rows <= sms)
       return {LARGEST::THREADS, most_bits, 12};
-    if (8 * rows <= sms && length > (rows <= 9 ? 40000 : 8 * LARGE::CAPACITY))
+    if (4 * rows <= sms && length > (rows <= 9 ? 40000 : 8 * LARGE::CAPACITY) &&
+        (8 * rows <= sms || is_ragged))
       return {LARGE::THREADS, most_bits, (uint8_t)(length < 1 << 17 ? 11 : 12)};
     if (4 * rows > sms && length <= 4 * MEDIUM::CAPACITY)
       return {MEDIUM::THREADS, 2, 12};
     if (length <= (4 * rows <= sms ? 8 : is_ragged ? 4 : 0) * LARGE::CAPACITY)
       return {LARGE::THREADS, 3, (uint8_t)(length > 1 << 17 ? 14 : 12)};
-    return {LARGEST::THREADS, (uint8_t)(rows < 56 && is_ragged ? 3 : 1), 14};
+    return is_ragged ? launch_shape{LARGE::THREADS, 3, 14} : launch_shape{LARGEST::THREADS, 1, 14};
   }
-  const bool may_spread = rows <= (job.are_rows_alike ? 2 : 4) * sms;
+  const bool may_spread = rows <= (job.are_rows_alike ? 2 : 5) * sms;
   if (may_spread && length > (rows <= sms ? 16384 : LARGE::CAPACITY) &&
       length <= 8 * MEDIUM::CAPACITY)
     return {MEDIUM::THREADS, (uint8_t)(length > 4 * MEDIUM::CAPACITY ? 3 : 2), 13};

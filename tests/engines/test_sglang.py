@@ -442,7 +442,6 @@ def run_indexer(fixture, layer, tokens):
 )
 def test_two_levels_of_v41(monkeypatch, log, step, gathers, ratio):
     monkeypatch.setenv("SGLANG_OPT_FLASHMLA_SPARSE_PREFILL", str(int(gathers)))
-    monkeypatch.setattr("fulmen.engines._candidates._SCORES_AT_ONCE", 30_000)
     fixture, tokens, pages = v41_fixture(monkeypatch, step, ratio)
     backend, batch, pool = fixture.backend, fixture.forward_batch, fixture.runner.token_to_kv_pool
     window = fill(pool.get_swa_key_buffer_radix(0), pool.get_swa_key_page_size()).view(-1, 256, 512)

@@ -14,6 +14,11 @@ struct fm_scorer_job {
   int32_t first_query, queries;
   int32_t unscored; /* a range up to this long is skipped */
   fm_table_reader table;
+  struct {
+    int32_t *data; /* if given, takes the results of those ranges */
+    int64_t pitch;
+    bool slots, relative;
+  } indices;
 
   uint32_t *rows;
   int64_t pitch;

@@ -3,43 +3,20 @@
 #define FM_INDEXER_SM90_SCORER_CUH
 
 #include "indexer/sm90/heads.cuh"
-#include "indexer/sm90/tiling.cuh"
-#include "sm90/cp_async.cuh"
-#include "sm90/wgmma.cuh"
+#include "indexer/sm90/queries.cuh"
 
 namespace fm_indexer_sm90 {
 
-/* A warpgroup loads the queries of its slot. Column 8i + 2j + c belongs to lane j of each quad, as
- * its head 2i + c. */
+/* A warpgroup loads the queries of its slot. */
 template <class T>
 FM_DEVICE void load_queries(const arguments &args, const typename T::segment &segment) {
-  constexpr int PIECES = T::ROW_BYTES / 16;
   auto &shared = T::shared();
-  const fm_warpgroup group = {fm_warpgroup_index()};
-  const int first_query = segment.first_query + group.index * T::WARPGROUP_QUERIES;
-  const int queries = segment.queries - group.index * T::WARPGROUP_QUERIES;
-  if (fm_warp_any(queries <= 0))
-    return;
-  constexpr int STEP = FM_WARPGROUP / PIECES; /* columns */
-  const int column = group.thread() / PIECES;
-  const int byte = group.thread() % PIECES * 16;
-  const int owner = column % 8 / 2;
-  const int first_head = owner % T::LANES * LANE_HEADS + column / 8 * 2 + column % 2;
-  const int heads = owner / T::LANES < queries ? args.heads - first_head : 0;
-  const int64_t head_pitch = args.q.stride[1] * (T::ROW_BYTES / T::DIM);
-  const char *from = (const char *)args.q.data + first_head * head_pitch + byte +
-                     (first_query + owner / T::LANES) * args.q.stride[0] * (T::ROW_BYTES / T::DIM);
-  const uint32_t to = fm_shared_address(shared.q[group.index][byte / T::WIDTH]) +
-                      fm_swizzle<T::WIDTH>(column * T::WIDTH + byte % T::WIDTH);
-#pragma unroll
-  for (int i = 0; i < PIECES; i++, from += STEP / 4 * head_pitch)
-    fm_cp_async_16(to + i * STEP * T::WIDTH, from, i * STEP / 4 < heads);
-  const int query = group.thread() / (T::LANES * LANE_HEADS);
-  const int head = group.thread() % (T::LANES * LANE_HEADS);
-  shared.weights[threadIdx.x] = query < queries && head < args.heads
-                                    ? fm_float_or(&args.weights, first_query + query, head, 1) *
-                                          fm_float_or(&args.q_scale, first_query + query, head, 1)
-                                    : 0;
+  const int slot = fm_warpgroup_index();
+  const int skipped = slot * T::WARPGROUP_QUERIES;
+  if (!fm_warp_any(segment.queries <= skipped))
+    load_query_columns<T::DIM, T::ROW_BYTES, T::LANES>(args, segment.first_query + skipped,
+                                                       segment.queries - skipped, shared.q[slot],
+                                                       &shared.weights[slot * COLUMNS]);
 }
 
 /* A lane's scores in TILES tiles. */

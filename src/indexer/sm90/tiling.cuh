@@ -53,7 +53,9 @@ struct alignas(16) row {
 /* Producers and consumers meet from different places in the code, which bar.sync does not allow. */
 constexpr int ROLES_BARRIER = 2 + WARPGROUPS;
 
-FM_DEVICE void sync_roles() { asm volatile("barrier.sync %0;" ::"n"(ROLES_BARRIER) : "memory"); }
+FM_DEVICE void sync_roles() {
+  asm volatile("barrier.sync %0, %1;" ::"n"(ROLES_BARRIER), "n"(THREADS) : "memory");
+}
 
 FM_DEVICE void sync_consumers() { fm_named_barrier_sync(1 + WARPGROUPS, CONSUMERS); }
 

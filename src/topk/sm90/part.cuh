@@ -72,12 +72,6 @@ template <int THREADS_, int CAPACITY_, int CTAS_PER_SM_> struct tiling {
     };
   };
   static_assert(CAPACITY <= 1 << 16 && LIST >= 2 * MAX_K);
-
-  /* Each use would otherwise work out the address again, from a slow special register. */
-  FM_DEVICE shared_layout &locate() {
-    const int address = fm_uniform((int)fm_shared_address(&fm_shared<shared_layout>()));
-    return *(shared_layout *)__cvta_shared_to_generic((uint32_t)address);
-  }
 };
 
 template <class T> using shared_of = typename T::shared_layout;

@@ -52,9 +52,9 @@ template <int THREADS> struct result {
           const int entry = table.page_size.quotient(numbers[i]);
           lacks_page |= numbers[i] >= 0 && !table.exists(pages[i]);
           if (rows.slots)
-            numbers[i] = table.exists(pages[i])
-                             ? (pages[i].low - entry) * table.page_size.value + numbers[i]
-                             : -1;
+            numbers[i] = table.exists(pages[i]) ? pages[i].low * rows.slots_per_entry +
+                                                      (numbers[i] - entry * table.page_size.value)
+                                                : -1;
         }
       }
 #pragma unroll

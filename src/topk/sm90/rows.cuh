@@ -27,7 +27,8 @@ struct rows_argument {
   float sign;
   int32_t blind_lines = 0; /* that a CTA prefetches before it knows the range */
   uint8_t cluster_bits = 0,
-          part_bits = 0; /* a row uses a CTA of its cluster for every 2^part_bits */
+          part_bits = 0;   /* a row uses a CTA of its cluster for every 2^part_bits */
+  int32_t slots_per_entry; /* what the table's entries count in */
   fm_table_reader table;
   float *values;
   int64_t value_pitch;
@@ -50,6 +51,7 @@ struct rows_argument {
     width = p.width;
     longest_range = p.longest;
     table = fm_table_reader::of(p.table);
+    slots_per_entry = job.table_has_slots ? 1 : p.table.page_size;
     x = (const float *)p.x.data;
     offsets = job.offsets;
     indices = (int32_t *)p.indices.data;

@@ -5,7 +5,7 @@
 #include "oracle.h"
 #include "topk/distributions.h"
 
-extern const operation indexer_scores_op, indexer_topk_op, candidate_topk_op;
+extern const operation indexer_scores_op, indexer_topk_op, candidate_topk_op, choosing_topk_op;
 
 typedef struct indexer_shape {
   fm_dtype dtype;

@@ -18,8 +18,24 @@ static bool sm90_takes_topk(const void *any) {
   return sm90_takes(&args->q, &args->k);
 }
 
-static indexer_inputs example_inputs(int keys) {
-  indexer_inputs in = normal_inputs((indexer_shape){FM_E4M3, 7, keys, 4, 32});
+bool sm90_takes_candidates(const fm_tensor *candidates, int64_t size, const fm_tensor *indices,
+                           bool sorted) {
+  return (size == 0 || size == 8) && candidates->shape[candidates->ndim - 1] > 0 && !sorted &&
+         indices->shape[indices->ndim - 1] <= 2048;
+}
+
+static bool sm90_takes_flat_candidates(const void *any) {
+  const fm_indexer_topk_args *args = any;
+  const bool has_keys = args->q.dtype == FM_E4M3 && args->q.shape[2] == 128 &&
+                        args->k_scale.dtype != FM_BF16 && args->k_scale.dtype != FM_F16;
+  return has_keys && args->q.shape[1] <= 128 && rows_are_aligned(&args->q, 16) &&
+         rows_are_aligned(&args->k, 16) &&
+         sm90_takes_candidates(&args->candidates, args->candidate_size, &args->indices,
+                               args->sorted);
+}
+
+static indexer_inputs example_inputs(int keys, int dim) {
+  indexer_inputs in = normal_inputs((indexer_shape){FM_E4M3, 7, keys, 4, dim});
   in.q_scale = TENSOR(FM_F32, 7, 4);
   fill_uniform(&in.q_scale, 0.5, 2);
   add_ragged_ranges(&in);
@@ -27,23 +43,29 @@ static indexer_inputs example_inputs(int keys) {
 }
 
 static void *scores_example(void) {
-  const indexer_inputs in = example_inputs(600);
+  const indexer_inputs in = example_inputs(600, 32);
   const fm_indexer_scores_args args = scores_args(&in);
   return scope_copy(&args, sizeof args);
 }
 
 static void *topk_example(void) {
-  const indexer_inputs in = example_inputs(5000);
+  const indexer_inputs in = example_inputs(5000, 32);
   const fm_indexer_topk_args args = topk_args(&in, 100, true);
   return scope_copy(&args, sizeof args);
 }
 
 static void *candidates_example(void) {
-  const indexer_inputs in = example_inputs(900);
+  const indexer_inputs in = example_inputs(900, 128);
   fm_indexer_topk_args args = topk_args(&in, 100, true);
   args.candidates = mixed_candidates(7, 40, 113);
   args.candidate_size = 8;
   return scope_copy(&args, sizeof args);
+}
+
+static void *choosing_example(void) {
+  fm_indexer_topk_args *args = topk_example();
+  args->blocks = TENSOR(FM_I32, 7, 20);
+  return args;
 }
 
 #define INPUT_FIELDS(type)                                                         \
@@ -73,8 +95,19 @@ const operation indexer_topk_op = {
 const operation candidate_topk_op = {
     ENTRY_POINTS(fm_indexer_topk),
     .first_args_size = offsetof(fm_indexer_topk_args, candidates),
+    .sm90_takes = sm90_takes_flat_candidates,
     .example = candidates_example,
     .fields = {INPUT_FIELDS(fm_indexer_topk_args), FIELD(fm_indexer_topk_args, candidates, 0),
                FIELD(fm_indexer_topk_args, indices, OUTPUT | DENSE_ROWS),
                FIELD(fm_indexer_topk_args, values, OUTPUT | DENSE_ROWS | OPTIONAL)},
+};
+const operation choosing_topk_op = {
+    ENTRY_POINTS(fm_indexer_topk),
+    .first_args_size = offsetof(fm_indexer_topk_args, candidates),
+    .sm90_takes = sm90_takes_topk,
+    .example = choosing_example,
+    .fields = {INPUT_FIELDS(fm_indexer_topk_args),
+               FIELD(fm_indexer_topk_args, indices, OUTPUT | DENSE_ROWS),
+               FIELD(fm_indexer_topk_args, values, OUTPUT | DENSE_ROWS | OPTIONAL),
+               FIELD(fm_indexer_topk_args, blocks, OUTPUT | DENSE_ROWS | OPTIONAL)},
 };

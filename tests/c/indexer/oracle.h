@@ -24,6 +24,9 @@ static inline int64_t slot_in(key_map map, int64_t query, int64_t position) {
  * ascends. */
 fm_tensor mixed_candidates(int64_t queries, int64_t n, int64_t blocks);
 
+bool sm90_takes_candidates(const fm_tensor *candidates, int64_t size, const fm_tensor *indices,
+                           bool sorted);
+
 /* Masks all but the candidates. */
 key_map among_candidates(key_map all, const fm_tensor *candidates, int64_t size);
 

@@ -23,14 +23,14 @@ static void check_flat(const indexer_inputs *in, blocks_case of) {
   FOR_EACH_BACKEND(3 * indexer_work(in) + (double)(queries * keys * of.count)) {
     if (run(&indexer_scores_op, &scores, DENSE))
       select_by_sorting(&best, &scores.scores);
-    for (int options = 0; options <= 1; options++) {
-      args.sorted = args.relative = options;
-      describe_variant("k=%d n=%d size=%d sorted and relative=%d", of.topk, of.count, of.size,
-                       options);
+    for (int options = 0; options <= 2; options++) {
+      args.sorted = options == 1;
+      args.relative = options > 0;
+      describe_variant("k=%d n=%d size=%d options=%d", of.topk, of.count, of.size, options);
       if (run(&candidate_topk_op, &args, of.layout))
-        expect_selection(
-            (topk_result){args.indices, args.values, options, options ? FROM_START : AS_POSITIONS},
-            &best);
+        expect_selection((topk_result){args.indices, args.values, args.sorted,
+                                       options ? FROM_START : AS_POSITIONS},
+                         &best);
     }
   }
   scope_end(begun);
@@ -49,14 +49,14 @@ static void check_paged(const paged_inputs *in, blocks_case of) {
   FOR_EACH_BACKEND(3 * paged_work(in)) {
     if (run(&paged_scores_op, &scores, DENSE))
       select_by_sorting(&best, &scores.scores);
-    for (int options = 0; options <= 1; options++) {
+    for (int options = 0; options <= 2; options++) {
       args.sorted = !options;
-      args.slots = options;
-      describe_variant("k=%d n=%d size=%d slots=%d", of.topk, of.count, of.size, options);
+      args.slots = options == 1;
+      describe_variant("k=%d n=%d size=%d options=%d", of.topk, of.count, of.size, options);
       if (run(&paged_candidate_topk_op, &args, of.layout))
-        expect_selection(
-            (topk_result){args.indices, args.values, !options, options ? AS_SLOTS : AS_POSITIONS},
-            &best);
+        expect_selection((topk_result){args.indices, args.values, !options,
+                                       args.slots ? AS_SLOTS : AS_POSITIONS},
+                         &best);
     }
   }
   scope_end(begun);
@@ -86,6 +86,39 @@ TEST(candidates_of_any_number_and_size, 0) {
     check_flat(&in,
                (blocks_case){cases[i][0], cases[i][1], cases[i][2], (layout)(i % (REVERSED + 1))});
   }
+}
+
+/* Hopper scores the union of up to four neighbours' blocks, if their keys start together. */
+TEST(candidates_of_neighbouring_queries, QUICK) {
+  const int heads[] = {32, 5, 64, 100};
+  for (int i = 0; i < COUNT(heads); i++) {
+    paged_inputs paged =
+        paged_normal((paged_shape){pairings[0], 2, 3 + i, heads[i], 128, i ? 8 : 64, 300});
+    if (i % 2) {
+      scramble_sequences(&paged);
+      invalidate_pages(&paged);
+    }
+    poison_unused(&paged);
+    check_paged(&paged, (blocks_case){i == 2 ? 400 : 50, 25, 8, i == 3 ? PADDED : DENSE});
+    indexer_inputs flat = normal_inputs((indexer_shape){FM_E4M3, 7, 203, heads[i], 128});
+    if (i > 0)
+      add_ragged_ranges(&flat);
+    if (i == 2)
+      flat.k_scale = (fm_tensor){0};
+    check_flat(&flat, (blocks_case){60, 33, 8, i == 1 ? REVERSED : DENSE});
+  }
+}
+
+/* Its bitmap holds 2^20 keys at a time, and its threads 2048 candidates. */
+TEST(candidates_in_long_lists_and_contexts, 0) {
+  const int cases[][3] = {{5, 40000, 5000}, {1, 1100000, 2048}};
+  for (int i = 0; i < COUNT(cases); i++) {
+    const paged_inputs in =
+        paged_normal((paged_shape){pairings[0], 1, cases[i][0], 1, 128, 64, cases[i][1]});
+    check_paged(&in, (blocks_case){512, cases[i][2], 8, DENSE});
+  }
+  const indexer_inputs many = normal_inputs((indexer_shape){FM_E4M3, 2000, 30, 1, 128});
+  check_flat(&many, (blocks_case){9, 8192, 8, DENSE});
 }
 
 TEST(candidates_with_many_heads_or_wide_keys, 0) {

@@ -145,7 +145,45 @@ def indexer_topk(
     inputs = (*_inputs(q, k, weights, q_scale, k_scale), starts, ends)
     outputs = selection_fields(shape_of(q)[:1], topk, return_values, out)
     options = (bool(sorted), bool(relative), *candidate_fields(candidates, candidate_size))
-    return call("indexer_topk", backend, threads, *inputs, *options, *outputs)
+    return call("indexer_topk", backend, threads, *inputs, *options, *outputs, None)
+
+
+def indexer_topk_and_blocks(
+    q: Array,
+    k: Array,
+    weights: Array,
+    topk: int,
+    blocks: int,
+    *,
+    q_scale: Array | None = None,
+    k_scale: Array | None = None,
+    starts: Array | None = None,
+    ends: Array | None = None,
+    candidate_size: int = 8,
+    relative: bool = False,
+    out: tuple[Array | None, Array | None] | None = None,
+    backend: str = "auto",
+    threads: int | None = None,
+) -> tuple[Array, Array]:
+    """Returns `indexer_topk`'s indices, and int32 [T, blocks]: the `candidates` of later layers.
+
+    Those are what `topk_blocks` gives of the same scores, which are computed once.
+    """
+    inputs = (*_inputs(q, k, weights, q_scale, k_scale), starts, ends)
+    fields = choice_fields(shape_of(q)[:1], topk, blocks, candidate_size, out)
+    result: tuple[Array, Array]
+    result = call("indexer_topk", backend, threads, *inputs, False, bool(relative), *fields)
+    return result
+
+
+def choice_fields(
+    queries: Shape, topk: int, blocks: int, size: int, out: object
+) -> tuple[object, ...]:
+    """From `candidates` on, the fields of a top-k that chooses blocks."""
+    indices, chosen = split_out(out, "indices", "blocks")
+    selection = selection_fields(queries, topk, False, indices)
+    shape = (*queries, integer("blocks", blocks, 0))
+    return None, integer("candidate_size", size, 1), *selection, (chosen, I32, shape)
 
 
 def candidate_fields(candidates: object, size: int) -> tuple[object, int]:

@@ -7,7 +7,7 @@ from fulmen._core.arguments import integer, shape_of
 from fulmen._core.call import call
 from fulmen._core.dtypes import F32
 from fulmen._core.frameworks import Array
-from fulmen._ops.indexer.flat import candidate_fields, selection_fields
+from fulmen._ops.indexer.flat import candidate_fields, choice_fields, selection_fields
 from fulmen._ops.kv_cache.formats import without_head
 
 
@@ -130,4 +130,29 @@ def paged_indexer_topk(
     inputs = (q, without_head(cache), weights, q_scale, block_table, lengths, sequences)
     options = (bool(sorted), bool(slots), *candidate_fields(candidates, candidate_size))
     outputs = selection_fields(shape_of(q)[:-2], topk, return_values, out)
-    return call("paged_indexer_topk", backend, threads, *inputs, *options, *outputs)
+    return call("paged_indexer_topk", backend, threads, *inputs, *options, *outputs, None)
+
+
+def paged_indexer_topk_and_blocks(
+    q: Array,
+    cache: Array,
+    weights: Array,
+    block_table: Array,
+    lengths: Array,
+    topk: int,
+    blocks: int,
+    *,
+    q_scale: Array | None = None,
+    sequences: Array | None = None,
+    candidate_size: int = 8,
+    slots: bool = False,
+    out: tuple[Array | None, Array | None] | None = None,
+    backend: str = "auto",
+    threads: int | None = None,
+) -> tuple[Array, Array]:
+    """Returns `paged_indexer_topk`'s indices, and the blocks of `indexer_topk_and_blocks`."""
+    inputs = (q, without_head(cache), weights, q_scale, block_table, lengths, sequences)
+    fields = choice_fields(shape_of(q)[:-2], topk, blocks, candidate_size, out)
+    result: tuple[Array, Array]
+    result = call("paged_indexer_topk", backend, threads, *inputs, False, bool(slots), *fields)
+    return result

@@ -5,7 +5,8 @@
 #include "formats.h"
 #include "indexer/oracle.h"
 
-extern const operation paged_scores_op, paged_topk_op, paged_candidate_topk_op;
+extern const operation paged_scores_op, paged_topk_op, paged_candidate_topk_op,
+    paged_choosing_topk_op;
 
 typedef struct pairing {
   format q, keys;

@@ -14,6 +14,19 @@ static bool sm90_takes_topk(const void *args) {
   return sm90_takes(&((const fm_paged_indexer_topk_args *)args)->q);
 }
 
+static bool sm90_takes_paged_candidates(const void *any) {
+  const fm_paged_indexer_topk_args *args = any;
+  const fm_tensor *cache = &args->cache;
+  fm_tensor pages = *cache;
+  pages.ndim = 2;
+  pages.shape[1] *= cache->shape[cache->ndim - 1];
+  pages.strides[1] = 1;
+  return sm90_takes(&args->q) && cache->dtype == FM_U8 && cache->shape[cache->ndim - 1] == 132 &&
+         cache->shape[1] % 8 == 0 && rows_are_aligned(&pages, 16) &&
+         sm90_takes_candidates(&args->candidates, args->candidate_size, &args->indices,
+                               args->sorted);
+}
+
 static paged_inputs example_inputs(int keys) {
   paged_inputs in = paged_normal((paged_shape){{FP8, FP8}, 2, 5, 2, 128, 32, keys});
   scramble_sequences(&in);
@@ -38,6 +51,12 @@ static void *candidates_example(void) {
   fm_paged_indexer_topk_args *args = topk_example();
   args->candidates = mixed_candidates(10, 30, 88);
   args->candidate_size = 8;
+  return args;
+}
+
+static void *choosing_example(void) {
+  fm_paged_indexer_topk_args *args = topk_example();
+  args->blocks = TENSOR(FM_I32, 10, 20);
   return args;
 }
 
@@ -69,9 +88,20 @@ const operation paged_topk_op = {
 const operation paged_candidate_topk_op = {
     ENTRY_POINTS(fm_paged_indexer_topk),
     .first_args_size = offsetof(fm_paged_indexer_topk_args, candidates),
+    .sm90_takes = sm90_takes_paged_candidates,
     .example = candidates_example,
     .fields = {INPUT_FIELDS(fm_paged_indexer_topk_args),
                FIELD(fm_paged_indexer_topk_args, candidates, 0),
                FIELD(fm_paged_indexer_topk_args, indices, OUTPUT | DENSE_ROWS),
                FIELD(fm_paged_indexer_topk_args, values, OUTPUT | DENSE_ROWS | OPTIONAL)},
+};
+const operation paged_choosing_topk_op = {
+    ENTRY_POINTS(fm_paged_indexer_topk),
+    .first_args_size = offsetof(fm_paged_indexer_topk_args, candidates),
+    .sm90_takes = sm90_takes_topk,
+    .example = choosing_example,
+    .fields = {INPUT_FIELDS(fm_paged_indexer_topk_args),
+               FIELD(fm_paged_indexer_topk_args, indices, OUTPUT | DENSE_ROWS),
+               FIELD(fm_paged_indexer_topk_args, values, OUTPUT | DENSE_ROWS | OPTIONAL),
+               FIELD(fm_paged_indexer_topk_args, blocks, OUTPUT | DENSE_ROWS | OPTIONAL)},
 };
