@@ -6,8 +6,9 @@
  * are those of prepare.h: a token at a negative position is padding, and all of it becomes zero.
  * One past the tables becomes NaN, and without `positions` such a call is refused.
  *
- * An e4m3 `out` is as in rms_norm.h. Every back end gives the same bits, but for those of a NaN,
- * and none needs a workspace.
+ * With FM_ROPE_NORMALIZE, each vector is also normalized as by rms_norm.h without a weight, before
+ * that one rounding. An e4m3 `out` is as described there. Without the norm, every back end gives
+ * the same bits, but for those of a NaN. None needs a workspace.
  *
  * out may be the very same view as x, and then only the elements that change are touched. With H,
  * a shape may start with B, n instead of T, and `positions` is then needed. The last dimension of
@@ -24,7 +25,8 @@ extern "C" {
 enum {
   FM_ROPE_INTERLEAVED = 1, /* pair elements 2i and 2i + 1, not i and i + R / 2 */
   FM_ROPE_TRAILING = 2,    /* rotate the last R elements, not the first */
-  FM_ROPE_INVERSE = 4
+  FM_ROPE_INVERSE = 4,
+  FM_ROPE_NORMALIZE = 8
 };
 
 typedef struct fm_rope_args {
@@ -38,6 +40,7 @@ typedef struct fm_rope_args {
   int64_t block_size;   /* elements that share a scale: 32, 64 or 128; 0 means 128 */
   int64_t power_of_two; /* nonzero rounds each scale up to a power of two, as u8's always are */
   uint32_t flags;       /* FM_ROPE_* */
+  double epsilon;       /* of the norm: a positive, normal fp32 number; 0 means 1e-6 */
 } fm_rope_args;
 
 FM_API fm_status fm_rope(const fm_rope_args *args, const fm_context *context);

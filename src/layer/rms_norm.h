@@ -21,11 +21,6 @@ FM_INLINE fm_vector_index fm_rms_norm_row(const fm_rms_norm_problem *p, int32_t 
   return index;
 }
 
-/* What normalizes `count` elements with that sum of squares. Zero would hide an overflow. */
-FM_INLINE float fm_rms_factor(float squares, int32_t count, float epsilon) {
-  return squares < INFINITY ? 1.0f / sqrtf(squares / (float)count + epsilon) : NAN;
-}
-
 extern const fm_kernel fm_rms_norm_reference, fm_rms_norm_gpu;
 FM_DECLARE_CPU_KERNELS(fm_rms_norm);
 

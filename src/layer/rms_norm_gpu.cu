@@ -2,7 +2,9 @@
  * it, so USUAL rows of up to 8192 elements are read once. Any other is walked in chunks, forward
  * for its squares and backward, from the cache, to scale it. D alone sets the team, and with it the
  * order of the sum. A CTA is one team, or 64 threads of smaller ones, so that a few rows still
- * spread over many SMs. Bound by memory bandwidth. */
+ * spread over many SMs. A few long rows get four threads for each teammate. Bound by memory
+ * bandwidth. */
+#include "gpu/divisor.cuh"
 #include "layer/rms_norm.h"
 #include "layer/runs.cuh"
 
@@ -12,18 +14,28 @@ constexpr int RUNS = 4;
 constexpr int LEAST_TEAM = FM_LAYER_MAX_BLOCK / FM_RUN;
 constexpr int LEAST_THREADS = 64, MOST_THREADS = 256;
 
-FM_DEVICE float team_sum(float value, int team) {
-  value = fm_warp_reduce(value, fm_plus{}, min(team, FM_WARP_SIZE));
-  if (team <= FM_WARP_SIZE)
-    return value;
-  __shared__ float of_warps[MOST_THREADS / FM_WARP_SIZE];
-  if (fm_lane() == 0)
-    of_warps[fm_warp_index()] = value;
-  __syncthreads();
-  float sum = 0;
-  for (int warp = 0; warp < team / FM_WARP_SIZE; warp++)
-    sum += of_warps[warp];
-  return sum;
+struct teams {
+  fm_divisor32 size, inner[2];
+  int in_a_cta;
+};
+
+/* Adds a teammate's SPREAD sums, then the warps' lane by lane, and then the lanes'. */
+template <int SPREAD> FM_DEVICE float team_sum(float value, int team) {
+  if (team > FM_WARP_SIZE) {
+    __shared__ float of_threads[SPREAD * MOST_THREADS];
+    of_threads[threadIdx.x] = value;
+    __syncthreads();
+    value = 0;
+#pragma unroll
+    for (int first = 0; first < MOST_THREADS; first += FM_WARP_SIZE) {
+      float sum = 0;
+#pragma unroll
+      for (int r = 0; r < SPREAD; r++)
+        sum += first < team ? of_threads[r * team + first + fm_lane()] : 0;
+      value += sum;
+    }
+  }
+  return fm_warp_reduce(value, fm_plus{}, min(team, FM_WARP_SIZE));
 }
 
 FM_DEVICE fm_run_floats gather(const fm_view &vector, int first, int count) {
@@ -36,15 +48,22 @@ FM_DEVICE fm_run_floats gather(const fm_view &vector, int first, int count) {
   return x;
 }
 
-template <bool USUAL>
-__global__ __launch_bounds__(MOST_THREADS) void normalize(const fm_rms_norm_problem p,
-                                                          const int team) {
+/* If SPREAD, each of a row's runs has a thread of its own. */
+template <bool USUAL, bool SPREAD = false>
+__global__ __launch_bounds__(SPREAD ? RUNS *MOST_THREADS
+                                    : MOST_THREADS) void normalize(const fm_rms_norm_problem p,
+                                                                   const teams of) {
   using run = fm_run<USUAL>;
-  constexpr int HELD = USUAL ? RUNS : 1;
-  const int teammate = (int)threadIdx.x % team;
-  const int row = (int)(blockIdx.x * (blockDim.x / team) + threadIdx.x / team);
-  const int dim = row < p.rows ? p.dim : 0;
-  const fm_vector_index index = fm_rms_norm_row(&p, min(row, p.rows - 1));
+  constexpr int HELD = USUAL && !SPREAD ? RUNS : 1;
+  const int team = SPREAD ? (int)blockDim.x : of.size.value;
+  const int teammate = SPREAD ? (int)threadIdx.x : of.size.remainder((int)threadIdx.x);
+  const int row =
+      SPREAD ? (int)blockIdx.x : (int)blockIdx.x * of.in_a_cta + of.size.quotient((int)threadIdx.x);
+  const int dim = SPREAD || row < p.rows ? p.dim : 0;
+  const int line = of.inner[1].quotient(min(row, p.rows - 1));
+  const int plane = of.inner[0].quotient(line);
+  const fm_vector_index index = {
+      {plane, line - plane * p.inner[0], min(row, p.rows - 1) - line * p.inner[1]}};
   const fm_dtype dtype = p.x.dtype;
   const int chunk = HELD * team * FM_RUN;
   int start = 0;
@@ -63,11 +82,18 @@ __global__ __launch_bounds__(MOST_THREADS) void normalize(const fm_rms_norm_prob
     else
       weight[0] = {gather(p.weight, first(0), dim - first(0))};
   };
+  if (SPREAD && first(0) < dim) { /* L2 is coherent */
+    fm_prefetch((const uint16_t *)fm_vector_at(&p.x, index) + first(0));
+    if (p.residual.data)
+      fm_prefetch((const uint16_t *)fm_vector_at(&p.residual, index) + first(0));
+    if (p.weight.data)
+      fm_prefetch((const uint16_t *)p.weight.data + first(0));
+  }
   fm_grid_dependency_sync();
 
   float squares = 0;
   for (;; start += chunk) {
-    const bool is_last = start + chunk >= p.dim;
+    const bool is_last = SPREAD || start + chunk >= p.dim;
     load(x, fm_vector_at(&p.x, index));
     if (is_last)
       load_weight();
@@ -87,11 +113,12 @@ __global__ __launch_bounds__(MOST_THREADS) void normalize(const fm_rms_norm_prob
     }
 #pragma unroll
     for (const run &held : x)
-      squares = fm_add_squares(squares, held.widen());
+      squares += fm_add_squares(0, held.widen());
     if (is_last)
       break;
   }
-  const float factor = fm_rms_factor(team_sum(squares, team), p.dim, p.epsilon);
+  const float factor =
+      fm_rms_factor(team_sum<SPREAD ? RUNS : 1>(squares, of.size.value), p.dim, p.epsilon);
 
   for (;;) {
 #pragma unroll
@@ -104,7 +131,7 @@ __global__ __launch_bounds__(MOST_THREADS) void normalize(const fm_rms_norm_prob
       fm_store_run(p.out, dtype, index, first(r), dim - first(r), run::rounding(y, dtype));
     }
     start -= chunk;
-    if (start < 0)
+    if (SPREAD || start < 0)
       break;
     load(x, p.residual.data ? fm_vector_at(&p.residual_out, index) : fm_vector_at(&p.x, index));
     load_weight();
@@ -125,9 +152,15 @@ fm_status run(const void *problem, const fm_exec *exec) {
   const bool usual = fm_are_usual(p.dim, 3, {&p.x, &p.residual, &p.residual_out, &p.out.values}) &&
                      fm_are_usual(p.dim, 0, {&p.weight}) &&
                      (!p.weight.data || p.weight.stride[0] == 1);
-  const dim3 ctas((unsigned)fm_ceil_div(p.rows, threads / team));
+  const teams of = {fm_divisor32::of(team),
+                    {fm_divisor32::of(p.inner[0]), fm_divisor32::of(p.inner[1])},
+                    threads / team};
+  if (usual && team > FM_WARP_SIZE && p.dim <= RUNS * team * FM_RUN && p.rows <= 2 * exec->num_sms)
+    return fm_launch(normalize<true, true>, {dim3((unsigned)p.rows), RUNS * team, 0, true}, exec, p,
+                     of);
+  const dim3 ctas((unsigned)fm_ceil_div(p.rows, of.in_a_cta));
   return fm_launch(usual ? normalize<true> : normalize<false>, {ctas, threads, 0, true}, exec, p,
-                   team);
+                   of);
 }
 
 } // namespace

@@ -1,14 +1,19 @@
 #include "layer/rope.h"
 
+#include "core/numbers.h"
+
 #include <fulmen/rope.h>
 #include <inttypes.h>
 
 static fm_status check(const void *given, fm_checker *checker, void *problem) {
   fm_rope_args args;
   FM_TRY(fm_read_struct("args", given, &args, sizeof args, FM_SIZE_THROUGH(fm_rope_args, flags)));
-  if (args.flags & ~(uint32_t)(FM_ROPE_INTERLEAVED | FM_ROPE_TRAILING | FM_ROPE_INVERSE))
+  if (args.flags &
+      ~(uint32_t)(FM_ROPE_INTERLEAVED | FM_ROPE_TRAILING | FM_ROPE_INVERSE | FM_ROPE_NORMALIZE))
     return fm_fail(FM_UNSUPPORTED, "flags: expected FM_ROPE_ flags, got %#" PRIx32, args.flags);
   fm_rope_problem *p = problem;
+  FM_TRY(fm_read_f32("epsilon", args.epsilon, true, 1e-6f, &p->epsilon));
+  p->normalizes = args.flags & FM_ROPE_NORMALIZE;
   const bool has_heads = args.x.ndim != 2;
   fm_vector_dims dims = {{FM_DIM("T", 0, FM_MAX_ROWS), FM_DIM("H", 0, 4096)},
                          FM_DIM("D", 1, FM_ROPE_MAX_DIM),

@@ -15,7 +15,8 @@ typedef struct fm_rope_problem {
   int32_t tokens, heads, dim;
   int32_t table_rows, rope_start, rope_dim;
   float sign; /* of the sines */
-  bool interleaved, in_place;
+  float epsilon;
+  bool interleaved, in_place, normalizes;
 } fm_rope_problem;
 
 FM_INLINE bool fm_rope_lacks(const fm_rope_problem *p, int32_t position) {

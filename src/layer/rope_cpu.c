@@ -33,6 +33,15 @@ FM_FORCE_INLINE void rotate(fm_dtype dtype, const fm_rope_problem *p, const angl
     });
 }
 
+FM_FORCE_INLINE void normalize_and_rotate(fm_dtype dtype, const fm_rope_problem *p,
+                                          const angles *by, const void *x, void *out) {
+  const float factor = fm_rms_factor(fm_sum_of_squares(dtype, x, p->dim), p->dim, p->epsilon);
+  float y[FM_ROPE_MAX_DIM];
+  FM_FOR_EACH_REGISTER(p->dim, fm_vec_store(y + i, fm_vec_load_as(dtype, x, i, count) * factor));
+  rotate(FM_F32, p, by, y + p->rope_start, y + p->rope_start);
+  FM_FOR_EACH_REGISTER(p->dim, fm_vec_store_strided(dtype, out, 1, i, count, fm_vec_load(y + i)));
+}
+
 static void rotate_token(const fm_rope_problem *p, int32_t t) {
   const fm_dtype dtype = p->x.dtype;
   const int32_t position = fm_rope_position(&p->positions, t);
@@ -51,6 +60,8 @@ static void rotate_token(const fm_rope_problem *p, int32_t t) {
     if (lacks) {
       for (int32_t d = 0; d < p->dim; d++)
         fm_store_float(out, dtype, d, fm_rope_filler(position));
+    } else if (p->normalizes) {
+      FM_WITH_DTYPE(dtype, normalize_and_rotate, p, &by, x, out);
     } else {
       if (!p->in_place)
         memcpy(out + resting, x + resting, (size_t)((p->dim - p->rope_dim) * size));
@@ -62,7 +73,8 @@ static void rotate_token(const fm_rope_problem *p, int32_t t) {
 }
 
 static int64_t task_tokens(const fm_rope_problem *p) {
-  return fm_ceil_div(FM_TASK_ELEMENTS, (int64_t)p->heads * (p->in_place ? p->rope_dim : p->dim));
+  return fm_ceil_div(FM_TASK_ELEMENTS,
+                     (int64_t)p->heads * (p->in_place && !p->normalizes ? p->rope_dim : p->dim));
 }
 
 static void rotate_tokens(const void *problem, int64_t task, int64_t worker) {

@@ -1,7 +1,7 @@
 /* RoPE on any GPU. A team has a thread for each run of a vector, or in place for each run that
- * turns. A USUAL team takes four heads of a token, which share its angles. A thread reads the other
- * halves of its pairs itself, so in place the CTA meets before it writes. Bound by memory
- * bandwidth. */
+ * turns. A USUAL team takes four heads of a token, which share its angles, unless there are few. A
+ * thread reads the other halves of its pairs itself, so in place the CTA meets before it writes.
+ * Bound by memory bandwidth. */
 #include "gpu/divisor.cuh"
 #include "layer/rope.h"
 #include "layer/runs.cuh"
@@ -60,31 +60,37 @@ FM_DEVICE angles load_angles(const fm_rope_problem &p, int position, int d) {
   return by;
 }
 
-FM_DEVICE void rotate(const fm_rope_problem &p, int token, int head, int position, int d,
-                      fm_run<true> (&x)[USUAL_HEADS]) {
-  if (!turns(p, d))
-    return;
-  fm_run<true> across[USUAL_HEADS];
+template <bool USUAL> FM_DEVICE fm_run<USUAL> times(fm_run_floats x, float factor, fm_dtype dtype) {
 #pragma unroll
-  for (int h = 0; h < USUAL_HEADS; h++)
+  for (float &element : x.at)
+    element *= factor;
+  return fm_run<USUAL>::rounding(x, dtype);
+}
+
+template <int HEADS>
+FM_DEVICE void rotate(const fm_rope_problem &p, int token, int head, int position, int d,
+                      const float (&factors)[HEADS], fm_run<true> (&x)[HEADS]) {
+  fm_run<true> across[HEADS];
+#pragma unroll
+  for (int h = 0; h < HEADS; h++)
     across[h] = fm_run<true>::load(fm_at(&p.x, token, head + h), FM_BF16,
                                    p.rope_start + pairing(p, d).other,
                                    p.interleaved ? 0 : p.heads - (head + h));
   const angles by = load_angles(p, position, d);
 #pragma unroll
-  for (int h = 0; h < USUAL_HEADS; h++) {
+  for (int h = 0; h < HEADS; h++) {
     const fm_run_floats own = x[h].widen(), others = across[h].widen();
     fm_run_floats y;
 #pragma unroll
     for (int i = 0; i < FM_RUN; i++)
-      y.at[i] = fmaf(own.at[i], by.cos.at[i],
-                     (p.interleaved ? own.at[i ^ 1] : others.at[i]) * by.sin.at[i]);
+      y.at[i] = factors[h] * fmaf(own.at[i], by.cos.at[i],
+                                  (p.interleaved ? own.at[i ^ 1] : others.at[i]) * by.sin.at[i]);
     x[h] = fm_run<true>::rounding(y, FM_BF16);
   }
 }
 
 FM_DEVICE void rotate(const fm_rope_problem &p, int token, int head, int position, int d,
-                      fm_run<false> (&x)[1]) {
+                      const float (&factors)[1], fm_run<false> (&x)[1]) {
   fm_run_floats y = x[0].widen();
 #pragma unroll
   for (int i = 0; i < FM_RUN; i++)
@@ -96,13 +102,34 @@ FM_DEVICE void rotate(const fm_rope_problem &p, int token, int head, int positio
           fm_float_or(&p.sin, position, pair.angle, 0) * (pair.is_first ? -p.sign : p.sign);
       y.at[i] = fmaf(y.at[i], fm_float_or(&p.cos, position, pair.angle, 0), other * sin);
     }
-  x[0] = fm_run<false>::rounding(y, p.x.dtype);
+  x[0] = times<false>(y, factors[0], p.x.dtype);
 }
 
-template <bool USUAL>
+/* The team's size is a power of two. */
+template <class Run, int HEADS>
+FM_DEVICE void find_factors(const fm_rope_problem &p, int team, const Run (&x)[HEADS],
+                            float (&factors)[HEADS]) {
+  __shared__ float of_warps[HEADS][THREADS / FM_WARP_SIZE];
+#pragma unroll
+  for (int h = 0; h < HEADS; h++) {
+    factors[h] =
+        fm_warp_reduce(fm_add_squares(0, x[h].widen()), fm_plus{}, min(team, FM_WARP_SIZE));
+    if (fm_lane() == 0)
+      of_warps[h][fm_warp_index()] = factors[h];
+  }
+  __syncthreads();
+#pragma unroll
+  for (int h = 0; h < HEADS; h++) {
+    float squares = team < FM_WARP_SIZE ? factors[h] : 0;
+    for (int warp = 0; warp < team / FM_WARP_SIZE; warp++)
+      squares += of_warps[h][((int)threadIdx.x & -team) / FM_WARP_SIZE + warp];
+    factors[h] = fm_rms_factor(squares, p.dim, p.epsilon);
+  }
+}
+
+template <bool USUAL, int HEADS, bool NORMALIZES>
 __global__ __launch_bounds__(THREADS) void rotate_heads(const fm_rope_problem p, const teams t) {
   using run = fm_run<USUAL>;
-  constexpr int HEADS = USUAL ? USUAL_HEADS : 1;
   const fm_dtype dtype = p.x.dtype;
   const int team = t.size.quotient((int)threadIdx.x);
   const int teammate = (int)threadIdx.x - team * t.size.value;
@@ -112,6 +139,13 @@ __global__ __launch_bounds__(THREADS) void rotate_heads(const fm_rope_problem p,
   const bool exists = team < t.in_a_cta && number < p.tokens;
   const int token = exists ? (int)number : 0;
   const auto dim_of = [&](int h) { return exists && head + h < p.heads ? p.dim : 0; };
+  if (HEADS == 1 && exists && first < p.dim) { /* L2 is coherent */
+    fm_prefetch((const char *)fm_at(&p.x, token, head) + first * p.x.element_size);
+    if (p.positions.data)
+      fm_prefetch(fm_at(&p.positions, token, 0));
+    else if (teammate < 2)
+      fm_prefetch(teammate ? fm_at(&p.sin, token, 0) : fm_at(&p.cos, token, 0));
+  }
   fm_grid_dependency_sync();
 
   run x[HEADS];
@@ -120,6 +154,12 @@ __global__ __launch_bounds__(THREADS) void rotate_heads(const fm_rope_problem p,
     x[h] = run::load(fm_at(&p.x, token, head + h), dtype, first, dim_of(h) - first);
   const int position = fm_rope_position(&p.positions, token);
   const bool lacks = fm_rope_lacks(&p, position);
+  float factors[HEADS];
+#pragma unroll
+  for (float &factor : factors)
+    factor = 1;
+  if (NORMALIZES)
+    find_factors(p, t.size.value, x, factors);
   if (lacks) {
     fm_run_floats filler;
 #pragma unroll
@@ -128,8 +168,12 @@ __global__ __launch_bounds__(THREADS) void rotate_heads(const fm_rope_problem p,
 #pragma unroll
     for (run &held : x)
       held = run::rounding(filler, dtype);
-  } else if (exists) {
-    rotate(p, token, head, position, first - p.rope_start, x);
+  } else if (exists && (!USUAL || turns(p, first - p.rope_start))) {
+    rotate(p, token, head, position, first - p.rope_start, factors, x);
+  } else if (NORMALIZES) {
+#pragma unroll
+    for (int h = 0; h < HEADS; h++)
+      x[h] = times<USUAL>(x[h].widen(), factors[h], dtype);
   }
   if (p.in_place && !(USUAL && p.interleaved))
     __syncthreads();
@@ -146,18 +190,29 @@ __global__ __launch_bounds__(THREADS) void rotate_heads(const fm_rope_problem p,
           x[0].store(fm_at(&p.x, token, head + h), dtype, d, p.dim - d);
 }
 
+template <bool NORMALIZES> auto kernel_for(bool usual, int heads) {
+  return heads > 1 ? rotate_heads<true, USUAL_HEADS, NORMALIZES>
+         : usual   ? rotate_heads<true, 1, NORMALIZES>
+                   : rotate_heads<false, 1, NORMALIZES>;
+}
+
 fm_status run(const void *problem, const fm_exec *exec) {
   const fm_rope_problem &p = *(const fm_rope_problem *)problem;
   const bool usual =
       fm_are_usual(p.dim, 2, {&p.x, &p.out.values}) && p.rope_dim % (2 * FM_RUN) == 0;
-  const int start = p.in_place ? p.rope_start / FM_RUN * FM_RUN : 0;
-  const int end = p.in_place ? p.rope_start + p.rope_dim : p.dim;
-  const int size = (int)fm_ceil_div(fm_round_up(end - start, 1 << p.out.block_bits), FM_RUN);
+  const bool leaves_rest = p.in_place && !p.normalizes;
+  const int start = leaves_rest ? p.rope_start / FM_RUN * FM_RUN : 0;
+  const int end = leaves_rest ? p.rope_start + p.rope_dim : p.dim;
+  int size = (int)fm_ceil_div(fm_round_up(end - start, 1 << p.out.block_bits), FM_RUN);
+  while (p.normalizes && size & (size - 1))
+    size += size & -size;
+  const bool is_small = (int64_t)p.tokens * p.heads * size <= 4 * THREADS * exec->num_sms;
+  const int heads = usual && !is_small ? USUAL_HEADS : 1;
   const teams t = {start, THREADS / size, fm_divisor32::of(size),
-                   fm_divisor::of(fm_ceil_div(p.heads, usual ? USUAL_HEADS : 1))};
+                   fm_divisor::of(fm_ceil_div(p.heads, heads))};
   const dim3 ctas((unsigned)fm_ceil_div(p.tokens * t.of_a_token.value, t.in_a_cta));
-  return fm_launch(usual ? rotate_heads<true> : rotate_heads<false>, {ctas, THREADS, 0, true}, exec,
-                   p, t);
+  return fm_launch(p.normalizes ? kernel_for<true>(usual, heads) : kernel_for<false>(usual, heads),
+                   {ctas, THREADS, 0, true}, exec, p, t);
 }
 
 } // namespace

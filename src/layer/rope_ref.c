@@ -7,6 +7,13 @@ static void rotate_vector(const fm_rope_problem *p, int32_t t, int32_t h) {
   float x[FM_ROPE_MAX_DIM];
   for (int32_t d = 0; d < p->dim; d++)
     x[d] = lacks ? fm_rope_filler(position) : fm_load_wide(fm_at(&p->x, t, h), p->x.dtype, d);
+  if (!lacks && p->normalizes) {
+    double squares = 0;
+    for (int32_t d = 0; d < p->dim; d++)
+      squares += (double)x[d] * x[d];
+    for (int32_t d = 0; d < p->dim; d++)
+      x[d] *= fm_rms_factor((float)squares, p->dim, p->epsilon);
+  }
   if (!lacks)
     fm_rope_rotate(&p->cos, &p->sin, position, p->rope_dim, p->interleaved, p->sign,
                    x + p->rope_start);

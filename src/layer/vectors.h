@@ -70,6 +70,11 @@ bool fm_allow_in_place(fm_checker *checker, const char *name, const fm_view *inp
 fm_status fm_check_both_or_neither(const char *name, const fm_tensor *tensor,
                                    const char *other_name, const fm_tensor *other);
 
+/* What normalizes `count` elements with that sum of squares. Zero would hide an overflow. */
+FM_INLINE float fm_rms_factor(float squares, int32_t count, float epsilon) {
+  return squares < INFINITY ? 1.0f / sqrtf(squares / (float)count + epsilon) : NAN;
+}
+
 FM_END_C
 
 #endif

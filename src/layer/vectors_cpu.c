@@ -25,8 +25,8 @@ FM_FORCE_INLINE void quantize_as(fm_dtype dtype, const fm_layer_output *output,
   }
   uint8_t *codes = (uint8_t *)fm_vector_at(&output->values, index) + first;
   FM_FOR_EACH_REGISTER(
-      length, fm_vec_store_e4m3(
-                  codes + i, fm_vec_load_as(dtype, piece, i, count) * factors[i >> bits], count));
+      length, fm_vec_store_fp8(FM_E4M3, codes + i,
+                               fm_vec_load_as(dtype, piece, i, count) * factors[i >> bits], count));
 }
 
 void fm_quantize_piece(const fm_layer_output *output, fm_dtype dtype, fm_vector_index index,

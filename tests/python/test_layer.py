@@ -85,6 +85,15 @@ def test_rope_of_a_batch(portable_backend, inverse):
     check(portable_backend(fulmen.rope, x=x, inverse=inverse, **tables, **V4_ROPE), expected)
 
 
+def test_rope_with_v4s_head_norm(portable_backend):
+    x, angles = normal(3, 4, 512), 9 * normal(3, 32)
+    theirs = (table[None].repeat_interleave(2, -1) for table in (angles.cos(), angles.sin()))
+    normed = torch.nn.functional.rms_norm(x, [512], eps=0.1)
+    expected = v4.apply_rotary_pos_emb(normed[None], *theirs, unsqueeze_dim=2)[0]
+    options = {"cos": angles.cos(), "sin": angles.sin(), "normalize": True, "epsilon": 0.1}
+    check(portable_backend(fulmen.rope, x=x, **options, **V4_ROPE), expected)
+
+
 def test_rope_of_halves_is_llamas():
     llama = import_module("transformers.models.llama.modeling_llama")
     x, angles = normal(5, 3, 48), normal(5, 24)

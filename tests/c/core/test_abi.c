@@ -88,6 +88,7 @@ FROZEN_FIELD(fm_indexer_topk_args, sorted, 1376, 4);
 FROZEN_FIELD(fm_indexer_topk_args, relative, 1380, 4);
 FROZEN_FIELD(fm_indexer_topk_args, candidates, 1384, 152);
 FROZEN_FIELD(fm_indexer_topk_args, candidate_size, 1536, 8);
+FROZEN_FIELD(fm_indexer_topk_args, blocks, 1544, 152);
 
 #define FROZEN_PAGED_INPUTS(type)      \
   FROZEN_TENSOR(type, q, 0);           \
@@ -109,6 +110,7 @@ FROZEN_FIELD(fm_paged_indexer_topk_args, sorted, 1376, 4);
 FROZEN_FIELD(fm_paged_indexer_topk_args, slots, 1380, 4);
 FROZEN_FIELD(fm_paged_indexer_topk_args, candidates, 1384, 152);
 FROZEN_FIELD(fm_paged_indexer_topk_args, candidate_size, 1536, 8);
+FROZEN_FIELD(fm_paged_indexer_topk_args, blocks, 1544, 152);
 
 FROZEN_TENSOR(fm_topk_blocks_args, x, 0);
 FROZEN_TENSOR(fm_topk_blocks_args, starts, 1);
@@ -321,6 +323,7 @@ FROZEN_TENSOR(fm_rope_args, scales, 5);
 FROZEN_FIELD(fm_rope_args, block_size, 920, 8);
 FROZEN_FIELD(fm_rope_args, power_of_two, 928, 8);
 FROZEN_FIELD(fm_rope_args, flags, 936, 4);
+FROZEN_FIELD(fm_rope_args, epsilon, 944, 8);
 FROZEN(FM_ROPE_INTERLEAVED == 1 && FM_ROPE_TRAILING == 2 && FM_ROPE_INVERSE == 4);
 
 FROZEN_TENSOR(fm_mhc_pre_args, streams, 0);

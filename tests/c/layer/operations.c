@@ -42,6 +42,7 @@ const operation rms_norm_op = {
 WRAP_ENTRY_POINTS(fm_rope)
 const operation rope_op = {
     ENTRY_POINTS(fm_rope),
+    .first_args_size = offsetof(fm_rope_args, epsilon),
     .example = rope_example,
     .fields = {FIELD(fm_rope_args, x, DENSE_ROWS), FIELD(fm_rope_args, cos, DENSE_ROWS),
                FIELD(fm_rope_args, sin, DENSE_ROWS), FIELD(fm_rope_args, positions, OPTIONAL),

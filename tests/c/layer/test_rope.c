@@ -87,6 +87,38 @@ TEST(rope_quantizes_its_rounded_result, QUICK) {
   }
 }
 
+TEST(rope_normalizes_before_it_rounds, QUICK) {
+  const int64_t shapes[][4] = {{3, 5, 512, 64}, {2, 3, 1024, 64}, {4, 3, 27, 10},
+                               {3, 2, 136, 80}, {3, 9, 64, 64},   {40, 70, 512, 64}};
+  for (int i = 0; i < 2 * COUNT(shapes) - 1; i++) {
+    const int64_t *shape = shapes[i / 2], dim = shape[2];
+    fm_rope_args args =
+        rope_args(i % 2 ? layer_dtypes[i / 2 % 4] : FM_BF16, shape[0], shape[1], dim, shape[3]);
+    args.flags = FM_ROPE_NORMALIZE | (i * 3 + 1) % 8;
+    args.epsilon = 0.25;
+    fm_rope_args wide = args;
+    wide.x = tensor_as(&args.x, FM_F32);
+    for (int64_t first = 0; first < element_count(&wide.x); first += dim) {
+      double squares = 0;
+      for (int64_t at = first; at < first + dim; at++)
+        squares += get(&wide.x, at) * get(&wide.x, at);
+      for (int64_t at = first; at < first + dim; at++)
+        set(&wide.x, at, get(&wide.x, at) / sqrt(squares / (double)dim + args.epsilon));
+    }
+    const fm_tensor expected = rotated(&wide);
+    const double unit = args.x.dtype == FM_BF16 ? 0x1p-8 : args.x.dtype == FM_F16 ? 0x1p-11 : 0;
+    describe_case("%s, D = %" PRId64, fm_dtype_name(args.x.dtype), dim);
+    FOR_EACH_BACKEND(element_count(&expected))
+      if (run(&rope_op, &args, DENSE)) {
+        for (int64_t at = 0; at < element_count(&expected); at++) {
+          const double want = get(&expected, at), got = get(&args.out, at);
+          EXPECT(isnan(want) ? isnan(got) : fabs(got - want) <= unit * fabs(want) + 1e-5);
+        }
+        expect_same_in_place(&rope_op, &args, DENSE, (const char *[]){"x", "out", NULL});
+      }
+  }
+}
+
 static void check_limits(const operation *op, const void *args) {
   typedef fm_rope_args type;
   const call *prepared = prepare_example(op, args, (call_options){0});
@@ -94,7 +126,7 @@ static void check_limits(const operation *op, const void *args) {
   EXPECT_REFUSAL_WITH(type, x.shape[1], 4097, FM_UNSUPPORTED, "x");
   EXPECT_REFUSAL_WITH(type, x.shape[2], 1025, FM_UNSUPPORTED, "x");
   EXPECT_REFUSAL_WITH(type, x.shape[2], 30, FM_INVALID_ARGUMENT, "cos");
-  EXPECT_REFUSAL_WITH(type, flags, 8, FM_UNSUPPORTED, "flags");
+  EXPECT_REFUSAL_WITH(type, flags, 16, FM_UNSUPPORTED, "flags");
   type *placed = prepared->args;
   placed->positions = (fm_tensor){0};
   placed->sin.shape[0] = 4;

@@ -77,6 +77,8 @@ def rope(
     interleaved: bool = False,
     trailing: bool = False,
     inverse: bool = False,
+    normalize: bool = False,
+    epsilon: float = 1e-6,
     quantize: bool = False,
     block_size: int = 128,
     scale_format: ScaleFormat = "f32",
@@ -95,10 +97,20 @@ def rope(
         interleaved: pair elements 2i and 2i + 1, rather than i and i + R / 2.
         trailing: rotate the last R elements, rather than the first. DeepSeek-V4 has both.
         inverse: rotate back.
+        normalize: also apply `rms_norm` without a weight to each vector, as V4 does to its queries.
         quantize, block_size, scale_format, power_of_two: as in `rms_norm`.
     """
     encoding = _encoding(quantize, block_size, scale_format)
-    flags = bool(interleaved) + 2 * bool(trailing) + 4 * bool(inverse)
-    inputs = (x, cos, sin, positions, flags, block_size, bool(power_of_two))
+    flags = bool(interleaved) + 2 * bool(trailing) + 4 * bool(inverse) + 8 * bool(normalize)
+    inputs = (
+        x,
+        cos,
+        sin,
+        positions,
+        flags,
+        positive("epsilon", epsilon),
+        block_size,
+        bool(power_of_two),
+    )
     written = call("rope", backend, threads, *inputs, *_output_fields(x, encoding, out))
     return written if encoding is None else encoding.result(out, *written)
