@@ -45,9 +45,10 @@ typedef struct fm_paged_append_args {
   fm_tensor k;       /* float [T, Hkv, D] */
   fm_tensor v;       /* [T, Hkv, V] of k's dtype */
   fm_tensor slots;   /* int [T] */
-  fm_tensor k_cache; /* output, bf16, f16 or e4m3 [pages, page_size, Hkv, D] */
+  fm_tensor k_cache; /* output, bf16, f16, e4m3 or e5m2 [pages, page_size, Hkv, D] */
   fm_tensor v_cache; /* output, [pages, page_size, Hkv, V] of k_cache's dtype */
-  /* Optional [pages, Hkv, 2], of k and of v, for e4m3 caches: f32, or if they are fixed, float. */
+  /* Optional [pages, Hkv, 2], of k and of v, for FP8 caches: f32, or if they are fixed, float.
+   * Those of e5m2 are fixed. */
   fm_tensor kv_scales;
   /* If nonzero, kv_scales is only read, so strides of 0 may broadcast one scale a tensor. */
   int64_t fixed_scales;

@@ -30,10 +30,10 @@
  * An entry of q_offsets counts as the largest so far. A key that a query does not see never
  * influences its result, whatever bits it holds, and page numbers past a length are not read.
  *
- * q, k and v are all bf16, all f16 or all e4m3; or k and v are e4m3 under a bf16 or f16 q. out is
- * of q's dtype, or either of bf16 and f16 for an e4m3 q. Scales are finite and at least 0. For one
- * scale a tensor, broadcast kv_scales by strides of 0; for one each 128 keys of a contiguous
- * tensor, describe it as pages of 128.
+ * q, k and v are all bf16, all f16 or all e4m3; or k and v are e4m3 or e5m2 under a bf16 or f16 q.
+ * out is of q's dtype, or either of bf16 and f16 for an e4m3 q. Scales are finite and at least 0.
+ * For one scale a tensor, broadcast kv_scales by strides of 0; for one each 128 keys of a
+ * contiguous tensor, describe it as pages of 128.
  *
  * With `fp8_probabilities`, FM_BACKEND_SM90 multiplies by v in FP8 too, which is the fastest way.
  * Each probability times its value's scale is then rounded to e4m3, relative to the largest of 128
@@ -49,9 +49,10 @@
  * dimension of q, k, v and out has stride 1.
  * Limits: T, B, pages * page_size and the keys that a table or the lists can name are at most 2^30,
  * Hq at most 4096. D and V are multiples of 8, up to 576 and 512.
- * FM_BACKEND_SM90 takes a (D, V) of (64, 64), (128, 128), (192, 128) or (256, 256), and an e4m3
- * cache only at (128, 128); T * Hq up to 2^30 and no window_after, with the rows of q, k, v and out
- * starting on 16-byte boundaries. For few queries it runs the kernel of FM_BACKEND_GPU. */
+ * FM_BACKEND_SM90 takes D and V up to 256, which for an FP8 cache are multiples of 16, and T * Hq
+ * up to 2^30, with the rows of q, k, v and out starting on 16-byte boundaries. It also takes MLA in
+ * bf16 with no soft cap: one key head of 576, whose first 512 elements are v. For few queries over
+ * an FP8 cache it runs the kernel of FM_BACKEND_GPU, unless the probabilities are in FP8. */
 #ifndef FULMEN_PAGED_ATTENTION_H
 #define FULMEN_PAGED_ATTENTION_H
 
@@ -76,7 +77,7 @@ typedef struct fm_paged_attention_args {
   fm_tensor last_page_lengths; /* int [B] */
   fm_tensor kv_offsets;        /* optional int [B + 1] */
   fm_tensor q_scale;           /* optional float [1] or [], for an e4m3 q */
-  fm_tensor kv_scales;         /* optional float [pages, Hkv, 2], of k and of v, if they are e4m3 */
+  fm_tensor kv_scales;         /* optional float [pages, Hkv, 2], of k and of v, if they are FP8 */
   fm_tensor sink;              /* optional float [Hq], not scaled */
   fm_tensor out;               /* output, [T, Hq, V] */
   fm_tensor lse;               /* optional output, f32 [T, Hq]: natural log, without the sink */

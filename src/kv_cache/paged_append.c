@@ -36,9 +36,12 @@ static fm_status check_cache(fm_checker *checker, const char *name, const fm_ten
 static fm_status check_scales(const fm_paged_append_args *args, fm_checker *checker, extent *e,
                               fm_paged_append_problem *p) {
   const bool given = fm_is_given(&args->kv_scales);
-  if (given && args->k_cache.dtype != FM_E4M3)
+  if (given && !fm_is_fp8(args->k_cache.dtype))
     return fm_fail(FM_INVALID_ARGUMENT, "kv_scales: expected none for caches of %s, got a tensor",
                    fm_dtype_name(args->k_cache.dtype));
+  if (given && !args->fixed_scales && args->k_cache.dtype == FM_E5M2)
+    return fm_fail(FM_INVALID_ARGUMENT,
+                   "fixed_scales: expected to be set for caches of e5m2, got 0");
   p->maintains_scales = given && !args->fixed_scales && p->tokens > 0;
   fm_dim pair = {.name = "2", .size = 2, .source = "k and v"};
   fm_view scales;
@@ -89,8 +92,8 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   /* With no tokens the caches are no outputs, so that no kernel runs. */
   const uint32_t written = t.size ? FM_OUTPUT : 0;
   FM_TRY(check_cache(checker, "k_cache", &args.k_cache,
-                     FM_TYPE(FM_BF16) | FM_TYPE(FM_F16) | FM_TYPE(FM_E4M3), written, flat, &e,
-                     &k_width, &k->cache));
+                     FM_TYPE(FM_BF16) | FM_TYPE(FM_F16) | FM_TYPE(FM_E4M3) | FM_TYPE(FM_E5M2),
+                     written, flat, &e, &k_width, &k->cache));
   FM_TRY(check_cache(checker, "v_cache", &args.v_cache, FM_TYPE(args.k_cache.dtype), written, flat,
                      &e, &v_width, &v->cache));
   k->width = (int32_t)k_width.size;

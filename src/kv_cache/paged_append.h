@@ -71,7 +71,10 @@ FM_INLINE uint8_t fm_finite_e4m3_magnitude(uint32_t code) {
 }
 
 FM_INLINE float fm_largest_finite(fm_dtype dtype) {
-  return dtype == FM_E4M3 ? FM_E4M3_MAX : dtype == FM_F16 ? 65504.0f : 0x1.fep127f;
+  return dtype == FM_E4M3   ? FM_E4M3_MAX
+         : dtype == FM_E5M2 ? FM_E5M2_MAX
+         : dtype == FM_F16  ? 65504.0f
+                            : 0x1.fep127f;
 }
 
 /* What an element is rounded from. */

@@ -20,8 +20,8 @@ FM_FORCE_INLINE void encode(fm_dtype dtype, void *row, int64_t d, int64_t count,
   const fm_vec nan = fm_vec_splat(fm_float_of(0x7fffffff)); /* narrows to the reference's bits */
   const fm_vec y =
       fm_vec_select(fm_vec_is_finite(x), fm_vec_min(fm_vec_max(x * factor, -limit), limit), nan);
-  if (dtype == FM_E4M3) {
-    fm_vec_store_e4m3((uint8_t *)row + d, y, count);
+  if (fm_is_fp8(dtype)) {
+    fm_vec_store_fp8(dtype, (uint8_t *)row + d, y, count);
   } else if (dtype == FM_BF16) {
     fm_vec_store_bf16((uint16_t *)row + d, y, count);
   } else {
@@ -46,6 +46,8 @@ static void write_row(const fm_append_side *side, fm_key_place place, int64_t he
   void *to = (void *)fm_head_row(&side->cache, place, head);
   if (side->cache.dtype == FM_E4M3)
     write_row_as(FM_E4M3, to, side->width, from, from_dtype, factor);
+  else if (side->cache.dtype == FM_E5M2)
+    write_row_as(FM_E5M2, to, side->width, from, from_dtype, factor);
   else if (side->cache.dtype == FM_BF16)
     write_row_as(FM_BF16, to, side->width, from, from_dtype, factor);
   else

@@ -55,6 +55,13 @@ FM_DEVICE void encode(fm_dtype dtype, void *row, int first, int width, run_float
     value = fm_append_scaled(value, factor, dtype);
   if (dtype == FM_E4M3)
     return x.to_e4m3(1).store((uint8_t *)row + first, width - first);
+  if (dtype == FM_E5M2) {
+    run_bytes bytes = {};
+#pragma unroll
+    for (int i = 0; i < RUN; i += 2)
+      bytes.word[i / 4] |= fm_pack_fp8<FM_E5M2>(x.at[i], x.at[i + 1], 1) << i % 4 * 8;
+    return bytes.store((uint8_t *)row + first, width - first);
+  }
   fm_packet<RUN / 2, uint16_t> codes;
 #pragma unroll
   for (int i = 0; i < RUN; i += 2)

@@ -33,10 +33,7 @@ static void write_row(const fm_append_side *side, fm_key_place place, int32_t he
   const fm_dtype dtype = side->cache.dtype;
   for (int32_t d = 0; d < side->width; d++) {
     const float x = fm_append_scaled(fm_load_float(from, from_dtype, d), factor, dtype);
-    if (dtype == FM_E4M3)
-      ((uint8_t *)to)[d] = fm_float_to_e4m3(x);
-    else
-      fm_store_float(to, dtype, d, x);
+    fm_store_element(to, dtype, d, x);
   }
 }
 

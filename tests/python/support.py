@@ -221,7 +221,7 @@ def dense_inputs(
         "kv_lengths": torch.tensor(keys).int(),
         "q_offsets": offsets(queries),
         "q_scale": torch.tensor(0.7) if q == FP8 else None,
-        "kv_scales": 0.5 + torch.rand(pages, heads[1], 2) if kv == FP8 else None,
+        "kv_scales": 0.5 + torch.rand(pages, heads[1], 2) if kv.itemsize == 1 else None,
     }
 
 
@@ -335,6 +335,8 @@ EXAMPLES = {
     "reduce": lambda: {"x": normal(4, 5, 30), "reductions": ("min", "max"), "axes": (0, 2)},
     "indexer_scores": indexer_inputs,
     "indexer_topk": lambda: indexer_inputs() | {"topk": 7, "return_values": True},
+    "indexer_topk_and_blocks": lambda: indexer_inputs() | {"topk": 7, "blocks": 3},
+    "paged_indexer_topk_and_blocks": lambda: paged_inputs() | {"topk": 7, "blocks": 3},
     "indexer_selected": lambda: trained_indexer_inputs(listed=20),
     "indexer_backward": lambda: (
         trained_indexer_inputs() | {"grad_scores": normal(5, 90), "deterministic": True}

@@ -23,7 +23,7 @@ from support import (
     through_numpy,
 )
 
-F16 = torch.float16
+F16, E5M2 = torch.float16, torch.float8_e5m2
 # A prefill, a decode, a chunk, one with no queries, and one with fewer keys than queries.
 RAGGED = {"queries": (70, 1, 5, 0, 3), "keys": (70, 301, 133, 9, 2)}
 
@@ -72,6 +72,8 @@ def poison_unused_slots(inputs):
         ((192, 128), F16, F16, 128),
         ((256, 256), FP8, FP8, 16),
         ((80, 80), BF16, BF16, 16),
+        ((96, 96), BF16, E5M2, 16),
+        ((256, 256), F16, E5M2, 7),
         ((576, 512), BF16, FP8, 64),
     ],
     ids=str,
@@ -81,7 +83,7 @@ def test_paged_attention_is_pytorchs(backend, dims, q, kv, page_size):
     out = torch.cat([pytorch_attention(*sequence) for sequence in sequences(inputs)])
     _, lse = expected_of(sequences(inputs))
     poison_unused_slots(inputs)
-    run = backend if dims == (128, 128) else backend.portable
+    run = backend if dims[0] <= 256 else backend.portable
     got = run(fulmen.paged_attention, **inputs)
     check_attention(got, (out, lse), dtype=F16 if q == F16 else BF16)
 
@@ -110,14 +112,14 @@ def test_options_over_page_lists_and_a_packed_hnd_cache(backend, options):
     check_attention(got, expected)
 
 
-def test_a_window_on_both_sides_is_pytorchs(portable_backend):
+def test_a_window_on_both_sides_is_pytorchs(backend):
     q, k, v = normal(3, 150, 2, 72, dtype=BF16)
     apart = torch.arange(150) - torch.arange(150)[:, None]
     heads = (x.double().transpose(0, 1) for x in (q, k, v))
     mask = (apart >= -64) & (apart <= 20)
     expected = torch.nn.functional.scaled_dot_product_attention(*heads, attn_mask=mask)
     windows = {"causal": False, "window": 65, "window_after": 20}
-    out, _ = portable_backend(fulmen.flash_attention, q=q, k=k, v=v, **windows)
+    out, _ = backend(fulmen.flash_attention, q=q, k=k, v=v, **windows)
     assert oracle.row_error(out, expected.transpose(0, 1)) <= 4e-3
 
 

@@ -19,8 +19,9 @@ static fm_status check_head_sizes(const fm_dense_problem *p) {
 static fm_status check_dtypes(const fm_dense_problem *p) {
   const char *q = fm_dtype_name(p->q.dtype);
   const char *k = fm_dtype_name(p->k.dtype);
-  if (p->k.dtype != p->q.dtype && p->k.dtype != FM_E4M3)
-    return fm_fail(FM_INVALID_ARGUMENT, "k: expected dtype e4m3 or that of q, %s, got %s", q, k);
+  if (p->k.dtype != p->q.dtype && (p->q.dtype == FM_E4M3 || !fm_is_fp8(p->k.dtype)))
+    return fm_fail(FM_INVALID_ARGUMENT,
+                   "k: expected the dtype of q, %s, or FP8 under a 16-bit q, got %s", q, k);
   if (p->v.dtype != p->k.dtype)
     return fm_fail(FM_INVALID_ARGUMENT, "v: expected the dtype of k, %s, got %s", k,
                    fm_dtype_name(p->v.dtype));
@@ -31,7 +32,7 @@ static fm_status check_dtypes(const fm_dense_problem *p) {
     return fm_fail(FM_INVALID_ARGUMENT, "q_scale: expected none for a q of %s, got a tensor", q);
   if (p->fp8_probabilities && p->q.dtype != FM_E4M3)
     return fm_fail(FM_INVALID_ARGUMENT, "fp8_probabilities: expected a q of e4m3, got %s", q);
-  if (p->kv_scales.dtype != FM_DTYPE_NONE && p->k.dtype != FM_E4M3)
+  if (p->kv_scales.dtype != FM_DTYPE_NONE && !fm_is_fp8(p->k.dtype))
     return fm_fail(FM_INVALID_ARGUMENT, "kv_scales: expected none for a k of %s, got a tensor", k);
   return FM_OK;
 }
@@ -56,12 +57,13 @@ static fm_status check_operands(const arguments *args, fm_checker *checker, fm_d
   fm_dim one = {.name = "1", .size = 1, .source = "its one scale"};
   fm_dim pair = {.name = "2", .size = 2, .source = "k and v"};
   const uint32_t any = FM_HALVES | FM_TYPE(FM_E4M3);
+  const uint32_t cached = any | FM_TYPE(FM_E5M2);
   const uint32_t f32 = FM_TYPE(FM_F32);
   const uint32_t rows = FM_SPLIT_ROWS | FM_DENSE_ROWS;
   fm_tensor_rule rules[] = {
       {"q", &args->q, &p->q, any, rows, {t, &h, &d}},
-      {"k", &args->k, &p->k, any, FM_DENSE_ROWS, {&pages, &page_size, &kv_h, &d}},
-      {"v", &args->v, &p->v, any, FM_DENSE_ROWS, {&pages, &page_size, &kv_h, &v}},
+      {"k", &args->k, &p->k, cached, FM_DENSE_ROWS, {&pages, &page_size, &kv_h, &d}},
+      {"v", &args->v, &p->v, cached, FM_DENSE_ROWS, {&pages, &page_size, &kv_h, &v}},
       {"q_scale",
        &args->q_scale,
        &p->q_scale,
@@ -79,8 +81,8 @@ static fm_status check_operands(const arguments *args, fm_checker *checker, fm_d
       {"lse", &args->lse, &p->lse, f32, FM_OUTPUT | FM_OPTIONAL | FM_SPLIT_ROWS, {t, &h}},
   };
   if (flat) {
-    rules[1] = (fm_tensor_rule){"k", &args->k, &p->k, any, FM_DENSE_ROWS, {&pages, &kv_h, &d}};
-    rules[2] = (fm_tensor_rule){"v", &args->v, &p->v, any, FM_DENSE_ROWS, {&pages, &kv_h, &v}};
+    rules[1] = (fm_tensor_rule){"k", &args->k, &p->k, cached, FM_DENSE_ROWS, {&pages, &kv_h, &d}};
+    rules[2] = (fm_tensor_rule){"v", &args->v, &p->v, cached, FM_DENSE_ROWS, {&pages, &kv_h, &v}};
     page_size.size = 1;
   }
   FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
@@ -225,9 +227,10 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
 }
 
 static const fm_kernel *const kernels[] = {
-    FM_IF_SM90(fm_paged_attention_sm90)    //
-        FM_IF_GPU(fm_paged_attention_gpu)  //
-        FM_CPU_KERNELS(fm_paged_attention) //
+    FM_IF_SM90(fm_latent_attention_sm90)    //
+        FM_IF_SM90(fm_paged_attention_sm90) //
+        FM_IF_GPU(fm_paged_attention_gpu)   //
+        FM_CPU_KERNELS(fm_paged_attention)  //
         & fm_paged_attention_reference,
     NULL,
 };

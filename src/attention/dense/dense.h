@@ -157,7 +157,7 @@ FM_INLINE int64_t fm_dense_most_keys(const fm_dense_problem *p) {
 }
 
 extern const fm_kernel fm_paged_attention_reference, fm_paged_attention_gpu,
-    fm_paged_attention_sm90;
+    fm_paged_attention_sm90, fm_latent_attention_sm90;
 FM_DECLARE_CPU_KERNELS(fm_paged_attention);
 
 FM_END_C

@@ -65,13 +65,13 @@ struct bookmark {
 };
 
 /* bf16 and f16 share a kernel, unless the branch between them would cost registers. */
-enum cache_type { EITHER_WIDE, ONLY_BF16, ONLY_F16, E4M3 };
+enum cache_type { EITHER_WIDE, ONLY_BF16, ONLY_F16, FP8 };
 
-/* SCALED is for e4m3 caches, which are multiplied as f16. */
+/* SCALED is for FP8 caches, which are multiplied as f16. */
 template <cache_type CACHE, int DIM_, bool DECODE_, bool PADDED_ = false> struct tiling {
   static constexpr bool PADDED = PADDED_;
   static constexpr bool DECODE = DECODE_;
-  static constexpr bool SCALED = CACHE == E4M3;
+  static constexpr bool SCALED = CACHE == FP8;
   static constexpr int DIM = DIM_, VALUE_DIM = DIM == 192 ? 128 : DIM == WIDEST ? 256 : DIM;
   static constexpr int ROWS = DECODE ? FM_DECODE_ROWS : DIM == WIDEST ? 32 : 64;
   static constexpr int THREADS = ROWS / FM_TILE * FM_WARP_SIZE;
@@ -232,7 +232,7 @@ template <class T, bool IS_E4M3>
 FM_DEVICE void stage_q(const fm_dense_problem &p, typename T::shared_layout &shared, bool aligned) {
   fm_fetched_rows<IS_E4M3, T::THREADS, T::ROWS, T::DIM> q;
   q.fetch(shared.q_rows, aligned, T::dim(p));
-  q.deposit(shared.q, shared.q_rows, aligned, T::dim(p));
+  q.deposit(shared.q, shared.q_rows, aligned, T::dim(p), FM_E4M3);
 }
 
 template <class T>
@@ -552,7 +552,7 @@ FM_DEVICE void attend_piece(const fm_dense_problem &p, const fm_dense_work &work
     finder.share_factors(p, q_scale, shared.factors);
     finder.share_rows(p, memory, shared.k_rows[now ^ 1], shared.v_rows[now ^ 1]);
     __syncthreads();
-    keys.deposit(shared.rows, shared.k_rows[now], memory.caches_aligned, T::dim(p));
+    keys.deposit(shared.rows, shared.k_rows[now], memory.caches_aligned, T::dim(p), p.k.dtype);
     typename T::values values;
     values.fetch(shared.v_rows[now], memory.caches_aligned, T::value_dim(p));
     finder.ask(p, memory, key + 2 * T::KEYS);
@@ -578,7 +578,8 @@ FM_DEVICE void attend_piece(const fm_dense_problem &p, const fm_dense_work &work
     const fm_key_range seen_by_all = fm_warp_uniform(shared.seen_by_all);
     __syncthreads();
 
-    values.deposit(shared.rows, shared.v_rows[now], memory.caches_aligned, T::value_dim(p));
+    values.deposit(shared.rows, shared.v_rows[now], memory.caches_aligned, T::value_dim(p),
+                   p.k.dtype);
     if (key < seen_by_all.begin || key + T::KEYS > seen_by_all.end)
       set_values_aside(p, shared, state, key); /* while the next keys take no registers */
     keys.fetch(shared.k_rows[now ^ 1], memory.caches_aligned, T::dim(p));
@@ -597,10 +598,10 @@ FM_DEVICE bool needs_fixup(const fm_dense_problem &p, const fm_dense_work &work,
                            fm_dense_rows rows) {
   uint32_t found = 0;
 #pragma unroll 1
-  for (int at = (int)threadIdx.x; at < rows.count * T::VALUE_DIM; at += T::THREADS) {
-    const int row = at / T::VALUE_DIM;
+  for (int at = (int)threadIdx.x; at < rows.count * T::value_dim(p); at += T::THREADS) {
+    const int row = at / T::value_dim(p);
     const void *out = fm_at(&p.out, work.query_of(rows, row), work.head_of(rows, row));
-    found |= not_finite(p.out.dtype == FM_F16, ((const uint16_t *)out)[at % T::VALUE_DIM]);
+    found |= not_finite(p.out.dtype == FM_F16, ((const uint16_t *)out)[at % T::value_dim(p)]);
   }
   return __syncthreads_or((int)found);
 }
@@ -680,8 +681,8 @@ template <cache_type CACHE, bool DECODE> variant choose_by_size(const fm_dense_p
 }
 
 template <bool DECODE> variant choose_by_type(const fm_dense_problem &p) {
-  if (p.k.dtype == FM_E4M3)
-    return choose_by_size<E4M3, DECODE>(p);
+  if (fm_is_fp8(p.k.dtype))
+    return choose_by_size<FP8, DECODE>(p);
   if constexpr (FM_SHORT_OF_REGISTERS)
     return p.k.dtype == FM_F16 ? choose_by_size<ONLY_F16, DECODE>(p)
                                : choose_by_size<ONLY_BF16, DECODE>(p);

@@ -6,7 +6,7 @@ static double logit(const fm_dense_problem *p, const double *q, fm_key_place pla
   const void *key = fm_head_row(&p->k, place, kv_head);
   double dot = 0;
   for (int64_t d = 0; d < p->dim; d++)
-    dot += q[d] * fm_load_float(key, p->k.dtype, d);
+    dot += q[d] * fm_load_element(key, p->k.dtype, d);
   const double scaled = dot * p->scale * fm_float_or(&p->q_scale, 0, 0, 1) *
                         fm_dense_page_scale(p, place.page, kv_head, 0);
   return p->soft_cap == 0 ? scaled : p->soft_cap * tanh(scaled / p->soft_cap);
@@ -39,7 +39,7 @@ static void attend(const fm_dense_problem *p, const fm_dense_sequence *sequence,
     const void *value = fm_head_row(&p->v, place, kv_head);
     row_sum += prob;
     for (int64_t d = 0; d < p->value_dim; d++)
-      sum[d] += scaled * fm_load_float(value, p->v.dtype, d);
+      sum[d] += scaled * fm_load_element(value, p->v.dtype, d);
   }
 
   const double lse = row_max + log(row_sum);

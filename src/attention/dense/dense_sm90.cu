@@ -1,89 +1,24 @@
-/* Dense attention on Hopper, for prefill. A persistent CTA claims tasks of 192 rows, which are
+/* Dense attention on Hopper. A persistent CTA claims tasks of up to 192 rows, which are
  * queries times the query heads of one KV head. A producer warpgroup loads K and V tiles of 128
  * keys into a pipeline. Three consumer warpgroups have 64 rows each, and one's softmax overlaps the
- * others' wgmmas; there are two if V is 256 wide. With 16-bit operands it is bound by the tensor
- * cores and by power, with FP8 probabilities by the softmax's instructions, and otherwise by
- * widening the cache.
+ * others' wgmmas; there are two if V is wider than 128, and those without rows idle. Decode is
+ * bound by memory bandwidth. In prefill, with 16-bit operands it is bound by the tensor cores and
+ * by power, with FP8 probabilities by the softmax's instructions, and otherwise by widening the
+ * cache.
  *
  * A masked key's probability is 0, which a non-finite value turns into NaN. If any output is not
  * finite, the portable kernel recomputes those in a fixup pass. */
 #include "attention/dense/decode.h"
-#include "attention/dense/sm90/fp8_consumer.cuh"
-#include "attention/dense/sm90/wide_consumer.cuh"
-#include "core/arena.h"
-#include "gpu/launch.cuh"
+#include "attention/dense/sm90/variants.cuh"
 
 namespace {
 
-constexpr int SECTION = 4;
-constexpr int LONG_KEYS = 4096;
-
-template <class Layout, class Producer, class Consumer, int GROUPS>
-__global__ __launch_bounds__((1 + GROUPS) * FM_WARPGROUP,
-                             1) void attend(const __grid_constant__ job work) {
-  static_assert(sizeof(Layout) <= FM_SM90_SHARED_BYTES);
-  auto &shared = fm_shared<Layout>();
-  if (threadIdx.x == 0) {
-    for (size_t stage = 0; stage < FM_COUNT(shared.full); stage++) {
-      shared.full[stage].init(FM_WARPGROUP);
-      shared.empty[stage].init(GROUPS * FM_WARPGROUP);
-    }
-    shared.queue.init();
-    fm_fence_async_proxy();
-  }
-  __syncthreads();
-  fm_grid_dependency_sync();
-  if (fm_warpgroup_index() == 0) {
-    fm_reg_dealloc<GROUPS == 3 ? 32 : 40>();
-    produce_tasks(work, shared.queue, Producer{work, shared});
-  } else {
-    fm_reg_alloc<GROUPS == 3 ? 160 : 232>();
-    consume_tasks(shared.queue, Consumer{work, shared});
-  }
-}
-
-struct variant {
-  void (*kernel)(job);
-  int groups;
-  size_t shared_bytes;
-};
-
-template <class Layout, class Producer, class Consumer> variant variant_of() {
-  constexpr int GROUPS = decltype(Layout::queue)::GROUPS;
-  return {attend<Layout, Producer, Consumer, GROUPS>, GROUPS, sizeof(Layout)};
-}
-
-template <fm_dtype Q, bool FP8_CACHE, int DIM = FP8_DIM, int VALUE_DIM = DIM> variant wide() {
-  using T = wide_shape<Q, FP8_CACHE, DIM, VALUE_DIM>;
-  return variant_of<wide_layout<T>, wide_producer<T>, wide_consumer<T>>();
-}
-
-template <fm_dtype Q> variant for_halves(const fm_dense_problem &p) {
-  return p.k.dtype == FM_E4M3 ? wide<Q, true>()
-         : p.dim == 64        ? wide<Q, false, 64>()
-         : p.dim == 128       ? wide<Q, false, 128>()
-         : p.dim == 192       ? wide<Q, false, 192, 128>()
-                              : wide<Q, false, 256>();
-}
-
-template <class Scales> variant narrow() {
-  return variant_of<fp8_layout, fp8_producer, fp8_consumer<Scales>>();
-}
-
-/* Whether a sequence's keys, taken `keys` at a time, never straddle two pages. */
-bool pages_hold_runs_of(const fm_dense_problem &p, int keys) {
-  return p.most_pages == 1 || (p.paging != FM_PAGES_BY_OFFSETS && p.page_size % keys == 0);
-}
+using namespace fm_dense_sm90;
 
 variant choose_variant(const fm_dense_problem &p) {
-  if (p.fp8_probabilities) {
-    const bool runs = p.kv_scales.stride[0] == 0 || pages_hold_runs_of(p, scales_by_run::RUN);
-    return runs && p.soft_cap == 0 && !p.batch_invariant ? narrow<scales_by_run>()
-                                                         : narrow<scales_by_key>();
-  }
-  if (p.q.dtype == FM_E4M3)
-    return wide<FM_E4M3, true>();
-  return p.q.dtype == FM_F16 ? for_halves<FM_F16>(p) : for_halves<FM_BF16>(p);
+  return p.fp8_probabilities    ? for_fp8_probabilities(p)
+         : fm_is_fp8(p.k.dtype) ? for_widened_cache(p)
+                                : for_16_bit_cache(p);
 }
 
 /* Lets TMA fetch 16-bit keys, where they lie evenly spaced in runs of 16 or 32. */
@@ -92,7 +27,7 @@ fm_status make_tma_descs(job &work) {
   const bool flat =
       p.page_size == 1 && (p.paging == FM_PAGES_BY_OFFSETS || p.paging == FM_PAGES_IN_ORDER);
   const int keys = flat || pages_hold_runs_of(p, FM_WARP_SIZE) ? FM_WARP_SIZE : FM_WARP_SIZE / 2;
-  if (p.k.dtype == FM_E4M3 || p.pages == 0 || !(flat || pages_hold_runs_of(p, keys)) ||
+  if (fm_is_fp8(p.k.dtype) || p.pages == 0 || !(flat || pages_hold_runs_of(p, keys)) ||
       !fm_tma_can_address(p.k, 3) || !fm_tma_can_address(p.v, 3))
     return FM_OK;
   work.box_keys = keys;
@@ -121,8 +56,9 @@ void plan_addresses(job &work) {
   work.arrays[1] = array_of(p.v, 1, 2);
   if (p.pages > 0)
     work.scales = array_of(p.kv_scales, 2, 1); /* with k and v as a page's two keys */
-  work.paired_scales = p.kv_scales.dtype == FM_F32 && p.kv_scales.stride[2] == 1 &&
-                       fm_rows_aligned(&p.kv_scales, 2, sizeof(float2));
+  work.row_bytes[0] = p.dim * p.k.element_size;
+  work.row_bytes[1] = p.value_dim * p.v.element_size;
+  work.q_bytes = p.dim * p.q.element_size;
   const int64_t entry_stride = p.page_numbers.stride[p.paging == FM_PAGES_BY_TABLE];
   work.entry_step = p.page_numbers.data ? entry_stride * p.page_numbers.element_size : 1;
   work.tile_step = KEYS / p.page_size * work.entry_step;
@@ -140,37 +76,43 @@ void plan_addresses(job &work) {
   work.key_units = (uint32_t)(keys.key_step / UNIT);
 }
 
+/* Microseconds for a tile of keys, by memory or by the tensor cores and the softmax. */
+float step_time(const fm_dense_problem &p, int rows) {
+  const float width = (float)tiled_dim(p);
+  const float loading = 2 * KEYS * width * (float)p.k.element_size / 30e3f;
+  const float busy_rows = (float)fm_clamp(fm_dense_usual_rows(p), GROUP_ROWS, rows);
+  return fmaxf(loading, busy_rows * (width * (p.fp8_probabilities ? 4e-5f : 7.5e-5f) + 3.5e-3f));
+}
+
 struct plan {
-  fm_dense_work tasks, fixup = {};
+  fm_dense_work fixup = {};
   job work = {};
 
-  plan(const fm_dense_problem &p, const fm_exec *exec, fm_arena *arena)
-      : tasks(fm_plan_dense_tiles(p, choose_variant(p).groups * GROUP_ROWS, arena)) {
-    if (fm_dense_may_hide_keys(&p))
+  plan(const fm_dense_problem &p, const fm_exec *exec, fm_arena *arena) {
+    const int rows = choose_variant(p).groups * GROUP_ROWS;
+    work.plan =
+        fm_reserve_dense_plan(p, {rows, KEYS, step_time(p, rows), FM_F32, false}, exec, arena);
+    /* A lone query sees all keys but those before its window. */
+    const bool has_lone_queries = !p.q_offsets.dtype && p.queries == p.sequences;
+    if (has_lone_queries ? p.window != INT32_MAX : fm_dense_may_hide_keys(&p))
       fixup = fm_plan_dense_fixup(p, exec, arena);
-    work.p = tasks.ordered(p);
+    work.p = work.plan.ordered(p);
     plan_addresses(work);
-    work.group = tasks.group;
-    work.per_group = (uint32_t)fm_ceil_div(1 << 26, fm_max(work.group, 1));
-    work.section = p.kv_heads % SECTION ? p.kv_heads : SECTION;
-    work.tasks_before = tasks.starts;
-    work.next_task = tasks.counter;
+    work.per_group = (uint32_t)fm_ceil_div(1 << 26, fm_max(work.plan.group, 1));
     work.saw_nonfinite = fixup.counter;
     if (fm_dense_most_keys(&p) > FM_DENSE_EPOCH)
       work.earlier = (float *)fm_arena_take(
-          arena, (int64_t)exec->num_sms * EARLIER_THREADS * earlier_floats(p.value_dim / 2),
+          arena, (int64_t)exec->num_sms * EARLIER_THREADS * earlier_floats(tiled_dim(p) / 2),
           sizeof(float));
   }
 };
 
 const char *cannot_implement(const void *problem) {
   const fm_dense_problem &p = *(const fm_dense_problem *)problem;
-  if (!fm_dense_has_usual_sizes(&p))
-    return "head sizes of (64, 64), (128, 128), (192, 128) or (256, 256)";
-  if (!p.causal && p.window_after != INT32_MAX)
-    return "no window_after";
-  if (p.k.dtype == FM_E4M3 && p.dim != FP8_DIM)
-    return "a D of 128 for an e4m3 k";
+  if (tiled_dim(p) > 256)
+    return "head sizes of at most 256, or MLA's in bf16";
+  if (fm_is_fp8(p.k.dtype) && (p.dim | p.value_dim) % 16)
+    return "head sizes that are multiples of 16 for an FP8 k";
   if ((int64_t)p.queries * p.heads > FM_MAX_ROWS)
     return "T * Hq of at most 2^30";
   if (!fm_rows_aligned(&p.q, 2, 16) || !fm_rows_aligned(&p.k, 3, 16) ||
@@ -179,18 +121,14 @@ const char *cannot_implement(const void *problem) {
   return nullptr;
 }
 
-/* With few rows, the portable kernel is the faster one here too, since it has split-KV. */
-bool defers(const void *problem, const fm_exec *exec) {
+/* With few rows, the portable kernel widens a cache faster. */
+bool defers(const void *problem) {
   const fm_dense_problem &p = *(const fm_dense_problem *)problem;
-  const int64_t tasks =
-      fm_max(fm_ceil_div((int64_t)p.queries * p.heads, choose_variant(p).groups * GROUP_ROWS),
-             (int64_t)p.sequences * p.kv_heads);
-  return fm_dense_is_decode(&p) ||
-         (!p.batch_invariant && 4 * tasks < exec->num_sms && fm_dense_most_keys(&p) > LONG_KEYS);
+  return fm_dense_is_decode(&p) && fm_is_fp8(p.k.dtype) && !p.fp8_probabilities;
 }
 
 size_t workspace(const void *problem, const fm_exec *exec) {
-  if (defers(problem, exec))
+  if (defers(problem))
     return fm_paged_attention_gpu.workspace(problem, exec);
   fm_arena arena = {};
   const plan counting(*(const fm_dense_problem *)problem, exec, &arena);
@@ -198,16 +136,17 @@ size_t workspace(const void *problem, const fm_exec *exec) {
 }
 
 fm_status run(const void *problem, const fm_exec *exec) {
-  if (defers(problem, exec))
+  if (defers(problem))
     return fm_paged_attention_gpu.run(problem, exec);
   fm_arena arena = fm_arena_of(exec);
   const fm_dense_problem &p = *(const fm_dense_problem *)problem;
   plan call(p, exec, &arena);
   FM_TRY(make_tma_descs(call.work));
   const auto [kernel, groups, shared_bytes] = choose_variant(p);
-  FM_TRY(fm_count_dense_work(p, call.tasks, exec, call.fixup));
+  FM_TRY(fm_plan_dense_tasks(p, call.work.plan, call.fixup, exec));
   FM_TRY(fm_launch(kernel, {dim3(exec->num_sms), (1 + groups) * FM_WARPGROUP, shared_bytes, true},
                    exec, call.work));
+  FM_TRY(fm_combine_dense_tasks(p, call.work.plan, exec));
   return call.work.saw_nonfinite ? fm_fix_up_dense(p, call.fixup, exec) : FM_OK;
 }
 

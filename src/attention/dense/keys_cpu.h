@@ -105,6 +105,8 @@ static inline void fm_pack_keys(const fm_dense_problem *p, const fm_key_tile *ti
                                 fm_packed_keys to) {
   if (p->k.dtype == FM_E4M3)
     fm_pack_keys_as(FM_E4M3, p->dim, p->value_dim, tile, to);
+  else if (p->k.dtype == FM_E5M2)
+    fm_pack_keys_as(FM_E5M2, p->dim, p->value_dim, tile, to);
   else if (p->k.dtype == FM_F16 && FM_WORD_DEPTH == 1)
     fm_pack_keys_as(FM_F16, p->dim, p->value_dim, tile, to);
   else

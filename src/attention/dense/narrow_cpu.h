@@ -91,6 +91,8 @@ static inline void fm_narrow_scores(const fm_dense_problem *p, const fm_narrow *
                                     const fm_key_tile *tile, fm_rows upcoming, float *scores) {
   if (p->k.dtype == FM_E4M3)
     fm_narrow_scores_as(FM_E4M3, p, narrow, tile, upcoming, scores);
+  else if (p->k.dtype == FM_E5M2)
+    fm_narrow_scores_as(FM_E5M2, p, narrow, tile, upcoming, scores);
   else if (p->k.dtype == FM_F16 && FM_WORD_DEPTH == 1)
     fm_narrow_scores_as(FM_F16, p, narrow, tile, upcoming, scores);
   else
@@ -157,6 +159,8 @@ static inline void fm_narrow_pv(const fm_dense_problem *p, fm_narrow *narrow,
                                    fm_rows_share(upcoming, done++, passes), passes};
       if (p->v.dtype == FM_E4M3)
         fm_narrow_pv_as(FM_E4M3, p->value_dim, d, tile, pass);
+      else if (p->v.dtype == FM_E5M2)
+        fm_narrow_pv_as(FM_E5M2, p->value_dim, d, tile, pass);
       else if (p->v.dtype == FM_F16)
         fm_narrow_pv_as(FM_F16, p->value_dim, d, tile, pass);
       else

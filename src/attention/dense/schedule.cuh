@@ -102,9 +102,6 @@ static inline int64_t fm_dense_usual_rows(const fm_dense_problem &p) {
   return fm_ceil_div((int64_t)p.queries * (p.heads / p.kv_heads), fm_max(p.sequences, 1));
 }
 
-/* Only the tiles, with no CTAs. */
-fm_dense_work fm_plan_dense_tiles(const fm_dense_problem &p, int tile_rows, fm_arena *arena);
-
 /* A fixup pass has at most `resident_ctas`, and no split-KV. */
 fm_dense_work fm_plan_dense_work(const fm_dense_problem &p, int tile_rows, int step_keys,
                                  int resident_ctas, bool is_fixup, fm_arena *arena);
@@ -115,9 +112,9 @@ fm_dense_work fm_plan_dense_fixup(const fm_dense_problem &p, const fm_exec *exec
 fm_status fm_fix_up_dense(const fm_dense_problem &p, const fm_dense_work &work,
                           const fm_exec *exec);
 
-/* The planning and combine launches. The first can count `other` work too. */
+/* The planning and combine launches. */
 fm_status fm_count_dense_work(const fm_dense_problem &p, const fm_dense_work &work,
-                              const fm_exec *exec, const fm_dense_work &other = {});
+                              const fm_exec *exec);
 fm_status fm_combine_dense_splits(const fm_dense_problem &p, const fm_dense_work &work,
                                   const fm_exec *exec);
 
@@ -129,15 +126,14 @@ FM_DEVICE int fm_dense_tile_cost(const fm_dense_problem &p, const fm_dense_work 
 }
 
 /* The last sequence that starts at or before `unit`. The warp narrows the range by its width. */
-FM_DEVICE int fm_dense_sequence_of(const fm_dense_problem &p, const fm_dense_work &work,
-                                   int64_t unit) {
+template <class Unit>
+FM_DEVICE int fm_dense_sequence_of(const fm_dense_problem &p, const Unit *starts, Unit unit) {
   int first = 0;
   int count = fm_dense_sequence_count(&p);
   while (count > 1) {
     const int step = (count + FM_WARP_SIZE - 1) / FM_WARP_SIZE;
     const int probe = fm_lane() * step;
-    const int skipped =
-        (fm_warp_count(probe < count && work.starts[first + probe] <= unit) - 1) * step;
+    const int skipped = (fm_warp_count(probe < count && starts[first + probe] <= unit) - 1) * step;
     first += skipped;
     count = min(step, count - skipped);
   }
@@ -155,7 +151,7 @@ struct fm_dense_piece {
   /* The piece at the front of the units from `unit` to `end` - 1. */
   __device__ __forceinline__ fm_dense_piece(const fm_dense_problem &p, const fm_dense_work &work,
                                             int64_t unit, int64_t end) {
-    const int b = fm_dense_sequence_of(p, work, unit);
+    const int b = fm_dense_sequence_of(p, work.starts, unit);
     const int64_t offset = unit - work.starts[b];
     sequence = fm_dense_sequence_at(&p, b);
     const int cost = fm_dense_tile_cost(p, work, sequence);

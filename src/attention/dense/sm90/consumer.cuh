@@ -8,7 +8,7 @@
 
 #include <float.h>
 
-namespace {
+namespace fm_dense_sm90 {
 
 constexpr int VALUES = 64; /* of a thread, in a tile's scores */
 
@@ -22,9 +22,10 @@ FM_DEVICE int column_of(int i) { return i / 4 * 8 + i % 2; } /* from this lane's
 
 /* fm_dense_visible in 32 bits, where keys past the length are masked anyway. */
 FM_DEVICE fm_key_range seen_by(const job &work, const task &own, int r) {
-  const int through =
-      max(own.sequence.keys - own.sequence.queries + own_row(work, own, r).query + 1, 0);
-  return {through - min(work.p.window, through), work.p.causal ? through : own.sequence.keys};
+  const int later = own.sequence.queries - 1 - own_row(work, own, r).query;
+  const int through = own.sequence.keys - max(later, 0);
+  return {max(through, work.p.window) - work.p.window,
+          max(own.sequence.keys - max(max(later, 0) - work.p.window_after, 0), 0)};
 }
 
 /* A bit for each of the 32 keys from `start` on. */
@@ -33,18 +34,15 @@ FM_DEVICE uint32_t bits_within(fm_key_range seen, int start) {
   return below(seen.end) & ~below(seen.begin);
 }
 
-/* The keys' first two panels are at `front`, and any others at `back`. */
-template <class Queue>
-FM_DEVICE void issue_qk(float (&scores)[VALUES], uint32_t q_address, const uint8_t *front,
-                        const uint8_t *back = nullptr) {
+/* keys_at(byte) is the descriptor of the keys' 32 bytes from there on. */
+template <class Queue, class KeysAt>
+FM_DEVICE void issue_qk(float (&scores)[VALUES], uint32_t q_address, KeysAt keys_at) {
   const fm_smem_desc<WIDTH> q(q_address);
   fm_wgmma_fence();
 #pragma unroll
-  for (int i = 0; i < 4 * Queue::PANELS; i++) {
-    const fm_smem_desc<WIDTH> keys(fm_shared_address(i < 8 ? front : back));
-    fm_wgmma_n128<Queue::Q>(scores, q.at(i / 4 * Queue::Q_PANEL_BYTES + i % 4 * 32),
-                            keys.at(i / 4 % 2 * PANEL_BYTES + i % 4 * 32), i > 0);
-  }
+  for (int byte = 0; byte < Queue::ROW_BYTES; byte += 32)
+    fm_wgmma_n128<Queue::Q>(scores, q.at(byte / WIDTH * Queue::Q_PANEL_BYTES + byte % WIDTH),
+                            keys_at(byte), byte > 0);
   fm_wgmma_commit();
 }
 
@@ -72,12 +70,14 @@ using row_end = fm_dense_acc_scale; /* in base 2 */
  * end. */
 template <bool INTERLEAVED, fm_dtype TYPE, int N>
 FM_DEVICE void store_values(char *row, int r, const float (&out)[N], float factor, bool sees,
-                            bool exists) {
+                            int bytes) {
   const auto pair = [&](int i, int j) {
     return fm_narrow_pair(TYPE, out[i] * factor, out[j] * factor) & -(uint32_t)sees;
   };
-  const bool odd = fm_lane() % 2;
-  char *to = row + (INTERLEAVED ? fm_lane() % 4 * 8 : odd * 16 + fm_lane() / 2 % 2 * 8);
+  const int lane = fm_unhoisted(fm_lane());
+  const bool odd = lane & 1;
+  const int first = INTERLEAVED ? (lane & 3) * 8 : odd * 16 + (lane & 2) * 4;
+  char *to = row + first;
 #pragma unroll
   for (int i = 2 * r; i < N; i += 8) {
     uint2 four = INTERLEAVED ? uint2{pair(i, i + 4), pair(i + 1, i + 5)}
@@ -90,8 +90,27 @@ FM_DEVICE void store_values(char *row, int r, const float (&out)[N], float facto
     asm volatile(
         "{ .reg .pred p; setp.ne.u32 p, %3, 0; @p st.global.cs.v2.u32 [%0], {%1, %2}; }" ::"l"(
             &to[i / 8 * 32]),
-        "r"(four.x), "r"(four.y), "r"((uint32_t)exists));
+        "r"(four.x), "r"(four.y), "r"((uint32_t)(i / 8 * 32 < bytes - first)));
   }
+}
+
+template <bool INTERLEAVED, int N>
+FM_DEVICE void store_partial(const job &work, int number, int r, row_end end,
+                             const float (&out)[N]) {
+  const int first = (fm_unhoisted(fm_lane()) & 3) * (INTERLEAVED ? 4 : 2);
+  const float shift = end.row_sum == 0 ? -INFINITY : end.shift * FM_LN_2;
+  if (first == 0)
+    work.plan.stats[number] = {shift, shift, end.row_sum};
+  float *to = (float *)work.plan.partials + (int64_t)number * work.p.value_dim + first;
+  const auto value = [&](int i) { return end.row_sum == 0 ? 0 : out[i] * end.unit; };
+#pragma unroll
+  for (int i = 2 * r; i < N; i += INTERLEAVED ? 8 : 4)
+    if (i / 4 * 8 < work.p.value_dim) {
+      if constexpr (INTERLEAVED)
+        *(float4 *)&to[i / 4 * 8] = {value(i), value(i + 4), value(i + 1), value(i + 5)};
+      else
+        *(float2 *)&to[i / 4 * 8] = {value(i), value(i + 1)};
+    }
 }
 
 /* Stores this lane's row r. */
@@ -101,15 +120,21 @@ FM_DEVICE void store_row(const job &work, const task &own, fm_dtype type, int r,
   const fm_dense_problem &p = work.p;
   const auto [query, head] = own_row(work, own, r);
   const bool exists = query < own.sequence.queries;
+  if (fm_uniform(own.partial) >= 0) {
+    if (exists)
+      store_partial<INTERLEAVED>(work, own.partial + query * p.heads + head, r, end, out);
+    return;
+  }
+  const int bytes = exists ? 2 * p.value_dim : 0;
   const float lse = (end.shift + __log2f(end.row_sum)) * FM_LN_2;
   const float factor = __fdividef(fm_sink_gate(&p.sink, head, lse), end.row_sum) * end.unit;
   if (exists && p.lse.data && fm_lane() % 4 == 0)
     *(float *)fm_at(&p.lse, own.sequence.first_query + query, head) = lse;
   char *row = (char *)fm_at(&p.out, own.sequence.first_query + query, head);
   if (type == FM_BF16)
-    store_values<INTERLEAVED, FM_BF16>(row, r, out, factor, end.row_sum != 0, exists);
+    store_values<INTERLEAVED, FM_BF16>(row, r, out, factor, end.row_sum != 0, bytes);
   else
-    store_values<INTERLEAVED, FM_F16>(row, r, out, factor, end.row_sum != 0, exists);
+    store_values<INTERLEAVED, FM_F16>(row, r, out, factor, end.row_sum != 0, bytes);
 }
 
 constexpr int EARLIER_THREADS = 3 * FM_WARPGROUP;
@@ -171,7 +196,7 @@ struct assignment {
 
 template <class Consumer, class Queue>
 FM_DEVICE void consume_tasks(Queue &queue, Consumer consumer) {
-  const uint32_t offset = (fm_warpgroup_index() - 1) * GROUP_ROWS * WIDTH;
+  const int offset = (fm_warpgroup_index() - 1) * GROUP_ROWS * WIDTH;
   for (uint32_t count = 0;; count++) {
     const uint32_t buffer = count % Queue::BUFFERS;
     queue.full[buffer].wait(count / Queue::BUFFERS & 1);
@@ -179,10 +204,18 @@ FM_DEVICE void consume_tasks(Queue &queue, Consumer consumer) {
     const task &own = queue.tasks[count % Queue::TASKS];
     if (fm_uniform(own.end_tile) == 0)
       return;
-    consumer.attend({own, fm_shared_address(queue.q[buffer]) + offset, queue.empty[buffer]});
+    if (fm_uniform(own.rows) * WIDTH > offset) {
+      consumer.attend({own, fm_shared_address(queue.q[buffer]) + offset, queue.empty[buffer]});
+      continue;
+    }
+    const int tiles = fm_uniform(own.end_tile - own.first_tile);
+    queue.empty[buffer].arrive();
+#pragma unroll 1
+    for (int left = tiles; left > 0; left--)
+      consumer.skip_tile();
   }
 }
 
-} // namespace
+} // namespace fm_dense_sm90
 
 #endif

@@ -7,7 +7,7 @@
 #include "attention/dense/sm90/consumer.cuh"
 #include "attention/dense/sm90/fp8_producer.cuh"
 
-namespace {
+namespace fm_dense_sm90 {
 
 constexpr float TOP_EXPONENT = 8;
 constexpr float SLACK = 8; /* a tile's shift may pass the row's by this without a rescale */
@@ -174,10 +174,10 @@ FM_DEVICE float from_keeper(float value, int r) { return __shfl_sync(~0u, value,
 
 /* A warpgroup's accumulators, for probabilities of exp2(exponent - shift). Registers are short, so
  * even lanes keep the shift and a lane pair's sum for one row, and odd lanes for the other. */
-struct promoted_accumulators {
+template <int DIM> struct promoted_accumulators {
   float shift = -INFINITY;
   float pair_sum = 0;
-  float out[VALUES] = {};
+  float out[DIM / 2] = {};
 
   /* Folds in a tile's statistics, and finds the factors for its P V. */
   __device__ __forceinline__ void advance(const tile_stats &tile, float (&factors)[2]) {
@@ -194,8 +194,8 @@ struct promoted_accumulators {
       for (int r = 0; r < 2; r++) {
         const float own = from_keeper(correction, r);
 #pragma unroll
-        for (int key = 0; key < LANE_KEYS; key++)
-          out[value_of(key, r)] *= own;
+        for (int column = 0; column < DIM / 4; column++)
+          out[value_of(column, r)] *= own;
       }
     }
     const float factor = fm_exp2(tile_shift - finite_shift(shift));
@@ -221,27 +221,63 @@ FM_DEVICE void pack_probs(const float (&probs)[VALUES], fm_mma_fragment (&packed
   }
 }
 
-template <class Scales> struct fp8_consumer {
+template <class T, class Scales> struct fp8_consumer {
+  static constexpr int FRONT = T::DIM < 128 ? T::DIM : 128; /* columns of the first P V */
   const job &work;
-  fp8_layout &shared;
+  fp8_layout<T> &shared;
   uint32_t count = 0; /* of tiles */
 
   __device__ __forceinline__ void await_tile() const {
-    shared.full[count % FP8_STAGES].wait(count / FP8_STAGES & 1);
+    shared.full[count % T::STAGES].wait(count / T::STAGES & 1);
+  }
+
+  __device__ __forceinline__ void release_keys() const {
+    if (T::KEY_STAGES < T::STAGES)
+      shared.keys_empty[count % T::KEY_STAGES].arrive();
+  }
+
+  __device__ __forceinline__ void skip_tile() {
+    shared.full[count % T::STAGES].wait_long(count / T::STAGES & 1);
+    release_keys();
+    shared.empty[count++ % T::STAGES].arrive();
+  }
+
+  template <int N>
+  __device__ __forceinline__ void issue_pv(float (&product)[N], const fm_mma_fragment *probs,
+                                           uint32_t stage, int first_column) const {
+    const fm_smem_desc<BLOCK> values(fm_shared_address(shared.values[stage]));
+    fm_wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < KEYS / BLOCK; i++)
+      fm_wgmma_rs<FM_E4M3>(product, probs[i], values.at((i * T::DIM + first_column) * BLOCK),
+                           i > 0);
+    fm_wgmma_commit();
+  }
+
+  template <int N>
+  FM_DEVICE void promote(float *out, const float (&product)[N], const float (&factors)[2]) {
+#pragma unroll
+    for (int i = 0; i < N; i++)
+      out[i] = fmaf(product[i], factors[i / 2 % 2], out[i]);
   }
 
   __device__ __forceinline__ void attend(assignment given) {
-    promoted_accumulators acc;
+    promoted_accumulators<T::DIM> acc;
     await_tile();
     uint32_t flags;
     do {
-      const uint32_t stage = count++ % FP8_STAGES;
+      const uint32_t stage = count % T::STAGES;
       const key_facts &facts = shared.facts[stage];
       float scores[VALUES];
-      issue_qk<fp8_queue>(scores, given.q_address, shared.keys[stage]);
+      const fm_smem_desc<T::KEY_WIDTH> keys(fm_shared_address(shared.keys[count % T::KEY_STAGES]));
+      issue_qk<typename T::queue>(scores, given.q_address, [&](int byte) {
+        return keys.at(byte / T::KEY_WIDTH * KEYS * T::KEY_WIDTH + byte % T::KEY_WIDTH);
+      });
       flags = facts.note.flags();
       Scales scales(facts, flags);
       fm_wgmma_wait(scores);
+      release_keys();
+      count++;
       if (flags) {
         if (flags & IS_LAST)
           given.q_done.arrive();
@@ -257,28 +293,35 @@ template <class Scales> struct fp8_consumer {
       float factors[2];
       if (Scales::ADVANCES_EARLY)
         acc.advance(stats, factors);
-      float product[VALUES];
-      const fm_smem_desc<WIDTH> values(fm_shared_address(shared.values[stage]));
-      fm_wgmma_fence();
-#pragma unroll
-      for (int i = 0; i < KEYS / 32; i++)
-        fm_wgmma_rs<FM_E4M3>(product, packed[i], values.at(i * 32), i > 0);
-      fm_wgmma_commit();
+      float product[FRONT / 2];
+      issue_pv(product, packed, stage, 0);
       if (!Scales::ADVANCES_EARLY)
         acc.advance(stats, factors);
-      if (!(flags & IS_LAST))
-        await_tile();
-      fm_wgmma_wait(product);
-      shared.empty[stage].arrive();
-#pragma unroll
-      for (int i = 0; i < VALUES; i++)
-        acc.out[i] = fmaf(product[i], factors[i / 2 % 2], acc.out[i]);
+      const auto end_with = [&](auto &last, int first_column) {
+        if (T::STAGES > T::LAG + 2 && !(flags & IS_LAST))
+          await_tile();
+        fm_wgmma_wait(last);
+        shared.empty[stage].arrive();
+        promote(&acc.out[first_column / 2], last, factors);
+        if (T::STAGES <= T::LAG + 2 && !(flags & IS_LAST))
+          await_tile();
+      };
+      if constexpr (T::DIM > FRONT) {
+        fm_wgmma_wait(product);
+        promote(acc.out, product, factors);
+        fm_fence_operand(acc.out);
+        float rest[(T::DIM - FRONT) / 2];
+        issue_pv(rest, packed, stage, FRONT);
+        end_with(rest, FRONT);
+      } else {
+        end_with(product, 0);
+      }
     } while (!(flags & IS_LAST));
     finish_task<true>(work, given.own, work.p.out.dtype, acc.out,
                       [&](int r) { return acc.end_of(r); });
   }
 };
 
-} // namespace
+} // namespace fm_dense_sm90
 
 #endif

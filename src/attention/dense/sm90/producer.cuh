@@ -5,7 +5,7 @@
 
 #include "attention/dense/sm90/tasks.cuh"
 
-namespace {
+namespace fm_dense_sm90 {
 
 /* fm_dense_place for one key of each tile in turn, without its divisions. */
 struct key_cursor {
@@ -46,11 +46,11 @@ struct key_cursor {
   }
 };
 
-/* The warp copies the first LINES * 4 of its lanes' rows, or zeros for those that are not wanted.
- * Codes that are to be widened get a swizzle of their own, under which a half-warp reads all the
- * banks. */
+/* The warp copies the first LINES * 4 of its lanes' rows, or zeros for those that are not wanted
+ * and past their `bytes`. Codes that are to be widened get a swizzle of their own, under which a
+ * half-warp reads all the banks. */
 template <int PANELS, int LINES, bool TO_WIDEN = false>
-FM_DEVICE void copy_rows(uint32_t to, int panel_bytes, const char *row, bool wanted) {
+FM_DEVICE void copy_rows(uint32_t to, int panel_bytes, const char *row, int bytes, bool wanted) {
   const uint32_t present = fm_ballot(wanted) >> fm_lane() / 8;
   to += fm_lane() * 16;
 #pragma unroll
@@ -61,7 +61,8 @@ FM_DEVICE void copy_rows(uint32_t to, int panel_bytes, const char *row, bool wan
                                    : fm_swizzle<WIDTH>(to + i % 2 * 4 * WIDTH) + i / 2 * 8 * WIDTH;
 #pragma unroll
     for (int panel = 0; panel < PANELS; panel++)
-      fm_cp_async_16(line + panel * panel_bytes, from + panel * WIDTH, present >> 4 * i & 1);
+      fm_cp_async_16(line + panel * panel_bytes, from + panel * WIDTH,
+                     (fm_lane() % 8 * 16 < bytes - panel * WIDTH ? present : 0) >> 4 * i & 1);
   }
 }
 
@@ -73,28 +74,30 @@ FM_DEVICE uint32_t own_rows(const uint8_t *panel) {
 }
 
 template <class Queue> FM_DEVICE void request_q(const job &work, const task &own, uint32_t to) {
-  constexpr int WARP_ROWS = Queue::ROWS / 4;
 #pragma unroll 1
-  for (int first = 0; first < WARP_ROWS; first += 16) {
-    const int in_task = producer_warp() * WARP_ROWS + first;
+  for (int first = 0; first < fm_uniform(own.rows); first += GROUP_ROWS) {
+    const int in_task = first + producer_warp() * 16;
     const auto [query, head] = row_place(work, own, in_task + fm_lane());
     copy_rows<Queue::PANELS, 4>(
         to + in_task * WIDTH, Queue::Q_PANEL_BYTES,
-        (const char *)fm_at(&work.p.q, own.sequence.first_query + query, head),
+        (const char *)fm_at(&work.p.q, own.sequence.first_query + query, head), work.q_bytes,
         query < own.sequence.queries);
   }
 }
 
 /* Runs a producer, which has for each tile `begin` and `end`, one of which advances the cursor, and
- * `flush` after the last. Once `begin` returns, all earlier tiles will complete without further
- * help, so it is safe to block until Q's buffer is free. */
+ * `flush`, after which all tiles so far will complete without further help. Only then is it safe to
+ * block until Q's buffer is free. */
 template <class Producer, class Queue>
 FM_DEVICE void produce_tasks(const job &work, Queue &queue, Producer producer) {
+  if (const fm_dense_problem &p = work.p; threadIdx.x == FM_WARP_SIZE)
+    queue.factor =
+        p.scale * fm_float_or(&p.q_scale, 0, 0, 1) * (p.soft_cap != 0 ? 1 / p.soft_cap : FM_LOG2_E);
   for (uint32_t count = 0;; count++) {
     task &own = queue.tasks[count % Queue::TASKS];
     const uint32_t buffer = count % Queue::BUFFERS;
     const uint32_t parity = ~(count / Queue::BUFFERS) & 1;
-    if (threadIdx.x == 0)
+    if (producer_warp() == 0)
       claim_task<Queue::ROWS>(work, count ? &queue.tasks[(count - 1) % Queue::TASKS] : nullptr,
                               own);
     fm_warpgroup{0}.sync();
@@ -106,25 +109,23 @@ FM_DEVICE void produce_tasks(const job &work, Queue &queue, Producer producer) {
       queue.full[buffer].arrive();
       return fm_cp_async_wait_all();
     }
-    const auto fetch_q = [&] {
-      queue.empty[buffer].wait(parity);
-      request_q<Queue>(work, own, fm_shared_address(queue.q[buffer]));
-      queue.full[buffer].cp_async_arrive();
-    };
-    if (Queue::BUFFERS > 1)
-      fetch_q();
     const int head = fm_uniform(own.kv_head);
     key_cursor cursor(work, own.sequence, first_tile * KEYS + Producer::key());
 #pragma unroll 1
     for (int tile = first_tile; tile < end_tile; tile++) {
       producer.begin(cursor, head, own, tile);
-      if (Queue::BUFFERS == 1 && tile == first_tile)
-        fetch_q();
+      if (tile == first_tile) {
+        if (fm_warp_any(!queue.empty[buffer].test(parity)))
+          producer.flush();
+        queue.empty[buffer].wait(parity);
+        request_q<Queue>(work, own, fm_shared_address(queue.q[buffer]));
+        queue.full[buffer].cp_async_arrive();
+      }
       producer.end(cursor, head, own, tile);
     }
   }
 }
 
-} // namespace
+} // namespace fm_dense_sm90
 
 #endif

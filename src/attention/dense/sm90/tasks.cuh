@@ -2,11 +2,11 @@
 #ifndef FM_ATTENTION_DENSE_SM90_TASKS_CUH
 #define FM_ATTENTION_DENSE_SM90_TASKS_CUH
 
-#include "attention/dense/schedule.cuh"
+#include "attention/dense/sm90/plan.cuh"
 #include "sm90/tma.cuh"
 #include "sm90/wgmma.cuh"
 
-namespace {
+namespace fm_dense_sm90 {
 
 constexpr int GROUP_ROWS = 64; /* of a consumer */
 constexpr int KEYS = 128;      /* of a tile */
@@ -37,27 +37,14 @@ struct job {
   uint32_t page_units, key_units; /* if a key has one offset in k and v, which fits in 32 bits */
   int tile_rest;                  /* KEYS % page_size */
   int box_keys;                   /* in a TMA box; 0 without TMA */
-  int group;                      /* Hq / Hkv */
   uint32_t per_group;             /* 2^26 / group, rounded up */
-  bool paired_scales;             /* one load can fetch those of a key and its value */
-  int section;                    /* key heads whose tasks are interleaved */
-  int64_t *tasks_before;          /* each sequence, and all of them, for one key head */
-  unsigned long long *next_task;
+  int row_bytes[2], q_bytes;      /* that the rows of k, v and q have; a tiling may be wider */
+  fm_dense_plan plan;
   unsigned long long *saw_nonfinite; /* set by a non-finite output, if keys may be masked */
   float *earlier;                    /* each consumer thread's accumulators of earlier epochs */
 };
 
-struct task {
-  fm_dense_sequence sequence;
-  int kv_head;
-  int first_query, first_member; /* of its first row: in the sequence, and of the group of heads */
-  int first_tile, end_tile;      /* at least one; none ends the kernel */
-  int final_tile;                /* its rows' end_tile in their last epoch */
-  int resumes;                   /* the rows of the task before */
-  int first_whole, end_whole;    /* the tiles that every row sees whole */
-  float factor; /* from a score, times its page's scale, to its logit in base 2, or to what a soft
-                   cap takes the tanh of */
-};
+using task = fm_dense_task;
 
 /* What a task's row stands for. */
 struct row_place {
@@ -68,7 +55,7 @@ struct row_place {
     const uint32_t member = own.first_member + row;
     const int later = (int)__umulhi(member << 6, work.per_group); /* exact under 2^14 */
     query = own.first_query + later;
-    head = (own.kv_head - later) * work.group + (int)member;
+    head = (own.kv_head - later) * work.plan.group + (int)member;
   }
 };
 
@@ -104,12 +91,16 @@ template <fm_dtype Q_, int DIM, int GROUPS_> struct task_queue {
   static constexpr int GROUPS = GROUPS_;
   static constexpr int ROWS = GROUPS * GROUP_ROWS;
   static constexpr int Q_PANEL_BYTES = ROWS * WIDTH;
-  static constexpr int PANELS = DIM * (Q == FM_E4M3 ? 1 : 2) / WIDTH;
+  static constexpr int ROW_BYTES = DIM * (Q == FM_E4M3 ? 1 : 2);
+  static constexpr int PANELS = (ROW_BYTES + WIDTH - 1) / WIDTH;
   static constexpr int BUFFERS = PANELS == 1 ? 2 : 1;
   static constexpr int TASKS = 4; /* one is claimed while the three before it may still be read */
 
   uint8_t q[BUFFERS][PANELS][Q_PANEL_BYTES];
   task tasks[TASKS];
+  /* From a score, times its page's scale, to its logit in base 2, or to what a soft cap takes the
+   * tanh of. */
+  float factor;
   fm_mbarrier full[BUFFERS], empty[BUFFERS];
 
   __device__ __forceinline__ void init() {
@@ -120,57 +111,36 @@ template <fm_dtype Q_, int DIM, int GROUPS_> struct task_queue {
   }
 };
 
-/* A sequence's tasks go by section of heads, so that their keys stay in L2, and within it from the
- * last rows to the first, so that the shortest come last. */
-template <int ROWS> FM_DEVICE task task_at(const job &work, int64_t number) {
-  const fm_dense_problem &p = work.p;
-  int b = 0;
-  int end = fm_dense_sequence_count(&p);
-  if (number >= work.tasks_before[end] * p.kv_heads)
-    return {};
-  while (end - b > 1) {
-    const int middle = b + (end - b) / 2;
-    (work.tasks_before[middle] * p.kv_heads <= number ? b : end) = middle;
-  }
-  const fm_dense_sequence sequence = fm_dense_sequence_at(&p, b);
-  const uint32_t rows = sequence.queries * work.group;
-  const uint32_t per_head = (rows + ROWS - 1) / ROWS;
-  const uint32_t own = (uint32_t)(number - work.tasks_before[b] * p.kv_heads);
-  const uint32_t turn = own / work.section;
-  const uint32_t first_row = (per_head - 1 - turn % per_head) * ROWS;
-  const uint32_t last_row = min(first_row + ROWS, rows) - 1;
-  const fm_key_range first = fm_dense_visible(&p, &sequence, (int)(first_row / work.group));
-  const fm_key_range last = fm_dense_visible(&p, &sequence, (int)(last_row / work.group));
-  return {sequence,
-          (int)(turn / per_head * work.section + own % work.section),
-          (int)(first_row / work.group),
-          (int)(first_row % work.group),
-          first.begin / KEYS,
-          0,
-          max((last.end + KEYS - 1) / KEYS, first.begin / KEYS + 1),
-          0,
-          (last.begin + KEYS - 1) / KEYS,
-          first.end / KEYS,
-          p.scale * fm_float_or(&p.q_scale, 0, 0, 1) *
-              (p.soft_cap != 0 ? 1 / p.soft_cap : FM_LOG2_E)};
-}
-
-/* Makes `own` the next epoch of the rows of the task before, if there is one, or claims new rows.
- */
+/* A warp makes `own` the next epoch of the rows of the task before, if there is one, or claims new
+ * rows. */
 template <int ROWS> FM_DEVICE void claim_task(const job &work, const task *before, task &own) {
   constexpr int EPOCH_TILES = FM_DENSE_EPOCH / KEYS;
+  const fm_dense_problem &p = work.p;
+  const fm_dense_plan &plan = work.plan;
   if (before && before->end_tile < before->final_tile) {
-#pragma unroll 1
-    for (size_t i = 0; i < sizeof own / sizeof(int); i++)
-      ((volatile int *)&own)[i] = ((const volatile int *)before)[i];
-    own.first_tile = before->end_tile;
-    own.resumes = 1;
+    if (fm_lane() < (int)(sizeof own / sizeof(int)))
+      ((int *)&own)[fm_lane()] = ((const int *)before)[fm_lane()];
+    __syncwarp();
+    if (fm_lane() == 0) {
+      own.first_tile = before->end_tile;
+      own.resumes = 1;
+    }
   } else {
-    own = task_at<ROWS>(work, (int64_t)atomicAdd(work.next_task, 1));
+    const int total = plan.tasks_before[fm_dense_sequence_count(&p)];
+    int number = (int)blockIdx.x;
+    if (before)
+      number = total <= plan.ctas ? total
+                                  : fm_uniform(fm_lane() ? 0 : (int)atomicAdd(plan.next_task, 1));
+    const int b = fm_dense_sequence_of(p, plan.tasks_before, number);
+    if (fm_lane() == 0 && number < total)
+      own = fm_dense_task_at(p, plan, ROWS, KEYS, b, number);
+    else if (fm_lane() == 0)
+      own.first_tile = own.final_tile = 0;
   }
-  own.end_tile = min(own.final_tile, (own.first_tile | (EPOCH_TILES - 1)) + 1);
+  if (fm_lane() == 0)
+    own.end_tile = min(own.final_tile, (own.first_tile | (EPOCH_TILES - 1)) + 1);
 }
 
-} // namespace
+} // namespace fm_dense_sm90
 
 #endif

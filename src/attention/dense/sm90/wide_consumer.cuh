@@ -2,10 +2,10 @@
 #ifndef FM_ATTENTION_DENSE_SM90_WIDE_CONSUMER_CUH
 #define FM_ATTENTION_DENSE_SM90_WIDE_CONSUMER_CUH
 
-#include "attention/dense/sm90/consumer.cuh"
+#include "attention/dense/sm90/variants.cuh"
 #include "attention/dense/sm90/wide_producer.cuh"
 
-namespace {
+namespace fm_dense_sm90 {
 
 /* Past this, the rounding of the largest logit could make its own probability overflow. */
 constexpr float HUGE_LOGIT = 0x1p20f;
@@ -48,9 +48,9 @@ FM_DEVICE void cap(float (&scores)[VALUES], float factor) {
 
 /* A consumer's accumulators and softmax statistics. */
 template <int VALUE_DIM> struct accumulators {
-  static constexpr int PARTS = (VALUE_DIM + 127) / 128; /* one for each stage of V */
+  static constexpr int FRONT = VALUE_DIM < 128 ? VALUE_DIM / 2 : 64; /* in V's first stage */
   fm_online_softmax<> softmax[2];
-  float out[PARTS][VALUE_DIM / PARTS / 2] = {};
+  float out[VALUE_DIM / 2] = {};
   float unit[2] = {1, 1}; /* that `out` counts in */
 };
 
@@ -125,22 +125,22 @@ template <class T> struct wide_consumer {
       asm volatile("" : "+r"(pair));
     }
     if (T::FP8_CACHE)
-      scale_rows(acc.out[0], corrections);
-#pragma unroll
-    for (int part = 0; part < acc_type::PARTS; part++) {
-      if (part > 0) {
-        pipeline.advance();
-        await_tile(pipeline);
-      }
-      fm_fence_operand(acc.out[part]);
+      scale_rows(acc.out, corrections);
+    const auto multiply = [&](auto &out) {
+      fm_fence_operand(out);
       const fm_smem_desc<WIDTH> values(fm_shared_address(shared.tiles[pipeline.stage][0]),
                                        PANEL_BYTES);
       fm_wgmma_fence();
 #pragma unroll
       for (int i = 0; i < KEYS / FM_TILE; i++)
-        fm_wgmma_transposed_right<T::VALUE>(acc.out[part], packed[i],
-                                            values.at(i * FM_TILE * WIDTH));
+        fm_wgmma_transposed_right<T::VALUE>(out, packed[i], values.at(i * FM_TILE * WIDTH));
       fm_wgmma_commit();
+    };
+    multiply((float (&)[acc_type::FRONT])acc.out);
+    if constexpr (T::VALUE_DIM > 128) {
+      pipeline.advance();
+      await_tile(pipeline);
+      multiply((float (&)[T::VALUE_DIM / 2 - acc_type::FRONT]) acc.out[acc_type::FRONT]);
     }
   }
 
@@ -149,11 +149,19 @@ template <class T> struct wide_consumer {
     fm_fence_async_proxy();
   }
 
+  __device__ __forceinline__ void skip_tile() {
+#pragma unroll 1
+    for (int i = 0; i < T::TILE_STAGES; i++, pipeline.advance()) {
+      shared.full[pipeline.stage].wait_long(pipeline.parity);
+      shared.empty[pipeline.stage].arrive();
+    }
+  }
+
   __device__ __forceinline__ void attend(assignment given) {
     const task &own = given.own;
     const fm_dense_problem &p = work.p;
-    const float to_logit = fm_float_of(fm_uniform(
-        (int)fm_bits_of(fmaxf(p.soft_cap != 0 ? p.soft_cap * FM_LOG2_E : own.factor, FLT_MIN))));
+    const float to_logit = fm_float_of(fm_uniform((int)fm_bits_of(
+        fmaxf(p.soft_cap != 0 ? p.soft_cap * FM_LOG2_E : shared.queue.factor, FLT_MIN))));
     acc_type acc;
     if (T::FP8_CACHE)
       acc.unit[0] = acc.unit[1] = LEAST_UNIT;
@@ -166,8 +174,12 @@ template <class T> struct wide_consumer {
         pipeline.advance();
         await_tile(pipeline);
       }
-      issue_qk<typename T::queue>(scores, given.q_address, shared.tiles[front][0],
-                                  shared.tiles[pipeline.stage][0]);
+      issue_qk<typename T::queue>(scores, given.q_address, [&](int byte) {
+        constexpr int STAGE_BYTES = T::Q == FM_E4M3 ? WIDTH : 2 * WIDTH; /* of a row */
+        const int stage = byte < STAGE_BYTES ? front : pipeline.stage;
+        return fm_smem_desc<WIDTH>(fm_shared_address(shared.tiles[stage]))
+            .at(byte % STAGE_BYTES / WIDTH * PANEL_BYTES + byte % WIDTH);
+      });
       flags = shared.notes[front].flags();
       fm_wgmma_wait(scores);
       if (T::FP8_CACHE)
@@ -176,7 +188,7 @@ template <class T> struct wide_consumer {
         if (flags & IS_LAST)
           given.q_done.arrive();
         if (flags & NEEDS_PRESCALE)
-          cap(scores, own.factor);
+          cap(scores, shared.queue.factor);
         if (flags & IS_MASKED)
           mask(scores, work, own, shared.notes[front]);
       }
@@ -188,9 +200,7 @@ template <class T> struct wide_consumer {
       float corrections[2];
       advance(scores, to_logit, acc.softmax, corrections);
       if (!T::FP8_CACHE)
-#pragma unroll
-        for (auto &part : acc.out)
-          scale_rows(part, corrections);
+        scale_rows(acc.out, corrections);
       softmax_step(scores, to_logit, acc.softmax);
 
       const int first_stage = pipeline.stage;
@@ -199,21 +209,33 @@ template <class T> struct wide_consumer {
       pipeline.advance();
       if (!(flags & IS_LAST))
         await_tile(pipeline);
-#pragma unroll
-      for (auto &part : acc.out)
-        fm_wgmma_wait(part);
+      fm_wgmma_wait(acc.out);
       shared.empty[first_stage].arrive();
-      if (acc_type::PARTS > 1)
+      if (T::VALUE_DIM > 128)
         shared.empty[last_stage].arrive();
     } while (!(flags & IS_LAST));
-    finish_task<false>(work, own, T::Q == FM_E4M3 ? p.out.dtype : T::Q,
-                       (float (&)[T::VALUE_DIM / 2]) acc.out, [&](int r) {
-                         return row_end{acc.softmax[r].row_max, acc.softmax[r].reduce_sum(),
-                                        acc.unit[r]};
-                       });
+    finish_task<false>(work, own, T::Q == FM_E4M3 ? p.out.dtype : T::Q, acc.out, [&](int r) {
+      return row_end{acc.softmax[r].row_max, acc.softmax[r].reduce_sum(), acc.unit[r]};
+    });
   }
 };
 
-} // namespace
+template <fm_dtype Q, bool FP8_CACHE, int DIM, int VALUE_DIM = DIM> variant wide() {
+  using T = wide_shape<Q, FP8_CACHE, DIM, VALUE_DIM>;
+  return variant_of<wide_layout<T>, wide_producer<T>, wide_consumer<T>>();
+}
+
+template <fm_dtype Q, bool FP8_CACHE> variant wide_by_dim(const fm_dense_problem &p) {
+  const int dim = tiled_dim(p);
+  if constexpr (!FP8_CACHE)
+    if (dim == 192 && p.value_dim <= 128)
+      return wide<Q, false, 192, 128>();
+  return dim == 64    ? wide<Q, FP8_CACHE, 64>()
+         : dim == 128 ? wide<Q, FP8_CACHE, 128>()
+         : dim == 192 ? wide<Q, FP8_CACHE, 192>()
+                      : wide<Q, FP8_CACHE, 256>();
+}
+
+} // namespace fm_dense_sm90
 
 #endif

@@ -20,8 +20,12 @@ typedef enum dense_types {
   FP8_TO_F16,
   BF16_OVER_FP8,
   F16_OVER_FP8,
+  BF16_OVER_E5M2,
+  F16_OVER_E5M2,
   DENSE_TYPES
 } dense_types;
+
+static inline bool is_fp8(fm_dtype dtype) { return dtype == FM_E4M3 || dtype == FM_E5M2; }
 
 typedef struct dense_extent {
   int queries, keys;
@@ -63,6 +67,13 @@ dense_sequence dense_sequence_of(const dense_args *args, int64_t b);
 
 static inline int64_t dense_page_size(const dense_args *args) {
   return args->k.ndim == 4 ? args->k.shape[1] : 1;
+}
+
+/* At MLA's sizes v repeats the start of k, and dense_op passes it as a view of k. */
+static inline bool is_latent(const dense_args *args) {
+  const int last = args->k.ndim - 1;
+  return last >= 2 && args->k.shape[last - 1] == 1 && args->k.shape[last] == 576 &&
+         args->v.shape[last] == 512;
 }
 
 /* Puts NaN in the slots, and in the scales of the pages, that are in no sequence. */

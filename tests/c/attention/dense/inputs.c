@@ -8,9 +8,10 @@ enum { SPARE_PAGES = 3, FIRST_SLOT = 5, FP8_SPREAD = 32 };
 static const struct {
   fm_dtype q, cache, out;
 } pairings[DENSE_TYPES] = {
-    [ALL_BF16] = {FM_BF16, FM_BF16, FM_BF16},      [ALL_F16] = {FM_F16, FM_F16, FM_F16},
-    [FP8_TO_BF16] = {FM_E4M3, FM_E4M3, FM_BF16},   [FP8_TO_F16] = {FM_E4M3, FM_E4M3, FM_F16},
-    [BF16_OVER_FP8] = {FM_BF16, FM_E4M3, FM_BF16}, [F16_OVER_FP8] = {FM_F16, FM_E4M3, FM_F16},
+    [ALL_BF16] = {FM_BF16, FM_BF16, FM_BF16},       [ALL_F16] = {FM_F16, FM_F16, FM_F16},
+    [FP8_TO_BF16] = {FM_E4M3, FM_E4M3, FM_BF16},    [FP8_TO_F16] = {FM_E4M3, FM_E4M3, FM_F16},
+    [BF16_OVER_FP8] = {FM_BF16, FM_E4M3, FM_BF16},  [F16_OVER_FP8] = {FM_F16, FM_E4M3, FM_F16},
+    [BF16_OVER_E5M2] = {FM_BF16, FM_E5M2, FM_BF16}, [F16_OVER_E5M2] = {FM_F16, FM_E5M2, FM_F16},
 };
 
 /* Draws from a pool, since rounding each element would take longer than the tests do. */
@@ -24,7 +25,7 @@ static void fill_from_pool(const fm_tensor *tensor, double spread) {
   for (int64_t i = 0; i < count; i++, bits /= POOL) {
     if (i % 4 == 0)
       bits = random_bits();
-    if (tensor->dtype == FM_E4M3)
+    if (is_fp8(tensor->dtype))
       ((uint8_t *)tensor->data)[i] = ((const uint8_t *)pool.data)[bits % POOL];
     else
       ((uint16_t *)tensor->data)[i] = ((const uint16_t *)pool.data)[bits % POOL];
@@ -105,7 +106,7 @@ static fm_tensor cache_of(const dense_case *shape, int64_t pages, int64_t dim) {
   const fm_tensor cache = shape->page_size
                               ? TENSOR(dtype, pages, shape->page_size, shape->kv_heads, dim)
                               : TENSOR(dtype, pages, shape->kv_heads, dim);
-  fill_from_pool(&cache, dtype == FM_E4M3 && !shape->unscaled ? FP8_SPREAD : 1);
+  fill_from_pool(&cache, is_fp8(dtype) && !shape->unscaled ? FP8_SPREAD : 1);
   return cache;
 }
 
@@ -132,12 +133,16 @@ dense_args dense_inputs(dense_case shape) {
   const int64_t pages = add_paging(&shape, &args);
   args.k = cache_of(&shape, pages, dim);
   args.v = cache_of(&shape, pages, value_dim);
+  const size_t size = fm_dtype_size(args.k.dtype);
+  for (int64_t slot = 0; is_latent(&args) && slot < element_count(&args.k) / dim; slot++)
+    memcpy((char *)args.v.data + slot * value_dim * size, (char *)args.k.data + slot * dim * size,
+           value_dim * size);
   if (args.q.dtype == FM_E4M3 && !shape.unscaled) {
     args.q_scale = TENSOR(FM_F32, 1);
     fill_uniform(&args.q_scale, 0.7 / FP8_SPREAD, 1.3 / FP8_SPREAD);
   }
   fill_from_pool(&args.q, is_present(&args.q_scale) ? FP8_SPREAD : 1);
-  if (args.k.dtype == FM_E4M3 && !shape.unscaled) {
+  if (is_fp8(args.k.dtype) && !shape.unscaled) {
     args.kv_scales = TENSOR(FM_F32, pages, shape.kv_heads, 2);
     fill_uniform(&args.kv_scales, 0.5 / FP8_SPREAD, 1.5 / FP8_SPREAD);
   }

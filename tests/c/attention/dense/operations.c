@@ -4,8 +4,9 @@
 static bool sm90_takes(const void *any) {
   const dense_args *args = any;
   const int64_t dim = args->q.shape[args->q.ndim - 1], value_dim = args->v.shape[args->v.ndim - 1];
-  const bool has_sizes = dim % 64 == 0 && dim <= 256 && value_dim == (dim == 192 ? 128 : dim);
-  return has_sizes && !args->window_after && (args->k.dtype != FM_E4M3 || dim == 128) &&
+  const bool is_mla = is_latent(args) && args->k.dtype == FM_BF16 && args->soft_cap == 0;
+  return (is_mla || max(dim, value_dim) <= 256) &&
+         (!is_fp8(args->k.dtype) || (dim % 16 == 0 && value_dim % 16 == 0)) &&
          rows_are_aligned(&args->q, 16) && rows_are_aligned(&args->k, 16) &&
          rows_are_aligned(&args->v, 16) && rows_are_aligned(&args->out, 16);
 }
@@ -45,8 +46,34 @@ static void *lists_example(void) { return example(ALL_F16, BY_LISTS, 7); }
 
 WRAP_ENTRY_POINTS(fm_paged_attention)
 
+static dense_args with_views(const void *any) {
+  dense_args args = *(const dense_args *)any;
+  if (is_latent(&args)) {
+    args.v = args.k;
+    args.v.shape[args.v.ndim - 1] = 512;
+    args.v.flags = FM_TENSOR_EXACT_STRIDES;
+    for (int64_t d = args.k.ndim - 1, step = 1; d >= 0 && !args.k.flags; step *= args.k.shape[d--])
+      args.v.strides[d] = step;
+  }
+  return args;
+}
+
+static fm_status run_with_views(const void *any, const fm_context *context) {
+  const dense_args args = with_views(any);
+  return fm_paged_attention(&args, context);
+}
+
+static fm_status workspace_with_views(const void *any, const fm_context *context, size_t *bytes) {
+  const dense_args args = with_views(any);
+  return fm_paged_attention_workspace(&args, context, bytes);
+}
+
 const operation dense_op = {
-    ENTRY_POINTS(fm_paged_attention),
+    .name = "fm_paged_attention",
+    .args_size = sizeof(dense_args),
+    .run = run_with_views,
+    .workspace = workspace_with_views,
+    .kernel = fm_paged_attention_kernel_any,
     .sm90_takes = sm90_takes,
     .fields = {COMMON_FIELDS, TABLE_FIELDS, LIST_FIELDS, FIELD(dense_args, kv_offsets, OPTIONAL),
                FIELD(dense_args, q_scale, OPTIONAL)},

@@ -41,6 +41,13 @@ static void check_spoiled(dense_case shape, int64_t key, double k, double v) {
   scope_end(begun);
 }
 
+TEST(dense_mla_keeps_a_draft_from_the_tokens_before_it, QUICK) {
+  const dense_case shape = {ALL_BF16,         BY_TABLE,      576,        .value_dim = 512,
+                            .page_size = 64,  .kv_heads = 1, .group = 8, .sequences = 1,
+                            .of = {{4, 130}}, .causal = true};
+  check_spoiled(shape, 128, NAN, NAN);
+}
+
 static dense_case causal_case(dense_types types, int queries, int keys) {
   return (dense_case){
       types,          types % 2 ? BY_TABLE : BY_OFFSETS, .page_size = 16, .kv_heads = 1, .group = 2,

@@ -167,6 +167,30 @@ TEST(dense_prefill_fills_a_gpu_at_every_head_size, GPU_ONLY) {
                      DENSE);
 }
 
+/* Decode, speculation and a prompt's chunk, whose keys are split in different ways. */
+TEST(dense_mixed_batches_at_every_head_size, GPU_ONLY) {
+  const dense_types types[] = {ALL_BF16, FP8_TO_BF16, BF16_OVER_FP8};
+  for (int i = 0; i < 4 * COUNT(types); i++) {
+    const int dim = 64 + i % 4 * 64;
+    check_dense_case((dense_case){types[i / 4], BY_TABLE, dim, .value_dim = dim, .page_size = 64,
+                                  .kv_heads = 2, .group = 4, .sequences = 40,
+                                  .of = {{1, 3000},
+                                         {3, 130},
+                                         {1, 1},
+                                         {70, 2500},
+                                         {1, 0},
+                                         {1, 128},
+                                         {2, 257},
+                                         {1, 40},
+                                         {20, 20},
+                                         {1, 900},
+                                         {4, 3},
+                                         {1, 300}},
+                                  .causal = true},
+                     DENSE);
+  }
+}
+
 TEST(dense_decode_fills_a_gpu, GPU_ONLY) {
   for (dense_types types = ALL_BF16; types < DENSE_TYPES; types += 2)
     check_dense_case((dense_case){types, BY_TABLE, .page_size = 16, .kv_heads = 4, .group = 4,

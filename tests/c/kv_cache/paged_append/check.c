@@ -54,13 +54,16 @@ static int64_t row_start(const sheet *s, int64_t row) {
 static void store_row(const sheet *s, int64_t row, const fm_tensor *from, int64_t from_row,
                       float factor) {
   const fm_dtype dtype = s->cache->dtype;
-  const double limit = dtype == FM_E4M3 ? 448 : dtype == FM_F16 ? 65504 : 0x1.fep127;
+  const double limit = dtype == FM_E4M3   ? 448
+                       : dtype == FM_E5M2 ? 57344
+                       : dtype == FM_F16  ? 65504
+                                          : 0x1.fep127;
   for (int64_t d = 0; d < s->x->shape[2]; d++) {
     const float x = (float)get(from, row_start(s, from_row) + d);
     const int64_t at = row_start(s, s->page * s->rows + row) + d;
     if (isfinite(x))
       set(s->cache, at, fmin(fmax(x * factor, -limit), limit));
-    else if (dtype == FM_E4M3)
+    else if (dtype == FM_E4M3 || dtype == FM_E5M2)
       ((uint8_t *)s->cache->data)[at] = 0x7f;
     else
       ((uint16_t *)s->cache->data)[at] = 0x7fff;

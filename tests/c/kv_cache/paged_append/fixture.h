@@ -16,7 +16,7 @@ typedef struct cache_kind {
   scaling scales;
 } cache_kind;
 
-enum { CACHE_KINDS = 5 };
+enum { CACHE_KINDS = 6 };
 extern const cache_kind cache_kinds[CACHE_KINDS];
 #define GROWING_CACHE ((cache_kind){FM_E4M3, MAINTAINED_SCALES})
 

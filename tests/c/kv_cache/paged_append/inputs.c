@@ -1,11 +1,9 @@
 /* The operation as the harness sees it, and its inputs. */
 #include "fixture.h"
 
-const cache_kind cache_kinds[CACHE_KINDS] = {{FM_E4M3, MAINTAINED_SCALES},
-                                             {FM_E4M3, FIXED_SCALES},
-                                             {FM_E4M3, NO_SCALES},
-                                             {FM_BF16, NO_SCALES},
-                                             {FM_F16, NO_SCALES}};
+const cache_kind cache_kinds[CACHE_KINDS] = {{FM_E4M3, MAINTAINED_SCALES}, {FM_E4M3, FIXED_SCALES},
+                                             {FM_E4M3, NO_SCALES},         {FM_E5M2, FIXED_SCALES},
+                                             {FM_BF16, NO_SCALES},         {FM_F16, NO_SCALES}};
 
 static fm_tensor new_tokens(append_shape shape, int width, fm_dtype dtype) {
   const fm_tensor x = TENSOR(dtype, shape.tokens, shape.heads, width);
