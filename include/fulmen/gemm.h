@@ -96,11 +96,14 @@ typedef struct fm_operand {
  * The last dimension of out has stride 1. Limits: G * M, G * N and K are at most 2^30, and G at
  * most 65536.
  *
- * FM_BACKEND_SM90 takes e4m3 by e4m3, and e4m3 or bf16 by MXFP4, in either layout, for K from 1 to
- * 2^17 and N up to 2^29, with the rows of a and b on 16-byte boundaries and in ascending order in
- * memory. The scales of a, and of an e4m3 b, are not f16, and their block sizes are 0 or powers of
- * two: from 128 up for block_k and b's block_rows. b may also have one f32 or bf16 scale per row.
- * Its FP8 tensor cores keep about 14 bits of the sum of each 128 products. */
+ * Without groups, scales, a bias, `accumulate`, signals or max_sms, a product of bf16 or of f16
+ * matrices in the plain layout goes to cuBLASLt, as and when fm_plain_matmul's would.
+ *
+ * FM_BACKEND_SM90 takes FP8 by e4m3, e4m3 or bf16 by MXFP4, bf16 by NVFP4, and bf16 or f16 by int4,
+ * in either layout, for K from 1 to 2^17 and N up to 2^29, with the rows of a and b on 16-byte
+ * boundaries and in ascending order in memory. Block sizes are 0 or powers of two. A 16-bit a has
+ * no f16 scales and no block_k under 128. int4 has 16-bit scales for each row, or f32 ones from a
+ * block_k of 128. Its FP8 tensor cores keep about 14 bits of the sum of each 128 products. */
 typedef struct fm_gemm_args {
   size_t struct_size;
   fm_operand a;           /* [M, K], or [G, M, K] with group_counts */

@@ -130,14 +130,27 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
 }
 
 static const fm_kernel *const kernels[] = {
-    FM_IF_SM90(fm_gemm_sm90_usual) //
-        FM_IF_SM90(fm_gemm_sm90)   //
-        FM_IF_GPU(fm_gemm_gpu)     //
-        FM_CPU_KERNELS(fm_gemm)    //
+    &fm_gemm_cublaslt,                 //
+    FM_IF_SM90(fm_gemm_sm90_usual)     //
+        FM_IF_SM90(fm_gemm_mixed_sm90) //
+        FM_IF_SM90(fm_gemm_fine_sm90)  //
+        FM_IF_SM90(fm_gemm_sm90)       //
+        FM_IF_GPU(fm_gemm_gpu)         //
+        FM_CPU_KERNELS(fm_gemm)        //
         & fm_gemm_reference,
     NULL,
 };
-static const fm_operation gemm = {"fm_gemm", check, kernels};
+
+/* cuBLASLt is no back end of ours, and knows no budget of SMs. */
+static const fm_operation *gemm_for(const fm_context *context) {
+  static const fm_operation automatic = {"fm_gemm", check, kernels};
+  static const fm_operation own = {"fm_gemm", check, kernels + 1};
+  const size_t size = context ? context->struct_size : 0;
+  const bool forces =
+      size >= FM_SIZE_THROUGH(fm_context, backend) && context->backend != FM_BACKEND_AUTO;
+  return forces || (size >= FM_SIZE_THROUGH(fm_context, max_sms) && context->max_sms) ? &own
+                                                                                      : &automatic;
+}
 
 enum { ZEROED_ROWS = 256 }; /* in a task */
 
@@ -167,16 +180,16 @@ static const fm_operation zeroing = {"fm_gemm", check, zeroing_kernels};
 
 fm_status fm_gemm(const fm_gemm_args *args, const fm_context *context) {
   fm_gemm_problem problem;
-  FM_TRY(fm_dispatch_run(&gemm, args, context, &problem));
+  FM_TRY(fm_dispatch_run(gemm_for(context), args, context, &problem));
   return problem.zero_skipped ? fm_dispatch_run(&zeroing, args, context, &problem) : FM_OK;
 }
 
 fm_status fm_gemm_workspace(const fm_gemm_args *args, const fm_context *context, size_t *bytes) {
   fm_gemm_problem problem;
-  return fm_dispatch_workspace(&gemm, args, context, &problem, bytes);
+  return fm_dispatch_workspace(gemm_for(context), args, context, &problem, bytes);
 }
 
 fm_status fm_gemm_kernel(const fm_gemm_args *args, const fm_context *context, const char **name) {
   fm_gemm_problem problem;
-  return fm_dispatch_kernel(&gemm, args, context, &problem, name);
+  return fm_dispatch_kernel(gemm_for(context), args, context, &problem, name);
 }

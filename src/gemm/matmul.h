@@ -14,6 +14,10 @@ typedef struct fm_matmul_problem {
   bool batch_invariant;
 } fm_matmul_problem;
 
+/* For what fm_plain_matmul_cublaslt can implement. The scratch memory is the workspace. */
+fm_status fm_try_cublaslt(const fm_matmul_problem *p, size_t scratch_bytes, const fm_exec *exec,
+                          bool *has_kernel);
+
 extern const fm_kernel fm_plain_matmul_reference, fm_plain_matmul_gpu, fm_plain_matmul_cublaslt;
 FM_DECLARE_CPU_KERNELS(fm_plain_matmul);
 

@@ -201,37 +201,49 @@ fm_status multiply_piece(const fm_matmul_problem &p, bool adds, size_t scratch_b
                  "multiply");
 }
 
-fm_status multiply(const fm_matmul_problem &p, const fm_exec *exec) {
-  const size_t scratch_bytes = fm_max(workspace(&p, exec), SCRATCH_ALIGNMENT) - SCRATCH_ALIGNMENT;
+fm_status multiply(const fm_matmul_problem &p, size_t scratch_bytes, const fm_exec *exec,
+                   bool *has_kernel) {
   const int longest = fm_longest_product(p.out.dtype);
-  bool has_kernel = true;
-  for (int first = 0; has_kernel && first < p.depth; first += longest) {
+  for (int first = 0; *has_kernel && first < p.depth; first += longest) {
     fm_matmul_problem piece = p;
     piece.left.data = fm_at(&p.left, 0, first);
     piece.right.data = fm_at(&p.right, 0, first);
     piece.depth = (int32_t)fm_min(p.depth - first, longest);
-    FM_TRY(multiply_piece(piece, first > 0, scratch_bytes, exec, &has_kernel));
+    FM_TRY(multiply_piece(piece, first > 0, scratch_bytes, exec, has_kernel));
   }
-  return has_kernel ? FM_OK : fm_plain_matmul_gpu.run(&p, exec);
+  return FM_OK;
 }
 
-/* Starting cuBLASLt may allocate, which ends a graph capture unless the capture mode is relaxed. */
 fm_status run(const void *problem, const fm_exec *exec) {
-  if (exec->context.device_index >= MOST_DEVICES)
-    return fm_plain_matmul_gpu.run(problem, exec);
-  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-  FM_TRY(fm_cuda_status(cudaThreadExchangeStreamCaptureMode(&mode), "relax captures"));
-  const fm_status status = multiply(*(const fm_matmul_problem *)problem, exec);
-  cudaThreadExchangeStreamCaptureMode(&mode);
-  return status;
+  const size_t scratch_bytes =
+      fm_max(workspace(problem, exec), SCRATCH_ALIGNMENT) - SCRATCH_ALIGNMENT;
+  bool has_kernel = false;
+  FM_TRY(fm_try_cublaslt((const fm_matmul_problem *)problem, scratch_bytes, exec, &has_kernel));
+  return has_kernel ? FM_OK : fm_plain_matmul_gpu.run(problem, exec);
 }
 
 } // namespace
+
+/* Starting cuBLASLt may allocate, which ends a graph capture unless the capture mode is relaxed. */
+fm_status fm_try_cublaslt(const fm_matmul_problem *p, size_t scratch_bytes, const fm_exec *exec,
+                          bool *has_kernel) {
+  *has_kernel = exec->context.device_index < MOST_DEVICES;
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  FM_TRY(fm_cuda_status(cudaThreadExchangeStreamCaptureMode(&mode), "relax captures"));
+  const fm_status status = multiply(*p, scratch_bytes, exec, has_kernel);
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  return status;
+}
 
 FM_HOST_DATA const fm_kernel fm_plain_matmul_cublaslt = {"plain_matmul.cublaslt", FM_BACKEND_GPU,
                                                          cannot_implement, workspace, run};
 
 #else
+
+fm_status fm_try_cublaslt(const fm_matmul_problem *, size_t, const fm_exec *, bool *has_kernel) {
+  *has_kernel = false;
+  return FM_OK;
+}
 
 static const char *cannot_implement(const void *) { return "a build with cuBLASLt's headers"; }
 

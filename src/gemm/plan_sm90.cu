@@ -12,15 +12,13 @@ static fm_stack stack_of(const fm_operand_view &x, int matrices, int rows, int k
   return {x.values, matrices, rows, fm_format_bytes(x.format, k), x.group_stride, x.row_stride};
 }
 
-static fm_stack stack_of_a(const fm_gemm_problem &p) {
-  return stack_of(p.a, fm_gemm_slabs(&p), p.m, p.k);
-}
+fm_stack stack_of_a(const fm_gemm_problem &p) { return stack_of(p.a, fm_gemm_slabs(&p), p.m, p.k); }
 
 static int boxes_across(const fm_gemm_problem &p) {
   return (int)fm_ceil_div(fm_format_bytes(p.b.format, p.k), FM_BOX_BYTES);
 }
 
-static fm_stack stack_of_b(const fm_gemm_problem &p) {
+fm_stack stack_of_b(const fm_gemm_problem &p) {
   if (!p.b.tiled)
     return stack_of(p.b, p.groups, p.n, p.k);
   const int64_t rows = fm_round_up(p.n, PIECE) * boxes_across(p);
@@ -42,7 +40,8 @@ static bool has_whole_blocks(const fm_operand_view &x, int least_rows) {
 
 /* Not ue8m0, which may make up for a scale of a that overflows the accumulators by itself. */
 static bool scales_columns(const fm_gemm_problem &p) {
-  return p.b.format == FM_FORMAT_E4M3 && p.b.block_rows == 1 && p.b.block_k == FM_MAX_ROWS &&
+  return p.a.format == FM_FORMAT_E4M3 && has_whole_blocks(p.a, 1) && p.b.format == FM_FORMAT_E4M3 &&
+         p.b.block_rows == 1 && p.b.block_k == FM_MAX_ROWS &&
          (p.b.scale_dtype == FM_F32 || p.b.scale_dtype == FM_BF16);
 }
 
@@ -51,15 +50,35 @@ static bool is_mxfp4(const fm_operand_view &x) {
          x.block_k == FM_FP4_BLOCK;
 }
 
-const char *cannot_implement_operands(const fm_gemm_problem &p) {
-  const bool fp8 = p.a.format == FM_FORMAT_E4M3 && p.b.format == FM_FORMAT_E4M3;
-  if (!fp8 && !(is_mxfp4(p.b) && (p.a.format == FM_FORMAT_E4M3 || p.a.format == FM_FORMAT_BF16)))
-    return "e4m3 by e4m3, or e4m3 or bf16 by MXFP4";
-  if (!has_whole_blocks(p.a, 1))
-    return "a's scales in f32, bf16 or u8, in blocks that are powers of two and span 128 of K";
-  if (fp8 && !has_whole_blocks(p.b, 2 * PIECE) && !scales_columns(p))
-    return "b's scales in f32, bf16 or u8, in blocks that are powers of two from 128 x 128 up, or "
-           "one float for each row";
+static bool has_fine_blocks(const fm_operand_view &x) {
+  return !x.nvfp4 && is_power_of_two(x.block_rows) && is_power_of_two(x.block_k);
+}
+
+static bool is_int4_in_rows(const fm_operand_view &x) {
+  const bool is_half = x.scale_dtype == FM_BF16 || x.scale_dtype == FM_F16;
+  return x.format == FM_FORMAT_INT4 && x.block_rows == 1 && is_power_of_two(x.block_k) &&
+         (is_half || (x.scale_dtype == FM_F32 && x.block_k >= BLOCK_K));
+}
+
+tiling_family family_of(const fm_gemm_problem &p) {
+  const fm_format a = p.a.format;
+  const bool fp8 = p.b.format == FM_FORMAT_E4M3;
+  if (a == FM_FORMAT_BF16 || a == FM_FORMAT_F16) {
+    const bool suits =
+        is_int4_in_rows(p.b) || (a == FM_FORMAT_BF16 && (is_mxfp4(p.b) || p.b.nvfp4));
+    return suits && has_whole_blocks(p.a, 1) ? MIXED_WIDTHS : NO_TILING;
+  }
+  if (a == FM_FORMAT_E4M3 && has_whole_blocks(p.a, 1) &&
+      (fp8 ? has_whole_blocks(p.b, 2 * PIECE) || scales_columns(p) : is_mxfp4(p.b)))
+    return WHOLE_BLOCKS;
+  const bool suits = a == FM_FORMAT_E4M3 ? fp8 || is_mxfp4(p.b) : a == FM_FORMAT_E5M2 && fp8;
+  return suits && has_fine_blocks(p.a) && has_fine_blocks(p.b) ? FINE_BLOCKS : NO_TILING;
+}
+
+const char *cannot_implement_operands(const fm_gemm_problem &p, tiling_family family) {
+  if (family_of(p) != family)
+    return "FP8 by e4m3, e4m3 or bf16 by MXFP4, bf16 by NVFP4, or bf16 or f16 by int4, in blocks "
+           "that are powers of two";
   if (p.k == 0 || p.k > MOST_DEPTH || p.n > MOST_COLUMNS)
     return "K from 1 to 2^17, and N of at most 2^29";
   if (!fm_tma_can_address_3d(stack_of_a(p)) || !fm_tma_can_address_3d(stack_of_b(p)))
@@ -73,7 +92,7 @@ int64_t most_row_tiles(const fm_gemm_problem &p, int tile_rows) {
   return fm_gemm_slabs(&p) * fm_ceil_div(p.m, tile_rows);
 }
 
-static scale_layout layout_of_scales(const fm_operand_view &x) {
+scale_layout layout_of_scales(const fm_operand_view &x) {
   const int64_t size = (int64_t)fm_dtype_size(x.scale_dtype);
   return {(const char *)x.scales,
           x.scale_group_stride * size,
@@ -84,10 +103,32 @@ static scale_layout layout_of_scales(const fm_operand_view &x) {
           x.scale_dtype};
 }
 
-static bool has_codes_in_words(const fm_gemm_problem &p) {
-  const uint64_t starts = (uintptr_t)p.b.scales | p.b.scale_group_stride | p.b.scale_row_stride;
-  return starts % 4 == 0 && fm_ceil_div(p.k, FM_FP4_BLOCK) % 4 == 0 &&
-         (p.b.tiled || p.b.scale_k_stride == 1);
+static row_scale_layout layout_of_rows(const fm_operand_view &x, int k) {
+  const int size = x.nvfp4 ? 1 : (int)fm_dtype_size(x.scale_dtype);
+  const int block_k = x.nvfp4 ? FM_NVFP4_BLOCK : x.block_k;
+  const fm_fine_scales given =
+      x.nvfp4 ? x.fine
+              : fm_fine_scales{(const uint8_t *)x.scales, x.scale_group_stride * size,
+                               x.scale_row_stride * size, x.scale_k_stride * size};
+  const bool by_row = x.nvfp4 || x.scales_by_row;
+  row_scale_layout layout = {};
+  layout.data = (const char *)given.data;
+  layout.group_pitch = given.group_stride;
+  layout.run_pitch = given.k_stride;
+  layout.run_shift = !x.tiled ? 0 : x.nvfp4 ? __builtin_ctz(FM_NVFP4_RUN) : x.run_shift;
+  layout.piece_pitch = given.row_stride * (x.tiled ? 1 : PIECE);
+  layout.row_pitch = !x.tiled ? given.row_stride : by_row ? size << layout.run_shift : 0;
+  layout.row_shift = x.tiled || x.nvfp4 ? 0 : __builtin_ctz(x.block_rows);
+  layout.k_shift = __builtin_ctz(block_k);
+  layout.size = size;
+  const int count = (int)fm_ceil_div(BLOCK_K, block_k);
+  const uint64_t starts =
+      (uintptr_t)given.data | given.group_stride | layout.piece_pitch | layout.row_pitch;
+  const bool are_adjacent = x.tiled ? 1 << layout.run_shift >= count : given.k_stride == size;
+  if (count == 1 || (are_adjacent && fm_ceil_div(k, block_k) % count == 0 &&
+                     starts % fm_max(count * size, 1) == 0))
+    layout.word_bytes = count * size;
+  return layout;
 }
 
 static bool can_use_tma_store(const fm_gemm_problem &p) {
@@ -105,7 +146,11 @@ plan plan_for(const fm_gemm_problem &p, tile_shape shape, int splits, const fm_e
   plan.column_tiles = (int)fm_ceil_div(p.n, shape.columns);
   plan.column_pitch = shape.columns;
   plan.upper_half = 2 * PIECE;
-  plan.pair = shape.can_pair && p.expected_rows > shape.rows ? 2 : 1;
+  const auto waves = [&](int64_t pair) {
+    return fm_ceil_div(fm_ceil_div(row_tiles, pair) * plan.column_tiles, exec->num_sms / pair);
+  };
+  const bool pairs_well = p.grouping != FM_GEMM_UNGROUPED || 32 * waves(2) <= 33 * waves(1);
+  plan.pair = shape.can_pair && p.expected_rows > shape.rows && pairs_well ? 2 : 1;
   const int64_t places = fm_ceil_div(row_tiles, plan.pair) * plan.column_tiles;
   plan.clusters = (int)(splits > 1 ? places : fm_min(places, exec->num_sms / plan.pair));
   /* With few columns, whole rows of tiles are square enough, and read a only once. */
@@ -127,14 +172,15 @@ plan plan_for(const fm_gemm_problem &p, tile_shape shape, int splits, const fm_e
   plan.b = scales_columns(p) ? scale_layout{} : layout_of_scales(p.b);
   plan.reads_b_once = p.expected_rows <= shape.rows;
   plan.scales_columns = scales_columns(p);
-  plan.codes_in_words = has_codes_in_words(p);
+  plan.rows_of_a = layout_of_rows(p.a, p.k);
+  plan.rows = layout_of_rows(p.b, p.k);
   plan.stores_vectors = !p.accumulate && !plan.scales_columns && p.n % 4 == 0 &&
                         fm_rows_aligned(&p.out, 2, 4 * (int64_t)p.out.element_size);
-  plan.use_tma_store = shape.can_pair && can_use_tma_store(p);
+  plan.use_tma_store = shape.rows >= LEAST_TMA_STORE_ROWS && splits == 1 && can_use_tma_store(p);
   return plan;
 }
 
-b_prefetch b_prefetch_of(const fm_gemm_problem &p, const plan &plan, int stage_boxes) {
+b_prefetch b_prefetch_of(const fm_gemm_problem &p, const plan &plan, int stage_bytes) {
   const fm_operand_view &b = p.b;
   const bool one_row_tile = p.grouping == FM_GEMM_UNGROUPED && plan.row_tiles == 1;
   return {b.values,
@@ -143,12 +189,12 @@ b_prefetch b_prefetch_of(const fm_gemm_problem &p, const plan &plan, int stage_b
           (uint32_t)(b.tiled ? FM_GEMM_TILE_BYTES : FM_BOX_BYTES),
           (uint32_t)(one_row_tile ? p.n : 0),
           (uint32_t)boxes_across(p),
-          (uint32_t)(plan.split_steps * stage_boxes)};
+          (uint32_t)(plan.split_steps * stage_bytes / FM_BOX_BYTES)};
 }
 
-fm_status make_tma_descs(call *c) {
+fm_status make_tma_descs(call *c, int b_width) {
   FM_TRY(fm_make_tma_desc_3d(stack_of_a(c->p), c->plan.box_rows, &c->desc_a));
-  FM_TRY(fm_make_tma_desc_3d(stack_of_b(c->p), PIECE, &c->desc_b));
+  FM_TRY(fm_make_tma_desc_3d(stack_of_b(c->p), PIECE, &c->desc_b, b_width));
   return c->plan.use_tma_store ? fm_make_tma_desc_3d(stack_of_out(c->p), WARP_ROWS, &c->desc_out)
                                : FM_OK;
 }

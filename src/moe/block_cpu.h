@@ -21,7 +21,7 @@ FM_FORCE_INLINE float fm_vec_block_encode(const fm_vec_block *block, int64_t cou
   }
   const float scale = fm_quantize_scale(fm_vec_reduce_max((fm_vec)amax), power_of_two);
   for (int64_t i = 0; i < count; i += FM_LANES)
-    fm_vec_store_e4m3(out + i, block->at[i / FM_LANES] * (1.0f / scale), count - i);
+    fm_vec_store_fp8(FM_E4M3, out + i, block->at[i / FM_LANES] * (1.0f / scale), count - i);
   return scale;
 }
 

@@ -105,7 +105,7 @@ const char *cannot_implement(const void *problem) {
     return "I in whole blocks";
   if (gemm.expected_rows < LEAST_ROWS)
     return "many rows in a group";
-  return cannot_implement_operands(gemm);
+  return cannot_implement_operands(gemm, WHOLE_BLOCKS);
 }
 
 fm_status run(const void *problem, const fm_exec *exec) {

@@ -80,14 +80,16 @@ static fm_status run(const void *problem, const fm_exec *exec) {
 
 /* The other back ends' products take every call. */
 static const char *sm90_cannot_implement(const void *problem) {
-  static const fm_kernel *const hopper[] = {FM_IF_SM90(fm_gemm_sm90) NULL};
+  static const fm_kernel *const hopper[] = {
+      FM_IF_SM90(fm_gemm_mixed_sm90) FM_IF_SM90(fm_gemm_fine_sm90) FM_IF_SM90(fm_gemm_sm90) NULL};
   const plan query = plan_of(problem, &(fm_arena){0});
   const fm_gemm_args *const products[] = {&query.experts.gate_up, &query.experts.down};
   const char *reason = hopper[0] ? NULL : "a build with CUDA";
   for (size_t i = 0; !reason && i < FM_COUNT(products); i++) {
     fm_gemm_problem checked;
     fm_check_gemm(products[i], &(fm_checker){0}, &checked);
-    reason = hopper[0]->cannot_implement(&checked);
+    for (const fm_kernel *const *kernel = hopper; *kernel && (reason || kernel == hopper); kernel++)
+      reason = (*kernel)->cannot_implement(&checked);
   }
   return reason;
 }

@@ -173,3 +173,12 @@ def test_refusals(name, spoil, error, message):
 def test_accumulate_needs_out():
     with pytest.raises(ValueError, match="out: expected an array to accumulate into"):
         fulmen.gemm(np.ones((1, 32)), np.ones((1, 32)), accumulate=True)
+
+
+@pytest.mark.parametrize(("dtype", "result"), [(BF16, BF16), (torch.float16, torch.float32)])
+def test_unscaled_slices_by_whichever_library(device, dtype, result):
+    a, b = on(device, (normal(70, 4232, dtype=dtype), normal(136, 4224, dtype=dtype)))
+    out = torch.full((70, 144), torch.nan, dtype=result, device=device)
+    fulmen.gemm(a[:, 8:], b, out=out[:, :136])
+    assert oracle.row_error(out[:, :136], a[:, 8:].double() @ b.double().T) <= GEMM_TOLERANCE
+    assert out[:, 136:].isnan().all()

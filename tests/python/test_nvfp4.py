@@ -34,12 +34,12 @@ def test_the_elements_are_compressed_tensors(portable_backend):
 
 
 @pytest.mark.parametrize("rows", [2, 40])
-def test_a_product_with_stored_tiles(portable_backend, rows):
+def test_a_product_with_stored_tiles(backend, rows):
     a = normal(rows, 320, dtype=BF16)
     stored = load(save(fulmen.pack(checkpoint()).state_dict("w.")))
-    got = portable_backend(fulmen.gemm, a=a, b=Operand.from_state_dict(stored, "w."))
+    got = backend(fulmen.gemm, a=a, b=Operand.from_state_dict(stored, "w."))
     assert oracle.row_error(got, a.double() @ RECORDED["dequantized"].double().T) <= GEMM_TOLERANCE
-    assert same_bits(got, portable_backend(fulmen.gemm, a=a, b=checkpoint()))
+    assert same_bits(got, backend(fulmen.gemm, a=a, b=checkpoint()))
 
 
 def test_a_layer_of_experts(portable_backend):

@@ -4,6 +4,7 @@
 
 #include "gemm/sm90/tiling.cuh"
 #include "gpu/numeric.cuh"
+#include "sm90/wgmma.cuh"
 
 namespace fm_gemm_on_sm90 {
 
@@ -60,6 +61,26 @@ FM_DEVICE void store_column(const call &c, int group, int first_row, uint32_t ma
     for_rows([&](float sum, int64_t at) {
       halves[at] = (uint16_t)fm_narrow_pair(half_type(p.out.dtype), sum, 0);
     });
+}
+
+/* The mask of the tile's WARP_ROWS rows of that number. */
+FM_DEVICE uint32_t rows_of_warp(const tile &t, int warp) {
+  return ((const uint16_t *)t.row_mask)[warp];
+}
+
+/* Plain stores, where a TMA store would overwrite rows that are not the tile's. */
+FM_DEVICE void copy_box_rows(const call &c, const uint8_t *boxes, int count, fm_tma_coord coord,
+                             uint32_t rows) {
+  const fm_view &out = c.p.out;
+#pragma unroll 1
+  for (uint32_t at = fm_lane() * 16; at < (uint32_t)count * PIECE_BYTES; at += FM_WARP_SIZE * 16) {
+    const int row = at / FM_BOX_BYTES % WARP_ROWS;
+    const int byte = coord.byte + at / PIECE_BYTES * FM_BOX_BYTES + at % FM_BOX_BYTES;
+    if (rows >> row & 1 && byte < 2 * c.p.n)
+      *(uint4 *)((char *)out.data + byte +
+                 2 * (coord.matrix * out.stride[0] + (coord.row + row) * out.stride[1])) =
+          *(const uint4 *)&boxes[fm_swizzle<FM_BOX_BYTES>(at)];
+  }
 }
 
 /* A lane's four neighbouring columns of a tile, in rows that are multiples of eight apart. */

@@ -1,5 +1,5 @@
 /* The persistent, warp-specialized kernel and its launch. One producer warpgroup fills a pipeline
- * of stages by TMA, and the consumer warpgroups run wgmma. A tiling T, wide or narrow, has the
+ * of stages by TMA, and the consumer warpgroups run wgmma. A tiling T has the
  * arithmetic: T::mainloop adds a tile's stages to a thread's T::accumulators, and T::epilogue
  * stores them, given any extra kernel arguments. For another epilogue, derive a tiling that hides
  * `epilogue`, and clear the plan's use_tma_store. */
@@ -31,10 +31,10 @@ FM_DEVICE void consume(const call &c, typename T::shared_layout &shared, int war
       T::epilogue(c, acc, shared, t, warp, extras...);
   }
   /* Shared memory must outlive TMA's and the other CTAs' use of it. */
-  if constexpr (T::CAN_PAIR) {
+  if constexpr (T::CAN_PAIR)
     T::store_pending(c, acc, shared, at, warp);
+  if constexpr (T::ROWS >= LEAST_TMA_STORE_ROWS)
     fm_tma_store_wait();
-  }
   if (c.plan.pair * c.plan.splits > 1)
     fm_cluster_sync_relaxed();
 }
@@ -92,12 +92,16 @@ template <class T, class... Extras>
 static fm_status launch(const fm_gemm_problem &p, const plan &plan, const fm_exec *exec,
                         const Extras &...extras) {
   call c = {{}, {}, {}, plan, p};
-  FM_TRY(make_tma_descs(&c));
+  FM_TRY(make_tma_descs(&c, T::B_WIDTH));
   const int cluster = plan.pair * plan.splits;
   const fm_grid grid = {plan.clusters * cluster, T::THREADS, sizeof(typename T::shared_layout),
                         true, cluster};
-  return fm_launch(multiply<T, Extras...>, grid, exec, b_prefetch_of(p, plan, T::B_BOXES), c,
+  return fm_launch(multiply<T, Extras...>, grid, exec, b_prefetch_of(p, plan, T::B_BYTES), c,
                    extras...);
+}
+
+template <class T> constexpr candidate timed(float block_time, float store_time) {
+  return {SHAPE<T>, launch<T>, block_time, store_time};
 }
 
 } // namespace fm_gemm_on_sm90

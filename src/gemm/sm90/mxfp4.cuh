@@ -1,10 +1,10 @@
-/* MXFP4 weights, widened in registers to the type of a. A K block's four scales become one factor,
+/* MXFP4 weights, widened in registers to e4m3. A K block's four scales become one factor,
  * applied in fp32, and four exponent drops, which are folded into the values. That is exact in e4m3
  * up to MOST_DROP. A row whose scales lie further apart takes one wgmma pass per scale. */
 #ifndef FM_GEMM_SM90_MXFP4_CUH
 #define FM_GEMM_SM90_MXFP4_CUH
 
-#include "gemm/sm90/tiling.cuh"
+#include "gemm/sm90/row_scales.cuh"
 #include "sm90/wgmma_widths.cuh"
 
 namespace fm_gemm_on_sm90 {
@@ -22,168 +22,109 @@ FM_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selectors
 
 FM_DEVICE uint32_t byte_of(uint32_t word, int i) { return permute_bytes(word, 0, 0x4440 + i); }
 
-template <fm_format A> struct widening;
+/* Widening gives -64 times the value, which puts 6 in e4m3's highest binade. */
+constexpr float E4M3_UNIT = -1.0f / 64;
 
-/* To -64 times the value, which puts 6 in e4m3's highest binade. */
-template <> struct widening<FM_FORMAT_E4M3> {
-  static constexpr fm_dtype TYPE = FM_E4M3;
-  static constexpr int FRAGMENTS = 1; /* for 32 weights */
-  static constexpr float UNIT = -1.0f / 64;
-
-  /* Sets this lane's part of row r, 0 or 1, from the 16 bytes at `codes`; to zeros unless `live`.
-   */
-  FM_DEVICE void widen(const uint8_t *codes, uint32_t drop, bool live, int r, fm_mma_fragment *to) {
-    const uint32_t small = live ? 0x6c686000 - drop * 0x08080800 : 0;
-    const uint32_t large = live ? 0x7c787470 - drop * 0x08080808 : 0;
+/* Sets this lane's part of row r, 0 or 1, from the 16 bytes at `codes`; to zeros unless `live`. */
+FM_DEVICE void widen_to_e4m3(const uint8_t *codes, uint32_t drop, bool live, int r,
+                             fm_mma_fragment &to) {
+  const uint32_t small = live ? 0x6c686000 - drop * 0x08080800 : 0;
+  const uint32_t large = live ? 0x7c787470 - drop * 0x08080808 : 0;
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
-      const uint32_t four = ((const uint16_t *)codes)[4 * half + fm_lane() % 4];
-      const uint32_t positive = permute_bytes(0x40404040, 0x40404040, four);
-      to->pairs[2 * half + r] = permute_bytes(small, large, four & 0x7777) + 2 * positive;
-    }
+  for (int half = 0; half < 2; half++) {
+    const uint32_t four = ((const uint16_t *)codes)[4 * half + fm_lane() % 4];
+    const uint32_t positive = permute_bytes(0x40404040, 0x40404040, four);
+    to.pairs[2 * half + r] = permute_bytes(small, large, four & 0x7777) + 2 * positive;
   }
+}
+
+/* The four scales of a row's block as `factor` times 2^-drop, with a drop in each byte. Where that
+ * cannot be exact, `factor` is 0 and the bytes are the ue8m0 codes. */
+struct alignas(8) folded_scales {
+  uint32_t bytes;
+  float factor;
 };
 
-/* A code's bits, put in the same fields of a bf16, are 2^-126 times its value. */
-template <> struct widening<FM_FORMAT_BF16> {
-  static constexpr fm_dtype TYPE = FM_BF16;
-  static constexpr int FRAGMENTS = 2;
-  static constexpr float UNIT = 1;
-
-  FM_DEVICE void widen(const uint8_t *codes, uint32_t drop, bool live, int r, fm_mma_fragment *to) {
-    const uint32_t multiplier = live ? (127 + 126 - drop) * 0x00800080 : 0;
-    const uint4 all = *(const uint4 *)codes;
-    const uint32_t words[] = {all.x, all.y, all.z, all.w};
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-      const uint32_t spread =
-          permute_bytes(words[i] << 4, words[i], 0xc480 + fm_lane() % 4 * 0x1111);
-      asm("mul.rn.bf16x2 %0, %1, %2;"
-          : "=r"(to[i / 2].pairs[i % 2 * 2 + r])
-          : "r"(spread << 2 & 0x81c081c0), "r"(multiplier));
-    }
-  }
-};
-
-template <fm_format A> FM_DEVICE folded_scales fold(uint32_t codes) {
+FM_DEVICE folded_scales fold(uint32_t codes, uint32_t most_drop, float unit) {
   const uint32_t pairs = __vmaxu2(codes & 0x00ff00ff, permute_bytes(codes, 0, 0x4341));
   const uint32_t top = max(pairs & 0xffff, pairs >> 16);
   const uint32_t drops = top * EACH_BYTE - codes;
-  const bool close = !((drops | (drops + (127 - MOST_DROP) * EACH_BYTE)) & 128 * EACH_BYTE);
+  const bool close = !((drops | (drops + (127 - most_drop) * EACH_BYTE)) & 128 * EACH_BYTE);
   if (close && top != FM_UE8M0_NAN)
-    return {drops, fm_float_of(max(top << 23, fm_bits_of(0x1p-127f))) * widening<A>::UNIT};
+    return {drops, fm_float_of(max(top << 23, fm_bits_of(0x1p-127f))) * unit};
   return {codes, 0};
 }
 
-/* The producer's side, as in scales.cuh. A lane has one block of every ROWS_AT_ONCE-th row. Scales
- * past the end of a row repeat its last. */
-template <class T> struct mxfp4_scales {
-  static constexpr int ROWS_AT_ONCE = FM_WARP_SIZE / T::BLOCKS;
-  static constexpr int EACH = T::COLUMNS / ROWS_AT_ONCE;
-  const uint8_t *first_row;
-  int rows_left;
-  uint32_t codes[EACH];
+template <int COLUMNS, int BLOCKS> struct mxfp4_scales : raw_row_scales<COLUMNS, BLOCKS, 1> {
+  using raw_row_scales<COLUMNS, BLOCKS, 1>::raw_row_scales;
+  struct alignas(16) of_stage {
+    folded_scales of_row[BLOCKS][COLUMNS];
+    bool all_folded;
+  };
 
-  FM_DEVICE int64_t row_pitch(const fm_operand_view &b) {
-    return b.tiled ? 1 << b.run_shift : b.scale_row_stride;
-  }
-  FM_DEVICE int64_t piece_pitch(const fm_operand_view &b) {
-    return b.tiled ? b.scale_row_stride : PIECE * b.scale_row_stride;
-  }
-
-  __device__ __forceinline__ mxfp4_scales(const call &c, int group, int first_column)
-      : first_row((const uint8_t *)c.p.b.scales + group * c.p.b.scale_group_stride +
-                  (uint32_t)first_column / PIECE * piece_pitch(c.p.b) +
-                  fm_lane() / T::BLOCKS * row_pitch(c.p.b)),
-        rows_left(c.p.n - first_column - fm_lane() / T::BLOCKS) {}
-
-  template <class Bits>
-  __device__ __forceinline__ void fetch_as(const fm_operand_view &b, int code,
-                                           uint32_t (&to)[EACH]) const {
-    const uint8_t *piece = first_row + fm_operand_scale_block_offset(&b, code);
-    const uint8_t *at = piece;
-    const int left = fm_unhoisted(rows_left);
-#pragma unroll
-    for (int i = 0; i < EACH; i++) {
-      to[i] = i * ROWS_AT_ONCE < left ? *(const Bits *)at : 0;
-      at = (i + 1) * ROWS_AT_ONCE % PIECE ? at + ROWS_AT_ONCE * row_pitch(b)
-                                          : piece += piece_pitch(b);
-    }
-  }
-
-  __device__ __forceinline__ void fetch(const call &c, int first_block) {
-    const int first = min(first_block + fm_lane() % T::BLOCKS, c.plan.last_block) * BLOCK_CODES;
-    if (c.plan.codes_in_words)
-      return fetch_as<uint32_t>(c.p.b, first, codes);
-#pragma unroll
-    for (uint32_t &word : codes)
-      word = 0;
-#pragma unroll 1
-    for (int j = BLOCK_CODES - 1; j >= 0; j--) {
-      uint32_t bytes[EACH];
-      fetch_as<uint8_t>(c.p.b, min(first + j, (c.p.k - 1) / FM_FP4_BLOCK), bytes);
-#pragma unroll
-      for (int i = 0; i < EACH; i++)
-        codes[i] = codes[i] << 8 | bytes[i];
-    }
-  }
-
-  __device__ __forceinline__ void store(const call &, int, typename T::stage_scales &to) const {
+  __device__ __forceinline__ void store(const call &, int, of_stage &to) const {
     bool unfolded = false;
 #pragma unroll
-    for (int i = 0; i < EACH; i++) {
-      const folded_scales scales = fold<T::A>(codes[i]);
-      to.b.of_row[fm_lane() % T::BLOCKS][i * ROWS_AT_ONCE + fm_lane() / T::BLOCKS] = scales;
+    for (int i = 0; i < this->EACH; i++) {
+      const folded_scales scales = fold(this->raw[i], MOST_DROP, E4M3_UNIT);
+      to.of_row[this->block()][this->row(i)] = scales;
       unfolded |= scales.factor == 0;
     }
     unfolded = fm_warp_any(unfolded);
     if (fm_lane() == 0)
-      to.b.all_folded = !unfolded;
+      to.all_folded = !unfolded;
   }
 };
 
+/* Where the 16 bytes of a row's codes lie in a stage, for the 32 weights of that number. */
+template <class T>
+FM_DEVICE const uint8_t *codes_at(const typename T::stage_values &values, int row, int number) {
+  constexpr int ACROSS = T::B_WIDTH / 16;
+  return values.b[number / ACROSS] +
+         (fm_swizzle<T::B_WIDTH>(row * T::B_WIDTH) ^ number % ACROSS * 16);
+}
+
+/* Keeps fragments from being computed after the fence that must precede their wgmma. */
+template <int N> FM_DEVICE void fence_fragments(fm_mma_fragment (&fragments)[N]) {
+#pragma unroll
+  for (fm_mma_fragment &fragment : fragments)
+#pragma unroll
+    for (uint32_t &pair : fragment.pairs)
+      asm volatile("" : "+r"(pair));
+  fm_wgmma_fence();
+}
+
 /* A warp's 16 rows of one block, as wgmma's A fragments, and the factors of a lane's two rows. */
 template <class T> struct widened_block {
-  using format = widening<T::A>;
-  fm_mma_fragment fragments[BLOCK_CODES * format::FRAGMENTS];
+  fm_mma_fragment fragments[BLOCK_CODES];
   float factors[2];
 
   /* A folded row is whole in pass 0 and absent from the others. */
   template <bool ALL_FOLDED>
   __device__ __forceinline__ void load(const typename T::shared_layout &shared, int stage, int row,
                                        int block, int pass = 0) {
-    constexpr int CODE_BYTES = FM_FP4_BLOCK / 2;
-    const uint32_t start = fm_swizzle<FM_BOX_BYTES>(row * FM_BOX_BYTES);
 #pragma unroll
     for (int r = 0; r < 2; r++) {
       const folded_scales scales = shared.scales[stage].b.of_row[block][row + 8 * r];
       const bool folded = ALL_FOLDED || scales.factor != 0;
       factors[r] = folded ? (pass == 0 ? scales.factor : 0)
-                          : fm_ue8m0_to_float(byte_of(scales.bytes, pass)) * format::UNIT;
+                          : fm_ue8m0_to_float(byte_of(scales.bytes, pass)) * E4M3_UNIT;
 #pragma unroll
-      for (int j = 0; j < BLOCK_CODES; j++) {
-        const uint32_t byte = start ^ (block * BLOCK_CODES + j) * CODE_BYTES;
-        format::widen(shared.values[stage].b[0] + byte + 8 * r * FM_BOX_BYTES,
-                      folded ? byte_of(scales.bytes, j) : 0, pass == (folded ? 0 : j), r,
-                      &fragments[j * format::FRAGMENTS]);
-      }
+      for (int j = 0; j < BLOCK_CODES; j++)
+        widen_to_e4m3(
+            codes_at<T>(shared.values[stage], row, block * BLOCK_CODES + j) + 8 * r * T::B_WIDTH,
+            folded ? byte_of(scales.bytes, j) : 0, pass == (folded ? 0 : j), r, fragments[j]);
     }
   }
 
   template <int VALUES>
   __device__ __forceinline__ void issue_wgmma(float (&partial)[VALUES],
                                               const typename T::stage_values &values, int block) {
-    const fm_smem_desc<FM_BOX_BYTES> a(fm_shared_address(values.a[block * format::FRAGMENTS]));
+    const fm_smem_desc<FM_BOX_BYTES> a(fm_shared_address(values.a[block]));
+    fence_fragments(fragments);
 #pragma unroll
-    for (fm_mma_fragment &fragment : fragments)
-#pragma unroll
-      for (uint32_t &pair : fragment.pairs)
-        asm volatile("" : "+r"(pair)); /* computed before the fence */
-    fm_wgmma_fence();
-#pragma unroll
-    for (int i = 0; i < (int)FM_COUNT(fragments); i++)
-      fm_wgmma_rs_any_width<format::TYPE>(partial, fragments[i],
-                                          a.at(i / 4 * sizeof values.a[0] + i % 4 * 32), i > 0);
+    for (int i = 0; i < BLOCK_CODES; i++)
+      fm_wgmma_rs_any_width<FM_E4M3>(partial, fragments[i], a.at(i * 32), i > 0);
     fm_wgmma_commit();
   }
 };

@@ -4,6 +4,8 @@
 
 #include "gemm/sm90/tiling.cuh"
 
+#include <initializer_list>
+
 namespace fm_gemm_on_sm90 {
 
 struct tile_shape {
@@ -11,18 +13,38 @@ struct tile_shape {
   bool can_pair, can_split;
 };
 
-/* What the operands lack, or NULL. */
-const char *cannot_implement_operands(const fm_gemm_problem &p);
+/* A tiling's build. Times are microseconds on an H200. */
+struct candidate {
+  tile_shape shape;
+  fm_status (*launch)(const fm_gemm_problem &, const plan &, const fm_exec *);
+  float block_time; /* for BLOCK_K of one tile, where memory keeps up */
+  float store_time;
+};
+
+/* Runs the fastest of them, or of the shapes of one_wave.cuh, by a cost model. */
+fm_status run_fastest(const fm_gemm_problem &p, std::initializer_list<candidate> candidates,
+                      const fm_exec *exec);
+
+/* The tilings that can take the operands' formats and scales. */
+enum tiling_family { NO_TILING, WHOLE_BLOCKS, FINE_BLOCKS, MIXED_WIDTHS };
+tiling_family family_of(const fm_gemm_problem &p);
+
+/* What the operands lack for that family, or NULL. */
+const char *cannot_implement_operands(const fm_gemm_problem &p, tiling_family family);
+
+fm_stack stack_of_a(const fm_gemm_problem &p);
+fm_stack stack_of_b(const fm_gemm_problem &p);
+scale_layout layout_of_scales(const fm_operand_view &x);
 
 /* The most row tiles that the problem can have, whatever its groups' sizes. */
 int64_t most_row_tiles(const fm_gemm_problem &p, int tile_rows);
 
 plan plan_for(const fm_gemm_problem &p, tile_shape shape, int splits, const fm_exec *exec);
 
-b_prefetch b_prefetch_of(const fm_gemm_problem &p, const plan &plan, int stage_boxes);
+b_prefetch b_prefetch_of(const fm_gemm_problem &p, const plan &plan, int stage_bytes);
 
 /* Fills in the TMA descriptors from the problem and the plan. */
-fm_status make_tma_descs(call *c);
+fm_status make_tma_descs(call *c, int b_width);
 
 } // namespace fm_gemm_on_sm90
 

@@ -3,11 +3,8 @@
 #ifndef FM_GEMM_SM90_PRODUCER_CUH
 #define FM_GEMM_SM90_PRODUCER_CUH
 
-#include "gemm/sm90/mxfp4.cuh"
 #include "gemm/sm90/scales.cuh"
 #include "gemm/sm90/scheduler.cuh"
-
-#include <type_traits>
 
 namespace fm_gemm_on_sm90 {
 
@@ -28,7 +25,9 @@ template <class T> struct tile_loads {
 
   __device__ __forceinline__ fm_tma_coord coord_in_b(const plan &plan, int piece, int box) const {
     if (!plan.tiles_across)
-      return {group, rows_of_b[piece], box * FM_BOX_BYTES};
+      return {group, rows_of_b[piece], box * T::B_WIDTH};
+    if (T::B_WIDTH < FM_BOX_BYTES)
+      return {group, rows_of_b[piece] + box / 2 * PIECE, box % 2 * T::B_WIDTH};
     const bool exists = T::B_BOXES == 1 || box < plan.tiles_across;
     return {group, rows_of_b[piece] + box * PIECE, exists ? 0 : FM_BOX_BYTES};
   }
@@ -36,7 +35,7 @@ template <class T> struct tile_loads {
   __device__ __forceinline__ void issue(const call &c, int step, typename T::stage_values &to,
                                         fm_mbarrier &full) const {
     const uint64_t policy = fm_cache_policy(c.plan.reads_b_once);
-    const auto place = [&](int piece, int box) { return &to.b[box][piece * PIECE * FM_BOX_BYTES]; };
+    const auto place = [&](int piece, int box) { return &to.b[box][piece * PIECE * T::B_WIDTH]; };
     const auto load_multicast = [&](int rank) {
 #pragma unroll
       for (int piece = rank; piece < T::PIECES; piece += 2)
@@ -100,23 +99,17 @@ FM_DEVICE void produce(const call &c, typename T::shared_layout &shared, int sta
     const int first_step = T::CAN_PAIR ? 0 : c.plan.first_step();
     if (step == 0)
       publish_tile(rows, loads.slab, first_column, shared.tiles[count % T::QUEUE]);
-    float_scales<(T::ROWS + FM_WARP_SIZE - 1) / FM_WARP_SIZE, T::BLOCKS> of_a(
-        c.plan.a, rows.group,
-        [&](int i) { return min(rows.first + i * FM_WARP_SIZE + fm_lane(), c.p.m - 1); });
-    std::conditional_t<T::B == FM_FORMAT_FP4, mxfp4_scales<T>, piece_scales<T>> of_b(c, rows.group,
-                                                                                     first_column);
+    typename T::scale_loader scales(c, rows.group, rows.first, first_column);
 #pragma unroll 1
     for (; step < steps; step += T::STAGES, fills++) {
       const int first_block = (first_step + step) * T::BLOCKS;
-      of_a.fetch(c.plan.a, first_block, c.plan.last_block);
-      of_b.fetch(c, first_block);
+      scales.fetch(c, first_block);
       shared.empty[stage].wait((fills - 1) % 2);
       if (fills == 0)
         wait_cycles(stage * STAGGER_CYCLES);
       if (fm_elect_one())
         loads.issue(c, first_step + step, shared.values[stage], full);
-      of_a.store(c.plan.a, c.plan.last_block - first_block, shared.scales[stage].a);
-      of_b.store(c, first_block, shared.scales[stage]);
+      scales.store(c, first_block, shared.scales[stage]);
       full.arrive();
     }
   }

@@ -76,22 +76,49 @@ FM_DEVICE int first_row_of_piece(const call &c, int first_column, int piece) {
              (c.p.n - 1) & -PIECE);
 }
 
+/* Those of a tile's rows of a, and of its weights. */
+template <int ROWS, int BLOCKS, class Weights> struct tile_scales {
+  struct of_stage {
+    alignas(16) float a[BLOCKS][ROWS];
+    typename Weights::of_stage b;
+  };
+  float_scales<(ROWS + FM_WARP_SIZE - 1) / FM_WARP_SIZE, BLOCKS> a;
+  Weights b;
+
+  __device__ __forceinline__ tile_scales(const call &c, int group, int first_row, int first_column)
+      : a(c.plan.a, group,
+          [&](int i) { return min(first_row + i * FM_WARP_SIZE + fm_lane(), c.p.m - 1); }),
+        b(c, group, first_column) {}
+
+  __device__ __forceinline__ void fetch(const call &c, int first_block) {
+    a.fetch(c.plan.a, first_block, c.plan.last_block);
+    b.fetch(c, first_block);
+  }
+
+  __device__ __forceinline__ void store(const call &c, int first_block, of_stage &to) {
+    a.store(c.plan.a, c.plan.last_block - first_block, to.a);
+    b.store(c, first_block, to.b);
+  }
+};
+
 /* Of FP8 weights. */
-template <class T> struct piece_scales {
-  float_scales<1, T::BLOCKS> scales;
+template <int COLUMNS, int BLOCKS> struct piece_scales {
+  struct alignas(16) of_stage {
+    float of_piece[BLOCKS][COLUMNS / PIECE];
+  };
+  float_scales<1, BLOCKS> scales;
 
   __device__ __forceinline__ piece_scales(const call &c, int group, int first_column)
       : scales(c.plan.b, group, [&](int) {
-          return first_row_of_piece(c, first_column, min(fm_lane(), T::PIECES - 1));
+          return first_row_of_piece(c, first_column, min(fm_lane(), COLUMNS / PIECE - 1));
         }) {}
 
   __device__ __forceinline__ void fetch(const call &c, int first_block) {
     scales.fetch(c.plan.b, first_block, c.plan.last_block);
   }
 
-  __device__ __forceinline__ void store(const call &c, int first_block,
-                                        typename T::stage_scales &to) {
-    scales.store(c.plan.b, c.plan.last_block - first_block, to.b.of_piece);
+  __device__ __forceinline__ void store(const call &c, int first_block, of_stage &to) {
+    scales.store(c.plan.b, c.plan.last_block - first_block, to.of_piece);
   }
 };
 

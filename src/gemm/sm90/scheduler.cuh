@@ -12,6 +12,15 @@ struct tile_rows {
   int group, first;
   uint32_t mask;
   bool more = false; /* other rows take a later group */
+
+  /* The same rows, in a tile that starts earlier. All SMs together zero-fill only some 6 rows a
+   * nanosecond, so no tile may reach past the end of a. */
+  __device__ __forceinline__ void move_up(int by) {
+    const int lane = fm_lane() - by / FM_WARP_SIZE + FM_WARP_SIZE; /* the last lanes hold 0 */
+    mask = __funnelshift_l(fm_shuffle(mask, (lane - 1) % FM_WARP_SIZE),
+                           fm_shuffle(mask, lane % FM_WARP_SIZE), by);
+    first -= by;
+  }
 };
 
 FM_DEVICE int table_entry(const fm_gemm_problem &p, int i) {
@@ -201,6 +210,7 @@ template <class T> struct tile_scheduler {
         fm_await_rows(c.p, rows.group, rows.first, T::ROWS);
         asm volatile("fence.proxy.async.global;" ::: "memory"); /* TMA reads them */
       }
+      rows.move_up(max(rows.first + c.plan.box_rows - c.p.m, 0));
       return true;
     }
     return false;

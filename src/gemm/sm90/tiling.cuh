@@ -13,7 +13,11 @@ constexpr int BLOCK_K = 128;
 /* A piece is this many rows of b: one TMA box, and in FP8 one scale. */
 constexpr int PIECE = FM_GEMM_TILE_ROWS;
 constexpr int WARP_ROWS = 16; /* of wgmma's M side */
+/* A warp's rows of a piece, in bf16. */
+constexpr int PIECE_BYTES = WARP_ROWS * FM_BOX_BYTES;
 constexpr int MOST_STAGES = FM_WARPGROUP / FM_WARP_SIZE;
+constexpr int MOST_SPLITS = 4;
+constexpr int LEAST_TMA_STORE_ROWS = 64; /* of a tile */
 constexpr int NO_GROUP = INT32_MAX;
 
 /* The scale of a row and a block of BLOCK_K is that of row >> row_shift and block >> k_shift. */
@@ -22,6 +26,16 @@ struct scale_layout {
   int64_t group_pitch, row_pitch, k_pitch; /* in bytes */
   int row_shift, k_shift;
   fm_dtype dtype;
+};
+
+/* For blocks of any size. Scale s of a row is in run s >> run_shift, and covers 2^k_shift of K. */
+struct row_scale_layout {
+  const char *data;
+  int64_t group_pitch, piece_pitch, row_pitch, run_pitch; /* in bytes */
+  int row_shift; /* of a row's number, before those apply */
+  int run_shift, k_shift;
+  int size;       /* of one */
+  int word_bytes; /* of all of a block's, if one load can take them; or else 0 */
 };
 
 struct plan {
@@ -41,10 +55,10 @@ struct plan {
   bool reads_b_once;
   bool streams_out;    /* results would push a group's operands out of L2 */
   bool scales_columns; /* b has a scale for each row, which is applied last */
-  bool codes_in_words; /* the four MXFP4 scales of a block are one aligned word */
   bool stores_vectors; /* four columns can be stored at once, with at most a bias */
   bool use_tma_store;  /* the epilogue stores whole rows by TMA */
   scale_layout a, b;
+  row_scale_layout rows_of_a, rows; /* the same, for tilings that take smaller blocks */
 
   __device__ __forceinline__ int first_step() const { return fm_cluster_rank() * split_steps; }
   __device__ __forceinline__ int own_steps() const {
@@ -75,22 +89,6 @@ struct alignas(16) tile {
   int first_row, first_column;
 };
 
-/* The four MXFP4 scales of a row's block as `factor` times 2^-drop, with a drop in each byte. Where
- * that cannot be exact, `factor` is 0 and the bytes are the ue8m0 codes. */
-struct alignas(8) folded_scales {
-  uint32_t bytes;
-  float factor;
-};
-
-template <fm_format B, int BLOCKS, int COLUMNS> struct alignas(16) weight_scales {
-  float of_piece[BLOCKS][COLUMNS / PIECE];
-};
-template <int BLOCKS, int COLUMNS>
-struct alignas(16) weight_scales<FM_FORMAT_FP4, BLOCKS, COLUMNS> {
-  folded_scales of_row[BLOCKS][COLUMNS];
-  bool all_folded;
-};
-
 /* A consumer warp's position. Its current stage is always full. */
 template <int STAGES> struct consumer_state {
   fm_pipeline_state<STAGES> pipeline;
@@ -104,25 +102,26 @@ template <int STAGES> struct consumer_state {
 };
 
 /* A tile is ROWS of a by COLUMNS of b, and a stage holds BLOCKS K blocks. There is one producer
- * warpgroup and CONSUMERS more, each of whose warps has STAGING bytes for the epilogue. */
+ * warpgroup and CONSUMERS more, each of whose warps has STAGING bytes for the epilogue. A producer
+ * warp uses Scales to `fetch` a stage's scales early, and to `store` them as a Scales::of_stage. */
 template <fm_format A_, fm_format B_, int ROWS_, int COLUMNS_, int BLOCKS_, int CONSUMERS_,
-          int STAGING>
+          int STAGING, class Scales>
 struct tiling {
   static constexpr fm_format A = A_, B = B_;
   static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, BLOCKS = BLOCKS_, CONSUMERS = CONSUMERS_;
   static constexpr int PIECES = COLUMNS / PIECE;
   static constexpr int WARPS = CONSUMERS * FM_WARPGROUP / FM_WARP_SIZE;
   static constexpr int THREADS = (CONSUMERS + 1) * FM_WARPGROUP;
-  static constexpr int A_BOXES = A == FM_FORMAT_BF16 ? 2 * BLOCKS : BLOCKS;
-  static constexpr int B_BOXES = B == FM_FORMAT_FP4 ? BLOCKS / 2 : BLOCKS;
+  static constexpr int A_BOXES = A == FM_FORMAT_BF16 || A == FM_FORMAT_F16 ? 2 * BLOCKS : BLOCKS;
+  static constexpr int B_BYTES = BLOCKS * BLOCK_K / (B == FM_FORMAT_E4M3 ? 1 : 2); /* of a row */
+  static constexpr int B_WIDTH = B_BYTES < FM_BOX_BYTES ? B_BYTES : FM_BOX_BYTES;
+  static constexpr int B_BOXES = B_BYTES / B_WIDTH;
+  using scale_loader = Scales;
+  using stage_scales = typename Scales::of_stage;
 
   struct stage_values {
     uint8_t a[A_BOXES][ROWS * FM_BOX_BYTES];
-    uint8_t b[B_BOXES][COLUMNS * FM_BOX_BYTES];
-  };
-  struct stage_scales {
-    float a[BLOCKS][ROWS];
-    weight_scales<B, BLOCKS, COLUMNS> b;
+    uint8_t b[B_BOXES][COLUMNS * B_WIDTH];
   };
 
   /* Producers publish up to two tiles ahead for each stage, and two more can be unfinished. */

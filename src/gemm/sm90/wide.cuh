@@ -6,19 +6,19 @@
 #define FM_GEMM_SM90_WIDE_CUH
 
 #include "gemm/sm90/epilogue.cuh"
+#include "gemm/sm90/scales.cuh"
 #include "sm90/wgmma_widths.cuh"
 
 namespace fm_gemm_on_sm90 {
 
-/* A thread's accumulators in a piece of columns, and a warp's bytes of one in bf16. */
+/* A thread's accumulators in a piece of columns. */
 constexpr int PIECE_VALUES = PIECE / 2;
-constexpr int PIECE_BYTES = WARP_ROWS * FM_BOX_BYTES;
 /* A tile's first chunk of columns. Its second has the rest, if any. */
 constexpr int CHUNK = 2 * PIECE;
 
-template <int COLUMNS>
-struct wide
-    : tiling<FM_FORMAT_E4M3, FM_FORMAT_E4M3, 128, COLUMNS, 1, 2, CHUNK / PIECE * PIECE_BYTES> {
+template <int COLUMNS, fm_format A = FM_FORMAT_E4M3,
+          class Scales = tile_scales<128, 1, piece_scales<COLUMNS, 1>>>
+struct wide : tiling<A, FM_FORMAT_E4M3, 128, COLUMNS, 1, 2, CHUNK / PIECE * PIECE_BYTES, Scales> {
   using shared_layout = typename wide::tiling::shared_layout;
   using state = consumer_state<wide::STAGES>;
   using accumulators = float[COLUMNS / 2];
@@ -26,26 +26,6 @@ struct wide
   static constexpr int REGISTERS = 232;
   static constexpr int SECOND = COLUMNS - CHUNK;
   static constexpr int LAST_CHUNK = SECOND ? CHUNK : 0;
-
-  FM_DEVICE uint32_t rows_of_warp(const tile &t, int warp) {
-    return ((const uint16_t *)t.row_mask)[warp];
-  }
-
-  /* Plain stores, where a TMA store would overwrite rows that are not the tile's. */
-  FM_DEVICE void copy_box_rows(const call &c, const uint8_t *boxes, int count, fm_tma_coord coord,
-                               uint32_t rows) {
-    const fm_view &out = c.p.out;
-#pragma unroll 1
-    for (uint32_t at = fm_lane() * 16; at < (uint32_t)count * PIECE_BYTES;
-         at += FM_WARP_SIZE * 16) {
-      const int row = at / FM_BOX_BYTES % WARP_ROWS;
-      const int byte = coord.byte + at / PIECE_BYTES * FM_BOX_BYTES + at % FM_BOX_BYTES;
-      if (rows >> row & 1 && byte < 2 * c.p.n)
-        *(uint4 *)((char *)out.data + byte +
-                   2 * (coord.matrix * out.stride[0] + (coord.row + row) * out.stride[1])) =
-            *(const uint4 *)&boxes[fm_swizzle<FM_BOX_BYTES>(at)];
-    }
-  }
 
   template <int FIRST>
   FM_DEVICE void store_chunk(const call &c, const accumulators &acc, shared_layout &shared,
@@ -167,19 +147,26 @@ struct wide
     }
   }
 
+  /* Passes over the tile if this warpgroup has none of its rows. */
+  FM_DEVICE bool skips(const call &c, const accumulators &acc, shared_layout &shared, state &at,
+                       const tile &t, int warp) {
+    if (fm_uniform(t.row_mask[warp / 4 * 2] | t.row_mask[warp / 4 * 2 + 1]))
+      return false;
+    store_pending(c, acc, shared, at, warp);
+    at.has_pending_store = false;
+#pragma unroll 1
+    for (int step = 0; step < c.plan.steps; step++) {
+      release(c, shared, at.pipeline.stage);
+      at.await_next(shared);
+    }
+    return true;
+  }
+
   FM_DEVICE void mainloop(const call &c, accumulators &acc, shared_layout &shared, state &at,
                           const tile &t, int warp) {
     const bool use_tma_store = c.plan.use_tma_store;
-    if (!fm_uniform(t.row_mask[warp / 4 * 2] | t.row_mask[warp / 4 * 2 + 1])) {
-      store_pending(c, acc, shared, at, warp);
-      at.has_pending_store = false;
-#pragma unroll 1
-      for (int step = 0; step < c.plan.steps; step++) {
-        release(c, shared, at.pipeline.stage);
-        at.await_next(shared);
-      }
+    if (skips(c, acc, shared, at, t, warp))
       return;
-    }
     multiply_stage<true>(c, acc, shared, at, t, warp, use_tma_store && c.plan.steps == 1);
 #pragma unroll 1
     for (int left = c.plan.steps - 1; left > 0; left--)

@@ -10,6 +10,10 @@ static bool has_whole_blocks(const fm_operand *x, int64_t least_rows) {
          is_all_or_power_from(x->block_k, 128);
 }
 
+static bool has_power_blocks(const fm_operand *x) {
+  return is_all_or_power_from(x->block_rows, 1) && is_all_or_power_from(x->block_k, 32);
+}
+
 static bool has_ascending_aligned_rows(const fm_tensor *values) {
   for (int d = 0; d < values->ndim && element_count(values); d++)
     if (values->shape[d] > 1 && values->strides[d] < 0)
@@ -20,15 +24,20 @@ static bool has_ascending_aligned_rows(const fm_tensor *values) {
 static bool sm90_takes(const void *any) {
   const fm_gemm_args *args = any;
   const fm_operand *a = &args->a, *b = &args->b;
-  const bool float_per_row = b->block_rows == 1 && is_all_or_power_from(b->block_k, 1 << 30) &&
-                             (b->scales.dtype == FM_F32 || b->scales.dtype == FM_BF16);
-  const bool fp8 = b->values.dtype == FM_E4M3 && (has_whole_blocks(b, 128) || float_per_row);
+  const bool fp8 = b->values.dtype == FM_E4M3 && has_power_blocks(b);
   const bool mxfp4 = b->values.dtype == FM_U8 && b->scales.dtype == FM_U8 && b->block_rows == 1 &&
                      b->block_k == 32;
+  const bool nvfp4 = b->scales.dtype == FM_E4M3;
+  const bool has_halves = b->scales.dtype == FM_BF16 || b->scales.dtype == FM_F16;
+  const bool int4 = b->values.dtype == FM_I32 && b->block_rows == 1 && has_power_blocks(b) &&
+                    (has_halves || (b->scales.dtype == FM_F32 && has_whole_blocks(b, 1)));
+  const fm_dtype type = a->values.dtype;
   const bool formats =
-      a->values.dtype == FM_E4M3 ? fp8 || mxfp4 : a->values.dtype == FM_BF16 && mxfp4;
-  return formats && has_whole_blocks(a, 1) && operand_depth(a) > 0 &&
-         has_ascending_aligned_rows(&a->values) && has_ascending_aligned_rows(&b->values);
+      type == FM_BF16 || type == FM_F16
+          ? has_whole_blocks(a, 1) && (int4 || (type == FM_BF16 && (mxfp4 || nvfp4)))
+          : has_power_blocks(a) && (type == FM_E4M3 ? fp8 || mxfp4 : type == FM_E5M2 && fp8);
+  return formats && operand_depth(a) > 0 && has_ascending_aligned_rows(&a->values) &&
+         has_ascending_aligned_rows(&b->values);
 }
 
 /* Few rows and a long K, which a GPU splits. */

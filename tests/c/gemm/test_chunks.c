@@ -99,6 +99,8 @@ TEST(gemm_waits_for_each_chunk, 0) {
   check_arrival((gemm_case){FP8_ACTIVATIONS, FP8_WEIGHTS, 700, 8, 160, .out = FM_BF16}, 100, 6,
                 false);
   check_arrival((gemm_case){FP8_ACTIVATIONS, MXFP4, 5, 8, 2048, .out = FM_BF16}, 2, 1, false);
+  check_arrival((gemm_case){FP8_ACTIVATIONS, FP8_WEIGHTS, 90, 48, 4096, .out = FM_BF16}, 20, 2,
+                false);
   for (grouping by = BY_IDS; by <= BY_COUNTS; by++)
     check_arrival((gemm_case){FP8_ACTIVATIONS, FP8_WEIGHTS, 150, 8, 128, .by = by, .groups = 3,
                               .sizes = {40, 0, 90}},

@@ -33,6 +33,12 @@ static const operand_kind checkpoint_pairs[][2] = {
     {{FM_BF16, FM_DTYPE_NONE, 0, 0}, {FM_U8, FM_U8, 1, 32}},
     {{FM_E4M3, FM_U8, 1, 32}, {FM_E4M3, FM_U8, 32, 32}},
     {{FM_E4M3, FM_U8, 1, 128}, {FM_U8, FM_U8, 1, 32}},
+    {{FM_BF16, FM_DTYPE_NONE, 0, 0}, {FM_U8, FM_E4M3, 1, 16}},
+    {{FM_BF16, FM_DTYPE_NONE, 0, 0}, {FM_I32, FM_BF16, 1, 128}},
+    {{FM_F16, FM_DTYPE_NONE, 0, 0}, {FM_I32, FM_F16, 1, 32}},
+    {{FM_E4M3, FM_U8, 1, 32}, {FM_E4M3, FM_U8, 1, 32}},
+    {{FM_E4M3, FM_U8, 1, 32}, {FM_U8, FM_U8, 1, 32}},
+    {{FM_E5M2, FM_F32, 1, 128}, {FM_E4M3, FM_F32, 128, 128}},
 };
 
 /* Varies what a tuned kernel is likely to have a branch for. */
@@ -53,7 +59,7 @@ TEST(gemm_of_checkpoint_formats_with_few_rows, 0) {
                                {64, 192, 640}, {100, 72, 512}};
   for (int i = 0; i < COUNT(shapes); i++)
     for (int pair = 0; pair < COUNT(checkpoint_pairs); pair++)
-      if (pair < 2 || pair == 2 + i % 4)
+      if (pair < 2 || pair == 2 + i % 5 || pair == 7 + i % 5)
         check_variant((gemm_case){.m = shapes[i][0], .n = shapes[i][1], .k = shapes[i][2]}, pair,
                       i + pair * 3);
 }
@@ -108,6 +114,38 @@ TEST(gemm_of_checkpoint_formats_at_scale, GPU_ONLY) {
                                 .groups = 37,
                                 .random_groups = true},
                     pair, (int)by + pair);
+  }
+}
+
+/* A shape for each of Hopper's tilings, and for its splits of K. */
+TEST(gemm_of_other_checkpoint_formats_at_scale, GPU_ONLY) {
+  const int64_t shapes[][3] = {{2100, 2304, 384}, {520, 776, 1184}, {1, 520, 3072},
+                               {64, 1032, 2048},  {12, 33000, 256}, {30, 33000, 256},
+                               {128, 520, 4096}};
+  for (int pair = 3; pair < COUNT(checkpoint_pairs); pair++) {
+    for (int i = 0; i < COUNT(shapes); i++)
+      check_variant((gemm_case){.m = shapes[i][0], .n = shapes[i][1], .k = shapes[i][2]}, pair,
+                    i + pair);
+    gemm_case c = grouped_cases[pair % COUNT(grouped_cases)];
+    c.n = 520;
+    c.k = 1152;
+    check_variant(c, pair, pair);
+  }
+}
+
+/* Hopper gives these a tile for each CTA, of many widths, and splits K for some. */
+TEST(gemm_of_decode_batches, GPU_ONLY) {
+  const int64_t shapes[][3] = {{31, 2048, 512},   {20, 6152, 384},   {76, 7168, 2048},
+                               {87, 1528, 2080},  {153, 2624, 1536}, {175, 1024, 2048},
+                               {203, 7176, 256},  {289, 2624, 1664}, {375, 1536, 2048},
+                               {1069, 2048, 384}, {277, 12288, 256}, {93, 520, 6144}};
+  for (int i = 0; i < 2 * COUNT(shapes); i++) {
+    const int64_t *shape = shapes[i / 2];
+    check_gemm_case(
+        (gemm_case){FP8_ACTIVATIONS, FP8_WEIGHTS, shape[0], shape[1], shape[2], .exact = true},
+        i % 2   ? tiled
+        : i % 4 ? scales_by_column
+                : dense);
   }
 }
 
