@@ -68,16 +68,34 @@ def _is_latent(layer: nn.Module) -> bool:
     return hasattr(layer, "kv_b_proj")
 
 
+def _absorbed(q: Tensor, to_keys: Tensor) -> Tensor:
+    """Each head of q as it meets a latent and its RoPE part."""
+    _, plain, rank = to_keys.shape
+    is_traced = torch.is_grad_enabled() or torch.compiler.is_compiling()
+    if (
+        q.shape[1] == 1
+        or is_traced
+        or q.dtype != to_keys.dtype
+        or torch.is_autocast_enabled(q.device.type)
+    ):
+        latent = torch.einsum("bthd,hdr->bthr", q[..., :plain], to_keys)
+        return torch.cat([latent, q[..., plain:].to(latent.dtype)], dim=-1)
+    # That `cat` would take a sixth of a long prefill.
+    whole = q.new_empty(*q.shape[:3], rank + q.shape[3] - plain)
+    source, target = (x.flatten(0, 1).transpose(0, 1) for x in (q[..., :plain], whole[..., :rank]))
+    torch.bmm(source, to_keys, out=target)
+    whole[..., rank:] = q[..., plain:]
+    return whole
+
+
 def _latent_attention(
     layer: Any, q: Tensor, latents: Tensor, rope: Tensor, lists: Tensor, sink: Any, lesson: Any
 ) -> Tensor:
     to_keys, to_values = _latent.expansions(layer, latents)
-    kv, plain = torch.cat([latents, rope], dim=-1)[:, 0], layer.qk_nope_head_dim
+    kv = torch.cat([latents, rope], dim=-1)[:, 0]
 
     def of_queries(q: Tensor, lists: Tensor) -> Tensor:
-        absorbed = torch.einsum("bthd,hdr->bthr", q[..., :plain], to_keys)
-        q = torch.cat([absorbed, q[..., plain:].to(absorbed.dtype)], dim=-1)
-        del absorbed
+        q = _absorbed(q, to_keys)
         out, lse = attend(layer, q, kv, lists, layer.kv_lora_rank, sink)
         if lesson is not None:
             lesson.teach(q, kv, lse, lists, layer.scaling, sink)
