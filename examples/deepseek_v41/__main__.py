@@ -15,7 +15,7 @@ from decoder import Decoder
 from torch import Tensor
 
 Step = Callable[[Tensor, Tensor, Tensor], list[Tensor]]
-# A near tie can give a token another selection, so the worst few do not count.
+# One different rounding to FP8 or FP4 can move a token further, so the worst few do not count.
 MOST_ERROR, PERCENTILE = 0.01, 95
 
 
@@ -55,11 +55,14 @@ def main(device: str, batch: int, prompt: int, new_tokens: int) -> int:
         layers, tokens = [w.Layer(kind) for kind in w.KINDS], prompt + new_tokens
         streams = torch.randn(batch, tokens, 1, w.HIDDEN).bfloat16().repeat(1, 1, w.STREAMS, 1)
         pre = torch.eye(w.STREAMS)[0].repeat(batch, tokens, 1)
-        results = generate(Decoder(layers, batch, tokens), streams, pre, prompt)
-        sequences = [
-            plain.follow(layers, streams[b].float(), pre[b], iter([x[b] for x in results]))
-            for b in range(batch)
-        ]
+        decoder, compared = Decoder(layers, batch, tokens), 3 * len(layers) + 1
+        results = generate(decoder, streams, pre, prompt)
+        results, choices = results[:compared], results[compared:]
+        sequences = []
+        for b in range(batch):
+            attention = plain.Attention(decoder.slots[b], iter([x[b] for x in choices]))
+            own = iter([x[b] for x in results])
+            sequences.append(plain.follow(layers, streams[b].float(), pre[b], own, attention))
         expected = [torch.stack(same) for same in zip(*sequences, strict=True)]
 
     parts = ("heads", "after attention", "after experts")

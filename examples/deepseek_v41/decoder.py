@@ -82,11 +82,8 @@ class Attention:
                 *inputs, w.TOPK, q_scale=q_scale, candidates=last.candidates, slots=True
             )
             return
-        scores = fulmen.paged_indexer_scores(*inputs, q_scale=q_scale, keep_outside=True)
-        last.candidates = fulmen.topk_blocks(scores, w.CANDIDATES, ends=seen)
-        paging: dict[str, Any] = {"block_table": self.table, "page_size": PAGE_SIZE}
-        last.slots = fulmen.topk(
-            scores, w.TOPK, ends=seen, sorted=False, return_values=False, **paging
+        last.slots, last.candidates = fulmen.paged_indexer_topk_and_blocks(
+            *inputs, w.TOPK, w.CANDIDATES, q_scale=q_scale, slots=True
         )
 
     def __call__(self, x: Tensor, positions: Tensor, last: Selection) -> Tensor:
@@ -150,13 +147,15 @@ class Decoder:
     def __init__(self, layers: list[w.Layer], batch: int, tokens: int) -> None:
         pages = -(-tokens // PAGE_SIZE)
         table = torch.randperm(batch * pages, dtype=torch.int32).view(batch, pages)
+        self.slots = (PAGE_SIZE * table[..., None] + torch.arange(PAGE_SIZE)).flatten(1)
         self.layers = [(layer, Attention(layer, table)) for layer in layers]
 
     def __call__(self, streams: Tensor, pre: Tensor, positions: Tensor) -> list[Tensor]:
         """Takes T new tokens, as many from each sequence. Returns each layer's heads, and the
-        streams after each of its sublayers, and at the end the last hidden state."""
+        streams after each of its sublayers; then the last hidden state; and then the slots and the
+        blocks that were chosen."""
         last = Selection()
-        results = []
+        results, choices = [], []
 
         def enter(around: w.Connection) -> tuple[Tensor, Tensor, Tensor, Tensor]:
             x, *gates = fulmen.mhc_pre(
@@ -169,7 +168,10 @@ class Decoder:
             heads = attention(x, positions, last)
             streams = fulmen.mhc_post(streams, attention.project(heads, positions), post, comb)
             results += [heads, streams]
+            choices += [last.slots] * layer.kind.selects + [
+                last.candidates
+            ] * layer.kind.keeps_candidates
             x, pre, post, comb = enter(layer.around_experts)
             streams = fulmen.mhc_post(streams, experts(layer, x), post, comb)
             results.append(streams)
-        return [*results, fulmen.mhc_collapse(streams, pre)]
+        return [*results, fulmen.mhc_collapse(streams, pre), *(x for x in choices if x is not None)]

@@ -10,6 +10,8 @@ from torch.nn.functional import pad, rms_norm, silu, softplus
 from fulmen import Operand
 
 EPSILON = 1e-6
+# Of a row's largest score. One different rounding of q to FP8 moves a score by less.
+NEAR_TIE = 0.02
 FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
@@ -74,6 +76,16 @@ class Attention:
 
     candidates: Tensor | None = None
 
+    def __init__(self, slots: Tensor, choices: Iterator[Tensor]) -> None:
+        self.slots, self.choices = slots, choices
+
+    def settled(self, scores: Tensor, names: Tensor) -> Tensor:
+        """Lets the decoder's next choice among `names` win its near ties."""
+        is_chosen = (next(self.choices)[..., None] == names[: scores.shape[1]]).any(1)
+        return scores + is_chosen * NEAR_TIE * scores.nan_to_num(0, 0, 0).abs().amax(
+            1, keepdim=True
+        )
+
     def write_entries(self, layer: w.Layer, x: Tensor) -> None:
         ratio = layer.kind.ratio
         x = x[: len(x) // ratio * ratio].unflatten(0, (-1, ratio))
@@ -93,11 +105,12 @@ class Attention:
         if self.candidates is not None:
             allowed &= self.candidates
         scores = scores.where(allowed, -torch.inf)
-        self.chosen = best(scores, w.TOPK)
+        self.chosen = best(self.settled(scores, self.slots), w.TOPK)
         if layer.kind.keeps_candidates:
             size, width = w.CANDIDATE_SIZE, len(self.keys)
             blocks = pad(scores, (0, -width % size), value=-torch.inf).view(len(x), -1, size)
             maxima = blocks.amax(2).scatter(1, (seen[:, None] - 1) // size, torch.inf)
+            maxima = self.settled(maxima, torch.arange(width))
             self.candidates = best(maxima, w.CANDIDATES).repeat_interleave(size, 1)[:, :width]
 
     def __call__(self, layer: w.Layer, x: Tensor) -> Tensor:
@@ -149,11 +162,14 @@ def gates(around: w.Connection, streams: Tensor) -> tuple[Tensor, Tensor, Tensor
 
 
 def follow(
-    layers: list[w.Layer], streams: Tensor, pre: Tensor, results: Iterator[Tensor]
+    layers: list[w.Layer],
+    streams: Tensor,
+    pre: Tensor,
+    results: Iterator[Tensor],
+    attention: Attention,
 ) -> Iterator[Tensor]:
     """Yields what the decoder's results should be, but goes on from each as it is. Random weights
     would otherwise grow one different rounding into a different selection."""
-    attention = Attention()
     for layer in layers:
         for around in layer.around_attention, layer.around_experts:
             x = bf16(norm(bf16(torch.einsum("ts,tsd->td", pre, streams)), around.norm))
