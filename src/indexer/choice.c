@@ -57,7 +57,7 @@ static fm_tensor tensor_of(fm_view view, int64_t rows, int64_t columns) {
 
 /* The calls of a pass, which take turns at what follows the scores in the workspace. */
 typedef struct plan {
-  fm_paged_indexer_problem pass;
+  fm_paged_indexer_problem pass, scoring;
   const fm_kernel *scorer;
   fm_topk_args keys;
   fm_topk_blocks_args blocks;
@@ -87,15 +87,19 @@ static fm_status make_plan(const fm_candidate_problem *p, int32_t first, const f
                             out->keys.ends,
                             tensor_of(fm_view_from(p->candidates, first), in->queries, p->count),
                             p->size};
+  out->scoring = out->pass;
+  out->scoring.indexer.indices = out->scoring.indexer.values = (fm_view){0};
+  out->scoring.indexer.topk = 0;
+  out->scoring.indexer.sorted = out->scoring.indexer.relative = out->scoring.slots = false;
   out->exec = *exec;
   fm_context *context = &out->exec.context;
   context->struct_size = sizeof *context;
   if (context->backend == FM_BACKEND_SM90) /* the selections are exact on any */
     context->backend = FM_BACKEND_AUTO;
-  out->scorer = fm_choose_kernel(scorers_for(p), &out->pass, exec);
+  out->scorer = fm_choose_kernel(scorers_for(p), &out->scoring, exec);
   if (!out->scorer)
     return FM_UNSUPPORTED;
-  size_t bytes[3] = {out->scorer->workspace ? out->scorer->workspace(&out->pass, exec) : 0};
+  size_t bytes[3] = {out->scorer->workspace ? out->scorer->workspace(&out->scoring, exec) : 0};
   FM_TRY(fm_topk_workspace(&out->keys, context, &bytes[1]));
   FM_TRY(fm_topk_blocks_workspace(&out->blocks, context, &bytes[2]));
   context->workspace_bytes = (size_t)fm_max(bytes[0], fm_max(bytes[1], bytes[2]));
@@ -140,7 +144,7 @@ static fm_status run(const void *problem, const fm_exec *exec) {
     plan calls;
     FM_TRY(make_plan(p, first, exec, &arena, &calls));
     if (p->all.indexer.keys)
-      FM_TRY(calls.scorer->run(&calls.pass, &calls.exec));
+      FM_TRY(calls.scorer->run(&calls.scoring, &calls.exec));
     FM_TRY(fm_topk(&calls.keys, &calls.exec.context));
     FM_TRY(fm_topk_blocks(&calls.blocks, &calls.exec.context));
     if (fm_keys_are_paged(p))
