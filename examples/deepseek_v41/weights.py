@@ -52,7 +52,7 @@ def mxfp4(experts: int, n: int, k: int) -> Operand[Tensor]:
 
 
 def bf16(n: int, k: int) -> Tensor:
-    return (torch.randn(n, k) * k**-0.5).bfloat16()
+    return torch.randn(n, k).mul(k**-0.5).bfloat16()
 
 
 def norm(dim: int) -> Tensor:

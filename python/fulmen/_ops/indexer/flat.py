@@ -171,9 +171,10 @@ def indexer_topk_and_blocks(
     """
     inputs = (*_inputs(q, k, weights, q_scale, k_scale), starts, ends)
     fields = choice_fields(shape_of(q)[:1], topk, blocks, candidate_size, out)
-    result: tuple[Array, Array]
-    result = call("indexer_topk", backend, threads, *inputs, False, bool(relative), *fields)
-    return result
+    indices, chosen = call(
+        "indexer_topk", backend, threads, *inputs, False, bool(relative), *fields
+    )
+    return indices, chosen
 
 
 def choice_fields(

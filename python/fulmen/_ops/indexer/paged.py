@@ -153,6 +153,7 @@ def paged_indexer_topk_and_blocks(
     """Returns `paged_indexer_topk`'s indices, and the blocks of `indexer_topk_and_blocks`."""
     inputs = (q, without_head(cache), weights, q_scale, block_table, lengths, sequences)
     fields = choice_fields(shape_of(q)[:-2], topk, blocks, candidate_size, out)
-    result: tuple[Array, Array]
-    result = call("paged_indexer_topk", backend, threads, *inputs, False, bool(slots), *fields)
-    return result
+    indices, chosen = call(
+        "paged_indexer_topk", backend, threads, *inputs, False, bool(slots), *fields
+    )
+    return indices, chosen
