@@ -278,7 +278,7 @@ FM_DEVICE void prefetch(const job &work, place own, int columns) {
                           : tiled ? work.b + row / PIECE * work.b_pitch + row % PIECE * FM_BOX_BYTES
                                   : work.b + row * work.b_pitch;
 #pragma unroll 1
-    for (int block = 0; block < min(own.blocks, PREFETCHED) && row < (is_b ? work.n : work.m);
+    for (int block = 0; block < min(own.blocks, PREFETCHED) && (int)row < (is_b ? work.n : work.m);
          block++)
       fm_prefetch(from + (own.first_block + block) * (tiled ? FM_GEMM_TILE_BYTES : FM_BOX_BYTES));
   }
@@ -338,9 +338,9 @@ template <int COLUMNS> constexpr width of_width() {
   return {COLUMNS, multiply_tile<COLUMNS>};
 }
 
-const width WIDTHS[] = {of_width<32>(),  of_width<48>(),  of_width<64>(),
-                        of_width<80>(),  of_width<96>(),  of_width<112>(),
-                        of_width<128>(), of_width<160>(), of_width<192>()};
+constexpr width WIDTHS[] = {of_width<32>(),  of_width<48>(),  of_width<64>(),
+                            of_width<80>(),  of_width<96>(),  of_width<112>(),
+                            of_width<128>(), of_width<160>(), of_width<192>()};
 
 bool can_take(const fm_gemm_problem &p) {
   return p.grouping == FM_GEMM_UNGROUPED && family_of(p) == WHOLE_BLOCKS &&

@@ -84,6 +84,8 @@ template <class T> FM_DEVICE void set_up(const arguments &args) {
   if (warp <= STAGES && fm_elect_one()) {
     shared.full[warp].init(1 + FM_WARP_SIZE);
     shared.empty[warp].init(CONSUMERS);
+    if (warp == 2)
+      shared.between_passes.init(THREADS);
     if (warp < 2) {
       shared.planned[warp].init(FM_WARP_SIZE);
       shared.scored[warp].init(CONSUMERS);

@@ -73,7 +73,7 @@ FM_DEVICE uint32_t filter_segment(const arguments &args, typename T::segment &se
   if (drawn.count)
     score_sample<T>(segment, drawn);
   for (bool guesses = drawn.count;; guesses = false) {
-    sync_roles();
+    meet_at(T::shared().between_passes);
     if (guesses) {
       guess_thresholds<T>(args, segment, drawn);
       sync_consumers();

@@ -134,7 +134,7 @@ template <class T> FM_DEVICE void produce(const arguments &args) {
       if (uses_lists) {
         stride = scattering_stride(steps);
         at *= (int)stride;
-        sync_roles(); /* the sample has the stages until then */
+        meet_at(shared.between_passes); /* the sample has the stages until then */
       }
 #pragma unroll 1
       for (; step < steps; step += STAGES, at += (int)(STAGES * stride), parity ^= !rehearses) {

@@ -57,6 +57,14 @@ FM_DEVICE void sync_roles() {
   asm volatile("barrier.sync %0, %1;" ::"n"(ROLES_BARRIER), "n"(THREADS) : "memory");
 }
 
+/* The same on an mbarrier, since racecheck does not see that the above orders memory. */
+FM_DEVICE void meet_at(fm_mbarrier &barrier) {
+  asm volatile("{ .reg .pred p; .reg .b64 phase; mbarrier.arrive.shared::cta.b64 phase, [%0]; "
+               "again: mbarrier.try_wait.shared::cta.b64 p, [%0], phase; @!p bra again; }" ::"r"(
+                   barrier.address())
+               : "memory");
+}
+
 FM_DEVICE void sync_consumers() { fm_named_barrier_sync(1 + WARPGROUPS, CONSUMERS); }
 
 /* LANES neighbouring lanes share a query's heads. */
@@ -95,6 +103,7 @@ template <fm_dtype TYPE_, int DIM_, int LANES_, bool READS_PAGES_> struct tiling
     fm_mbarrier full[STAGES + 1], empty[STAGES + 1]; /* one more for a rehearsal */
     stage_info stage_infos[STAGES + 1];
     fm_mbarrier planned[2], scored[2];
+    fm_mbarrier between_passes;
     segment segments[2];
     uint64_t thresholds[QUERIES];
     int32_t counts[QUERIES];
@@ -107,7 +116,7 @@ template <fm_dtype TYPE_, int DIM_, int LANES_, bool READS_PAGES_> struct tiling
 
   /* Both roles call this after a pass that filled lists. */
   FM_DEVICE bool needs_another_pass() {
-    sync_roles();
+    meet_at(shared().between_passes);
     return fm_warp_any(shared().has_wrong_guess);
   }
 };

@@ -1,5 +1,7 @@
 #include "fixture.h"
 
+#include "harness/gpu.h"
+
 #include <string.h>
 
 static fm_tensor as_matrix(const fm_tensor *tensor) {
@@ -56,6 +58,8 @@ void expect_same_in_place(const operation *op, const void *args, layout arrangem
     treat_as_output(&prepared->tensors[input - changed->fields], input, tensor_in(args, input));
     output->flags &= ~OUTPUT;
   }
+  if (backend_is_gpu()) /* the call's stream does not wait for those copies */
+    gpu_wait();
   EXPECT_OK(call_launch(prepared));
   call_collect(prepared, got);
   FOR_EACH_FIELD(f, op)
