@@ -194,8 +194,8 @@ __global__ __launch_bounds__(THREADS, 1) void unite(const __grid_constant__ argu
 #pragma unroll 1
   for (uint32_t left = fm_ballot(all.length > 0) % (1 << QUERIES); left;) {
     const int head = __ffs((int)left) - 1;
-    const uint32_t run = left & fm_ballot((all.sequence == fm_shuffle(all.sequence, head)) &
-                                          (all.start == fm_shuffle(all.start, head)));
+    const int sequence = fm_shuffle(all.sequence, head), start = fm_shuffle(all.start, head);
+    const uint32_t run = left & fm_ballot(all.sequence == sequence && all.start == start);
     left ^= run;
     const int longest = (int)fm_warp_max(run >> fm_lane() & 1 ? all.length : 0);
     const int blocks = (longest - 1) / FM_UNION_BLOCK + 1;
