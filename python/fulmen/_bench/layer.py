@@ -65,7 +65,7 @@ class RmsNorm:
         def pytorch() -> object:
             total = x + other if self.residual else x
             y = norm(total, weight=weight)
-            return _quantized(y) if self.quantize else y, total
+            return _quantized(y) if self.quantize else y, total if self.residual else None
 
         def error(got: Any) -> float:
             total = sample(x) + sample(other) if self.residual else sample(x)
