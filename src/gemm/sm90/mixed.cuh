@@ -117,8 +117,15 @@ struct mixed : swapped<mixed<A, B, ROWS, CONSUMERS, BLOCKS>, A, B, ROWS, CONSUME
 
   /* The two codes in this lane's byte of the word, under one half of `operands`. */
   FM_DEVICE uint32_t widen_pair(uint32_t word, uint32_t operands, int half) {
-    const uint32_t operand =
-        fm_byte_perm(operands, 0, B == FM_FORMAT_FP4 && half ? 0x3232 : 0x1010);
+    uint32_t operand; /* in a form that ptxas folds into the instruction */
+    if (B == FM_FORMAT_FP4 && half)
+      asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high}; }"
+          : "=r"(operand)
+          : "r"(operands));
+    else
+      asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {low, low}; }"
+          : "=r"(operand)
+          : "r"(operands));
     uint32_t pair;
     if constexpr (B == FM_FORMAT_FP4) {
       const uint32_t spread = permute_bytes(word << 4, word, 0xc480 + fm_lane() % 4 * 0x1111);

@@ -82,21 +82,22 @@ template <int DIM> FM_DEVICE void transpose_blocks(uint8_t *blocks) {
   const uint32_t source = arrival_offset(lane, 0);
   const uint32_t target =
       fm_shared_address(blocks) + fm_swizzle<BLOCK>(lane % 16 * BLOCK + lane / 16 * 16);
+  const auto load = [&](int byte) {
+    return fm_load_matrices<true>(
+        &blocks[byte / BLOCK * BLOCK_BYTES + (source ^ arrival_offset(0, byte) % BLOCK_BYTES)]);
+  };
+  fm_mma_fragment loaded[] = {load(0), load(16)}; /* a whole block ahead */
 #pragma unroll
-  for (int byte = 0; byte < DIM; byte += BLOCK) {
-    fm_mma_fragment loaded[2];
-#pragma unroll
-    for (int half = 0; half < 2; half++)
-      loaded[half] = fm_load_matrices<true>(
-          &blocks[byte * BLOCK + (source ^ arrival_offset(0, byte + 16 * half) % BLOCK_BYTES)]);
-    __syncwarp();
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-      const uint32_t *in = loaded[half].pairs;
-      fm_stmatrix(target + (byte + 16 * half) * BLOCK,
-                  {{__byte_perm(in[0], in[1], 0x6420), __byte_perm(in[0], in[1], 0x7531),
-                    __byte_perm(in[2], in[3], 0x6420), __byte_perm(in[2], in[3], 0x7531)}});
-    }
+  for (int byte = 0; byte < DIM; byte += 16) {
+    const uint32_t *in = loaded[byte / 16 % 2].pairs;
+    const fm_mma_fragment turned = {
+        {__byte_perm(in[0], in[1], 0x6420), __byte_perm(in[0], in[1], 0x7531),
+         __byte_perm(in[2], in[3], 0x6420), __byte_perm(in[2], in[3], 0x7531)}};
+    if (byte % BLOCK == 0)
+      __syncwarp();
+    if (byte + BLOCK < DIM)
+      loaded[byte / 16 % 2] = load(byte + BLOCK);
+    fm_stmatrix(target + byte * BLOCK, turned);
   }
 }
 
