@@ -33,7 +33,7 @@ static inline void fm_set_values_aside(const fm_dense_problem *p, fm_key_range s
       continue;
     char *copy = memcpy(aside->copies[aside->count], tile->v[i], (size_t)p->value_dim * size);
     for (int64_t d = 0; d < p->value_dim; d++)
-      if (!isfinite(fm_load_float(copy, p->v.dtype, d)))
+      if (!isfinite(fm_load_element(copy, p->v.dtype, d)))
         memset(copy + (size_t)d * size, 0, size);
     aside->positions[aside->count] = position;
     aside->values[aside->count++] = tile->v[i];
@@ -49,7 +49,7 @@ static inline void fm_add_set_aside(const fm_dense_problem *p, const fm_set_asid
     for (int64_t d = 0;
          aside->positions[i] >= seen.begin && aside->positions[i] < seen.end && d < p->value_dim;
          d++) {
-      const float x = fm_load_float(aside->values[i], p->v.dtype, d);
+      const float x = fm_load_element(aside->values[i], p->v.dtype, d);
       if (!isfinite(x))
         acc[d * step] += x;
     }
