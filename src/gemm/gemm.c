@@ -1,5 +1,7 @@
 #include "gemm/gemm.h"
+
 #include "cpu/parallel.h"
+#include "gemm/matmul.h"
 
 #include <inttypes.h>
 
@@ -141,15 +143,13 @@ static const fm_kernel *const kernels[] = {
     NULL,
 };
 
-/* cuBLASLt is no back end of ours, and knows no budget of SMs. */
+/* cuBLASLt knows no budget of SMs. */
 static const fm_operation *gemm_for(const fm_context *context) {
   static const fm_operation automatic = {"fm_gemm", check, kernels};
   static const fm_operation own = {"fm_gemm", check, kernels + 1};
-  const size_t size = context ? context->struct_size : 0;
-  const bool forces =
-      size >= FM_SIZE_THROUGH(fm_context, backend) && context->backend != FM_BACKEND_AUTO;
-  return forces || (size >= FM_SIZE_THROUGH(fm_context, max_sms) && context->max_sms) ? &own
-                                                                                      : &automatic;
+  const bool has_budget =
+      context && context->struct_size >= FM_SIZE_THROUGH(fm_context, max_sms) && context->max_sms;
+  return fm_forces_backend(context) || has_budget ? &own : &automatic;
 }
 
 enum { ZEROED_ROWS = 256 }; /* in a task */

@@ -41,15 +41,12 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
 #define OWN_KERNELS \
   FM_IF_GPU(fm_plain_matmul_gpu) FM_CPU_KERNELS(fm_plain_matmul) & fm_plain_matmul_reference, NULL
 
-/* cuBLASLt is no back end of ours, so a context that forces one leaves it out. */
 static const fm_operation *matmul_for(const fm_context *context) {
   static const fm_kernel *const own_kernels[] = {OWN_KERNELS};
   static const fm_kernel *const all_kernels[] = {FM_IF_GPU(fm_plain_matmul_cublaslt) OWN_KERNELS};
   static const fm_operation forced = {"fm_plain_matmul", check, own_kernels};
   static const fm_operation automatic = {"fm_plain_matmul", check, all_kernels};
-  const bool forces = context && context->struct_size >= FM_SIZE_THROUGH(fm_context, backend) &&
-                      context->backend != FM_BACKEND_AUTO;
-  return forces ? &forced : &automatic;
+  return fm_forces_backend(context) ? &forced : &automatic;
 }
 
 fm_status fm_plain_matmul(const fm_plain_matmul_args *args, const fm_context *context) {

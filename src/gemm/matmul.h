@@ -14,6 +14,12 @@ typedef struct fm_matmul_problem {
   bool batch_invariant;
 } fm_matmul_problem;
 
+/* cuBLASLt is no back end of ours, so a context that forces one leaves it out. */
+static inline bool fm_forces_backend(const fm_context *context) {
+  return context && context->struct_size >= FM_SIZE_THROUGH(fm_context, backend) &&
+         context->backend != FM_BACKEND_AUTO;
+}
+
 /* For what fm_plain_matmul_cublaslt can implement. The scratch memory is the workspace. */
 fm_status fm_try_cublaslt(const fm_matmul_problem *p, size_t scratch_bytes, const fm_exec *exec,
                           bool *has_kernel);

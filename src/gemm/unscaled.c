@@ -37,7 +37,7 @@ static fm_status run(const void *problem, const fm_exec *exec) {
 }
 
 static size_t workspace(const void *problem, const fm_exec *exec) {
-  return fm_gemm_gpu.workspace ? fm_gemm_gpu.workspace(problem, exec) : 0;
+  return fm_gemm_gpu.workspace(problem, exec);
 }
 
 const fm_kernel fm_gemm_cublaslt = {"gemm.cublaslt", FM_BACKEND_GPU, cannot_implement, workspace,

@@ -17,7 +17,7 @@ const char *cannot_implement(const void *problem) {
   for (const fm_sparse_list &list : p.lists)
     suits &= !list.cache.codes ||
              (list.cache.codes == p.dim && list.cache.encoding.scale_type != FM_KV_NO_SCALES);
-  return suits ? misalignment(p) : "value_dim of 512, and caches of codes and scales";
+  return suits ? fm_sparse_misalignment(p) : "value_dim of 512, and caches of codes and scales";
 }
 
 size_t workspace(const void *problem, const fm_exec *exec) {

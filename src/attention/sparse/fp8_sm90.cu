@@ -3,6 +3,7 @@
  * the softmax, and two more each accumulate P V for half of the output's columns, in e4m3 or in
  * f16. Q arrives as a step of the same pipeline. Bound by the latencies in the softmax's
  * warpgroup. */
+#include "attention/sparse/sm90/alignment.cuh"
 #include "attention/sparse/sm90/fp8_producer.cuh"
 #include "attention/sparse/sm90/fp8_softmax.cuh"
 #include "attention/sparse/sm90/fp8_values.cuh"
@@ -97,13 +98,7 @@ const char *cannot_implement(const void *problem) {
   const fm_sparse_problem &p = *(const fm_sparse_problem *)problem;
   if ((p.dim != 512 && p.dim != 576) || p.value_dim != VALUE_DIM)
     return "D of 512 or 576 and value_dim of 512";
-  if (!fm_rows_aligned(&p.q, 2, 16))
-    return "the rows of q aligned to 16 bytes";
-  if (!fm_kv_rows_aligned(&p.lists[0].cache, 16))
-    return "the rows of kv aligned to 16 bytes";
-  if (!fm_kv_rows_aligned(&p.lists[1].cache, 16))
-    return "the rows of extra_kv aligned to 16 bytes";
-  return fm_rows_aligned(&p.out, 2, 16) ? nullptr : "the rows of out aligned to 16 bytes";
+  return fm_sparse_misalignment(p);
 }
 
 size_t workspace(const void *problem, const fm_exec *exec) {

@@ -54,7 +54,7 @@ const char *cannot_implement(const void *problem) {
     if (const int format = list.cache.encoding.format;
         list.cache.codes && format != FM_KV_V32 && format != FM_KV_V4)
       return "caches with scales, and v4 beside no other format but bf16";
-  return misalignment(p);
+  return fm_sparse_misalignment(p);
 }
 
 size_t workspace(const void *problem, const fm_exec *exec) {

@@ -2,6 +2,7 @@
 #ifndef FM_ATTENTION_SPARSE_SM90_LAUNCH_CUH
 #define FM_ATTENTION_SPARSE_SM90_LAUNCH_CUH
 
+#include "attention/sparse/sm90/alignment.cuh"
 #include "attention/sparse/sm90/attend.cuh"
 #include "gpu/launch.cuh"
 
@@ -22,16 +23,6 @@ fm_status launch(const job &work, const fm_exec *exec) {
   return fm_launch(attend<DIM, HEADS, SOURCE>,
                    {work.split.grid(work.p), THREADS, sizeof(shared_of<DIM, HEADS, SOURCE>), true},
                    exec, work);
-}
-
-inline const char *misalignment(const fm_sparse_problem &p) {
-  if (!fm_rows_aligned(&p.q, 2, 16))
-    return "the rows of q aligned to 16 bytes";
-  if (!fm_kv_rows_aligned(&p.lists[0].cache, 16))
-    return "the rows of kv aligned to 16 bytes";
-  if (!fm_kv_rows_aligned(&p.lists[1].cache, 16))
-    return "the rows of extra_kv aligned to 16 bytes";
-  return fm_rows_aligned(&p.out, 2, 16) ? nullptr : "the rows of out aligned to 16 bytes";
 }
 
 template <class Launch>
