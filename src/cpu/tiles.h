@@ -58,6 +58,22 @@ FM_FORCE_INLINE void fm_tiles_add(const fm_word *a, int64_t a_stride, fm_tiled_p
 #undef FM_ADD_VECTOR
 #undef FM_ADD_SQUARE
 
+/* The same for twice the rows by two vectors, which loads b half as often. The later rows' sums
+ * take the place of a panel's last two vectors. */
+FM_FORCE_INLINE void fm_tiles_add_tall(const fm_word *a, int64_t a_stride, fm_tiled_panel b,
+                                       int64_t squares) {
+  for (int64_t i = 0; i < squares; i++, a += FM_LANES, b.words += FM_LANES * b.depth_stride) {
+    FM_TILE_LOAD(4, a, a_stride);
+    FM_TILE_LOAD(6, b.words, b.depth_stride);
+    FM_TILE_DOT(0, 4, 6);
+    FM_TILE_LOAD(7, b.words + b.vector_stride, b.depth_stride);
+    FM_TILE_DOT(1, 4, 7);
+    FM_TILE_LOAD(5, a + FM_LANES * a_stride, a_stride);
+    FM_TILE_DOT(2, 5, 6);
+    FM_TILE_DOT(3, 5, 7);
+  }
+}
+
 FM_FORCE_INLINE void fm_tiles_store(float *panel, int64_t vectors) {
   const int64_t lanes = FM_LANES;
   FM_TILE_STORE(0, panel, FM_PANEL_WIDTH);

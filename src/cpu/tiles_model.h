@@ -8,7 +8,8 @@
 
 #include <stdlib.h>
 
-static _Thread_local struct {
+/* Weak, so that all files share one. */
+__attribute__((weak)) _Thread_local struct fm_tile_unit {
   bool is_begun;
   fm_vec tiles[8][FM_LANES];
 } fm_tile_unit;

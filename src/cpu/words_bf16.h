@@ -26,20 +26,28 @@ FM_FORCE_INLINE fm_vec fm_words_from_fp8(fm_dtype dtype, const void *from) {
 }
 
 #if FM_LANES == 16
-/* Normal codes only need a new bias. The subnormals and NaN differ in their low five bits, which
- * index a table. */
-FM_INLINE fm_vec fm_words_from_e4m3(const void *from) {
+/* Normal codes only need a new bias. NaN and the codes below 15 differ in their low five bits,
+ * which index a table of what to add in its place. The values are times 2^exponent, from -117 to
+ * 119. */
+FM_INLINE fm_vec fm_words_from_shifted_e4m3(const void *from, int exponent) {
   typedef uint16_t halves __attribute__((vector_size(64)));
-  const halves table = {0, 0x3b00, 0x3b80, 0x3bc0, 0x3c00, 0x3c20, 0x3c40, 0x3c60, 0, 0,     0,
-                        0, 0,      0,      0,      0,      0,      0,      0,      0, 0,     0,
-                        0, 0,      0,      0,      0,      0,      0,      0,      0, 0x7fc0};
+  enum { BIAS = 120 << 7 };
+  const halves table = {0,    0x3af0, 0x3b60, 0x3b90, 0x3bc0, 0x3bd0, 0x3be0, 0x3bf0,
+                        BIAS, BIAS,   BIAS,   BIAS,   BIAS,   BIAS,   BIAS,   0,
+                        0,    0,      0,      0,      0,      0,      0,      0,
+                        0,    0,      0,      0,      0,      0,      0,      0x77d0};
+  const halves moves = (halves)((table > 0) & (table <= BIAS)); /* all but 0 and NaN */
   const halves code = (halves)_mm512_cvtepi8_epi16(_mm256_loadu_si256(from));
-  const halves normal = ((code & 0x7f) << 4) + (120 << 7);
-  const __mmask32 in_table =
-      _mm512_cmple_epu16_mask((__m512i)((code + 1) & 0x7f), _mm512_set1_epi16(8));
-  const halves magnitude = (halves)_mm512_mask_permutexvar_epi16((__m512i)normal, in_table,
-                                                                 (__m512i)code, (__m512i)table);
-  return (fm_vec)(magnitude | (code & 0x8000));
+  const __mmask32 in_table = _mm512_testn_epi16_mask((__m512i)(code + 1), _mm512_set1_epi16(0x70));
+  const __m512i shift = _mm512_set1_epi16((int16_t)(exponent * 128));
+  const halves shifted = (halves)(shift & (__m512i)moves) + table;
+  const halves bias = (halves)_mm512_mask_permutexvar_epi16(
+      (__m512i)((halves)shift + BIAS), in_table, (__m512i)code, (__m512i)shifted);
+  return (fm_vec)((code << 4 & 0x87f0) + bias);
+}
+
+FM_INLINE fm_vec fm_words_from_e4m3(const void *from) {
+  return fm_words_from_shifted_e4m3(from, 0);
 }
 #else
 FM_INLINE fm_vec fm_words_from_e4m3(const void *from) { return fm_words_from_fp8(FM_E4M3, from); }

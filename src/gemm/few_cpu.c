@@ -108,7 +108,7 @@ FM_FORCE_INLINE void add_pieces_as(fm_format format, bool adjusted, int64_t rows
     add_pieces(format, adjusted, PASS_ROWS, b, s, out);
 }
 
-__attribute__((noinline)) static void add_stream(const fm_few *few, const stream *b,
+__attribute__((noinline)) static void add_stream(const fm_block *few, const stream *b,
                                                  const fm_few_scratch *s, float *out) {
   if (few->b->of->nvfp4) {
     add_pieces_as(FM_FORMAT_FP4, true, few->rows, b, s, out);
@@ -120,7 +120,7 @@ __attribute__((noinline)) static void add_stream(const fm_few *few, const stream
 }
 
 /* A last, short piece is copied, and meets zeros in a and in the scales past its end. */
-static void add_column(const fm_few *few, int64_t column, int64_t upcoming, fm_slice slice,
+static void add_column(const fm_block *few, int64_t column, int64_t upcoming, fm_slice slice,
                        const fm_few_scratch *s) {
   const fm_format format = few->b->of->format;
   const int64_t bytes = fm_format_bytes(format, slice.depth);
@@ -139,7 +139,7 @@ static void add_column(const fm_few *few, int64_t column, int64_t upcoming, fm_s
              s->acc + column);
 }
 
-static void multiply_scales(const fm_few *few, int64_t column, fm_slice slice,
+static void multiply_scales(const fm_block *few, int64_t column, fm_slice slice,
                             const fm_few_scratch *s) {
   fm_load_line_scales(few->b, column, slice, s->b_scales);
   const int64_t steps = fm_ceil_div(slice.depth, STEP);
@@ -165,7 +165,7 @@ static void sort_by_parity(float *terms, int64_t count) {
   }
 }
 
-static void add_slice(const fm_few *few, fm_slice slice, const fm_few_scratch *s) {
+static void add_slice(const fm_block *few, fm_slice slice, const fm_few_scratch *s) {
   for (int64_t row = 0; row < few->rows; row++) {
     float *terms = s->a + row * slice_depth(few->rows);
     fm_load_line_floats(few->a, row, slice, terms);
@@ -188,7 +188,7 @@ static void add_slice(const fm_few *few, fm_slice slice, const fm_few_scratch *s
   }
 }
 
-static void sum_rows(const fm_few *few, const fm_few_scratch *scratch) {
+static void sum_rows(const fm_block *few, const fm_few_scratch *scratch) {
   /* Stale lanes past the last scale could be subnormal, which is slow. */
   memset(scratch->a_scales, 0, (size_t)few->rows * SCALE_STRIDE * sizeof(float));
   memset(scratch->b_scales, 0, SCALE_STRIDE * sizeof(float));
@@ -204,9 +204,9 @@ static void sum_rows(const fm_few *few, const fm_few_scratch *scratch) {
   }
 }
 
-void fm_multiply_few(const fm_few *few, const fm_few_scratch *scratch) {
+void fm_multiply_few(const fm_block *few, const fm_few_scratch *scratch) {
   fm_lines a = *few->a;
-  fm_few pass = *few;
+  fm_block pass = *few;
   pass.a = &a;
   for (int64_t first = 0; first < few->rows; first += PASS_ROWS, a.first += PASS_ROWS) {
     pass.rows = fm_min(few->rows - first, PASS_ROWS);

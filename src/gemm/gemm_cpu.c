@@ -1,6 +1,7 @@
 /* The rows are first listed by group. A task is then a block of one group's rows and some columns,
  * which block_cpu.c multiplies, or few_cpu.c if the group has only a few rows. */
 #include "cpu/convert.h"
+#include "cpu/matmul.h"
 #include "cpu/parallel.h"
 #include "gemm/few_cpu.h"
 
@@ -10,6 +11,7 @@ enum {
 #else
   TASKS_PER_THREAD = 4,
 #endif
+  NARROWEST = 2 * FM_STRIP_LINES,
   WORTH_THREADS = 1 << 18 /* multiply-adds */
 };
 
@@ -45,7 +47,7 @@ static job plan(const fm_gemm_problem *p, const fm_exec *exec, fm_arena *arena) 
   const int64_t usual_blocks =
       fm_min(p->groups, rows) * fm_ceil_div(p->expected_rows, FM_BLOCK_ROWS);
   const int64_t wanted = (int64_t)(exec->context.threads - 1) * TASKS_PER_THREAD;
-  while (j.columns > FM_PANEL_WIDTH &&
+  while (j.columns > NARROWEST &&
          (j.columns / 2 >= p->n || usual_blocks * fm_ceil_div(p->n, j.columns) < wanted))
     j.columns /= 2;
   j.blocks_across = fm_ceil_div(p->n, j.columns);
@@ -142,24 +144,6 @@ static void store(const void *self, int64_t line, const float *acc) {
     store_as(FM_F32, t, out, acc);
 }
 
-static void multiply(const part *t, bool few_rows, const scratch *s) {
-  const fm_gemm_problem *p = t->p;
-  const fm_block_sink sink = {t, store};
-  if (few_rows) {
-    fm_multiply_few(&(fm_few){&t->a, &t->b, sink, t->rows, t->columns, p->k}, &s->few);
-    return;
-  }
-  const int32_t sizes = p->a.block_k | p->b.block_k | FM_SLICE_DEPTH;
-  const fm_block block = {.left = fm_source_of_lines(&t->a),
-                          .right = fm_source_of_lines(&t->b),
-                          .sink = sink,
-                          .rows = t->rows,
-                          .columns = t->columns,
-                          .depth = p->k,
-                          .run = sizes & -sizes}; /* the largest power of two that divides all */
-  fm_multiply_block(&block, &s->block);
-}
-
 /* Neighbouring tasks share their rows of a. A group's blocks have nearly equal sizes. */
 static void block_task(const void *any, int64_t task, int64_t worker) {
   const job *j = any;
@@ -167,16 +151,16 @@ static void block_task(const void *any, int64_t task, int64_t worker) {
   const int64_t group = group_of_block(j, task / j->blocks_across);
   const int64_t rows = j->rows_before[group + 1] - j->rows_before[group];
   const int64_t blocks = j->blocks_before[group + 1] - j->blocks_before[group];
-  const int64_t tiles = fm_ceil_div(rows, FM_TILE_ROWS);
-  const int64_t pivot = fm_ceil_div(fm_ceil_div(p->chunks.first_row, FM_TILE_ROWS) * blocks, tiles);
+  const int64_t vectors = fm_ceil_div(rows, FM_LANES);
+  const int64_t pivot = fm_ceil_div(fm_ceil_div(p->chunks.first_row, FM_LANES) * blocks, vectors);
   const int64_t block = (task / j->blocks_across - j->blocks_before[group] + pivot) % blocks;
-  const int64_t first = tiles * block / blocks * FM_TILE_ROWS;
+  const int64_t first = vectors * block / blocks * FM_LANES;
   const int64_t start = p->grouping == FM_GEMM_GROUP_COUNTS ? 0 : j->rows_before[group];
   const int64_t column = task % j->blocks_across * j->columns;
   part t = {.p = p,
             .a = {&p->a, group, start + first, j->order},
             .b = {&p->b, group, column, NULL},
-            .rows = fm_min(tiles * (block + 1) / blocks * FM_TILE_ROWS, rows) - first,
+            .rows = fm_min(vectors * (block + 1) / blocks * FM_LANES, rows) - first,
             .columns = fm_min(p->n - column, j->columns)};
   for (int64_t i = 0; p->bias.data && i < t.columns; i++)
     t.bias[i] = fm_gemm_bias(p, group, column + i);
@@ -185,7 +169,11 @@ static void block_task(const void *any, int64_t task, int64_t worker) {
     fm_await_chunk_of(&p->chunks, rows_above + fm_row_of_line(&t.a, i));
   fm_arena arena = fm_share(j->shares, worker);
   const scratch s = take_scratch(j, &arena);
-  multiply(&t, has_few_rows(p, rows), &s);
+  const fm_block product = {&t.a, &t.b, {&t, store}, t.rows, t.columns, p->k};
+  if (has_few_rows(p, rows))
+    fm_multiply_few(&product, &s.few);
+  else
+    fm_multiply_block(&product, &s.block);
 }
 
 static bool needs_f32_words(const fm_gemm_problem *p) {

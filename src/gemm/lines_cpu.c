@@ -38,18 +38,44 @@ static const uint8_t *pad_step(fm_format format, const uint8_t *from, int64_t co
   return memcpy(spare, from, (size_t)fm_format_bytes(format, count));
 }
 
+FM_FORCE_INLINE void store_folded_step(const uint8_t *from, float scale, fm_word *to) {
+#if FM_LANES == 16 && FM_WORD_DEPTH == 2
+  /* Code c picks half 2c + 1 of the sixteen floats. The product puts a byte's codes there. */
+  const fm_uvec halves =
+      (fm_uvec)_mm512_madd_epi16((__m512i)fm_widen_bytes(from), _mm512_set1_epi32(0x2002));
+  fm_vec_store(to, (fm_vec)_mm512_permutexvar_epi16((__m512i)(halves | 0x10001),
+                                                    (__m512i)((fm_vec){FM_E2M1_VALUES} * scale)));
+#else
+  FM_UNROLL
+  for (int64_t word = 0; word < STEP / FM_WORD_DEPTH; word += FM_LANES)
+    fm_vec_store(to + word, fm_words_from_fp4(from + word * FM_WORD_DEPTH / 2, scale));
+#endif
+}
+
+/* `folded` is NULL, or has a scale for each step of FP4. */
+FM_FORCE_INLINE void load_steps(fm_format format, int64_t depth, const uint8_t *from, int64_t first,
+                                int64_t steps, const float *folded, float *to) {
+  for (int64_t i = 0; i < steps; i++, from += fm_format_bytes(format, STEP))
+    if (folded)
+      store_folded_step(from, folded[first + i], to + (first + i) * (STEP / depth));
+    else
+      store_step(format, depth, from, to + (first + i) * (STEP / depth));
+}
+
 FM_FORCE_INLINE void load_values(fm_format format, int64_t depth, const fm_lines *lines,
-                                 int64_t line, fm_slice slice, float *to) {
+                                 int64_t line, fm_slice slice, const float *folded, float *to) {
   const uint8_t *from = fm_line_values(lines, line, slice.k);
   const int64_t pitch = fm_piece_pitch(lines->of);
-  const int64_t step_bytes = fm_format_bytes(format, STEP);
   const int64_t piece_steps = fm_steps_in_piece(format);
-  uint16_t spare[STEP];
-  for (int64_t left = slice.depth; left > 0; from += pitch)
-    for (int64_t i = 0; i < piece_steps && left > 0; i++, left -= STEP, to += STEP / depth) {
-      const uint8_t *step = from + i * step_bytes;
-      store_step(format, depth, left < STEP ? pad_step(format, step, left, spare) : step, to);
-    }
+  int64_t step = 0;
+  for (; (step + piece_steps) * STEP <= slice.depth; step += piece_steps, from += pitch)
+    load_steps(format, depth, from, step, piece_steps, folded, to);
+  for (; step * STEP < slice.depth; step++, from += fm_format_bytes(format, STEP)) {
+    const int64_t left = slice.depth - step * STEP;
+    uint16_t spare[STEP];
+    load_steps(format, depth, left < STEP ? pad_step(format, from, left, spare) : from, step, 1,
+               folded, to);
+  }
 }
 
 static void load_fine_scales(const fm_lines *lines, int64_t line, fm_slice slice, float *to) {
@@ -96,7 +122,7 @@ FM_FORCE_INLINE void load_adjusted_as(fm_format format, int64_t depth, const fm_
     const fm_slice run = {slice.k + done, fm_min(slice.depth - done, RUN_TERMS), slice.run};
     float codes[RUN_TERMS];
     float adjustments[FM_NVFP4_RUN];
-    load_values(format, 1, lines, line, run, codes);
+    load_values(format, 1, lines, line, run, NULL, codes);
     fm_load_adjustments(lines, line, run, adjustments);
     for (int64_t i = 0; i < fm_round_up(run.depth, STEP); i += FM_LANES) {
       const fm_vec plain = fm_vec_load(codes + i);
@@ -122,8 +148,17 @@ void fm_load_line_floats(const fm_lines *lines, int64_t line, fm_slice slice, fl
   if (fm_is_adjusted(lines->of)) {
     load_adjusted_values(1, lines, line, slice, to);
   } else {
-    FM_FOR_FORMAT(lines->of->format, load_values, 1, lines, line, slice, to)
+    FM_FOR_FORMAT(lines->of->format, load_values, 1, lines, line, slice, NULL, to)
   }
+}
+
+void fm_load_line_words(const fm_lines *lines, int64_t line, fm_slice slice, fm_word *to) {
+  if (FM_WORD_DEPTH == 1)
+    fm_load_line_floats(lines, line, slice, to);
+  else if (fm_is_adjusted(lines->of))
+    load_adjusted_values(FM_WORD_DEPTH, lines, line, slice, to);
+  else
+    FM_FOR_FORMAT(lines->of->format, load_values, FM_WORD_DEPTH, lines, line, slice, NULL, to)
 }
 
 FM_FORCE_INLINE void store_exponents(float *to, const uint8_t *codes) {
@@ -174,33 +209,40 @@ void fm_load_line_scales(const fm_lines *lines, int64_t line, fm_slice slice, fl
   }
 }
 
-static void load(const void *self, int64_t line, fm_slice slice, fm_word *words, float *scales) {
-  const fm_lines *lines = self;
-  fm_load_line_scales(lines, line, slice, scales);
-  if (FM_WORD_DEPTH == 1)
-    fm_load_line_floats(lines, line, slice, words);
-  else if (fm_is_adjusted(lines->of))
-    load_adjusted_values(FM_WORD_DEPTH, lines, line, slice, words);
-  else
-    FM_FOR_FORMAT(lines->of->format, load_values, FM_WORD_DEPTH, lines, line, slice, words)
+bool fm_load_folded_line(const fm_lines *lines, int64_t line, fm_slice slice, fm_word *to) {
+  float scales[FM_MOST_RUNS + FM_LANES];
+  fm_load_line_scales(lines, line, (fm_slice){slice.k, slice.depth, STEP}, scales);
+  load_values(FM_FORMAT_FP4, FM_WORD_DEPTH, lines, line, slice, scales, to);
+  const int64_t steps = fm_ceil_div(slice.depth, STEP);
+  uint32_t extreme = 0;
+  for (int64_t i = 0; i < steps; i += FM_LANES) {
+    const fm_ivec exponent = (fm_ivec)fm_vec_load(scales + i) >> 23;
+    const uint32_t usual = fm_ivec_at_least(exponent, fm_ivec_splat(127 - 64)) &
+                           fm_ivec_at_least(fm_ivec_splat(127 + 64), exponent);
+    extreme |= ~usual & ((1u << fm_min(steps - i, FM_LANES)) - 1);
+  }
+  return !extreme;
 }
 
-static void prefetch(const void *self, int64_t line, fm_slice slice) {
-  const fm_lines *lines = self;
+void fm_prefetch_lines(const fm_lines *lines, int64_t first, int64_t end, fm_slice slice) {
   const fm_operand_view *x = lines->of;
-  const uint8_t *values = fm_line_values(lines, line, slice.k);
   const int64_t pitch = fm_piece_pitch(x);
   const int64_t bytes = fm_format_bytes(x->format, slice.depth);
-  for (int64_t byte = 0; byte < bytes; byte += CACHE_LINE)
-    __builtin_prefetch(values + (byte >> 7) * pitch + (byte & 127), 0, 2);
-  if (!x->tiled) /* a row that starts inside a cache line reaches into one more */
-    __builtin_prefetch(values + bytes - 1, 0, 2);
-  if (x->nvfp4)
-    __builtin_prefetch(
-        fm_fine_scale_at(x, lines->group, fm_row_of_line(lines, line), slice.k / FM_NVFP4_BLOCK), 0,
-        2);
-}
-
-fm_block_source fm_source_of_lines(const fm_lines *lines) {
-  return (fm_block_source){lines, load, prefetch};
+  for (int64_t line = first; line < end; line++) {
+    const uint8_t *values = fm_line_values(lines, line, slice.k);
+    for (int64_t byte = 0, at = 0; byte < bytes; byte += FM_GEMM_TILE_ROW_BYTES, at += pitch) {
+      __builtin_prefetch(values + at, 0, 2);
+      __builtin_prefetch(values + at + CACHE_LINE, 0, 2);
+    }
+    if (!x->tiled) /* a row that starts inside a cache line reaches into one more */
+      __builtin_prefetch(values + bytes - 1, 0, 2);
+    const int64_t row = fm_row_of_line(lines, line);
+    if (x->nvfp4)
+      __builtin_prefetch(fm_fine_scale_at(x, lines->group, row, slice.k / FM_NVFP4_BLOCK), 0, 2);
+    else if (x->scale_dtype == FM_U8 && x->block_k == STEP)
+      __builtin_prefetch((const uint8_t *)x->scales +
+                             fm_operand_scale_row_offset(x, lines->group, row) +
+                             fm_operand_scale_block_offset(x, slice.k / STEP),
+                         0, 2);
+  }
 }

@@ -34,6 +34,22 @@ FM_INLINE bool fm_kv_scale_is_exact(float scale) {
   return (fm_bits_of(scale) & 0x7fffff) == 0 && scale >= 0x1p-117f;
 }
 
+#if FM_LANES == 16 && FM_WORD_DEPTH == 2
+/* A block of e4m3 codes, a whole vector of words at a time. */
+FM_FORCE_INLINE void fm_kv_load_e4m3_block(const uint8_t *codes, int32_t count, float scale,
+                                           fm_word *to) {
+  if (fm_kv_scale_is_exact(scale) && scale <= 0x1p119f) {
+    const int exponent = (int)(fm_bits_of(scale) >> 23) - 127;
+    for (int32_t d = 0; d < count; d += 2 * FM_LANES, to += FM_LANES)
+      fm_vec_store(to, fm_words_from_shifted_e4m3(codes + d, exponent));
+    return;
+  }
+  for (int32_t d = 0; d < count; d += 2 * FM_LANES, to += FM_LANES)
+    fm_vec_store(to, (fm_vec)_mm512_cvtne2ps_pbh(fm_vec_load_e4m3(codes + d + FM_LANES) * scale,
+                                                 fm_vec_load_e4m3(codes + d) * scale));
+}
+#endif
+
 /* An e2m1 times an e4m3 has six bits, and so is a bf16 too. */
 FM_FORCE_INLINE void fm_kv_load_blocks(bool fp4, const fm_kv_cache *cache, fm_kv_row row,
                                        fm_word *restrict to) {
@@ -41,6 +57,12 @@ FM_FORCE_INLINE void fm_kv_load_blocks(bool fp4, const fm_kv_cache *cache, fm_kv
   const int32_t block = fm_kv_block(cache);
   for (int32_t first = 0; first < codes; first += block) {
     const float scale = fm_kv_decode_scale(cache, fm_kv_scale_bits(cache, row, first));
+#if FM_LANES == 16 && FM_WORD_DEPTH == 2
+    if (!fp4) {
+      fm_kv_load_e4m3_block(row.data + first, block, scale, to + first / 2);
+      continue;
+    }
+#endif
     if (fp4 || fm_kv_scale_is_exact(scale))
       for (int32_t d = first; d < first + block; d += FM_LANES)
         fm_words_store_terms(to, d, fm_kv_load_codes(fp4, row, d) * scale);

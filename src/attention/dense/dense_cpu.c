@@ -13,10 +13,15 @@
  * bundle of key heads, tile by tile, so that it prefetches long runs and not one row in every few.
  */
 #include "attention/dense/hidden_cpu.h"
-#include "attention/dense/narrow_cpu.h"
 #include "attention/dense/probs_cpu.h"
 #include "cpu/convert.h"
 #include "cpu/parallel.h"
+
+#ifdef FM_TILES
+#include "attention/dense/narrow_tiles_cpu.h"
+#else
+#include "attention/dense/narrow_cpu.h"
+#endif
 
 enum {
   MAX_PANELS = FM_LANES == 16 ? 4 : 8, /* whose Q and accumulators fit in L2 beside a tile */
@@ -84,7 +89,7 @@ static void take_scratch(const dense_job *job, fm_arena *arena, scratch *s) {
   }
   fm_packed_keys *packed = &s->packed;
   packed->k_stride = fm_packed_stride(fm_words_for(p->dim));
-  packed->v_stride = fm_packed_stride(p->value_dim);
+  packed->v_stride = fm_packed_stride(fm_round_up(p->value_dim, FM_VECTOR_TERMS));
   packed->k = fm_arena_take(arena, FM_KEY_TILE * packed->k_stride, sizeof(fm_word));
   packed->v = fm_arena_take(arena, fm_words_for(FM_KEY_TILE) * packed->v_stride, sizeof(fm_word));
   s->tiles = fm_arena_take(arena, 2, sizeof *s->tiles);
@@ -298,13 +303,14 @@ static void attend_wide(const fm_dense_problem *p, const scratch *s, const block
                 fm_rows_share(v, i, panels));
 }
 
-static void start_narrow(const fm_dense_problem *p, const block *rows, fm_narrow *narrow) {
-  narrow->rows = rows->rows;
-  for (int64_t i = 0; i < fm_round_up(rows->rows, FM_NARROW_STEP); i++) {
-    memset(narrow->acc[i], 0, (size_t)fm_round_up(p->value_dim, FM_LANES) * sizeof(float));
-    const row_place at = place_of(rows, fm_min(i, rows->rows - 1));
-    fm_load_head_words(p->q.dtype, fm_at(&p->q, at.t, at.h), p->dim, narrow->q[i]);
+static void start_narrow(const fm_dense_problem *p, const scratch *s) {
+  const void *at[FM_NARROW_ROWS];
+  for (int64_t i = 0; i < s->rows.rows; i++) {
+    const row_place place = place_of(&s->rows, i);
+    at[i] = fm_at(&p->q, place.t, place.h);
   }
+  fm_start_narrow(p, s->narrow, (fm_rows){at, s->rows.rows, p->dim, p->q.dtype, NULL},
+                  s->panels[0].q, s->packed);
 }
 
 /* Head `head` of the bundle prefetches all the heads' rows, for its share of the next tile's keys.
@@ -324,7 +330,9 @@ static void attend_narrow(const fm_dense_problem *p, const scratch *bundle, int6
     }
   float carry[FM_LANES];
   fm_narrow_scores(p, s->narrow, tile, (fm_rows){k, count, p->dim, p->k.dtype, NULL}, s->scores);
-  softmax_step(p, s, s->panels, tile, tile->count, 0, carry);
+  const panel *part = s->panels;
+  fm_vec_store(carry, fm_find_row_probs(p, tile, s->scores, part->of.rows, part->begins, part->ends,
+                                        part->state));
   fm_narrow_pv(p, s->narrow, tile, s->scores, carry,
                (fm_rows){v, count, p->value_dim, p->v.dtype, NULL});
 }
@@ -351,7 +359,7 @@ static void attend_keys(const fm_dense_problem *p, const scratch *bundle, int64_
   const block *rows = &bundle->rows;
   const bool narrow = is_narrow(p, rows);
   for (int64_t h = 0; narrow && h < heads; h++)
-    start_narrow(p, &bundle[h].rows, bundle[h].narrow);
+    start_narrow(p, &bundle[h]);
   const fm_key_range seen_by_all = {seen_by(p, rows, rows->rows - 1).begin,
                                     seen_by(p, rows, 0).end};
   locate_keys(p, bundle, heads, keys, first, 0);
@@ -463,7 +471,8 @@ static void attend_task(const void *given, int64_t task, int64_t worker) {
     scratch *s = &bundle[h];
     fm_arena arena = fm_share(job->scratch, worker * job->bundle + h);
     take_scratch(job, &arena, s);
-    s->scores = bundle->scores; /* which stays in L1 */
+    s->scores = bundle->scores; /* these stay in L1 */
+    s->packed = bundle->packed;
     s->rows = rows;
     s->rows.kv_head += h;
     if (job->splits > 1)

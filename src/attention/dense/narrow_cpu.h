@@ -6,7 +6,8 @@
 #include "attention/dense/keys_cpu.h"
 
 enum {
-  FM_NARROW_STEP = 4, /* rows that share a pass over a tile */
+  FM_NARROW_STEP = 4,                         /* rows that share a pass over a tile */
+  FM_NARROW_KEYS = FM_LANES / FM_NARROW_STEP, /* whose dot products with those fill a vector */
   FM_NARROW_ROWS = FM_LANES == 16 ? 2 * FM_NARROW_STEP : FM_NARROW_STEP
 };
 
@@ -16,6 +17,19 @@ typedef struct fm_narrow {
   float acc[FM_NARROW_ROWS][FM_DENSE_MAX_DIM];
   int64_t rows;
 } fm_narrow;
+
+/* The last two are room, which only AMX needs. */
+static inline void fm_start_narrow(const fm_dense_problem *p, fm_narrow *narrow, fm_rows queries,
+                                   const fm_word *panel, fm_packed_keys packed) {
+  (void)panel;
+  (void)packed;
+  narrow->rows = queries.count;
+  for (int64_t i = 0; i < fm_round_up(queries.count, FM_NARROW_STEP); i++) {
+    memset(narrow->acc[i], 0, (size_t)fm_round_up(p->value_dim, FM_LANES) * sizeof(float));
+    fm_load_head_words(queries.dtype, queries.at[fm_min(i, queries.count - 1)], p->dim,
+                       narrow->q[i]);
+  }
+}
 
 /* Lane i is the sum of the lanes of x[i], which are clobbered. */
 FM_FORCE_INLINE fm_vec fm_sums_of(fm_vec x[FM_LANES]) {
@@ -32,31 +46,24 @@ FM_FORCE_INLINE fm_vec fm_sums_of(fm_vec x[FM_LANES]) {
   return x[0];
 }
 
-FM_FORCE_INLINE void fm_prefetch_row(fm_rows rows, int64_t i) {
-  for (int64_t offset = 0; i < rows.count && offset < fm_row_bytes(rows); offset += 64)
-    __builtin_prefetch((const char *)rows.at[i] + offset, 0, 2);
-}
-
 /* Adds the products of `count` terms from d on. */
 FM_FORCE_INLINE void fm_narrow_qk_step(fm_dtype dtype, const fm_word (*q)[FM_DENSE_MAX_DIM],
                                        const void *const *keys, int64_t d, int64_t count,
                                        fm_vec acc[FM_LANES]) {
   FM_UNROLL
-  for (int i = 0; i < FM_LANES; i += FM_NARROW_STEP) {
-    const fm_vec elements = fm_words_load(dtype, keys[i / FM_NARROW_STEP], d, count);
+  for (int i = 0; i < FM_NARROW_KEYS; i++) {
+    const fm_vec elements = fm_words_load(dtype, keys[i], d, count);
     FM_UNROLL
-    for (int r = 0; r < FM_NARROW_STEP; r++)
-      acc[i + r] = fm_words_dot(elements, fm_vec_load(q[r] + d / FM_WORD_DEPTH), acc[i + r]);
+    for (int r = 0; r < FM_NARROW_STEP; r++) {
+      fm_vec *sum = &acc[r * FM_NARROW_KEYS + i];
+      *sum = fm_words_dot(elements, fm_vec_load(q[r] + d / FM_WORD_DEPTH), *sum);
+    }
   }
 }
 
-/* The dot products of rows `row` on with as many keys from `first` on as fill a vector. */
+/* The dot products of rows `row` on with FM_NARROW_KEYS keys, row after row. */
 FM_FORCE_INLINE fm_vec fm_narrow_qk(fm_dtype dtype, int64_t dim, const fm_narrow *narrow,
-                                    int64_t row, const fm_key_tile *tile, int64_t first) {
-  const void *keys[FM_LANES / FM_NARROW_STEP];
-  FM_UNROLL
-  for (int i = 0; i < FM_LANES / FM_NARROW_STEP; i++)
-    keys[i] = tile->k[fm_min(first + i, tile->count - 1)];
+                                    int64_t row, const void *const *keys) {
   fm_vec acc[FM_LANES] = {0};
   const int64_t whole = dim / FM_VECTOR_TERMS * FM_VECTOR_TERMS;
   if (whole < dim) /* first, so that its calls find nothing in registers */
@@ -70,33 +77,23 @@ FM_FORCE_INLINE void fm_narrow_scores_as(fm_dtype dtype, const fm_dense_problem 
                                          const fm_narrow *narrow, const fm_key_tile *tile,
                                          fm_rows upcoming, float *scores) {
   upcoming.dtype = dtype;
-  enum { KEYS = FM_LANES / FM_NARROW_STEP };
-  for (int64_t first = 0; first < tile->count; first += KEYS, scores += KEYS * FM_PANEL_WIDTH) {
-    for (int64_t i = first; i < first + KEYS; i++)
+  for (int64_t first = 0; first < fm_round_up(tile->count, FM_LANES); first += FM_NARROW_KEYS) {
+    for (int64_t i = first; i < first + FM_NARROW_KEYS; i++)
       fm_prefetch_row(upcoming, i);
-    for (int64_t i = 0; i < KEYS; i++)
-      fm_vec_store(scores + i * FM_PANEL_WIDTH, (fm_vec){0});
     for (int64_t row = 0; row < narrow->rows; row += FM_NARROW_STEP) {
-      float by_key[KEYS][FM_NARROW_STEP];
-      const fm_vec all = fm_narrow_qk(dtype, p->dim, narrow, row, tile, first);
-      memcpy(by_key, &all, sizeof all);
-      for (int64_t i = 0; i < KEYS; i++)
-        memcpy(scores + i * FM_PANEL_WIDTH + row, by_key[i], sizeof by_key[i]);
+      float by_row[FM_NARROW_STEP][FM_NARROW_KEYS];
+      const fm_vec all = fm_narrow_qk(dtype, p->dim, narrow, row, tile->k + first);
+      memcpy(by_row, &all, sizeof all);
+      for (int64_t r = 0; r < FM_NARROW_STEP; r++)
+        memcpy(scores + (row + r) * FM_KEY_TILE + first, by_row[r], sizeof by_row[r]);
     }
   }
 }
 
-/* Fills the first vector of a panel with the tile's dot products, and prefetches `upcoming`. */
+/* Stores each row's dot products in whole vectors, FM_KEY_TILE apart, and prefetches `upcoming`. */
 static inline void fm_narrow_scores(const fm_dense_problem *p, const fm_narrow *narrow,
                                     const fm_key_tile *tile, fm_rows upcoming, float *scores) {
-  if (p->k.dtype == FM_E4M3)
-    fm_narrow_scores_as(FM_E4M3, p, narrow, tile, upcoming, scores);
-  else if (p->k.dtype == FM_E5M2)
-    fm_narrow_scores_as(FM_E5M2, p, narrow, tile, upcoming, scores);
-  else if (p->k.dtype == FM_F16 && FM_WORD_DEPTH == 1)
-    fm_narrow_scores_as(FM_F16, p, narrow, tile, upcoming, scores);
-  else
-    fm_narrow_scores_as(FM_BF16, p, narrow, tile, upcoming, scores);
+  FM_FOR_KEY_TYPE(p->k.dtype, fm_narrow_scores_as, p, narrow, tile, upcoming, scores);
 }
 
 /* One pass over a tile, for FM_NARROW_STEP rows and some of their outputs. */
@@ -117,7 +114,7 @@ FM_FORCE_INLINE void fm_narrow_pv_pass(fm_dtype dtype, int64_t vectors, int64_t 
     acc[i] = fm_vec_load(pass.rows[i % FM_NARROW_STEP] + d + i / FM_NARROW_STEP * FM_LANES) *
              pass.carry[i % FM_NARROW_STEP];
   const float *probs = pass.probs;
-  for (int64_t key = 0, due = 0, fetched = 0; key < tile->count; key++, probs += FM_PANEL_WIDTH) {
+  for (int64_t key = 0, due = 0, fetched = 0; key < tile->count; key++, probs++) {
     if (key == due) {
       fm_prefetch_row(pass.upcoming, fetched++);
       due += pass.passes;
@@ -126,7 +123,7 @@ FM_FORCE_INLINE void fm_narrow_pv_pass(fm_dtype dtype, int64_t vectors, int64_t 
     for (int64_t i = 0; i < FM_NARROW_STEP * vectors; i++) {
       const fm_vec elements =
           fm_vec_load_as(dtype, tile->v[key], d + i / FM_NARROW_STEP * FM_LANES, count);
-      acc[i] = fm_vec_fma(elements, fm_vec_splat(probs[i % FM_NARROW_STEP]), acc[i]);
+      acc[i] = fm_vec_fma(elements, fm_vec_splat(probs[i % FM_NARROW_STEP * FM_KEY_TILE]), acc[i]);
     }
   }
   FM_UNROLL
@@ -146,7 +143,7 @@ FM_FORCE_INLINE void fm_narrow_pv_as(fm_dtype dtype, int64_t value_dim, int64_t 
     fm_narrow_pv_pass(dtype, 1, fm_min(FM_DENSE_DIM_STEP, FM_LANES), d, tile, pass);
 }
 
-/* acc[r] = acc[r] * carry[r] + sum_i probs[i, r] * v[i], where `probs` is a panel. Each pass over
+/* acc[r] = acc[r] * carry[r] + sum_i probs[r, i] * v[i]. Each pass over
  * the tile prefetches its share of `upcoming`. */
 static inline void fm_narrow_pv(const fm_dense_problem *p, fm_narrow *narrow,
                                 const fm_key_tile *tile, const float *probs, const float *carry,
@@ -155,16 +152,9 @@ static inline void fm_narrow_pv(const fm_dense_problem *p, fm_narrow *narrow,
       fm_ceil_div(narrow->rows, FM_NARROW_STEP) * fm_ceil_div(p->value_dim, FM_PANEL_WIDTH);
   for (int64_t row = 0, done = 0; row < narrow->rows; row += FM_NARROW_STEP)
     for (int64_t d = 0; d < p->value_dim; d += FM_PANEL_WIDTH) {
-      const fm_narrow_pass pass = {narrow->acc + row, probs + row, carry + row,
+      const fm_narrow_pass pass = {narrow->acc + row, probs + row * FM_KEY_TILE, carry + row,
                                    fm_rows_share(upcoming, done++, passes), passes};
-      if (p->v.dtype == FM_E4M3)
-        fm_narrow_pv_as(FM_E4M3, p->value_dim, d, tile, pass);
-      else if (p->v.dtype == FM_E5M2)
-        fm_narrow_pv_as(FM_E5M2, p->value_dim, d, tile, pass);
-      else if (p->v.dtype == FM_F16)
-        fm_narrow_pv_as(FM_F16, p->value_dim, d, tile, pass);
-      else
-        fm_narrow_pv_as(FM_BF16, p->value_dim, d, tile, pass);
+      FM_FOR_KEY_TYPE(p->v.dtype, fm_narrow_pv_as, p->value_dim, d, tile, pass);
     }
 }
 

@@ -40,6 +40,32 @@ FM_INLINE fm_vec fm_vec_tanh(fm_vec x) {
   return fm_vec_select(magnitude < 0.25f, near * x, far);
 }
 
+FM_FORCE_INLINE fm_vec fm_score_of(bool capped, fm_vec x) {
+  return capped ? fm_vec_tanh(x) : fm_saturate_score(x);
+}
+
+FM_INLINE fm_vec fm_mask_score(fm_vec score, fm_ivec position, fm_ivec begin, fm_ivec end) {
+  return fm_vec_select((position >= begin) & (position < end), score, fm_vec_splat(-INFINITY));
+}
+
+/* What a tile gives a vector of rows. `unit` is its largest probability times its value's scale. */
+typedef struct fm_tile_totals {
+  fm_vec row_max, sum, unit;
+} fm_tile_totals;
+
+/* Takes those in, and returns the accumulators' rescale factor. */
+FM_FORCE_INLINE fm_vec fm_advance_state(const fm_dense_problem *p, fm_panel_state *state,
+                                        int64_t lane, fm_tile_totals totals) {
+  const fm_vec carry = fm_softmax_advance(&state->softmax, lane, fm_score_unit(p) * FM_LOG2_E,
+                                          totals.row_max, totals.sum);
+  if (!p->kv_scales.data)
+    return carry;
+  const fm_vec earlier = fm_vec_load(state->unit + lane) * carry;
+  const fm_vec unit = fm_vec_max(earlier, totals.unit);
+  fm_vec_store(state->unit + lane, unit);
+  return earlier / unit;
+}
+
 /* A vector of rows against the first `keys` of a tile. */
 typedef struct fm_score_column {
   float *at; /* within a panel of `keys` rows */
@@ -53,13 +79,9 @@ FM_FORCE_INLINE fm_vec fm_score(bool capped, const fm_key_tile *tile, fm_score_c
                                 fm_vec row_max) {
   for (int64_t i = 0; i < column.keys; i++) {
     float *at = column.at + i * FM_PANEL_WIDTH;
-    const fm_vec x = fm_vec_load(at) * tile->k_factors[i];
-    fm_vec score = capped ? fm_vec_tanh(x) : fm_saturate_score(x);
-    if (column.masked) {
-      const fm_ivec position = fm_ivec_splat(tile->positions[i]);
-      const fm_ivec seen = (position >= column.begin) & (position < column.end);
-      score = fm_vec_select(seen, score, fm_vec_splat(-INFINITY));
-    }
+    fm_vec score = fm_score_of(capped, fm_vec_load(at) * tile->k_factors[i]);
+    if (column.masked)
+      score = fm_mask_score(score, fm_ivec_splat(tile->positions[i]), column.begin, column.end);
     fm_vec_store(at, score);
     row_max = fm_vec_max(score, row_max);
   }
@@ -97,16 +119,64 @@ static inline fm_vec fm_find_probs(const fm_dense_problem *p, const fm_key_tile 
     unit = fm_vec_max(scaled, unit);
     fm_vec_store(at, scaled);
   }
-  const fm_vec carry = fm_softmax_advance(&state->softmax, lane, to_log2, row_max, tile_sum);
+  const fm_vec carry = fm_advance_state(p, state, lane, (fm_tile_totals){row_max, tile_sum, unit});
   if (!p->kv_scales.data)
     return carry;
-  const fm_vec earlier = fm_vec_load(state->unit + lane) * carry;
-  unit = fm_vec_max(earlier, unit);
-  fm_vec_store(state->unit + lane, unit);
-  const fm_vec inverse = 1 / unit;
+  const fm_vec inverse = 1 / fm_vec_load(state->unit + lane);
   for (int64_t i = 0; i < column.keys * FM_PANEL_WIDTH; i += FM_PANEL_WIDTH)
     fm_vec_store(column.at + i, fm_vec_load(column.at + i) * inverse);
-  return earlier / unit;
+  return carry;
+}
+
+/* fm_score for one row, whose keys lie along the lanes. */
+FM_FORCE_INLINE float fm_score_row(bool capped, const fm_key_tile *tile, float *row,
+                                   fm_key_range seen, float row_max) {
+  fm_vec largest = fm_vec_splat(row_max);
+  for (int64_t i = 0, keys = tile->count; i < keys; i += FM_LANES) {
+    const fm_vec x = fm_vec_load(row + i) * fm_vec_load(tile->k_factors + i);
+    const fm_vec score = fm_mask_score(fm_score_of(capped, x), fm_ivec_load(tile->positions + i),
+                                       fm_ivec_splat(seen.begin), fm_ivec_splat(seen.end));
+    fm_vec_store(row + i, score);
+    largest = fm_vec_max(score, largest);
+  }
+  return fm_vec_reduce_max(largest);
+}
+
+/* fm_find_probs for up to FM_LANES such rows, FM_KEY_TILE apart. */
+static inline fm_vec fm_find_row_probs(const fm_dense_problem *p, const fm_key_tile *tile,
+                                       float *scores, int64_t rows, const int32_t *begins,
+                                       const int32_t *ends, fm_panel_state *state) {
+  const float to_log2 = fm_score_unit(p) * FM_LOG2_E;
+  const int64_t keys = tile->count;
+  fm_tile_totals totals = {fm_vec_load(state->softmax.row_max), {0}, fm_vec_splat(FLT_MIN)};
+  for (int64_t r = 0; r < rows; r++) {
+    float *row = scores + r * FM_KEY_TILE;
+    const fm_key_range seen = {begins[r], ends[r]};
+    totals.row_max[r] = p->soft_cap == 0 ? fm_score_row(false, tile, row, seen, totals.row_max[r])
+                                         : fm_score_row(true, tile, row, seen, totals.row_max[r]);
+  }
+  for (int64_t r = 0; r < rows; r++) {
+    float *row = scores + r * FM_KEY_TILE;
+    const float row_max = totals.row_max[r];
+    fm_vec sum = {0};
+    fm_vec unit = fm_vec_splat(FLT_MIN);
+    for (int64_t i = 0; i < keys; i += FM_LANES) {
+      const fm_vec probability = fm_vec_exp2((fm_vec_load(row + i) - row_max) * to_log2);
+      const fm_vec scaled = probability * fm_vec_load(tile->v_scales + i);
+      sum += probability;
+      unit = fm_vec_max(scaled, unit);
+      fm_vec_store(row + i, scaled);
+    }
+    totals.sum[r] = fm_vec_reduce_sum(sum);
+    totals.unit[r] = fm_vec_reduce_max(unit);
+  }
+  const fm_vec carry = fm_advance_state(p, state, 0, totals);
+  for (int64_t r = 0; p->kv_scales.data && r < rows; r++) {
+    const float inverse = 1 / state->unit[r];
+    for (int64_t i = r * FM_KEY_TILE; i < r * FM_KEY_TILE + keys; i += FM_LANES)
+      fm_vec_store(scores + i, fm_vec_load(scores + i) * inverse);
+  }
+  return carry;
 }
 
 /* Adds the softmax of the same rows over other keys. */
