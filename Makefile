@@ -93,8 +93,9 @@ check-gpu: build ## Test and time all kernels on the GPU; the benchmark needs PY
 	PYTHONPATH=$(RELEASE)/site $(PYTHON) -c 'import torch, runpy; runpy.run_module("fulmen", None, "__main__")' \
 	  bench --device cuda -o $(RELEASE)
 
-check-sass: build $(DEV_TOOLS) ## Check the NVIDIA kernels' machine code for waits that ptxas left out
+check-sass: build $(DEV_TOOLS) ## Check the NVIDIA kernels' machine code: ptxas's waits, QMMA and cp.async
 	@$(VENV)/bin/python tools/check_scoreboards.py $$(find $(RELEASE)/src -name '*.cu.o')
+	@$(VENV)/bin/python tools/check_nvidia_code.py $$(find $(RELEASE)/src -name '*.cu.o')
 
 lint: $(DEV_TOOLS) ## Check formatting, clang-tidy, ruff and mypy
 	@tools/provide arm test

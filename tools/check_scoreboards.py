@@ -126,12 +126,16 @@ def installed(tool: str) -> Path:
     return next(Path(f.locate()) for f in files(f"nvidia-cuda-{tool}") or () if f.name == tool)
 
 
-def kernels_in(path: str) -> Iterator[tuple[str, list[Instruction]]]:
+def listing_of(path: str) -> str:
     if b".nv_fatbin" not in Path(path).read_bytes():
-        return
+        return ""
     environment = os.environ | {"NVDISASM_PATH": str(installed("nvdisasm").parent)}
-    listing = subprocess.check_output([installed("cuobjdump"), "-sass", path], env=environment)
-    for part in listing.decode().split("Function : ")[1:]:
+    command: list[str | Path] = [installed("cuobjdump"), "-sass", path]
+    return subprocess.check_output(command, env=environment, text=True)
+
+
+def kernels_in(path: str) -> Iterator[tuple[str, list[Instruction]]]:
+    for part in listing_of(path).split("Function : ")[1:]:
         yield part.split(maxsplit=1)[0], [decode(*listed) for listed in LISTED.findall(part)]
 
 

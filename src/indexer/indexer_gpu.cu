@@ -19,7 +19,7 @@ static_assert(sizeof(shared_layout) <= FM_PORTABLE_SHARED_BYTES);
 template <fm_dtype TYPE>
 FM_DEVICE void stage_keys(const fm_indexer_problem &p, shared_layout &shared, int first_key,
                           int dim) {
-  fm_stage_rows<TYPE, THREADS, KEYS, DIMS>(shared.k, p.dim - dim, [&](int row) -> const void * {
+  stage_rows<TYPE, KEYS>(shared.k, p.dim - dim, [&](int row) -> const void * {
     const int key = first_key + row;
     return key < p.keys ? (const char *)fm_at(&p.k, key, 0) + dim * p.k.element_size : nullptr;
   });
@@ -56,7 +56,7 @@ __global__ __launch_bounds__(THREADS, CTAS_PER_SM) void score(const fm_indexer_p
       const int query = first_query + row;
       if (!fm_meets_range(shared.ranges[row], first_key, KEYS))
         continue;
-      sum_heads<FM_OPERAND_TYPE<TYPE>>(
+      sum_heads<TYPE>(
           p, shared, query, [&](int dim) { stage_keys<TYPE>(p, shared, first_key, dim); },
           [&](int head, int dim) { stage_q_rows<TYPE>(p, shared, query, head, dim); });
       if (!has_key || !fm_in_range(shared.ranges[row], key))

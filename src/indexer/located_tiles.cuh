@@ -25,7 +25,7 @@ FM_DEVICE void stage_keys(const fm_indexer_problem &p, located_operands &shared,
                  : 0;
     });
   else
-    fm_stage_rows<STORED<FORMAT>, THREADS, KEYS, DIMS>(shared.k, p.dim - dim, [&](int row) {
+    stage_rows<STORED<FORMAT>, KEYS>(shared.k, p.dim - dim, [&](int row) {
       return shared.keys[row] ? shared.keys[row] + dim * p.q.element_size : nullptr;
     });
 }

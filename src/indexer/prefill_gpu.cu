@@ -1,15 +1,20 @@
 /* The indexer on any GPU, for many queries of the models' shapes. Each warp of a CTA keeps one
  * whole query in registers, as MMA fragments. Tiles of 64 keys are double-buffered in shared
- * memory, so the next tile's loads overlap the MMAs. Bound by the tensor cores.
+ * memory. A turn of the loop has no branch, so that loading the next tile and writing the last
+ * one's scores fill the gaps between this one's MMAs. Bound by the tensor cores.
  *
  * It sums in the same order as indexer/tiles.cuh, so both kernels give the same bits. */
 #include "indexer/prefill_gpu.cuh"
 
+#include "gpu/async_copy.cuh"
 #include "gpu/convert.cuh"
 #include "gpu/lanes.cuh"
-#include "gpu/stage.cuh"
+#include "indexer/tiles.cuh"
 
 namespace {
+
+using fm_indexer_tiles::add_dots, fm_indexer_tiles::true_sum;
+using fm_indexer_tiles::AS_CODES, fm_indexer_tiles::TERMS_PER_ELEMENT;
 
 /* With warps of 32, two CTAs share an SM, and one multiplies while the other updates its lists. */
 constexpr int CTAS_PER_SM = 64 / FM_WARP_SIZE;
@@ -18,9 +23,8 @@ constexpr int MIN_QUERIES = 4; /* fewer leave too many warps idle */
 constexpr int THREADS = QUERIES * FM_WARP_SIZE;
 constexpr int KEYS = 64, MAX_HEADS = KEYS, DIMS = 128;
 constexpr int SPAN = 4 * KEYS; /* consecutive keys in a step of the walk */
-constexpr int DIM_TILES = DIMS / FM_TILE;
 constexpr int PITCH = DIMS + FM_TILE_PADDING;
-constexpr int VECTOR = 8; /* elements in one load */
+constexpr int OWN_KEYS = KEYS / FM_WARP_SIZE; /* of a tile, whose scores a lane writes */
 
 struct shared_layout {
   uint16_t stages[2][KEYS * PITCH]; /* also q, on its way to the registers */
@@ -32,55 +36,61 @@ struct shared_layout {
 };
 static_assert(sizeof(shared_layout) <= FM_PORTABLE_SHARED_BYTES);
 
-/* A thread's share of KEYS rows. */
-template <fm_dtype TYPE> struct fetched_rows {
+/* A thread's share of KEYS rows on their way to a stage. They are copied, unless they have to be
+ * widened. */
+template <fm_dtype TYPE> class row_loader {
+  static constexpr bool WIDENS = TYPE == FM_E4M3 && !AS_CODES<TYPE>;
   using element = std::conditional_t<TYPE == FM_E4M3, uint8_t, uint16_t>;
-  using packet = fm_packet<VECTOR * sizeof(element) / 4, element>;
-  static constexpr int LANES = 8; /* that share a row */
+  static constexpr int VECTOR = AS_CODES<TYPE> ? 16 : 8; /* elements in one load */
+  static constexpr int LANES = 8;                        /* that share a row */
   static constexpr int ROW_STEP = THREADS / LANES, DOWN = KEYS / ROW_STEP,
                        ACROSS = DIMS / LANES / VECTOR;
 
-  packet packets[DOWN][ACROSS];
+  fm_packet<2, uint8_t> narrow[DOWN][ACROSS] = {};
+  fm_copy_group<DOWN * ACROSS> copies;
 
-  FM_DEVICE int row() { return (int)(threadIdx.x / LANES); }
-  FM_DEVICE int column() { return (int)(threadIdx.x % LANES) * VECTOR; }
+  FM_DEVICE int row(int i) { return (int)(threadIdx.x / LANES) + i * ROW_STEP; }
+  FM_DEVICE int column(int j) { return ((int)(threadIdx.x % LANES) + j * LANES) * VECTOR; }
+  FM_DEVICE uint16_t *place(uint16_t *stage, int i, int j) {
+    return &stage[row(i) * PITCH + column(j) / TERMS_PER_ELEMENT<TYPE>];
+  }
 
-  /* Zeros past `rows` and past `dim`. */
-  __device__ __forceinline__ void fetch(const void *data, int64_t offset, int64_t stride, int rows,
-                                        int dim) {
-    const element *from = (const element *)data + offset + (row() * stride + column());
-    const auto load = [&](bool whole) {
+public:
+  /* Zeros past `dim`. Past `rows` too, or what an earlier call left there. */
+  __device__ __forceinline__ void start(uint16_t *stage, const void *data, int64_t offset,
+                                        int64_t stride, int rows, int dim) {
+    const element *from = (const element *)data + offset + (row(0) * stride + column(0));
+#pragma unroll
+    for (int i = 0; i < DOWN; i++, from += ROW_STEP * stride)
+#pragma unroll
+      for (int j = 0; j < ACROSS; j++) {
+        const bool wanted = (row(i) < rows) & (column(j) < dim);
+        if constexpr (!WIDENS)
+          copies.start(i * ACROSS + j, place(stage, i, j), from + j * LANES * VECTOR, wanted);
+        else if (wanted)
+          narrow[i][j] = narrow[i][j].template load<true>(from + j * LANES * VECTOR, VECTOR);
+      }
+  }
+
+  /* The next barrier shows the rows to all. */
+  __device__ __forceinline__ void finish([[maybe_unused]] uint16_t *stage) {
+    if constexpr (WIDENS) {
 #pragma unroll
       for (int i = 0; i < DOWN; i++)
 #pragma unroll
-        for (int j = 0, at = 0; j < ACROSS; j++, at += LANES * VECTOR)
-          packets[i][j] =
-              whole || (row() + i * ROW_STEP < rows && column() + at < dim)
-                  ? packet::template load<true>(from + i * ROW_STEP * stride + at, VECTOR)
-                  : packet{};
-    };
-    if (rows >= KEYS && dim == DIMS)
-      load(true);
-    else
-      load(false);
-  }
-
-  __device__ __forceinline__ void store_shared(uint16_t *stage) const {
-#pragma unroll
-    for (int i = 0; i < DOWN; i++)
-#pragma unroll
-      for (int j = 0; j < ACROSS; j++) {
-        uint16_t *to = &stage[(row() + i * ROW_STEP) * PITCH + column() + j * LANES * VECTOR];
-        const packet &run = packets[i][j];
-        if constexpr (TYPE == FM_E4M3)
-          fm_widen_e4m3<FM_F16>(run.word[0], run.word[1]).template store<true>(to, VECTOR);
-        else
-          run.template store<true>(to, VECTOR);
-      }
+        for (int j = 0; j < ACROSS; j++)
+          fm_widen_e4m3<FM_F16>(narrow[i][j].word[0], narrow[i][j].word[1])
+              .template store<true>(place(stage, i, j), VECTOR);
+    } else {
+      AS_CODES<TYPE> ? copies.commit_e4m3() : copies.commit();
+      fm_wait_for_copies(0);
+    }
   }
 };
 
 template <fm_dtype TYPE, int HEAD_TILES> struct query_fragments {
+  static constexpr int DIM_TILES = DIMS / TERMS_PER_ELEMENT<TYPE> / FM_TILE;
+
   fm_mma_fragment q[HEAD_TILES][DIM_TILES] = {};
   fm_mma_accumulator weights[HEAD_TILES];
 
@@ -97,9 +107,10 @@ template <fm_dtype TYPE, int HEAD_TILES> struct query_fragments {
           warp < count && head < p.heads ? fm_indexer_weight(&p, first + warp, head) : 0;
 #pragma unroll 1
     for (int i = 0; i < count; i++) {
-      fetched_rows<TYPE> heads;
-      heads.fetch(p.q.data, (first + i) * p.q.stride[0], p.q.stride[1], p.heads, p.dim);
-      heads.store_shared(shared.stages[i % 2]);
+      row_loader<TYPE> heads;
+      heads.start(shared.stages[i % 2], p.q.data, (first + i) * p.q.stride[0], p.q.stride[1],
+                  p.heads, p.dim);
+      heads.finish(shared.stages[i % 2]);
       __syncthreads();
       if (i == warp)
 #pragma unroll
@@ -115,14 +126,15 @@ template <fm_dtype TYPE, int HEAD_TILES> struct query_fragments {
     __syncthreads();
   }
 
-  __device__ __forceinline__ void sum_heads(const uint16_t *keys, fm_tile_row_parts *totals) const {
+  /* For 16 keys, as rows that are still to be summed. */
+  __device__ __forceinline__ fm_mma_accumulator sum_heads(const uint16_t *keys) const {
     fm_mma_accumulator acc[HEAD_TILES] = {};
 #pragma unroll
     for (int d = 0; d < DIM_TILES; d++) {
       const fm_mma_fragment left = fm_tile_load_left(&keys[d * FM_TILE], PITCH);
 #pragma unroll
       for (int h = 0; h < HEAD_TILES; h++)
-        fm_mma<FM_OPERAND_TYPE<TYPE>>(acc[h], left, q[h][d]);
+        add_dots<TYPE>(acc[h], left, q[h][d]);
     }
     fm_mma_accumulator sums = {};
 #pragma unroll
@@ -131,7 +143,10 @@ template <fm_dtype TYPE, int HEAD_TILES> struct query_fragments {
       for (int v = 0; v < FM_TILE_VALUES; v++)
         sums.value[v] = fmaf(FM_SHORT_OF_REGISTERS ? weight_of(h, v) : weights[h].value[v],
                              fm_relu(acc[h].value[v]), sums.value[v]);
-    fm_tile_store_row_parts(sums, totals);
+#pragma unroll
+    for (float &sum : sums.value)
+      sum = true_sum<TYPE>(sum);
+    return sums;
   }
 };
 
@@ -154,6 +169,32 @@ struct epilogue {
   }
 };
 
+/* A tile whose sums are in shared memory, with the scales of the lane's keys as they are stored.
+ * Each size has a register of its own, so that no load waits for the other. */
+struct summed_tile {
+  int first_key = -KEYS;
+  uint32_t words[OWN_KEYS] = {}, halves[OWN_KEYS] = {};
+
+  __device__ __forceinline__ void fetch(int first, const fm_view &scales, int keys) {
+    first_key = first;
+#pragma unroll
+    for (int i = 0; i < OWN_KEYS; i++) {
+      const int key = first_key + fm_lane() + i * FM_WARP_SIZE;
+      const char *at = (const char *)scales.data + key * (scales.stride[0] * scales.element_size);
+      if ((scales.element_size == 4) & (key < keys))
+        words[i] = *(const uint32_t *)at;
+      if ((scales.element_size == 2) & (key < keys))
+        halves[i] = *(const uint16_t *)at;
+    }
+  }
+
+  __device__ __forceinline__ float scale(fm_dtype dtype, int i) const {
+    const uint32_t absent = dtype == FM_DTYPE_NONE ? fm_bits_of(1) : 0;
+    const float shifted = fm_float_of(words[i] | halves[i] << 16 | absent);
+    return dtype == FM_F16 ? fm_widen_f16((uint16_t)halves[i]) : shifted;
+  }
+};
+
 template <fm_dtype TYPE, int HEAD_TILES> struct scorer {
   const fm_indexer_problem &p;
   const fm_indexer_pass &pass;
@@ -171,47 +212,47 @@ template <fm_dtype TYPE, int HEAD_TILES> struct scorer {
         return first_key;
   }
 
-  __device__ __forceinline__ fetched_rows<TYPE> fetch_keys(int first_key) const {
-    fetched_rows<TYPE> keys;
-    keys.fetch(p.k.data, first_key * p.k.stride[0], p.k.stride[0],
+  /* None if `first_key` is negative. */
+  __device__ __forceinline__ void start_keys(row_loader<TYPE> &keys, int first_key,
+                                             int stage) const {
+    keys.start(shared.stages[stage], p.k.data, first_key * p.k.stride[0], p.k.stride[0],
                first_key < 0 ? 0 : p.keys - first_key, p.dim);
-    return keys;
   }
 
-  /* Each warp scores its own query. */
+  /* Each warp has its own query. */
+  __device__ __forceinline__ void write_scores(const summed_tile &tile, epilogue &out) const {
+    const fm_score_filter filter(shared.thresholds[fm_warp_index()], tile.first_key);
+#pragma unroll
+    for (int i = 0, key = fm_lane(); i < OWN_KEYS; i++, key += FM_WARP_SIZE)
+      out.put(pass.entries, filter, tile.first_key + key,
+              fm_scaled_score(fm_tile_row_parts(shared.sums[fm_warp_index()][key]).total(),
+                              tile.scale(p.k_scale.dtype, i)));
+  }
+
+  /* Writes the last tile's scores, and makes this one the last. Sums are stored 16 keys late, since
+   * no load from shared memory can pass a store. */
   __device__ __forceinline__ void score_tile(const query_fragments<TYPE, HEAD_TILES> &own,
                                              const uint16_t *stage, int first_key,
-                                             epilogue &out) const {
-    constexpr int OWN = KEYS / FM_WARP_SIZE;
-    const int own_key = first_key + fm_lane();
-    const float *scale = (const float *)p.k_scale.data + own_key * p.k_scale.stride[0];
-    const bool in_f32 = p.k_scale.dtype == FM_F32;
-    float scales[OWN];
-#pragma unroll
-    for (int i = 0; i < OWN; i++)
-      scales[i] = p.k_scale.element_size == 2 && own_key + i * FM_WARP_SIZE < p.keys
-                      ? fm_float_or(&p.k_scale, own_key + i * FM_WARP_SIZE, 0, 1)
-                      : 1;
-#pragma unroll
-    for (int i = 0; i < OWN; i++, scale += FM_WARP_SIZE * p.k_scale.stride[0])
-      if (in_f32 && own_key + i * FM_WARP_SIZE < p.keys)
-        scales[i] = *scale;
-    const fm_score_filter filter(shared.thresholds[fm_warp_index()], first_key);
-    fm_tile_row_parts *sums = shared.sums[fm_warp_index()];
+                                             summed_tile &last, epilogue &out) const {
+    fm_tile_row_parts *totals = shared.sums[fm_warp_index()];
+    fm_mma_accumulator sums = own.sum_heads(stage);
+    write_scores(last, out);
+    last.fetch(first_key, p.k_scale, p.keys);
     [[maybe_unused]] constexpr int UNROLL = FM_SHORT_OF_REGISTERS ? 1 : KEYS / FM_TILE;
 #pragma unroll UNROLL
-    for (int key = 0; key < KEYS; key += FM_TILE)
-      own.sum_heads(&stage[key * PITCH], &sums[key]);
-    fm_warp_sync();
-#pragma unroll
-    for (int i = 0; i < OWN; i++)
-      out.put(pass.entries, filter, own_key + i * FM_WARP_SIZE,
-              fm_scaled_score(fm_tile_row_parts(sums[fm_lane() + i * FM_WARP_SIZE]).total(),
-                              scales[i]));
+    for (int key = FM_TILE; key < KEYS; key += FM_TILE) {
+      const fm_mma_accumulator next = own.sum_heads(&stage[key * PITCH]);
+      if (key == FM_TILE)
+        fm_warp_sync();
+      fm_tile_store_row_parts(sums, &totals[key - FM_TILE]);
+      sums = next;
+    }
+    fm_tile_store_row_parts(sums, &totals[KEYS - FM_TILE]);
   }
 
+  /* A tile's scores are written a turn late. */
   __device__ __forceinline__ bool is_full(int count) const {
-    return pass.entries && count + SPAN > pass.capacity;
+    return pass.entries && count + KEYS + SPAN > pass.capacity;
   }
 
   /* Returns the span at which a list was full, or -1. Ends with a barrier. */
@@ -221,24 +262,32 @@ template <fm_dtype TYPE, int HEAD_TILES> struct scorer {
     epilogue out = {fm_pass_range(p, pass, query),
                     pass.entries ? fm_list_of(pass, query) : fm_at(&p.scores, query, 0),
                     shared.counts[fm_warp_index()]};
-    fetch_keys(first_key).store_shared(shared.stages[0]);
+    const int end = (int)fm_warp_max(lane_range.end);
+    row_loader<TYPE> keys;
+    summed_tile last;
+    int stage = 0;
+    start_keys(keys, first_key, stage);
+    keys.finish(shared.stages[stage]);
 #pragma unroll 1
-    while (!__syncthreads_or(is_full(out.count)) && first_key >= 0)
+    while (!__syncthreads_or(is_full(out.count)) && first_key >= 0) {
+      const int stop = min(first_key + SPAN, end);
+      const int following = next_span();
 #pragma unroll 1
-      for (int step = 0; step < SPAN / KEYS; step++) {
-        const bool is_last = step == SPAN / KEYS - 1;
-        const int following = is_last ? next_span() : first_key + KEYS;
-        const fetched_rows<TYPE> keys = fetch_keys(following);
+      for (bool more = true; more; stage ^= 1) {
+        more = first_key + KEYS < stop;
+        const int next_key = more ? first_key + KEYS : following;
+        start_keys(keys, next_key, stage ^ 1);
         if constexpr (FM_SHORT_OF_REGISTERS)
-          keys.store_shared(shared.stages[~step & 1]);
-        if (fm_meets_range(out.range, first_key, KEYS))
-          score_tile(own, shared.stages[step & 1], first_key, out);
+          keys.finish(shared.stages[stage ^ 1]);
+        score_tile(own, shared.stages[stage], first_key, last, out);
+        first_key = next_key;
         if constexpr (!FM_SHORT_OF_REGISTERS)
-          keys.store_shared(shared.stages[~step & 1]);
-        first_key = following;
-        if (!is_last)
+          keys.finish(shared.stages[stage ^ 1]);
+        if (more)
           __syncthreads();
       }
+    }
+    write_scores(last, out);
     if (fm_lane() == 0)
       shared.counts[fm_warp_index()] = out.count;
     __syncthreads();
@@ -289,8 +338,7 @@ fm_status launch(const fm_indexer_problem &p, const fm_indexer_pass &pass, dim3 
 FM_HOST_DATA const fm_indexer_tiling fm_prefill_tiling = {QUERIES, CTAS_PER_SM, launch};
 
 bool fm_suits_prefill_tiling(const fm_indexer_problem &p) {
-  const int64_t vector_bytes = VECTOR * p.q.element_size;
   return p.queries >= MIN_QUERIES && (head_tiles(p) == 2 || head_tiles(p) == 4) && p.dim <= DIMS &&
-         p.dim % VECTOR == 0 && fm_rows_aligned(&p.q, 2, vector_bytes) &&
-         fm_rows_aligned(&p.k, 1, vector_bytes);
+         p.dim * p.q.element_size % FM_COPY_BYTES == 0 && fm_rows_aligned(&p.q, 2, FM_COPY_BYTES) &&
+         fm_rows_aligned(&p.k, 1, FM_COPY_BYTES);
 }

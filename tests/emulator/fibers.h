@@ -7,13 +7,17 @@
 namespace emulator {
 
 constexpr int WAVE = FM_HIP_WAVE, MOST_THREADS = 1024;
+#ifdef __gfx950__
+constexpr size_t MOST_SHARED_BYTES = 160 << 10;
+#else
 constexpr size_t MOST_SHARED_BYTES = 64 << 10;
+#endif
 
 /* What lanes bring to an instruction of the whole wave. */
 struct meeting {
   uint64_t present; /* a lane that has returned is not */
   int words[WAVE];
-  float a[16][16], b[16][16]; /* [k][row] and [column][k] */
+  float a[32][16], b[16][32]; /* [k][row] and [column][k] */
   uint64_t given;             /* the lanes that have put in operands */
 };
 

@@ -83,6 +83,31 @@ float widened(_Float16 x) {
 #endif
 }
 
+/* gfx942's e4m3 is FNUZ, with a bias of 8 and 0x80 for its NaN. The others' is OCP's. */
+float widened(uint8_t e4m3) {
+#ifdef __gfx942__
+  const int bias = 8;
+  const bool is_nan = e4m3 == 0x80;
+#else
+  const int bias = 7;
+  const bool is_nan = (e4m3 & 0x7f) == 0x7f;
+#endif
+  const int exponent = e4m3 >> 3 & 15, significand = (e4m3 & 7) + (exponent ? 8 : 0);
+  const float magnitude = (float)(significand << max(exponent, 1)) / (float)(8 << bias);
+  return is_nan ? NAN : e4m3 & 0x80 ? -magnitude : magnitude;
+}
+
+/* Once each lane has put its terms in the next meeting. */
+sums add_products(int depth, sums c) {
+  const meeting &met = attend("a matrix product");
+  if (met.present != ~uint64_t{0} >> (64 - WAVE))
+    fault("a matrix product lacks some lanes");
+  for (int k = 0; k < depth; k++)
+    for (int i = 0; i < 256 / WAVE; i++)
+      c[i] = fmaf(met.a[k][line_of(i)], met.b[lane() % 16][k], c[i]);
+  return c;
+}
+
 template <class Operand> sums multiply_tiles(Operand a, Operand b, sums c) {
   meeting &next = next_meeting();
   const int own = lane() % 16;
@@ -97,19 +122,23 @@ template <class Operand> sums multiply_tiles(Operand a, Operand b, sums c) {
     put(next.a[term_of(i)][own], widened(a[i]));
     put(next.b[own][term_of(i)], widened(b[i]));
   }
-  const meeting &met = attend("a matrix product");
-  if (met.present != ~uint64_t{0} >> (64 - WAVE))
-    fault("a matrix product lacks some lanes");
-  for (int k = 0; k < 16; k++)
-    for (int i = 0; i < 256 / WAVE; i++)
-      c[i] = fmaf(met.a[k][line_of(i)], met.b[own][k], c[i]);
-  return c;
+  return add_products(16, c);
 }
 
 } // namespace
 
 sums emulator::multiply(bf16_operand a, bf16_operand b, sums c) { return multiply_tiles(a, b, c); }
 sums emulator::multiply(f16_operand a, f16_operand b, sums c) { return multiply_tiles(a, b, c); }
+
+/* Each row of lanes has the next eight terms, from the lowest byte up. */
+sums emulator::multiply_fp8(fp8_operand a, fp8_operand b, sums c) {
+  meeting &next = next_meeting();
+  for (int i = 0, k = lane() / 16 * 8; i < 8; i++, k++) {
+    next.a[k][lane() % 16] = widened((uint8_t)(__builtin_bit_cast(uint64_t, a) >> 8 * i));
+    next.b[lane() % 16][k] = widened((uint8_t)(__builtin_bit_cast(uint64_t, b) >> 8 * i));
+  }
+  return add_products(WAVE / 2, c);
+}
 
 // NOLINTBEGIN(bugprone-reserved-identifier)
 int __builtin_amdgcn_ds_bpermute(int byte_address, int word) {

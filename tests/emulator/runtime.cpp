@@ -85,7 +85,11 @@ const char *hipGetErrorString(hipError_t error) {
 hipError_t hipGetDeviceCount(int *count) { return *count = 1, hipSuccess; }
 hipError_t hipGetDevice(int *device) { return *device = 0, hipSuccess; }
 hipError_t hipSetDevice(int device) { return device ? hipErrorInvalidValue : hipSuccess; }
-hipError_t hipDeviceGetAttribute(int *value, int, int) { return *value = PROCESSORS, hipSuccess; }
+
+hipError_t hipDeviceGetAttribute(int *value, int attribute, int) {
+  *value = attribute == hipDeviceAttributeMultiprocessorCount ? PROCESSORS : MOST_SHARED_BYTES;
+  return hipSuccess;
+}
 
 hipError_t hipGetDeviceProperties(hipDeviceProp_t *properties, int) {
   properties->gcnArchName = FM_HIP_TARGETS ":xnack-";

@@ -19,6 +19,7 @@ struct fm_gemm_source : fm_operand_view {
   int64_t packet_stride; /* in bytes, between a thread's packets */
   bool aligned;
   int scale_size;
+  int64_t scale_run_stride; /* in bytes */
   uint32_t block_factor, block_shift;
 
   explicit fm_gemm_source(const fm_operand_view &x)
@@ -28,7 +29,7 @@ struct fm_gemm_source : fm_operand_view {
         run_stride(tiled ? FM_GEMM_TILE_BYTES : FM_GEMM_TILE_ROW_BYTES),
         packet_stride((FM_WARP_SIZE >> lane_shift) * (tiled ? FM_GEMM_TILE_ROW_BYTES : row_stride)),
         aligned(((uintptr_t)values | group_stride | row_stride) % FM_GEMM_PACKET_BYTES == 0),
-        scale_size((int)fm_dtype_size(scale_dtype)),
+        scale_size((int)fm_dtype_size(scale_dtype)), scale_run_stride(scale_k_stride * scale_size),
         block_shift(31 + 32 - __builtin_clz(block_k - 1)) {
     block_factor = (uint32_t)fm_ceil_div((int64_t)1 << block_shift, block_k);
   }
@@ -36,6 +37,12 @@ struct fm_gemm_source : fm_operand_view {
   /* k / block_k */
   __device__ __forceinline__ uint32_t block_of(int k) const {
     return (uint32_t)((uint64_t)(uint32_t)k * block_factor >> block_shift);
+  }
+
+  /* fm_operand_scale_block_offset of term k, in bytes. */
+  __device__ __forceinline__ int64_t scale_offset_of(int k) const {
+    const uint32_t block = block_of(k), run = block >> run_shift;
+    return run * scale_run_stride + (block - (run << run_shift)) * (uint32_t)scale_size;
   }
 
   /* Where term k is in a row, in bytes. */
@@ -205,7 +212,7 @@ struct fm_gemm_scale_code {
   /* Without `exists` it is finite, and without scales 1. */
   __device__ __forceinline__ void fetch(const fm_gemm_source &x, const char *row, int k,
                                         bool exists) {
-    const char *at = row + fm_operand_scale_block_offset(&x, x.block_of(k)) * x.scale_size;
+    const char *at = row + x.scale_offset_of(k);
     const int size = exists ? x.scale_size : 0;
     word = size == 4 ? *(const uint32_t *)at : size == 0 ? fm_bits_of(1) : 0;
     half = size == 2 ? *(const uint16_t *)at : 0;

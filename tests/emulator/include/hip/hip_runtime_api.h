@@ -24,9 +24,10 @@ typedef enum hipStreamCaptureStatus {
   hipStreamCaptureStatusActive
 } hipStreamCaptureStatus;
 
+enum { hipDeviceAttributeMultiprocessorCount, hipDeviceAttributeMaxSharedMemoryPerBlock };
+
 /* Flags and choices that make no difference here. */
 enum {
-  hipDeviceAttributeMultiprocessorCount,
   hipDeviceMallocFinegrained,
   hipEventDisableTiming,
   hipHostMallocCoherent,

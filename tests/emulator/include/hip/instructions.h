@@ -38,6 +38,13 @@ using sums = float __attribute__((vector_size(1024 / FM_HIP_WAVE)));
 sums multiply(bf16_operand a, bf16_operand b, sums c);
 sums multiply(f16_operand a, f16_operand b, sums c);
 
+#ifdef __GFX12__
+using fp8_operand = int __attribute__((vector_size(8)));
+#else
+using fp8_operand = int64_t;
+#endif
+sums multiply_fp8(fp8_operand a, fp8_operand b, sums c);
+
 } // namespace emulator
 
 #if FM_HIP_WAVE == 64
@@ -51,12 +58,15 @@ uint64_t __builtin_amdgcn_s_sendmsg_rtnl(unsigned message);
 int __builtin_amdgcn_permlanex16(int old, int word, uint32_t low, uint32_t high, bool, bool);
 #endif
 
-#ifdef __GFX11__
+#if defined(__gfx942__) || defined(__gfx950__)
+#define __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(a, b, c, ...) emulator::multiply_fp8(a, b, c)
+#elif defined(__GFX11__)
 #define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32 emulator::multiply
 #define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32 emulator::multiply
 #elif defined(__GFX12__)
 #define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12 emulator::multiply
 #define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12 emulator::multiply
+#define __builtin_amdgcn_wmma_f32_16x16x16_fp8_fp8_w32_gfx12 emulator::multiply_fp8
 #endif
 // NOLINTEND(bugprone-reserved-identifier)
 
