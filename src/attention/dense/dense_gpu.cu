@@ -610,8 +610,13 @@ template <class T>
 __global__ __launch_bounds__(T::THREADS, T::CTAS_PER_SM) void attend(const fm_dense_problem p,
                                                                      const fm_dense_work work,
                                                                      const addressing memory) {
-  fm_grid_dependency_sync();
   const bool is_fixup = !T::DECODE && work.is_fixup;
+  if (is_fixup && work.counter_is_final && !*(volatile unsigned long long *)work.counter) {
+    if (blockIdx.x == 0 && blockIdx.y == 0)
+      fm_grid_dependency_sync(); /* the next kernel waits for this one alone */
+    return;
+  }
+  fm_grid_dependency_sync();
   if (is_fixup && !*work.counter)
     return;
   bookmark &mark = fm_shared<typename T::shared_layout>().mark;

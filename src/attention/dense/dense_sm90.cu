@@ -2,11 +2,11 @@
  * queries times the query heads of one KV head. A producer warpgroup loads K and V tiles of 128
  * keys into a pipeline. Three consumer warpgroups have 64 rows each, and one's softmax overlaps the
  * others' wgmmas; there are two if V is wider than 128, and those without rows idle. Decode is
- * bound by memory bandwidth. In prefill, with 16-bit operands it is bound by the tensor cores and
- * by power, with FP8 probabilities by the softmax's instructions, and otherwise by widening the
- * cache.
+ * bound by memory bandwidth. Prefill is bound by the tensor cores and by power, or with FP8
+ * probabilities by the softmax's instructions.
  *
- * A masked key's probability is 0, which a non-finite value turns into NaN. If any output is not
+ * A masked key's probability is 0, which a non-finite value turns into NaN, and so does an
+ * extreme scale of a widened value. If any output is not
  * finite, the portable kernel recomputes those in a fixup pass. */
 #include "attention/dense/decode.h"
 #include "attention/dense/sm90/variants.cuh"
@@ -76,12 +76,13 @@ void plan_addresses(job &work) {
   work.key_units = (uint32_t)(keys.key_step / UNIT);
 }
 
-/* Microseconds for a tile of keys, by memory or by the tensor cores and the softmax. */
-float step_time(const fm_dense_problem &p, int rows) {
+/* A tile of keys takes the softmax's time or the tensor cores', and with few rows the memory's. */
+fm_dense_tiling tiling_of(const fm_dense_problem &p) {
+  const int rows = choose_variant(p).groups * GROUP_ROWS;
   const float width = (float)tiled_dim(p);
-  const float loading = 2 * KEYS * width * (float)p.k.element_size / 30e3f;
-  const float busy_rows = (float)fm_clamp(fm_dense_usual_rows(p), GROUP_ROWS, rows);
-  return fmaxf(loading, busy_rows * (width * (p.fp8_probabilities ? 4e-5f : 7.5e-5f) + 3.5e-3f));
+  const float per_row = fmaxf(9e-3f, width * (p.fp8_probabilities ? 8.3e-5f : 10.4e-5f));
+  const float loading = 2 * KEYS * width / (fm_is_fp8(p.k.dtype) ? 24e3f : 15e3f);
+  return {rows, KEYS, (float)rows * per_row, loading, FM_F32};
 }
 
 struct plan {
@@ -89,16 +90,17 @@ struct plan {
   job work = {};
 
   plan(const fm_dense_problem &p, const fm_exec *exec, fm_arena *arena) {
-    const int rows = choose_variant(p).groups * GROUP_ROWS;
-    work.plan =
-        fm_reserve_dense_plan(p, {rows, KEYS, step_time(p, rows), FM_F32, false}, exec, arena);
+    work.plan = fm_reserve_dense_plan(p, tiling_of(p), exec, arena);
     /* A lone query sees all keys but those before its window. */
     const bool has_lone_queries = !p.q_offsets.dtype && p.queries == p.sequences;
-    if (has_lone_queries ? p.window != INT32_MAX : fm_dense_may_hide_keys(&p))
+    const bool hides_keys = has_lone_queries ? p.window != INT32_MAX : fm_dense_may_hide_keys(&p);
+    if (hides_keys || (p.kv_scales.data && !p.fp8_probabilities))
       fixup = fm_plan_dense_fixup(p, exec, arena);
-    work.p = work.plan.ordered(p);
+    fixup.counter_is_final = work.plan.partial_room > 0;
+    work.p = p;
+    work.prescales = p.soft_cap != 0 || (fm_is_fp8(p.k.dtype) && !has_scales_by_run(p));
     plan_addresses(work);
-    work.per_group = (uint32_t)fm_ceil_div(1 << 26, fm_max(work.plan.group, 1));
+    work.per_group = (uint32_t)fm_ceil_div(1 << 26, work.plan.group.value);
     work.saw_nonfinite = fixup.counter;
     if (fm_dense_most_keys(&p) > FM_DENSE_EPOCH)
       work.earlier = (float *)fm_arena_take(

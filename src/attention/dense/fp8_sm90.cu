@@ -1,13 +1,11 @@
 /* Hopper's dense attention with FP8 probabilities. */
 #include "attention/dense/sm90/fp8_consumer.cuh"
-#include "attention/dense/sm90/variants.cuh"
 
 namespace fm_dense_sm90 {
 
 template <int DIM> static variant by_scales(const fm_dense_problem &p) {
   using T = fp8_shape<DIM>;
-  const bool runs = p.kv_scales.stride[0] == 0 || pages_hold_runs_of(p, scales_by_run::RUN);
-  return runs && p.soft_cap == 0 && !p.batch_invariant
+  return has_scales_by_run(p)
              ? variant_of<fp8_layout<T>, fp8_producer<T>, fp8_consumer<T, scales_by_run>>()
              : variant_of<fp8_layout<T>, fp8_producer<T>, fp8_consumer<T, scales_by_key>>();
 }

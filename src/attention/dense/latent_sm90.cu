@@ -4,7 +4,6 @@
  * Bound by memory bandwidth up to 64 rows a sequence, and beyond that by the tensor cores. */
 #include "attention/dense/sm90/plan.cuh"
 #include "attention/sparse/sm90/attend.cuh"
-#include "gpu/divisor.cuh"
 #include "gpu/launch.cuh"
 
 namespace {
@@ -13,7 +12,7 @@ constexpr int DIM = 576, ROWS = 64;
 constexpr int EPOCH_STEPS = FM_DENSE_EPOCH / FM_STEP;
 constexpr int TASKS = 4;       /* one is claimed while the three before it may still be read */
 constexpr int CLAIM_STEPS = 2; /* before the gather ends a task, it claims the next */
-constexpr float STEP_TIME = 1.6;
+constexpr float STEP_TIME = 2;
 
 struct earlier_epochs {
   float sums[FM_COUNT(wide_accumulators::out)][2 * FM_WARPGROUP]; /* of each P V thread */
@@ -41,15 +40,11 @@ FM_DEVICE const fm_dense_task &await_task(const cta_memory &shared, uint32_t cou
 
 /* By one warp. */
 FM_DEVICE void claim_task(const latent_job &work, cta_memory &shared, uint32_t count) {
-  const int total = work.plan.tasks_before[fm_dense_sequence_count(&work.p)];
-  int number = (int)blockIdx.x;
-  if (count)
-    number = total <= work.plan.ctas
-                 ? total
-                 : fm_uniform(fm_lane() ? 0 : (int)atomicAdd(work.plan.next_task, 1));
-  if (fm_lane() < (int)(sizeof(fm_dense_task) / sizeof(int)))
+  const uint32_t number =
+      fm_claim_dense_task(work.plan, count ? &shared.tasks[(count - 1) % TASKS] : nullptr);
+  if (fm_lane() < FM_DENSE_TASK_WORDS)
     fm_cp_async_4(fm_shared_address((int *)&shared.tasks[count % TASKS] + fm_lane()),
-                  (const int *)&work.plan.tasks[min(number, total)] + fm_lane());
+                  (const int *)&work.plan.tasks[number] + fm_lane());
   shared.claimed[count % TASKS].cp_async_arrive();
 }
 
@@ -66,10 +61,12 @@ FM_DEVICE char *row_in(const fm_view &view, const latent_job &work, const fm_den
 
 /* Whether the accumulators hold an earlier epoch of the task's, when this step comes. */
 FM_DEVICE bool starts_epoch(const fm_dense_task &task, int step) {
-  return __builtin_expect(step % EPOCH_STEPS == 0, 0) && step != fm_uniform(task.first_tile);
+  return __builtin_expect(step % EPOCH_STEPS == fm_uniform(task.epoch_phase), 0) &&
+         step != fm_uniform(task.first_tile);
 }
 FM_DEVICE bool has_epochs(const fm_dense_task &task) {
-  return fm_uniform(task.first_tile ^ (task.end_tile - 1)) >= EPOCH_STEPS;
+  return fm_uniform((task.first_tile - task.epoch_phase) ^
+                    (task.end_tile - 1 - task.epoch_phase)) >= EPOCH_STEPS;
 }
 
 /* As sparse attention's gatherer. */
@@ -334,8 +331,8 @@ fm_view as_rows(fm_view view, const fm_dense_problem &p) {
 
 latent_job plan_job(const fm_dense_problem &p, const fm_exec *exec, fm_arena *arena) {
   latent_job work = {};
-  work.plan = fm_reserve_dense_plan(p, {ROWS, FM_STEP, STEP_TIME, FM_BF16, true}, exec, arena);
-  work.p = work.plan.ordered(p);
+  work.plan = fm_reserve_dense_plan(p, {ROWS, FM_STEP, STEP_TIME, STEP_TIME, FM_BF16}, exec, arena);
+  work.p = p;
   work.p.q = as_rows(p.q, p);
   work.p.out = as_rows(p.out, p);
   work.page_size = fm_divisor32::of(p.page_size);

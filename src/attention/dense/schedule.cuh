@@ -57,7 +57,8 @@ struct fm_dense_work {
   int64_t *units_per_cta;      /* set by the planning kernel */
   int32_t *q_offsets;          /* see fm_dense_ordered_offsets */
   unsigned long long *counter; /* cleared with the counting, for a kernel that wants one */
-  bool is_fixup; /* only replaces non-finite outputs, and only if the counter is set */
+  bool is_fixup;         /* only replaces non-finite outputs, and only if the counter is set */
+  bool counter_is_final; /* before the fixup launches, so it need not wait to read it */
   int32_t partial_rows;
   float *earlier;       /* [CTA, row, V] and a scale: the epochs so far, if there may be several */
   float *partials;      /* [partial, row, V] */

@@ -4,33 +4,12 @@
 #ifndef FM_ATTENTION_DENSE_SM90_FP8_CONSUMER_CUH
 #define FM_ATTENTION_DENSE_SM90_FP8_CONSUMER_CUH
 
-#include "attention/dense/sm90/consumer.cuh"
 #include "attention/dense/sm90/fp8_producer.cuh"
 
 namespace fm_dense_sm90 {
 
 constexpr float TOP_EXPONENT = 8;
 constexpr float SLACK = 8; /* a tile's shift may pass the row's by this without a rescale */
-
-/* A lane's value i stands for its key number i / 4 * 2 + i % 2 in row i / 2 % 2. */
-FM_DEVICE constexpr int value_of(int key, int r) { return key / 2 * 4 + 2 * r + key % 2; }
-
-FM_DEVICE void mask_dealt(float (&scores)[VALUES], const job &work, const task &own,
-                          const tile_note &note) {
-  const uint4 present = note.present;
-  const uint32_t own_bytes = 0x40 + fm_lane() % 4 * 0x11;
-  const uint32_t own_present = __byte_perm(__byte_perm(present.x, present.y, own_bytes),
-                                           __byte_perm(present.z, present.w, own_bytes), 0x5410);
-#pragma unroll
-  for (int r = 0; r < 2; r++) {
-    const uint32_t bits = own_present & bits_within(seen_by(work, own, r),
-                                                    note.tile * KEYS + fm_lane() % 4 * LANE_KEYS);
-#pragma unroll
-    for (int key = 0; key < LANE_KEYS; key++)
-      if (!(bits >> key & 1))
-        scores[value_of(key, r)] = -INFINITY;
-  }
-}
 
 /* What to subtract from a tile's exponents; -inf if the row sees none of it. */
 FM_DEVICE float shift_for(float lane_max) { return __fadd_ru(fm_row_max(lane_max), -TOP_EXPONENT); }
@@ -45,40 +24,14 @@ struct tile_stats {
 
 /* Turns scores into probabilities, where every key has its own scales. It is constructed while Q
  * K^T is in flight, and `prescale` comes first in a tile that NEEDS_PRESCALE. */
-struct scales_by_key {
+struct scales_by_key : key_visitor {
   static constexpr bool ADVANCES_EARLY = false; /* before P V is issued */
   const key_facts &facts;
-  const uint32_t zero; /* but ptxas cannot know */
   const float4 first_factors, first_offsets;
 
   __device__ __forceinline__ scales_by_key(const key_facts &of_tile, uint32_t flags)
-      : facts(of_tile), zero(flags >> 31), first_factors(four_of(facts.factors, 0)),
+      : key_visitor{flags >> 31}, facts(of_tile), first_factors(four_of(facts.factors, 0)),
         first_offsets(four_of(facts.offsets, 0)) {}
-
-  FM_DEVICE float4 four_of(const key_table &table, int first, uint32_t delay = 0) {
-    return *(const float4 *)((const char *)table.of_lane(first) + delay);
-  }
-
-  /* Calls visit(value, row, numbers...) for the values of four keys. */
-  template <class Visit, class... Fours>
-  FM_DEVICE void visit_four(float (&values)[VALUES], int first, Visit visit, Fours... fours) {
-#pragma unroll
-    for (int i = 0; i < 8; i++)
-      visit(values[value_of(first + i / 2, i % 2)], i % 2, (&fours.x)[i / 2]...);
-  }
-
-  /* The same for the keys from FIRST on, with their numbers in each table. Loads wait for the value
-   * AHEAD keys back, or ptxas would start more of them than there are registers for. */
-  template <int FIRST, int AHEAD, class Visit, class... Tables>
-  __device__ __forceinline__ void visit_all(float (&values)[VALUES], Visit visit,
-                                            const Tables &...tables) const {
-#pragma unroll
-    for (int first = FIRST; first < LANE_KEYS; first += 4) {
-      const uint32_t delay =
-          first < AHEAD ? 0 : fm_bits_of(values[value_of(first - AHEAD, 0)]) & zero;
-      visit_four(values, first, visit, four_of(tables, first, delay)...);
-    }
-  }
 
   __device__ __forceinline__ void prescale(float (&scores)[VALUES], bool capped) const {
     if (capped)
@@ -109,8 +62,6 @@ struct scales_by_key {
  * multiply-add then takes a score to its shifted exponent. */
 struct scales_by_run {
   static constexpr bool ADVANCES_EARLY = true;
-  static constexpr int RUN = 16;
-  static constexpr int RUNS = LANE_KEYS / RUN;
   float factors[RUNS], offsets[RUNS], inverses[RUNS];
 
   __device__ __forceinline__ scales_by_run(const key_facts &facts, uint32_t) {
@@ -133,25 +84,11 @@ struct scales_by_run {
     }
   }
 
-  __device__ __forceinline__ float max_exponent(const float (&scores)[VALUES], int r) const {
-    float lane_max = -INFINITY;
-#pragma unroll
-    for (int run = 0; run < RUNS; run++) {
-      float score = scores[value_of(run * RUN, r)];
-#pragma unroll
-      for (int key = 1; key < RUN; key++)
-        score = fmaxf(score, scores[value_of(run * RUN + key, r)]);
-      const float exponent = fmaf(score, factors[run], offsets[run]);
-      lane_max = run ? fmaxf(lane_max, exponent) : exponent;
-    }
-    return lane_max;
-  }
-
   __device__ __forceinline__ tile_stats to_probs(float (&scores)[VALUES]) const {
     tile_stats tile;
 #pragma unroll
     for (int r = 0; r < 2; r++) {
-      tile.shift[r] = shift_for(max_exponent(scores, r));
+      tile.shift[r] = shift_for(max_exponent(scores, r, factors, offsets));
 #pragma unroll
       for (int run = 0; run < RUNS; run++) {
         const float offset = offsets[run] - finite_shift(tile.shift[r]);

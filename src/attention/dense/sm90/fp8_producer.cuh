@@ -1,35 +1,18 @@
 /* The producer for FP8 probabilities. FP8 wgmma needs V K-major, so each warp transposes the values
- * that it copied, where they lie. A tile's keys are permuted so that the 32 scores that a lane
- * holds of a row are of consecutive keys, which mostly share their scales. */
+ * that it copied, where they lie. Keys are dealt as dealt.cuh says. */
 #ifndef FM_ATTENTION_DENSE_SM90_FP8_PRODUCER_CUH
 #define FM_ATTENTION_DENSE_SM90_FP8_PRODUCER_CUH
 
-#include "attention/dense/sm90/producer.cuh"
+#include "attention/dense/sm90/dealt.cuh"
 
 #include <float.h>
 
 namespace fm_dense_sm90 {
 
-constexpr int LANE_KEYS = 32;
 constexpr float LEAST_VALUE_SCALE = 0x1p-64f;
 /* Up to this, exponents stay under 2^23, where their rounding cannot make a probability
  * overflow. */
 constexpr float MAX_FUSED_FACTOR = 0.25f;
-
-/* A number for each key, laid out so that neighbouring lanes read neighbouring fours. */
-struct alignas(16) key_table {
-  float fours[LANE_KEYS / 4][4][4];
-
-  /* Of this producer thread's key. */
-  __device__ __forceinline__ float &of_thread() {
-    const uint32_t thread = fm_unhoisted((int)threadIdx.x);
-    return fours[thread / 32 * 2 + thread / 4 % 2][thread / 8 % 4][thread % 4];
-  }
-  /* Of this lane's keys from `first`, a multiple of 4, on. */
-  __device__ __forceinline__ const float *of_lane(int first) const {
-    return fours[first / 4][fm_lane() % 4];
-  }
-};
 
 /* A key's exponent is its score times `factors`, plus `offsets`: its logit in base 2, plus the
  * logarithm of its value's scale. `inverses` takes that scale out of a probability again. Under a
@@ -106,8 +89,7 @@ template <class T> struct fp8_producer {
   fp8_layout<T> &shared;
   uint32_t requested = 0, delivered = 0; /* tiles */
 
-  /* Eight neighbouring lanes find eight neighbouring keys. */
-  FM_DEVICE int key() { return fm_lane() / 8 * LANE_KEYS + fm_warp_index() * 8 + fm_lane() % 8; }
+  FM_DEVICE int key() { return dealt_key(); }
 
   /* Where the key of this thread's neighbour number i of eight lies in the warp's rows. */
   FM_DEVICE uint32_t row_of(uint32_t thread, uint32_t i) {
@@ -159,22 +141,6 @@ template <class T> struct fp8_producer {
                values + (uint64_t)offsets[i] * work.arrays[1].unit, offsets[i] != ~0u);
   }
 
-  /* The scales of this thread's key and value wait in `factors` and `offsets`. */
-  __device__ __forceinline__ void request_scales(key_facts &facts, int page, bool present,
-                                                 int head) const {
-    /* A scale that all pages share stands for its neighbours' even if this page is masked. */
-    const bool exists = work.scales.data && (present || work.scales.page_step == 0);
-#pragma unroll
-    for (int which = 0; which < 2; which++) {
-      float &to = (which ? facts.offsets : facts.factors).of_thread();
-      const char *from = work.scales.at({page, which}, head);
-      if (exists && work.p.kv_scales.dtype == FM_F32)
-        fm_cp_async_4(fm_shared_address(&to), from);
-      else
-        to = exists ? fm_load_wide(from, work.p.kv_scales.dtype, 0) : 1;
-    }
-  }
-
   /* Finishes the oldest tile, which has landed. */
   __device__ __forceinline__ void deliver() {
     const uint32_t stage = delivered++ % T::STAGES;
@@ -184,7 +150,7 @@ template <class T> struct fp8_producer {
     const bool erases = given_scale < LEAST_VALUE_SCALE; /* the scale counts as 0 */
     const float value_scale = erases ? LEAST_VALUE_SCALE : given_scale;
     facts.offsets.of_thread() = __log2f(value_scale);
-    facts.inverses.of_thread() = __fdividef(1, value_scale);
+    facts.inverses.of_thread() = fm_fast_reciprocal(value_scale);
     /* Never 0, so that a masked score stays -inf. */
     const float factor = fmaxf(facts.factors.of_thread() * shared.queue.factor, FLT_MIN);
     const bool capped = work.p.soft_cap != 0;
@@ -205,23 +171,23 @@ template <class T> struct fp8_producer {
     shared.full[stage].arrive();
   }
 
-  __device__ __forceinline__ void begin(key_cursor &cursor, int head, const task &own, int tile) {
+  __device__ __forceinline__ void begin(key_cursor &cursor, const task &own, int tile) {
     const fm_key_place place = cursor.place;
     const bool present = fm_dense_is_present(&work.p, place);
     key_facts &facts = shared.facts[requested % T::STAGES];
-    cursor.advance(work);
     shared.empty[requested % T::STAGES].wait(~(requested / T::STAGES) & 1);
     if (T::KEY_STAGES < T::STAGES)
       shared.keys_empty[requested % T::KEY_STAGES].wait(~(requested / T::KEY_STAGES) & 1);
-    head = fm_unhoisted(head);
+    const int head = own.kv_head;
     copy(place, present, head);
-    request_scales(facts, place.page, present, head);
+    request_scales(work, facts.factors, facts.offsets, place.page, present, head);
     fm_cp_async_commit();
     facts.note.write(own, tile, fm_ballot(present), false);
     requested++;
+    cursor.advance(work);
   }
 
-  __device__ __forceinline__ void end(key_cursor &, int, const task &, int) {
+  __device__ __forceinline__ void end(key_cursor &, const task &, int) {
     fm_cp_async_wait<T::LAG>();
     if (requested - delivered > T::LAG)
       deliver();

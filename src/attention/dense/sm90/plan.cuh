@@ -1,12 +1,14 @@
-/* Scheduling dense attention on Hopper. A task is a tile of a KV head's rows with a range of keys,
- * and persistent CTAs claim the tasks in order. A planning kernel reads the lengths, and decides
- * into how many ranges each sequence's keys are split. Split rows leave partials for a combine. */
+/* Scheduling dense attention on Hopper. A task is a tile of a KV head's rows with a range of keys.
+ * A planning kernel reads the lengths, splits long sequences' keys into ranges and lists the tasks,
+ * which persistent CTAs claim in order. Split rows leave partials for a combine. */
 #ifndef FM_ATTENTION_DENSE_SM90_PLAN_CUH
 #define FM_ATTENTION_DENSE_SM90_PLAN_CUH
 
 #include "attention/dense/schedule.cuh"
+#include "gpu/divisor.cuh"
+#include "sm90/sync.cuh"
 
-struct fm_dense_task {
+struct alignas(16) fm_dense_task {
   fm_dense_sequence sequence;
   int kv_head;
   int first_query, first_member; /* of its first row: in the sequence, and of the group of heads */
@@ -16,39 +18,50 @@ struct fm_dense_task {
   int final_tile;             /* its rows' end_tile in their last epoch */
   int first_whole, end_whole; /* the tiles that every row sees whole */
   int partial;                /* that of the sequence's query 0 and head 0, or -1 if it is whole */
+  int16_t is_only;            /* no CTA has a second task */
+  int16_t epoch_phase;        /* epochs start at this tile, modulo their length */
 };
+constexpr int FM_DENSE_TASK_WORDS = sizeof(fm_dense_task) / sizeof(int);
 
+/* What the combine needs of a sequence. Each of its lanes has FM_COMBINED_COLUMNS of a row, which
+ * 2^ways_log2 lanes share. */
 struct alignas(16) fm_dense_share {
-  fm_dense_sequence sequence;
-  int splits, first_partial;
+  int first_query, rows;
+  int first_partial;
+  int16_t splits, ways_log2;
 };
+constexpr int FM_COMBINED_COLUMNS = 8;
+
+/* The partials that such a lane has in flight. */
+constexpr __host__ __device__ int fm_combined_batch(fm_dtype type) {
+  return type == FM_F32 ? 4 : 8;
+}
 
 /* What a kernel tells the planner. */
 struct fm_dense_tiling {
   int rows, keys;
-  float step_time; /* for one tile of keys, in microseconds */
+  float step_time, least_step_time; /* microseconds for a tile of keys: with all rows, with few */
   fm_dtype partial_type;
-  bool lists_tasks;
 };
+
+struct fm_dense_allotment;
 
 struct fm_dense_plan {
   fm_dense_tiling tiling;
-  int32_t group;   /* Hq / Hkv */
-  int32_t section; /* key heads whose tasks are interleaved */
+  fm_divisor32 group;   /* Hq / Hkv */
+  int32_t section_log2; /* an entry of `tasks` stands for as many neighbouring key heads */
   int32_t ctas;
   int32_t partial_room; /* in rows */
-  int32_t *q_offsets;   /* see fm_dense_ordered_offsets */
-  fm_dense_share *shares;
-  int32_t *tasks_before, *slices_before; /* each sequence, and all of them; see fm_dense_slices */
-  uint32_t *next_task;                   /* starts at `ctas` */
-  void *partials;                        /* [sequence, split, query, head, V] */
+  int32_t task_room;    /* in entries, without those that end the kernel */
+  fm_dense_task *tasks; /* and then enough that end the kernel */
+  uint32_t *next_task;  /* starts at `ctas` */
+  void *partials;       /* [sequence, split, query, head, V] */
   fm_row_stats *stats;
-  fm_dense_task *tasks; /* if the tiling lists them, and then one that ends the kernel */
-
-  fm_dense_problem ordered(fm_dense_problem p) const {
-    p.q_offsets = fm_dense_ordered_offsets(&p, q_offsets);
-    return p;
-  }
+  fm_dense_share *shares;
+  int32_t *warps_before; /* the combine's: before each sequence, and all of them */
+  /* The planner's own, for more sequences than its shared memory holds. */
+  fm_dense_allotment *allotments;
+  int32_t *q_offsets; /* see fm_dense_ordered_offsets */
 };
 
 fm_dense_plan fm_reserve_dense_plan(const fm_dense_problem &p, fm_dense_tiling tiling,
@@ -58,47 +71,18 @@ fm_dense_plan fm_reserve_dense_plan(const fm_dense_problem &p, fm_dense_tiling t
 fm_status fm_plan_dense_tasks(const fm_dense_problem &p, const fm_dense_plan &plan,
                               const fm_dense_work &fixup, const fm_exec *exec);
 
-/* The kernel before it must let it launch only after its own PDL wait. */
+/* The kernel before it must let it launch only after its own PDL wait, and so does this
+ * one. It is not launched if there is no room for partials. */
 fm_status fm_combine_dense_tasks(const fm_dense_problem &p, const fm_dense_plan &plan,
                                  const fm_exec *exec);
 
-/* A sequence's tasks go by section of heads and by split, so that their keys stay in L2, and within
- * those from the last rows to the first, so that the shortest come last. */
-FM_DEVICE fm_dense_task fm_dense_task_at(const fm_dense_problem &p, const fm_dense_plan &plan,
-                                         uint32_t tile_rows, uint32_t keys, int b,
-                                         uint32_t number) {
-  const auto [sequence, splits, first_partial] = plan.shares[b];
-  const uint32_t rows = sequence.queries * plan.group;
-  const uint32_t per_head = (rows + tile_rows - 1) / tile_rows;
-  const uint32_t own = number - plan.tasks_before[b];
-  const uint32_t turn = own / plan.section;
-  const uint32_t split = turn / per_head % splits;
-  const uint32_t first_row = (per_head - 1 - turn % per_head) * tile_rows;
-  const uint32_t count = min(tile_rows, rows - first_row);
-  const fm_key_range first = fm_dense_visible(&p, &sequence, (int)(first_row / plan.group));
-  const fm_key_range last =
-      fm_dense_visible(&p, &sequence, (int)((first_row + count - 1) / plan.group));
-  const auto tiles_to = [&](uint32_t key) { return (int)((key + keys - 1) / keys); };
-  const int begin = (int)(first.begin / keys);
-  const uint32_t steps = max(tiles_to(last.end) - begin, 0);
-  const uint32_t each = steps / splits, longer = steps % splits;
-  const int own_steps = (int)(each + (split < longer));
-  /* A task with no keys takes a tile past them. */
-  const int first_tile =
-      own_steps ? begin + (int)(split * each + min(split, longer)) : tiles_to(sequence.keys);
-  const int end_tile = first_tile + max(own_steps, 1);
-  return {sequence,
-          (int)(turn / per_head / splits * plan.section + own % plan.section),
-          (int)(first_row / plan.group),
-          (int)(first_row % plan.group),
-          (int16_t)count,
-          0,
-          first_tile,
-          end_tile,
-          end_tile,
-          tiles_to(last.begin),
-          (int)(first.end / keys),
-          splits > 1 ? first_partial + (int)split * sequence.queries * p.heads : -1};
+/* A warp claims the number of the CTA's next task. The first has none `before` it. */
+FM_DEVICE uint32_t fm_claim_dense_task(const fm_dense_plan &plan, const fm_dense_task *before) {
+  if (!before)
+    return blockIdx.x;
+  if (fm_uniform(before->is_only))
+    return plan.ctas + (1 << plan.section_log2) - 1;
+  return fm_uniform(fm_lane() ? 0 : (int)atomicAdd(plan.next_task, 1));
 }
 
 #endif

@@ -34,6 +34,13 @@ struct key_cursor {
       place.page = __ldg((const int32_t *)entry);
   }
 
+  /* Each thread asks L2 for the page number that it needs in one of the `tiles` from here on. */
+  __device__ __forceinline__ void prefetch(const job &work, int tiles) const {
+    const int ahead = (int)threadIdx.x;
+    if (work.p.page_numbers.data && ahead < tiles && ahead * KEYS < left)
+      fm_prefetch((const void *)(entry + ahead * work.tile_step));
+  }
+
   __device__ __forceinline__ void advance(const job &work) {
     left -= KEYS;
     entry += work.tile_step;
@@ -47,9 +54,8 @@ struct key_cursor {
 };
 
 /* The warp copies the first LINES * 4 of its lanes' rows, or zeros for those that are not wanted
- * and past their `bytes`. Codes that are to be widened get a swizzle of their own, under which a
- * half-warp reads all the banks. */
-template <int PANELS, int LINES, bool TO_WIDEN = false>
+ * and past their `bytes`. */
+template <int PANELS, int LINES>
 FM_DEVICE void copy_rows(uint32_t to, int panel_bytes, const char *row, int bytes, bool wanted) {
   const uint32_t present = fm_ballot(wanted) >> fm_lane() / 8;
   to += fm_lane() * 16;
@@ -57,8 +63,7 @@ FM_DEVICE void copy_rows(uint32_t to, int panel_bytes, const char *row, int byte
   for (int i = 0; i < LINES; i++) {
     const char *from =
         (const char *)fm_shuffle((uintptr_t)row, 4 * i + fm_lane() / 8) + fm_lane() % 8 * 16;
-    const uint32_t line = TO_WIDEN ? (to ^ (to >> 1 & 64)) + 4 * i * WIDTH
-                                   : fm_swizzle<WIDTH>(to + i % 2 * 4 * WIDTH) + i / 2 * 8 * WIDTH;
+    const uint32_t line = fm_swizzle<WIDTH>(to + i % 2 * 4 * WIDTH) + i / 2 * 8 * WIDTH;
 #pragma unroll
     for (int panel = 0; panel < PANELS; panel++)
       fm_cp_async_16(line + panel * panel_bytes, from + panel * WIDTH,
@@ -98,31 +103,30 @@ FM_DEVICE void produce_tasks(const job &work, Queue &queue, Producer producer) {
     const uint32_t buffer = count % Queue::BUFFERS;
     const uint32_t parity = ~(count / Queue::BUFFERS) & 1;
     if (producer_warp() == 0)
-      claim_task<Queue::ROWS>(work, count ? &queue.tasks[(count - 1) % Queue::TASKS] : nullptr,
-                              own);
+      claim_task(work, count ? &queue.tasks[(count - 1) % Queue::TASKS] : nullptr, own);
     fm_warpgroup{0}.sync();
-    const int first_tile = fm_uniform(own.first_tile);
-    const int end_tile = fm_uniform(own.end_tile);
-    if (end_tile == 0) {
+    if (fm_uniform(own.end_tile) == 0) {
       producer.flush();
       queue.empty[buffer].wait(parity);
       queue.full[buffer].arrive();
       return fm_cp_async_wait_all();
     }
-    const int head = fm_uniform(own.kv_head);
-    key_cursor cursor(work, own.sequence, first_tile * KEYS + Producer::key());
+    /* The task is read again and again, since a spilled page number would wait for its load. */
+    int tile = fm_uniform(own.first_tile);
+    key_cursor cursor(work, own.sequence, tile * KEYS + Producer::key());
+    cursor.prefetch(work, own.end_tile - tile);
 #pragma unroll 1
-    for (int tile = first_tile; tile < end_tile; tile++) {
-      producer.begin(cursor, head, own, tile);
-      if (tile == first_tile) {
+    do {
+      producer.begin(cursor, own, tile);
+      if (fm_warp_any(tile == own.first_tile)) {
         if (fm_warp_any(!queue.empty[buffer].test(parity)))
           producer.flush();
         queue.empty[buffer].wait(parity);
         request_q<Queue>(work, own, fm_shared_address(queue.q[buffer]));
         queue.full[buffer].cp_async_arrive();
       }
-      producer.end(cursor, head, own, tile);
-    }
+      producer.end(cursor, own, tile);
+    } while (fm_warp_any(++tile < own.end_tile));
   }
 }
 

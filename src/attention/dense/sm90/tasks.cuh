@@ -39,6 +39,7 @@ struct job {
   int box_keys;                   /* in a TMA box; 0 without TMA */
   uint32_t per_group;             /* 2^26 / group, rounded up */
   int row_bytes[2], q_bytes;      /* that the rows of k, v and q have; a tiling may be wider */
+  bool prescales;                 /* every tile NEEDS_PRESCALE */
   fm_dense_plan plan;
   unsigned long long *saw_nonfinite; /* set by a non-finite output, if keys may be masked */
   float *earlier;                    /* each consumer thread's accumulators of earlier epochs */
@@ -55,7 +56,7 @@ struct row_place {
     const uint32_t member = own.first_member + row;
     const int later = (int)__umulhi(member << 6, work.per_group); /* exact under 2^14 */
     query = own.first_query + later;
-    head = (own.kv_head - later) * work.plan.group + (int)member;
+    head = (own.kv_head - later) * work.plan.group.value + (int)member;
   }
 };
 
@@ -113,32 +114,23 @@ template <fm_dtype Q_, int DIM, int GROUPS_> struct task_queue {
 
 /* A warp makes `own` the next epoch of the rows of the task before, if there is one, or claims new
  * rows. */
-template <int ROWS> FM_DEVICE void claim_task(const job &work, const task *before, task &own) {
+FM_DEVICE void claim_task(const job &work, const task *before, task &own) {
   constexpr int EPOCH_TILES = FM_DENSE_EPOCH / KEYS;
-  const fm_dense_problem &p = work.p;
   const fm_dense_plan &plan = work.plan;
-  if (before && before->end_tile < before->final_tile) {
-    if (fm_lane() < (int)(sizeof own / sizeof(int)))
-      ((int *)&own)[fm_lane()] = ((const int *)before)[fm_lane()];
-    __syncwarp();
-    if (fm_lane() == 0) {
-      own.first_tile = before->end_tile;
-      own.resumes = 1;
-    }
-  } else {
-    const int total = plan.tasks_before[fm_dense_sequence_count(&p)];
-    int number = (int)blockIdx.x;
-    if (before)
-      number = total <= plan.ctas ? total
-                                  : fm_uniform(fm_lane() ? 0 : (int)atomicAdd(plan.next_task, 1));
-    const int b = fm_dense_sequence_of(p, plan.tasks_before, number);
-    if (fm_lane() == 0 && number < total)
-      own = fm_dense_task_at(p, plan, ROWS, KEYS, b, number);
-    else if (fm_lane() == 0)
-      own.first_tile = own.final_tile = 0;
+  const bool resumes = before && fm_uniform(before->end_tile < before->final_tile);
+  const uint32_t number = resumes ? 0 : fm_claim_dense_task(plan, before);
+  const task *from = resumes ? before : &plan.tasks[number >> plan.section_log2];
+  if (fm_lane() < FM_DENSE_TASK_WORDS)
+    ((int *)&own)[fm_lane()] = ((const int *)from)[fm_lane()];
+  __syncwarp();
+  if (fm_lane() == 0) {
+    const int first_tile = resumes ? own.end_tile : own.first_tile;
+    own.kv_head += (int)(number & ((1 << plan.section_log2) - 1));
+    own.resumes = resumes;
+    own.first_tile = first_tile;
+    own.end_tile = min(own.final_tile,
+                       first_tile + EPOCH_TILES - (first_tile - own.epoch_phase & EPOCH_TILES - 1));
   }
-  if (fm_lane() == 0)
-    own.end_tile = min(own.final_tile, (own.first_tile | (EPOCH_TILES - 1)) + 1);
 }
 
 } // namespace fm_dense_sm90

@@ -57,6 +57,14 @@ static inline bool pages_hold_runs_of(const fm_dense_problem &p, int keys) {
   return p.most_pages == 1 || (p.paging != FM_PAGES_BY_OFFSETS && p.page_size % keys == 0);
 }
 
+/* Whether the softmax may take one pair of scales for each RUN keys. A batch-invariant call's bits
+ * cannot depend on its pages. */
+constexpr int RUN = 16;
+static inline bool has_scales_by_run(const fm_dense_problem &p) {
+  return (p.kv_scales.stride[0] == 0 || pages_hold_runs_of(p, RUN)) && p.soft_cap == 0 &&
+         !p.batch_invariant;
+}
+
 variant for_16_bit_cache(const fm_dense_problem &p);
 variant for_widened_cache(const fm_dense_problem &p);
 variant for_fp8_probabilities(const fm_dense_problem &p);

@@ -30,6 +30,19 @@ TEST(dense_mla_fills_a_gpu, GPU_ONLY) {
   check_dense_case(shape, DENSE);
 }
 
+/* A warp of the combine has several turns, between which others drop their partials from L2.
+ * The two runs must agree, with workspaces that start at different places in a line. */
+TEST(dense_mla_combines_many_split_rows, GPU_ONLY) {
+  dense_case shape = latent(BY_TABLE, 64, 128);
+  shape.sequences = 24;
+  for (int i = 0; i < MAX_EXTENTS; i++)
+    shape.of[i] = (dense_extent){2, 500 + 200 * i};
+  const dense_args args = dense_inputs(shape);
+  describe_dense(&args, DENSE);
+  FOR_EACH_BACKEND(1e10)
+    run(&dense_op, &args, DENSE);
+}
+
 /* Past 2^16 keys, the accumulators restart. */
 TEST(dense_mla_over_three_epochs, GPU_ONLY) {
   dense_case shape = latent(BY_TABLE, 64, 4);
