@@ -103,7 +103,9 @@ typedef struct fm_operand {
  * in either layout, for K from 1 to 2^17 and N up to 2^29, with the rows of a and b on 16-byte
  * boundaries and in ascending order in memory. Block sizes are 0 or powers of two. A 16-bit a has
  * no f16 scales and no block_k under 128. int4 has 16-bit scales for each row, or f32 ones from a
- * block_k of 128. Its FP8 tensor cores keep about 14 bits of the sum of each 128 products. */
+ * block_k of 128. It also takes NVFP4 by NVFP4, and MXFP4 by MXFP4 up to a K of 2^15, if K is a
+ * multiple of 8 and there are no signals; the workspace then holds a in bf16. Its FP8 tensor cores
+ * keep about 14 bits of the sum of each 128 products. */
 typedef struct fm_gemm_args {
   size_t struct_size;
   fm_operand a;           /* [M, K], or [G, M, K] with group_counts */

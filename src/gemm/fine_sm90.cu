@@ -20,15 +20,12 @@ fm_status run(const void *problem, const fm_exec *exec) {
   const fm_gemm_problem &p = *(const fm_gemm_problem *)problem;
   if (p.b.format == FP4)
     return run_by_rows<E4M3, FP4>(p, exec);
-  if (p.b.block_rows < 2 * WARP_ROWS)
-    return p.a.format == E5M2 ? run_by_rows<E5M2, E4M3>(p, exec) : run_by_rows<E4M3, E4M3>(p, exec);
   if (p.a.format == E5M2)
-    return run_fastest(
-        p,
-        {timed<wide_fine<E5M2>>(0.42f, 1.2f), timed<fine<E5M2, E4M3, 32, 2, 2, false>>(0.45f, 1)},
-        exec);
+    return run_by_rows<E5M2, E4M3>(p, exec);
+  if (p.b.block_rows < 2 * WARP_ROWS)
+    return run_by_rows<E4M3, E4M3>(p, exec);
   return run_fastest(p,
-                     {timed<wide_fine<E4M3>>(0.42f, 1.2f),
+                     {timed<wide_fine>(0.7f, 1.2f),
                       timed<fine<E4M3, E4M3, 64, 2, 2, true>>(0.55f, 0.9f),
                       timed<fine<E4M3, E4M3, 32, 2, 2, true>>(0.32f, 1),
                       timed<fine<E4M3, E4M3, 16, 1, 2, true>>(0.2f, 0.3f)},

@@ -132,13 +132,14 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
 }
 
 static const fm_kernel *const kernels[] = {
-    &fm_gemm_cublaslt,                 //
-    FM_IF_SM90(fm_gemm_sm90_usual)     //
-        FM_IF_SM90(fm_gemm_mixed_sm90) //
-        FM_IF_SM90(fm_gemm_fine_sm90)  //
-        FM_IF_SM90(fm_gemm_sm90)       //
-        FM_IF_GPU(fm_gemm_gpu)         //
-        FM_CPU_KERNELS(fm_gemm)        //
+    &fm_gemm_cublaslt,                    //
+    FM_IF_SM90(fm_gemm_sm90_usual)        //
+        FM_IF_SM90(fm_gemm_mixed_sm90)    //
+        FM_IF_SM90(fm_gemm_fine_sm90)     //
+        FM_IF_SM90(fm_gemm_fp4_rows_sm90) //
+        FM_IF_SM90(fm_gemm_sm90)          //
+        FM_IF_GPU(fm_gemm_gpu)            //
+        FM_CPU_KERNELS(fm_gemm)           //
         & fm_gemm_reference,
     NULL,
 };

@@ -102,7 +102,8 @@ static inline void fm_gemm_poison_if_late(const fm_gemm_problem *p) {
 fm_status fm_check_gemm(const fm_gemm_args *given, fm_checker *checker, fm_gemm_problem *p);
 
 extern const fm_kernel fm_gemm_reference, fm_gemm_gpu, fm_gemm_sm90, fm_gemm_sm90_usual,
-    fm_gemm_fine_sm90, fm_gemm_mixed_sm90, fm_gemm_cublaslt, fm_zero_skipped_gpu;
+    fm_gemm_fine_sm90, fm_gemm_mixed_sm90, fm_gemm_fp4_rows_sm90, fm_gemm_cublaslt,
+    fm_zero_skipped_gpu;
 FM_DECLARE_CPU_KERNELS(fm_gemm);
 
 FM_END_C

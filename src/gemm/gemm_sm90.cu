@@ -9,16 +9,19 @@ namespace {
 
 using namespace fm_gemm_on_sm90;
 
-constexpr fm_format E4M3 = FM_FORMAT_E4M3, FP4 = FM_FORMAT_FP4;
+constexpr fm_format E4M3 = FM_FORMAT_E4M3, E5M2 = FM_FORMAT_E5M2;
 
 fm_status run(const void *problem, const fm_exec *exec) {
   const fm_gemm_problem &p = *(const fm_gemm_problem *)problem;
-  if (p.b.format == FP4)
-    return run_fastest(
-        p,
-        {timed<narrow<FP4, 128, 2>>(0.8f, 1.5f), timed<narrow<FP4, 64, 2>>(0.6f, 0.8f),
-         timed<narrow<FP4, 32, 4>>(0.66f, 1.5f), timed<narrow<FP4, 16, 2>>(0.38f, 0.5f)},
-        exec);
+  if (p.b.format == FM_FORMAT_FP4)
+    return run_mxfp4(p, exec);
+  if constexpr (FM_ANY_TYPES)
+    if (p.a.format == E5M2)
+      return run_fastest(p,
+                         {timed<wide<256, E5M2>>(0.612f, 1.85f),
+                          timed<narrow<E4M3, 64, 2, E5M2>>(0.283f, 0.85f),
+                          timed<narrow<E4M3, 16, 1, E5M2>>(0.109f, 0.17f)},
+                         exec);
   return run_fastest(p,
                      {timed<wide<256>>(0.612f, 1.85f), timed<wide<192>>(0.476f, 1.32f),
                       timed<wide<128>>(0.291f, 0.95f), timed<narrow<E4M3, 64, 2>>(0.283f, 0.85f),
@@ -30,8 +33,8 @@ fm_status run(const void *problem, const fm_exec *exec) {
 
 const char *cannot_implement(const void *problem) {
   const fm_gemm_problem &p = *(const fm_gemm_problem *)problem;
-  const bool has_f16 = p.out.dtype == FM_F16 || p.bias.dtype == FM_F16;
-  if (!fm_is_readable(&p.group_table) || (has_f16 && !FM_ANY_TYPES))
+  const bool is_rare = p.out.dtype == FM_F16 || p.bias.dtype == FM_F16 || p.a.format == E5M2;
+  if (!fm_is_readable(&p.group_table) || (is_rare && !FM_ANY_TYPES))
     return "the usual types";
   return cannot_implement_operands(p, WHOLE_BLOCKS);
 }

@@ -1,7 +1,8 @@
 /* An FP8 product in one wave of CTAs, each with a single tile: 64 rows of a for each of one or two
  * consumer warpgroups, by 32 to 192 rows of b. Two more warps fill a deep pipeline. The CTAs
- * of a cluster may split K, and then add their partials in a fixed order. Otherwise the bits are
- * those of the persistent kernel. Bound by the bytes that each SM must take in, and by latency. */
+ * of a cluster may share b, or split K and add their partials in a fixed order. Unsplit, the bits
+ * are those of the persistent kernel. Bound by the bytes that each SM must take in, and by latency.
+ */
 #include "gemm/gpu/chunks.cuh"
 #include "gemm/sm90/cost.cuh"
 #include "gemm/sm90/one_wave.cuh"
@@ -17,7 +18,7 @@ constexpr int LEAST_STAGES = 3, DEEPEST = 16;
 constexpr int PREFETCHED = 2; /* blocks */
 constexpr int LARGEST_CLUSTER = 4;
 constexpr int MOST_WAVES = 3;
-constexpr float LATER_START = 0.25f; /* than the persistent kernel's */
+constexpr float LATER_START = 0.15f; /* than the persistent kernel's */
 constexpr float RESTART = 1.9f;      /* for a further wave */
 constexpr int STAGES_READ = 1;       /* a named barrier */
 constexpr int PIPELINE_BYTES = 208 << 10;
@@ -31,7 +32,7 @@ struct job {
   int32_t blocks, split_blocks, stages, stage_bytes;
   int32_t sixteens;     /* of columns, that a CTA stores */
   int32_t tiles_across; /* as in `plan` */
-  bool reads_b_once;
+  bool reads_b_once, is_paired;
   char *out;
   int64_t out_pitch;
   scale_layout a_scales, b_scales;
@@ -52,6 +53,7 @@ static_assert(sizeof(shared_layout) <= FM_SM90_SHARED_BYTES);
 
 struct place {
   int first_row, first_column, first_block, blocks;
+  int split;
 };
 
 /* A position in the pipeline, whose depth the host chooses. */
@@ -85,22 +87,32 @@ FM_DEVICE void produce(const job &work, shared_layout &shared, place own, Fill f
 FM_DEVICE void produce_values(const job &work, shared_layout &shared, place own, int columns) {
   const uint64_t policy = fm_cache_policy(work.reads_b_once);
   const bool is_plain = !work.tiles_across;
+  const auto coord_in_b = [&](int column, int block) -> fm_tma_coord {
+    const uint32_t row = own.first_column + column;
+    if (is_plain)
+      return {0, (int)row, block * FM_BOX_BYTES};
+    return {0, (int)((row / PIECE * work.tiles_across + block) * PIECE + row % PIECE), 0};
+  };
   if (!fm_elect_one())
     return;
   produce(work, shared, own, [&](int block, int stage) {
     fm_mbarrier &full = shared.full[stage];
     uint8_t *to = &shared.values[stage * work.stage_bytes];
     full.arrive_expect_tx(work.stage_bytes);
-    if (is_plain)
-      fm_tma_load(to + work.tile_rows * FM_BOX_BYTES, work.desc_b,
-                  {0, own.first_column, block * FM_BOX_BYTES}, full, policy);
+    if (work.is_paired) {
 #pragma unroll 1
-    for (int i = 0; !is_plain && i < columns; i += work.box_rows) {
-      const uint32_t row = own.first_column + i;
-      const int tiled_row = (int)((row / PIECE * work.tiles_across + block) * PIECE + row % PIECE);
-      fm_tma_load(to + (work.tile_rows + i) * FM_BOX_BYTES, work.desc_b, {0, tiled_row, 0}, full,
+      for (int i = (int)blockIdx.x * columns / 2, end = i + columns / 2; i < end;
+           i += work.box_rows)
+        fm_tma_load_multicast(to + (work.tile_rows + i) * FM_BOX_BYTES, work.desc_b,
+                              coord_in_b(i, block), full, policy);
+    } else if (is_plain)
+      fm_tma_load(to + work.tile_rows * FM_BOX_BYTES, work.desc_b, coord_in_b(0, block), full,
                   policy);
-    }
+    else
+#pragma unroll 1
+      for (int i = 0; i < columns; i += work.box_rows)
+        fm_tma_load(to + (work.tile_rows + i) * FM_BOX_BYTES, work.desc_b, coord_in_b(i, block),
+                    full, policy);
     fm_tma_load(to, work.desc_a, {0, own.first_row, block * FM_BOX_BYTES}, full,
                 fm_cache_policy(false));
   });
@@ -109,9 +121,11 @@ FM_DEVICE void produce_values(const job &work, shared_layout &shared, place own,
 FM_DEVICE void produce_scales(const job &work, shared_layout &shared, place own) {
   const char *of_rows[MOST_ROWS / FM_WARP_SIZE];
 #pragma unroll
-  for (int i = 0; i < MOST_ROWS / FM_WARP_SIZE; i++)
+  for (int i = 0; i < MOST_ROWS / FM_WARP_SIZE; i++) {
     of_rows[i] =
         scale_of_row(work.a_scales, min(own.first_row + i * FM_WARP_SIZE + fm_lane(), work.m - 1));
+    asm volatile("" : "+l"(of_rows[i])); /* or it is computed again for each stage */
+  }
   const char *of_columns =
       scale_of_row(work.b_scales, min(own.first_column + fm_lane() * SCALE_ROWS, work.n - 1));
   produce(work, shared, own, [&](int block, int stage) {
@@ -152,14 +166,16 @@ template <int VALUES> struct issued_block {
     at.advance(work.stages);
   }
 
-  /* `first_scaled` of the columns have b's first scale. */
+  /* `first_scaled` of the columns have b's first scale. A stage that will not be filled again
+   * is released to `readers` = 0 CTAs, since the other of a pair may have exited. */
   template <bool IS_LATEST>
   __device__ __forceinline__ void promote(shared_layout &shared, int row, int first_scaled,
-                                          float (&acc)[VALUES]) {
+                                          int readers, float (&acc)[VALUES]) {
     const float2 of_columns = shared.b_scales[stage];
     const float of_rows[] = {shared.a_scales[stage][row], shared.a_scales[stage][row + 8]};
     IS_LATEST ? fm_wgmma_wait(partial) : fm_wgmma_wait_for_older(partial);
-    shared.empty[stage].arrive();
+    if (fm_lane() < readers)
+      fm_arrive_in_cta(shared.empty[stage], (int)blockIdx.x ^ fm_lane());
 #pragma unroll
     for (int i = 0; i < VALUES; i++) {
       const bool is_first = SCALE_ROWS % (2 * VALUES) == 0 || i / 8 * 16 < first_scaled;
@@ -179,6 +195,9 @@ FM_DEVICE void multiply(const job &work, shared_layout &shared, place own, int w
   cursor at;
   bool has_landed = false;
   int left = own.blocks;
+  const auto readers = [&](int later) {
+    return left - later > work.stages ? 1 + work.is_paired : 0;
+  };
   if constexpr (VALUES <= 64) {
 #pragma unroll 1
     for (; left > 1; left -= 2) {
@@ -186,8 +205,8 @@ FM_DEVICE void multiply(const job &work, shared_layout &shared, place own, int w
       first.issue(work, shared, at, has_landed, warp);
       second.issue(work, shared, at, false, warp);
       has_landed = shared.full[at.stage].test(at.parity);
-      first.template promote<false>(shared, row, first_scaled, acc);
-      second.template promote<true>(shared, row, first_scaled, acc);
+      first.template promote<false>(shared, row, first_scaled, readers(0), acc);
+      second.template promote<true>(shared, row, first_scaled, readers(1), acc);
     }
   }
 #pragma unroll 1
@@ -195,7 +214,7 @@ FM_DEVICE void multiply(const job &work, shared_layout &shared, place own, int w
     issued_block<VALUES> only;
     only.issue(work, shared, at, has_landed, warp);
     has_landed = shared.full[at.stage].test(at.parity);
-    only.template promote<true>(shared, row, first_scaled, acc);
+    only.template promote<true>(shared, row, first_scaled, readers(0), acc);
   }
 }
 
@@ -251,7 +270,7 @@ FM_DEVICE void store(const job &work, shared_layout &shared, place own, int warp
                 fm_pack_fragment(&acc[4 * i]));
   __syncwarp();
   const int rows = min(work.tile_rows, work.m - own.first_row) - warp * WARP_ROWS;
-  const int first = 2 * (int)blockIdx.x * work.sixteens;
+  const int first = 2 * own.split * work.sixteens;
   const uint32_t count = max(min(2 * work.sixteens, (work.n - own.first_column) / 8 - first), 0);
   char *to = work.out + (own.first_row + warp * WARP_ROWS) * work.out_pitch + 2 * own.first_column;
   uint4 packets[ACROSS / 2];
@@ -290,23 +309,35 @@ __global__ __launch_bounds__(3 * FM_WARPGROUP,
   auto &shared = fm_shared_once<shared_layout>();
   const int warp = fm_uniform(fm_warp_index());
   const int role = warp - consumers() / FM_WARP_SIZE; /* among the producers */
-  const int first_block = (int)blockIdx.x * work.split_blocks;
-  const place own = {(int)blockIdx.y * work.tile_rows, (int)blockIdx.z * COLUMNS, first_block,
-                     min(work.split_blocks, work.blocks - first_block)};
-  if (role < 0)
-    prefetch(work, own, COLUMNS);
-  if (role == 0 && fm_lane() < 2)
-    fm_prefetch_tma_desc(fm_lane() ? work.desc_a : work.desc_b);
-  if (role == 1 && fm_lane() < DEEPEST) {
-    shared.full[fm_lane()].init(1 + FM_WARP_SIZE);
-    shared.empty[fm_lane()].init(consumers());
-    if (fm_lane() == 0)
-      shared.has_sums.init(1);
+  const int split = work.is_paired ? 0 : (int)blockIdx.x;
+  const int first_block = split * work.split_blocks;
+  /* The last of a pair may repeat rows, since TMA is slow to fill in those that do not exist. */
+  const int first_row = work.is_paired ? min((int)(2 * blockIdx.y + blockIdx.x) * work.tile_rows,
+                                             work.m - work.tile_rows)
+                                       : (int)blockIdx.y * work.tile_rows;
+  const place own = {first_row, (int)blockIdx.z * COLUMNS, first_block,
+                     min(work.split_blocks, work.blocks - first_block), split};
+  if (role == 0 && fm_elect_one()) {
+    fm_prefetch_tma_desc(work.desc_b);
+    fm_prefetch_tma_desc(work.desc_a);
+    shared.has_sums.init(1);
+    fm_fence_barrier_init();
+  }
+  /* Lanes that initialize a barrier each would take turns, with a fence for every one. */
+  if (role >= 2 && fm_elect_one()) {
+#pragma unroll
+    for (int i = 0; i < DEEPEST; i++)
+      (role == 2 ? shared.full : shared.empty)[i].init(
+          role == 2 ? 1 + FM_WARP_SIZE : consumers() / FM_WARP_SIZE << work.is_paired);
     fm_fence_barrier_init();
   }
   __syncthreads();
   if (gridDim.x > 1)
     fm_cluster_arrive_relaxed();
+  if (role < 0)
+    prefetch(work, own, COLUMNS);
+  if (work.is_paired)
+    fm_cluster_wait();
   fm_grid_dependency_sync();
   if (role >= 0) {
     fm_reg_dealloc<40>();
@@ -322,7 +353,7 @@ __global__ __launch_bounds__(3 * FM_WARPGROUP,
     fm_reg_alloc<232>();
     float acc[COLUMNS / 2] = {};
     multiply(work, shared, own, warp, acc);
-    if (gridDim.x > 1)
+    if (gridDim.x > 1 && !work.is_paired)
       combine_split_k(work, shared, acc);
     store<COLUMNS>(work, shared, own, warp, acc);
   }
@@ -344,21 +375,25 @@ constexpr width WIDTHS[] = {of_width<32>(),  of_width<48>(),  of_width<64>(),
 
 bool can_take(const fm_gemm_problem &p) {
   return p.grouping == FM_GEMM_UNGROUPED && family_of(p) == WHOLE_BLOCKS &&
-         p.b.format == FM_FORMAT_E4M3 && p.a.scale_dtype == FM_F32 && p.b.scale_dtype == FM_F32 &&
-         p.b.block_rows >= SCALE_ROWS && p.out.dtype == FM_BF16 && !p.bias.data && !p.accumulate &&
-         p.n % 8 == 0 && fm_rows_aligned(&p.out, 2, 16);
+         p.a.format == FM_FORMAT_E4M3 && p.b.format == FM_FORMAT_E4M3 &&
+         p.a.scale_dtype == FM_F32 && p.b.scale_dtype == FM_F32 && p.b.block_rows >= SCALE_ROWS &&
+         p.out.dtype == FM_BF16 && !p.bias.data && !p.accumulate && p.n % 8 == 0 &&
+         fm_rows_aligned(&p.out, 2, 16);
 }
 
 /* How a shape divides the problem. */
 struct division {
+  int row_tiles;
   int tile_rows; /* equal tiles, of whole swizzle atoms */
   int blocks, split_blocks, splits;
   int sixteens, stage_bytes, stages;
 
   division(const fm_gemm_problem &p, wave_shape shape)
-      : tile_rows(8 * ceil_div(p.m, 8 * ceil_div(p.m, shape.warpgroups * GROUP_ROWS))),
-        blocks(ceil_div(p.k, BLOCK_K)), split_blocks(ceil_div(blocks, shape.splits)),
-        splits(ceil_div(blocks, split_blocks)), sixteens(ceil_div(shape.columns / 16, splits)),
+      : row_tiles(ceil_div(p.m, shape.warpgroups * GROUP_ROWS << shape.is_paired)
+                  << shape.is_paired),
+        tile_rows(8 * ceil_div(p.m, 8 * row_tiles)), blocks(ceil_div(p.k, BLOCK_K)),
+        split_blocks(ceil_div(blocks, shape.splits)), splits(ceil_div(blocks, split_blocks)),
+        sixteens(ceil_div(shape.columns / 16, splits)),
         stage_bytes((tile_rows + shape.columns) * FM_BOX_BYTES) {
     const int partials = (splits - 1) * sixteens * shape.warpgroups * GROUP_ROWS * 16;
     stages = (int)fm_min((PIPELINE_BYTES - partials * (int)sizeof(float)) / stage_bytes, DEEPEST);
@@ -367,17 +402,21 @@ struct division {
   static int ceil_div(int a, int b) { return (a + b - 1) / b; }
 };
 
-float time_of(const fm_gemm_problem &p, wave_shape shape, int64_t tiles, int num_sms) {
+float time_of(const fm_gemm_problem &p, wave_shape shape, int num_sms) {
   const division d(p, shape);
-  if (d.splits < shape.splits || d.stages < LEAST_STAGES)
+  const int64_t tiles = d.row_tiles * fm_ceil_div(p.n, shape.columns);
+  const int64_t room = ctas_in_a_wave(shape.splits, num_sms) * (shape.splits > 1 ? 1 : MOST_WAVES);
+  const bool adds_tall_tiles = shape.warpgroups > 1 && d.row_tiles > fm_ceil_div(p.m, MOST_ROWS);
+  if (tiles * shape.splits > room || adds_tall_tiles || d.splits < shape.splits ||
+      d.stages < LEAST_STAGES)
     return INFINITY;
+  const int loaded = d.stage_bytes - (shape.is_paired ? shape.columns * FM_BOX_BYTES * 7 / 8 : 0);
   const auto width = (float)(shape.columns * shape.warpgroups);
-  const float multiplying = 0.102f + 8.6e-4f * width + (shape.columns > 128 ? 0.044f : 0);
-  const float block =
-      under_both(multiplying, 1.06f * load_time(d.stage_bytes, tiles * d.splits, num_sms));
-  const float each = (float)d.split_blocks * block +
-                     9.5e-5f * (float)(d.tile_rows * shape.columns) +
-                     (d.splits > 1 ? 6.5e-3f * width + 0.2f * (float)(d.splits - 2) : 0);
+  const float multiplying = 0.075f + 9.6e-4f * width + (shape.columns > 128 ? 0.044f : 0);
+  const float block = under_both(multiplying, 1.27f * load_time(loaded, tiles * d.splits, num_sms));
+  const float each = (float)d.split_blocks * block + 1e-4f * (float)(d.tile_rows * shape.columns) +
+                     (d.splits > 1 ? 6.7e-3f * width + 0.29f * (float)(d.splits - 2) : 0) +
+                     (shape.is_paired ? 0.68f + 0.034f * (float)d.blocks : 0);
   const auto waves = (float)fm_ceil_div(tiles * d.splits, num_sms);
   return LATER_START + under_both(waves * each + (waves - 1) * RESTART, memory_time(p, 1, p.m));
 }
@@ -385,23 +424,17 @@ float time_of(const fm_gemm_problem &p, wave_shape shape, int64_t tiles, int num
 } // namespace
 
 wave_shape best_wave_shape(const fm_gemm_problem &p, int num_sms) {
-  wave_shape best = {0, 0, 0, INFINITY};
-  if (!can_take(p))
+  wave_shape best = {0, 0, 0, false, INFINITY};
+  if (!can_take(p) || p.m > MOST_WAVES * num_sms * MOST_ROWS)
     return best;
   const int most_splits = p.batch_invariant ? 1 : LARGEST_CLUSTER;
   for (int warpgroups = 1; warpgroups <= 1 + (p.m > GROUP_ROWS); warpgroups++)
-    for (const width &each : WIDTHS) {
-      const int64_t tiles =
-          fm_ceil_div(p.m, warpgroups * GROUP_ROWS) * fm_ceil_div(p.n, each.columns);
-      for (wave_shape shape = {warpgroups, each.columns, 1, 0}; shape.splits <= most_splits;
-           shape.splits++) {
-        if (tiles * shape.splits >
-            ctas_in_a_wave(shape.splits, num_sms) * (shape.splits > 1 ? 1 : MOST_WAVES))
-          break;
-        shape.time = time_of(p, shape, tiles, num_sms);
+    for (const width &each : WIDTHS)
+      for (int splits = p.m > warpgroups * GROUP_ROWS ? 0 : 1; splits <= most_splits; splits++) {
+        wave_shape shape = {warpgroups, each.columns, splits ? splits : 1, splits == 0, 0};
+        shape.time = time_of(p, shape, num_sms);
         best = shape.time < best.time ? shape : best;
       }
-    }
   return best;
 }
 
@@ -415,15 +448,16 @@ fm_status launch_one_wave(const fm_gemm_problem &p, wave_shape shape, const fm_e
   work.m = p.m;
   work.n = p.n;
   work.tile_rows = d.tile_rows;
-  work.box_rows =
-      p.b.tiled ? (int32_t)fm_min(shape.columns & -shape.columns, PIECE) : shape.columns;
+  const int own_columns = shape.columns >> shape.is_paired; /* to load */
+  work.box_rows = p.b.tiled ? (int32_t)fm_min(own_columns & -own_columns, PIECE) : own_columns;
+  work.is_paired = shape.is_paired;
   work.blocks = d.blocks;
   work.split_blocks = d.split_blocks;
   work.stage_bytes = d.stage_bytes;
   work.sixteens = d.sixteens;
   work.stages = d.stages;
   work.tiles_across = p.b.tiled ? work.blocks : 0;
-  work.reads_b_once = work.tile_rows >= p.m;
+  work.reads_b_once = d.row_tiles >> shape.is_paired == 1;
   work.out = (char *)p.out.data;
   work.out_pitch = p.out.stride[1] * p.out.element_size;
   work.chunks = p.chunks;
@@ -431,7 +465,7 @@ fm_status launch_one_wave(const fm_gemm_problem &p, wave_shape shape, const fm_e
   work.b_scales = layout_of_scales(p.b);
   FM_TRY(fm_make_tma_desc_3d(stack_of_a(p), work.tile_rows, &work.desc_a));
   FM_TRY(fm_make_tma_desc_3d(stack_of_b(p), work.box_rows, &work.desc_b));
-  const dim3 ctas(d.splits, (unsigned)fm_ceil_div(p.m, work.tile_rows),
+  const dim3 ctas(d.splits << shape.is_paired, d.row_tiles >> shape.is_paired,
                   (unsigned)fm_ceil_div(p.n, shape.columns));
   const width *chosen = WIDTHS;
   while (chosen->columns < shape.columns)

@@ -45,7 +45,7 @@ static bool scales_columns(const fm_gemm_problem &p) {
          (p.b.scale_dtype == FM_F32 || p.b.scale_dtype == FM_BF16);
 }
 
-static bool is_mxfp4(const fm_operand_view &x) {
+bool is_mxfp4(const fm_operand_view &x) {
   return x.format == FM_FORMAT_FP4 && x.scale_dtype == FM_U8 && x.block_rows == 1 &&
          x.block_k == FM_FP4_BLOCK;
 }
@@ -68,17 +68,17 @@ tiling_family family_of(const fm_gemm_problem &p) {
         is_int4_in_rows(p.b) || (a == FM_FORMAT_BF16 && (is_mxfp4(p.b) || p.b.nvfp4));
     return suits && has_whole_blocks(p.a, 1) ? MIXED_WIDTHS : NO_TILING;
   }
-  if (a == FM_FORMAT_E4M3 && has_whole_blocks(p.a, 1) &&
-      (fp8 ? has_whole_blocks(p.b, 2 * PIECE) || scales_columns(p) : is_mxfp4(p.b)))
-    return WHOLE_BLOCKS;
   const bool suits = a == FM_FORMAT_E4M3 ? fp8 || is_mxfp4(p.b) : a == FM_FORMAT_E5M2 && fp8;
+  if (suits && has_whole_blocks(p.a, 1) &&
+      (!fp8 || has_whole_blocks(p.b, 2 * PIECE) || scales_columns(p)))
+    return WHOLE_BLOCKS;
   return suits && has_fine_blocks(p.a) && has_fine_blocks(p.b) ? FINE_BLOCKS : NO_TILING;
 }
 
 const char *cannot_implement_operands(const fm_gemm_problem &p, tiling_family family) {
   if (family_of(p) != family)
-    return "FP8 by e4m3, e4m3 or bf16 by MXFP4, bf16 by NVFP4, or bf16 or f16 by int4, in blocks "
-           "that are powers of two";
+    return "FP8 by e4m3; e4m3, bf16 or MXFP4 by MXFP4; bf16 or NVFP4 by NVFP4; or bf16 or f16 by "
+           "int4, in blocks that are powers of two";
   if (p.k == 0 || p.k > MOST_DEPTH || p.n > MOST_COLUMNS)
     return "K from 1 to 2^17, and N of at most 2^29";
   if (!fm_tma_can_address_3d(stack_of_a(p)) || !fm_tma_can_address_3d(stack_of_b(p)))
@@ -92,18 +92,18 @@ int64_t most_row_tiles(const fm_gemm_problem &p, int tile_rows) {
   return fm_gemm_slabs(&p) * fm_ceil_div(p.m, tile_rows);
 }
 
-scale_layout layout_of_scales(const fm_operand_view &x) {
+scale_layout layout_of_scales(const fm_operand_view &x, int block) {
   const int64_t size = (int64_t)fm_dtype_size(x.scale_dtype);
   return {(const char *)x.scales,
           x.scale_group_stride * size,
           x.scale_row_stride * size,
           x.scale_k_stride * size,
           __builtin_ctz(x.tiled ? PIECE : x.block_rows),
-          (int)fm_max(__builtin_ctz(x.block_k) - __builtin_ctz(BLOCK_K), 0),
+          (int)fm_max(__builtin_ctz(x.block_k) - __builtin_ctz(block), 0),
           x.scale_dtype};
 }
 
-static row_scale_layout layout_of_rows(const fm_operand_view &x, int k) {
+row_scale_layout layout_of_rows(const fm_operand_view &x, int k) {
   const int size = x.nvfp4 ? 1 : (int)fm_dtype_size(x.scale_dtype);
   const int block_k = x.nvfp4 ? FM_NVFP4_BLOCK : x.block_k;
   const fm_fine_scales given =
@@ -142,6 +142,8 @@ plan plan_for(const fm_gemm_problem &p, tile_shape shape, int splits, const fm_e
   plan plan = {};
   plan.split_steps = (int)fm_ceil_div(steps, splits);
   splits = (int)fm_ceil_div(steps, plan.split_steps);
+  plan.unit = 1;
+  plan.tile_rows = shape.rows;
   plan.row_tiles = (int)row_tiles;
   plan.column_tiles = (int)fm_ceil_div(p.n, shape.columns);
   plan.column_pitch = shape.columns;
@@ -169,8 +171,10 @@ plan plan_for(const fm_gemm_problem &p, tile_shape shape, int splits, const fm_e
   plan.tiles_across = p.b.tiled ? boxes_across(p) : 0;
   plan.box_rows = (int)fm_min(shape.rows, p.m);
   plan.a = layout_of_scales(p.a);
+  plan.steps_of_a = layout_of_scales(p.a, FM_GEMM_BLOCK_STEP);
   plan.b = scales_columns(p) ? scale_layout{} : layout_of_scales(p.b);
   plan.reads_b_once = p.expected_rows <= shape.rows;
+  plan.copies_scales = plan.a.dtype == FM_F32 && plan.b.dtype == FM_F32;
   plan.scales_columns = scales_columns(p);
   plan.rows_of_a = layout_of_rows(p.a, p.k);
   plan.rows = layout_of_rows(p.b, p.k);

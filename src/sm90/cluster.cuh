@@ -94,9 +94,13 @@ FM_DEVICE void fm_store_to_cta(float4 &variable, float4 value, fm_mbarrier &done
                : "memory");
 }
 
+/* At a barrier whose address fm_map_to_cta gave. */
+FM_DEVICE void fm_arrive_at(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
 FM_DEVICE void fm_arrive_in_cta(const fm_mbarrier &barrier, int rank) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(fm_map_to_cta(&barrier, rank))
-               : "memory");
+  fm_arrive_at(fm_map_to_cta(&barrier, rank));
 }
 
 #endif

@@ -9,9 +9,6 @@
 
 namespace fm_gemm_on_sm90 {
 
-template <fm_format FORMAT>
-constexpr fm_dtype FP8_TYPE = FORMAT == FM_FORMAT_E5M2 ? FM_E5M2 : FM_E4M3;
-
 /* Of ROWS rows of either operand, for each of STEPS times 32 of K. A lane has one step of every
  * ROWS_AT_ONCE-th row. Steps past the end of K get 0. A row stands for 2^SHIFT of the operand's. */
 template <int ROWS, int STEPS, int SHIFT = 0> struct step_scales {
@@ -30,8 +27,7 @@ template <int ROWS, int STEPS, int SHIFT = 0> struct step_scales {
 
   template <class Bits>
   __device__ __forceinline__ void fetch_as(const row_scale_layout &layout, int scale) {
-    const char *column = first + (scale >> layout.run_shift) * layout.run_pitch +
-                         (scale & ((1 << layout.run_shift) - 1)) * layout.size;
+    const char *column = first + offset_of_scale(layout, scale);
     const int from = fm_unhoisted(first_row);
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
@@ -61,14 +57,9 @@ template <int ROWS, int STEPS, int SHIFT = 0> struct step_scales {
         to[step()][i * ROWS_AT_ONCE + fm_lane() / STEPS] = exists ? widen(bits[i]) * unit : 0;
     };
     if (dtype == FM_U8)
-      put([](uint32_t code) { return fm_ue8m0_to_float((uint8_t)code); });
+      put(widen_ue8m0);
     else
-      put([&](uint32_t code) {
-        return dtype == FM_F32    ? fm_float_of(code)
-               : dtype == FM_BF16 ? fm_float_of(code << 16)
-               : dtype == FM_F16  ? fm_widen_f16((uint16_t)code)
-                                  : 1;
-      });
+      put([&](uint32_t code) { return widen_scale(dtype, code); });
   }
 };
 

@@ -27,7 +27,9 @@ FM_DEVICE void consume(const call &c, typename T::shared_layout &shared, int war
     if (fm_uniform(t.group) == NO_GROUP)
       break;
     T::mainloop(c, acc, shared, at, t, warp);
-    if (!T::CAN_PAIR || !c.plan.use_tma_store)
+    if constexpr (is_tall(T::ROWS))
+      T::epilogue(c, acc, shared, t, warp, at.last_stage);
+    else if (!T::CAN_PAIR || !c.plan.use_tma_store)
       T::epilogue(c, acc, shared, t, warp, extras...);
   }
   /* Shared memory must outlive TMA's and the other CTAs' use of it. */
@@ -64,7 +66,8 @@ static __global__ __launch_bounds__(T::THREADS, 1) void multiply(b_prefetch firs
   }
   if (warp < T::STAGES && fm_elect_one()) {
     shared.full[warp].init(1 + FM_WARP_SIZE); /* for the values, and for each lane's scales */
-    shared.empty[warp].init(T::CAN_PAIR ? T::WARPS * c.plan.pair : T::WARPS * FM_WARP_SIZE);
+    if (T::CAN_PAIR)
+      shared.empty[warp].init(T::WARPS * c.plan.pair);
     fm_fence_async_proxy();
   }
   if (T::CAN_PAIR)

@@ -45,34 +45,92 @@ struct alignas(8) folded_scales {
   float factor;
 };
 
-FM_DEVICE folded_scales fold(uint32_t codes, uint32_t most_drop, float unit) {
-  const uint32_t pairs = __vmaxu2(codes & 0x00ff00ff, permute_bytes(codes, 0, 0x4341));
-  const uint32_t top = max(pairs & 0xffff, pairs >> 16);
+FM_DEVICE uint32_t larger_bytes(uint32_t pairs, uint32_t codes) { /* one in each half */
+  return __vimax3_u16x2(pairs, codes & 0x00ff00ff, permute_bytes(codes, 0, 0x4341));
+}
+
+FM_DEVICE uint32_t larger_half(uint32_t pair) { return max(pair & 0xffff, pair >> 16); }
+
+/* Nonzero if a byte is past MOST_DROP. */
+FM_DEVICE uint32_t too_far(uint32_t drops) {
+  return (drops | (drops + (127 - MOST_DROP) * EACH_BYTE)) & 128 * EACH_BYTE;
+}
+
+FM_DEVICE folded_scales fold(uint32_t codes) {
+  const uint32_t top = larger_half(larger_bytes(0, codes));
   const uint32_t drops = top * EACH_BYTE - codes;
-  const bool close = !((drops | (drops + (127 - most_drop) * EACH_BYTE)) & 128 * EACH_BYTE);
-  if (close && top != FM_UE8M0_NAN)
-    return {drops, fm_float_of(max(top << 23, fm_bits_of(0x1p-127f))) * unit};
+  if (!too_far(drops) && top != FM_UE8M0_NAN)
+    return {drops, widen_ue8m0(top) * E4M3_UNIT};
   return {codes, 0};
 }
 
-template <int COLUMNS, int BLOCKS> struct mxfp4_scales : raw_row_scales<COLUMNS, BLOCKS, 1> {
-  using raw_row_scales<COLUMNS, BLOCKS, 1>::raw_row_scales;
+enum { ONE_FACTOR, FACTOR_FOR_EACH_ROW, PASSES };
+constexpr int LEAST_ROWS_TO_SHARE = 32;
+
+template <int COLUMNS> struct mxfp4_scales : raw_row_scales<COLUMNS, 2, 1> {
+  using raw_row_scales<COLUMNS, 2, 1>::raw_row_scales;
   struct alignas(16) of_stage {
-    folded_scales of_row[BLOCKS][COLUMNS];
-    bool all_folded;
+    folded_scales of_row[2][COLUMNS];
+    int folding;
   };
 
-  __device__ __forceinline__ void store(const call &, int, of_stage &to) const {
+  /* Tries one factor for all rows of each block. It is at most 1, so that its product with a scale
+   * of a cannot overflow, and 0 if there is none. */
+  __device__ __forceinline__ float share_factor(of_stage &to) const {
+    uint32_t pairs = 0;
+#pragma unroll
+    for (const uint32_t codes : this->raw)
+      pairs = larger_bytes(pairs, codes);
+    const uint32_t top = __reduce_max_sync(0x55555555 << this->block(), larger_half(pairs));
+    uint32_t refused = top > 127 + 6;
+#pragma unroll
+    for (int i = 0; i < this->EACH; i++) {
+      const uint32_t drops =
+          i * this->ROWS_AT_ONCE < this->rows_left ? top * EACH_BYTE - this->raw[i] : 0;
+      to.of_row[this->block()][this->row(i)].bytes = drops;
+      refused |= too_far(drops);
+    }
+    return fm_warp_any(refused) ? 0 : widen_ue8m0(top) * E4M3_UNIT;
+  }
+
+  __device__ __forceinline__ int fold_rows(of_stage &to) const {
     bool unfolded = false;
 #pragma unroll
     for (int i = 0; i < this->EACH; i++) {
-      const folded_scales scales = fold(this->raw[i], MOST_DROP, E4M3_UNIT);
+      const folded_scales scales = fold(this->raw[i]);
       to.of_row[this->block()][this->row(i)] = scales;
       unfolded |= scales.factor == 0;
     }
-    unfolded = fm_warp_any(unfolded);
+    return fm_warp_any(unfolded) ? PASSES : FACTOR_FOR_EACH_ROW;
+  }
+};
+
+template <int ROWS, int COLUMNS>
+struct mxfp4_tile_scales : tile_scales<ROWS, 2, mxfp4_scales<COLUMNS>> {
+  using base = typename mxfp4_tile_scales::tile_scales;
+  using base::base, base::a, base::b;
+
+  /* Where scales underflow, a shared factor would make a result depend on other rows of b. */
+  __device__ __forceinline__ void store(const call &c, int first_block,
+                                        typename base::of_stage &to) {
+    a.widen(c.plan.a);
+    const float factor =
+        ROWS >= LEAST_ROWS_TO_SHARE && !c.p.batch_invariant ? b.share_factor(to.b) : 0;
+    int folding = ONE_FACTOR;
+    if (factor == 0) {
+      folding = b.fold_rows(to.b);
+    } else {
+#pragma unroll
+      for (int block = 0; block < 2; block++) {
+        const float of_block = fm_shuffle(factor, block);
+#pragma unroll
+        for (uint32_t &bits : a.bits[block])
+          bits = fm_bits_of(fm_float_of(bits) * of_block);
+      }
+    }
+    a.put(c.plan.last_block - first_block, to.a);
     if (fm_lane() == 0)
-      to.all_folded = !unfolded;
+      to.b.folding = folding;
   }
 };
 

@@ -8,7 +8,8 @@ namespace fm_gemm_on_sm90 {
 
 struct wave_shape {
   int warpgroups, columns, splits;
-  float time; /* in microseconds; infinite if the kernel cannot take the problem */
+  bool is_paired; /* two tiles, one above the other, share their loads of b */
+  float time;     /* in microseconds; infinite if the kernel cannot take the problem */
 };
 
 /* For operands that the persistent kernel takes. */

@@ -21,9 +21,20 @@ struct candidate {
   float store_time;
 };
 
-/* Runs the fastest of them, or of the shapes of one_wave.cuh, by a cost model. */
+/* Runs the fastest of them and of one_wave.cuh's shapes, by a cost model. The sums are in that
+ * unit. */
 fm_status run_fastest(const fm_gemm_problem &p, std::initializer_list<candidate> candidates,
-                      const fm_exec *exec);
+                      const fm_exec *exec, float unit = 1);
+
+fm_status run_mxfp4(const fm_gemm_problem &p, const fm_exec *exec);
+
+/* For 16-bit rows of a. The second is for those that fold their scales into FP4 weights, whose sums
+ * the tensor cores truncate, by up to 2^-22 for each 16 terms. */
+fm_status run_mixed(const fm_gemm_problem &p, float unit, const fm_exec *exec);
+fm_status run_folded(const fm_gemm_problem &p, float unit, const fm_exec *exec);
+constexpr int LONGEST_FOLDED = 1 << 15;
+
+bool is_mxfp4(const fm_operand_view &x);
 
 /* The tilings that can take the operands' formats and scales. */
 enum tiling_family { NO_TILING, WHOLE_BLOCKS, FINE_BLOCKS, MIXED_WIDTHS };
@@ -34,7 +45,8 @@ const char *cannot_implement_operands(const fm_gemm_problem &p, tiling_family fa
 
 fm_stack stack_of_a(const fm_gemm_problem &p);
 fm_stack stack_of_b(const fm_gemm_problem &p);
-scale_layout layout_of_scales(const fm_operand_view &x);
+scale_layout layout_of_scales(const fm_operand_view &x, int block = BLOCK_K);
+row_scale_layout layout_of_rows(const fm_operand_view &x, int k);
 
 /* The most row tiles that the problem can have, whatever its groups' sizes. */
 int64_t most_row_tiles(const fm_gemm_problem &p, int tile_rows);

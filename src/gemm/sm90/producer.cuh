@@ -82,6 +82,15 @@ FM_DEVICE void wait_cycles(uint32_t cycles) {
     continue;
 }
 
+/* Returns once the consumers have read the stage's last fill. */
+template <class T>
+FM_DEVICE void await_empty(typename T::shared_layout &shared, int stage, uint32_t fills) {
+  if (T::CAN_PAIR)
+    shared.empty[stage].wait_long((fills - 1) % 2);
+  else if (fills > 0)
+    fm_named_barrier_sync(T::FIRST_EMPTY + stage, T::EMPTY_THREADS);
+}
+
 /* The warp with a tile's first step publishes the tile to the consumers, or that none is left. */
 template <class T>
 FM_DEVICE void produce(const call &c, typename T::shared_layout &shared, int stage) {
@@ -100,27 +109,45 @@ FM_DEVICE void produce(const call &c, typename T::shared_layout &shared, int sta
     if (step == 0)
       publish_tile(rows, loads.slab, first_column, shared.tiles[count % T::QUEUE]);
     typename T::scale_loader scales(c, rows.group, rows.first, first_column);
+    const auto fill_stages = [&](auto before, auto after) {
 #pragma unroll 1
-    for (; step < steps; step += T::STAGES, fills++) {
-      const int first_block = (first_step + step) * T::BLOCKS;
-      scales.fetch(c, first_block);
-      shared.empty[stage].wait((fills - 1) % 2);
-      if (fills == 0)
-        wait_cycles(stage * STAGGER_CYCLES);
-      if (fm_elect_one())
-        loads.issue(c, first_step + step, shared.values[stage], full);
-      scales.store(c, first_block, shared.scales[stage]);
-      full.arrive();
-    }
+      for (; step < steps; step += T::STAGES, fills++) {
+        const int first_block = (first_step + step) * T::BLOCKS;
+        before(first_block);
+        await_empty<T>(shared, stage, fills);
+        if (fills == 0)
+          wait_cycles(stage * STAGGER_CYCLES);
+        if (fm_elect_one())
+          loads.issue(c, first_step + step, shared.values[stage], full);
+        after(first_block);
+      }
+    };
+    if constexpr (CAN_COPY<typename T::scale_loader>)
+      if (__builtin_expect(c.plan.copies_scales, 1)) {
+        fm_warp_sync(); /* one lane's arrival releases the tile */
+        fill_stages([](int) {},
+                    [&](int first_block) {
+                      scales.copy(c, first_block, shared.scales[stage]);
+                      full.cp_async_arrive();
+                    });
+        continue;
+      }
+    fill_stages([&](int first_block) { scales.fetch(c, first_block); },
+                [&](int first_block) {
+                  scales.store(c, first_block, shared.scales[stage]);
+                  full.arrive();
+                });
   }
+  if (step == 0 || !T::CAN_PAIR)
+    await_empty<T>(shared, stage, fills);
   if (step == 0) {
-    shared.empty[stage].wait((fills - 1) % 2);
     if (fm_elect_one()) {
       shared.tiles[count % T::QUEUE].group = NO_GROUP;
       full.arrive();
     }
     full.arrive();
   }
+  fm_cp_async_wait_all();
 }
 
 } // namespace fm_gemm_on_sm90

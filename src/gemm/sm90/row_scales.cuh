@@ -2,7 +2,7 @@
 #ifndef FM_GEMM_SM90_ROW_SCALES_CUH
 #define FM_GEMM_SM90_ROW_SCALES_CUH
 
-#include "gemm/sm90/tiling.cuh"
+#include "gemm/sm90/scales.cuh"
 
 namespace fm_gemm_on_sm90 {
 
@@ -29,8 +29,7 @@ template <int COLUMNS, int BLOCKS, int WORDS> struct raw_row_scales {
   template <class Bits, class Take>
   __device__ __forceinline__ void fetch_as(const row_scale_layout &layout, int scale,
                                            Take take) const {
-    const char *piece = first_row + (scale >> layout.run_shift) * layout.run_pitch +
-                        (scale & ((1 << layout.run_shift) - 1)) * layout.size;
+    const char *piece = first_row + offset_of_scale(layout, scale);
     const char *at = piece;
     const int left = fm_unhoisted(rows_left);
 #pragma unroll

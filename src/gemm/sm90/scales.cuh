@@ -1,22 +1,54 @@
 /* How a producer warp loads scales. It prefetches a stage's into registers while the stage is still
- * in use, and then stores them as fp32, so they may have any type and strides. */
+ * in use, and then stores them as fp32, so they may have any type and strides. Where all are fp32
+ * already, it copies them instead, which takes fewer issue slots from the consumers. */
 #ifndef FM_GEMM_SM90_SCALES_CUH
 #define FM_GEMM_SM90_SCALES_CUH
 
 #include "gemm/sm90/tiling.cuh"
+#include "gpu/numeric.cuh"
 
 namespace fm_gemm_on_sm90 {
 
+FM_DEVICE int size_of_scale(fm_dtype dtype) {
+  return dtype == FM_F32 ? 4 : dtype == FM_U8 ? 1 : dtype == FM_DTYPE_NONE ? 0 : 2;
+}
+
+FM_DEVICE uint32_t load_scale(const char *at, int size) {
+  return size == 4   ? *(const uint32_t *)at
+         : size == 2 ? *(const uint16_t *)at
+         : size == 1 ? *(const uint8_t *)at
+                     : 0;
+}
+
+/* The last step makes NaN of code 255. */
+FM_DEVICE float widen_ue8m0(uint32_t code) {
+  return fm_finite_or_nan(fm_float_of(max(code << 23, fm_bits_of(0x1p-127f))));
+}
+
+FM_DEVICE float widen_scale(fm_dtype dtype, uint32_t bits) {
+  return dtype == FM_F32    ? fm_float_of(bits)
+         : dtype == FM_U8   ? widen_ue8m0(bits)
+         : dtype == FM_BF16 ? fm_float_of(bits << 16)
+         : dtype == FM_F16  ? fm_widen_f16((uint16_t)bits)
+                            : 1;
+}
+
+/* Within its row. */
+FM_DEVICE int64_t offset_of_scale(const row_scale_layout &layout, int scale) {
+  return (scale >> layout.run_shift) * layout.run_pitch +
+         (scale & ((1 << layout.run_shift) - 1)) * layout.size;
+}
+
 /* Of EACH rows for every lane. Blocks past the end of K get 0. */
 template <int EACH, int BLOCKS> struct float_scales {
-  int64_t rows[EACH]; /* where each starts, in bytes */
+  size_t rows[EACH]; /* global addresses */
   uint32_t bits[BLOCKS][EACH];
 
   template <class Row>
   __device__ __forceinline__ float_scales(const scale_layout &layout, int group, Row row) {
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
-      rows[i] = (uint32_t)group * layout.group_pitch +
+      rows[i] = (size_t)layout.data + (uint32_t)group * layout.group_pitch +
                 (uint32_t)(row(i) >> layout.row_shift) * layout.row_pitch;
       asm volatile("" : "+l"(rows[i])); /* or it is computed again for each stage */
     }
@@ -28,10 +60,10 @@ template <int EACH, int BLOCKS> struct float_scales {
 #pragma unroll
     for (int j = 0; j < BLOCKS; j++) {
       const int block = j ? min(first_block + j, last_block) : first_block;
-      const char *column = layout.data + (uint32_t)(block >> layout.k_shift) * layout.k_pitch;
+      const int64_t offset = (uint32_t)(block >> layout.k_shift) * layout.k_pitch;
 #pragma unroll
       for (int i = 0; i < EACH; i++)
-        bits[j][i] = *(const Bits *)(column + rows[i]);
+        bits[j][i] = *(const Bits *)fm_global_pointer(rows[i] + offset);
     }
   }
 
@@ -41,10 +73,25 @@ template <int EACH, int BLOCKS> struct float_scales {
       fetch_as<uint32_t>(layout, first_block, last_block);
     else if (layout.dtype == FM_U8)
       fetch_as<uint8_t>(layout, first_block, last_block);
-    else if (layout.dtype == FM_BF16)
+    else if (layout.dtype != FM_DTYPE_NONE)
       fetch_as<uint16_t>(layout, first_block, last_block);
     else
       for_all([](uint32_t) { return 1.0f; });
+  }
+
+  template <int COUNT>
+  __device__ __forceinline__ void copy(const scale_layout &layout, int first_block, int last_block,
+                                       float (&to)[BLOCKS][COUNT]) const {
+#pragma unroll
+    for (int j = 0; j < BLOCKS; j++) {
+      const int64_t offset = (uint32_t)((first_block + j) >> layout.k_shift) * layout.k_pitch;
+#pragma unroll
+      for (int i = 0; i < EACH; i++)
+        if (fm_lane() < COUNT)
+          fm_cp_async_small<4>(fm_shared_address(&to[j][i * FM_WARP_SIZE + fm_lane()]),
+                               fm_global_pointer(rows[i] + offset),
+                               j == 0 || first_block + j <= last_block);
+    }
   }
 
   template <class Change> __device__ __forceinline__ void for_all(Change change) {
@@ -53,13 +100,17 @@ template <int EACH, int BLOCKS> struct float_scales {
       bits[i / EACH][i % EACH] = fm_bits_of(change(bits[i / EACH][i % EACH]));
   }
 
-  template <int COUNT>
-  __device__ __forceinline__ void store(const scale_layout &layout, int blocks_left,
-                                        float (&to)[BLOCKS][COUNT]) {
+  __device__ __forceinline__ void widen(const scale_layout &layout) {
     if (layout.dtype == FM_U8)
-      for_all([](uint32_t code) { return fm_ue8m0_to_float(code); });
+      for_all(widen_ue8m0);
     else if (layout.dtype == FM_BF16)
       for_all([](uint32_t code) { return fm_bf16_to_float(code); });
+    else if (layout.dtype == FM_F16)
+      for_all([](uint32_t code) { return fm_widen_f16((uint16_t)code); });
+  }
+
+  template <int COUNT>
+  __device__ __forceinline__ void put(int blocks_left, float (&to)[BLOCKS][COUNT]) const {
 #pragma unroll
     for (int j = 0; j < BLOCKS; j++)
 #pragma unroll
@@ -68,6 +119,13 @@ template <int EACH, int BLOCKS> struct float_scales {
           to[j][i * FM_WARP_SIZE + fm_lane()] =
               j == 0 || j <= blocks_left ? fm_float_of(bits[j][i]) : 0;
   }
+
+  template <int COUNT>
+  __device__ __forceinline__ void store(const scale_layout &layout, int blocks_left,
+                                        float (&to)[BLOCKS][COUNT]) {
+    widen(layout);
+    put(blocks_left, to);
+  }
 };
 
 /* Pieces past the end repeat the last. */
@@ -75,6 +133,14 @@ FM_DEVICE int first_row_of_piece(const call &c, int first_column, int piece) {
   return min(first_column + piece % 2 * PIECE + piece / 2 * c.plan.upper_half,
              (c.p.n - 1) & -PIECE);
 }
+
+/* A lane's rows of a. Those past the end repeat the last. */
+struct lane_rows {
+  int first, last;
+  __device__ __forceinline__ int operator()(int i) const {
+    return min(first + i * FM_WARP_SIZE + fm_lane(), last);
+  }
+};
 
 /* Those of a tile's rows of a, and of its weights. */
 template <int ROWS, int BLOCKS, class Weights> struct tile_scales {
@@ -86,9 +152,7 @@ template <int ROWS, int BLOCKS, class Weights> struct tile_scales {
   Weights b;
 
   __device__ __forceinline__ tile_scales(const call &c, int group, int first_row, int first_column)
-      : a(c.plan.a, group,
-          [&](int i) { return min(first_row + i * FM_WARP_SIZE + fm_lane(), c.p.m - 1); }),
-        b(c, group, first_column) {}
+      : a(c.plan.a, group, lane_rows{first_row, c.p.m - 1}), b(c, group, first_column) {}
 
   __device__ __forceinline__ void fetch(const call &c, int first_block) {
     a.fetch(c.plan.a, first_block, c.plan.last_block);
@@ -97,6 +161,28 @@ template <int ROWS, int BLOCKS, class Weights> struct tile_scales {
 
   __device__ __forceinline__ void store(const call &c, int first_block, of_stage &to) {
     a.store(c.plan.a, c.plan.last_block - first_block, to.a);
+    b.store(c, first_block, to.b);
+  }
+
+  __device__ __forceinline__ void copy(const call &c, int first_block, of_stage &to) const {
+    a.copy(c.plan.a, first_block, c.plan.last_block, to.a);
+    b.scales.copy(c.plan.b, first_block, c.plan.last_block, to.b.of_piece);
+  }
+};
+
+/* The same where a has none. */
+template <class Weights> struct only_of_weights {
+  struct of_stage {
+    typename Weights::of_stage b;
+  };
+  Weights b;
+
+  __device__ __forceinline__ only_of_weights(const call &c, int group, int, int first_column)
+      : b(c, group, first_column) {}
+
+  __device__ __forceinline__ void fetch(const call &c, int first_block) { b.fetch(c, first_block); }
+
+  __device__ __forceinline__ void store(const call &c, int first_block, of_stage &to) {
     b.store(c, first_block, to.b);
   }
 };
@@ -121,6 +207,10 @@ template <int COLUMNS, int BLOCKS> struct piece_scales {
     scales.store(c.plan.b, c.plan.last_block - first_block, to.of_piece);
   }
 };
+
+template <class Scales> constexpr bool CAN_COPY = false;
+template <int ROWS, int BLOCKS, int COLUMNS>
+constexpr bool CAN_COPY<tile_scales<ROWS, BLOCKS, piece_scales<COLUMNS, BLOCKS>>> = true;
 
 } // namespace fm_gemm_on_sm90
 

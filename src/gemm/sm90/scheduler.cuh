@@ -33,18 +33,22 @@ FM_DEVICE uint32_t mask_of_first(int rows) {
 
 /* With ends or counts, each group starts a new row tile. The cursor finds a tile's group by moving
  * a window of one group for each lane. */
-template <int ROWS> struct group_cursor {
+struct group_cursor {
+  uint32_t height; /* of a tile */
   int first_group = 0;
   int tiles_before = 0, rows_before = 0;
   bool ends_fall = false;
 
   struct extent {
     int first, count;
-    __device__ __forceinline__ int tiles() const { return (count + ROWS - 1u) / ROWS; }
     __device__ __forceinline__ int window_end() const {
       return fm_shuffle(first + count, FM_WARP_SIZE - 1);
     }
   };
+
+  __device__ __forceinline__ int tiles_of(extent rows) const {
+    return (int)((rows.count + height - 1) / height);
+  }
 
   /* Past the table, the last entry. */
   FM_DEVICE int entry_of(const fm_gemm_problem &p, int group) {
@@ -79,7 +83,7 @@ template <int ROWS> struct group_cursor {
 #pragma unroll
       for (int i = 0; i < AT_ONCE; i++) {
         const extent rows = extent_of(p, window + i * FM_WARP_SIZE + fm_lane(), entries[i]);
-        tiles += rows.tiles();
+        tiles += tiles_of(rows);
         rows_before = rows.window_end();
       }
     }
@@ -99,7 +103,7 @@ template <int ROWS> struct group_cursor {
         rows_before = first_group ? min(max(table_entry(p, first_group - 1), 0), p.m) : 0;
       }
       rows = extent_of(p, first_group + fm_lane(), entry_of(p, first_group + fm_lane()));
-      const int window = fm_warp_sum(rows.tiles());
+      const int window = fm_warp_sum(tiles_of(rows));
       tiles_before -= back ? window : 0;
       if (row_tile >= tiles_before + window) {
         first_group += FM_WARP_SIZE;
@@ -109,24 +113,25 @@ template <int ROWS> struct group_cursor {
         break;
       }
     }
-    const int through = tiles_before + fm_warp_scan(rows.tiles());
+    const int through = tiles_before + fm_warp_scan(tiles_of(rows));
     const int lane = fm_warp_count(through <= row_tile);
-    const int skipped = (row_tile - (through - rows.tiles())) * (uint32_t)ROWS;
+    const int skipped = (row_tile - (through - tiles_of(rows))) * height;
     return {first_group + lane, fm_shuffle(rows.first + skipped, lane),
-            mask_of_first(min(fm_shuffle(rows.count - skipped, lane), ROWS))};
+            mask_of_first(min(fm_shuffle(rows.count - skipped, lane), (int)height))};
   }
 };
 
 /* With an id for each row, a tile is multiplied once for each group in it, in ascending order. */
 template <int ROWS>
-FM_DEVICE tile_rows next_listed_group(const fm_gemm_problem &p, int first_row, int after) {
+FM_DEVICE tile_rows next_listed_group(const fm_gemm_problem &p, int first_row, int count,
+                                      int after) {
   constexpr int WORDS = (ROWS + FM_WARP_SIZE - 1) / FM_WARP_SIZE;
   int ids[WORDS];
   int least = NO_GROUP, greatest = -1;
 #pragma unroll
   for (int i = 0; i < WORDS; i++) {
     const int row = i * FM_WARP_SIZE + fm_lane();
-    ids[i] = row < min(ROWS, p.m - first_row) ? table_entry(p, first_row + row) : -1;
+    ids[i] = row < count ? table_entry(p, first_row + row) : -1;
     if (ids[i] > after && ids[i] < p.groups) {
       least = min(least, ids[i]);
       greatest = max(greatest, ids[i]);
@@ -138,6 +143,12 @@ FM_DEVICE tile_rows next_listed_group(const fm_gemm_problem &p, int first_row, i
   for (int i = 0; i < WORDS; i++) {
     const uint32_t word = fm_ballot(ids[i] == rows.group);
     rows.mask = fm_lane() == i ? word : rows.mask;
+  }
+  /* A tall tile multiplies from its top to its last row. */
+  constexpr int HALF = least_height(ROWS) / FM_WARP_SIZE;
+  if (is_tall(ROWS) && !fm_warp_any(fm_lane() < HALF && rows.mask)) {
+    rows.first += least_height(ROWS);
+    rows.mask = __shfl_down_sync(~0u, rows.mask, HALF);
   }
   return rows;
 }
@@ -153,22 +164,27 @@ template <class T> struct tile_scheduler {
   int index;
   int row_tiles;
   int own_done = -1, other_done = -1; /* the groups that the tiles at `index` have had */
-  group_cursor<T::ROWS> cursor;
+  group_cursor cursor;
+
+  FM_DEVICE int rows_in_tile(const plan &plan) { return T::IS_FLEXIBLE ? plan.tile_rows : T::ROWS; }
 
   __device__ __forceinline__ explicit tile_scheduler(const call &c)
-      : index(fm_cluster_index()), row_tiles(c.plan.row_tiles) {
+      : index(fm_cluster_index()), row_tiles(c.plan.row_tiles),
+        cursor{(uint32_t)rows_in_tile(c.plan)} {
     if (c.p.grouping >= FM_GEMM_GROUP_ENDS)
       row_tiles = cursor.count_tiles(c.p);
   }
 
-  __device__ __forceinline__ tile_rows rows_of(const fm_gemm_problem &p, int row_tile, int done) {
-    const int first_row = row_tile * T::ROWS;
+  __device__ __forceinline__ tile_rows rows_of(const call &c, int row_tile, int done) {
+    const fm_gemm_problem &p = c.p;
+    const int first_row = row_tile * rows_in_tile(c.plan);
+    const int count = min(p.m - first_row, rows_in_tile(c.plan));
     if (row_tile >= row_tiles)
       return {NO_GROUP, 0, 0};
     if (p.grouping == FM_GEMM_UNGROUPED)
-      return {0, first_row, mask_of_first(min(p.m - first_row, T::ROWS))};
+      return {0, first_row, mask_of_first(count)};
     if (p.grouping == FM_GEMM_ROW_GROUPS)
-      return next_listed_group<T::ROWS>(p, first_row, done);
+      return next_listed_group<T::ROWS>(p, first_row, count, done);
     return cursor.find(p, row_tile);
   }
 
@@ -193,8 +209,8 @@ template <class T> struct tile_scheduler {
       int place = locate(c.plan, height) + c.plan.first_place;
       place -= place >= height ? height : 0;
       const int row_tile = paired ? 2 * place + fm_cluster_rank() : place;
-      rows = rows_of(c.p, row_tile, own_done);
-      const tile_rows other = paired ? rows_of(c.p, row_tile ^ 1, other_done) : rows;
+      rows = rows_of(c, row_tile, own_done);
+      const tile_rows other = paired ? rows_of(c, row_tile ^ 1, other_done) : rows;
       own_done = rows.group;
       other_done = other.group;
       if (!rows.more && !other.more) {
@@ -207,7 +223,7 @@ template <class T> struct tile_scheduler {
       if (rows.group == NO_GROUP)
         continue;
       if (__builtin_expect(c.p.chunks.signals != nullptr, 0)) {
-        fm_await_rows(c.p, rows.group, rows.first, T::ROWS);
+        fm_await_rows(c.p, rows.group, rows.first, rows_in_tile(c.plan));
         asm volatile("fence.proxy.async.global;" ::: "memory"); /* TMA reads them */
       }
       rows.move_up(max(rows.first + c.plan.box_rows - c.p.m, 0));

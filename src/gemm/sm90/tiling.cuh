@@ -20,6 +20,16 @@ constexpr int MOST_SPLITS = 4;
 constexpr int LEAST_TMA_STORE_ROWS = 64; /* of a tile */
 constexpr int NO_GROUP = INT32_MAX;
 
+/* The heights of a flexible tile with room for `most` rows. A tall one has no room for staging. */
+__host__ __device__ constexpr bool is_tall(int most) { return most > 192; }
+__host__ __device__ constexpr int least_height(int most) { return is_tall(most) ? 128 : 64; }
+__host__ __device__ constexpr int next_height(int rows, int most) {
+  return rows + (rows < 128 ? 32 : is_tall(most) && rows < 192 ? 64 : 16);
+}
+
+template <fm_format FORMAT>
+constexpr fm_dtype FP8_TYPE = FORMAT == FM_FORMAT_E5M2 ? FM_E5M2 : FM_E4M3;
+
 /* The scale of a row and a block of BLOCK_K is that of row >> row_shift and block >> k_shift. */
 struct scale_layout {
   const char *data;
@@ -39,6 +49,7 @@ struct row_scale_layout {
 };
 
 struct plan {
+  int tile_rows; /* fewer than a flexible tiling has room for, to share the rows out evenly */
   int row_tiles; /* where the device does not count them */
   int column_tiles;
   int first_place; /* the pair or tile along M that the scheduler starts at */
@@ -52,12 +63,14 @@ struct plan {
   int last_block;         /* of BLOCK_K */
   int box_rows;           /* of a: TMA is slow to zero-fill rows that do not exist */
   int tiles_across;       /* a row of b in the tiled layout; 0 in the plain one */
+  float unit;             /* of the sums, where a was widened */
   bool reads_b_once;
+  bool copies_scales;  /* both operands have theirs in fp32 */
   bool streams_out;    /* results would push a group's operands out of L2 */
   bool scales_columns; /* b has a scale for each row, which is applied last */
   bool stores_vectors; /* four columns can be stored at once, with at most a bias */
   bool use_tma_store;  /* the epilogue stores whole rows by TMA */
-  scale_layout a, b;
+  scale_layout a, b, steps_of_a;
   row_scale_layout rows_of_a, rows; /* the same, for tilings that take smaller blocks */
 
   __device__ __forceinline__ int first_step() const { return fm_cluster_rank() * split_steps; }
@@ -83,7 +96,7 @@ struct call {
 };
 
 struct alignas(16) tile {
-  uint32_t row_mask[4]; /* the rows that take the group */
+  uint32_t row_mask[8]; /* the rows that take the group */
   int group;            /* NO_GROUP after a CTA's last tile */
   int slab;             /* the matrix of a and of out */
   int first_row, first_column;
@@ -93,6 +106,7 @@ struct alignas(16) tile {
 template <int STAGES> struct consumer_state {
   fm_pipeline_state<STAGES> pipeline;
   uint32_t tiles = 0;
+  int last_stage = 0;             /* of a tall tile, whose results pass through it */
   bool has_pending_store = false; /* the last tile is not all stored yet */
 
   template <class Shared> __device__ __forceinline__ void await_next(const Shared &shared) {
@@ -109,9 +123,14 @@ template <fm_format A_, fm_format B_, int ROWS_, int COLUMNS_, int BLOCKS_, int 
 struct tiling {
   static constexpr fm_format A = A_, B = B_;
   static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, BLOCKS = BLOCKS_, CONSUMERS = CONSUMERS_;
+  /* A flexible tile has any of several heights, and multiplies only as many rows as it has. */
+  static constexpr bool IS_FLEXIBLE = ROWS > 128;
   static constexpr int PIECES = COLUMNS / PIECE;
   static constexpr int WARPS = CONSUMERS * FM_WARPGROUP / FM_WARP_SIZE;
   static constexpr int THREADS = (CONSUMERS + 1) * FM_WARPGROUP;
+  /* Within a CTA, named barriers tell that a stage is empty. A producer that polls an mbarrier
+   * takes issue slots from the consumers. */
+  static constexpr int FIRST_EMPTY = 8, EMPTY_THREADS = (WARPS + 1) * FM_WARP_SIZE;
   static constexpr int A_BOXES = A == FM_FORMAT_BF16 || A == FM_FORMAT_F16 ? 2 * BLOCKS : BLOCKS;
   static constexpr int B_BYTES = BLOCKS * BLOCK_K / (B == FM_FORMAT_E4M3 ? 1 : 2); /* of a row */
   static constexpr int B_WIDTH = B_BYTES < FM_BOX_BYTES ? B_BYTES : FM_BOX_BYTES;

@@ -64,23 +64,48 @@ struct wide : tiling<A, FM_FORMAT_E4M3, 128, COLUMNS, 1, 2, CHUNK / PIECE * PIEC
       store_chunk<LAST_CHUNK>(c, acc, shared, shared.tiles[(at.tiles - 1) % wide::QUEUE], warp);
   }
 
-  FM_DEVICE void release(const call &c, shared_layout &shared, int stage) {
-    if (fm_lane() < c.plan.pair)
-      fm_arrive_in_cta(shared.empty[stage], fm_lane());
+  /* A lane releases the stage to one CTA of the pair, by that one's barrier. */
+  FM_DEVICE uint32_t empty_barrier(const shared_layout &shared, int stage) {
+    return fm_map_to_cta(&shared.empty[stage], fm_lane() % 2);
   }
 
+  FM_DEVICE void release(const call &c, uint32_t barrier) {
+    if (fm_lane() < c.plan.pair)
+      fm_arrive_at(barrier);
+  }
+
+  /* Made under the stage before. The tensor cores wait for all that lies between a promotion and
+   * the next wgmma, and a load that ptxas puts between two of those costs 14%. */
+  struct operands {
+    fm_smem_desc<FM_BOX_BYTES> a, b;
+    float of_rows[2], of_pieces[wide::PIECES];
+
+    __device__ __forceinline__ operands(const shared_layout &shared, int stage, int warp)
+        : a(fm_shared_address(shared.values), 0), b(a) {
+      a.low += stage * (sizeof shared.values[0] / 16) + (warp >> 2) * (4 * PIECE_BYTES / 16);
+      b.low += stage * (sizeof shared.values[0] / 16) + wide::ROWS * FM_BOX_BYTES / 16;
+      asm volatile("" : "+r"(a.low), "+r"(b.low));
+    }
+
+    /* Once the stage is full. In aligned chunks, both pieces have one scale. */
+    __device__ __forceinline__ void load_scales(const shared_layout &shared, int stage, int warp) {
+#pragma unroll
+      for (int r = 0; r < 2; r++)
+        of_rows[r] = shared.scales[stage].a[0][warp * WARP_ROWS + fm_lane() / 4 + r * 8];
+#pragma unroll
+      for (int i = 0; i < wide::PIECES; i++)
+        of_pieces[i] = shared.scales[stage].b.of_piece[0][COLUMNS % CHUNK ? i : i / 2 * 2];
+    }
+  };
+
   template <int VALUES>
-  FM_DEVICE void issue_wgmma(float (&partial)[VALUES], const shared_layout &shared, int stage,
-                             int warp, int first, bool accumulate = false) {
-    fm_smem_desc<FM_BOX_BYTES> stage_desc(fm_shared_address(shared.values), 0);
-    stage_desc.low += stage * (sizeof shared.values[0] / 16);
-    fm_smem_desc<FM_BOX_BYTES> a = stage_desc;
-    a.low += warp / 4 * (4 * PIECE_BYTES / 16);
+  FM_DEVICE void issue_wgmma(float (&partial)[VALUES], const operands &from, int first,
+                             bool accumulate = false) {
     fm_wgmma_fence();
 #pragma unroll
     for (int k = 0; k < BLOCK_K; k += 32)
-      fm_wgmma_e4m3(partial, a.at(k), stage_desc.at((wide::ROWS + first) * FM_BOX_BYTES + k),
-                    k > 0 || accumulate);
+      fm_wgmma_e4m3<FP8_TYPE<A>>(partial, from.a.at(k), from.b.at(first * FM_BOX_BYTES + k),
+                                 k > 0 || accumulate);
     fm_wgmma_commit();
   }
 
@@ -99,36 +124,43 @@ struct wide : tiling<A, FM_FORMAT_E4M3, 128, COLUMNS, 1, 2, CHUNK / PIECE * PIEC
    * stores its first chunk, a stage earlier, so that both fit through the same staging. */
   template <bool OPENS>
   FM_DEVICE void multiply_stage(const call &c, accumulators &acc, shared_layout &shared, state &at,
-                                const tile &t, int warp, bool closes) {
+                                operands &next, const tile &t, int warp, bool closes) {
     /* There are registers to have both chunks in flight only if the second is small. */
     constexpr bool TOGETHER = SECOND == PIECE;
     const int stage = at.pipeline.stage;
     float first[CHUNK / 2];
     [[maybe_unused]] float second[PIECE_VALUES];
-    issue_wgmma(first, shared, stage, warp, 0);
+    const operands own = next;
+    uint32_t empty = 0;
+    const auto await_next = [&] {
+      at.pipeline.advance();
+      next = {shared, at.pipeline.stage, warp};
+      empty = empty_barrier(shared, stage);
+      shared.full[at.pipeline.stage].wait(at.pipeline.parity);
+      next.load_scales(shared, at.pipeline.stage, warp);
+    };
+    issue_wgmma(first, own, 0);
     if constexpr (TOGETHER)
-      issue_wgmma(second, shared, stage, warp, CHUNK);
+      issue_wgmma(second, own, CHUNK);
     float scales[wide::PIECES][2];
 #pragma unroll
-    for (int i = 0; i < 2 * wide::PIECES; i++) /* in aligned chunks, both pieces have one scale */
-      scales[i / 2][i % 2] =
-          shared.scales[stage].a[0][warp * WARP_ROWS + fm_lane() / 4 + i % 2 * 8] *
-          shared.scales[stage].b.of_piece[0][COLUMNS % CHUNK ? i / 2 : i / 4 * 2];
+    for (int i = 0; i < 2 * wide::PIECES; i++)
+      scales[i / 2][i % 2] = own.of_rows[i % 2] * own.of_pieces[i / 2];
     if constexpr (SECOND == 0 || TOGETHER) {
       if (OPENS)
         store_pending(c, acc, shared, at, warp);
-      at.await_next(shared);
+      await_next();
     }
     if constexpr (TOGETHER)
       fm_wgmma_wait_for_older(first);
     else
       fm_wgmma_wait(first);
     if constexpr (SECOND == 0)
-      release(c, shared, stage);
+      release(c, empty);
     promote<OPENS>(acc, 0, first, scales);
     const auto end_with = [&](auto &partial) {
       fm_wgmma_wait(partial);
-      release(c, shared, stage);
+      release(c, empty);
       promote<OPENS>(acc, CHUNK, partial, scales);
     };
     if constexpr (TOGETHER) {
@@ -137,12 +169,12 @@ struct wide : tiling<A, FM_FORMAT_E4M3, 128, COLUMNS, 1, 2, CHUNK / PIECE * PIEC
       end_with(second);
     } else if constexpr (SECOND > 0) {
       /* Always false, but opaque to ptxas, which therefore keeps to the same registers. */
-      issue_wgmma(first, shared, stage, warp, CHUNK, c.plan.band < 0);
+      issue_wgmma(first, own, CHUNK, c.plan.band < 0);
       if (OPENS)
         store_pending(c, acc, shared, at, warp);
       if (__builtin_expect(closes, 0))
         store_chunk<0>(c, acc, shared, t, warp);
-      at.await_next(shared);
+      await_next();
       end_with(first);
     }
   }
@@ -156,7 +188,7 @@ struct wide : tiling<A, FM_FORMAT_E4M3, 128, COLUMNS, 1, 2, CHUNK / PIECE * PIEC
     at.has_pending_store = false;
 #pragma unroll 1
     for (int step = 0; step < c.plan.steps; step++) {
-      release(c, shared, at.pipeline.stage);
+      release(c, empty_barrier(shared, at.pipeline.stage));
       at.await_next(shared);
     }
     return true;
@@ -167,10 +199,12 @@ struct wide : tiling<A, FM_FORMAT_E4M3, 128, COLUMNS, 1, 2, CHUNK / PIECE * PIEC
     const bool use_tma_store = c.plan.use_tma_store;
     if (skips(c, acc, shared, at, t, warp))
       return;
-    multiply_stage<true>(c, acc, shared, at, t, warp, use_tma_store && c.plan.steps == 1);
+    operands next = {shared, at.pipeline.stage, warp};
+    next.load_scales(shared, at.pipeline.stage, warp);
+    multiply_stage<true>(c, acc, shared, at, next, t, warp, use_tma_store && c.plan.steps == 1);
 #pragma unroll 1
     for (int left = c.plan.steps - 1; left > 0; left--)
-      multiply_stage<false>(c, acc, shared, at, t, warp, use_tma_store && left == 1);
+      multiply_stage<false>(c, acc, shared, at, next, t, warp, use_tma_store && left == 1);
     at.has_pending_store = use_tma_store;
   }
 

@@ -21,19 +21,32 @@ static bool has_ascending_aligned_rows(const fm_tensor *values) {
   return rows_are_aligned(values, 16);
 }
 
+static bool is_mxfp4(const fm_operand *x) {
+  return x->values.dtype == FM_U8 && x->scales.dtype == FM_U8 && x->block_rows == 1 &&
+         x->block_k == 32;
+}
+
+static bool takes_fp4_rows(const fm_gemm_args *args) {
+  const fm_operand *a = &args->a, *b = &args->b;
+  const bool formats = a->scales.dtype == FM_E4M3
+                           ? b->scales.dtype == FM_E4M3
+                           : is_mxfp4(a) && is_mxfp4(b) && operand_depth(a) <= 1 << 15;
+  return formats && operand_depth(a) % 8 == 0 && !args->chunk_signals.dtype;
+}
+
 static bool sm90_takes(const void *any) {
   const fm_gemm_args *args = any;
   const fm_operand *a = &args->a, *b = &args->b;
   const bool fp8 = b->values.dtype == FM_E4M3 && has_power_blocks(b);
-  const bool mxfp4 = b->values.dtype == FM_U8 && b->scales.dtype == FM_U8 && b->block_rows == 1 &&
-                     b->block_k == 32;
+  const bool mxfp4 = is_mxfp4(b);
   const bool nvfp4 = b->scales.dtype == FM_E4M3;
   const bool has_halves = b->scales.dtype == FM_BF16 || b->scales.dtype == FM_F16;
   const bool int4 = b->values.dtype == FM_I32 && b->block_rows == 1 && has_power_blocks(b) &&
                     (has_halves || (b->scales.dtype == FM_F32 && has_whole_blocks(b, 1)));
   const fm_dtype type = a->values.dtype;
   const bool formats =
-      type == FM_BF16 || type == FM_F16
+      type == FM_U8 ? takes_fp4_rows(args)
+      : type == FM_BF16 || type == FM_F16
           ? has_whole_blocks(a, 1) && (int4 || (type == FM_BF16 && (mxfp4 || nvfp4)))
           : has_power_blocks(a) && (type == FM_E4M3 ? fp8 || mxfp4 : type == FM_E5M2 && fp8);
   return formats && operand_depth(a) > 0 && has_ascending_aligned_rows(&a->values) &&

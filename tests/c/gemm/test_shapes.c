@@ -39,6 +39,13 @@ static const operand_kind checkpoint_pairs[][2] = {
     {{FM_E4M3, FM_U8, 1, 32}, {FM_E4M3, FM_U8, 1, 32}},
     {{FM_E4M3, FM_U8, 1, 32}, {FM_U8, FM_U8, 1, 32}},
     {{FM_E5M2, FM_F32, 1, 128}, {FM_E4M3, FM_F32, 128, 128}},
+    {{FM_U8, FM_U8, 1, 32}, {FM_U8, FM_U8, 1, 32}},
+    {{FM_U8, FM_E4M3, 1, 16}, {FM_U8, FM_E4M3, 1, 16}},
+    {{FM_BF16, FM_F32, 1, 128}, {FM_U8, FM_U8, 1, 32}},
+    {{FM_BF16, FM_F16, 1, 0}, {FM_U8, FM_E4M3, 1, 16}},
+    {{FM_F16, FM_F32, 0, 256}, {FM_I32, FM_F32, 1, 256}},
+    {{FM_F16, FM_DTYPE_NONE, 0, 0}, {FM_I32, FM_F16, 1, 128}},
+    {{FM_E4M3, FM_F16, 2, 64}, {FM_E4M3, FM_BF16, 64, 32}},
 };
 
 /* Varies what a tuned kernel is likely to have a branch for. */
@@ -119,8 +126,8 @@ TEST(gemm_of_checkpoint_formats_at_scale, GPU_ONLY) {
 
 /* A shape for each of Hopper's tilings, and for its splits of K. */
 TEST(gemm_of_other_checkpoint_formats_at_scale, GPU_ONLY) {
-  const int64_t shapes[][3] = {{2100, 2304, 384}, {520, 776, 1184}, {1, 520, 3072},
-                               {64, 1032, 2048},  {12, 33000, 256}, {30, 33000, 256},
+  const int64_t shapes[][3] = {{2100, 2304, 160}, {520, 776, 1184}, {1, 520, 3072},
+                               {64, 1032, 2048},  {12, 70000, 128}, {30, 70000, 128},
                                {128, 520, 4096}};
   for (int pair = 3; pair < COUNT(checkpoint_pairs); pair++) {
     for (int i = 0; i < COUNT(shapes); i++)
@@ -131,6 +138,29 @@ TEST(gemm_of_other_checkpoint_formats_at_scale, GPU_ONLY) {
     c.k = 1152;
     check_variant(c, pair, pair);
   }
+}
+
+/* Hopper keeps these rows in shared memory. A warp's run of K may end anywhere, or span tiles. */
+TEST(gemm_of_a_few_rows_in_every_format, GPU_ONLY) {
+  const int64_t shapes[][3] = {{1, 1, 32},      {3, 1541, 1056}, {8, 9000, 288}, {9, 72, 7168},
+                               {17, 2112, 512}, {24, 300, 2880}, {32, 4100, 96}};
+  for (int pair = 0; pair < COUNT(checkpoint_pairs); pair++)
+    for (int i = 0; i < COUNT(shapes); i++)
+      check_variant((gemm_case){.m = shapes[i][0], .n = shapes[i][1], .k = shapes[i][2]}, pair,
+                    i + pair);
+}
+
+/* Hopper multiplies only as many rows of a tile as its group has. */
+TEST(gemm_of_groups_of_every_height, GPU_ONLY) {
+  for (int pair = 0; pair < 8; pair++)
+    for (grouping by = BY_ENDS; by <= BY_COUNTS; by++) {
+      fm_gemm_args args = gemm_inputs((gemm_case){
+          checkpoint_pairs[pair][0], checkpoint_pairs[pair][1], by == BY_ENDS ? 1250 : 200, 2056,
+          160, by == BY_ENDS ? FM_F32 : FM_BF16, .by = by, .groups = 8,
+          .sizes = {50, 96, 120, 129, 160, 170, 191, 200}, .exact = true});
+      args.expected_rows = 180;
+      check_gemm(&args, (gemm_options){.exact = true, .tiled = by == BY_COUNTS});
+    }
 }
 
 /* Hopper gives these a tile for each CTA, of many widths, and splits K for some. */

@@ -58,7 +58,9 @@ TEST(gemm_keeps_every_exponent, 0) {
   const operand_kind pairs[][2] = {{{FM_E4M3, FM_U8, 1, 128}, {FM_E4M3, FM_U8, 128, 128}},
                                    {FP8_ACTIVATIONS, FP8_WEIGHTS},
                                    {FP8_ACTIVATIONS, MXFP4},
-                                   {MXFP4, MXFP4}};
+                                   {MXFP4, MXFP4},
+                                   {{FM_BF16, FM_U8, 1, 128}, MXFP4},
+                                   {{FM_E4M3, FM_U8, 1, 32}, {FM_E4M3, FM_U8, 32, 32}}};
   for (int i = 0; i < COUNT(pairs) * COUNT(row_counts); i++) {
     const operand_kind *pair = pairs[i / COUNT(row_counts)];
     const fm_gemm_args args = gemm_inputs(
@@ -67,6 +69,23 @@ TEST(gemm_keeps_every_exponent, 0) {
     oppose_scales(&args.b, -1);
     for (int64_t k = 0; pair[0].values == FM_E4M3 && k < 768; k++)
       set(&args.a.values, k, get(&args.a.values, k) * 128);
+    check_gemm(&args, exactly);
+  }
+}
+
+/* Without scales, the values of a make up for those of b. */
+TEST(gemm_keeps_every_exponent_under_bf16, 0) {
+  const int exponents[] = {-127, 127, 126, 3, 4, -126};
+  for (int i = 0; i < COUNT(row_counts); i++) {
+    const fm_gemm_args args =
+        gemm_inputs((gemm_case){UNSCALED(FM_BF16), MXFP4, row_counts[i], 24, 768, .exact = true});
+    for (int64_t at = 0; at < element_count(&args.b.scales); at++)
+      set_power(&args.b.scales, at, exponents[at % 24 / 4]);
+    for (int64_t at = 0; at < element_count(&args.a.values); at++) {
+      const int64_t block = at % 768 / 128;
+      const double value = block == (at / 768 + 1) % 6 ? get(&args.a.values, at) : 0;
+      set(&args.a.values, at, ldexp(value, -exponents[block] * 3 / 4));
+    }
     check_gemm(&args, exactly);
   }
 }
@@ -86,14 +105,20 @@ TEST(gemm_keeps_small_blocks_beside_large_ones, 0) {
 }
 
 TEST(gemm_keeps_nan_to_its_rows_and_columns, 0) {
-  const operand_kind weights[] = {FP8_WEIGHTS, MXFP4, {FM_E5M2, FM_U8, 1, 64}};
-  for (int i = 0; i < COUNT(weights) * COUNT(row_counts); i++) {
+  const operand_kind pairs[][2] = {{FP8_ACTIVATIONS, FP8_WEIGHTS},
+                                   {FP8_ACTIVATIONS, MXFP4},
+                                   {FP8_ACTIVATIONS, {FM_E5M2, FM_U8, 1, 64}},
+                                   {FP8_ACTIVATIONS, {FM_E4M3, FM_U8, 32, 32}},
+                                   {UNSCALED(FM_BF16), MXFP4}};
+  for (int i = 0; i < COUNT(pairs) * COUNT(row_counts); i++) {
+    const operand_kind *pair = pairs[i / COUNT(row_counts)];
     const int64_t m = row_counts[i % COUNT(row_counts)] + 2;
-    const fm_gemm_args args = gemm_inputs(
-        (gemm_case){FP8_ACTIVATIONS, weights[i / COUNT(row_counts)], m, 136, 256, .exact = true});
+    const fm_gemm_args args =
+        gemm_inputs((gemm_case){pair[0], pair[1], m, 136, 256, .exact = true});
     const fm_tensor *scales = &args.b.scales;
     set(&args.a.values, 255, NAN);
-    set(&args.a.scales, (m - 1) * 2, NAN);
+    if (is_present(&args.a.scales))
+      set(&args.a.scales, (m - 1) * 2, NAN);
     set(scales, element_count(scales) - 2, scales->dtype == FM_U8 ? 255 : NAN);
     if (args.b.values.dtype != FM_U8)
       set(&args.b.values, 3 * 256 + 129, NAN);
@@ -220,6 +245,9 @@ TEST(gemm_can_give_a_row_the_same_bits_in_any_batch, 0) {
 TEST(gemm_can_give_a_row_the_same_bits_in_a_large_batch, GPU_ONLY) {
   check_invariance(FP8_ACTIVATIONS, FP8_WEIGHTS, 1300, 2048, 2048);
   check_invariance(FP8_ACTIVATIONS, MXFP4, 1300, 2048, 2048);
+  check_invariance(UNSCALED(FM_BF16), MXFP4, 700, 2048, 1024);
+  check_invariance(UNSCALED(FM_BF16), INT4_WEIGHTS, 700, 2048, 1024);
+  check_invariance(MXFP4, MXFP4, 700, 2048, 1024);
 }
 
 /* f32 results show a change in the order of a split sum, which bf16 would mostly hide. */
