@@ -23,7 +23,7 @@ USES = {
     "kv_cache": PLATFORMS,
     "tensor": PLATFORMS,
     "gemm": ["quant"],
-    "layer": ["gemm"],
+    "layer": ["gemm", "kv_cache"],
     "indexer": ["quant", "topk", "kv_cache"],
     "attention": ["indexer"],
     "moe": ["gemm", "topk"],

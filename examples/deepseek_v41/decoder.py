@@ -89,19 +89,19 @@ class Attention:
     def __call__(self, x: Tensor, positions: Tensor, last: Selection) -> Tensor:
         layer, kind, x8 = self.layer, self.layer.kind, mxfp8(x)
         recent, _, slots = fulmen.recent_slots(positions, self.table, PAGE_SIZE, count=w.WINDOW)
-        fulmen.compress(  # the norm, RoPE, quantization and insert
-            fulmen.gemm(x8, layer.wkv),
-            ratio=1,
-            norm_weight=layer.kv_norm,
-            positions=positions,
-            slots=slots,
-            out=self.window,
-            format="v41",
-            **self.rope,
-        )
         latent = fulmen.rms_norm(fulmen.gemm(x8, layer.wq_a), layer.q_norm, **MXFP8)
         q = fulmen.gemm(latent, layer.wq_b).view(len(x), w.HEADS, w.HEAD_DIM)
-        fulmen.rope(q, positions=positions, out=q, **self.rope, **PAIRS_AT_THE_END)
+        fulmen.rope_and_append(
+            q,
+            fulmen.gemm(x8, layer.wkv),
+            self.window,
+            slots,
+            positions=positions,
+            kv_weight=layer.kv_norm,
+            format="v41",
+            out=q,
+            **self.rope,
+        )
 
         if kind.selects:
             _, seen, slots = fulmen.recent_slots(positions, self.table, PAGE_SIZE, ratio=kind.ratio)

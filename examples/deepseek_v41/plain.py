@@ -117,7 +117,7 @@ class Attention:
         positions = torch.arange(len(x))
         latent = bf16(norm(linear(x, layer.wq_a), layer.q_norm))
         q = bf16(rope(linear(latent, layer.wq_b).view(len(x), w.HEADS, -1), layer, positions))
-        rows = fp8(rope(norm(linear(x, layer.wkv), layer.kv_norm), layer, positions))
+        rows = fp8(bf16(rope(norm(linear(x, layer.wkv), layer.kv_norm), layer, positions)))
         age = positions[:, None] - positions
         mask = (age >= 0) & (age < w.WINDOW)
         if layer.kind.writes:

@@ -53,12 +53,17 @@ FM_API fm_status fm_indexer_scores_kernel(const fm_indexer_scores_args *args,
  * and a number that is no block of the range, such as -1, is skipped. The result is the exact top-k
  * of those keys, and the time and the workspace follow n * candidate_size, not S. fm_topk_blocks
  * chooses such blocks. Limits: n at most 8192, candidate_size at most 65536. FM_BACKEND_SM90 takes
- * candidates of 8 keys in e4m3, with D of 128 and f32 scales, in pages of a multiple of 8, for an
- * unsorted topk of at most 2048.
+ * candidates of 8 keys, in FP4 or in e4m3 with f32 scales, with D of 128, in pages of a multiple of
+ * 8, for an unsorted topk of at most 2048.
+ *
+ * Only with candidates, the keys may be FP4: k is u8 [S, D / 2], and k_scale u8 [S, D / 32] with a
+ * last stride of 1. The formats of both, q, q_scale and the scores are then as in paged_indexer.h.
  *
  * With `blocks`, the call selects from all keys, and also chooses the candidates of later layers,
  * as fm_topk_blocks would from the same scores. Those are computed once, and held in the workspace
- * for as many queries as fit in 192 MiB, or for one.
+ * for as many queries as fit in 192 MiB, or for one. For blocks of 8 keys in e4m3, with D of 128
+ * and H up to 32, Hopper's scorer finds the blocks' maxima itself, in at most 256 MiB for S up to
+ * 2^27.
  *
  * Otherwise, and apart from that widened k_scale, the workspace does not grow with S once S reaches
  * topk. On a GPU it is at most 256 MiB for any T while topk, or n * candidate_size, is at most

@@ -49,6 +49,36 @@ FM_API fm_status fm_rope_workspace(const fm_rope_args *args, const fm_context *c
 FM_API fm_status fm_rope_kernel(const fm_rope_args *args, const fm_context *context,
                                 const char **name);
 
+/* What precedes attention in DeepSeek-V4 and V4.1, in one launch on a GPU. It rotates each token's
+ * queries and its row of kv, with FM_ROPE_INTERLEAVED and FM_ROPE_TRAILING, and appends that row.
+ *
+ * out has the bits of fm_rope on q, and may be the very same view. The cache receives what
+ * fm_kv_append makes of fm_rope's result on kv. With kv_weight, the row is first normalized as by
+ * rms_norm.h, and still rounded to its dtype only once. Shapes, strides and limits are those of the
+ * two, with an even D and at least one head. */
+typedef struct fm_rope_and_append_args {
+  size_t struct_size;
+  fm_tensor q;         /* float [T, H, D] */
+  fm_tensor kv;        /* q's dtype [T, D] */
+  fm_tensor kv_weight; /* optional float [D] */
+  fm_tensor cos;       /* these three are as in fm_rope_args */
+  fm_tensor sin;
+  fm_tensor positions;
+  fm_tensor slots; /* these three, and format, are as in fm_kv_append_args */
+  fm_tensor scale;
+  fm_tensor cache;
+  fm_tensor out; /* output of q's dtype and shape */
+  int64_t format;
+  int64_t normalize; /* nonzero for FM_ROPE_NORMALIZE on q, as in V4 */
+  double epsilon;    /* of both norms, as in fm_rope_args */
+} fm_rope_and_append_args;
+
+FM_API fm_status fm_rope_and_append(const fm_rope_and_append_args *args, const fm_context *context);
+FM_API fm_status fm_rope_and_append_workspace(const fm_rope_and_append_args *args,
+                                              const fm_context *context, size_t *bytes);
+FM_API fm_status fm_rope_and_append_kernel(const fm_rope_and_append_args *args,
+                                           const fm_context *context, const char **name);
+
 #ifdef __cplusplus
 }
 #endif

@@ -39,7 +39,7 @@ from fulmen._ops.kv_cache.formats import indexer_cache_shape, kv_cache_shape
 from fulmen._ops.kv_cache.rows import kv_append, kv_gather
 from fulmen._ops.layer.linear import grouped_linear
 from fulmen._ops.layer.mhc import mhc_collapse, mhc_head, mhc_post, mhc_pre, mhc_project
-from fulmen._ops.layer.vectors import rms_norm, rope
+from fulmen._ops.layer.vectors import rms_norm, rope, rope_and_append
 from fulmen._ops.moe.layer import moe_layer, moe_permute, moe_unpermute, swiglu
 from fulmen._ops.moe.route import moe_route
 from fulmen._ops.quant import convert_fp8, dequantize, quantize, quantize_operand
@@ -119,6 +119,7 @@ __all__ = [
     "reduce",
     "rms_norm",
     "rope",
+    "rope_and_append",
     "set_max_sms",
     "softmax",
     "sparse_attention",

@@ -110,6 +110,7 @@ ADAPTERS(recent_slots)
 ADAPTERS(reduce)
 ADAPTERS(rms_norm)
 ADAPTERS(rope)
+ADAPTERS(rope_and_append)
 ADAPTERS(softmax)
 ADAPTERS(sparse_attention)
 ADAPTERS(sparse_attention_backward)
@@ -283,6 +284,12 @@ const operation operations[] = {
     OPERATION(rope, IN(rope, x), IN(rope, cos), IN(rope, sin), IN(rope, positions), IN(rope, flags),
               IN(rope, epsilon), IN(rope, block_size), IN(rope, power_of_two), OUT(rope, out),
               OUT(rope, scales)),
+    OPERATION(rope_and_append, IN(rope_and_append, q), IN(rope_and_append, kv),
+              IN(rope_and_append, kv_weight), IN(rope_and_append, cos), IN(rope_and_append, sin),
+              IN(rope_and_append, positions), IN(rope_and_append, slots),
+              IN(rope_and_append, scale), IN(rope_and_append, format),
+              IN(rope_and_append, normalize), IN(rope_and_append, epsilon),
+              OUT(rope_and_append, cache), OUT(rope_and_append, out)),
     OPERATION(softmax, IN(softmax, x), IN(softmax, lengths), IN(softmax, log), OUT(softmax, out)),
     OPERATION(sparse_attention, IN(sparse_attention, q), IN(sparse_attention, kv),
               IN(sparse_attention, indices), IN(sparse_attention, lengths),

@@ -74,6 +74,7 @@ typedef union any_args {
   fm_reduce_args reduce;
   fm_rms_norm_args rms_norm;
   fm_rope_args rope;
+  fm_rope_and_append_args rope_and_append;
   fm_softmax_args softmax;
   fm_sparse_attention_args sparse_attention;
   fm_sparse_attention_backward_args sparse_attention_backward;

@@ -14,7 +14,8 @@ FM_BEGIN_C
 #define FM_NO_BLOCK INT32_MAX /* which sorts last */
 
 typedef struct fm_candidate_problem {
-  fm_paged_indexer_problem all; /* of all keys; flat ones have only its `indexer` */
+  /* Of all keys. Flat ones have no table, and of the cache only a format, if that is FP4. */
+  fm_paged_indexer_problem all;
   fm_view candidates;
   int32_t count, size; /* n and candidate_size */
 } fm_candidate_problem;
@@ -109,6 +110,14 @@ FM_INLINE fm_key_address fm_candidate_key(const fm_candidate_problem *p, fm_cand
   }
   return at;
 }
+
+typedef struct fm_query_tensors {
+  const fm_tensor *q, *weights, *q_scale;
+} fm_query_tensors;
+
+/* Checks queries in any format, and sets T, H and D. `flags` are those of a tensor rule. */
+fm_status fm_check_queries(fm_query_tensors in, uint32_t flags, fm_checker *checker,
+                           fm_paged_indexer_problem *paged, fm_dim *t);
 
 /* Checks `candidate_size`, and `candidates` or `blocks`, either of which becomes p's `candidates`.
  * `flags` are those of a tensor rule. */

@@ -95,13 +95,13 @@ static pass pass_from(const fm_candidate_problem *p, int32_t first, const fm_exe
 
 static fm_scan scan_of(const pass *job) {
   const fm_paged_indexer_problem *all = &job->p->all;
-  const bool paged = fm_keys_are_paged(job->p);
+  const bool is_fp4 = all->cache.format == FM_KEYS_FP4;
+  const bool has_scales = fm_keys_are_paged(job->p) ? all->cache.format == FM_KEYS_FP8
+                                                    : all->indexer.k_scale.dtype != FM_DTYPE_NONE;
   return (fm_scan){.p = &job->listed,
                    .q_block_scales = &job->q_block_scales,
-                   .key_dtype =
-                       paged && all->cache.format == FM_KEYS_FP4 ? FM_U8 : all->indexer.q.dtype,
-                   .has_key_scales = paged ? all->cache.format == FM_KEYS_FP8
-                                           : all->indexer.k_scale.dtype != FM_DTYPE_NONE,
+                   .key_dtype = is_fp4 ? FM_U8 : all->indexer.q.dtype,
+                   .has_key_scales = has_scales && !is_fp4,
                    .group = 1,
                    .sequence_of = own_sequence,
                    .locate = locate,

@@ -71,7 +71,8 @@ __launch_bounds__(LIST_THREADS) void list_blocks(const __grid_constant__ fm_cand
 
 template <fm_key_format FORMAT>
 FM_DEVICE float key_scale(const fm_candidate_problem &p, fm_key_address at) {
-  const bool has_one = at.scale && (FORMAT == FM_KEYS_FP8 || !fm_keys_are_paged(&p));
+  const bool has_one =
+      at.scale && (FORMAT == FM_KEYS_FP8 || (FORMAT == FM_KEYS_BF16 && !fm_keys_are_paged(&p)));
   return has_one ? fm_load_wide(at.scale, p.all.indexer.k_scale.dtype, 0) : 1.0f;
 }
 
@@ -85,10 +86,9 @@ __global__ __launch_bounds__(THREADS,
   const int thread = (int)threadIdx.x;
   const int t = lists.first + (int)blockIdx.x;
   const int length = lists.lengths[blockIdx.x];
-  const bool keeps_q = in.heads <= HEADS && in.dim <= DIMS;
   bool has_q = false;
   for (int first = (int)blockIdx.y * KEYS; first < length;
-       first += (int)gridDim.y * KEYS, has_q = keeps_q) {
+       first += (int)gridDim.y * KEYS, has_q = true) {
     const bool has_key = thread < KEYS && first + thread < length;
     fm_key_address at = {};
     if (has_key) {
@@ -103,12 +103,9 @@ __global__ __launch_bounds__(THREADS,
     __syncthreads();
     if (in.dim <= DIMS)
       stage_keys<FORMAT>(in, shared, 0);
-    sum_heads<FM_OPERAND_TYPE<STORED<FORMAT>>>(
+    sum_heads<STORED<FORMAT>>(
         in, shared, t, [&](int dim) { stage_keys<FORMAT>(in, shared, dim); },
-        [&](int head, int dim) {
-          if (!has_q)
-            stage_q<FORMAT>(p.all, shared, t, head, dim);
-        });
+        [&](int head, int dim) { stage_q<FORMAT>(p.all, shared, t, head, dim); }, has_q);
     if (has_key)
       fm_pass_row(pass, t)[first + thread] =
           fm_pass_bits(pass, fm_scaled_score(shared.sums[thread], k_scale), !at.key);
@@ -131,7 +128,7 @@ fm_status launch_scores(const fm_candidate_problem &p, const fm_block_lists &lis
     padded *= 2;
   FM_TRY(fm_launch(list_blocks, {dim3((unsigned)lists.rows), LIST_THREADS, sizeof(list_scratch)},
                    exec, p, lists, padded));
-  const bool fp4 = fm_keys_are_paged(&p) && p.all.cache.format == FM_KEYS_FP4;
+  const bool fp4 = p.all.cache.format == FM_KEYS_FP4;
   const auto kernel = fp4                                ? score<FM_KEYS_FP4>
                       : p.all.indexer.q.dtype == FM_E4M3 ? score<FM_KEYS_FP8>
                                                          : score<FM_KEYS_BF16>;

@@ -1,8 +1,9 @@
-/* A top-k among candidate blocks of FP8 keys on Hopper. Up to four neighbouring queries, whose
- * heads fill the N side of a wgmma, score the union of their blocks, and each stores those that it
- * listed. A persistent CTA is one warpgroup, and each warp streams two blocks of every tile through
- * a pipeline of its own. The scores have the bits of scorer_sm90.cu's. Bound by the epilogue in
- * prefill, and by memory bandwidth in decode. */
+/* A top-k among candidate blocks on Hopper. Queries that do not share their keys, and FP4 keys, go
+ * to listed_sm90.cu, and queries that list all their keys to scorer_sm90.cu. Of the others, up to
+ * four neighbours, whose heads fill the N side of a wgmma, score the union of their blocks here,
+ * and each stores those that it listed. A persistent CTA is one warpgroup, and each warp streams
+ * two blocks of every tile through a pipeline of its own. The scores have the bits of
+ * scorer_sm90.cu's. Bound by the epilogue in prefill, and by memory bandwidth in decode. */
 #include "indexer/paged_passes.cuh"
 #include "indexer/sm90/heads.cuh"
 #include "indexer/sm90/prefetch.cuh"
@@ -15,27 +16,18 @@ namespace {
 using namespace fm_indexer_sm90;
 
 constexpr int DIM = 128, PITCH = DIM + 16; /* avoids bank conflicts */
-constexpr int FEW_QUERIES = 8;
+constexpr int FEW_QUERIES = 48;
+constexpr int MOST_ROWS = 65520; /* that a grid's y holds, in whole groups */
 constexpr int CTAS_PER_SM = 3;
 constexpr int START_COST = 3; /* of a stretch, in tiles */
-constexpr int BLOCK = FM_UNION_BLOCK;
+constexpr int BLOCK = FM_BLOCK_KEYS;
 constexpr int WARP_BLOCKS = WARP_KEYS / BLOCK, TILE_BLOCKS = TILE_KEYS / BLOCK;
 constexpr int AHEAD = 4; /* tiles whose keys are in flight, and as many whose blocks are */
-
-/* Keys or their scales. */
-struct paged_bytes {
-  const char *data;
-  int64_t page_pitch, key_pitch;
-
-  __device__ __forceinline__ const char *at(const fm_union_block &block, int key) const {
-    return data + (uint32_t)block.page * page_pitch + (block.page_offset + key) * key_pitch;
-  }
-};
 
 struct job {
   fm_view q, weights, q_scale;
   int32_t heads, count;
-  paged_bytes keys, scales;
+  fm_paged_bytes keys, scales;
   fm_block_unions unions;
   float *scores;
   int32_t pitch, groups;
@@ -79,7 +71,7 @@ struct warp_stream {
 #pragma unroll
     for (int i = 0; i < WARP_BLOCKS; i++) {
       const fm_union_block block = blocks(step)[i];
-      const char *from = work.keys.at(block, lane / 8) + lane % 8 * 16;
+      const char *from = work.keys.at(block.page, block.page_offset + lane / 8) + lane % 8 * 16;
 #pragma unroll
       for (int key = 0; key < BLOCK; key += 4)
         fm_cp_async_16(
@@ -89,7 +81,7 @@ struct warp_stream {
     if (const fm_union_block block = blocks(step)[lane / BLOCK % WARP_BLOCKS];
         lane < WARP_KEYS && lane % BLOCK < (int)block.keys && work.scales.data)
       fm_cp_async_4(fm_shared_address(&own.scales[stage][lane]),
-                    work.scales.at(block, lane % BLOCK));
+                    work.scales.at(block.page, block.page_offset + lane % BLOCK));
     if (lane < WARP_BLOCKS)
       request_block(step + AHEAD, lane);
     fm_cp_async_commit();
@@ -149,9 +141,8 @@ FM_DEVICE void score_stretch(const job &work, int group, int first, int count) {
     for (int i = 0; i < SCORES; i++) {
       const int which = LANES == 1 ? i : fm_lane() % 2;
       const fm_union_block &block = stream.blocks(step)[which];
-      const bool stores = key < (int)block.keys && !(LANES == 4 && fm_lane() & 2);
       scales[i] = work.scales.data ? stream.own.scales[stage][which * BLOCK + key] : 1;
-      places[i] = stores ? block.places[member] : FM_NOT_LISTED;
+      places[i] = key < (int)block.keys ? block.places[member] : FM_NOT_LISTED;
     }
     __syncwarp();
     stream.request_keys(step + AHEAD);
@@ -209,30 +200,45 @@ __global__ __launch_bounds__(FM_WARPGROUP,
   }
 }
 
+/* How many neighbours score their union. A few queries would only wait for it. */
+int32_t group_queries(const fm_candidate_problem &p) {
+  const fm_indexer_problem &in = p.all.indexer;
+  if (p.all.cache.format == FM_KEYS_FP4 || in.queries <= FEW_QUERIES)
+    return 1;
+  const int32_t run = in.queries / (int32_t)fm_max(p.all.table.sequence_count, 1);
+  return (int32_t)fm_clamp(run, 1, FM_UNION_QUERIES / lanes_for(in.heads));
+}
+
+/* Only in a prefill do those make up for another launch. */
+bool scores_whole_ranges(const fm_candidate_problem &p) {
+  return fm_is_prefill(p.all) && (fm_keys_are_paged(&p) ? fm_scorer_can_read(p.all.cache)
+                                                        : fm_tma_can_address(p.all.indexer.k));
+}
+
 /* A pass's workspace. */
 job plan_pass(const fm_candidate_problem &p, int32_t rows, fm_arena *arena) {
   const fm_indexer_problem &in = p.all.indexer;
-  const fm_key_cache &cache = p.all.cache;
-  job work = {in.q, in.weights, in.q_scale, in.heads, p.count, {}, {}, {}, nullptr, 0, 0};
-  if (fm_keys_are_paged(&p)) {
-    work.keys = {(const char *)cache.data, cache.page_bytes, DIM};
-    work.scales = {(const char *)fm_cached_scale(&cache, 0, 0), cache.page_bytes, sizeof(float)};
-  } else {
-    const int64_t scale_pitch = in.k_scale.stride[0] * (int64_t)sizeof(float);
-    work.keys = {(const char *)in.k.data, in.k.stride[0], in.k.stride[0]};
-    work.scales = {(const char *)in.k_scale.data, scale_pitch, scale_pitch};
-  }
-  const int most = FM_UNION_QUERIES / lanes_for(in.heads);
-  const int run = p.all.table.sequences.dtype ? 0 : p.all.table.queries_per_sequence;
+  job work = {in.q,
+              in.weights,
+              in.q_scale,
+              in.heads,
+              p.count,
+              fm_paged_bytes::of_keys(p),
+              fm_paged_bytes::of_scales(p),
+              {},
+              nullptr,
+              0,
+              0};
   fm_block_unions &unions = work.unions;
   unions.lists = fm_take_block_lists(&p, rows, arena);
-  /* A few queries wait for their lists, which go faster on an SM each. */
-  unions.group_queries = p.all.indexer.queries <= FEW_QUERIES ? 1
-                         : run > 0 && run < most              ? run
-                                                              : most;
-  unions.blocks = (fm_union_block *)fm_arena_take(
-      arena, fm_round_up(rows, unions.group_queries) * p.count, sizeof *unions.blocks);
-  unions.counts = (int32_t *)fm_arena_take(arena, unions.groups(), sizeof *unions.counts);
+  unions.group_queries = group_queries(p);
+  if (unions.group_queries > 1) {
+    unions.blocks = (fm_union_block *)fm_arena_take(
+        arena, fm_round_up(rows, unions.group_queries) * p.count, sizeof *unions.blocks);
+    unions.counts = (int32_t *)fm_arena_take(arena, unions.groups(), sizeof *unions.counts);
+    if (scores_whole_ranges(p))
+      unions.whole_ends = (int32_t *)fm_arena_take(arena, rows, sizeof *unions.whole_ends);
+  }
   work.pitch = (int32_t)fm_round_up(fm_max(fm_longest_list(&p), 1), FM_LINE_BYTES / sizeof(float));
   work.scores = (float *)fm_arena_take(arena, (int64_t)rows * work.pitch, sizeof(float));
   return work;
@@ -247,15 +253,38 @@ size_t pass_bytes(const fm_candidate_problem &p, int32_t rows) {
 /* The fewest equal passes, in whole groups. */
 int32_t pass_rows(const fm_candidate_problem &p) {
   const int32_t all = p.all.indexer.queries;
-  const int32_t most = fm_queries_in_budget(all, [&](int32_t rows) { return pass_bytes(p, rows); });
+  const int32_t most = fm_queries_in_budget(fm_min(all, MOST_ROWS),
+                                            [&](int32_t rows) { return pass_bytes(p, rows); });
   return (int32_t)fm_min(fm_round_up(fm_ceil_div(all, fm_ceil_div(all, most)), 12), most);
+}
+
+fm_paged_pass pass_of(const job &work) {
+  const fm_block_lists &lists = work.unions.lists;
+  return {lists.first, lists.first + lists.rows, (uint32_t *)work.scores, work.pitch};
+}
+
+fm_status score_whole_ranges(const fm_candidate_problem &p, const job &work, const fm_exec *exec) {
+  fm_paged_indexer_problem whole = p.all;
+  whole.indexer.ends = {
+      work.unions.whole_ends - work.unions.lists.first, {1}, FM_I32, sizeof(int32_t)};
+  whole.indexer.keep_outside = whole.indexer.relative = true;
+  return fm_score_rows(whole, pass_of(work), exec);
+}
+
+fm_status score_unions(const fm_candidate_problem &p, job work, const fm_exec *exec) {
+  FM_TRY(fm_unite_blocks(p, work.unions, exec));
+  if (work.unions.whole_ends)
+    FM_TRY(score_whole_ranges(p, work, exec));
+  work.groups = (int32_t)work.unions.groups();
+  return fm_launch(lanes_for(work.heads) == 1 ? score<1> : score<2>,
+                   {dim3(CTAS_PER_SM * exec->num_sms), FM_WARPGROUP, sizeof(shared_layout), true},
+                   exec, work);
 }
 
 /* Each query's list is the table of a short sequence. */
 fm_sieve_job selection_of(const fm_candidate_problem &p, const job &work) {
   const fm_block_lists &lists = work.unions.lists;
-  fm_topk_problem rows = fm_paged_selection(
-      p.all, {lists.first, lists.first + lists.rows, (uint32_t *)work.scores, work.pitch});
+  fm_topk_problem rows = fm_paged_selection(p.all, pass_of(work));
   rows.starts = {};
   rows.ends = {lists.lengths, {1}, FM_I32, sizeof(int32_t)};
   rows.table = {
@@ -265,6 +294,7 @@ fm_sieve_job selection_of(const fm_candidate_problem &p, const job &work) {
   rows.slots = true;
   fm_sieve_job selection = {rows, rows.longest, true};
   selection.are_rows_alike = selection.table_has_slots = true;
+  selection.are_lengths_new = work.unions.group_queries == 1;
   return selection;
 }
 
@@ -274,14 +304,12 @@ const char *cannot_implement(const void *problem) {
   const fm_key_cache &cache = p.all.cache;
   if (p.size != BLOCK || !p.count)
     return "some candidates, of 8 keys";
-  const bool has_keys =
-      fm_keys_are_paged(&p)
-          ? cache.format == FM_KEYS_FP8 && cache.page_size % BLOCK == 0 &&
-                cache.page_size < 1 << 28 && ((uintptr_t)cache.data | cache.page_bytes) % 16 == 0
-          : in.q.dtype == FM_E4M3 && fm_rows_aligned(&in.k, 1, 16) && in.k_scale.element_size != 2;
-  if (!has_keys || in.dim != DIM)
-    return "for candidates, aligned FP8 keys with D of 128, f32 scales, and pages of a multiple of "
-           "8";
+  const bool has_format =
+      cache.format == FM_KEYS_FP4 || (in.q.dtype == FM_E4M3 && in.k_scale.element_size != 2);
+  if (!has_format || in.dim != DIM || cache.page_size % BLOCK || cache.page_size >= 1 << 28 ||
+      !fm_paged_bytes::of_keys(p).is_aligned(16) || !fm_paged_bytes::of_scales(p).is_aligned(4))
+    return "for candidates, aligned keys with D of 128, in FP4 or in FP8 with f32 scales, and "
+           "pages of a multiple of 8";
   const char *lack = fm_scorer_cannot_implement(in);
   return lack ? lack : fm_sieve_cannot_implement(fm_paged_selection(p.all, {}));
 }
@@ -295,18 +323,13 @@ fm_status run(const void *problem, const fm_exec *exec) {
   const fm_candidate_problem &p = *(const fm_candidate_problem *)problem;
   const fm_indexer_problem &in = p.all.indexer;
   const int32_t rows = pass_rows(p);
-  const int lanes = lanes_for(in.heads);
   fm_arena arena = fm_arena_of(exec);
   job work = plan_pass(p, rows, &arena);
   for (fm_block_lists &lists = work.unions.lists; lists.first < in.queries; lists.first += rows) {
     lists.rows = (int32_t)fm_min(rows, in.queries - lists.first);
-    FM_TRY(fm_unite_blocks(p, work.unions, exec));
-    work.groups = (int32_t)work.unions.groups();
-    FM_TRY(fm_launch(lanes == 1   ? score<1>
-                     : lanes == 2 ? score<2>
-                                  : score<4>,
-                     {dim3(CTAS_PER_SM * exec->num_sms), FM_WARPGROUP, sizeof(shared_layout), true},
-                     exec, work));
+    FM_TRY(work.unions.group_queries > 1
+               ? score_unions(p, work, exec)
+               : fm_score_each_list(p, {lists, work.scores, work.pitch}, exec));
     FM_TRY(fm_launch_sieve(selection_of(p, work), exec));
   }
   return FM_OK;

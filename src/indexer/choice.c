@@ -107,8 +107,18 @@ static fm_status make_plan(const fm_candidate_problem *p, int32_t first, const f
   return FM_OK;
 }
 
+static const fm_kernel *fused_for(const fm_candidate_problem *p, const fm_exec *exec) {
+  static const fm_kernel *const kernels[] = {FM_IF_SM90(fm_choosing_topk_sm90) NULL};
+  const fm_kernel *fused = kernels[0];
+  return fused && exec->backends >> fused->backend & 1 && !fused->cannot_implement(p) ? fused
+                                                                                      : NULL;
+}
+
 static size_t workspace(const void *problem, const fm_exec *exec) {
   const fm_candidate_problem *p = problem;
+  const fm_kernel *fused = fused_for(p, exec);
+  if (fused)
+    return fused->workspace(p, exec);
   size_t most = 0;
   for (int32_t first = 0; first < p->all.indexer.queries; first += queries_from(p, first)) {
     fm_arena arena = {0};
@@ -139,6 +149,9 @@ static fm_status finish(const fm_paged_indexer_problem *pass, const fm_exec *exe
 
 static fm_status run(const void *problem, const fm_exec *exec) {
   const fm_candidate_problem *p = problem;
+  const fm_kernel *fused = fused_for(p, exec);
+  if (fused)
+    return fused->run(p, exec);
   for (int32_t first = 0; first < p->all.indexer.queries; first += queries_from(p, first)) {
     fm_arena arena = fm_arena_of(exec);
     plan calls;

@@ -1,5 +1,6 @@
 /* The top-k that also chooses candidate blocks for later layers. It scores a pass of queries into
- * the workspace, once, and both selections read them there. */
+ * the workspace, once, and both selections read them there. Hopper has a kernel of its own for
+ * V4.1. */
 #ifndef FM_INDEXER_CHOICE_H
 #define FM_INDEXER_CHOICE_H
 
@@ -54,6 +55,7 @@ FM_INLINE void fm_select_without_masked(const fm_paged_indexer_problem *p, int32
 /* Drops the masked keys from a pass's selection, and puts slots in place if they are wanted. */
 fm_status fm_finish_choice_on_gpu(const fm_paged_indexer_problem *pass, const fm_exec *exec);
 
+extern const fm_kernel fm_choosing_topk_sm90;
 extern const fm_kernel *const fm_choosing_topk_kernels[];
 
 FM_END_C

@@ -10,6 +10,7 @@ constexpr int THREADS = 256;
 __global__
 __launch_bounds__(THREADS) void finish_rows(const __grid_constant__ fm_paged_indexer_problem p) {
   const int t = (int)blockIdx.x;
+  fm_grid_dependency_sync();
   bool has_masked = false;
   for (int place = (int)threadIdx.x; place < p.indexer.topk; place += THREADS)
     has_masked |= fm_selected_masked(&p, t, place);
@@ -25,5 +26,6 @@ __launch_bounds__(THREADS) void finish_rows(const __grid_constant__ fm_paged_ind
 } // namespace
 
 fm_status fm_finish_choice_on_gpu(const fm_paged_indexer_problem *pass, const fm_exec *exec) {
-  return fm_launch(finish_rows, {dim3((unsigned)pass->indexer.queries), THREADS, 0}, exec, *pass);
+  return fm_launch(finish_rows, {dim3((unsigned)pass->indexer.queries), THREADS, 0, true}, exec,
+                   *pass);
 }

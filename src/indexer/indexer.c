@@ -12,6 +12,14 @@ typedef struct inputs {
   ((inputs){&(args).q, &(args).k, &(args).weights, &(args).q_scale, &(args).k_scale, \
             &(args).starts, &(args).ends})
 
+static fm_status check_ranges(inputs in, fm_checker *checker, fm_indexer_problem *p, fm_dim *t) {
+  const fm_tensor_rule rules[] = {
+      {"starts", in.starts, &p->starts, FM_INDICES, FM_OPTIONAL, {t}},
+      {"ends", in.ends, &p->ends, FM_INDICES, FM_OPTIONAL, {t}},
+  };
+  return fm_check_tensors(checker, rules, FM_COUNT(rules));
+}
+
 /* Also sets T and S, which the outputs must match. */
 static fm_status check_inputs(inputs in, fm_checker *checker, fm_indexer_problem *p, fm_dim *t,
                               fm_dim *s) {
@@ -26,15 +34,31 @@ static fm_status check_inputs(inputs in, fm_checker *checker, fm_indexer_problem
       {"weights", in.weights, &p->weights, FM_WIDE_FLOATS, 0, {t, &h}},
       {"q_scale", in.q_scale, &p->q_scale, FM_WIDE_FLOATS, FM_OPTIONAL, {t, &h}},
       {"k_scale", in.k_scale, &p->k_scale, FM_WIDE_FLOATS, FM_OPTIONAL, {s}},
-      {"starts", in.starts, &p->starts, FM_INDICES, FM_OPTIONAL, {t}},
-      {"ends", in.ends, &p->ends, FM_INDICES, FM_OPTIONAL, {t}},
   };
   FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
   p->queries = (int32_t)t->size;
   p->keys = (int32_t)s->size;
   p->heads = (int32_t)h.size;
   p->dim = (int32_t)d.size;
-  return FM_OK;
+  return check_ranges(in, checker, p, t);
+}
+
+static fm_status check_fp4_inputs(inputs in, fm_checker *checker, fm_paged_indexer_problem *all,
+                                  fm_dim *t) {
+  fm_indexer_problem *p = &all->indexer;
+  *t = FM_DIM("T", 0, FM_MAX_ROWS);
+  FM_TRY(fm_check_queries((fm_query_tensors){in.q, in.weights, in.q_scale}, 0, checker, all, t));
+  fm_dim s = FM_DIM("S", 0, FM_MAX_ROWS);
+  fm_dim width = {.name = "D / 2", .size = p->dim / 2, .source = "q"};
+  fm_dim blocks = {.name = "D / 32", .size = p->dim / FM_FP4_BLOCK, .source = "q"};
+  const fm_tensor_rule rules[] = {
+      {"k", in.k, &p->k, FM_TYPE(FM_U8), FM_DENSE_ROWS, {&s, &width}},
+      {"k_scale", in.k_scale, &p->k_scale, FM_TYPE(FM_U8), FM_DENSE_ROWS, {&s, &blocks}},
+  };
+  FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
+  p->keys = (int32_t)s.size;
+  all->cache.format = FM_KEYS_FP4;
+  return check_ranges(in, checker, p, t);
 }
 
 static fm_status check_scores(const void *given, fm_checker *checker, void *problem) {
@@ -75,7 +99,9 @@ static fm_status check_topk(const void *given, fm_checker *checker, void *proble
   fm_indexer_problem *p = &whole->all.indexer;
   fm_dim t;
   fm_dim s;
-  FM_TRY(check_inputs(INPUTS_OF(args), checker, p, &t, &s));
+  FM_TRY(args.k.dtype == FM_U8 && fm_is_given(&args.candidates)
+             ? check_fp4_inputs(INPUTS_OF(args), checker, &whole->all, &t)
+             : check_inputs(INPUTS_OF(args), checker, p, &t, &s));
   FM_TRY(fm_indexer_check_selection(checker, &args.indices, &args.values, &t, 0, p));
   p->sorted = args.sorted != 0;
   p->relative = args.relative != 0;

@@ -2,10 +2,13 @@
  *
  * A top-k writes all its scores for topk/sieve.cuh if they fit in the workspace, and otherwise only
  * lists of candidates. Where that depends on the ranges, the scorer decides, and both kinds of
- * selection are launched after it. So neither time nor touched memory follows a table's width. */
+ * selection are launched after it. So neither time nor touched memory follows a table's width.
+ * To choose candidate blocks as well, the scorer also writes each block's largest score. */
+#include "indexer/choice.h"
 #include "indexer/paged_passes.cuh"
 #include "indexer/sm90/job.cuh"
 #include "sm90/tma.cuh"
+#include "topk/blocks.h"
 #include "topk/sieve.cuh"
 
 namespace {
@@ -14,6 +17,7 @@ namespace {
 using problem = fm_paged_indexer_problem;
 
 constexpr int64_t LINE = FM_LINE_BYTES / sizeof(float);
+constexpr int BLOCK = 8; /* keys under one of the scorer's maxima */
 
 fm_scorer_job job_for(const problem &paged, const fm_paged_pass &pass) {
   const fm_indexer_problem &p = paged.indexer;
@@ -37,20 +41,6 @@ int32_t even_pass(const fm_indexer_problem &p, int64_t most) {
   return (int32_t)fm_min(fm_round_up(even, FM_WARP_SIZE), fm_min(most, p.queries));
 }
 
-fm_status score_rows(const problem &paged, const fm_paged_pass &whole, const fm_exec *exec) {
-  const fm_indexer_problem &p = paged.indexer;
-  const int32_t queries = even_pass(p, fm_scorer_max_queries(p));
-  for (fm_paged_pass pass = whole; pass.first_query < whole.end_query;
-       pass.first_query = pass.end_query) {
-    pass.end_query = (int32_t)fm_min(pass.first_query + queries, whole.end_query);
-    pass.out = whole.out + (pass.first_query - whole.first_query) * whole.pitch;
-    fm_scorer_job job = job_for(paged, pass);
-    job.fills_outside = !job.table.is_given && !p.keep_outside;
-    FM_TRY(fm_launch_scorer(p, job, exec));
-  }
-  return FM_OK;
-}
-
 /* The passes of a top-k, and their workspace, in which rows and lists overlap. */
 struct topk_plan {
   int32_t queries; /* in a pass */
@@ -60,15 +50,28 @@ struct topk_plan {
   fm_indexer_pass lists = {};
   int32_t list_ctas;
   fm_list_directory directory;
+  fm_blocks_problem blocks = {};
 
-  topk_plan(const problem &paged, const fm_exec *exec, fm_arena *arena) {
+  topk_plan(const problem &paged, bool chooses, const fm_exec *exec, fm_arena *arena) {
     const fm_indexer_problem &p = paged.indexer;
+    int64_t most_queries = fm_scorer_max_queries(p);
+    int64_t budget = FM_INDEXER_WORKSPACE_BUDGET;
+    if (chooses) { /* the maxima get up to half */
+      blocks.size = BLOCK;
+      blocks.pitch = (int32_t)fm_round_up(p.keys / BLOCK + 1, LINE);
+      const int64_t row_bytes = (blocks.pitch + 1) * (int64_t)sizeof(float);
+      most_queries = fm_clamp(budget / 2 / row_bytes, 1, fm_min(most_queries, p.queries));
+      blocks.scores = (float *)fm_arena_take(arena, most_queries * blocks.pitch, sizeof(float));
+      blocks.counts = (int32_t *)fm_arena_take(arena, most_queries, sizeof *blocks.counts);
+      budget -= fm_min(most_queries * row_bytes, budget / 2) + 2 * FM_ARENA_ALIGNMENT;
+    }
     const int64_t k = fm_indexer_max_selected(&p);
     const int64_t group = fm_min(fm_scorer_group_queries(p), p.queries);
     lists.capacity = (int32_t)fm_round_up(fm_max(3 * k, k + FM_LIST_HEADROOM), LINE);
-    const int64_t max_lists = fm_indexer_max_lists(p, lists.capacity);
+    const int64_t max_lists =
+        fm_max(fm_indexer_max_lists(p, lists.capacity) * budget / FM_INDEXER_WORKSPACE_BUDGET, 1);
     const int64_t most = fm_max(max_lists - group * (exec->num_sms - 1), max_lists / group / 2);
-    queries = lists.end_query = even_pass(p, fm_clamp(most, 1, fm_scorer_max_queries(p)));
+    queries = lists.end_query = even_pass(p, fm_clamp(most, 1, most_queries));
     list_ctas = (int32_t)fm_min((max_lists - queries) / fm_min(group, queries) + 1, exec->num_sms);
     pitch = fm_round_up(fm_max(p.keys, 1), LINE);
 
@@ -89,19 +92,41 @@ struct topk_plan {
         (fm_list_directory::span *)fm_arena_take(arena, queries, sizeof *directory.spans);
     directory.is_used = (int32_t *)fm_arena_take(arena, 1, sizeof *directory.is_used);
     if (p.queries * pitch <= room)
-      queries = even_pass(p, fm_scorer_max_queries(p));
+      queries = even_pass(p, most_queries);
   }
 };
 
-fm_status run_topk(const problem &paged, const fm_exec *exec) {
+/* From a pass's maxima, as fm_topk_blocks does. */
+fm_status choose_blocks(const fm_candidate_problem &p, const fm_paged_pass &pass,
+                        fm_blocks_problem blocks, const fm_exec *exec) {
+  blocks.rows = fm_paged_selection(p.all, pass);
+  blocks.rows.table = {};
+  blocks.rows.indices = fm_view_from(p.candidates, pass.first_query);
+  blocks.rows.k = p.count;
+  fm_topk_problem earlier = {};
+  earlier.x = {blocks.scores, {blocks.pitch, 1}, FM_F32, sizeof(float)};
+  earlier.lengths = {blocks.counts, {1}, FM_I32, sizeof(int32_t)};
+  earlier.indices = blocks.rows.indices;
+  earlier.rows = blocks.rows.rows;
+  earlier.width = earlier.longest = blocks.pitch;
+  earlier.k = p.count - 1;
+  const int32_t usual = (int32_t)fm_min(blocks.pitch, FM_USUAL_LONGEST / 2);
+  FM_TRY(fm_launch_sieve({earlier, usual, false, nullptr, fm_is_prefill(p.all)}, exec));
+  return fm_finish_blocks_on_gpu(&blocks, exec);
+}
+
+/* If there is a `choice`, `paged` is all of it. */
+fm_status run_topk(const problem &paged, const fm_exec *exec,
+                   const fm_candidate_problem *choice = nullptr) {
   const fm_indexer_problem &p = paged.indexer;
   fm_arena arena = fm_arena_of(exec);
-  const topk_plan plan(paged, exec, &arena);
+  const topk_plan plan(paged, choice != nullptr, exec, &arena);
   for (int32_t first = 0, end; first < p.queries; first = end) {
     end = (int32_t)fm_min(first + plan.queries, p.queries);
     const fm_paged_pass pass = {first, end, plan.rows, plan.pitch, false, FM_MASKED_SCORE};
     fm_scorer_job job = job_for(paged, pass);
-    job.unscored = fm_indexer_unscored(&p);
+    job.unscored = choice ? 0 : fm_indexer_unscored(&p);
+    job.maxima = {plan.blocks.scores, plan.blocks.counts, plan.blocks.pitch};
     if (job.unscored && plan.room && fm_is_prefill(paged))
       job.indices = {(int32_t *)fm_at(&p.indices, first, 0), p.indices.stride[0], paged.slots,
                      p.relative};
@@ -128,13 +153,15 @@ fm_status run_topk(const problem &paged, const fm_exec *exec) {
     if (job.is_packed)
       FM_TRY(
           fm_indexer_finish(p, lists, job.directory, paged.slots ? &paged.table : nullptr, exec));
+    if (choice)
+      FM_TRY(choose_blocks(*choice, pass, plan.blocks, exec));
   }
   return FM_OK;
 }
 
-size_t topk_bytes(const problem &paged, const fm_exec *exec) {
+size_t topk_bytes(const problem &paged, const fm_exec *exec, bool chooses = false) {
   fm_arena arena = {};
-  topk_plan(paged, exec, &arena);
+  topk_plan(paged, chooses, exec, &arena);
   return fm_arena_bytes(&arena);
 }
 
@@ -184,8 +211,8 @@ template <bool SELECTS> fm_status run(const void *given, const fm_exec *exec) {
   }
   if (SELECTS)
     return run_topk(without_table(p), exec);
-  return score_rows(without_table(p), {0, p.queries, (uint32_t *)p.scores.data, p.scores.stride[0]},
-                    exec);
+  return fm_score_rows(without_table(p),
+                       {0, p.queries, (uint32_t *)p.scores.data, p.scores.stride[0]}, exec);
 }
 
 } // namespace flat
@@ -209,7 +236,7 @@ const char *cannot_implement(const void *given) {
 }
 
 fm_status run_scores(const void *given, const fm_exec *exec) {
-  return fm_paged_run_scores(*(const problem *)given, score_rows, exec);
+  return fm_paged_run_scores(*(const problem *)given, fm_score_rows, exec);
 }
 
 /* Only the sieve leaves out the masked keys of a row that needs no score. */
@@ -228,7 +255,49 @@ fm_status run(const void *given, const fm_exec *exec) {
 
 } // namespace pages
 
+namespace choosing {
+
+const char *cannot_implement(const void *given) {
+  const fm_candidate_problem &p = *(const fm_candidate_problem *)given;
+  const fm_indexer_problem &in = p.all.indexer;
+  fm_topk_problem larger = fm_paged_selection(p.all, {});
+  larger.k = (int32_t)fm_max(in.topk, p.count - 1);
+  const bool has_keys = fm_keys_are_paged(&p)
+                            ? fm_scorer_can_read(p.all.cache)
+                            : fm_tma_can_address(in.k) && !flat::has_narrow_scales(in);
+  if (!has_keys || !fm_scorer_can_keep_maxima(in) || p.size != BLOCK || p.count < 2 || !in.topk)
+    return "DeepSeek-V4.1's FP8 keys, heads and blocks";
+  const char *lack = fm_scorer_cannot_implement(in);
+  return lack ? lack : fm_sieve_cannot_implement(larger);
+}
+
+size_t workspace(const void *given, const fm_exec *exec) {
+  return topk_bytes(((const fm_candidate_problem *)given)->all, exec, true);
+}
+
+fm_status run(const void *given, const fm_exec *exec) {
+  const fm_candidate_problem *p = (const fm_candidate_problem *)given;
+  return run_topk(p->all, exec, p);
+}
+
+} // namespace choosing
+
 } // namespace
+
+fm_status fm_score_rows(const problem &paged, const fm_paged_pass &whole, const fm_exec *exec) {
+  const fm_indexer_problem &p = paged.indexer;
+  const int32_t queries = even_pass(p, fm_scorer_max_queries(p));
+  for (fm_paged_pass pass = whole; pass.first_query < whole.end_query;
+       pass.first_query = pass.end_query) {
+    pass.end_query = (int32_t)fm_min(pass.first_query + queries, whole.end_query);
+    pass.out = whole.out + (pass.first_query - whole.first_query) * whole.pitch;
+    fm_scorer_job job = job_for(paged, pass);
+    job.fills_outside = !job.table.is_given && !p.keep_outside;
+    job.is_relative = p.relative;
+    FM_TRY(fm_launch_scorer(p, job, exec));
+  }
+  return FM_OK;
+}
 
 const fm_kernel fm_indexer_scores_sm90 = {"indexer_scores.sm90", FM_BACKEND_SM90,
                                           flat::cannot_implement, flat::workspace<false>,
@@ -241,3 +310,6 @@ const fm_kernel fm_paged_indexer_scores_sm90_tma = {"paged_indexer_scores.sm90",
                                                     pages::run_scores};
 const fm_kernel fm_paged_indexer_topk_sm90_tma = {
     "paged_indexer_topk.sm90", FM_BACKEND_SM90, pages::cannot_select, pages::workspace, pages::run};
+const fm_kernel fm_choosing_topk_sm90 = {"choosing_topk.sm90", FM_BACKEND_SM90,
+                                         choosing::cannot_implement, choosing::workspace,
+                                         choosing::run};

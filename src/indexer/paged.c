@@ -13,17 +13,17 @@ typedef struct inputs {
   ((inputs){&(args).q, &(args).cache, &(args).weights, &(args).q_scale, &(args).block_table, \
             &(args).lengths, &(args).sequences})
 
-static fm_status check_queries(inputs in, fm_checker *checker, fm_paged_indexer_problem *paged,
-                               fm_dim *t) {
+fm_status fm_check_queries(fm_query_tensors in, uint32_t flags, fm_checker *checker,
+                           fm_paged_indexer_problem *paged, fm_dim *t) {
   fm_indexer_problem *p = &paged->indexer;
   const bool fp4 = in.q->dtype == FM_U8;
-  const uint32_t dense = FM_SPLIT_ROWS | FM_DENSE_ROWS;
+  const uint32_t dense = flags | FM_DENSE_ROWS;
   const uint32_t q_types = FM_TYPE(FM_E4M3) | FM_TYPE(FM_BF16) | FM_TYPE(FM_U8);
   fm_dim h = FM_DIM("H", 1, 4096);
   fm_dim width = fp4 ? FM_DIM("D / 2", 1, 2048) : FM_DIM("D", 1, 4096);
   const fm_tensor_rule rules[] = {
       {"q", in.q, &p->q, q_types, dense, {t, &h, &width}},
-      {"weights", in.weights, &p->weights, FM_WIDE_FLOATS, FM_SPLIT_ROWS, {t, &h}},
+      {"weights", in.weights, &p->weights, FM_WIDE_FLOATS, flags, {t, &h}},
   };
   FM_TRY(fm_check_tensors(checker, rules, FM_COUNT(rules)));
   p->queries = (int32_t)t->size;
@@ -33,8 +33,8 @@ static fm_status check_queries(inputs in, fm_checker *checker, fm_paged_indexer_
     return fm_fail(FM_INVALID_ARGUMENT, "q: expected D a multiple of 32, got %d", p->dim);
 
   fm_dim blocks = {.name = "D / 32", .size = p->dim / FM_FP4_BLOCK, .source = "q"};
-  const fm_tensor_rule head_scales = {
-      "q_scale", in.q_scale, &p->q_scale, FM_WIDE_FLOATS, FM_SPLIT_ROWS | FM_OPTIONAL, {t, &h}};
+  const fm_tensor_rule head_scales = {"q_scale",      in.q_scale,          &p->q_scale,
+                                      FM_WIDE_FLOATS, flags | FM_OPTIONAL, {t, &h}};
   const fm_tensor_rule block_scales = {"q_scale",      in.q_scale, &paged->q_block_scales,
                                        FM_TYPE(FM_U8), dense,      {t, &h, &blocks}};
   return fm_check_tensors(checker, fp4 ? &block_scales : &head_scales, 1);
@@ -73,7 +73,8 @@ static fm_status check_inputs(inputs in, fm_checker *checker, fm_paged_indexer_p
                               fm_dim *t) {
   *t = FM_DIM("T", 0, FM_MAX_ROWS);
   *p = (fm_paged_indexer_problem){0};
-  FM_TRY(check_queries(in, checker, p, t));
+  FM_TRY(fm_check_queries((fm_query_tensors){in.q, in.weights, in.q_scale}, FM_SPLIT_ROWS, checker,
+                          p, t));
   FM_TRY(fm_check_key_cache(checker, in.cache, 0, p->indexer.dim, &p->cache));
   FM_TRY(check_pairing(in.q->dtype, p->cache.format));
   return check_table(in, checker, p, t);

@@ -78,6 +78,15 @@ template <class T> FM_DEVICE void select_unscored(const arguments &args) {
   }
 }
 
+template <class T> FM_DEVICE void count_blocks(const fm_scorer_job &job) {
+#pragma unroll 1
+  for (int query = (int)(blockIdx.x * CONSUMERS + threadIdx.x); query < job.queries;
+       query += (int)gridDim.x * CONSUMERS) {
+    const fm_range range = range_of<T>(job, query);
+    job.maxima.counts[query] = (range.end - range.start - 1) >> BLOCK_BITS;
+  }
+}
+
 template <class T> FM_DEVICE void set_up(const arguments &args) {
   auto &shared = T::shared();
   const int warp = fm_uniform(fm_warp_index());
@@ -129,6 +138,8 @@ __global__ __launch_bounds__(THREADS, 1) void score(const __grid_constant__ argu
       fill_outside<T>(args);
     if (__builtin_expect(args.job.indices.data != nullptr, false))
       select_unscored<T>(args);
+    if (T::KEEPS_MAXIMA)
+      count_blocks<T>(args.job);
     fm_reg_alloc<CONSUMER_REGISTERS>();
     consume<T>(args);
   }
@@ -212,8 +223,15 @@ bool fm_scorer_can_read(const fm_key_cache &cache) {
          fm_tma_can_address({cache.data, {cache.page_bytes}, FM_U8, 1});
 }
 
+bool fm_scorer_can_keep_maxima(const fm_indexer_problem &p) {
+  return p.q.dtype == FM_E4M3 && p.dim == 128 && lanes_for(p.heads) == 1;
+}
+
 fm_status fm_launch_scorer(const fm_indexer_problem &p, const fm_scorer_job &job,
                            const fm_exec *exec) {
+  if (job.maxima.data)
+    return job.table.is_given ? launch<tiling<FM_E4M3, 128, 1, true, true>>(p, job, exec)
+                              : launch<tiling<FM_E4M3, 128, 1, false, true>>(p, job, exec);
   if (job.table.is_given)
     return launcher_by_heads<FM_E4M3, 128, true>(p.heads)(p, job, exec);
   return (p.q.dtype == FM_E4M3 ? launcher_by_dim<FM_E4M3>(p) : launcher_by_dim<FM_BF16>(p))(p, job,

@@ -12,12 +12,9 @@ constexpr int HELD = 2048;                       /* of a query's candidates, at 
 constexpr int WORDS = 4096, WINDOW = 32 * WORDS; /* blocks at a time */
 
 struct arguments {
-  fm_index_reader starts, ends, sequences, candidates; /* the last steps along a row */
-  int64_t candidates_pitch;
-  fm_table_reader table;
+  fm_candidate_reader given;
   fm_block_unions unions;
-  int32_t count;
-  bool slots, relative;
+  int32_t unscored;
 };
 
 /* Counts of 16 bits: for each query, and then for the union. */
@@ -38,6 +35,7 @@ struct shared_layout {
   uint4 bits[WORDS];
   tally before[WORDS];
   int partials[3][FM_MAX_GROUP_WARPS];
+  bool differs[FM_MAX_GROUP_WARPS];
 };
 
 /* Lane i has query i % QUERIES of the group. */
@@ -47,45 +45,35 @@ FM_DEVICE fm_candidate_query query_of_lane(const arguments &args) {
   const int own = (int)blockIdx.x * args.unions.group_queries + member;
   const bool exists = member < args.unions.group_queries && own < lists.rows;
   const int row = min(own, lists.rows - 1);
-  const fm_pending_index start = args.starts.request(row, 0);
-  const fm_pending_index end = args.ends.request(row, args.ends.limit);
-  const int sequence = args.sequences.settle(
-      args.sequences.request(row, args.table.sequence_queries.quotient(lists.first + row)));
-  const int first = max(args.starts.settle(start), 0);
-  const bool sees = exists && (!args.table.is_given || args.table.has_sequence(sequence));
-  return {exists ? row : -1, args.table.is_given ? sequence : 0, first,
-          sees ? max(args.ends.settle(end) - first, 0) : 0};
+  fm_candidate_query query = args.given.settle_query(row, args.given.request_query(row));
+  query.t = exists ? row : -1;
+  query.length = exists ? query.length : 0;
+  return query;
 }
 
 /* A thread's candidates, QUERY_THREADS apart. */
 template <int QUERY_THREADS> struct batch {
   static constexpr int BATCH = HELD / QUERY_THREADS;
+  fm_pending_index given[BATCH];
   int blocks[BATCH], pages[BATCH]; /* a block is negative if it does not count */
 
-  __device__ __forceinline__ void load(const arguments &args, int row, int first) {
-    fm_index_reader own = args.candidates;
-    own.data += row * args.candidates_pitch;
-    fm_pending_index given[BATCH];
+  __device__ __forceinline__ void request(const arguments &args, int row, int first) {
 #pragma unroll
     for (int i = 0; i < BATCH; i++)
-      given[i] = own.request(min(first + i * QUERY_THREADS, args.count - 1), 0);
-#pragma unroll
-    for (int i = 0; i < BATCH; i++)
-      blocks[i] = first + i * QUERY_THREADS < args.count ? own.settle(given[i]) : -1;
+      given[i] = args.given.request_block(row, first + i * QUERY_THREADS);
   }
 
-  __device__ __forceinline__ void locate(const arguments &args, fm_candidate_query query) {
-    fm_pending_index given[BATCH];
+  __device__ __forceinline__ void locate(const arguments &args, fm_candidate_query query,
+                                         int first) {
 #pragma unroll
     for (int i = 0; i < BATCH; i++) {
-      const int key = blocks[i] * FM_UNION_BLOCK;
-      blocks[i] = key < query.length ? blocks[i] : -1;
-      given[i] = args.table.request(query.sequence, key, args.table.is_given && blocks[i] >= 0);
+      blocks[i] = args.given.settle_block(query, first + i * QUERY_THREADS, given[i]);
+      given[i] = args.given.request_page(query, blocks[i]);
     }
 #pragma unroll
     for (int i = 0; i < BATCH; i++) {
-      pages[i] = args.table.is_given ? given[i].low : query.start + blocks[i] * FM_UNION_BLOCK;
-      blocks[i] = !args.table.is_given || args.table.exists(given[i]) ? blocks[i] : -1;
+      pages[i] = args.given.settle_page(query, blocks[i], given[i]);
+      blocks[i] = pages[i] < 0 ? -1 : blocks[i];
     }
   }
 
@@ -152,59 +140,88 @@ FM_DEVICE void emit(const arguments &args, const shared_layout &shared, fm_candi
   const uint32_t bit = 1u << block % 32;
   tally places = shared.before[block / 32 % WORDS];
   places.add({bits.x & (bit - 1), bits.y & (bit - 1), bits.z & (bit - 1), bits.w & (bit - 1)});
-  const int key = block * FM_UNION_BLOCK;
-  const int page_offset = args.table.is_given ? args.table.page_size.remainder(key) : 0;
-  unions.lists.blocks[query.t * args.count + places.of(member)] =
-      args.slots ? page * args.table.page_size.value + page_offset
-                 : key + (args.relative ? 0 : query.start);
+  const int key = block * FM_BLOCK_KEYS;
+  unions.lists.blocks[query.t * args.given.count + places.of(member)] =
+      args.given.number(query, block, page);
   const auto place = [&](uint32_t word, int i) {
     return word & bit ? (uint16_t)places.of(i) : FM_NOT_LISTED;
   };
   if (member == (bits.x & bit ? 0 : bits.y & bit ? 1 : bits.z & bit ? 2 : 3))
-    unions.blocks[blockIdx.x * unions.group_queries * args.count + places.words[2]] = {
+    unions.blocks[blockIdx.x * unions.group_queries * args.given.count + places.words[2]] = {
         page,
-        (uint32_t)page_offset,
-        (uint32_t)min(longest - key, FM_UNION_BLOCK),
+        (uint32_t)args.given.page_offset(block),
+        (uint32_t)min(longest - key, FM_BLOCK_KEYS),
         {place(bits.x, 0), place(bits.y, 1), place(bits.z, 2), place(bits.w, 3)}};
+}
+
+/* Lists the queries whose candidates start with all of their blocks, in order, and returns a bit
+ * for each of them. */
+template <int QUERY_THREADS>
+FM_DEVICE uint32_t list_whole(const arguments &args, shared_layout &shared, fm_candidate_query own,
+                              int first, const batch<QUERY_THREADS> &held) {
+  constexpr int WARPS = QUERY_THREADS / FM_WARP_SIZE;
+  const int blocks = (own.length + FM_BLOCK_KEYS - 1) / FM_BLOCK_KEYS;
+  bool differs = blocks > HELD;
+#pragma unroll
+  for (int i = 0, j = first; i < held.BATCH; i++, j += QUERY_THREADS)
+    differs |= j < blocks && held.blocks[i] != j;
+  if (differs = fm_warp_any(differs); fm_lane() == 0)
+    shared.differs[fm_warp_index()] = differs;
+  __syncthreads();
+  const uint32_t warps = fm_ballot(shared.differs[fm_lane()]);
+  const uint32_t whole = fm_ballot(fm_lane() < THREADS / QUERY_THREADS &&
+                                   !(warps >> fm_lane() * WARPS % 32 & ((1u << WARPS) - 1)));
+  const bool is_whole = whole >> threadIdx.x / QUERY_THREADS & 1;
+#pragma unroll
+  for (int i = 0, j = first; i < held.BATCH; i++, j += QUERY_THREADS)
+    if (is_whole && j < blocks)
+      args.unions.lists.blocks[own.t * args.given.count + j] =
+          args.given.number(own, j, held.pages[i]);
+  if (first == 0 && own.t >= 0)
+    args.unions.whole_ends[own.t] =
+        is_whole && own.length > args.unscored ? own.start + own.length : 0;
+  return whole;
 }
 
 template <int QUERY_THREADS>
 __global__ __launch_bounds__(THREADS, 1) void unite(const __grid_constant__ arguments args) {
   auto &shared = fm_shared<shared_layout>();
+  const fm_candidate_reader &given = args.given;
   const int member = fm_uniform((int)threadIdx.x / QUERY_THREADS);
   const int first = (int)threadIdx.x % QUERY_THREADS;
   const int row =
       min((int)blockIdx.x * args.unions.group_queries + member, args.unions.lists.rows - 1);
   if (const int at = first * (FM_LINE_BYTES / (int)sizeof(int32_t));
-      at < args.count) /* L2 is coherent */
-    fm_prefetch(args.candidates.data + row * args.candidates_pitch + at * args.candidates.pitch);
-  else if (first == QUERY_THREADS - 1 && args.ends.data)
-    fm_prefetch(args.ends.data + row * args.ends.pitch);
+      at < given.count) /* L2 is coherent */
+    fm_prefetch(given.along_row.data + row * given.pitch + at * given.along_row.pitch);
+  else if (first == QUERY_THREADS - 1 && given.ends.data)
+    fm_prefetch(given.ends.data + row * given.ends.pitch);
   fm_grid_dependency_sync();
   batch<QUERY_THREADS> held;
-  held.load(args, row, first);
+  held.request(args, row, first);
   const fm_candidate_query all = query_of_lane(args);
   const fm_candidate_query own = {fm_shuffle(all.t, member), fm_shuffle(all.sequence, member),
                                   fm_shuffle(all.start, member), fm_shuffle(all.length, member)};
-  held.locate(args, own);
+  held.locate(args, own, first);
+  const uint32_t whole = args.unions.whole_ends ? list_whole(args, shared, own, first, held) : 0;
 
   tally total = {};
   int lacking = 0; /* keys that the query's last block lacks, if that is listed */
   /* Only queries whose keys start at the same place can share blocks. */
 #pragma unroll 1
-  for (uint32_t left = fm_ballot(all.length > 0) % (1 << QUERIES); left;) {
+  for (uint32_t left = fm_ballot(all.length > 0) % (1 << QUERIES) & ~whole; left;) {
     const int head = __ffs((int)left) - 1;
     const int sequence = fm_shuffle(all.sequence, head), start = fm_shuffle(all.start, head);
     const uint32_t run = left & fm_ballot(all.sequence == sequence && all.start == start);
     left ^= run;
     const int longest = (int)fm_warp_max(run >> fm_lane() & 1 ? all.length : 0);
-    const int blocks = (longest - 1) / FM_UNION_BLOCK + 1;
+    const int blocks = (longest - 1) / FM_BLOCK_KEYS + 1;
     const auto for_batches = [&](auto visit) {
 #pragma unroll 1
-      for (int at = first; run >> member & 1 && at - first < args.count; at += HELD) {
-        if (args.count > HELD) {
-          held.load(args, row, at);
-          held.locate(args, own);
+      for (int at = first; run >> member & 1 && at - first < given.count; at += HELD) {
+        if (given.count > HELD) {
+          held.request(args, row, at);
+          held.locate(args, own, at);
         }
         visit();
       }
@@ -225,14 +242,15 @@ __global__ __launch_bounds__(THREADS, 1) void unite(const __grid_constant__ argu
           if ((uint32_t)(held.blocks[i] - origin) < WINDOW)
             emit(args, shared, own, member, longest, held.blocks[i], held.pages[i]);
       });
-      const uint32_t last = (own.length - 1) / FM_UNION_BLOCK - origin;
+      const uint32_t last = (own.length - 1) / FM_BLOCK_KEYS - origin;
       if (run >> member & 1 && last < WINDOW &&
           (&shared.bits[last / 32].x)[member] >> last % 32 & 1)
-        lacking = -own.length & (FM_UNION_BLOCK - 1);
+        lacking = -own.length & (FM_BLOCK_KEYS - 1);
     }
   }
   if (first == 0 && own.t >= 0)
-    args.unions.lists.lengths[own.t] = total.of(member) * FM_UNION_BLOCK - lacking;
+    args.unions.lists.lengths[own.t] =
+        whole >> member & 1 ? own.length : total.of(member) * FM_BLOCK_KEYS - lacking;
   if (threadIdx.x == 0)
     args.unions.counts[blockIdx.x] = (int32_t)total.words[2];
 }
@@ -241,22 +259,8 @@ __global__ __launch_bounds__(THREADS, 1) void unite(const __grid_constant__ argu
 
 fm_status fm_unite_blocks(const fm_candidate_problem &p, const fm_block_unions &unions,
                           const fm_exec *exec) {
-  const fm_indexer_problem &in = p.all.indexer;
-  const int32_t first = unions.lists.first;
-  fm_view along_row = fm_view_from(p.candidates, first);
-  along_row.stride[0] = along_row.stride[1];
-  const arguments args = {fm_index_reader::of(in.starts, first, in.keys),
-                          fm_index_reader::of(in.ends, first, in.keys),
-                          fm_index_reader::of(p.all.table.sequences, first, INT32_MAX),
-                          fm_index_reader::of(along_row, 0, FM_MAX_ROWS / FM_UNION_BLOCK),
-                          p.candidates.stride[0] * p.candidates.element_size,
-                          fm_table_reader::of(p.all.table),
-                          unions,
-                          p.count,
-                          p.all.slots,
-                          in.relative};
-  return fm_launch(unions.group_queries == 1   ? unite<THREADS>
-                   : unions.group_queries == 2 ? unite<THREADS / 2>
-                                               : unite<THREADS / QUERIES>,
+  const arguments args = {fm_candidate_reader::of(p, unions.lists.first), unions,
+                          fm_indexer_unscored(&p.all.indexer)};
+  return fm_launch(unions.group_queries == 2 ? unite<THREADS / 2> : unite<THREADS / QUERIES>,
                    {unions.groups(), THREADS, sizeof(shared_layout), true}, exec, args);
 }

@@ -12,16 +12,6 @@ constexpr int RUN = 8;
 constexpr int STEP = RUN * FM_WARP_SIZE;
 constexpr int STEPS = FM_KV_MAX_DIM / STEP;
 
-FM_DEVICE void store(const fm_append_problem &p, fm_kv_row to, int first, fm_lane_floats<RUN> x) {
-  if (p.scale.data) {
-    const float scale = fm_append_scale(&p);
-#pragma unroll
-    for (float &value : x.at)
-      value /= scale;
-  }
-  fm_kv_store_run(p.cache, to, first, x);
-}
-
 /* For rows whose every run is 16-byte aligned and lies wholly in x or in the tail. */
 template <fm_dtype TYPE>
 __global__ __launch_bounds__(THREADS) void append_runs(const fm_append_problem p) {
@@ -46,7 +36,8 @@ __global__ __launch_bounds__(THREADS) void append_runs(const fm_append_problem p
 #pragma unroll
   for (int step = 0; step < STEPS; step++)
     if (step * STEP < p.cache.dim)
-      store(p, to, step * STEP + fm_lane() * RUN, loaded[step].widen());
+      fm_kv_store_divided(p.cache, p.scale, to, step * STEP + fm_lane() * RUN,
+                          loaded[step].widen());
 }
 
 __global__ __launch_bounds__(THREADS) void append_elements(const fm_append_problem p) {
@@ -60,7 +51,7 @@ __global__ __launch_bounds__(THREADS) void append_elements(const fm_append_probl
 #pragma unroll
     for (int i = 0; i < RUN; i++)
       x.at[i] = first + i < p.cache.dim ? fm_append_element(&p, t, first + i) : 0;
-    store(p, to, first, x);
+    fm_kv_store_divided(p.cache, p.scale, to, first, x);
   }
 }
 

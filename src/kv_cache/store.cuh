@@ -66,4 +66,17 @@ FM_DEVICE void fm_kv_store_run(const fm_kv_cache &cache, fm_kv_row row, int firs
   fm_narrow<FM_BF16>(x).store(fm_kv_tail(&cache, row) + (first - codes), cache.dim - first);
 }
 
+/* The same, after it divides by the cache's one scale, if there is one. */
+template <int N>
+FM_DEVICE void fm_kv_store_divided(const fm_kv_cache &cache, const fm_view &scale, fm_kv_row row,
+                                   int first, fm_lane_floats<N> x) {
+  if (scale.data) {
+    const float divisor = fm_float_or(&scale, 0, 0, 1);
+#pragma unroll
+    for (float &value : x.at)
+      value /= divisor;
+  }
+  fm_kv_store_run(cache, row, first, x);
+}
+
 #endif

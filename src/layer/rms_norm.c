@@ -17,6 +17,22 @@ static fm_status check_residual(const fm_rms_norm_args *args, fm_checker *checke
   return fm_check_vectors(checker, out, dims, &dims->width);
 }
 
+/* Makes one dimension of the leading ones, if every tensor's rows are evenly spaced. */
+static void merge_rows(fm_rms_norm_problem *p, const fm_vector_dims *dims) {
+  fm_view *const views[] = {&p->x, &p->residual, &p->residual_out, &p->out.values, &p->out.scales};
+  const int fastest = p->inner[1] > 1 ? 2 : p->inner[0] > 1;
+  for (size_t i = 0; i < FM_COUNT(views); i++)
+    for (int64_t d = fastest, rows = 1; d >= 0; rows *= dims->leading[d--].size)
+      if (dims->leading[d].size > 1 &&
+          (views[i]->stride[d] % rows || views[i]->stride[d] / rows != views[i]->stride[fastest]))
+        return;
+  for (size_t i = 0; i < FM_COUNT(views); i++) {
+    views[i]->stride[0] = views[i]->stride[fastest];
+    views[i]->stride[1] = views[i]->stride[2] = 0;
+  }
+  p->inner[0] = p->inner[1] = 1;
+}
+
 static fm_status check(const void *given, fm_checker *checker, void *problem) {
   fm_rms_norm_args args;
   FM_TRY(fm_read_struct("args", given, &args, sizeof args,
@@ -51,6 +67,8 @@ static fm_status check(const void *given, fm_checker *checker, void *problem) {
   p->dim = (int32_t)dims.width.size;
   p->inner[0] = (int32_t)dims.leading[1].size;
   p->inner[1] = (int32_t)dims.leading[2].size;
+  if (p->rows)
+    merge_rows(p, &dims);
   return FM_OK;
 }
 

@@ -1,44 +1,13 @@
 /* A task is a run of tokens. Each one's cosines and sines are laid out once, element by element,
  * for all its heads. Bound by memory bandwidth, or by the vector units that encode. */
-#include "cpu/rope.h"
-#include "layer/rope.h"
-#include "layer/vectors_cpu.h"
-
-_Static_assert(FM_ROPE_MAX_DIM <= FM_PIECE, "a vector is one piece");
-
-typedef struct angles {
-  float cos[FM_ROPE_MAX_DIM], sin[FM_ROPE_MAX_DIM];
-} angles;
-
-FM_FORCE_INLINE fm_vec turned(const angles *by, int64_t at, int64_t count, fm_vec x, fm_vec other) {
-  return fm_vec_fused(x, fm_vec_load_as(FM_F32, by->cos, at, count),
-                      other * fm_vec_load_as(FM_F32, by->sin, at, count));
-}
-
-FM_FORCE_INLINE void rotate(fm_dtype dtype, const fm_rope_problem *p, const angles *by,
-                            const void *x, void *out) {
-  const int64_t pairs = p->rope_dim / 2;
-  if (p->interleaved)
-    FM_FOR_EACH_REGISTER(2 * pairs, {
-      const fm_vec both = fm_vec_load_as(dtype, x, i, count);
-      fm_vec_store_strided(dtype, out, 1, i, count,
-                           turned(by, i, count, both, fm_vec_swap(both, 1)));
-    });
-  else
-    FM_FOR_EACH_REGISTER(pairs, {
-      const fm_vec a = fm_vec_load_as(dtype, x, i, count);
-      const fm_vec b = fm_vec_load_as(dtype, x, pairs + i, count);
-      fm_vec_store_strided(dtype, out, 1, i, count, turned(by, i, count, a, b));
-      fm_vec_store_strided(dtype, out, 1, pairs + i, count, turned(by, pairs + i, count, b, a));
-    });
-}
+#include "layer/rope_cpu.h"
 
 FM_FORCE_INLINE void normalize_and_rotate(fm_dtype dtype, const fm_rope_problem *p,
-                                          const angles *by, const void *x, void *out) {
+                                          const fm_angles *by, const void *x, void *out) {
   const float factor = fm_rms_factor(fm_sum_of_squares(dtype, x, p->dim), p->dim, p->epsilon);
   float y[FM_ROPE_MAX_DIM];
   FM_FOR_EACH_REGISTER(p->dim, fm_vec_store(y + i, fm_vec_load_as(dtype, x, i, count) * factor));
-  rotate(FM_F32, p, by, y + p->rope_start, y + p->rope_start);
+  fm_rotate(FM_F32, p, by, y + p->rope_start, y + p->rope_start);
   FM_FOR_EACH_REGISTER(p->dim, fm_vec_store_strided(dtype, out, 1, i, count, fm_vec_load(y + i)));
 }
 
@@ -49,7 +18,7 @@ static void rotate_token(const fm_rope_problem *p, int32_t t) {
   const int64_t size = p->x.element_size;
   const int64_t turning = p->rope_start * size;
   const int64_t resting = p->rope_start ? 0 : p->rope_dim * size;
-  angles by;
+  fm_angles by;
   if (!lacks)
     fm_lay_out_angles(&p->cos, &p->sin, position, p->rope_dim, p->interleaved, p->sign, by.cos,
                       by.sin);
@@ -65,7 +34,7 @@ static void rotate_token(const fm_rope_problem *p, int32_t t) {
     } else {
       if (!p->in_place)
         memcpy(out + resting, x + resting, (size_t)((p->dim - p->rope_dim) * size));
-      FM_WITH_DTYPE(dtype, rotate, p, &by, x + turning, out + turning);
+      FM_WITH_DTYPE(dtype, fm_rotate, p, &by, x + turning, out + turning);
     }
     if (p->out.block_bits)
       fm_quantize_piece(&p->out, dtype, (fm_vector_index){{t, h, 0}}, 0, p->dim, &piece);

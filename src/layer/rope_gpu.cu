@@ -1,218 +1,103 @@
-/* RoPE on any GPU. A team has a thread for each run of a vector, or in place for each run that
- * turns. A USUAL team takes four heads of a token, which share its angles, unless there are few. A
- * thread reads the other halves of its pairs itself, so in place the CTA meets before it writes.
- * Bound by memory bandwidth. */
-#include "gpu/divisor.cuh"
-#include "layer/rope.h"
-#include "layer/runs.cuh"
+/* RoPE on any GPU, as in rope.cuh. A few tokens of plain bf16 in neighbouring pairs have a kernel
+ * of their own, with a thread for each run. */
+#include "layer/rope.cuh"
 
 namespace {
 
-constexpr int THREADS = 256;
-constexpr int USUAL_HEADS = 4;
+using namespace fm_rope_teams;
 
-struct teams {
-  int start; /* the first element of a vector that they take */
-  int in_a_cta;
-  fm_divisor32 size;
-  fm_divisor of_a_token;
-};
-
-/* For each element of a run, as fm_lay_out_angles has them. */
-struct angles {
-  fm_run_floats cos, sin;
-};
-
-/* Where element d of those that turn has its angle and the other of its pair. */
-struct pairing {
-  int angle, other;
-  bool is_first;
-
-  __device__ __forceinline__ pairing(const fm_rope_problem &p, int d) {
-    const int pairs = p.rope_dim / 2;
-    is_first = p.interleaved ? d % 2 == 0 : d < pairs;
-    angle = p.interleaved ? d / 2 : is_first ? d : d - pairs;
-    other = p.interleaved ? d ^ 1 : is_first ? d + pairs : d - pairs;
-  }
-};
-
-FM_DEVICE bool turns(const fm_rope_problem &p, int d) { return (uint32_t)d < (uint32_t)p.rope_dim; }
-
-/* Of a run that turns as a whole, from element d of those that do. */
-FM_DEVICE angles load_angles(const fm_rope_problem &p, int position, int d) {
-  const pairing pair(p, d);
-  const auto load = [&](const fm_view &table) {
-    return fm_load_floats<false, FM_RUN>(fm_at(&table, position, 0), table.dtype,
-                                         pair.angle / FM_RUN * FM_RUN, FM_RUN);
-  };
-  const fm_run_floats cos = load(p.cos), sin = load(p.sin);
-  const bool is_upper = pair.angle % FM_RUN;
-  angles by;
-#pragma unroll
-  for (int i = 0; i < FM_RUN; i++) {
-    const auto own = [&](const fm_run_floats &eight) {
-      return !p.interleaved ? eight.at[i] : is_upper ? eight.at[4 + i / 2] : eight.at[i / 2];
-    };
-    const bool is_first = p.interleaved ? i % 2 == 0 : pair.is_first;
-    by.cos.at[i] = own(cos);
-    by.sin.at[i] = own(sin) * (is_first ? -p.sign : p.sign);
-  }
-  return by;
-}
-
-template <bool USUAL> FM_DEVICE fm_run<USUAL> times(fm_run_floats x, float factor, fm_dtype dtype) {
-#pragma unroll
-  for (float &element : x.at)
-    element *= factor;
-  return fm_run<USUAL>::rounding(x, dtype);
-}
-
-template <int HEADS>
-FM_DEVICE void rotate(const fm_rope_problem &p, int token, int head, int position, int d,
-                      const float (&factors)[HEADS], fm_run<true> (&x)[HEADS]) {
-  fm_run<true> across[HEADS];
-#pragma unroll
-  for (int h = 0; h < HEADS; h++)
-    across[h] = fm_run<true>::load(fm_at(&p.x, token, head + h), FM_BF16,
-                                   p.rope_start + pairing(p, d).other,
-                                   p.interleaved ? 0 : p.heads - (head + h));
-  const angles by = load_angles(p, position, d);
-#pragma unroll
-  for (int h = 0; h < HEADS; h++) {
-    const fm_run_floats own = x[h].widen(), others = across[h].widen();
-    fm_run_floats y;
-#pragma unroll
-    for (int i = 0; i < FM_RUN; i++)
-      y.at[i] = factors[h] * fmaf(own.at[i], by.cos.at[i],
-                                  (p.interleaved ? own.at[i ^ 1] : others.at[i]) * by.sin.at[i]);
-    x[h] = fm_run<true>::rounding(y, FM_BF16);
-  }
-}
-
-FM_DEVICE void rotate(const fm_rope_problem &p, int token, int head, int position, int d,
-                      const float (&factors)[1], fm_run<false> (&x)[1]) {
-  fm_run_floats y = x[0].widen();
-#pragma unroll
-  for (int i = 0; i < FM_RUN; i++)
-    if (turns(p, d + i)) {
-      const pairing pair(p, d + i);
-      const float other =
-          fm_load_wide(fm_at(&p.x, token, head), p.x.dtype, p.rope_start + pair.other);
-      const float sin =
-          fm_float_or(&p.sin, position, pair.angle, 0) * (pair.is_first ? -p.sign : p.sign);
-      y.at[i] = fmaf(y.at[i], fm_float_or(&p.cos, position, pair.angle, 0), other * sin);
-    }
-  x[0] = times<false>(y, factors[0], p.x.dtype);
-}
-
-/* The team's size is a power of two. */
-template <class Run, int HEADS>
-FM_DEVICE void find_factors(const fm_rope_problem &p, int team, const Run (&x)[HEADS],
-                            float (&factors)[HEADS]) {
-  __shared__ float of_warps[HEADS][THREADS / FM_WARP_SIZE];
-#pragma unroll
-  for (int h = 0; h < HEADS; h++) {
-    factors[h] =
-        fm_warp_reduce(fm_add_squares(0, x[h].widen()), fm_plus{}, min(team, FM_WARP_SIZE));
-    if (fm_lane() == 0)
-      of_warps[h][fm_warp_index()] = factors[h];
-  }
-  __syncthreads();
-#pragma unroll
-  for (int h = 0; h < HEADS; h++) {
-    float squares = team < FM_WARP_SIZE ? factors[h] : 0;
-    for (int warp = 0; warp < team / FM_WARP_SIZE; warp++)
-      squares += of_warps[h][((int)threadIdx.x & -team) / FM_WARP_SIZE + warp];
-    factors[h] = fm_rms_factor(squares, p.dim, p.epsilon);
-  }
-}
+constexpr int FEW_THREADS = 128;
+constexpr int FEW_RUNS = 4096; /* for each SM: two waves */
 
 template <bool USUAL, int HEADS, bool NORMALIZES>
-__global__ __launch_bounds__(THREADS) void rotate_heads(const fm_rope_problem p, const teams t) {
-  using run = fm_run<USUAL>;
-  const fm_dtype dtype = p.x.dtype;
-  const int team = t.size.quotient((int)threadIdx.x);
-  const int teammate = (int)threadIdx.x - team * t.size.value;
-  const int first = t.start + teammate * FM_RUN;
-  int64_t number = (int64_t)blockIdx.x * t.in_a_cta + team;
-  const int head = (int)t.of_a_token.split(number) * HEADS;
-  const bool exists = team < t.in_a_cta && number < p.tokens;
-  const int token = exists ? (int)number : 0;
-  const auto dim_of = [&](int h) { return exists && head + h < p.heads ? p.dim : 0; };
-  if (HEADS == 1 && exists && first < p.dim) { /* L2 is coherent */
-    fm_prefetch((const char *)fm_at(&p.x, token, head) + first * p.x.element_size);
-    if (p.positions.data)
-      fm_prefetch(fm_at(&p.positions, token, 0));
-    else if (teammate < 2)
-      fm_prefetch(teammate ? fm_at(&p.sin, token, 0) : fm_at(&p.cos, token, 0));
-  }
-  fm_grid_dependency_sync();
-
-  run x[HEADS];
-#pragma unroll
-  for (int h = 0; h < HEADS; h++)
-    x[h] = run::load(fm_at(&p.x, token, head + h), dtype, first, dim_of(h) - first);
-  const int position = fm_rope_position(&p.positions, token);
-  const bool lacks = fm_rope_lacks(&p, position);
-  float factors[HEADS];
-#pragma unroll
-  for (float &factor : factors)
-    factor = 1;
-  if (NORMALIZES)
-    find_factors(p, t.size.value, x, factors);
-  if (lacks) {
-    fm_run_floats filler;
-#pragma unroll
-    for (float &element : filler.at)
-      element = fm_rope_filler(position);
-#pragma unroll
-    for (run &held : x)
-      held = run::rounding(filler, dtype);
-  } else if (exists && (!USUAL || turns(p, first - p.rope_start))) {
-    rotate(p, token, head, position, first - p.rope_start, factors, x);
-  } else if (NORMALIZES) {
-#pragma unroll
-    for (int h = 0; h < HEADS; h++)
-      x[h] = times<USUAL>(x[h].widen(), factors[h], dtype);
-  }
-  if (p.in_place && !(USUAL && p.interleaved))
-    __syncthreads();
-
-#pragma unroll
-  for (int h = 0; h < HEADS; h++)
-    fm_store_run(p.out, dtype, {{token, head + h, 0}}, first, dim_of(h) - first, x[h]);
-  if (p.in_place && lacks) /* the runs that the team left out */
-#pragma unroll 1
-    for (int h = 0; h < HEADS; h++)
-#pragma unroll 1
-      for (int d = teammate * FM_RUN; d < dim_of(h); d += t.size.value * FM_RUN)
-        if (d < t.start || d >= t.start + t.size.value * FM_RUN)
-          x[0].store(fm_at(&p.x, token, head + h), dtype, d, p.dim - d);
+__global__ __launch_bounds__(THREADS) void rotate_all(const fm_rope_problem p, const teams t) {
+  rotate_heads<USUAL, HEADS, NORMALIZES>(p, t, blockIdx.x);
 }
 
-template <bool NORMALIZES> auto kernel_for(bool usual, int heads) {
-  return heads > 1 ? rotate_heads<true, USUAL_HEADS, NORMALIZES>
-         : usual   ? rotate_heads<true, 1, NORMALIZES>
-                   : rotate_heads<false, 1, NORMALIZES>;
+struct few_tokens {
+  const uint16_t *x;
+  const float *cos, *sin;
+  const void *positions;
+  uint16_t *out;
+  int32_t x_pitches[2], out_pitches[2], table_pitch, position_pitch;
+  int32_t heads, dim, head_bits; /* log2 of a head's threads */
+  int32_t rope_start, rope_dim, table_rows;
+  fm_dtype position_type;
+  float sign;
+};
+
+__global__ __launch_bounds__(FEW_THREADS) void rotate_few(const few_tokens p) {
+  using run = fm_run<true>;
+  const int64_t token = blockIdx.x;
+  const int thread = (int)(blockIdx.y * FEW_THREADS + threadIdx.x);
+  const int head = thread >> p.head_bits;
+  const int first = (thread - (head << p.head_bits)) * FM_RUN;
+  fm_grid_dependency_sync();
+  if (head >= p.heads || first >= p.dim)
+    return;
+
+  run x = run::load(p.x + token * p.x_pitches[0], FM_BF16, head * p.x_pitches[1] + first, FM_RUN);
+  const int position = p.positions
+                           ? fm_load_index(p.positions, p.position_type, token * p.position_pitch)
+                           : (int)token;
+  if (const uint32_t d = first - p.rope_start; (uint32_t)position >= (uint32_t)p.table_rows) {
+    x = fm_filled_run<true>(fm_rope_filler(position), FM_BF16);
+  } else if (d < (uint32_t)p.rope_dim) {
+    const int64_t at = (int64_t)position * p.table_pitch + d / 2;
+    const auto cos = fm_lane_codes<FM_F32, FM_RUN / 2>::load<true>(p.cos + at, 0, FM_RUN).widen();
+    const auto sin = fm_lane_codes<FM_F32, FM_RUN / 2>::load<true>(p.sin + at, 0, FM_RUN).widen();
+    fm_run_floats y = x.widen();
+#pragma unroll
+    for (int i = 0; i < FM_RUN; i += 2)
+      turn_pair(y.at[i], y.at[i + 1], cos.at[i / 2], sin.at[i / 2] * p.sign);
+    x = run::rounding(y, FM_BF16);
+  } else if (p.out == p.x) {
+    return;
+  }
+  x.store(p.out + token * p.out_pitches[0], FM_BF16, head * p.out_pitches[1] + first, FM_RUN);
+}
+
+bool suits_few(const fm_rope_problem &p, const fm_exec *exec) {
+  return p.interleaved && !p.normalizes && !p.out.block_bits && p.cos.dtype == FM_F32 &&
+         p.cos.stride[0] == p.sin.stride[0] && fm_rows_aligned(&p.cos, 1, 16) &&
+         fm_rows_aligned(&p.sin, 1, 16) &&
+         fm_have_small_strides(p.heads, {&p.x, &p.out.values, &p.cos, &p.positions}) &&
+         (int64_t)p.tokens * p.heads * p.dim / FM_RUN <= FEW_RUNS * exec->num_sms;
+}
+
+fm_status launch_few(const fm_rope_problem &p, const fm_exec *exec) {
+  const fm_view &out = p.out.values;
+  const few_tokens args = {(const uint16_t *)p.x.data,
+                           (const float *)p.cos.data,
+                           (const float *)p.sin.data,
+                           p.positions.data,
+                           (uint16_t *)out.data,
+                           {(int32_t)p.x.stride[0], (int32_t)p.x.stride[1]},
+                           {(int32_t)out.stride[0], (int32_t)out.stride[1]},
+                           (int32_t)p.cos.stride[0],
+                           (int32_t)p.positions.stride[0],
+                           p.heads,
+                           p.dim,
+                           fm_bits_to_hold(p.dim / FM_RUN),
+                           p.rope_start,
+                           p.rope_dim,
+                           p.table_rows,
+                           p.positions.dtype,
+                           p.sign};
+  const dim3 ctas((unsigned)p.tokens,
+                  (unsigned)fm_ceil_div(p.heads << args.head_bits, FEW_THREADS));
+  return fm_launch(rotate_few, {ctas, FEW_THREADS, 0, true}, exec, args);
 }
 
 fm_status run(const void *problem, const fm_exec *exec) {
   const fm_rope_problem &p = *(const fm_rope_problem *)problem;
-  const bool usual =
-      fm_are_usual(p.dim, 2, {&p.x, &p.out.values}) && p.rope_dim % (2 * FM_RUN) == 0;
-  const bool leaves_rest = p.in_place && !p.normalizes;
-  const int start = leaves_rest ? p.rope_start / FM_RUN * FM_RUN : 0;
-  const int end = leaves_rest ? p.rope_start + p.rope_dim : p.dim;
-  int size = (int)fm_ceil_div(fm_round_up(end - start, 1 << p.out.block_bits), FM_RUN);
-  while (p.normalizes && size & (size - 1))
-    size += size & -size;
-  const bool is_small = (int64_t)p.tokens * p.heads * size <= 4 * THREADS * exec->num_sms;
-  const int heads = usual && !is_small ? USUAL_HEADS : 1;
-  const teams t = {start, THREADS / size, fm_divisor32::of(size),
-                   fm_divisor::of(fm_ceil_div(p.heads, heads))};
-  const dim3 ctas((unsigned)fm_ceil_div(p.tokens * t.of_a_token.value, t.in_a_cta));
-  return fm_launch(p.normalizes ? kernel_for<true>(usual, heads) : kernel_for<false>(usual, heads),
-                   {ctas, THREADS, 0, true}, exec, p, t);
+  const plan by(p, true, exec);
+  if (by.usual && suits_few(p, exec))
+    return launch_few(p, exec);
+  const auto kernel = by.kernel(p.normalizes, [](auto usual, auto heads, auto normalizes) {
+    return rotate_all<usual.value, heads.value, normalizes.value>;
+  });
+  return fm_launch(kernel, {dim3(by.ctas), THREADS, 0, true}, exec, p, by.of);
 }
 
 } // namespace

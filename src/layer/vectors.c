@@ -39,13 +39,6 @@ fm_status fm_check_output(fm_checker *checker, fm_output_args args, fm_dtype unq
   return fm_check_vectors(checker, scales, dims, &blocks);
 }
 
-static float rounded(fm_dtype dtype, float x) {
-  if (dtype == FM_F32)
-    return x;
-  return dtype == FM_BF16 ? fm_bf16_to_float(fm_float_to_bf16(x))
-                          : fm_f16_to_float(fm_float_to_f16(x));
-}
-
 void fm_store_output(const fm_layer_output *output, fm_dtype dtype, fm_vector_index index,
                      int32_t first, int32_t count, const float *x) {
   void *values = fm_vector_at(&output->values, index);
@@ -59,12 +52,13 @@ void fm_store_output(const fm_layer_output *output, fm_dtype dtype, fm_vector_in
     const int32_t end = (int32_t)fm_min(start + block, count);
     float amax = 0;
     for (int32_t i = start; i < end; i++)
-      if (isfinite(rounded(dtype, x[i])))
-        amax = fmaxf(amax, fabsf(rounded(dtype, x[i])));
+      if (isfinite(fm_rounded_to(dtype, x[i])))
+        amax = fmaxf(amax, fabsf(fm_rounded_to(dtype, x[i])));
     const float scale = fm_quantize_scale(amax, output->power_of_two);
     fm_store_block_scale(output, index, first + start, scale);
     for (int32_t i = start; i < end; i++)
-      ((uint8_t *)values)[first + i] = fm_float_to_e4m3(rounded(dtype, x[i]) * (1.0f / scale));
+      ((uint8_t *)values)[first + i] =
+          fm_float_to_e4m3(fm_rounded_to(dtype, x[i]) * (1.0f / scale));
   }
 }
 

@@ -56,6 +56,13 @@ FM_INLINE void fm_store_block_scale(const fm_layer_output *output, fm_vector_ind
     ((float *)scales)[at] = scale;
 }
 
+static inline float fm_rounded_to(fm_dtype dtype, float x) {
+  if (dtype == FM_F32)
+    return x;
+  return dtype == FM_BF16 ? fm_bf16_to_float(fm_float_to_bf16(x))
+                          : fm_f16_to_float(fm_float_to_f16(x));
+}
+
 /* The definition of the output: rounds `count` elements from `first` on, where a block starts, to
  * `dtype`, and stores or quantizes them. */
 void fm_store_output(const fm_layer_output *output, fm_dtype dtype, fm_vector_index index,

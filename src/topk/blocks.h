@@ -50,6 +50,7 @@ static inline void fm_finish_blocks(const fm_blocks_problem *p, int64_t row) {
 
 typedef fm_status fm_blocks_step(const fm_blocks_problem *p, const fm_exec *exec);
 
+fm_blocks_step fm_finish_blocks_on_gpu;
 size_t fm_blocks_workspace(const void *problem, const fm_exec *exec);
 fm_status fm_run_blocks(const void *problem, const fm_exec *exec, fm_blocks_step *reduce,
                         fm_blocks_step *finish);

@@ -9,10 +9,12 @@ namespace {
 constexpr int THREADS = 256;
 constexpr int CTAS_PER_SM = 16;
 constexpr int RUN = 4;
+constexpr int HELD = 8; /* of the chosen blocks, by a thread at a time */
 
 __global__
 __launch_bounds__(THREADS) void reduce_blocks(const __grid_constant__ fm_blocks_problem p) {
   const int row = (int)blockIdx.x;
+  fm_grid_dependency_sync();
   const int count = fm_last_block(&p, row);
   const int first = (int)(blockIdx.y * THREADS + threadIdx.x);
   if (first == 0)
@@ -45,36 +47,50 @@ __launch_bounds__(THREADS) void finish_rows(const __grid_constant__ fm_blocks_pr
   const int thread = (int)threadIdx.x;
   int32_t *blocks = (int32_t *)fm_at(&p.rows.indices, row, 0);
   int kept = 0;
-  for (int first = 0; first < p.rows.k - 1; first += THREADS) {
-    const int32_t block = first + thread < p.rows.k - 1 ? blocks[first + thread] : -1;
-    const bool counts = fm_block_counts(&p, row, block);
-    const int before = fm_group_scan(fm_cta<THREADS>{}, counts, partials);
-    if (counts)
-      blocks[kept + before] = block;
+  fm_grid_dependency_sync();
+  const int last = fm_last_block(&p, row);
+  for (int first = 0; first < p.rows.k - 1; first += HELD * THREADS) {
+    int32_t held[HELD];
+    float scores[HELD];
+#pragma unroll
+    for (int i = 0, at = first + thread * HELD; i < HELD; i++, at++)
+      held[i] = at < p.rows.k - 1 ? blocks[at] : -1;
+#pragma unroll
+    for (int i = 0; i < HELD; i++)
+      scores[i] = held[i] >= 0 ? fm_block_scores(&p, row)[held[i]] : -INFINITY;
+    int own = 0;
+#pragma unroll
+    for (const float score : scores)
+      own += score > -INFINITY;
+    int32_t *to = blocks + kept + fm_group_scan(fm_cta<THREADS>{}, own, partials);
+#pragma unroll
+    for (int i = 0; i < HELD; i++)
+      if (scores[i] > -INFINITY)
+        *to++ = held[i];
     kept += fm_group_total(fm_cta<THREADS>{}, partials);
     __syncthreads();
   }
   for (int i = kept + thread; i < p.rows.k; i += THREADS)
-    blocks[i] = i == kept ? fm_last_block(&p, row) : -1;
+    blocks[i] = i == kept ? last : -1;
 }
 
 fm_status reduce(const fm_blocks_problem *p, const fm_exec *exec) {
   const int64_t splits = fm_min(fm_ceil_div(p->pitch, THREADS),
                                 fm_ceil_div(CTAS_PER_SM * exec->num_sms, p->rows.rows));
-  return fm_launch(reduce_blocks, {dim3((unsigned)p->rows.rows, (unsigned)splits), THREADS, 0},
-                   exec, *p);
-}
-
-fm_status finish(const fm_blocks_problem *p, const fm_exec *exec) {
-  return fm_launch(finish_rows, {dim3((unsigned)p->rows.rows), THREADS, sizeof(scan_scratch)}, exec,
-                   *p);
+  return fm_launch(reduce_blocks,
+                   {dim3((unsigned)p->rows.rows, (unsigned)splits), THREADS, 0, true}, exec, *p);
 }
 
 fm_status run(const void *problem, const fm_exec *exec) {
-  return fm_run_blocks(problem, exec, reduce, finish);
+  return fm_run_blocks(problem, exec, reduce, fm_finish_blocks_on_gpu);
 }
 
 } // namespace
+
+fm_status fm_finish_blocks_on_gpu(const fm_blocks_problem *p, const fm_exec *exec) {
+  return fm_launch(finish_rows, {dim3((unsigned)p->rows.rows), THREADS, sizeof(scan_scratch), true},
+                   exec, *p);
+}
 
 FM_HOST_DATA const fm_kernel fm_topk_blocks_gpu = {"topk_blocks.gpu", FM_BACKEND_GPU, nullptr,
                                                    fm_blocks_workspace, run};

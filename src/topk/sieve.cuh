@@ -21,6 +21,7 @@ struct fm_sieve_job {
   bool are_rows_alike = false;                 /* in length, as a prompt's are */
   int32_t shortest = 0, longest = FM_MAX_ROWS; /* rows of other lengths are skipped too */
   bool table_has_slots = false;                /* of the pages' first keys, for their numbers */
+  bool are_lengths_new = false;                /* that kernel also writes them, and the table */
 };
 
 /* What it needs and the problem lacks, or NULL. */

@@ -118,8 +118,8 @@ __launch_bounds__(T::THREADS,
     fm_prefetch(rows.ends + (rows.has_usual_ranges ? r : 0));
   if ((int)threadIdx.x < rows.blind_lines)
     fm_prefetch(x + (all.rank * rows.blind_lines + threadIdx.x) * (FM_LINE_BYTES / sizeof *x));
-  /* The indexer has waited for whatever writes the lengths. */
-  if (!rows.is_scratch)
+  /* Otherwise the indexer has waited for whatever writes them. */
+  if (rows.waits_for_lengths)
     fm_grid_dependency_wait();
   row_range row = rows.range_of(r);
   fm_launch_dependents();

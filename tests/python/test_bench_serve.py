@@ -121,6 +121,25 @@ def test_a_peer_is_timed_and_compared(bench, monkeypatch, capsys, agrees):
     assert ("x over 2 cases; worst" if agrees else "something else") in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("times", [(2.0, 3.0), (3.0, 2.0)])
+def test_the_faster_of_two_peers_counts(bench, monkeypatch, times):
+    def positions(inputs, k, blocks):
+        return partial(fulmen.paged_indexer_topk, **inputs, topk=k, candidates=blocks)
+
+    def in_turns(_, ours, dense, listed):
+        return [(1.0, ours()), (times[0], ours()), (times[1], listed())]
+
+    monkeypatch.setattr(draws, "CASES", 1)
+    monkeypatch.setattr(Source, "has_peers", lambda *_: True)
+    monkeypatch.setattr(peers, "indexer_decode", lambda *_: None)
+    monkeypatch.setattr(peers, "candidate_decode", positions)
+    for timer in (timing.CpuTimer, timing.GpuTimer):
+        monkeypatch.setattr(timer, "in_turns", in_turns)
+    status, rows = bench("serve.v41.indexer")
+    (row,) = rows.values()
+    assert (status, float(row["peer_us"]), "vLLM" in row["peer"]) == (0, 2, times[1] == 2)
+
+
 @pytest.mark.parametrize("family", ["serve.v41.layer", "serve.gemm.formats"])
 def test_the_peers_that_pytorch_has_agree(bench, monkeypatch, family):
     monkeypatch.setattr(draws, "CASES", 8)

@@ -1,6 +1,6 @@
 """RMSNorm, RoPE, mHC and the grouped projection, against transformers' DeepSeek-V4."""
 
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 
 import pytest
@@ -92,6 +92,24 @@ def test_rope_with_v4s_head_norm(portable_backend):
     expected = v4.apply_rotary_pos_emb(normed[None], *theirs, unsqueeze_dim=2)[0]
     options = {"cos": angles.cos(), "sin": angles.sin(), "normalize": True, "epsilon": 0.1}
     check(portable_backend(fulmen.rope, x=x, **options, **V4_ROPE), expected)
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+def test_rope_and_append_is_what_precedes_v4s_attention(device, normalize):
+    q, kv, weight, angles = normal(2, 3, 4, 512), normal(2, 3, 512), normal(512), 9 * normal(20, 32)
+    positions, slots = torch.randint(20, (2, 3)), torch.randperm(8)[:6].view(2, 3)
+    tables = angles.cos(), angles.sin()
+    theirs = [table[positions].repeat_interleave(2, -1) for table in tables]
+    norm = partial(torch.nn.functional.rms_norm, normalized_shape=[512], eps=0.1)
+    cache = torch.zeros(2, 4, 512, dtype=BF16)
+    inputs = on(device, (q, kv, cache, slots, *tables, positions))
+    got, written = fulmen.rope_and_append(
+        *inputs, normalize=normalize, kv_weight=weight.to(device), epsilon=0.1
+    )
+    assert written is inputs[2]
+    check(got.cpu(), v4.apply_rotary_pos_emb(norm(q) if normalize else q, *theirs, unsqueeze_dim=2))
+    rows = v4.apply_rotary_pos_emb(norm(kv, weight=weight)[:, :, None], *theirs, unsqueeze_dim=2)
+    check(written.cpu().flatten(0, 1)[slots], rows[:, :, 0])
 
 
 def test_rope_of_halves_is_llamas():

@@ -55,6 +55,12 @@ def pages_to_append(tokens):
     return rows | caches | {"slots": slots(tokens), "live_rows": integers(0, 5, 10)}
 
 
+def rows_to_rotate(tokens):
+    rows = {"q": normal(tokens, 2, 512), "kv": normal(tokens, 512), "kv_weight": normal(512)}
+    tables = {"cos": normal(20, 32), "sin": normal(20, 32), "positions": integers(-1, 20, tokens)}
+    return rows | tables | {"cache": kv_cache("v4"), "slots": slots(tokens)}
+
+
 def tokens_to_compress(tokens):
     state = {"state": normal(1, 8, 512, dtype=BF16), "out": normal(9, 128)}
     return compressor_inputs(tokens) | state | {"cos": None, "sin": None}
@@ -102,6 +108,7 @@ CASES = {name: repeated(name) for name in EXAMPLES} | {
     },
     "paged_append": pages_to_append,
     "paged_attention": with_offsets("paged_attention"),
+    "rope_and_append": rows_to_rotate,
 }
 
 

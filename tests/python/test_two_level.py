@@ -33,6 +33,24 @@ def test_all_blocks_in_any_order_change_nothing(portable_backend, keys):
     assert same_bits(got, portable_backend(fulmen.paged_indexer_topk, **inputs))
 
 
+@pytest.mark.parametrize("format", ["fp4", "fp8", "bf16"])
+def test_flat_fp4_keys_are_read_in_place(device, format):
+    q, q_scale = fulmen.indexer_prepare_q(normal(5, 8, 128).to(device), format=format)
+    k, k_scale = fulmen.indexer_prepare_k(normal(300, 128).to(device), format="fp4")
+    weights, starts = normal(5, 8).to(device), integers(0, 40, 5).to(device)
+    inputs = {"q_scale": q_scale, "k_scale": k_scale, "starts": starts}
+    options = {"candidates": torch.tensor([[9, -1, 2]] * 5, device=device), "return_values": True}
+    values, indices = fulmen.indexer_topk(q, k, weights, 16, **inputs, **options)
+    assert (indices - starts[:, None]).tolist() == [[*range(16, 24), *range(72, 80)]] * 5
+    scores = fulmen.indexer_scores(q, k, weights, **inputs)
+    torch.testing.assert_close(values, scores.gather(1, indices.long()), rtol=1e-4, atol=1e-3)
+
+    # Widening so many would take 256 GiB.
+    many = {"k": k[:1].expand(1 << 30, -1), "k_scale": k_scale[:1].expand(1 << 30, -1)}
+    _, tied = fulmen.indexer_topk(q, weights=weights, topk=16, **inputs | many, **options)
+    assert tied.equal(indices)
+
+
 def test_a_step_selects_among_its_candidates(portable_backend):
     inputs = step_inputs() | {"return_indices": True}
     blocks = torch.tensor([2, -1, 0]).expand(*inputs["positions"].shape, -1)

@@ -104,13 +104,11 @@ class Runner:
                 raise
             _say(f"    skipped: {refusal}")
             return None
-        rival = work.rival if self._baselines else None
+        rivals = [rival for rival in (work.rival, work.other_rival) if rival and self._baselines]
         if work.pytorch:
             (us, output), theirs = self._timer(call, warm=work.warm), []
         else:
-            (us, output), *theirs = self._timer.in_turns(
-                call, *([rival.prepare()] if rival else [])
-            )
+            (us, output), *theirs = self._timer.in_turns(call, *(r.prepare() for r in rivals))
         error = work.error(output)
         _say(f"    {_rounded(us)} us  {kernel}  error {error:.1e}")
         if not error <= work.tolerance:
@@ -123,8 +121,8 @@ class Runner:
             "shape": str(case),
             "error": f"{error:.1e}",
         }
-        if rival:
-            row |= _against_rival(rival, us, output, *theirs[0])
+        for rival, timed in sorted(zip(rivals, theirs, strict=True), key=lambda pair: -pair[1][0]):
+            row |= _against_rival(rival, us, output, *timed)
         del output
         row["extra_mib"] = self._extra_mib(work, call)
         if work.traffic:

@@ -43,6 +43,7 @@ class Workload:
     matmul: str = "bf16"  # the ceiling that bounds those, or "fp8" or "fp32"
     peers: dict[str, Call] = field(default_factory=dict)
     rival: Rival | None = None
+    other_rival: Rival | None = None  # the faster of the two counts
     warm: bool = False  # time it with its inputs in the GPU's cache
     traffic: Traffic | None = None
     peak_memory: bool = False  # on a GPU, also measure what it holds beyond inputs and outputs
@@ -80,7 +81,10 @@ class Source:
         return 1.5 + torch.arange(count, device=self.device) * slope
 
     def has_peers(self, *modules: str) -> bool:
-        return self.device != "cpu" and all(map(find_spec, modules))
+        try:
+            return self.device != "cpu" and all(map(find_spec, modules))
+        except ImportError:  # of a package that would hold one
+            return False
 
 
 class Case(Protocol):

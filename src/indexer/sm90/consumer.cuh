@@ -6,6 +6,27 @@
 
 namespace fm_indexer_sm90 {
 
+/* Each of a lane's scores is in a block that it shares with every fourth lane. They halve the
+ * blocks between them as they meet, until each has one. `key` is the lane's first. */
+template <class Scores>
+FM_DEVICE void put_maxima(Scores scores, const row &range, float *to, int key) {
+#pragma unroll
+  for (int mask = 4, count = Scores::COUNT / 2; mask < FM_WARP_SIZE; mask *= 2, count /= 2) {
+    const bool is_upper = fm_lane() & mask;
+#pragma unroll
+    for (int i = 0; i < max(count, 1); i++) {
+      const float lower = scores.at[2 * i], upper = scores.at[count ? 2 * i + 1 : 0];
+      scores.at[i] =
+          fmaxf(is_upper ? upper : lower, fm_shuffle_xor(is_upper ? lower : upper, mask));
+    }
+  }
+  const int own = fm_lane() / 4;
+  if (const int first = key - own + Scores::offset(own); own < Scores::COUNT && range.has(first)) {
+    __builtin_assume(__isGlobal(to));
+    to[first >> BLOCK_BITS] = scores.at[0];
+  }
+}
+
 /* Scores TILES tiles, from `tile` of the stage on, and stores or lists them. */
 template <class T, bool LISTS, int TILES>
 FM_DEVICE void score_and_put(const arguments &args, const typename T::segment &segment,
@@ -22,6 +43,8 @@ FM_DEVICE void score_and_put(const arguments &args, const typename T::segment &s
     for (float &score : scores.at)
       score = fm_float_of(args.job.masked);
   }
+  if constexpr (T::KEEPS_MAXIMA)
+    put_maxima(scores, lane.row_in(segment), segment.maxima[lane.row], key);
   if constexpr (LISTS)
     append(scores, shared.thresholds[lane.row], to, shared.counts[lane.row], key);
   else

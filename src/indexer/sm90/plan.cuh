@@ -49,6 +49,7 @@ template <class T> struct planned_query {
     const int last_sequence = T::READS_PAGES ? __shfl_up_sync(~0u, sequence, 1) : 0;
     const bool continues =
         (last_sequence == sequence) &
+        !(T::KEEPS_MAXIMA && !T::READS_PAGES && (last_start ^ range.start) % (1 << BLOCK_BITS)) &
         (max(last_start, range.start) < min(__shfl_up_sync(~0u, range.end, 1), range.end));
     const uint32_t up_to_here = ~0u >> (31 - lane);
     const int run_start = 31 - __clz((int)((fm_ballot(!continues) | 1) & up_to_here));
@@ -62,7 +63,7 @@ template <class T> struct planned_query {
               max(hull.end, fm_shuffle(hull.end, lane + step))};
     }
     queries = is_first && is_scored ? left : 0;
-    first_key = hull.start & -WARP_KEYS;
+    first_key = T::KEEPS_MAXIMA ? hull.start : hull.start & -WARP_KEYS; /* so no block is cut */
     end_key = hull.end;
     tiles = queries ? (int)((uint32_t)(hull.end - first_key + TILE_KEYS - 1) / TILE_KEYS) : 0;
     const int warpgroups =
@@ -196,7 +197,8 @@ FM_DEVICE int describe(const arguments &args, const planner<T> &plan,
   const bool reports = job.is_packed && found.first_key == hull_start && row < queries;
   if (reports)
     job.offsets[query] = plan.uses_lists ? -1 : packed + own.range.start;
-  void *start = job.rows + (job.is_packed ? packed : (uint32_t)query * job.pitch);
+  void *start = job.rows + (job.is_packed ? packed : (uint32_t)query * job.pitch) -
+                (job.is_relative ? own.range.start : 0);
   if (__builtin_expect(plan.uses_lists, false)) { /* one for each query in each CTA of the group */
     const uint32_t origin = found.before.x + GROUP_COST;
     const uint32_t last = fm_shuffle(origin + (own.tiles - 1) * own.tile_cost, found.head);
@@ -217,6 +219,9 @@ FM_DEVICE int describe(const arguments &args, const planner<T> &plan,
   const int keys = row < queries ? max(min(own.range.end, found.end_key) - first_key, 0) : 0;
   if (row < T::QUERIES)
     to.rows[row] = {start, first_key, (uint32_t)keys};
+  if (T::KEEPS_MAXIMA && row < T::QUERIES)
+    to.maxima[row] =
+        job.maxima.data + (uint32_t)query * job.maxima.pitch - (own.range.start >> BLOCK_BITS);
   if (row == 0) {
     to.first_query = job.first_query + query;
     to.queries = queries;

@@ -13,7 +13,8 @@ template <class T>
 FM_DEVICE void load_flat_scales(const arguments &args, float *to, int first_key) {
   const float *scales = (const float *)args.k_scale.data;
   const int64_t stride = args.k_scale.stride[0];
-  if (stride == 1 && (uintptr_t)scales % 16 == 0 && first_key + T::STAGE_KEYS <= args.keys) {
+  if (stride == 1 && (uintptr_t)(scales + (T::KEEPS_MAXIMA ? first_key : 0)) % 16 == 0 &&
+      first_key + T::STAGE_KEYS <= args.keys) {
 #pragma unroll
     for (int first = 0; first < T::STAGE_KEYS; first += 4 * FM_WARP_SIZE)
       if (const int key = first + 4 * fm_lane(); key < T::STAGE_KEYS)

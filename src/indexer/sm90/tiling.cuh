@@ -15,6 +15,7 @@ constexpr int COLUMNS = 128;
 constexpr int LANE_HEADS = 32;
 constexpr int TILE_KEYS = 64;
 constexpr int WARP_KEYS = 16;
+constexpr int BLOCK_BITS = 3; /* log2 of the keys under a maximum */
 constexpr int STAGES = 4;
 constexpr int MAX_CHUNKS = 256;
 
@@ -68,10 +69,11 @@ FM_DEVICE void meet_at(fm_mbarrier &barrier) {
 FM_DEVICE void sync_consumers() { fm_named_barrier_sync(1 + WARPGROUPS, CONSUMERS); }
 
 /* LANES neighbouring lanes share a query's heads. */
-template <fm_dtype TYPE_, int DIM_, int LANES_, bool READS_PAGES_> struct tiling {
+template <fm_dtype TYPE_, int DIM_, int LANES_, bool READS_PAGES_, bool KEEPS_MAXIMA_ = false>
+struct tiling {
   static constexpr fm_dtype TYPE = TYPE_;
   static constexpr int DIM = DIM_, LANES = LANES_;
-  static constexpr bool READS_PAGES = READS_PAGES_;
+  static constexpr bool READS_PAGES = READS_PAGES_, KEEPS_MAXIMA = KEEPS_MAXIMA_;
   static constexpr int ROW_BYTES = TYPE == FM_E4M3 ? DIM : 2 * DIM;
   static constexpr int WIDTH = ROW_BYTES < 128 ? ROW_BYTES : 128; /* of a swizzled panel */
   static constexpr int PANELS = ROW_BYTES / WIDTH;
@@ -92,6 +94,7 @@ template <fm_dtype TYPE_, int DIM_, int LANES_, bool READS_PAGES_> struct tiling
     int first_list, splits;
     bool uses_lists;
     row rows[QUERIES];
+    float *maxima[KEEPS_MAXIMA ? QUERIES : 1]; /* where that of key 0 would go */
   };
 
   struct shared_layout {

@@ -2,11 +2,9 @@
 #ifndef FM_INDEXER_SM90_UNIONS_CUH
 #define FM_INDEXER_SM90_UNIONS_CUH
 
-#include "gpu/index_readers.cuh"
-#include "indexer/candidates.h"
+#include "indexer/sm90/candidates.cuh"
 
 constexpr int FM_UNION_QUERIES = 4; /* at most */
-constexpr int FM_UNION_BLOCK = 8;
 constexpr uint16_t FM_NOT_LISTED = 0xffff;
 
 struct alignas(16) fm_union_block {
@@ -16,11 +14,13 @@ struct alignas(16) fm_union_block {
 };
 
 struct fm_block_unions {
-  /* Each query's blocks that exist, ascending, by what the result has for their first keys. */
-  fm_block_lists lists;
+  fm_block_lists lists; /* as in fm_listed_scores, without the masked blocks */
   int32_t group_queries;
   fm_union_block *blocks; /* [group, group_queries * n] */
   int32_t *counts;        /* [group] */
+  /* If given, a query that lists its whole range in order stays out of its union. This then has its
+   * end, if it needs scores, and otherwise 0. */
+  int32_t *whole_ends;
 
   unsigned groups() const { return (unsigned)fm_ceil_div(lists.rows, group_queries); }
 };

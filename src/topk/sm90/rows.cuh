@@ -26,6 +26,7 @@ struct rows_argument {
   int32_t shortest, longest;
   float sign;
   int32_t blind_lines = 0; /* that a CTA prefetches before it knows the range */
+  bool waits_for_lengths;
   uint8_t cluster_bits = 0,
           part_bits = 0;   /* a row uses a CTA of its cluster for every 2^part_bits */
   int32_t slots_per_entry; /* what the table's entries count in */
@@ -67,6 +68,7 @@ struct rows_argument {
     slots = p.slots;
     relative = p.relative;
     is_scratch = job.is_scratch;
+    waits_for_lengths = !job.is_scratch || job.are_lengths_new;
   }
 
   /* As topk.h defines it. Warp-collective. */

@@ -326,6 +326,20 @@ FROZEN_FIELD(fm_rope_args, flags, 936, 4);
 FROZEN_FIELD(fm_rope_args, epsilon, 944, 8);
 FROZEN(FM_ROPE_INTERLEAVED == 1 && FM_ROPE_TRAILING == 2 && FM_ROPE_INVERSE == 4);
 
+FROZEN_TENSOR(fm_rope_and_append_args, q, 0);
+FROZEN_TENSOR(fm_rope_and_append_args, kv, 1);
+FROZEN_TENSOR(fm_rope_and_append_args, kv_weight, 2);
+FROZEN_TENSOR(fm_rope_and_append_args, cos, 3);
+FROZEN_TENSOR(fm_rope_and_append_args, sin, 4);
+FROZEN_TENSOR(fm_rope_and_append_args, positions, 5);
+FROZEN_TENSOR(fm_rope_and_append_args, slots, 6);
+FROZEN_TENSOR(fm_rope_and_append_args, scale, 7);
+FROZEN_TENSOR(fm_rope_and_append_args, cache, 8);
+FROZEN_TENSOR(fm_rope_and_append_args, out, 9);
+FROZEN_FIELD(fm_rope_and_append_args, format, 1528, 8);
+FROZEN_FIELD(fm_rope_and_append_args, normalize, 1536, 8);
+FROZEN_FIELD(fm_rope_and_append_args, epsilon, 1544, 8);
+
 FROZEN_TENSOR(fm_mhc_pre_args, streams, 0);
 FROZEN_TENSOR(fm_mhc_pre_args, fn, 1);
 FROZEN_TENSOR(fm_mhc_pre_args, scale, 2);

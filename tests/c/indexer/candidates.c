@@ -9,7 +9,7 @@ fm_tensor mixed_candidates(int64_t queries, int64_t n, int64_t blocks) {
       const int64_t ascending = j < n - 2 ? (j + 1) * blocks / n + j % 2 : -1;
       const double mixed =
           random_between(0, 7) ? (double)random_between(0, blocks) : outside[j % COUNT(outside)];
-      set(&candidates, t * n + j, t % 3 == 2 ? (double)ascending : mixed);
+      set(&candidates, t * n + j, t % 5 > 2 ? (double)j : t % 3 == 2 ? (double)ascending : mixed);
     }
   return candidates;
 }

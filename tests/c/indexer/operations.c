@@ -26,8 +26,10 @@ bool sm90_takes_candidates(const fm_tensor *candidates, int64_t size, const fm_t
 
 static bool sm90_takes_flat_candidates(const void *any) {
   const fm_indexer_topk_args *args = any;
-  const bool has_keys = args->q.dtype == FM_E4M3 && args->q.shape[2] == 128 &&
-                        args->k_scale.dtype != FM_BF16 && args->k_scale.dtype != FM_F16;
+  const bool has_keys = args->k.dtype == FM_U8
+                            ? args->k.shape[1] == 64 && rows_are_aligned(&args->k_scale, 4)
+                            : args->q.dtype == FM_E4M3 && args->q.shape[2] == 128 &&
+                                  args->k_scale.dtype != FM_BF16 && args->k_scale.dtype != FM_F16;
   return has_keys && args->q.shape[1] <= 128 && rows_are_aligned(&args->q, 16) &&
          rows_are_aligned(&args->k, 16) &&
          sm90_takes_candidates(&args->candidates, args->candidate_size, &args->indices,
@@ -68,9 +70,9 @@ static void *choosing_example(void) {
   return args;
 }
 
-#define INPUT_FIELDS(type)                                                         \
-  FIELD(type, q, DENSE_ROWS), FIELD(type, k, DENSE_ROWS), FIELD(type, weights, 0), \
-      FIELD(type, q_scale, OPTIONAL), FIELD(type, k_scale, OPTIONAL),              \
+#define INPUT_FIELDS(type)                                                                        \
+  FIELD(type, q, DENSE_ROWS), FIELD(type, k, DENSE_ROWS), FIELD(type, weights, 0),                \
+      FIELD(type, q_scale, OPTIONAL | DENSE_IF_U8), FIELD(type, k_scale, OPTIONAL | DENSE_IF_U8), \
       FIELD(type, starts, OPTIONAL), FIELD(type, ends, OPTIONAL)
 
 WRAP_ENTRY_POINTS(fm_indexer_scores)

@@ -88,30 +88,79 @@ TEST(candidates_of_any_number_and_size, 0) {
   }
 }
 
-/* Hopper scores the union of up to four neighbours' blocks, if their keys start together. */
+/* Of more than 48 queries, Hopper scores the union of up to four neighbours' blocks, if their keys
+ * start together. In a prefill, those that list all their blocks go to another kernel. */
 TEST(candidates_of_neighbouring_queries, QUICK) {
-  const int heads[] = {32, 5, 64, 100};
-  for (int i = 0; i < COUNT(heads); i++) {
-    paged_inputs paged =
-        paged_normal((paged_shape){pairings[0], 2, 3 + i, heads[i], 128, i ? 8 : 64, 300});
-    if (i % 2) {
+  const int cases[][4] = {{32, 2, 25, 64}, {5, 13, 4, 8}, {40, 1, 49, 16}, {3, 17, 3, 64},
+                          {32, 2, 3, 64},  {64, 3, 2, 8}, {100, 3, 2, 8}}; /* H, B, n, page_size */
+  for (int i = 0; i < COUNT(cases); i++) {
+    const int *c = cases[i];
+    paged_inputs paged = paged_normal((paged_shape){pairings[0], c[1], c[2], c[0], 128, c[3], 200});
+    if (i % 3)
       scramble_sequences(&paged);
+    if (i % 3 == 2 || i == 1)
       invalidate_pages(&paged);
-    }
     poison_unused(&paged);
-    check_paged(&paged, (blocks_case){i == 2 ? 400 : 50, 25, 8, i == 3 ? PADDED : DENSE});
-    indexer_inputs flat = normal_inputs((indexer_shape){FM_E4M3, 7, 203, heads[i], 128});
+    check_paged(&paged,
+                (blocks_case){i % 4 == 1 ? 400 : 50, i ? 20 : 32, 8, i == 3 ? PADDED : DENSE});
+    indexer_inputs flat = normal_inputs((indexer_shape){FM_E4M3, c[1] * c[2], 203, c[0], 128});
     if (i > 0)
       add_ragged_ranges(&flat);
-    if (i == 2)
+    if (i % 3 == 2)
       flat.k_scale = (fm_tensor){0};
-    check_flat(&flat, (blocks_case){60, 33, 8, i == 1 ? REVERSED : DENSE});
+    check_flat(&flat, (blocks_case){40, i ? 20 : 33, 8, i % 3 == 1 ? REVERSED : DENSE});
   }
 }
 
-/* Its bitmap holds 2^20 keys at a time, and its threads 2048 candidates. */
+/* Flat FP4 keys have the scores of a sequence whose pages are in order. */
+static void check_flat_fp4(paged_inputs in, layout arrangement) {
+  for (int64_t page = 0; page < in.block_table.shape[1]; page++)
+    set(&in.block_table, page, (double)page);
+  fill_integers(&in.lengths, 0, table_keys(&in));
+  const int64_t queries = query_count(&in);
+  const fm_indexer_topk_args args = {.struct_size = sizeof args,
+                                     .q = in.q.elements,
+                                     .k = in.keys.elements,
+                                     .weights = in.weights,
+                                     .q_scale = in.q.scales,
+                                     .k_scale = in.keys.scales,
+                                     .ends = in.lengths,
+                                     .indices = TENSOR(FM_I32, queries, 30),
+                                     .values = TENSOR(FM_F32, queries, 30),
+                                     .candidates =
+                                         mixed_candidates(queries, 20, table_keys(&in) / 8)};
+  const key_map map = among_candidates(paged_map(&in), &args.candidates, 8);
+  const selection best = sample_rows(map, queries, table_keys(&in), 30);
+  const paged_inputs sample = take_paged_queries(&in, best.rows, best.count);
+  const fm_paged_indexer_scores_args scores = paged_scores_args(&sample);
+  describe_paged(&in, "as flat keys");
+  FOR_EACH_BACKEND(2 * paged_work(&in)) {
+    if (run(&paged_scores_op, &scores, DENSE))
+      select_by_sorting(&best, &scores.scores);
+    if (run(&candidate_topk_op, &args, arrangement))
+      expect_selection((topk_result){args.indices, args.values, false, AS_POSITIONS}, &best);
+  }
+}
+
+TEST(candidates_in_fp4, QUICK) {
+  const int heads[] = {32, 40, 70};
+  for (int i = 0; i < FORMAT_COUNT; i++) {
+    const pairing formats = {(format)i, FP4};
+    paged_inputs in = paged_normal((paged_shape){formats, 2, 3, heads[i], 128, i ? 8 : 64, 200});
+    if (i == 1) {
+      scramble_sequences(&in);
+      invalidate_pages(&in);
+    }
+    poison_unused(&in);
+    check_paged(&in, (blocks_case){50, 25, 8, DENSE});
+    check_flat_fp4(paged_normal((paged_shape){formats, 1, 5, heads[i], i == 2 ? 96 : 128, 16, 200}),
+                   i == 1 ? REVERSED : DENSE);
+  }
+}
+
+/* Hopper's bitmaps hold 2^20 keys at a time, and its threads 2048 candidates. */
 TEST(candidates_in_long_lists_and_contexts, 0) {
-  const int cases[][3] = {{5, 40000, 5000}, {1, 1100000, 2048}};
+  const int cases[][3] = {{5, 40000, 5000}, {49, 17000, 2500}, {1, 1100000, 2048}};
   for (int i = 0; i < COUNT(cases); i++) {
     const paged_inputs in =
         paged_normal((paged_shape){pairings[0], 1, cases[i][0], 1, 128, 64, cases[i][1]});
@@ -119,6 +168,11 @@ TEST(candidates_in_long_lists_and_contexts, 0) {
   }
   const indexer_inputs many = normal_inputs((indexer_shape){FM_E4M3, 2000, 30, 1, 128});
   check_flat(&many, (blocks_case){9, 8192, 8, DENSE});
+}
+
+TEST(candidates_of_neighbours_in_a_long_context, GPU_ONLY) {
+  const paged_inputs in = paged_normal((paged_shape){pairings[0], 1, 49, 1, 128, 64, 1100000});
+  check_paged(&in, (blocks_case){512, 2048, 8, DENSE});
 }
 
 TEST(candidates_with_many_heads_or_wide_keys, 0) {

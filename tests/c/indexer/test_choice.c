@@ -60,7 +60,8 @@ static void check_paged(const paged_inputs *in, int topk, int count, layout arra
 
 TEST(choosing_blocks_of_flat_keys, QUICK) {
   for (layout arrangement = DENSE; arrangement <= REVERSED; arrangement++) {
-    indexer_inputs in = normal_inputs((indexer_shape){FM_E4M3, 9, 300, 4, 64});
+    indexer_inputs in =
+        normal_inputs((indexer_shape){FM_E4M3, 9, 300, 4, arrangement % 4 == 0 ? 128 : 64});
     add_ragged_ranges(&in);
     check_flat(&in, 40, 11, arrangement % 2 ? 5 : 8, arrangement);
   }
@@ -78,6 +79,28 @@ TEST(choosing_blocks_in_pages, QUICK) {
     for (int64_t t = 0; t < query_count(&in); t += 2)
       set(&in.weights, 4 * t, -INFINITY);
     check_paged(&in, i < 3 ? 130 : 20, 9, (layout)i);
+  }
+}
+
+/* Hopper's scorer finds the maxima: of whole stages, of ranges that start anywhere, in several
+ * passes, and beside lists when the scores do not fit. */
+TEST(choosing_blocks_as_the_keys_are_scored, GPU_ONLY) {
+  indexer_inputs flat = normal_inputs((indexer_shape){FM_E4M3, 70, 30000, 32, 128});
+  check_flat(&flat, 512, 2048, 8, DENSE);
+  add_ragged_ranges(&flat);
+  for (int64_t t = 0; t < 50; t++)
+    set(&flat.starts, t, (double)(t < 30 ? 1003 : 8 * t + 5));
+  check_flat(&flat, 512, 2048, 8, DENSE);
+  for (int i = 0; i < 2; i++) {
+    const scope begun = scope_begin();
+    const int keys = i ? 150000 : 1 << 20;
+    paged_inputs in = paged_normal((paged_shape){pairings[0], 2, i ? 200 : 131, 3, 128, 16, keys});
+    fill_integers(&in.lengths, i ? 149000 : 0, i ? keys : 40000);
+    set(&in.lengths, 7, 100);
+    in.columns = i ? keys : 40000;
+    invalidate_pages(&in);
+    check_paged(&in, 512, 2048, DENSE);
+    scope_end(begun);
   }
 }
 

@@ -2,9 +2,9 @@
 #ifndef LAYER_FIXTURE_H
 #define LAYER_FIXTURE_H
 
-#include "harness/harness.h"
+#include "kv_cache/rows/fixture.h"
 
-extern const operation rms_norm_op, rope_op, mhc_pre_op, mhc_mix_op, mhc_project_op;
+extern const operation rms_norm_op, rope_op, rope_append_op, mhc_pre_op, mhc_mix_op, mhc_project_op;
 
 /* bf16 twice, since a GPU has kernels of its own for it. */
 extern const fm_dtype layer_dtypes[4];
@@ -13,6 +13,9 @@ extern const fm_dtype layer_dtypes[4];
 fm_rms_norm_args rms_norm_args(fm_dtype dtype, int ndim, const int64_t *shape);
 /* A few positions are outside the tables. */
 fm_rope_args rope_args(fm_dtype dtype, int64_t tokens, int64_t heads, int64_t dim, int64_t turning);
+/* And one slot is outside the cache. */
+fm_rope_and_append_args rope_append_args(kv_shape shape, fm_dtype dtype, int64_t tokens,
+                                         int64_t heads, int64_t turning);
 fm_mhc_pre_args mhc_pre_args(fm_dtype dtype, int64_t tokens, int64_t streams, int64_t dim);
 fm_mhc_mix_args mhc_mix_args(fm_dtype dtype, int64_t tokens, int64_t streams, int64_t targets,
                              int64_t dim);

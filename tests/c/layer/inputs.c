@@ -39,6 +39,26 @@ fm_rope_args rope_args(fm_dtype dtype, int64_t tokens, int64_t heads, int64_t di
   return args;
 }
 
+fm_rope_and_append_args rope_append_args(kv_shape shape, fm_dtype dtype, int64_t tokens,
+                                         int64_t heads, int64_t turning) {
+  const fm_rope_args queries = rope_args(dtype, tokens, heads, shape.dim, turning);
+  const fm_kv_append_args rows = append_args(shape, dtype, tokens, NO_TAIL);
+  if (tokens > 4)
+    set(&rows.slots, 4, -1);
+  return (fm_rope_and_append_args){.struct_size = sizeof(fm_rope_and_append_args),
+                                   .q = queries.x,
+                                   .kv = rows.x,
+                                   .kv_weight = uniform(TENSOR(dtype, shape.dim), 0.5, 2),
+                                   .cos = queries.cos,
+                                   .sin = queries.sin,
+                                   .positions = queries.positions,
+                                   .slots = rows.slots,
+                                   .scale = rows.scale,
+                                   .cache = rows.cache,
+                                   .out = queries.out,
+                                   .format = rows.format};
+}
+
 fm_mhc_pre_args mhc_pre_args(fm_dtype dtype, int64_t tokens, int64_t streams, int64_t dim) {
   const int64_t n = (2 + streams) * streams;
   const double bound = 2 / sqrt((double)(streams * dim));

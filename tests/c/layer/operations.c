@@ -13,6 +13,12 @@ static void *rope_example(void) {
   return scope_copy(&args, sizeof args);
 }
 
+static void *rope_append_example(void) {
+  const fm_rope_and_append_args args =
+      rope_append_args((kv_shape){ROWS_E4M3, 72, 4}, FM_BF16, 9, 3, 16);
+  return scope_copy(&args, sizeof args);
+}
+
 static void *pre_example(void) {
   const fm_mhc_pre_args args = mhc_pre_args(FM_BF16, 5, 4, 72);
   return scope_copy(&args, sizeof args);
@@ -47,6 +53,21 @@ const operation rope_op = {
     .fields = {FIELD(fm_rope_args, x, DENSE_ROWS), FIELD(fm_rope_args, cos, DENSE_ROWS),
                FIELD(fm_rope_args, sin, DENSE_ROWS), FIELD(fm_rope_args, positions, OPTIONAL),
                FIELD(fm_rope_args, out, OUTPUT | DENSE_ROWS), FIELD(fm_rope_args, scales, OUTPUT)},
+};
+
+WRAP_ENTRY_POINTS(fm_rope_and_append)
+const operation rope_append_op = {
+    ENTRY_POINTS(fm_rope_and_append),
+    .example = rope_append_example,
+    .fields = {FIELD(fm_rope_and_append_args, q, DENSE_ROWS),
+               FIELD(fm_rope_and_append_args, kv, DENSE_ROWS),
+               FIELD(fm_rope_and_append_args, kv_weight, OPTIONAL),
+               FIELD(fm_rope_and_append_args, cos, DENSE_ROWS),
+               FIELD(fm_rope_and_append_args, sin, DENSE_ROWS),
+               FIELD(fm_rope_and_append_args, positions, OPTIONAL),
+               FIELD(fm_rope_and_append_args, slots, 0), FIELD(fm_rope_and_append_args, scale, 0),
+               FIELD(fm_rope_and_append_args, cache, OUTPUT | KV_CACHE | DENSE_ROWS | OWN_ROWS),
+               FIELD(fm_rope_and_append_args, out, OUTPUT | DENSE_ROWS)},
 };
 
 WRAP_ENTRY_POINTS(fm_mhc_pre)

@@ -42,6 +42,24 @@ TEST(mhc_mix_of_every_shape, QUICK) {
   }
 }
 
+/* A GPU has kernels of its own for four streams of bf16, by the number of tokens. */
+TEST(mhc_mix_of_the_models_streams, QUICK) {
+  const int64_t tokens[] = {1, 5, 140};
+  for (int i = 0; i < 2 * COUNT(tokens); i++) {
+    fm_mhc_mix_args args = mhc_mix_args(FM_BF16, tokens[i / 2], 4, i % 2 ? 1 : 4, 1032);
+    if (i % 2)
+      args.x = args.post = (fm_tensor){0};
+    describe_case("T = %" PRId64 ", J = %" PRId64, tokens[i / 2], args.out.shape[1]);
+    const fm_tensor expected = mixed(&args);
+    FOR_EACH_BACKEND(element_count(&expected))
+      if (run_once(&mhc_mix_op, &args, (call_options){0})) {
+        expect_same_values("out", &args.out, &expected);
+        if (i == 2)
+          expect_same_in_place(&mhc_mix_op, &args, DENSE, (const char *[]){"streams", "out", NULL});
+      }
+  }
+}
+
 static void divide_by_sums(double *comb, int64_t s, bool of_columns, double epsilon) {
   double sums[4] = {0};
   for (int64_t i = 0; i < s * s; i++)

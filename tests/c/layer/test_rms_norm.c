@@ -98,9 +98,9 @@ TEST(rms_norm_quantizes_its_rounded_result, QUICK) {
 }
 
 TEST(rms_norm_gives_the_same_bits_alone_and_in_place, QUICK) {
-  const int64_t dims[] = {264, 264, 8456, 2051};
+  const int64_t dims[] = {264, 264, 8456, 2051, 2568};
   for (int i = 0; i < COUNT(dims); i++) {
-    fm_rms_norm_args args = rms_norm_args(layer_dtypes[i], 2, (int64_t[]){6, dims[i]});
+    fm_rms_norm_args args = rms_norm_args(layer_dtypes[i % 4], 2, (int64_t[]){6, dims[i]});
     describe_case("%s, D = %" PRId64, fm_dtype_name(args.x.dtype), dims[i]);
     FOR_EACH_BACKEND(element_count(&args.x))
       if (run_once(&rms_norm_op, &args, (call_options){0})) {
@@ -109,6 +109,23 @@ TEST(rms_norm_gives_the_same_bits_alone_and_in_place, QUICK) {
                              (const char *[]){"x", "out", "residual", "residual_out", NULL});
         expect_same_in_place(&rms_norm_op, &args, DENSE,
                              (const char *[]){"x", "residual_out", "residual", "out", NULL});
+      }
+  }
+}
+
+/* A GPU has other kernels for more rows than it has SMs. */
+TEST(rms_norm_of_many_long_rows, 0) {
+  for (int i = 0; i < 2; i++) {
+    fm_rms_norm_args plain = rms_norm_args(FM_BF16, 2, (int64_t[]){300, 2312});
+    if (i)
+      plain.residual = plain.residual_out = (fm_tensor){0};
+    fm_rms_norm_args args = plain;
+    quantize_output(&args.out, &args.scales, FM_F32, 128);
+    FOR_EACH_BACKEND(10 * element_count(&args.x))
+      if (run_once(&rms_norm_op, &plain, (call_options){0}) &&
+          run_once(&rms_norm_op, &args, (call_options){0})) {
+        expect_same_alone(&rms_norm_op, &plain, 300, 299);
+        expect_quantized(&plain.out, &args.out, &args.scales, 128, false);
       }
   }
 }

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 
@@ -96,6 +96,20 @@ def _rival(source: Source, prepare: Call) -> Rival | None:
     return Rival("DeepGEMM + SGLang top-k", prepare, *comparison)
 
 
+def _candidate_rival(
+    source: Source, inputs: Inputs, topk: int, blocks: Tensor | None
+) -> Rival | None:
+    if blocks is None or not source.has_peers(f"{peers.V41_DECODE}.topk"):
+        return None
+
+    def difference(slots: Tensor, positions: Tensor) -> float:
+        theirs = batches.to_slots(inputs["block_table"], positions)
+        return batches.selection_difference(slots, theirs)
+
+    prepare = partial(peers.candidate_decode, inputs, topk, blocks)
+    return Rival("vLLM's V4.1 indexer", prepare, difference, batches.SELECTION_TOLERANCE)
+
+
 @dataclass(frozen=True)
 class IndexerDecode:
     lengths: tuple[int, ...]
@@ -126,7 +140,10 @@ class IndexerDecode:
 
         rival = _rival(source, partial(peers.indexer_decode, inputs, self.topk, hidden))
         timed = partial(run, slots=True)
-        return inputs, _workload(inputs, self.topk, sequences, timed, error, rival, self.candidates)
+        work = _workload(inputs, self.topk, sequences, timed, error, rival, self.candidates)
+        return inputs, replace(
+            work, other_rival=_candidate_rival(source, inputs, self.topk, blocks)
+        )
 
     def prepare(self, source: Source, backend: str) -> Workload:
         return self.with_inputs(source, backend)[1]

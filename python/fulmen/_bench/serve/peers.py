@@ -14,7 +14,7 @@ from torch import Tensor
 from fulmen._bench.attention import VALUE_DIM, padded_heads
 from fulmen._bench.indexer import Inputs
 from fulmen._bench.operands import decode
-from fulmen._bench.paged_indexer import PAGE_SIZE, hide_blocks
+from fulmen._bench.paged_indexer import CANDIDATE_SIZE, PAGE_SIZE, hide_blocks
 from fulmen._bench.workload import Call
 from fulmen._operand import Operand
 
@@ -23,6 +23,7 @@ FLASH_MLA = "vllm.third_party.flashmla.flash_mla_interface"
 FLASH_ATTENTION = "vllm.vllm_flash_attn.flash_attn_interface"
 SGLANG_FP8 = "sglang.kernels.ops.attention.sparse_mla_q8kv8_prefill_sm90"
 SGLANG_TOPK = "sglang.kernels.ops.attention.dsv4.topk"
+V41_DECODE = "vllm.models.deepseek_v41.nvidia.specialized_decode.ampere"  # Hopper runs it too
 # Up to so many tokens, vLLM captures a step, and FlashAttention may split a sequence so many ways.
 CAPTURED_TOKENS, CAPTURED_SPLITS = 512, 32
 
@@ -65,6 +66,22 @@ def indexer_decode(inputs: Inputs, k: int, hidden: Tensor | None = None) -> Call
     return topk(
         scores if hidden is None else lambda: hide_blocks(scores(), hidden), lengths, k, table
     )
+
+
+def candidate_decode(inputs: Inputs, k: int, blocks: Tensor) -> Call:
+    """Gives positions."""
+    score = import_module(f"{V41_DECODE}.mqa_logits").candidate_mqa_logits
+    choose = import_module(f"{V41_DECODE}.topk").decode_topk
+    table, lengths = inputs["block_table"], inputs["lengths"]
+    operands = inputs["q"], None, inputs["cache"], inputs["weights"], lengths, table
+
+    def select() -> Tensor:
+        scores, listed = score(*operands, len(lengths) // len(table), blocks, CANDIDATE_SIZE)
+        positions: Tensor = lengths.new_empty(len(lengths), k)
+        choose(scores, listed, positions, 1, blocks, CANDIDATE_SIZE, lengths)
+        return positions
+
+    return select
 
 
 def indexer_prefill(inputs: Inputs, k: int, relative: bool, hidden: Tensor | None = None) -> Call:

@@ -137,15 +137,18 @@ def indexer_topk(
     Args:
         candidates: int [T, n], as from `topk_blocks`. Only these blocks of `candidate_size` keys,
             which count from the query's start, are read. They may come in any order, a duplicate
-            counts once, and -1 is padding.
+            counts once, and -1 is padding. FP4 keys are then read in place, and scored as
+            `paged_indexer_scores` does.
         sorted: order a row by descending score.
         relative: count positions from the query's start.
         return_values: return (values, indices), with the float32 scores padded by -inf.
     """
-    inputs = (*_inputs(q, k, weights, q_scale, k_scale), starts, ends)
+    inputs = (q, k, weights, q_scale, k_scale)
+    if candidates is None or dtype_of("k", k) != U8:
+        inputs = _inputs(*inputs)
     outputs = selection_fields(shape_of(q)[:1], topk, return_values, out)
     options = (bool(sorted), bool(relative), *candidate_fields(candidates, candidate_size))
-    return call("indexer_topk", backend, threads, *inputs, *options, *outputs, None)
+    return call("indexer_topk", backend, threads, *inputs, starts, ends, *options, *outputs, None)
 
 
 def indexer_topk_and_blocks(

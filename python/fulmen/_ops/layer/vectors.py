@@ -7,6 +7,8 @@ from fulmen._core.call import call
 from fulmen._core.dtypes import E4M3, F32, U8
 from fulmen._core.frameworks import Array, dtype_of
 from fulmen._operand import Encoding, Operand
+from fulmen._ops.kv_cache.formats import KvFormat, kv_format_number, written_field
+from fulmen._ops.kv_cache.scales import one_scale
 
 ScaleFormat = Literal["f32", "ue8m0"]
 
@@ -114,3 +116,40 @@ def rope(
     )
     written = call("rope", backend, threads, *inputs, *_output_fields(x, encoding, out))
     return written if encoding is None else encoding.result(out, *written)
+
+
+def rope_and_append(
+    q: Array,
+    kv: Array,
+    cache: Array,
+    slots: Array,
+    cos: Array,
+    sin: Array,
+    positions: Array | None = None,
+    *,
+    normalize: bool = False,
+    kv_weight: Array | None = None,
+    epsilon: float = 1e-6,
+    format: KvFormat | None = None,
+    scale: Array | float | None = None,
+    out: Array | None = None,
+    backend: str = "auto",
+    threads: int | None = None,
+) -> tuple[Array, Array]:
+    """Returns (q rotated, the cache), to which it has appended kv rotated: all that precedes
+    attention in DeepSeek-V4 and V4.1. Both have `rope`'s `interleaved` and `trailing`.
+
+    Args:
+        q: float [T, H, D], with an even D of at most 1024. T may be B, n.
+        kv: [T, D] of q's dtype.
+        cache, slots, format, scale: as in `kv_append`.
+        cos, sin, positions: as in `rope`.
+        normalize: apply `rms_norm` without a weight to each head of q, as V4 does.
+        kv_weight: float [D]. If given, kv first goes through `rms_norm` with it.
+        out: for the queries. It may be q itself.
+    """
+    inputs = (q, kv, kv_weight, cos, sin, positions, slots, one_scale("scale", scale, q, "q"))
+    options = (kv_format_number("format", format), bool(normalize), positive("epsilon", epsilon))
+    outputs = written_field("cache", cache), (out, dtype_of("q", q), shape_of(q))
+    _, rotated = call("rope_and_append", backend, threads, *inputs, *options, *outputs)
+    return rotated, cache

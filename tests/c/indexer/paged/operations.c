@@ -21,8 +21,8 @@ static bool sm90_takes_paged_candidates(const void *any) {
   pages.ndim = 2;
   pages.shape[1] *= cache->shape[cache->ndim - 1];
   pages.strides[1] = 1;
-  return sm90_takes(&args->q) && cache->dtype == FM_U8 && cache->shape[cache->ndim - 1] == 132 &&
-         cache->shape[1] % 8 == 0 && rows_are_aligned(&pages, 16) &&
+  return sm90_takes(&args->q) && cache->dtype == FM_U8 && cache->shape[1] % 8 == 0 &&
+         rows_are_aligned(&pages, 16) &&
          sm90_takes_candidates(&args->candidates, args->candidate_size, &args->indices,
                                args->sorted);
 }
