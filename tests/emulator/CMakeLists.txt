@@ -18,10 +18,11 @@ target_link_libraries(emulated_host PRIVATE OpenMP::OpenMP_C)
 set(checks -fsanitize=alignment,bounds,shift-exponent -fno-sanitize-recover=all)
 
 # These have few multiply-adds, but so many threads that they would take most of the time.
-set(slow attention_splits_among_empty_lists calls_may_run_concurrently calls_use_64_bit_offsets
-         exchange_keeps_ten_thousand moe_route_scores_every_bf16_logit select_at_short_boundaries
-         topk_for_every_k topk_of_every_distribution topk_writes_every_one
-         train_indexer_with_many_queries)
+set(slow attention_in_e4m3_of_more_queries attention_of_more_queries attention_splits_among_empty_lists
+         calls_may_run_concurrently calls_use_64_bit_offsets candidates_in_a_long_context
+         choosing_blocks_in_several_passes dense_mla_combines exchange_keeps_ten_thousand
+         moe_route_scores_every_bf16_logit select_at_short_boundaries topk_for_every_k
+         topk_of_every_distribution topk_writes_every_one train_indexer_with_many_queries)
 list(TRANSFORM slow PREPEND "--except;")
 
 string(REPLACE " " ";" gpus "${FULMEN_EMULATE}")

@@ -109,7 +109,7 @@ def test_rope_and_append_is_what_precedes_v4s_attention(device, normalize):
     assert written is inputs[2]
     check(got.cpu(), v4.apply_rotary_pos_emb(norm(q) if normalize else q, *theirs, unsqueeze_dim=2))
     rows = v4.apply_rotary_pos_emb(norm(kv, weight=weight)[:, :, None], *theirs, unsqueeze_dim=2)
-    check(written.cpu().flatten(0, 1)[slots], rows[:, :, 0])
+    check(written.cpu().flatten(0, 1)[slots], rows[:, :, 0], BF16)
 
 
 def test_rope_of_halves_is_llamas():

@@ -36,5 +36,5 @@ void *scope_alloc(size_t bytes) {
 }
 
 void *scope_copy(const void *source, size_t bytes) {
-  return memcpy(scope_alloc(bytes), source, bytes);
+  return bytes ? memcpy(scope_alloc(bytes), source, bytes) : scope_alloc(0);
 }

@@ -90,7 +90,7 @@ TEST(candidates_of_any_number_and_size, 0) {
 
 /* Of more than 48 queries, Hopper scores the union of up to four neighbours' blocks, if their keys
  * start together. In a prefill, those that list all their blocks go to another kernel. */
-TEST(candidates_of_neighbouring_queries, QUICK) {
+TEST(candidates_of_neighbouring_queries, 0) {
   const int cases[][4] = {{32, 2, 25, 64}, {5, 13, 4, 8}, {40, 1, 49, 16}, {3, 17, 3, 64},
                           {32, 2, 3, 64},  {64, 3, 2, 8}, {100, 3, 2, 8}}; /* H, B, n, page_size */
   for (int i = 0; i < COUNT(cases); i++) {
@@ -158,9 +158,9 @@ TEST(candidates_in_fp4, QUICK) {
   }
 }
 
-/* Hopper's bitmaps hold 2^20 keys at a time, and its threads 2048 candidates. */
-TEST(candidates_in_long_lists_and_contexts, 0) {
-  const int cases[][3] = {{5, 40000, 5000}, {49, 17000, 2500}, {1, 1100000, 2048}};
+/* Hopper's threads hold 2048 candidates at a time. */
+TEST(candidates_in_long_lists, 0) {
+  const int cases[][3] = {{5, 40000, 5000}, {49, 17000, 2500}};
   for (int i = 0; i < COUNT(cases); i++) {
     const paged_inputs in =
         paged_normal((paged_shape){pairings[0], 1, cases[i][0], 1, 128, 64, cases[i][1]});
@@ -170,9 +170,13 @@ TEST(candidates_in_long_lists_and_contexts, 0) {
   check_flat(&many, (blocks_case){9, 8192, 8, DENSE});
 }
 
-TEST(candidates_of_neighbours_in_a_long_context, GPU_ONLY) {
-  const paged_inputs in = paged_normal((paged_shape){pairings[0], 1, 49, 1, 128, 64, 1100000});
-  check_paged(&in, (blocks_case){512, 2048, 8, DENSE});
+/* Hopper's bitmaps hold 2^20 keys at a time, for one query and for neighbours. */
+TEST(candidates_in_a_long_context, GPU_ONLY) {
+  for (int queries = 1; queries <= 49; queries += 48) {
+    const paged_inputs in =
+        paged_normal((paged_shape){pairings[0], 1, queries, 1, 128, 64, 1100000});
+    check_paged(&in, (blocks_case){512, 2048, 8, DENSE});
+  }
 }
 
 TEST(candidates_with_many_heads_or_wide_keys, 0) {
