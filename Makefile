@@ -12,6 +12,7 @@ GPUS ?=
 # One for each size of wave.
 EMULATE ?= gfx942 gfx1100
 ARM_TESTS ?= --quick --except exchange --except attention_in_e4m3 --except attention_over
+SANITIZE_TESTS ?=
 WERROR ?= OFF
 PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
@@ -26,6 +27,9 @@ CONFIGURE := cmake -S . --log-level=WARNING -DFULMEN_WERROR=$(WERROR)
 FROM_BUILT_LIBRARY := --config-settings=cmake.define.FULMEN_CUDA=OFF \
   --config-settings=cmake.define.FULMEN_BUILT_LIBRARY=$(abspath $(RELEASE))/libfulmen.so
 CTEST := ctest -j $(JOBS) --verbose --no-tests=error
+# Small shards keep the cores busy to the end. Threads that spin would starve the other shards.
+IN_SHARDS := seq 16 | OMP_WAIT_POLICY=passive xargs -P $(JOBS) -I{}
+SHARD := --shard {} 16
 DEV_TOOLS := $(VENV)/dev-tools-installed
 SOURCES = $(shell find include src tests examples bench python tools/rocm -type f \
                        \( -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \) | sort)
@@ -75,8 +79,8 @@ test-arm: ## Cross-compile for 64-bit Arm and run C tests under qemu; ARM_TESTS=
 	$(CONFIGURE) -B $(BUILD)/arm --toolchain cmake/Arm.cmake -DFULMEN_CUDA=OFF \
 	  -DFULMEN_EXAMPLES=OFF -DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON
 	cmake --build $(BUILD)/arm -j $(JOBS) --target fulmen_tests
-	seq $(JOBS) | OMP_WAIT_POLICY=passive xargs -P $(JOBS) -I{} qemu-aarch64 -L /usr/aarch64-linux-gnu \
-	  $(BUILD)/arm/fulmen_tests --timeout 0 --backend neon --backend neon_bf16 --shard {} $(JOBS) $(ARM_TESTS)
+	$(IN_SHARDS) qemu-aarch64 -L /usr/aarch64-linux-gnu $(BUILD)/arm/fulmen_tests $(SHARD) \
+	  --timeout 0 --backend neon --backend neon_bf16 $(ARM_TESTS)
 
 matrix: ## Compile for every GPU and emulate every AMD family; run it after changing portable kernels
 	$(MAKE) check-sass test-emulated BUILD=$(BUILD)/matrix CUDA=ON WERROR=ON \
@@ -102,13 +106,12 @@ lint: $(DEV_TOOLS) ## Check formatting, clang-tidy, ruff and mypy
 	@$(VENV)/bin/clang-format --dry-run --Werror $(SOURCES)
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
-	$(VENV)/bin/mypy
 	$(VENV)/bin/python tools/check_layers.py
 	$(CONFIGURE) -B $(BUILD)/lint -DFULMEN_CUDA=OFF -DFULMEN_PYTHON=ON \
 	  -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
-	@echo clang-tidy
-	@printf '%s\n' $(filter %.c %.cu %.cpp,$(SOURCES)) | \
-	  xargs -n 1 -P $(JOBS) tools/tidy $(VENV)/bin/clang-tidy $(BUILD)/lint
+	@echo mypy and clang-tidy
+	@$(VENV)/bin/mypy & printf '%s\n' $(filter %.c %.cu %.cpp,$(SOURCES)) | \
+	  xargs -n 1 -P $(JOBS) tools/tidy $(VENV)/bin/clang-tidy $(BUILD)/lint && wait $$!
 
 format: $(DEV_TOOLS) ## Format the C, CUDA and Python code
 	@$(VENV)/bin/clang-format -i $(SOURCES)
@@ -119,7 +122,7 @@ sanitize: ## Run the C tests under AddressSanitizer and UndefinedBehaviorSanitiz
 	$(CONFIGURE) -B $(BUILD)/sanitize -DFULMEN_CUDA=OFF -DFULMEN_SANITIZE=ON \
 	  -DCMAKE_BUILD_TYPE=RelWithDebInfo -DCMAKE_C_FLAGS_RELWITHDEBINFO='-Os -g1 -DNDEBUG'
 	cmake --build $(BUILD)/sanitize -j $(JOBS) --target fulmen_tests
-	cd $(BUILD)/sanitize && $(CTEST) -R '^kernels'
+	$(IN_SHARDS) $(BUILD)/sanitize/fulmen_tests $(SHARD) $(SANITIZE_TESTS)
 
 # Without --gpu, a machine that has no usable GPU would pass on its CPU.
 ON_GPU = --error-exitcode 1 $(RELEASE)/fulmen_tests --in-process --gpu

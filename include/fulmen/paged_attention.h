@@ -11,7 +11,8 @@
  *   out[t, h] = sigmoid(lse[t, h] - sink[h]) * sum_s exp(logit[s] - lse[t, h]) * v[s]
  *
  * A query that sees nothing, or is in no sequence, gets out 0 and lse -inf. Probabilities may be
- * rounded to bf16 or f16, sums are in fp32, and subnormal operands may count as zero.
+ * rounded to bf16 or f16, sums are in fp32, and subnormal operands may count as zero. Over an FP8
+ * cache, a bf16 q may lose the bits that are under 2^-38 of its head's largest element.
  *
  * k and v are [pages, page_size, Hkv, D or V] with any strides, which covers NHD, HND and the two
  * packed together; [S, Hkv, D or V] is S pages of one key. v may be a view of k, as in MLA. A

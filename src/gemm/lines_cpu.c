@@ -210,7 +210,7 @@ void fm_load_line_scales(const fm_lines *lines, int64_t line, fm_slice slice, fl
 }
 
 bool fm_load_folded_line(const fm_lines *lines, int64_t line, fm_slice slice, fm_word *to) {
-  float scales[FM_MOST_RUNS + FM_LANES];
+  float scales[FM_MOST_RUNS + FM_LANES] = {0};
   fm_load_line_scales(lines, line, (fm_slice){slice.k, slice.depth, STEP}, scales);
   load_values(FM_FORMAT_FP4, FM_WORD_DEPTH, lines, line, slice, scales, to);
   const int64_t steps = fm_ceil_div(slice.depth, STEP);

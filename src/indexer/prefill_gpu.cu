@@ -64,7 +64,7 @@ public:
     for (int i = 0; i < DOWN; i++, from += ROW_STEP * stride)
 #pragma unroll
       for (int j = 0; j < ACROSS; j++) {
-        const bool wanted = (row(i) < rows) & (column(j) < dim);
+        const bool wanted = row(i) < rows && column(j) < dim;
         if constexpr (!WIDENS)
           copies.start(i * ACROSS + j, place(stage, i, j), from + j * LANES * VECTOR, wanted);
         else if (wanted)

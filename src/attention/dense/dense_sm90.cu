@@ -6,7 +6,7 @@
  * probabilities by the softmax's instructions.
  *
  * A masked key's probability is 0, which a non-finite value turns into NaN, and so does an
- * extreme scale of a widened value, or a q that f16 cannot hold. If any output is not
+ * extreme scale of a widened value. If any output is not
  * finite, the portable kernel recomputes those in a fixup pass. */
 #include "attention/dense/decode.h"
 #include "attention/dense/sm90/variants.cuh"
@@ -94,8 +94,7 @@ struct plan {
     /* A lone query sees all keys but those before its window. */
     const bool has_lone_queries = !p.q_offsets.dtype && p.queries == p.sequences;
     const bool hides_keys = has_lone_queries ? p.window != INT32_MAX : fm_dense_may_hide_keys(&p);
-    const bool widens = fm_is_fp8(p.k.dtype) && !p.fp8_probabilities;
-    if (hides_keys || (widens && (p.kv_scales.data || p.q.dtype == FM_BF16)))
+    if (hides_keys || (p.kv_scales.data && !p.fp8_probabilities))
       fixup = fm_plan_dense_fixup(p, exec, arena);
     fixup.counter_is_final = work.plan.partial_room > 0;
     work.p = p;

@@ -290,7 +290,7 @@ struct planner {
     for (int entry = (int)threadIdx.x; entry - fm_lane() < entries; entry += THREADS) {
       int b = 0;
 #pragma unroll 1
-      for (int step = 1 << 31 - __clz(count); step > 0; step >>= 1)
+      for (int step = 1 << (31 - __clz(count)); step > 0; step >>= 1)
         b += b + step < count && allotments[b + step].entries_before <= entry ? step : 0;
       const allotment own = allotments[b];
       const int short_start = fm_shuffle(class_start, own.short_class);

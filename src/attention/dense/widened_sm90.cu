@@ -1,7 +1,6 @@
 /* Hopper's dense attention over an FP8 cache, with probabilities in f16. A bf16 q becomes f16 too,
  * each row with a scale of its own. That is exact for every element within 2^31 of its row's
- * largest, and far cheaper than widening each key to bf16. Other rows are left to the fixup pass.
- */
+ * largest, and far cheaper than widening each key to bf16. */
 #include "attention/dense/sm90/widening_producer.cuh"
 
 namespace fm_dense_sm90 {
@@ -31,20 +30,14 @@ template <class Queue> FM_DEVICE float convert_q_row(uint32_t q_address, int r) 
   const uint32_t own = max(max(largest >> 7 & 0xff, largest >> 23 & 0xff), Q_TOP + 1);
   const uint32_t exponent = fm_warp_reduce(own, fm_maximum{}, 4) - Q_TOP;
   const float factor = fm_float_of((254 - exponent) << 23);
-  uint32_t inexact = 0;
 #pragma unroll
   for (int i = 0; i < 2 * Queue::PANELS; i++) {
 #pragma unroll
-    for (uint32_t &pair : packets[i].word) {
-      const float low = fm_float_of(pair << 16) * factor,
-                  high = fm_float_of(pair & 0xffff0000) * factor;
-      pair = fm_pack_f16(low, high);
-      inexact |=
-          (fm_widen_f16((uint16_t)pair) != low) | (fm_widen_f16((uint16_t)(pair >> 16)) != high);
-    }
+    for (uint32_t &pair : packets[i].word)
+      pair = fm_pack_f16(fm_float_of(pair << 16) * factor, fm_float_of(pair & 0xffff0000) * factor);
     packet(i) = packets[i];
   }
-  return fm_warp_reduce(inexact, fm_maximum{}, 4) ? NAN : fm_float_of(exponent << 23);
+  return fm_float_of(exponent << 23);
 }
 
 /* A run of keys takes one multiply-add from a score to its shifted exponent. Tiles whose keys each

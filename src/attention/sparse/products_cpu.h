@@ -20,9 +20,10 @@ FM_INLINE int64_t fm_sparse_value_stride(const fm_sparse_problem *p) {
 
 static inline fm_packed_tile fm_take_packed_tile(const fm_sparse_problem *p, fm_arena *arena) {
   fm_word *keys = fm_arena_take(arena, FM_SPARSE_TILE * fm_sparse_key_stride(p), sizeof(fm_word));
+  if (FM_WORD_DEPTH == 1)
+    return (fm_packed_tile){keys, keys};
   const int64_t values = fm_words_for(FM_SPARSE_TILE) * fm_sparse_value_stride(p);
-  return (fm_packed_tile){keys, FM_WORD_DEPTH == 1 ? keys
-                                                   : fm_arena_take(arena, values, sizeof(fm_word))};
+  return (fm_packed_tile){keys, fm_arena_take(arena, values, sizeof(fm_word))};
 }
 
 FM_INLINE int64_t fm_partial_floats(const fm_sparse_problem *p) {
