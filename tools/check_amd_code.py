@@ -2,8 +2,8 @@
 
 usage: python tools/check_amd_code.py BUILD_FOLDER TARGET...
 
-Every kernel that multiplies matrices has to use the target's matrix instructions, and no kernel
-may spill vector registers to memory or have more than a small stack.
+Every kernel that multiplies matrices has to use the target's matrix instructions, FP8 ones for
+e4m3 where it has them. No kernel may spill vector registers or have more than a small stack.
 """
 
 import re
@@ -15,14 +15,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from check_nvidia_code import OF_E4M3
+
+HAVE_FP8 = ("gfx942", "gfx950", "gfx1201")
+
 # More than this is a copy of the kernel's arguments, or an array that was meant for registers.
 MOST_STACK_BYTES = 256
 
 # For each source file, the kernels that multiply. Those of fp32 have `ILi1E` in their names.
 MULTIPLYING = {
     "attention/dense/dense_gpu.cu": "attend",
+    "attention/sparse/pipelined_gpu.cu": "attend",
     "attention/sparse/sparse_gpu.cu": "attend",
     "gemm/gemm_gpu.cu": "multiply",
+    "gemm/gpu/fp8_gpu.cu": "multiply",
     "gemm/matmul_gpu.cu": "multiply(?!.*tilingILi1E)",
     "indexer/indexer_gpu.cu": "score",
     "indexer/paged_gpu.cu": "score",
@@ -33,6 +39,7 @@ MULTIPLYING = {
     "train/head_sum_gpu.cu": "sum_heads",
     "train/indexer_gpu.cu": "make_factors",
 }
+ONLY_FOR_WIDE_WAVES = ("attention/sparse/pipelined_gpu.cu",)
 
 
 class Kernel(NamedTuple):
@@ -69,11 +76,13 @@ def kernels_in(folder: Path, target: str) -> Iterator[Kernel]:
 
 def faults_of(kernels: list[Kernel], target: str) -> Iterator[str]:
     wave, product = (64, "v_mfma") if target.startswith("gfx9") else (32, "v_wmma")
-    for source, pattern in MULTIPLYING.items():
-        chosen = [k for k in kernels if k.source == source and re.search(pattern, k.name)]
-        if not chosen:
-            yield f"{source} has no kernel named like {pattern}"
-        yield from (f"{k.name} has no {product}" for k in chosen if product not in k.code)
+    tables = {product: MULTIPLYING} | ({"_fp8_fp8": OF_E4M3} if target in HAVE_FP8 else {})
+    for wanted, table in tables.items():
+        for source, pattern in table.items():
+            chosen = [k for k in kernels if k.source == source and re.search(pattern, k.name)]
+            if not chosen and (wave == 64 or source not in ONLY_FOR_WIDE_WAVES):
+                yield f"{source} has no kernel named like {pattern}"
+            yield from (f"{k.name} has no {wanted}" for k in chosen if wanted not in k.code)
     for kernel in kernels:
         if kernel.usage["wavefront_size"] != wave:
             yield f"{kernel.name} is not for waves of {wave}"

@@ -69,6 +69,8 @@ public:
           copies.start(i * ACROSS + j, place(stage, i, j), from + j * LANES * VECTOR, wanted);
         else if (wanted)
           narrow[i][j] = narrow[i][j].template load<true>(from + j * LANES * VECTOR, VECTOR);
+        else if (FM_SHORT_OF_REGISTERS) /* so that they are free between calls */
+          narrow[i][j] = {};
       }
   }
 
@@ -235,11 +237,19 @@ template <fm_dtype TYPE, int HEAD_TILES> struct scorer {
                                              const uint16_t *stage, int first_key,
                                              summed_tile &last, epilogue &out) const {
     fm_tile_row_parts *totals = shared.sums[fm_warp_index()];
+    if constexpr (FM_SHORT_OF_REGISTERS) { /* then nothing overlaps */
+      write_scores(last, out);
+      last.fetch(first_key, p.k_scale, p.keys);
+      fm_warp_sync();
+#pragma unroll 1
+      for (int key = 0; key < KEYS; key += FM_TILE)
+        fm_tile_store_row_parts(own.sum_heads(&stage[key * PITCH]), &totals[key]);
+      return;
+    }
     fm_mma_accumulator sums = own.sum_heads(stage);
     write_scores(last, out);
     last.fetch(first_key, p.k_scale, p.keys);
-    [[maybe_unused]] constexpr int UNROLL = FM_SHORT_OF_REGISTERS ? 1 : KEYS / FM_TILE;
-#pragma unroll UNROLL
+#pragma unroll
     for (int key = FM_TILE; key < KEYS; key += FM_TILE) {
       const fm_mma_accumulator next = own.sum_heads(&stage[key * PITCH]);
       if (key == FM_TILE)

@@ -27,7 +27,8 @@ template <int BUFFERS> struct alignas(16) shared_layout {
 };
 
 /* This thread's part of a tile's row, which is zeros if NULL. */
-FM_DEVICE fm_copy_group<COPIES> start_row(T::key_tile &tile, const void *row, int dim) {
+[[maybe_unused]] FM_DEVICE fm_copy_group<COPIES> start_row(T::key_tile &tile, const void *row,
+                                                           int dim) {
   const int first = (int)(threadIdx.x % T::ROW_THREADS) * FM_KV_PACKET;
   const int left = row ? dim - first : 0;
   fm_copy_group<COPIES> copies;
@@ -159,10 +160,11 @@ template <int BUFFERS> variant variant_of(const fm_exec *exec) {
   constexpr size_t OTHER_BYTES = offsetof(shared_layout<BUFFERS>, stages);
   const int stages =
       (int)fm_min((fm_shared_bytes_for(exec, 1) - OTHER_BYTES) / sizeof(T::key_tile), MOST_STAGES);
-  if (stages < LEAST_STAGES)
-    return {};
-  return {attend<BUFFERS>, T::THREADS, T::HEADS, OTHER_BYTES + stages * sizeof(T::key_tile),
-          stages};
+  if constexpr (!FM_SHORT_OF_REGISTERS) /* those GPUs are short of shared memory too */
+    if (stages >= LEAST_STAGES)
+      return {attend<BUFFERS>, T::THREADS, T::HEADS, OTHER_BYTES + stages * sizeof(T::key_tile),
+              stages};
+  return {};
 }
 
 } // namespace

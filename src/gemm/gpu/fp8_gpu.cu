@@ -16,6 +16,7 @@ using namespace fm_portable_gemm;
 constexpr int SLICE = FM_GEMM_TILE_ROW_BYTES, PAIRS = SLICE / 2;
 constexpr int ROW_LANES = SLICE / FM_COPY_BYTES;
 constexpr int WARP_COLUMNS = 2 * FM_TILE;
+[[maybe_unused]] constexpr bool KEEPS_COLUMNS = FM_HAS_E4M3_MMA || !FM_SHORT_OF_REGISTERS;
 
 /* With the scales of a slice's BLOCKS blocks. */
 template <int SIZE, int BLOCKS_> struct panel : fm_tile_panel<SIZE, PAIRS, true> {
@@ -106,13 +107,16 @@ struct tiling {
         block::WARPS_ACROSS == WARPS ? 0 : fm_warp_index() / block::WARPS_ACROSS * block::HEIGHT;
     const int side = fm_warp_index() % block::WARPS_ACROSS * WARP_COLUMNS;
     const auto pair_of = [&](int step) { return (number * STEPS + step) * FM_TILE; };
+    const auto load_right = [&](int first, int step, int j) {
+      return fm_e4m3_operand(from.right.as_right(first + j * FM_TILE, pair_of(step)));
+    };
     fm_e4m3_fragment right[STEPS][block::ACROSS];
     fm_mma_accumulator column_scales[block::ACROSS];
 #pragma unroll
     for (int j = 0; j < block::ACROSS; j++) {
 #pragma unroll
       for (int step = 0; step < STEPS; step++)
-        right[step][j] = fm_e4m3_operand(from.right.as_right(side + j * FM_TILE, pair_of(step)));
+        right[step][j] = load_right(side, step, j);
 #pragma unroll
       for (int v = 0; v < FM_TILE_VALUES; v++)
         column_scales[j].value[v] =
@@ -127,7 +131,8 @@ struct tiling {
         const fm_e4m3_fragment left = fm_e4m3_operand(from.left.as_left(row, pair_of(step)));
 #pragma unroll
         for (int j = 0; j < block::ACROSS; j++)
-          fm_mma_e4m3(unscaled[j], left, right[step][j]);
+          fm_mma_e4m3(unscaled[j], left,
+                      KEEPS_COLUMNS ? right[step][j] : load_right(fm_unhoisted(side), step, j));
       }
 #pragma unroll
       for (int j = 0; j < block::ACROSS; j++) {
@@ -188,7 +193,8 @@ struct tiling {
 constexpr bool ROOMY = FM_LEAST_SHARED_BYTES > FM_PORTABLE_SHARED_BYTES;
 constexpr int FEW_ROWS = 32;
 
-template <int BLOCKS> using few_rows = tiling<FEW_ROWS, 128, BLOCKS, 4, 3>;
+template <int BLOCKS>
+using few_rows = tiling<FEW_ROWS, FM_SHORT_OF_REGISTERS ? 64 : 128, BLOCKS, 4, 3>;
 template <int BLOCKS, bool SHARED_SCALE = false>
 using many_rows = tiling<128, ROOMY ? 128 : 64, BLOCKS, ROOMY ? 4 : 8, 2, SHARED_SCALE>;
 
