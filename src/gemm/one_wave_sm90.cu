@@ -405,7 +405,8 @@ struct division {
 float time_of(const fm_gemm_problem &p, wave_shape shape, int num_sms) {
   const division d(p, shape);
   const int64_t tiles = d.row_tiles * fm_ceil_div(p.n, shape.columns);
-  const int64_t room = ctas_in_a_wave(shape.splits, num_sms) * (shape.splits > 1 ? 1 : MOST_WAVES);
+  const bool has_clusters = shape.splits > 1 || shape.is_paired;
+  const int64_t room = ctas_in_a_wave(shape.splits, num_sms) * (has_clusters ? 1 : MOST_WAVES);
   const bool adds_tall_tiles = shape.warpgroups > 1 && d.row_tiles > fm_ceil_div(p.m, MOST_ROWS);
   if (tiles * shape.splits > room || adds_tall_tiles || d.splits < shape.splits ||
       d.stages < LEAST_STAGES)
