@@ -36,17 +36,21 @@ static char *map_between_guards(size_t bytes, size_t page) {
 void *unreadable_page(void) { return map_between_guards(0, (size_t)sysconf(_SC_PAGESIZE)); }
 
 static void fill_bytes(bool on_gpu, char *memory, int byte, size_t bytes) {
-  if (!on_gpu)
-    memset(memory, byte, bytes);
-  else if (bytes)
+  if (!bytes)
+    return;
+  if (on_gpu)
     gpu_fill(memory, byte, bytes);
+  else
+    memset(memory, byte, bytes);
 }
 
 static void copy_bytes(bool on_gpu, void *to, const void *from, size_t bytes) {
-  if (!on_gpu)
-    memcpy(to, from, bytes);
-  else if (bytes)
+  if (!bytes)
+    return;
+  if (on_gpu)
     gpu_copy(to, from, bytes);
+  else
+    memcpy(to, from, bytes);
 }
 
 buffer buffer_new(size_t bytes, size_t alignment, bool on_gpu, bool shifted) {
