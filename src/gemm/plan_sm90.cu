@@ -103,7 +103,7 @@ scale_layout layout_of_scales(const fm_operand_view &x, int block) {
           x.scale_dtype};
 }
 
-row_scale_layout layout_of_rows(const fm_operand_view &x, int k) {
+static row_scale_layout layout_of_rows(const fm_operand_view &x, int k) {
   const int size = x.nvfp4 ? 1 : (int)fm_dtype_size(x.scale_dtype);
   const int block_k = x.nvfp4 ? FM_NVFP4_BLOCK : x.block_k;
   const fm_fine_scales given =

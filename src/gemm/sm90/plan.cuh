@@ -46,7 +46,6 @@ const char *cannot_implement_operands(const fm_gemm_problem &p, tiling_family fa
 fm_stack stack_of_a(const fm_gemm_problem &p);
 fm_stack stack_of_b(const fm_gemm_problem &p);
 scale_layout layout_of_scales(const fm_operand_view &x, int block = BLOCK_K);
-row_scale_layout layout_of_rows(const fm_operand_view &x, int k);
 
 /* The most row tiles that the problem can have, whatever its groups' sizes. */
 int64_t most_row_tiles(const fm_gemm_problem &p, int tile_rows);

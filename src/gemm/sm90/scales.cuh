@@ -9,17 +9,6 @@
 
 namespace fm_gemm_on_sm90 {
 
-FM_DEVICE int size_of_scale(fm_dtype dtype) {
-  return dtype == FM_F32 ? 4 : dtype == FM_U8 ? 1 : dtype == FM_DTYPE_NONE ? 0 : 2;
-}
-
-FM_DEVICE uint32_t load_scale(const char *at, int size) {
-  return size == 4   ? *(const uint32_t *)at
-         : size == 2 ? *(const uint16_t *)at
-         : size == 1 ? *(const uint8_t *)at
-                     : 0;
-}
-
 /* The last step makes NaN of code 255. */
 FM_DEVICE float widen_ue8m0(uint32_t code) {
   return fm_finite_or_nan(fm_float_of(max(code << 23, fm_bits_of(0x1p-127f))));

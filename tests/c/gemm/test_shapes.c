@@ -140,7 +140,6 @@ TEST(gemm_of_other_checkpoint_formats_at_scale, GPU_ONLY) {
   }
 }
 
-/* Hopper keeps these rows in shared memory. A warp's run of K may end anywhere, or span tiles. */
 TEST(gemm_of_a_few_rows_in_every_format, GPU_ONLY) {
   const int64_t shapes[][3] = {{1, 1, 32},      {3, 1541, 1056}, {8, 9000, 288}, {9, 72, 7168},
                                {17, 2112, 512}, {24, 300, 2880}, {32, 4100, 96}};
